@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.18)
+project(hostcall LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Builds DIRECTORY/native/*.cpp as the module PACKAGE._native.
+function(native_module package directory)
+  file(GLOB sources CONFIGURE_DEPENDS ${directory}/native/*.cpp)
+  nanobind_add_module(${package} NOMINSIZE ${sources})
+  target_include_directories(${package} PRIVATE hostcall/include)
+  target_compile_options(${package} PRIVATE -Wall -Wextra)
+  target_link_libraries(${package} PRIVATE Threads::Threads)
+  set_target_properties(${package} PROPERTIES OUTPUT_NAME _native
+                                              LIBRARY_OUTPUT_DIRECTORY ${package})
+  install(TARGETS ${package} LIBRARY DESTINATION ${package})
+endfunction()
+
+native_module(hostcall hostcall)
+native_module(hostcall_service service/hostcall_service)

@@ -1,0 +1,51 @@
+// The context: what the threads of one device share in its own memory. There is one for each
+// device, and it lives as long as the process, because modules and graphs keep its address. The job
+// writes it only while the device is idle. All zeros means that no job is attached.
+#pragma once
+
+#include "layout.h"
+
+namespace hostcall {
+
+// In `head`: the ring takes no frames. In `limit`: the limit stays as it is. See ring.h.
+constexpr u64 latch = 1ull << 63;
+
+// The writers' side of a ring. The words that every frame touches have cache lines of their own.
+struct Ring {
+  Unit* units;
+  RingWords* host;
+  u64 patience;  // nanoseconds without progress before a writer drops; zero drops at once
+  u32 shift;
+
+  alignas(128) u64 head;
+
+  alignas(128) u64 limit;  // the last tail that anyone read, plus the ring's size
+  u64 dropped;             // records
+
+  alignas(128) u64 round;  // odd while one writer reads the host's tail
+  u64 closed_at;           // the head when the ring closed
+  u64 cut;                 // the lowest position that was given up
+  u64 abandoned;           // units given up
+};
+
+// Failing threads, counted by site and cause.
+struct Tally {
+  u64 key;  // 1 << 63 | site << 32 | Failure::cause; zero while the slot is free
+  u64 count;
+};
+constexpr u32 tally_slots = 4096;
+
+// The part of the context that the job reads at every synchronize.
+struct Progress {
+  Ring rings[note_ring];
+  alignas(128) u64 failures;  // the sum of all tallies
+  u64 dying;                  // one thread has taken on ending the kernel
+};
+
+struct Context : Progress {
+  alignas(128) Tally tallies[tally_slots];
+
+  HOSTCALL_INLINE bool attached() const { return rings[print_ring].units != nullptr; }
+};
+
+}  // namespace hostcall

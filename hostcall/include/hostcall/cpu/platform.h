@@ -1,0 +1,69 @@
+// The runtime's view of a CPU: every thread is a warp of one lane.
+#pragma once
+
+#include <stdlib.h>
+#include <time.h>
+
+#include "../layout.h"
+#include "thread.h"
+
+namespace hostcall {
+
+inline u64 load(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+inline void store(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
+inline u64 fetch_add(u64* word, u64 n) { return __atomic_fetch_add(word, n, __ATOMIC_ACQ_REL); }
+inline u64 fetch_or(u64* word, u64 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQ_REL); }
+inline u64 exchange(u64* word, u64 n) { return __atomic_exchange_n(word, n, __ATOMIC_ACQ_REL); }
+inline u64 compare_swap(u64* word, u64 old, u64 value) {
+  __atomic_compare_exchange_n(word, &old, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
+  return old;
+}
+// The operations above already acquire and release.
+inline void fence() {}
+
+inline u64 load_host(const u64* word) { return load(word); }
+inline void store_host(u64* word, u64 value) { store(word, value); }
+// The tag goes last: whoever sees it must see the words.
+inline void store_unit(Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
+  unit->words[0] = a;
+  unit->words[1] = b;
+  unit->words[2] = c;
+  __atomic_store_n(&unit->tag, tag, __ATOMIC_RELEASE);
+}
+
+inline u64 now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+inline void nap(u32 nanoseconds) {
+  timespec time{0, nanoseconds};
+  nanosleep(&time, nullptr);
+}
+
+inline u32 lane() { return 0; }
+inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+inline u32 active_lanes() { return 1; }
+template <class T>
+u32 lanes_with(u32 lanes, T) {
+  return lanes;
+}
+template <class T>
+T from_lane(u32, T value, u32) {
+  return value;
+}
+inline void meet(u32) {}
+
+inline u32 launch_id() { return cpu::self.launch; }
+inline uint3 thread_index() { return cpu::self.thread; }
+inline uint3 block_index() { return cpu::self.block; }
+inline uint3 block_size() { return cpu::self.block_size; }
+
+inline void* native_malloc(u64 size, u64 alignment) {
+  void* block = nullptr;
+  return posix_memalign(&block, alignment < 16 ? 16 : alignment, size) ? nullptr : block;
+}
+inline void native_free(void* block) { ::free(block); }
+
+}  // namespace hostcall

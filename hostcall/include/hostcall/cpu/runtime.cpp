@@ -1,0 +1,71 @@
+// The CPU's counterpart of runtime.cu. Each call goes to the C library while no job is attached.
+#include <stdio.h>
+#include <string.h>
+
+#include "../heap.h"
+#include "sites.h"
+
+extern "C" {
+// Global hooks fill these when the module has loaded.
+hostcall::Context* __hostcall_context;
+hostcall::u32 __hostcall_first_site;
+}
+
+namespace hostcall::cpu {
+namespace {
+
+Context* attached() {
+  Context* context = __hostcall_context;
+  return context && context->attached() ? context : nullptr;
+}
+
+// Every site has an entry for each kernel of the module.
+u32 site_id(u32 site) { return __hostcall_first_site + site + self.kernel; }
+
+}  // namespace
+
+int print_at(u32 site, const char* format, va_list arguments) {
+  Context* context = attached();
+  if (!context) return format ? vprintf(format, arguments) : -1;
+
+  // Lay the arguments out as a CUDA compiler does. Each needs a character of the format at least.
+  alignas(8) char buffer[max_text_bytes * 8];
+  ArgumentOffsets offsets;
+  auto put = [&](auto value) { memcpy(buffer + offsets.next(sizeof value), &value, sizeof value); };
+  u32 size = format ? strnlen(format, max_text_bytes) : 0;
+  for_each_conversion(format, size, [&](const Conversion& c) {
+    if (c.width == starred) put(va_arg(arguments, int));
+    if (c.precision == starred) put(va_arg(arguments, int));
+    if (c.argument == Argument::int32)
+      put(va_arg(arguments, int));
+    else if (c.argument == Argument::real && c.length >= Length::ll)
+      put(double(va_arg(arguments, long double)));
+    else if (c.argument == Argument::real)
+      put(va_arg(arguments, double));
+    else if (c.argument != Argument::none)
+      put(va_arg(arguments, u64));
+  });
+  return print(*context, site_id(site), format, buffer);
+}
+
+void assert_at(u32 site, const char* message, const char* file, u32 line) {
+  if (Context* context = attached())
+    report_failure(*context, FailureKind::assertion, site_id(site), line, "%s", &message);
+  else
+    fprintf(stderr, "%s:%u: Assertion `%s` failed.\n", file, line, message);
+  abandon(Outcome::assertion);
+}
+
+void* allocate_at(u32 site, size_t size, size_t alignment) {
+  Context* context = attached();
+  if (!context) return native_malloc(size, alignment);
+  return allocate(*context, site_id(site), size, alignment);
+}
+
+void release_at(u32 site, void* block) {
+  Context* context = attached();
+  if (!context) return native_free(block);
+  release(*context, site_id(site), block);
+}
+
+}  // namespace hostcall::cpu

@@ -1,0 +1,37 @@
+// The CPU backend renames each call of printf, assert, malloc, free, new and delete to a function
+// of its own, made by one of these macros, which passes the site on to the runtime.
+#pragma once
+
+#include <stdarg.h>
+#include <stddef.h>
+
+namespace hostcall::cpu {
+int print_at(unsigned site, const char* format, va_list arguments);
+[[noreturn]] void assert_at(unsigned site, const char* message, const char* file, unsigned line);
+void* allocate_at(unsigned site, size_t size, size_t alignment);
+void release_at(unsigned site, void* block);
+}  // namespace hostcall::cpu
+
+#define HOSTCALL_SITE(result, site) \
+  extern "C" __attribute__((visibility("hidden"))) result __hostcall_site_##site
+
+#define HOSTCALL_PRINTF(site)                                     \
+  HOSTCALL_SITE(int, site)(const char* format, ...) {             \
+    va_list arguments;                                            \
+    va_start(arguments, format);                                  \
+    int count = hostcall::cpu::print_at(site, format, arguments); \
+    va_end(arguments);                                            \
+    return count;                                                 \
+  }
+#define HOSTCALL_ASSERT(site)                                                       \
+  HOSTCALL_SITE(void, site)(const char* message, const char* file, unsigned line) { \
+    hostcall::cpu::assert_at(site, message, file, line);                            \
+  }
+#define HOSTCALL_MALLOC(site) \
+  HOSTCALL_SITE(void*, site)(size_t size) { return hostcall::cpu::allocate_at(site, size, 0); }
+#define HOSTCALL_ALIGNED_MALLOC(site)                         \
+  HOSTCALL_SITE(void*, site)(size_t size, size_t alignment) { \
+    return hostcall::cpu::allocate_at(site, size, alignment); \
+  }
+#define HOSTCALL_FREE(site) \
+  HOSTCALL_SITE(void, site)(void* block) { hostcall::cpu::release_at(site, block); }

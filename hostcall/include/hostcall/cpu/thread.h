@@ -1,0 +1,31 @@
+// The kernel thread that a CPU thread is running.
+#pragma once
+
+struct uint3 {
+  unsigned x, y, z;
+};
+
+namespace hostcall::cpu {
+
+struct Thread {
+  uint3 thread, block, block_size, grid_size;
+  unsigned launch;
+  unsigned kernel;  // its index in the module
+};
+inline thread_local Thread self;
+
+struct Kernel {
+  void (*run)(void** arguments);
+  const unsigned* parameters;
+};
+
+// In the order of OUTCOMES in hostcall/backends/cpu.py.
+enum class Outcome : int { done, assertion, trap, no_stacks };
+
+// Ends the calling kernel thread, and soon the launch. The thread never arrives at a barrier.
+[[noreturn]] void abandon(Outcome why);
+
+// Returns how many of the block's threads voted.
+int barrier(bool vote) asm("__hostcall_barrier");
+
+}  // namespace hostcall::cpu

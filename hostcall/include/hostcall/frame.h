@@ -1,0 +1,95 @@
+// Writing a frame: the lanes of a group make one reservation and store its units together.
+#pragma once
+
+#include "ring.h"
+
+namespace hostcall {
+
+// Lanes that act together. They may be any lanes of the warp.
+struct Group {
+  u32 lanes;
+
+  HOSTCALL_INLINE u32 size() const { return count_bits(lanes); }
+  HOSTCALL_INLINE u32 rank() const { return count_bits(lanes & ((1u << lane()) - 1)); }
+
+  template <class T>
+  HOSTCALL_INLINE T from_leader(T value) const {
+    return from_lane(lanes, value, lowest_bit(lanes));
+  }
+
+  // The lanes of this group that pass the same value.
+  template <class T>
+  HOSTCALL_INLINE Group sharing(T value) const {
+    return {lanes_with(lanes, value)};
+  }
+
+  HOSTCALL_INLINE u32 largest(u32 value) const {
+    if (sharing(value).lanes == lanes) return value;
+    u32 most = 0;
+    for (u32 rest = lanes; rest; rest &= rest - 1) {
+      u32 other = from_lane(lanes, value, lowest_bit(rest));
+      most = other > most ? other : most;
+    }
+    return most;
+  }
+};
+
+// Lanes from different sites can meet inside the runtime, so being active together is not enough.
+template <class T>
+HOSTCALL_INLINE Group group_by(T value) {
+  return Group{active_lanes()}.sharing(value);
+}
+
+struct Frame {
+  Unit* units;
+  u64 at;
+  u32 shift;
+
+  HOSTCALL_INLINE explicit operator bool() const { return at != refused; }
+
+  HOSTCALL_INLINE void put(u32 index, u32 a, u32 b, u32 c, u32 start = 0) const {
+    u64 position = at + index;
+    store_unit(units + (u32(position) & ((1u << shift) - 1)), a, b, c,
+               lap_tag(position, shift) | start);
+  }
+};
+
+// Reserves `units` and writes the head. Every lane of the group calls it, and unless the frame is
+// false they must then write each remaining unit. `rows` is the group's lanes, or none.
+HOSTCALL_INLINE Frame open_frame(Ring& ring, Group group, FrameKind kind, u32 site, u32 units,
+                                 u32 rows) {
+  u32 rank = group.rank();
+  Frame frame{ring.units, 0, ring.shift};
+  Room room{};
+  if (rank == 0) room = reserve(ring, units, count_bits(rows));
+  u64 time = now();
+  frame.at = group.from_leader(room.at);
+  if (!frame) return frame;
+
+  uint3 thread = thread_index(), block = block_index(), size = block_size();
+  u32 first = (thread.z * size.y + thread.y) * size.x + thread.x - lane();
+  u32 warp = first | (size.x - 1) << 10 | (size.y - 1) << 20;
+  u32 label = frame_label(units, kind, site), block_yz = block.y | block.z << 16;
+  if (group.size() >= head_units) {
+    // One store instruction, so that the head crosses the bus in one piece.
+    if (rank < head_units)
+      frame.put(rank,
+                rank == 0   ? label
+                : rank == 1 ? block.x
+                            : u32(time),
+                rank == 0   ? rows
+                : rank == 1 ? block_yz
+                            : u32(time >> 32),
+                rank == 0   ? room.dropped
+                : rank == 1 ? warp
+                            : launch_id(),
+                rank == 0 ? frame_start : 0);
+  } else if (rank == 0) {
+    frame.put(0, label, rows, room.dropped, frame_start);
+    frame.put(1, block.x, block_yz, warp);
+    frame.put(2, u32(time), u32(time >> 32), launch_id());
+  }
+  return frame;
+}
+
+}  // namespace hostcall

@@ -1,0 +1,176 @@
+// The segment: the memory that a job, its device and the daemon share. This header is the protocol.
+//
+//   header | print ring | heap ring | failure ring | note ring
+//
+// Every word has one writer, named beside it. No side uses an atomic read-modify-write here,
+// because those do not cross PCIe.
+#pragma once
+
+#ifdef __CUDACC__
+#define HOSTCALL_INLINE __device__ __forceinline__
+#define HOSTCALL_OUTLINE static __device__ __noinline__
+#define HOSTCALL_ROLLED _Pragma("unroll 1")  // before a loop that would grow every module
+#else
+#define HOSTCALL_INLINE inline
+#define HOSTCALL_OUTLINE inline
+#define HOSTCALL_ROLLED
+#endif
+
+namespace hostcall {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// Raise this with any change to the header, the rings or the context. Frames are stored as they
+// are, so a change to them also needs a new store format.
+constexpr u32 layout_version = 1;
+
+// ---- Units
+
+// A ring is an array of units, and a position counts units since the attachment began. A unit is
+// written by one 16-byte store, so whoever sees its tag sees its words. A frame is complete when
+// all its units carry the tag of their lap, which spares the writer a system fence.
+struct alignas(16) Unit {
+  u32 words[3];
+  u32 tag;
+};
+constexpr u32 unit_words = 3;
+constexpr u32 unit_payload = unit_words * sizeof(u32);
+constexpr u32 frame_start = 1;  // in the tag of a frame's first unit
+
+// Never zero, so that fresh memory does not look written.
+HOSTCALL_INLINE u32 lap_tag(u64 position, u32 shift) { return u32(position >> shift) << 2 | 2; }
+HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / unit_words; }
+
+// ---- Frames
+
+// A frame is what the lanes of one warp say at one site: a head, a part that the lanes share, and
+// one row for each lane. Rows are equally wide and stored by column (the first unit of every row,
+// then the second), so that a warp's stores coalesce.
+enum class FrameKind : u32 {
+  print,        // shared: Text and the format. Row: the arguments.
+  print_known,  // the format is in the site table. Row: the arguments.
+  malloc,       // row: Block
+  free,         // row: Block, with no size
+  failure,      // shared: Failure, and then as `print` unless the frame has no lanes
+  note,         // shared: a byte count, then a message of hostcall/wire/notes.py
+};
+
+struct FrameHead {
+  u32 label;     // units, 13 bits | kind, 3 bits | site, 16 bits
+  u32 lanes;     // which lanes have a row
+  u32 dropped;   // the low bits of the ring's count of dropped records
+  u32 block_x;   //
+  u32 block_yz;  // 16 bits each
+  u32 warp;      // linear index of lane 0's thread | blockDim.x - 1 | blockDim.y - 1, 10 bits each
+  u32 time_low;  // the device's clock, in nanoseconds
+  u32 time_high;
+  u32 launch;
+
+  HOSTCALL_INLINE u32 units() const { return label & 0x1fff; }
+  HOSTCALL_INLINE FrameKind kind() const { return FrameKind(label >> 13 & 7); }
+  HOSTCALL_INLINE u32 site() const { return label >> 16; }
+  HOSTCALL_INLINE u64 time() const { return u64(time_high) << 32 | time_low; }
+};
+constexpr u32 head_units = 3;
+constexpr u32 max_sites = 1 << 16;
+
+HOSTCALL_INLINE u32 frame_label(u32 units, FrameKind kind, u32 site) {
+  return units | u32(kind) << 13 | site << 16;
+}
+
+// A quarter of the ring, and at most 64 KiB.
+HOSTCALL_INLINE u32 max_frame_units(u32 shift) { return shift < 14 ? 1u << (shift - 2) : 4096; }
+
+// Arguments take one word or two, with no padding. A format or a string is one Text word, which
+// holds its length in bytes and these flags, and then its bytes, padded to a word.
+constexpr u32 text_null = 1u << 31;
+constexpr u32 text_cut = 1u << 30;
+constexpr u32 text_length = text_cut - 1;
+constexpr u32 max_text_bytes = 4096;
+
+// 48 bits of address are not enough under five-level paging, and no block has 2^40 bytes.
+struct Block {
+  u32 address_low;
+  u32 high;  // address, 24 bits | size, 8 bits
+  u32 size_low;
+
+  HOSTCALL_INLINE u64 address() const { return u64(high & 0xffffff) << 32 | address_low; }
+  HOSTCALL_INLINE u64 size() const { return u64(high >> 24) << 32 | size_low; }
+};
+
+HOSTCALL_INLINE Block make_block(u64 address, u64 size) {
+  return {u32(address), u32(address >> 32) | u32(size >> 32) << 24, u32(size)};
+}
+
+// In the order of FAILURE_KINDS in hostcall/wire/notes.py.
+enum class FailureKind : u32 { assertion, out_of_memory };
+
+struct Failure {
+  u32 cause;      // kind, 8 bits | source line, or zero for the site's own
+  u32 count_low;  // threads that have failed so far, for this cause at this site
+  u32 count_high;
+};
+
+// ---- The segment
+
+enum RingId : u32 { print_ring, heap_ring, failure_ring, note_ring, ring_count };
+
+struct RingWords {
+  // The daemon's. All before `tail` is stored, and may be overwritten.
+  alignas(128) u64 tail;
+  u64 counted;   // dropped records that the store knows of
+  u64 sequence;  // records stored or lost, which a reader's cursor will reach
+
+  // The job's, written when the device is idle: no frame may follow to carry the last count.
+  alignas(128) u64 settled_head;
+  u64 settled_dropped;
+
+  // The device's. Set before the first drop, so that a kill cannot hide that there were drops.
+  alignas(128) u64 overflowed;
+};
+
+enum class JobState : u32 {
+  attached,
+  context_dead,  // no unfinished frame will ever be finished
+  closed,        // the settled words are final
+};
+
+struct Header {
+  // The daemon's.
+  u32 version;
+  u32 swept;  // all that a dead context left is stored
+  u8 uuid[16];
+
+  // The job's.
+  alignas(128) JobState state;
+
+  RingWords rings[ring_count];
+};
+constexpr u64 header_bytes = 4096;
+
+// Rings hold 2^shift units. The job chooses `shift` for the print and heap rings.
+constexpr u32 min_shift = 12, max_shift = 26;
+
+HOSTCALL_INLINE u32 ring_shift(u32 ring, u32 shift) {
+  return ring == failure_ring ? 16 : ring == note_ring ? 18 : shift;
+}
+
+HOSTCALL_INLINE u64 ring_offset(u32 ring, u32 shift) {
+  u64 offset = header_bytes;
+  for (u32 before = 0; before < ring; before++) offset += sizeof(Unit) << ring_shift(before, shift);
+  return offset;
+}
+
+HOSTCALL_INLINE u64 segment_bytes(u32 shift) { return ring_offset(ring_count, shift); }
+
+static_assert(sizeof(Unit) == 16);
+static_assert(sizeof(FrameHead) == head_units * unit_payload);
+static_assert(sizeof(Block) == unit_payload && sizeof(Failure) == unit_payload);
+static_assert(sizeof(RingWords) == 384);
+static_assert(sizeof(Header) == 256 + ring_count * sizeof(RingWords));
+static_assert(sizeof(Header) <= header_bytes);
+
+}  // namespace hostcall

@@ -1,0 +1,104 @@
+// The runtime's view of an NVIDIA GPU, from sm_70 and PTX 8.4.
+#pragma once
+
+#include "layout.h"
+
+extern "C" {
+__device__ int vprintf(const char* format, const char* arguments);
+__device__ void* __cuda_syscall_aligned_malloc(size_t size, size_t alignment);
+}
+
+namespace hostcall {
+
+// ---- Device memory: relaxed, at device scope
+
+HOSTCALL_INLINE u64 load(const u64* word) {
+  u64 value;
+  asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+HOSTCALL_INLINE void store(u64* word, u64 value) {
+  asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+// In PTX, since the compiler wraps atomicAdd in a warp reduction that one lane has no use for.
+HOSTCALL_INLINE u64 fetch_add(u64* word, u64 value) {
+  u64 before;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(__cvta_generic_to_global(word)), "l"(value)
+               : "memory");
+  return before;
+}
+HOSTCALL_INLINE u64 fetch_or(u64* word, u64 bits) { return atomicOr(word, bits); }
+HOSTCALL_INLINE u64 exchange(u64* word, u64 value) { return atomicExch(word, value); }
+HOSTCALL_INLINE u64 compare_swap(u64* word, u64 old, u64 value) {
+  return atomicCAS(word, old, value);
+}
+HOSTCALL_INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// ---- The segment
+
+HOSTCALL_INLINE u64 load_host(const u64* word) {
+  u64 value;
+  asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+HOSTCALL_INLINE void store_host(u64* word, u64 value) {
+  asm volatile("st.relaxed.sys.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+}
+// A b128 store is one access. A vector store would be four, and the tag could arrive first.
+HOSTCALL_INLINE void store_unit(Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
+  asm volatile("{ .reg .b128 v; mov.b128 v, {%1, %2}; st.relaxed.sys.global.b128 [%0], v; }"
+               :
+               : "l"(__cvta_generic_to_global(unit)), "l"(u64(b) << 32 | a), "l"(u64(tag) << 32 | c)
+               : "memory");
+}
+
+// ---- Time
+
+HOSTCALL_INLINE u64 now() {
+  u64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+HOSTCALL_INLINE void nap(u32 nanoseconds) { __nanosleep(nanoseconds); }
+
+// ---- The warp
+
+HOSTCALL_INLINE u32 lane() {
+  u32 id;
+  asm("mov.u32 %0, %%laneid;" : "=r"(id));
+  return id;
+}
+HOSTCALL_INLINE u32 count_bits(u32 bits) { return __popc(bits); }
+HOSTCALL_INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+HOSTCALL_INLINE u32 active_lanes() { return __activemask(); }
+template <class T>
+HOSTCALL_INLINE u32 lanes_with(u32 lanes, T value) {
+  return __match_any_sync(lanes, value);
+}
+template <class T>
+HOSTCALL_INLINE T from_lane(u32 lanes, T value, u32 source) {
+  return __shfl_sync(lanes, value, source);
+}
+HOSTCALL_INLINE void meet(u32 lanes) { __syncwarp(lanes); }
+
+// ---- The grid
+
+HOSTCALL_INLINE u32 launch_id() {
+  u64 id;
+  asm("mov.u64 %0, %%gridid;" : "=l"(id));
+  return u32(id);
+}
+HOSTCALL_INLINE uint3 thread_index() { return threadIdx; }
+HOSTCALL_INLINE uint3 block_index() { return blockIdx; }
+HOSTCALL_INLINE uint3 block_size() { return {blockDim.x, blockDim.y, blockDim.z}; }
+
+// ---- CUDA's own heap
+
+HOSTCALL_INLINE void* native_malloc(u64 size, u64 alignment) {
+  return alignment ? __cuda_syscall_aligned_malloc(size, alignment) : ::malloc(size);
+}
+HOSTCALL_INLINE void native_free(void* block) { ::free(block); }
+
+}  // namespace hostcall

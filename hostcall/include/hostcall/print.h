@@ -1,0 +1,149 @@
+// printf: copies a call's arguments into a frame. The daemon makes the text, when someone reads.
+#pragma once
+
+#include "format.h"
+#include "frame.h"
+
+namespace hostcall {
+
+// The Text word of a string: its length in bytes up to `wanted` elements, cut at `room` bytes.
+template <class Char>
+HOSTCALL_INLINE u32 measure_text(const Char* text, u32 wanted, u32 room) {
+  if (!text) return text_null;
+  u32 count = 0;
+  for (; count < wanted && text[count]; count++)
+    if (count == room / sizeof(Char)) return count * sizeof(Char) | text_cut;
+  return count * sizeof(Char);
+}
+
+// Word `index` of a Text word followed by its bytes. Reads nothing past the string.
+HOSTCALL_INLINE u32 text_word(u32 measured, const char* bytes, u32 index) {
+  if (index == 0) return measured;
+  u32 word = 0;
+  for (u32 i = 0, at = (index - 1) * 4; i < 4; i++, at++)
+    if (at < (measured & text_length)) word |= u32(u8(bytes[at])) << 8 * i;
+  return word;
+}
+
+HOSTCALL_INLINE u32 text_words(u32 measured) { return 1 + ((measured & text_length) + 3) / 4; }
+
+// One lane's row. With a width of zero it only counts. It never writes past its width and always
+// fills it, even if another thread changes a string between the count and the copy.
+struct Row {
+  Frame frame;
+  u32 index, stride, width;
+  u32 words = 0, first = 0, second = 0;
+
+  HOSTCALL_INLINE void push(u32 word) {
+    if (words % unit_words == unit_words - 1 && words < width * unit_words)
+      frame.put(index + words / unit_words * stride, first, second, word);
+    first = second, second = word, words++;
+  }
+
+  HOSTCALL_INLINE void push_text(u32 measured, const char* bytes) {
+    if (!width)
+      words += text_words(measured);
+    else
+      for (u32 i = 0; i < text_words(measured); i++) push(text_word(measured, bytes, i));
+  }
+
+  HOSTCALL_INLINE void fill() {
+    while (words < width * unit_words) push(0);
+  }
+};
+
+// Pushes the arguments that the format names, in at most `room` words. Returns their number.
+HOSTCALL_INLINE int pack_row(Row& row, const char* format, u32 size, const char* arguments,
+                             u32 room) {
+  ArgumentOffsets offsets;
+  auto copy_int = [&] {
+    int value = *reinterpret_cast<const int*>(arguments + offsets.next(4));
+    row.push(value);
+    return value;
+  };
+  for_each_conversion(format, size, [&](const Conversion& c) {
+    if (c.width == starred) copy_int();
+    int precision = c.precision == starred ? copy_int() : c.precision;
+    if (c.argument == Argument::none) return;
+    if (c.argument == Argument::int32) return void(copy_int());
+    u64 value = *reinterpret_cast<const u64*>(arguments + offsets.next(8));
+    if (c.argument == Argument::int64 || c.argument == Argument::real)
+      return row.push(u32(value)), row.push(u32(value >> 32));
+
+    // A long string must not push out later arguments, which need a word for each character at
+    // most.
+    u32 taken = row.words + 1 + (size - c.end);
+    u32 bytes = taken < room ? (room - taken) * 4 : 0;
+    if (bytes > max_text_bytes) bytes = max_text_bytes;
+    u32 wanted = precision < 0 ? ~0u : precision;  // with a precision it may have no terminator
+    auto* text = reinterpret_cast<const char*>(value);
+    row.push_text(c.argument == Argument::string
+                      ? measure_text(text, wanted, bytes)
+                      : measure_text(reinterpret_cast<const u32*>(text), wanted, bytes),
+                  text);
+  });
+  return offsets.count;
+}
+
+// Writes a frame that carries its own format, with `failure` before it if there is one. The lanes
+// of the group have the same site and format. Returns what CUDA's printf would.
+HOSTCALL_OUTLINE int write_message(Ring& ring, Group group, u32 site, const char* format,
+                                   const char* arguments, const Failure* failure) {
+  u32 measured = measure_text(format, ~0u, max_text_bytes);
+  u32 format_at = head_units + (failure != nullptr);
+  u32 rows_at = format_at + units_for(text_words(measured));
+  u32 room = max_frame_units(ring.shift) - rows_at;
+
+  // Twice over the same code, to count and then to copy: a second copy would double its size.
+  Row row{};
+  HOSTCALL_ROLLED
+  for (;;) {
+    int count = pack_row(row, format, measured & text_length, arguments, room * unit_words);
+    if (row.width) return row.fill(), count;
+
+    u32 width = group.largest(units_for(row.words));
+    if (width > room) width = room;
+    if (width * group.size() > room) group = group.sharing(group.rank() / (room / width));
+    Frame frame = open_frame(ring, group, failure ? FrameKind::failure : FrameKind::print, site,
+                             rows_at + width * group.size(), group.lanes);
+    if (!frame) return count;
+    if (failure && group.rank() == 0)
+      frame.put(head_units, failure->cause, failure->count_low, failure->count_high);
+    for (u32 unit = group.rank(); unit < rows_at - format_at; unit += group.size()) {
+      u32 word = unit * unit_words;
+      frame.put(format_at + unit, text_word(measured, format, word),
+                text_word(measured, format, word + 1), text_word(measured, format, word + 2));
+    }
+    if (!width) return format ? count : -1;
+    row = {frame, rows_at + group.rank(), group.size(), width};
+  }
+}
+
+HOSTCALL_INLINE int print(Context& context, u32 site, const char* format, const char* arguments) {
+  Group group = group_by(site).sharing(reinterpret_cast<u64>(format));
+  return write_message(context.rings[print_ring], group, site, format, arguments, nullptr);
+}
+
+// A call whose format the PTX pass has read: a literal with no strings. `words` has a bit for each
+// word of the buffer that holds an argument rather than padding.
+HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* arguments, u32 words) {
+  Group group = group_by(site);
+  u32 units = head_units + units_for(count_bits(words)) * group.size();
+  auto next = [&] {
+    u32 word = words ? arguments[lowest_bit(words)] : 0;
+    words &= words - 1;
+    return word;
+  };
+  u32 a = next(), b = next(), c = next();  // loaded while the reservation is under way
+  Frame frame = open_frame(context.rings[print_ring], group, FrameKind::print_known, site, units,
+                           group.lanes);
+  if (!frame) return;
+  HOSTCALL_ROLLED
+  for (u32 index = head_units + group.rank(); index < units; index += group.size()) {
+    frame.put(index, a, b, c);
+    if (!words) break;
+    a = next(), b = next(), c = next();
+  }
+}
+
+}  // namespace hostcall

@@ -1,0 +1,137 @@
+// Taking room in a ring.
+//
+// One atomic add gives a writer its position, which is also its place in the queue. It may write
+// once the position is below `limit`. Giving up must leave no hole, since the daemon would wait at
+// it for ever, so writers give up together:
+//
+//   close   One writer freezes `limit`, then latches `head`. The frames that end above the frozen
+//           limit are all dropped, and they are the last ones that have positions.
+//   drop    Each of their writers counts its units as abandoned. Newcomers see the latch in the
+//           result of their add, and have no position to give back.
+//   reopen  When all those units are accounted for and the daemon has made room, `head` goes back
+//           to the first dropped position.
+#pragma once
+
+#include "context.h"
+#include "platform.h"
+
+namespace hostcall {
+
+constexpr u64 refused = ~0ull;
+
+// One writer at a time reads the host's tail, and the others watch `limit`: thousands of warps
+// reading across the bus would starve the stores that they are waiting for.
+HOSTCALL_INLINE bool begin_round(Ring& ring) {
+  u64 round = load(&ring.round);
+  if (round & 1 || compare_swap(&ring.round, round, round + 1) != round) return false;
+  fence();  // see what the last round wrote
+  return true;
+}
+
+HOSTCALL_INLINE void end_round(Ring& ring) {
+  fence();  // the next round must see what this one wrote
+  fetch_add(&ring.round, 1);
+}
+
+HOSTCALL_INLINE u64 host_limit(const Ring& ring) {
+  return load_host(&ring.host->tail) + (1ull << ring.shift);
+}
+
+HOSTCALL_INLINE void close_ring(Ring& ring, u64 limit) {
+  store_host(&ring.host->overflowed, 1);
+  store(&ring.cut, refused);
+  store(&ring.abandoned, 0);
+  fence();  // whoever sees the frozen limit must add to the cleared counts
+  store(&ring.limit, limit | latch);
+  store(&ring.closed_at, fetch_or(&ring.head, latch));
+}
+
+HOSTCALL_INLINE void abandon_room(Ring& ring, u64 at, u32 units, u64 limit) {
+  if (at <= limit) store(&ring.cut, at);  // true of the first dropped frame alone
+  fence();                                // the cut must be there when the units add up
+  fetch_add(&ring.abandoned, units);
+}
+
+HOSTCALL_INLINE void try_reopen(Ring& ring) {
+  if (!(load(&ring.limit) & latch)) return;
+  u64 abandoned = load(&ring.abandoned);
+  fence();
+  u64 cut = load(&ring.cut);
+  if (cut == refused || cut + abandoned != load(&ring.closed_at)) return;
+  u64 limit = host_limit(ring);
+  if (limit < cut + (1ull << ring.shift) / 4) return;
+  store(&ring.limit, limit);
+  fence();  // whoever gets a position must not find the limit still frozen
+  exchange(&ring.head, cut);
+}
+
+// Returns when a round has looked at the closed ring since the call began. Dropping without that
+// look would lose the first records after the daemon has caught up.
+HOSTCALL_INLINE void knock(Ring& ring) {
+  u64 enough = (load(&ring.round) + 3) & ~1ull;
+  while (!begin_round(ring)) {
+    if (load(&ring.round) >= enough) return;
+    nap(1000);
+  }
+  try_reopen(ring);
+  end_round(ring);
+}
+
+// Waits until the frame at `at` fits. Returns its position, or `refused`.
+HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
+  if (at & latch) {
+    knock(ring);
+    at = fetch_add(&ring.head, units);
+    if (at & latch) return refused;
+  }
+  u64 end = at + units, seen = 0, since = 0;
+  for (;;) {
+    u64 limit = load(&ring.limit);
+    if (end <= (limit & ~latch)) return at;
+    if (limit & latch) {
+      fence();  // the latch may be older than this position
+      if (load(&ring.limit) != limit) continue;
+      abandon_room(ring, at, units, limit & ~latch);
+      return refused;
+    }
+    if (limit != seen) seen = limit, since = now();
+    if (begin_round(ring)) {
+      if (load(&ring.limit) == seen) {
+        limit = host_limit(ring);
+        bool hopeless = !ring.patience || (limit == seen && now() - since > ring.patience);
+        if (end > limit && hopeless)
+          close_ring(ring, limit);
+        else
+          store(&ring.limit, limit);
+      }
+      end_round(ring);
+      if (limit != seen || !ring.patience) continue;
+    }
+    u64 behind = (end - seen) / 2;  // further back in the queue, a longer sleep
+    nap(500 + u32(behind < 100000 ? behind : 100000));
+  }
+}
+
+struct Room {
+  u64 at;       // or `refused`
+  u32 dropped;  // what the frame's head carries
+};
+
+// Takes room for a frame that holds `records`, or counts them as dropped.
+HOSTCALL_INLINE Room reserve(Ring& ring, u32 units, u32 records) {
+  // The limit only grows, so an old value is safe, and all three accesses can travel together.
+  u64 limit = load(&ring.limit) & ~latch;
+  u32 dropped = u32(load(&ring.dropped));
+  u64 at = fetch_add(&ring.head, units);
+  if (at + units <= limit) return {at, dropped};
+
+  bool was_closed = at & latch;
+  at = wait_for_room(ring, at, units);
+  if (at == refused)
+    fetch_add(&ring.dropped, records);
+  else if (was_closed)
+    dropped = u32(load(&ring.dropped));
+  return {at, dropped};
+}
+
+}  // namespace hostcall

@@ -1,0 +1,87 @@
+// The functions that the PTX pass calls in place of CUDA's own. Each takes the original's
+// arguments and then the site, and calls the original while no job is attached.
+#include "heap.h"
+
+using namespace hostcall;
+
+extern "C" {
+
+// Global hooks fill these when the module has loaded.
+__device__ Context* __hostcall_context;
+__device__ u32 __hostcall_first_site;
+
+// The pass defines this. A kernel that shares sites with others has a row, and on entry writes its
+// launch id plus one into the slot that the id selects.
+constexpr u32 running_slots = 64;
+extern __device__ u32 __hostcall_running[][running_slots];
+}
+
+HOSTCALL_INLINE Context* attached() {
+  Context* context = __hostcall_context;
+  __builtin_assume(__isGlobal(context));
+  return context && context->attached() ? context : nullptr;
+}
+
+// `site` is an index into the module's table, and above bit 16 the number of kernels that share it.
+// A shared site has an entry for each of them, and a last one for an unknown kernel.
+HOSTCALL_INLINE u32 site_id(u32 site) {
+  u32 kernel = 0, launch = launch_id();
+  HOSTCALL_ROLLED
+  while (kernel < site >> 16 && __hostcall_running[kernel][launch % running_slots] != launch + 1)
+    kernel++;
+  return __hostcall_first_site + u16(site) + kernel;
+}
+
+extern "C" {
+
+__device__ __noinline__ int __hostcall_printf(const char* format, const char* arguments, u32 site) {
+  Context* context = attached();
+  if (!context) return vprintf(format, arguments);
+  return print(*context, site_id(site), format, arguments);
+}
+
+__device__ __noinline__ int __hostcall_printf_known(const char* format, const char* arguments,
+                                                    u32 site, u32 words, int count) {
+  Context* context = attached();
+  if (!context) return vprintf(format, arguments);
+  print_known(*context, site_id(site), reinterpret_cast<const u32*>(arguments), words);
+  return count;
+}
+
+// `may_exit` says that no thread waits for another. Then a failed thread can make way for the
+// blocks that have not started. Otherwise its exit would release a barrier, and the survivors would
+// run on bad data.
+__device__ __noinline__ void __hostcall_assert(const char* message, const char* file, u32 line,
+                                               const char* function, size_t char_size, u32 site,
+                                               u32 may_exit) {
+  if (Context* context = attached()) {
+    report_failure(*context, FailureKind::assertion, site_id(site), line, "%s", &message);
+    if (!load(&context->dying) && !exchange(&context->dying, 1)) {
+      send_last_counts(*context);
+      __threadfence_system();  // the frames must have left before the context dies
+    } else if (may_exit) {
+      asm volatile("exit;");
+    } else {
+      u64 deadline = now() + 40 * counting_limit + context->rings[failure_ring].patience;
+      while (now() < deadline) nap(1000000);
+    }
+  }
+  __assertfail(message, file, line, function, char_size);
+}
+
+__device__ __noinline__ void* __hostcall_aligned_malloc(u64 size, u64 alignment, u32 site) {
+  Context* context = attached();
+  if (!context) return native_malloc(size, alignment);
+  return allocate(*context, site_id(site), size, alignment);
+}
+
+__device__ __noinline__ void* __hostcall_malloc(u64 size, u32 site) {
+  return __hostcall_aligned_malloc(size, 0, site);
+}
+
+__device__ __noinline__ void __hostcall_free(void* block, u32 site) {
+  Context* context = attached();
+  if (!context) return native_free(block);
+  release(*context, site_id(site), block);
+}
+}
