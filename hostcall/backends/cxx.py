@@ -1,0 +1,150 @@
+"""CUDA C++ to a shared library for the CPU backend, with the host's C++ compiler."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from hostcall import cache
+from hostcall.backends.program import Source
+from hostcall.errors import CompileError, HostcallError
+from hostcall.instrument import assembly
+from hostcall.instrument.sites import kernel_name, signature
+from hostcall.wire.notes import Site
+
+KINDS: Final = ("integer", "float", "struct")
+
+_COMMON = ["-std=c++17", "-fPIC", "-pthread", "-fno-exceptions", "-U_FORTIFY_SOURCE"]
+# Calls must stay calls, each with its line: -O2 merges them, and builtins turn printf into puts.
+_KERNEL = [
+    *("-O1", "-g1", "-fno-optimize-sibling-calls", "-fcheck-new", "-fno-strict-aliasing"),
+    *("-fno-builtin-printf", "-fno-builtin-malloc", "-fno-builtin-free", "-w"),
+    *("-include", str(cache.INCLUDE / "hostcall" / "cpu" / "prelude.h")),
+]
+# What a CUDA compiler takes and a host compiler does not.
+_CUDA_OPTION = re.compile(
+    r"--?(arch|gpu-architecture|maxrregcount|ftz|fmad|prec-div|prec-sqrt|use_fast_math|lineinfo"
+    r"|generate-line-info|rdc|restrict|default-device|device-[\w-]+|extra-device-vectorization"
+    r"|ptxas-options|Xptxas|diag-[\w-]+|G)([= ].*)?"
+)
+_DYNAMIC_SHARED = re.compile(r"\bextern(\s+)__shared__\b([^;]*\[\s*\][^;]*);")
+_HINT = (
+    "The CPU backend has thread and block indices, __shared__, __syncthreads, atomics and common "
+    "maths. Warp intrinsics, inline PTX and CUDA's headers need a GPU."
+)
+
+
+class Description(msgspec.Struct):
+    """What a library says of itself, beside its table of kernels."""
+
+    symbols: list[str]  # in the table's order
+    lowered: dict[str, str]
+    sites: list[Site]
+    barriers: bool
+
+
+def compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or "c++")
+    if not shutil.which(command[0]):
+        raise HostcallError(
+            f"the CPU backend needs a C++ compiler, and there is no {command[0]}: "
+            "install g++, or name one in CXX"
+        )
+    return command
+
+
+@functools.cache
+def version(*command: str) -> str:
+    return _run([*command, "--version"]).partition("\n")[0]
+
+
+def key(source: Source) -> str:
+    return source.key(version(*compiler()), platform.machine())
+
+
+def load(source: Source, key: str) -> Path:
+    return cache.fetch(f"{key}.so", lambda: _build(source))
+
+
+def _build(source: Source) -> bytes:
+    options = [option for option in source.options if not _CUDA_OPTION.fullmatch(option)]
+    options.append(f"-iquote{Path(source.filename).parent}")
+    to_assembly = [*compiler(), *_COMMON, *_KERNEL, *options, "-S", "-o-", "-xc++", "-"]
+    text = _DYNAMIC_SHARED.sub(r'extern\1__thread\2 asm("__hostcall_dynamic_shared");', source.text)
+    text = f"#line 1 {_quoted(source.filename)}\n{text}\n\n"
+
+    # The first compilation finds the kernels, and the second adds their table.
+    wanted = "".join(
+        f'extern "C" {{ auto __hostcall_name_{i} = {expression}; }}\n'
+        for i, expression in enumerate(source.name_expressions)
+    )
+    try:
+        first = _run([*to_assembly, "-O0"], f'{text}#line 1 "name_expressions"\n{wanted}')
+    except CompileError as error:
+        raise CompileError(f"{error.log}\n{_HINT}") from None
+    named = dict(re.findall(r"^__hostcall_name_(\d+):\s+\.(?:quad|xword)\s+(\w+)", first, re.M))
+    lowered = {source.name_expressions[int(i)]: symbol for i, symbol in named.items()}
+    expressions = {symbol: _expression(symbol) for symbol in assembly.kernels(first)}
+    # A static kernel has no visibility to find it by, and an expression may name a variable.
+    functions = set(re.findall(r"^\s+\.type\s+(\w+),\s*[@%]function", first, re.M))
+    expressions |= {symbol: e for e, symbol in lowered.items() if symbol in functions}
+    rows = "".join(f"hostcall::cpu::Thunk<{e}>::describe(),\n" for e in expressions.values())
+    table = f'extern "C" const hostcall::cpu::Kernel __hostcall_kernels[] = {{{rows}{{}}}};'
+    second = _run(to_assembly, f'{text}#line 1 "kernels"\n{table}\n')
+
+    passed, stubs, sites = assembly.instrument(second, list(expressions))
+    described = Description(list(expressions), lowered, sites.sites, "__hostcall_barrier" in second)
+    data = msgspec.msgpack.encode(described)
+    stubs += f'extern "C" const unsigned __hostcall_description_size = {len(data)};\n'
+    stubs += f'extern "C" const unsigned char __hostcall_description[] = {{{str([*data])[1:-1]}}};'
+    with tempfile.TemporaryDirectory() as scratch:
+        library, code = Path(scratch, "module.so"), Path(scratch, "module.s")
+        code.write_text(passed)
+        # -Bsymbolic: a kernel named `step` or `index` is not the C library's.
+        link = [*compiler(), *_COMMON, "-shared", "-Wl,-Bsymbolic,-z,defs", f"-o{library}"]
+        _run([*link, str(code), *_runtime(), f"-I{cache.INCLUDE}", "-xc++", "-"], stubs)
+        return library.read_bytes()
+
+
+def _runtime() -> list[str]:
+    def build(name: str) -> bytes:
+        with tempfile.TemporaryDirectory() as scratch:
+            source, output = cache.INCLUDE / "hostcall" / "cpu" / name, Path(scratch, "runtime.o")
+            _run([*compiler(), *_COMMON, "-O2", "-c", str(source), f"-o{output}"])
+            return output.read_bytes()
+
+    identity = (version(*compiler()), platform.machine())
+    return [
+        str(cache.fetch(f"{cache.key(name, identity)}.o", functools.partial(build, name)))
+        for name in ("runtime.cpp", "grid.cpp")
+    ]
+
+
+def _expression(symbol: str) -> str:
+    """The kernel in C++. The cast chooses among overloads."""
+    name = kernel_name(symbol)
+    parameters = signature(symbol)[len(name) :]
+    if parameters and not name.endswith(">"):
+        return f"static_cast<void (*){parameters}>(&::{name})"
+    return f"&::{name}"
+
+
+def _quoted(text: str) -> str:
+    return '"' + "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) + '"'
+
+
+def _run(command: list[str], text: str = "") -> str:
+    done = subprocess.run(command, input=text.encode(), capture_output=True)
+    if done.returncode:
+        raise CompileError(done.stderr.decode(errors="replace").strip())
+    return done.stdout.decode(errors="replace")

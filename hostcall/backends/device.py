@@ -1,0 +1,161 @@
+"""What the backends have in common. A device is set up once, and outlives its attachments."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+from hostcall import _native, hooks
+from hostcall.backends.program import Entry, Source
+from hostcall.errors import HostcallError, KernelError
+from hostcall.wire.notes import MAX_SITES, Site
+
+Dimensions = tuple[int, int, int]
+
+
+class DeviceFault(Exception):
+    """The context has a sticky error."""
+
+    def __init__(self, message: str, *, assertion: bool) -> None:
+        super().__init__(message)
+        self.assertion = assertion
+
+
+def unexplained(fault: DeviceFault) -> KernelError:
+    kind = "assert" if fault.assertion else "fault"
+    return KernelError(f"an earlier kernel failed, and the device is lost: {fault}", kind)
+
+
+class Code(abc.ABC):
+    """A loaded module. It is never unloaded, since a captured graph may still launch it."""
+
+    entries: list[Entry]
+    lowered: dict[str, str]
+    sites: list[Site]
+
+    @abc.abstractmethod
+    def find_global(self, name: str) -> int | None:
+        """Its address on the device."""
+
+    @abc.abstractmethod
+    def pointer_to(self, name: str) -> Any:
+        """What `Module.get_global` returns, for a global that exists."""
+
+    @abc.abstractmethod
+    def launch(
+        self,
+        entry: Entry,
+        shape: tuple[Dimensions, Dimensions],
+        arguments: Sequence[bytes],
+        shared_mem: int,
+        stream: object,
+        owners: object,
+    ) -> None:
+        """Starts a kernel. `owners` are the objects whose memory the arguments point into."""
+
+
+class Device(abc.ABC):
+    backend: str
+    index: int
+    xp: ModuleType
+    context: int  # the address of the Context in context.h
+    readable_after_fault: bool
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []  # of every module so far: a site's id is its index
+        self.launched: set[str] = set()  # kernels, since the last synchronize
+        self.boundscheck = True
+        self.inherited = False  # from the parent of a fork, and so of no use
+        self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
+        self._first_sites: dict[tuple[Site, ...], int] = {}
+        self._loaded: dict[str, tuple[Code, int]] = {}
+        self._bound: _native.Segment | None = None
+        self._loading = threading.Lock()
+
+    def load(self, source: Source) -> Code:
+        """As in CuPy, compiling the same thing again gives the same module."""
+        key = self._key(source)
+        with self._loading, self.current():
+            if key not in self._loaded:
+                code = self._load(source, key)
+                first_site = self._number(code.sites)
+                hooks.fill(self, code, first_site)
+                self._loaded[key] = (code, first_site)
+            return self._loaded[key][0]
+
+    def _number(self, sites: list[Site]) -> int:
+        table = tuple(sites)
+        if table not in self._first_sites:
+            if len(self.sites) + len(table) > MAX_SITES:
+                raise HostcallError(
+                    f"this process has loaded over {MAX_SITES:,} call sites on one device"
+                )
+            self._first_sites[table] = len(self.sites)
+            self.sites += table
+        return self._first_sites[table]
+
+    def bind(
+        self, segment: _native.Segment, patience: float, drop: bool, boundscheck: bool
+    ) -> None:
+        """Points the idle device at a segment, which it then owns."""
+        self.unbind()
+        with self._loading, self.current():
+            address = self._pin(segment)
+            self._bound = segment
+            self.write(self.context, segment.context(address, int(patience * 1e9), drop))
+            if boundscheck != self.boundscheck:
+                self.boundscheck = boundscheck
+                for code, first_site in self._loaded.values():
+                    hooks.fill(self, code, first_site)
+
+    def unbind(self) -> None:
+        """Empties the idle device's context, so that its kernels call CUDA's originals."""
+        if self._bound is not None:
+            with self.current():
+                self.write(self.context, bytes(_native.CONTEXT_BYTES))
+                self._unpin(self._bound)
+            self._bound.unmap()
+            self._bound = None
+
+    @abc.abstractmethod
+    def current(self) -> AbstractContextManager[object]:
+        """Makes this the calling thread's device."""
+
+    @abc.abstractmethod
+    def prepare(self, heap_limit: int | None) -> None:
+        """Waits for the device and readies it for a new attachment."""
+
+    @abc.abstractmethod
+    def wait(self, timeout: float | None) -> None:
+        """Waits for all streams. Raises DeviceFault, or TimeoutError."""
+
+    @abc.abstractmethod
+    def clock_offset(self) -> int:
+        """Nanoseconds to add to the device's clock to get Unix time."""
+
+    @abc.abstractmethod
+    def read(self, address: int, size: int) -> bytes: ...
+
+    @abc.abstractmethod
+    def write(self, address: int, data: bytes) -> None: ...
+
+    @abc.abstractmethod
+    def address_of(self, array: object) -> int | None:
+        """None if it is no array. Raises TypeError for one that kernels cannot reach."""
+
+    @abc.abstractmethod
+    def _key(self, source: Source) -> str: ...
+
+    @abc.abstractmethod
+    def _load(self, source: Source, key: str) -> Code: ...
+
+    @abc.abstractmethod
+    def _pin(self, segment: _native.Segment) -> int:
+        """Returns the segment's address on the device."""
+
+    @abc.abstractmethod
+    def _unpin(self, segment: _native.Segment) -> None: ...

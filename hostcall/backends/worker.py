@@ -1,0 +1,34 @@
+"""A thread that runs calls in order."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+
+class Worker:
+    """Unlike ThreadPoolExecutor, it lets the interpreter exit under a kernel that never ends, and
+    still takes calls from exit hooks."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]
+        self._calls = queue.SimpleQueue()
+        threading.Thread(target=self._run, name=name, daemon=True).start()
+
+    def submit(self, call: Callable[[], None]) -> Future[None]:
+        future: Future[None] = Future()
+        self._calls.put((call, future))
+        return future
+
+    def _run(self) -> None:
+        while True:
+            self._finish(*self._calls.get())
+
+    @staticmethod
+    def _finish(call: Callable[[], None], future: Future[None]) -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)

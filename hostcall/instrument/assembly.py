@@ -1,0 +1,48 @@
+"""The PTX pass's counterpart for the CPU backend, over the host compiler's assembly."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import re
+from collections.abc import Sequence
+
+from hostcall.instrument.sites import SiteTable
+
+# A library function, and the macro of cpu/sites.h that stands in for it.
+_MACROS = {
+    "printf": "HOSTCALL_PRINTF",
+    "__assert_fail": "HOSTCALL_ASSERT",
+    r"malloc|_Zn[wa]m(?:RKSt9nothrow_t)?": "HOSTCALL_MALLOC",
+    r"_Zn[wa]mSt11align_val_t\w*": "HOSTCALL_ALIGNED_MALLOC",
+    r"free|_Zd[la]Pv\w*": "HOSTCALL_FREE",
+}
+_CALL = re.compile(r"(\s+(?:callq?|bl)\s+)(\w+)(?:@PLT)?\s*(?:#.*|//.*)?")
+_FILE = re.compile(r'\s+\.file\s+(\d+)\s+(?:"(?:[^"\\]|\\.)*"\s+)?"((?:[^"\\]|\\.)*)"')
+_LOC = re.compile(r"\s+\.loc\s+(\d+)\s+(\d+)")
+
+
+def kernels(assembly: str) -> list[str]:
+    return re.findall(r"^\s+\.protected\s+(\w+)", assembly, re.M)
+
+
+def instrument(assembly: str, symbols: Sequence[str]) -> tuple[str, str, SiteTable]:
+    """Gives each call a function of its own. Returns the assembly, the source of those functions,
+    and the table, in which each site has an entry for each of the kernels in `symbols`."""
+    table, stubs, lines = SiteTable(), {}, []
+    files: dict[str, str] = {}
+    place: tuple[str | None, int | None] = (None, None)
+    for line in assembly.split("\n"):
+        if found := _FILE.match(line):
+            name = codecs.decode(found[2], "unicode_escape").encode("latin-1")
+            files[found[1]] = os.fsdecode(name).removeprefix("./")
+        elif found := _LOC.match(line):
+            place = (files.get(found[1]), int(found[2]))
+        elif found := _CALL.fullmatch(line):
+            for pattern, macro in _MACROS.items():
+                if re.fullmatch(pattern, found[2]):
+                    site = table.add(macro, symbols or [None], *place)
+                    stubs[site] = f"{macro}({site})\n"
+                    line = f"{found[1]}__hostcall_site_{site}"
+        lines.append(line)
+    return "\n".join(lines), '#include "hostcall/cpu/sites.h"\n' + "".join(stubs.values()), table

@@ -1,0 +1,205 @@
+"""Just enough of PTX's structure to find functions, calls, string literals and source lines."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+NAME = r"[A-Za-z_$%][\w$]*"
+
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:[^"\\\n]|\\.)*")', re.S)
+_PREAMBLE = re.compile(r"\A.*?\.address_size\s+\d+", re.S)
+_FUNCTION = re.compile(
+    r"^[ \t]*(?:\.(?P<linkage>visible|weak|extern)\s+)?\.(?P<kind>entry|func)\b\s*"
+    rf"(?:\([^)]*\)\s*)?(?P<name>{NAME})\s*(?:\((?P<parameters>[^)]*)\))?"
+    r"(?:\.pragma[^;]*;|[^;{])*(?P<end>[;{])",
+    re.M,
+)
+_VARIABLE = re.compile(
+    r"^[ \t]*(?:\.(?:visible|weak|extern|common)\s+)?\.(?:global|const)\s+"
+    rf"(?:\.attribute\([^)]*\)\s*|\.align\s+\d+\s+|\.\w+\s+)+(?P<name>{NAME})[^;=]*"
+    r"(?:=(?P<value>[^;]*))?;",
+    re.M,
+)
+_FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"(.*?)"(?:\s*,.*)?\s*$', re.M)
+_CALL = (
+    rf"(?P<call>(?P<guard>@!?{NAME}\s+)?(?<![\w$.])(?P<opcode>call(?:\.uni)?)\s+"
+    rf"(?P<result>\([^)]*\)\s*,\s*)?(?P<callee>{NAME})"
+    rf"(?:\s*,\s*\((?P<arguments>[^)]*)\))?(?P<prototype>\s*,\s*{NAME})?\s*;)"
+)
+_LOC = (
+    r"\.loc\s+(?P<place>\d+\s+\d+\s+\d+)"
+    r"(?:[^\n]*inlined_at\s+(?P<parent>\d+\s+\d+\s+\d+))?"
+)
+_CALL_OR_LOC = re.compile(f"{_CALL}|{_LOC}")
+# The first operand of an instruction, which is what it writes.
+_DESTINATION = re.compile(r"(?<![\w$.%])([a-z][\w.:]*)\s+(%\w+|\{[^{};]*\})\s*,([^;]*);")
+
+
+@dataclass(frozen=True)
+class Call:
+    start: int  # offsets into the body
+    end: int
+    guard: str
+    opcode: str
+    result: str
+    callee: str
+    arguments: list[str]
+    indirect: bool
+    places: list[tuple[int, int]]  # file number and line, then those of each inlining caller
+
+
+@dataclass
+class Function:
+    name: str
+    is_kernel: bool
+    linkage: str | None
+    parameters: str
+    head: str
+    body: str | None  # None for a declaration
+
+    def __str__(self) -> str:
+        return self.head + (";" if self.body is None else "{" + self.body + "}")
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        calls = []
+        place: tuple[int, ...] = ()
+        chains: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+        for found in _CALL_OR_LOC.finditer(self.body or ""):
+            if found["place"]:
+                place = tuple(map(int, found["place"].split()))
+                parent = tuple(map(int, (found["parent"] or "").split()))
+                outer = chains.get(parent, [(parent[0], parent[1])]) if parent else []
+                chains[place] = [(place[0], place[1]), *outer]
+                continue
+            calls.append(
+                Call(
+                    *found.span(),
+                    guard=found["guard"] or "",
+                    opcode=found["opcode"],
+                    result=found["result"] or "",
+                    callee=found["callee"],
+                    arguments=(found["arguments"] or "").replace(",", " ").split(),
+                    indirect=bool(found["prototype"]),
+                    places=chains.get(place, []),
+                )
+            )
+        return calls
+
+    @cached_property
+    def _definitions(self) -> dict[str, list[tuple[str, str]]]:
+        definitions: dict[str, list[tuple[str, str]]] = {}
+        for opcode, destinations, sources in _DESTINATION.findall(self.body or ""):
+            for register in re.findall(r"%\w+", destinations):
+                definitions.setdefault(register, []).append((opcode, sources.strip()))
+        return definitions
+
+    def symbol_passed(self, call: Call, index: int) -> str | None:
+        """The variable whose address is this argument, if it is the same on every path."""
+        assert self.body is not None
+        parameter = re.escape(call.arguments[index])
+        store = re.compile(rf"st\.param\.[bu]64\s+\[{parameter}(?:\+0)?\]\s*,\s*({NAME})\s*;")
+        declared = self.body.rfind("{", 0, call.start)
+        found = store.search(self.body, max(declared, 0), call.start)
+        value = found[1] if found else "%"
+        for _ in range(4):
+            if not value.startswith("%"):
+                return value
+            definitions = self._definitions.get(value, [])
+            if len(definitions) != 1 or not re.match(r"mov\.|cvta\.", definitions[0][0]):
+                return None
+            value = definitions[0][1]
+        return None
+
+
+@dataclass
+class Variable:
+    name: str
+    value: str | None
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Module:
+    """A PTX file as a list of functions, variables and the text between them, less its comments."""
+
+    def __init__(self, text: str) -> None:
+        text = _COMMENT_OR_STRING.sub(lambda found: found[1] or "", text)
+        preamble = _PREAMBLE.match(text)
+        if not preamble:
+            raise ValueError("not PTX: there is no .address_size directive")
+        self.preamble = preamble[0]
+        self.items = list(_split(text, preamble.end()))
+        self.files = {int(number): name for number, name in _FILE.findall(text)}
+        self.variables = {v.name: v for v in self.items if isinstance(v, Variable)}
+        self.functions = {
+            f.name: f for f in self.items if isinstance(f, Function) and f.body is not None
+        }
+        self.kernels = [f for f in self.functions.values() if f.is_kernel]
+
+    def __str__(self) -> str:
+        return self.preamble + "".join(map(str, self.items))
+
+    def reachable(self, roots: Iterable[str]) -> set[str]:
+        """The roots and every name that they mention, directly or not."""
+        seen, waiting = set(), list(roots)
+        while waiting:
+            name = waiting.pop()
+            if name not in seen:
+                seen.add(name)
+                waiting += self._mentions.get(name, ())
+        return seen
+
+    @cached_property
+    def address_taken(self) -> set[str]:
+        """The functions that an indirect call might reach."""
+        texts = [re.sub(_CALL, "", f.body or "") for f in self.functions.values()]
+        texts += [v.value or "" for v in self.variables.values()]
+        names = set(re.findall(NAME, " ".join(texts)))
+        return {name for name, f in self.functions.items() if name in names and not f.is_kernel}
+
+    @cached_property
+    def _mentions(self) -> dict[str, set[str]]:
+        known = {item.name for item in self.items if not isinstance(item, str)}
+        mentions = {}
+        for name, function in self.functions.items():
+            mentions[name] = known.intersection(re.findall(NAME, function.body or ""))
+            if any(call.indirect for call in function.calls):
+                mentions[name] |= self.address_taken
+        return mentions
+
+
+def _split(text: str, at: int) -> Iterator[Function | Variable | str]:
+    while found := _FUNCTION.search(text, at):
+        yield from _split_variables(text[at : found.start()])
+        at, body = found.end(), None
+        if found["end"] == "{":
+            at = _after_closing_brace(text, at)
+            body = text[found.end() : at - 1]
+        is_kernel = found["kind"] == "entry"
+        parameters = found["parameters"] or ""
+        yield Function(found["name"], is_kernel, found["linkage"], parameters, found[0][:-1], body)
+    yield from _split_variables(text[at:])
+
+
+def _split_variables(text: str) -> Iterator[Variable | str]:
+    at = 0
+    for found in _VARIABLE.finditer(text):
+        yield text[at : found.start()]
+        yield Variable(found["name"], found["value"], found[0])
+        at = found.end()
+    yield text[at:]
+
+
+def _after_closing_brace(text: str, at: int) -> int:
+    depth = 1
+    for brace in re.compile(r"[{}]").finditer(text, at):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return brace.end()
+    raise ValueError("not PTX: a function has no closing brace")

@@ -1,0 +1,57 @@
+"""Numbering a module's call sites, and naming its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hostcall import _native
+from hostcall.errors import CompileError
+from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
+
+
+def signature(symbol: str) -> str:
+    """`ns::step<int>(int*)` for a mangled name. Other names stay as they are."""
+    return _native.demangle(symbol).removeprefix("void ")
+
+
+def kernel_name(symbol: str) -> str:
+    """The signature without its parameters."""
+    full, depth = signature(symbol), 0
+    if full.endswith(")"):
+        for at in reversed(range(len(full))):
+            depth += {")": 1, "(": -1}.get(full[at], 0)
+            if depth == 0:
+                return full[:at]
+    return full
+
+
+class SiteTable:
+    """Calls that do the same thing on the same line share a site, as in an unrolled loop."""
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []
+        self._indices: dict[object, int] = {}
+
+    def add(
+        self,
+        callee: str,
+        kernels: Sequence[str | None],
+        file: str | None,
+        line: int | None,
+        format: bytes | None = None,
+    ) -> int:
+        """The index of the first of consecutive entries, one for each kernel's symbol."""
+        key = (callee, tuple(kernels), file, line, format)
+        if key not in self._indices:
+            if len(self.sites) + len(kernels) > MAX_SITES:
+                raise CompileError(f"the module has over {MAX_SITES:,} call sites: split it")
+            self._indices[key] = len(self.sites)
+            names = (kernel and kernel_name(kernel) for kernel in kernels)
+            self.sites += (Site(_cut(name), _cut(file), line or None, format) for name in names)
+        return self._indices[key]
+
+
+def _cut(name: str | None) -> str | None:
+    if name is None or len(name.encode()) <= MAX_NAME_BYTES:
+        return name
+    return name.encode()[: MAX_NAME_BYTES - 3].decode(errors="ignore") + "..."

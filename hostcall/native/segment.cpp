@@ -1,0 +1,66 @@
+#include "segment.h"
+
+#include <hostcall/frame.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <system_error>
+#include <vector>
+
+namespace hostcall {
+
+JobSegment::JobSegment(int descriptor, u32 shift) : shift_(shift) {
+  void* memory = mmap(nullptr, bytes(), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  header_ = static_cast<Header*>(memory);
+  notes_ = ring_at(reinterpret_cast<u64>(memory), note_ring, 0);
+}
+
+void JobSegment::unmap() {
+  if (header_) munmap(header_, bytes());
+  header_ = nullptr;
+}
+
+Header& JobSegment::header() const {
+  if (!header_) throw std::logic_error("the segment is closed");
+  return *header_;
+}
+
+Ring JobSegment::ring_at(u64 address, u32 id, u64 patience) const {
+  Ring ring{};
+  ring.units = reinterpret_cast<Unit*>(address + ring_offset(id, shift_));
+  ring.host = reinterpret_cast<RingWords*>(address + offsetof(Header, rings)) + id;
+  ring.patience = patience;
+  ring.shift = ring_shift(id, shift_);
+  ring.limit = 1ull << ring.shift;
+  return ring;
+}
+
+std::string JobSegment::context(u64 address, u64 patience, bool drop_prints) const {
+  auto context = std::make_unique<Context>();
+  for (u32 id = 0; id < note_ring; id++)
+    context->rings[id] = ring_at(address, id, id == print_ring && drop_prints ? 0 : patience);
+  return {reinterpret_cast<const char*>(context.get()), sizeof(Context)};
+}
+
+bool JobSegment::write_note(std::string_view note) {
+  std::vector<u32> words(units_for(1 + (note.size() + 3) / 4) * unit_words);
+  words[0] = note.size();
+  std::memcpy(&words[1], note.data(), note.size());
+  u32 units = head_units + words.size() / unit_words;
+  if (units > max_frame_units(notes_.shift)) throw std::length_error("a note is too long");
+
+  notes_.limit = load(&header().rings[note_ring].tail) + (1ull << notes_.shift);
+  if (notes_.head + units > notes_.limit) return false;
+  Frame frame = open_frame(notes_, Group{1}, FrameKind::note, 0, units, 1);
+  for (u32 i = 0; i < words.size(); i += unit_words)
+    frame.put(head_units + i / unit_words, words[i], words[i + 1], words[i + 2]);
+  store(&header().rings[note_ring].settled_head, notes_.head);
+  return true;
+}
+
+}  // namespace hostcall

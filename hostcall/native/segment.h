@@ -1,0 +1,36 @@
+// The job's side of a segment: it writes notes and the job's header words, and lays out a context.
+#pragma once
+
+#include <hostcall/context.h>
+
+#include <string>
+#include <string_view>
+
+namespace hostcall {
+
+class JobSegment {
+ public:
+  JobSegment(int descriptor, u32 shift);
+  ~JobSegment() { unmap(); }
+  JobSegment(const JobSegment&) = delete;
+
+  void unmap();
+  Header& header() const;
+  u64 bytes() const { return segment_bytes(shift_); }
+
+  // The context of a device that sees this segment at `address`.
+  std::string context(u64 address, u64 patience, bool drop_prints) const;
+
+  // False if the ring is full. A note is never dropped, so the caller keeps it and tries again.
+  // One thread at a time.
+  bool write_note(std::string_view note);
+
+ private:
+  Ring ring_at(u64 address, u32 id, u64 patience) const;
+
+  Header* header_;
+  u32 shift_;
+  Ring notes_;
+};
+
+}  // namespace hostcall
