@@ -1,0 +1,34 @@
+"""Host services for GPU kernels: printf, exceptions and heap books, served by a daemon."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from hostcall.errors import CompileError, HostcallError, HostcallWarning, KernelError
+
+if TYPE_CHECKING:
+    from hostcall.job import Job
+    from hostcall.module import Kernel, Module
+    from hostcall.session import attach
+
+__version__ = "0.1.0"
+__all__ = [
+    "CompileError",
+    "HostcallError",
+    "HostcallWarning",
+    "Job",
+    "Kernel",
+    "KernelError",
+    "Module",
+    "attach",
+]
+
+# Loaded on first use: the daemon and the commands import this package, and need no numpy.
+_LAZY = {"attach": "session", "Job": "job", "Kernel": "module", "Module": "module"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'hostcall' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hostcall.{_LAZY[name]}"), name)

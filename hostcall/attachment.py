@@ -1,0 +1,130 @@
+"""A job's hold on the daemon: the segment, the notes that go through it, and reattaching."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import socket
+import threading
+import time
+
+from hostcall import _native
+from hostcall.errors import HostcallError
+from hostcall.wire import attach, launcher, notes
+from hostcall.wire.home import Home
+
+_HANDSHAKE_SECONDS = 10.0
+
+
+class Attachment:
+    def __init__(self, home: Home, identity: attach.Identity, patience: float) -> None:
+        self._home, self._identity, self._patience = home, identity, patience
+        self._uuid: str | None = None
+        self._descriptors = [_native.own_pidfd()]  # and then the segment's
+        self._unsent: collections.deque[bytes] = collections.deque()
+        self._lock = threading.Lock()
+        self._leaving = threading.Event()
+        self._gone = threading.Event()
+        try:
+            self._socket = self._introduce()
+        except BaseException:
+            os.close(self._descriptors[0])
+            raise
+        self.segment = _native.Segment(self._descriptors[1], identity.shift)
+        threading.Thread(target=self._keep, name="hostcall-keeper", daemon=True).start()
+
+    def note(self, note: notes.Note) -> None:
+        """Never waits. What does not fit in the ring yet is kept for later."""
+        self._unsent.append(notes.encode(note))
+        self._send_notes()
+
+    def wait_until_stored(self, deadline: float) -> bool:
+        """False if the daemon stores nothing for `patience` seconds. Raises TimeoutError."""
+        progress, moved = -1, 0.0
+        while not (self._send_notes() and self.segment.stored()):
+            now = time.monotonic()
+            if progress != (progress := self.segment.progress()):
+                moved = now
+            elif now - moved > self._patience:
+                return False
+            if now > deadline:
+                raise TimeoutError
+            time.sleep(min((now - moved) / 8, 0.01))
+        return True
+
+    def detach(self, wait: bool) -> None:
+        """With `wait`, returns when the daemon shows the job as ended."""
+        self._leaving.set()
+        with self._lock, contextlib.suppress(OSError):
+            self._socket.send(attach.encode(attach.Detach()))
+        self._gone.wait(self._patience if wait else 0)
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def abandon(self) -> None:
+        """For the child of a fork, whose copies must not keep the parent's segment alive."""
+        self._close_descriptors()
+        self.segment.unmap()
+
+    def _send_notes(self) -> bool:
+        with self._lock:
+            while self._unsent and self.segment.write_note(self._unsent[0]):
+                self._unsent.popleft()
+            return not self._unsent
+
+    def _introduce(self) -> socket.socket:
+        hello = attach.encode(attach.Hello(_native.LAYOUT_VERSION, self._identity, self._uuid))
+        seconds = max(self._patience, _HANDSHAKE_SECONDS)
+        deadline = time.monotonic() + seconds
+        # An idle daemon may exit with our connection still in its queue.
+        while time.monotonic() < deadline:
+            with (
+                contextlib.ExitStack() as stack,
+                contextlib.suppress(ConnectionError, TimeoutError),
+            ):
+                connection = stack.enter_context(launcher.dial(self._home, self._patience))
+                connection.settimeout(seconds)
+                socket.send_fds(connection, [hello], self._descriptors)
+                data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 1)
+                if not data:
+                    continue
+                answer = attach.decode_answer(data)
+                if isinstance(answer, attach.Refusal):
+                    raise HostcallError(f"the daemon refused the job: {answer.reason}")
+                for descriptor in descriptors:
+                    os.set_inheritable(descriptor, False)
+                self._descriptors += descriptors
+                self.id, self._uuid = answer.id, answer.uuid
+                connection.settimeout(None)
+                stack.pop_all()
+                return connection
+        raise HostcallError(
+            f"the daemon at {self._home} does not answer: see whether it is stopped"
+        )
+
+    def _keep(self) -> None:
+        """The daemon says nothing after its welcome, so a read ends when it has gone."""
+        while True:
+            with contextlib.suppress(OSError):
+                self._socket.recv(1)
+            if self._leaving.is_set():
+                break
+            try:
+                connection = self._introduce()
+            except (HostcallError, OSError):
+                self._leaving.wait(1.0)
+                continue
+            with self._lock, contextlib.suppress(OSError):
+                self._socket.close()
+                self._socket = connection
+                if self._leaving.is_set():
+                    connection.send(attach.encode(attach.Detach()))
+        with self._lock:
+            self._close_descriptors()
+        self._gone.set()
+
+    def _close_descriptors(self) -> None:
+        self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())

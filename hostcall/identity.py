@@ -1,0 +1,57 @@
+"""A job's name, labels and run, as far as its environment tells them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from hostcall.wire import attach
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+def default_name() -> str:
+    script = Path(sys.argv[0] if sys.argv else "")
+    name = script.parent.name if script.stem == "__main__" else script.stem
+    return "python" if name in ("", "-", "-c") else name
+
+
+def labels(given: Mapping[str, object]) -> dict[str, str]:
+    found = {}
+    if rank := next(filter(None, map(os.environ.get, _RANK_VARIABLES)), None):
+        found["rank"] = rank.strip()
+    if slurm_job := os.environ.get("SLURM_JOB_ID"):
+        found["slurm_job"] = slurm_job
+    return found | {key: str(value) for key, value in given.items()}
+
+
+def check(name: str, labels: Mapping[str, str]) -> None:
+    attach.check_name("name", name)
+    try:
+        msgspec.convert(labels, attach.Labels)
+    except msgspec.ValidationError:
+        raise ValueError(
+            "labels may be 24 at most, with strings for keys and 256 characters in a key or value"
+        ) from None
+
+
+def run() -> str:
+    """The same for the processes of one launch, and otherwise for one process alone."""
+    environment = os.environ
+    if "TORCHELASTIC_RUN_ID" in environment:
+        # The id is "none" unless it was chosen, so the launcher's process tells launches apart.
+        return f"torchrun {os.getppid()} {environment['TORCHELASTIC_RUN_ID'][:200]}"
+    if "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" in environment:
+        return f"slurm {environment['SLURM_JOB_ID']}.{environment['SLURM_STEP_ID']}"
+    return _process_token(os.getpid())
+
+
+@functools.cache
+def _process_token(_pid: int) -> str:
+    return uuid.uuid4().hex

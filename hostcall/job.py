@@ -1,0 +1,250 @@
+"""A job: one device's attachment to the daemon."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from types import ModuleType, TracebackType
+
+from hostcall import _native, identity
+from hostcall.attachment import Attachment
+from hostcall.backends.device import Device, DeviceFault, unexplained
+from hostcall.backends.program import Source
+from hostcall.echo import Echo
+from hostcall.errors import HostcallError, KernelError
+from hostcall.module import Module
+from hostcall.options import Options
+from hostcall.reporter import Reporter, warn
+from hostcall.wire import attach, home, notes, since
+from hostcall.wire.connection import Connection
+
+_INTERRUPTED_SECONDS = 1.0
+_SITES_PER_NOTE_BYTES = 30_000  # with one more site of the largest size, a note still fits a frame
+
+
+class Job:
+    """Made by `hostcall.attach`."""
+
+    id: str
+    name: str
+    backend: str
+    device: int
+    xp: ModuleType
+
+    def __init__(self, device: Device, name: str, labels: dict[str, str], options: Options) -> None:
+        self.name, self.backend, self.device, self.xp = (
+            name,
+            device.backend,
+            device.index,
+            device.xp,
+        )
+        self._device, self._options = device, options
+        self._lock = threading.RLock()
+        self._closed = False
+        self._failure: KernelError | None = None
+        self._stalled = False
+        self._sites_noted = self._failures_seen = 0
+        self._blocks: list[contextlib.ExitStack] = []
+
+        try:
+            device.prepare(options.heap_limit)
+        except DeviceFault as fault:
+            raise unexplained(fault) from None
+        where, patience = home.find(), options.patience
+        about = (device.backend, device.index, options.shift, device.clock_offset())
+        who = attach.Identity(name, identity.run(), labels, *about)
+        self._attachment = Attachment(where, who, patience)
+        self.id, self._segment = self._attachment.id, self._attachment.segment
+        try:
+            self._note_sites()
+            device.bind(self._segment, patience, options.on_full == "drop", options.boundscheck)
+        except BaseException:
+            self._attachment.detach(wait=False)
+            raise
+        device.launched.clear()
+        device.explain = self._explain
+        self._reporter = Reporter(Connection(where, patience, max(patience, 10.0)), self.id)
+        self._echo = Echo(Connection(where, patience, patience), self.id) if options.echo else None
+
+    def compile(
+        self,
+        source: str,
+        *,
+        filename: str = "kernel.cu",
+        options: Sequence[str] = (),
+        name_expressions: Sequence[str] | None = None,
+    ) -> Module:
+        """Compiles CUDA C++, or takes it from the cache. Raises CompileError."""
+        self._require_open()
+        request = Source.checked(source, os.fspath(filename), options, name_expressions or ())
+        try:
+            code = self._device.load(request)
+        except DeviceFault as fault:
+            raise self._explain(fault) from None
+        self._note_sites()
+        return Module(self._device, code)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Waits for all streams, and then until their records are stored and echoed.
+
+        Raises KernelError after a fatal failure, and TimeoutError after `timeout` seconds.
+        """
+        self._require_open()
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        fault = None
+        try:
+            try:
+                self._device.wait(timeout)
+            except DeviceFault as error:
+                fault = error
+            with self._lock:
+                self._require_open()
+                self._collect(fault, deadline)
+        except TimeoutError:
+            raise TimeoutError(f"job {self.id} is still busy after {timeout:g} s") from None
+
+    def mark(self, name: str) -> None:
+        """Names the moment after all work launched so far, which it waits for."""
+        since.check_mark_name(name)
+        self.synchronize()
+        heads = map(self._segment.head, (_native.PRINT_RING, _native.HEAP_RING))
+        self._attachment.note(notes.Mark(name, *heads))
+
+    def close(self) -> None:
+        """Synchronizes and detaches. Raises a KernelError that has not been raised yet."""
+        self._close(None)
+
+    def __enter__(self) -> Job:
+        self._require_open()
+        self._blocks.append(contextlib.ExitStack())
+        self._blocks[-1].enter_context(self._device.current())
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        with self._blocks.pop():
+            if kind is None:
+                self._close(None)
+            else:  # the block may be leaving because a kernel will not end
+                hurried = issubclass(kind, KeyboardInterrupt | TimeoutError)
+                self._close(_INTERRUPTED_SECONDS if hurried else self._options.patience)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else f"on {self.backend}:{self.device}"
+        return f"<hostcall job {self.id} {self.name!r}, {state}>"
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise HostcallError(f"job {self.id} is closed in this process: attach again")
+
+    def _note_sites(self) -> None:
+        with self._lock:
+            first, self._sites_noted = self._sites_noted, len(self._device.sites)
+            for sites in _in_notes(self._device.sites[first : self._sites_noted]):
+                self._attachment.note(notes.Sites(first, sites))
+                first += len(sites)
+
+    def _collect(self, fault: DeviceFault | None, deadline: float) -> None:
+        """Brings the store, the echo and the user up to date with a device that is idle or dead."""
+        if self._failure:
+            raise self._failure.with_traceback(None)
+        device, segment = self._device, self._segment
+        failures = self._failures_seen
+        if fault is None or device.readable_after_fault:
+            try:
+                failures = segment.settle(device.read(device.context, _native.PROGRESS_BYTES))
+                if failures != self._failures_seen:
+                    for tally in _native.tallies(
+                        device.read(device.context, _native.CONTEXT_BYTES)
+                    ):
+                        self._attachment.note(notes.Tally(*tally))
+            except DeviceFault as late:  # from a kernel that another thread has launched since
+                fault = late
+        if fault:
+            self._attachment.note(self._reporter.fault_note(fault, device.launched))
+            if not device.readable_after_fault:
+                segment.set_context_dead()
+
+        self._stalled = not self._attachment.wait_until_stored(deadline)
+        if self._echo and not self._stalled:
+            sequence = segment.sequence(_native.PRINT_RING)
+            if not self._echo.wait_for(sequence, self._options.patience, deadline):
+                warn(f"the daemon is not echoing: `hostcall tail {self.id}` has the output")
+        self._reporter.losses(segment, self._stalled, self._options.patience)
+        if fault:
+            self._failure = self._reporter.kernel_error(fault, device.launched, self._stalled)
+            raise self._failure
+        if failures != self._failures_seen and not self._stalled:
+            self._failures_seen = failures
+            self._reporter.warn_of_failures()
+        device.launched.clear()
+
+    def _explain(self, fault: DeviceFault) -> KernelError:
+        with self._lock:
+            try:
+                self._collect(fault, math.inf)
+            except KernelError as error:
+                return error
+        raise AssertionError("a fault is always raised")
+
+    def _close(self, timeout: float | None) -> None:
+        if self._closed:
+            return
+        idle = False
+        try:
+            if not self._failure:
+                self._wait_to_close(timeout)
+                idle = True
+        except TimeoutError:
+            warn(f"job {self.id} is closed while a kernel runs: what it says from now on is lost")
+        finally:
+            self._detach(idle or bool(self._failure and self._device.readable_after_fault))
+
+    def _wait_to_close(self, timeout: float | None) -> None:
+        """The timeout is for the device alone: output that is flowing is not cut short."""
+        with contextlib.suppress(DeviceFault):
+            self._device.wait(timeout)
+        self.synchronize()
+
+    def _detach(self, idle: bool) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._device.explain = unexplained
+            if idle:
+                self._segment.set_closed()
+            self._attachment.detach(wait=not self._stalled)
+            if self._echo:
+                self._echo.stop(0 if self._stalled else _INTERRUPTED_SECONDS)
+            self._reporter.close()
+            if idle:  # otherwise a kernel may still write to the segment, so the device keeps it
+                self._device.unbind()
+
+    def _abandon(self) -> None:
+        """For the child of a fork."""
+        if not self._closed:
+            self._closed = True
+            self._attachment.abandon()
+        self._device.inherited = True
+
+
+def _in_notes(sites: Sequence[notes.Site]) -> Iterator[list[notes.Site]]:
+    batch: list[notes.Site] = []
+    size = 0
+    for site in sites:
+        batch.append(site)
+        size += len(notes.encode(site))
+        if size > _SITES_PER_NOTE_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

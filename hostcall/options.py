@@ -1,0 +1,47 @@
+"""Checking what `attach` was given, before anything is set up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hostcall import _native
+
+HEAPS = ("cuda",)
+MIN_RING_BYTES = _native.UNIT_BYTES << _native.MIN_SHIFT
+MAX_RING_BYTES = _native.UNIT_BYTES << _native.MAX_SHIFT
+MAX_PATIENCE = 86_400.0
+
+
+@dataclass(frozen=True)
+class Options:
+    echo: bool
+    ring_bytes: int
+    on_full: str
+    patience: float
+    heap: str
+    heap_limit: int | None
+    boundscheck: bool
+
+    def __post_init__(self) -> None:
+        _one_of("on_full", self.on_full, ("wait", "drop"))
+        _one_of("heap", self.heap, HEAPS)
+        if not MIN_RING_BYTES <= self.ring_bytes <= MAX_RING_BYTES:
+            raise ValueError(f"ring_bytes must be from 64 KiB to 1 GiB, not {self.ring_bytes:,}")
+        if not 1e-3 <= self.patience <= MAX_PATIENCE:
+            raise ValueError(f"patience must be from 0.001 seconds to a day, not {self.patience}")
+        if self.heap_limit is not None and not 0 < self.heap_limit < 1 << 63:
+            raise ValueError(
+                f"heap_limit must be a positive number of bytes, not {self.heap_limit}"
+            )
+
+    @property
+    def shift(self) -> int:
+        """Rings are rounded up to a power of two."""
+        return math.ceil(math.log2(self.ring_bytes / _native.UNIT_BYTES))
+
+
+def _one_of(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")

@@ -1,0 +1,88 @@
+"""Telling a job's own code what went wrong: errors to raise, and warnings given once."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import warnings
+from collections.abc import Collection
+
+from hostcall import _native
+from hostcall.backends.device import DeviceFault
+from hostcall.errors import HostcallError, HostcallWarning, KernelError
+from hostcall.text import counted, one_line
+from hostcall.wire import control, notes
+from hostcall.wire.connection import Connection
+from hostcall.wire.reports import ErrorGroup
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_RECORDS = {
+    _native.PRINT_RING: "printf call",
+    _native.HEAP_RING: "heap record",
+    _native.FAILURE_RING: "failure record",
+}
+
+
+def warn(text: str) -> None:
+    """Warns at the user's line that called into hostcall."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(one_line(text), HostcallWarning, stacklevel=level)
+
+
+class Reporter:
+    def __init__(self, connection: Connection, job: str) -> None:
+        self._connection, self._job = connection, job
+        self._dropped = dict.fromkeys(_RECORDS, 0)
+        self._warned: set[object] = set()
+
+    def losses(self, segment: _native.Segment, stalled: bool, patience: float) -> None:
+        if stalled:
+            warn(
+                f"the daemon has stored nothing for {patience:g} s: records wait in the rings, and "
+                "are lost unless it is back before the job ends"
+            )
+        for ring, noun in _RECORDS.items():
+            newly = segment.dropped(ring) - self._dropped[ring]
+            self._dropped[ring] += newly
+            if newly:
+                warn(f"{counted(newly, noun)} dropped, because the ring was full")
+
+    def warn_of_failures(self) -> None:
+        for group in self._groups():
+            site = (group.kind, group.kernel, group.file, group.line)
+            if group.kind not in notes.FATAL_KINDS and site not in self._warned:
+                self._warned.add(site)
+                warn(str(group))
+
+    def fault_note(self, fault: DeviceFault, launched: Collection[str]) -> notes.Fault:
+        names = sorted(launched)
+        message = str(fault)
+        if names:
+            message += f"; launched since the last synchronize: {', '.join(names)}"
+        kernel = names[0][:1000] if len(names) == 1 else None
+        return notes.Fault("assert" if fault.assertion else "fault", message[:4000], kernel)
+
+    def kernel_error(
+        self, fault: DeviceFault, launched: Collection[str], stalled: bool
+    ) -> KernelError:
+        fatal = [] if stalled else [g for g in self._groups() if g.kind in notes.FATAL_KINDS]
+        if not fatal:
+            note = self.fault_note(fault, launched)
+            return KernelError(one_line(f"{note.kind}: {note.message}"), note.kind, note.kernel)
+        first = fatal[0]
+        who = (first.threads[0].block, first.threads[0].thread) if first.threads else (None, None)
+        text = "\n".join(one_line(str(group)) for group in fatal[:10])
+        where = (first.kernel, first.file, first.line)
+        return KernelError(text, first.kind, *where, *who, first.count)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _groups(self) -> list[ErrorGroup]:
+        try:
+            return self._connection.rows(control.GetErrors(job=self._job), ErrorGroup)
+        except HostcallError as error:
+            warn(f"a kernel has failed, and the daemon cannot say how: {error}")
+            return []

@@ -1,0 +1,1 @@
+"""What jobs, the daemon and clients agree on. Private to the three packages."""

@@ -1,0 +1,61 @@
+"""The messages of the attach socket, which carries descriptors as ZeroMQ cannot."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+
+MAX_MESSAGE_BYTES = 64 << 10
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+Labels = Annotated[
+    dict[Name, Annotated[str, msgspec.Meta(max_length=256)]], msgspec.Meta(max_length=24)
+]
+
+
+class Identity(msgspec.Struct):
+    """What a job says of itself."""
+
+    name: Name
+    run: Name  # the same for all the attachments of one run
+    labels: Labels
+    backend: Name
+    device: Annotated[int, msgspec.Meta(ge=0)]
+    shift: int  # the size of the print and heap rings, as in layout.h
+    clock_offset: int  # nanoseconds from the device's clock to Unix time
+
+
+class Hello(msgspec.Struct, tag=True):
+    """With a pidfd. To resume after the daemon's restart, also with the segment and its UUID."""
+
+    layout: int
+    identity: Identity
+    uuid: str | None = None
+
+
+class Welcome(msgspec.Struct, tag=True):
+    """With the segment."""
+
+    id: str
+    uuid: str
+
+
+class Detach(msgspec.Struct, tag=True):
+    """The daemon stores the rest, and then closes the connection."""
+
+
+class Refusal(msgspec.Struct, tag=True):
+    reason: str
+
+
+def check_name(what: str, name: str) -> None:
+    try:
+        msgspec.convert(name, Name)
+    except msgspec.ValidationError:
+        raise ValueError(f"{what} must be a string of 1 to 256 characters") from None
+
+
+encode = msgspec.msgpack.encode
+decode_request = msgspec.msgpack.Decoder(Hello | Detach).decode
+decode_answer = msgspec.msgpack.Decoder(Welcome | Refusal).decode

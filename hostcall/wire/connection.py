@@ -1,0 +1,118 @@
+"""A client's connection to the control socket. It follows the daemon across restarts."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from hostcall.errors import HostcallError
+from hostcall.wire import control, launcher
+from hostcall.wire.home import CONTROL_SOCKET, Home, SocketDirectory
+
+T = TypeVar("T")
+
+_MAX_RESTARTS = 3  # for one request, which may itself be what kills the daemon
+_decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
+
+
+class Connection:
+    """For one thread at a time. `patience` is how long to wait for a daemon, `timeout` for a reply."""
+
+    def __init__(self, home: Home, patience: float, timeout: float) -> None:
+        self.home = home
+        self._patience, self._timeout = patience, timeout
+        self._ids = itertools.count(1)
+        self._asked: dict[int, bytes] = {}
+        self._answered: dict[int, tuple[control.Reply, list[zmq.Frame]]] = {}
+        self._resources: contextlib.ExitStack | None = None
+
+    def one(self, request: control.Request, kind: type[T], skip: int = 0) -> T:
+        body, _ = self.receive(self.send(request, skip))
+        return msgspec.msgpack.decode(body, type=kind)
+
+    def rows(self, request: control.Request, kind: type[T]) -> list[T]:
+        rows: list[T] = []
+        while True:
+            piece = self.one(request, control.Rows, len(rows))
+            rows += (msgspec.msgpack.decode(row, type=kind) for row in piece.rows)
+            if not piece.more:
+                return rows
+
+    def send(self, request: control.Request, skip: int = 0) -> int:
+        """Returns a ticket for `receive` or `forget`."""
+        ticket = next(self._ids)
+        try:
+            raw = msgspec.Raw(msgspec.msgpack.encode(request))
+        except (OverflowError, UnicodeError) as error:
+            raise HostcallError(f"cannot ask that: {error}") from None
+        data = msgspec.msgpack.encode(control.Envelope(control.VERSION, ticket, raw, skip))
+        if len(data) > control.MAX_REQUEST_BYTES:
+            raise HostcallError(f"the request is over {control.MAX_REQUEST_BYTES:,} bytes")
+        if self._resources is None:
+            self._connect()
+        self._asked[ticket] = data
+        self._socket.send(data)
+        return ticket
+
+    def receive(self, ticket: int, wait: float = 0.0) -> tuple[msgspec.Raw, list[zmq.Frame]]:
+        """The reply's body and further frames. `wait` is the time that the request lets pass."""
+        try:
+            self._await(ticket, self._timeout + wait)
+            reply, frames = self._answered[ticket]
+        finally:
+            self.forget(ticket)
+        if reply.error is not None:
+            raise HostcallError(reply.error)
+        return reply.body, frames
+
+    def forget(self, ticket: int) -> None:
+        self._asked.pop(ticket, None)
+        self._answered.pop(ticket, None)
+
+    def close(self) -> None:
+        if self._resources is not None:
+            self._resources.close()
+            self._resources = None
+
+    def _await(self, ticket: int, timeout: float) -> None:
+        deadline, restarts = time.monotonic() + timeout, 0
+        while ticket not in self._answered:
+            if self._resources is None:
+                self._connect()
+                deadline = time.monotonic() + timeout
+            ready = dict(self._poller.poll(max(deadline - time.monotonic(), 0) * 1000))
+            if self._socket in ready:
+                first, *frames = self._socket.recv_multipart(copy=False)
+                reply = _decode_reply(first.bytes)
+                if self._asked.pop(reply.id, None) is not None:
+                    self._answered[reply.id] = (reply, frames)
+            elif not ready:
+                raise HostcallError(
+                    f"the daemon at {self.home} has not answered for {timeout:g} s: "
+                    "see whether it is stopped"
+                )
+            else:
+                self.close()
+                if (restarts := restarts + 1) > _MAX_RESTARTS:
+                    raise HostcallError(f"the daemon at {self.home} keeps dying: see its log")
+
+    def _connect(self) -> None:
+        with contextlib.ExitStack() as stack:
+            # ZeroMQ hides a peer's death, and this plain socket shows it at once.
+            lifeline = stack.enter_context(launcher.dial(self.home, self._patience))
+            directory = stack.enter_context(contextlib.closing(SocketDirectory(self.home)))
+            context = zmq.Context()
+            stack.callback(context.destroy, linger=0)
+            self._socket = context.socket(zmq.DEALER)
+            self._socket.connect(f"ipc://{directory.address(CONTROL_SOCKET)}")
+            self._poller = zmq.Poller()
+            self._poller.register(self._socket, zmq.POLLIN)
+            self._poller.register(lifeline.fileno(), zmq.POLLIN)
+            self._resources = stack.pop_all()
+        for data in self._asked.values():
+            self._socket.send(data)

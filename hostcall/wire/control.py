@@ -1,0 +1,148 @@
+"""The messages of the control socket. A request is one frame. A reply is one, or three for a page."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+
+from hostcall.wire.attach import Name
+from hostcall.wire.notes import Site
+
+VERSION = 1
+MAX_REQUEST_BYTES = 64 << 10
+MAX_REPLY_BYTES = 4 << 20
+MAX_WAIT_SECONDS = 5.0
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+Cursor = tuple[Count, Count]  # an offset in the log, and the number of the next record
+Coordinates = Annotated[
+    list[Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]], msgspec.Meta(max_length=3)
+]
+# The name of a mark, or Unix seconds.
+Since = str | Annotated[float, msgspec.Meta(ge=-1e10, le=1e10)] | None
+
+
+class Request(msgspec.Struct, tag=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class Find(Request):
+    """Jobs, newest first: all of them, or the attachments that `job` means."""
+
+    job: str | None = None
+    newest: bool = False  # with no `job`, only the newest run
+    whole_run: bool = False  # with an id, also the attachments of its name in its run
+    rank: int | None = None
+    device: int | None = None
+    all_users: bool = False
+
+
+class GetStatus(Request):
+    pass
+
+
+class GetLogs(Request):
+    count: Count
+
+
+class JobRequest(Request):
+    job: str  # an id
+
+
+class GetErrors(JobRequest):
+    pass
+
+
+class GetAllocs(JobRequest):
+    pass
+
+
+class GetBlock(JobRequest):
+    address: Count
+
+
+class GetLeaks(JobRequest):
+    since: Since = None
+
+
+class SetMark(JobRequest):
+    name: Name
+
+
+class Remove(JobRequest):
+    pass
+
+
+class Seek(JobRequest):
+    """A cursor at the mark in `since`, or `last` records before the end if that is later."""
+
+    since: Since = None
+    last: Count | None = None
+
+
+class Sought(msgspec.Struct):
+    cursor: Cursor
+    earliest: bool  # a larger `last` would find no more
+    end: int  # the number of the record after the last
+
+
+class Read(JobRequest):
+    """The next page. At the end of a running job it waits up to `wait` seconds for more, or until
+    one of `others`, given as ids and record numbers, has more."""
+
+    cursor: Cursor = (0, 0)
+    wait: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0.0
+    others: dict[str, Count] = {}
+    records: bool = False
+    kernel: str | None = None
+    block: Coordinates = []
+    thread: Coordinates = []
+    since: Since = None
+
+
+class PageHead(msgspec.Struct):
+    """Two frames follow: the text, and its records if they were asked for."""
+
+    cursor: Cursor
+    lost: int  # records missing before this page's text
+    more: bool  # the store has more already
+    ended: bool  # and never will have
+    clock_offset: int
+    sites: dict[int, Site]  # of the records, or else those with problems
+    problems: dict[int, int]
+
+
+class Rows(msgspec.Struct):
+    rows: list[msgspec.Raw]
+    more: bool  # ask again, skipping these
+
+
+AnyRequest = (
+    Find
+    | GetStatus
+    | GetLogs
+    | GetErrors
+    | GetAllocs
+    | GetBlock
+    | GetLeaks
+    | SetMark
+    | Remove
+    | Seek
+    | Read
+)
+
+
+class Envelope(msgspec.Struct):
+    """The same in every version, so that any daemon can tell any client that they do not match."""
+
+    version: int
+    id: int
+    request: msgspec.Raw
+    skip: Count = 0
+
+
+class Reply(msgspec.Struct):
+    id: int
+    error: str | None
+    body: msgspec.Raw

@@ -1,0 +1,50 @@
+"""A home: one daemon's sockets and its store."""
+
+from __future__ import annotations
+
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+ATTACH_SOCKET = "attach.sock"
+CONTROL_SOCKET = "control.sock"
+
+
+@dataclass(frozen=True)
+class Home:
+    sockets: Path
+    store: Path
+    system: bool = False  # its daemon is started by an operator, never on demand
+
+    def __str__(self) -> str:
+        return str(self.store)
+
+
+SYSTEM = Home(Path("/run/hostcall"), Path("/var/lib/hostcall"), system=True)
+
+
+def find(directory: str | os.PathLike[str] | None = None) -> Home:
+    if chosen := directory or os.environ.get("HOSTCALL_HOME"):
+        path = Path(chosen).expanduser().absolute()
+    elif SYSTEM.sockets.exists() or SYSTEM.store.exists():
+        return SYSTEM
+    else:
+        # The machines of a cluster share a user's directories, and each needs its own daemon.
+        path = platformdirs.user_state_path("hostcall") / socket.gethostname()
+    return Home(path, path)
+
+
+class SocketDirectory:
+    """Short addresses for a home's sockets. Its own path may not fit the 107 bytes of an address."""
+
+    def __init__(self, home: Home) -> None:
+        self._descriptor = os.open(home.sockets, os.O_PATH | os.O_DIRECTORY)
+
+    def address(self, name: str) -> str:
+        return f"/proc/self/fd/{self._descriptor}/{name}"
+
+    def close(self) -> None:
+        os.close(self._descriptor)

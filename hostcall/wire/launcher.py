@@ -1,0 +1,85 @@
+"""Reaching a home's daemon, and starting one where that is allowed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+from hostcall.errors import HostcallError
+from hostcall.wire.home import ATTACH_SOCKET, Home, SocketDirectory
+
+EXIT_ALREADY_SERVED = 3
+_START_SECONDS = 30.0  # an interpreter can take long to start on a loaded machine
+
+
+def daemon_command(home: Home) -> list[str]:
+    where = ["--system"] if home.system else [f"--home={home.store}"]
+    return [sys.executable, "-P", "-m", "hostcall_service", *where]
+
+
+def dial(home: Home, patience: float) -> socket.socket:
+    """A connection to the attach socket. It also tells a client when the daemon has gone."""
+    deadline = time.monotonic() + (patience if home.system else max(patience, _START_SECONDS))
+    started: _Started | None = None
+    while not (connection := _try_connect(home, patience)):
+        if time.monotonic() > deadline:
+            advice = "start it with `systemctl start hostcall`, or " if home.system else ""
+            raise HostcallError(
+                f"no daemon answers at {home.sockets}: {advice}set HOSTCALL_HOME to a home of yours"
+            )
+        if not home.system and (started is None or started.gave_way()):
+            started = _Started(home)
+        time.sleep(0.01)
+    return connection
+
+
+def _try_connect(home: Home, patience: float) -> socket.socket | None:
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(patience)
+    try:
+        with contextlib.closing(SocketDirectory(home)) as directory:
+            connection.connect(directory.address(ATTACH_SOCKET))
+        return connection
+    except OSError as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError | BlockingIOError):
+            return None
+        raise HostcallError(f"cannot use the home {home.sockets}: {error.strerror}") from None
+
+
+class _Started:
+    """A daemon that was started on demand. Several may race, and the home's lock picks one."""
+
+    def __init__(self, home: Home) -> None:
+        self._complaint = ""
+        self._ended = threading.Event()
+        # It outlives us, so it must not hold our pipes open or get our terminal's signals.
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [*daemon_command(home), "--on-demand"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=self._errors,
+            start_new_session=True,
+        )
+        threading.Thread(target=self._reap, name="hostcall-reaper", daemon=True).start()
+
+    def _reap(self) -> None:
+        self._process.wait()
+        with self._errors:
+            self._complaint = os.pread(self._errors.fileno(), 1 << 16, 0).decode(errors="replace")
+        self._ended.set()
+
+    def gave_way(self) -> bool:
+        """Whether it has left the home to another daemon. Raises if it could not start."""
+        if self._ended.is_set() and self._process.returncode not in (0, EXIT_ALREADY_SERVED):
+            last = self._complaint.strip().rpartition("\n")[2].removeprefix("hostcall: ")
+            status = f"status {self._process.returncode}"
+            raise HostcallError(f"the daemon could not start: {last or status}")
+        return self._ended.is_set()

@@ -1,0 +1,61 @@
+"""What a job tells the daemon through its note ring. Notes are stored as they are written, so a
+field may be added with a default, and none may change."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+# In the order of FailureKind in layout.h.
+FAILURE_KINDS = ("assert", "out_of_memory")
+FATAL_KINDS = frozenset({"assert", "fault"})
+
+MAX_SITES = 65_536
+MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Site(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A call to printf, assert, malloc or free, as run by one kernel."""
+
+    kernel: str | None = None
+    file: str | None = None
+    line: int | None = None
+    format: bytes | None = None  # if the frames leave it out
+
+
+class Sites(msgspec.Struct, tag="sites"):
+    first: int
+    sites: list[Site]
+
+
+class Mark(msgspec.Struct, tag="mark"):
+    """A moment, as the positions of the print ring and the heap ring."""
+
+    name: str
+    print_position: _Count
+    heap_position: _Count
+
+
+class Tally(msgspec.Struct, tag="tally"):
+    """The threads that have failed so far. The device reports only some of these counts."""
+
+    site: _Count
+    cause: _Count
+    count: _Count
+
+
+class Fault(msgspec.Struct, tag="fault"):
+    """The error that ended the context, and the kernel if only one can have caused it."""
+
+    kind: Literal["assert", "fault"]
+    message: str
+    kernel: str | None
+
+
+Note = Sites | Mark | Tally | Fault
+
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.Decoder(Note).decode

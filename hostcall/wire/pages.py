@@ -1,0 +1,72 @@
+"""Reading a job's output a page at a time. All the state is the cursor, which the reader holds."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+from hostcall.text import place
+from hostcall.wire import control
+from hostcall.wire.connection import Connection
+
+# time, end of the text, launch, block x y z, thread x y z, site
+RECORD = struct.Struct("<QIIIHHHHHH")
+
+# By bit, as Problem in the daemon's formatter.h.
+PROBLEMS = (
+    "the format is a null pointer",
+    "the format has a conversion that C does not know, which is printed as it stands",
+    "a %s argument is a null pointer",
+    "text is cut at [cut]: a string may have 4 KiB, and a call 64 KiB",
+    "the format did not reach the daemon",
+)
+
+_decode_head = msgspec.msgpack.Decoder(control.PageHead).decode
+
+
+@dataclass
+class Page:
+    head: control.PageHead
+    text: memoryview
+    records: memoryview
+
+
+class PageReader:
+    def __init__(self, connection: Connection, request: control.Read) -> None:
+        self._connection, self._request = connection, request
+        self._ahead: int | None = None
+        self._remarked: set[str] = set()
+        self.job = request.job
+        self.cursor = request.cursor
+        self.ended = False
+
+    def read(self, wait: float = 0.0, others: Mapping[str, int] | None = None) -> Page:
+        ticket, self._ahead = self._ahead or self._ask(wait, others or {}), None
+        body, (text, records) = self._connection.receive(ticket, wait)
+        page = Page(_decode_head(body), text.buffer, records.buffer)
+        self.cursor, self.ended = page.head.cursor, page.head.ended
+        if page.head.more:  # the daemon formats the next page while the caller uses this one
+            self._ahead = self._ask(0.0, {})
+        return page
+
+    def remarks(self, page: Page) -> Iterator[str]:
+        """What is wrong with the page's calls, each said once."""
+        for index, bits in page.head.problems.items():
+            site = page.head.sites[index]
+            for bit, problem in enumerate(PROBLEMS):
+                text = f"printf in {site.kernel} at {place(site.file, site.line)}: {problem}"
+                if bits >> bit & 1 and text not in self._remarked:
+                    self._remarked.add(text)
+                    yield text
+
+    def close(self) -> None:
+        if self._ahead:
+            self._connection.forget(self._ahead)
+            self._ahead = None
+
+    def _ask(self, wait: float, others: Mapping[str, int]) -> int:
+        changes = {"cursor": self.cursor, "wait": wait, "others": dict(others)}
+        return self._connection.send(msgspec.structs.replace(self._request, **changes))
