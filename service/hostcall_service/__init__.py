@@ -1,0 +1,1 @@
+"""The daemon. It is run as a process, by `hostcall serve` or on demand, and has no Python API."""

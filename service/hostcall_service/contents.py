@@ -1,0 +1,49 @@
+"""What is derived from a job's logs. The files are the truth, and this is rebuilt from them."""
+
+from __future__ import annotations
+
+import threading
+from pathlib import Path
+
+import msgspec
+
+from hostcall import _native as layout
+from hostcall.wire import notes
+from hostcall_service import _native
+from hostcall_service.failures import Failures
+
+LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
+UNKNOWN_SITE = notes.Site()
+
+
+class Contents:
+    def __init__(self, directory: Path) -> None:
+        self.logs = [_native.Log(directory / name) for name in LOG_NAMES]
+        self.output = _native.Output(self.logs[layout.PRINT_RING])
+        self.sites: list[notes.Site] = []
+        self.marks: list[notes.Mark] = []
+        self.failures = Failures(self.logs[layout.FAILURE_RING])
+        self.lock = threading.RLock()  # over the above, but for the logs and the output
+        self._notes = _native.Replay(self.logs[layout.NOTE_RING])
+
+    def site(self, index: int) -> notes.Site:
+        return self.sites[index] if index < len(self.sites) else UNKNOWN_SITE
+
+    def read_notes(self) -> None:
+        with self.lock:
+            for data in self._notes.notes():
+                try:
+                    self._take(notes.decode(data))
+                except (msgspec.DecodeError, UnicodeError, RecursionError):
+                    continue  # a job that writes garbage loses its own sites
+
+    def _take(self, note: notes.Note) -> None:
+        if isinstance(note, notes.Mark):
+            self.marks.append(note)
+        elif not isinstance(note, notes.Sites):
+            self.failures.take(note)
+        elif len(self.sites) <= note.first <= notes.MAX_SITES - len(note.sites):
+            for index, site in enumerate(note.sites, note.first):
+                if site.format is not None:
+                    self.output.set_format(index, site.format)
+            self.sites += [UNKNOWN_SITE] * (note.first - len(self.sites)) + note.sites

@@ -1,0 +1,72 @@
+"""Grouping a job's failures by site."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from hostcall import text
+from hostcall.wire import notes
+from hostcall.wire.reports import ThreadId
+from hostcall_service import _native
+
+SAMPLE_THREADS = 8
+
+
+@dataclass
+class Group:
+    kind: str = "fault"
+    site: notes.Site = field(default_factory=notes.Site)
+    message: str = ""
+    count: int = 0
+    threads: list[ThreadId] = field(default_factory=list)
+    time: int | None = None  # on the device's clock
+    launch: int | None = None
+
+
+class Failures:
+    def __init__(self, log: _native.Log) -> None:
+        self._replay = _native.Replay(log)
+        self._tallies: dict[tuple[int, int], Group] = {}  # by site and cause, as the device counts
+        self._fault: notes.Fault | None = None
+
+    def take(self, note: notes.Tally | notes.Fault) -> None:
+        if isinstance(note, notes.Fault):
+            self._fault = self._fault or note
+        else:
+            self._count(note.site, note.cause, note.count)
+
+    def read_frames(self) -> None:
+        for site, cause, count, time, launch, block, threads in self._replay.failures():
+            tally = self._count(site, cause, count)
+            if threads and (tally.time is None or time < tally.time):
+                tally.time, tally.launch, tally.message = time, launch, text.decode(threads[0][1])
+            for thread, _ in threads[: SAMPLE_THREADS - len(tally.threads)]:
+                tally.threads.append(ThreadId(as_index(block), as_index(thread)))
+
+    def groups(self, site_of: Callable[[int], notes.Site]) -> list[Group]:
+        """First failure first. Tallies of the same kind, kernel and line are one group."""
+        groups: dict[object, Group] = {}
+        by_time = sorted(self._tallies.items(), key=lambda item: item[1].time or 1 << 64)
+        for (index, cause), tally in by_time:
+            kinds, site = notes.FAILURE_KINDS, site_of(index)
+            kind = kinds[cause & 0xFF] if cause & 0xFF < len(kinds) else "fault"
+            site = notes.Site(site.kernel, site.file, cause >> 8 or site.line)
+            first = Group(kind, site, tally.message, 0, [], tally.time, tally.launch)
+            group = groups.setdefault((kind, site, kind == "assert" and tally.message), first)
+            group.count += tally.count
+            group.threads = (group.threads + tally.threads)[:SAMPLE_THREADS]
+        found = list(groups.values())
+        # An assert that the device has described needs no second entry for its sticky error.
+        if (fault := self._fault) and not any(g.kind == fault.kind for g in found):
+            found.append(Group(fault.kind, notes.Site(fault.kernel), fault.message, 1))
+        return found
+
+    def _count(self, site: int, cause: int, count: int) -> Group:
+        tally = self._tallies.setdefault((site, cause), Group())
+        tally.count = max(tally.count, count)
+        return tally
+
+
+def as_index(values: list[int]) -> tuple[int, int, int]:
+    return values[0], values[1], values[2]

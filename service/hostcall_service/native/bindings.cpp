@@ -1,0 +1,190 @@
+// hostcall_service._native. Whatever can take long runs without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "ledger.h"
+#include "output.h"
+#include "poller.h"
+
+namespace nb = nanobind;
+using namespace hostcall;
+using NoGil = nb::call_guard<nb::gil_scoped_release>;
+
+namespace {
+
+nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+nb::list next_notes(Replay& replay) {
+  nb::list notes;
+  replay.run([&](StoredFrame& frame) {
+    notes.append(to_bytes(frame.body.bytes(frame.body.read<u32>())));
+  });
+  return notes;
+}
+
+// (site, cause, count, time, launch, block, [(thread, message)]) for each frame.
+nb::list next_failures(Replay& replay) {
+  nb::list failures;
+  Format format;
+  std::vector<u32> scratch;
+  replay.run([&](StoredFrame& frame) {
+    const FrameHead& head = frame.head;
+    auto failure = frame.body.read<Failure>();
+    if (head.lanes) take_inline_format(frame, format);
+    nb::list threads;
+    for (u32 lanes = head.lanes, rank = 0; lanes; lanes &= lanes - 1, rank++) {
+      Text text;
+      format.render(frame.row(rank, frame.row_width(), scratch), text);
+      threads.append(
+          nb::make_tuple(thread_of(head, std::countr_zero(lanes)), to_bytes(text.view())));
+    }
+    u64 count = u64(failure.count_high) << 32 | failure.count_low;
+    failures.append(nb::make_tuple(head.site(), failure.cause, count, head.time(), head.launch,
+                                   block_of(head), threads));
+  });
+  return failures;
+}
+
+using Pair = std::pair<u64, u64>;
+Pair to_pair(Cursor cursor) { return {cursor.offset, cursor.sequence}; }
+
+// (lost, text, records, {site: problems}, next cursor)
+nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bool with_records,
+                    size_t budget) {
+  Page page;
+  size_t text_size = 0, record_count = 0;
+  {
+    nb::gil_scoped_release released;
+    page = output.read({from.first, from.second}, end, filter, with_records, budget);
+    for (Part& part : page.parts)
+      text_size += part.text.size(), record_count += part.records.size();
+  }
+  nb::bytes text(nullptr, text_size), records(nullptr, record_count * sizeof(Record));
+  char* text_at = const_cast<char*>(text.c_str());
+  char* record_at = const_cast<char*>(records.c_str());
+  std::map<u32, u32> sites;
+  {
+    nb::gil_scoped_release released;
+    u32 before = 0;
+    for (Part& part : page.parts) {
+      text_at = std::ranges::copy(part.text.view(), text_at).out;
+      for (Record record : part.records) {
+        record.end += before;
+        std::memcpy(record_at, &record, sizeof record);
+        record_at += sizeof record;
+      }
+      before += part.text.size();
+      for (auto [site, problems] : part.sites) sites[site] |= problems;
+    }
+    page.parts.clear();
+  }
+  return nb::make_tuple(page.lost, text, records, sites, to_pair(page.next));
+}
+
+void bind_store(nb::module_& m) {
+  nb::class_<Totals>(m, "Totals")
+      .def_ro("records", &Totals::records)
+      .def_prop_ro("sequence", &Totals::sequence)
+      .def_prop_ro("lost", [](const Totals& t) { return t.sequence() - t.records; })
+      .def_ro("torn", &Totals::torn);
+
+  nb::class_<Log>(m, "Log")
+      .def(nb::init<std::filesystem::path>(), NoGil())
+      .def("totals", &Log::totals)
+      .def("end", [](const Log& log) { return log.state().end; })
+      .def("position", [](const Log& log) { return log.state().position; });
+
+  nb::class_<Replay>(m, "Replay")
+      .def(nb::init<std::shared_ptr<Log>>())
+      .def_ro("missing", &Replay::missing)
+      .def("notes", next_notes)
+      .def("failures", next_failures)
+      .def(
+          "into",
+          [](Replay& replay, Ledger& ledger, const std::vector<u32>& kernels, u64 end) {
+            replay.run([&](StoredFrame& frame) { ledger.apply(frame, kernels); }, end);
+          },
+          NoGil());
+
+  nb::class_<Filter>(m, "Filter")
+      .def(nb::init<std::optional<std::vector<bool>>, std::vector<u32>, std::vector<u32>, u64>(),
+           nb::arg().none(), nb::arg(), nb::arg(), nb::arg());
+
+  nb::class_<Output>(m, "Output")
+      .def(nb::init<std::shared_ptr<Log>>())
+      .def("set_format",
+           [](Output& o, u32 site, nb::bytes f) { o.set_format(site, {f.c_str(), f.size()}); })
+      .def("read", read_page)
+      .def(
+          "seek_sequence", [](Output& o, u64 n) { return to_pair(o.seek_sequence(n)); }, NoGil())
+      .def(
+          "seek_position", [](Output& o, u64 n) { return to_pair(o.seek_position(n)); }, NoGil())
+      .def("first_fragment", &Output::first_fragment, NoGil());
+}
+
+void bind_ledger(nb::module_& m) {
+  nb::class_<Account>(m, "Account")
+      .def_ro("mallocs", &Account::mallocs)
+      .def_ro("frees", &Account::frees)
+      .def_ro("live_bytes", &Account::live_bytes)
+      .def_ro("peak_bytes", &Account::peak_bytes);
+  nb::class_<Caller>(m, "Caller")
+      .def_ro("site", &Caller::site)
+      .def_ro("launch", &Caller::launch)
+      .def_ro("time", &Caller::time)
+      .def_ro("block", &Caller::block)
+      .def_ro("thread", &Caller::thread);
+  nb::class_<Leak>(m, "Leak")
+      .def_ro("site", &Leak::site)
+      .def_ro("blocks", &Leak::blocks)
+      .def_ro("bytes", &Leak::bytes)
+      .def_ro("oldest", &Leak::oldest);
+  nb::class_<FoundBlock>(m, "FoundBlock")
+      .def_ro("address", &FoundBlock::address)
+      .def_ro("size", &FoundBlock::size)
+      .def_ro("caller", &FoundBlock::caller);
+  nb::class_<Ledger>(m, "Ledger")
+      .def(nb::init<>())
+      .def("accounts", &Ledger::accounts)
+      .def("leaks", &Ledger::leaks, NoGil())
+      .def("block_holding", &Ledger::block_holding, NoGil())
+      .def("exact", &Ledger::exact);
+}
+
+void bind_draining(nb::module_& m) {
+  using Logs = std::array<std::shared_ptr<Log>, ring_count>;
+  m.def("segment_bytes", segment_bytes);
+  nb::class_<Segment>(m, "Segment")
+      .def("__init__",
+           [](Segment* self, int descriptor, u32 shift, nb::bytes uuid, const Logs& logs) {
+             new (self) Segment(descriptor, shift, {uuid.c_str(), uuid.size()}, logs);
+           })
+      .def("catch_up_notes", &Segment::catch_up_notes, NoGil())
+      .def("finish", &Segment::finish, NoGil())
+      .def("closed", &Segment::closed)
+      .def("overflowed", &Segment::overflowed)
+      .def("problems", &Segment::problems, NoGil());
+  nb::class_<Poller>(m, "Poller")
+      .def(nb::init<u32, int>())
+      .def("add", &Poller::add, NoGil())
+      .def("remove", &Poller::remove, NoGil())
+      .def("arm", &Poller::arm)
+      .def("stop", &Poller::stop, NoGil());
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  m.attr("STORE_FORMAT") = store_format;
+  bind_store(m);
+  bind_ledger(m);
+  bind_draining(m);
+}

@@ -1,0 +1,231 @@
+#include "drain.h"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstring>
+#include <system_error>
+
+namespace hostcall {
+namespace {
+
+// Small enough to stay in a core's cache between the copy, the checksum and the write, and to give
+// a page of text many batches to format in parallel.
+constexpr u32 batch_words = (128 << 10) / sizeof(u32);
+constexpr u32 buffer_words = batch_head_words + batch_words + 4096 * unit_words + 1;
+constexpr const char* ring_names[] = {"print", "heap", "failure", "note"};
+
+u64 load(const u64& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
+void release(u64& word, u64 value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
+
+}  // namespace
+
+RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log)
+    : id_(id),
+      shift_(ring_shift(id, job_shift)),
+      capacity_(1ull << shift_),
+      units_(reinterpret_cast<Unit*>(reinterpret_cast<char*>(header) + ring_offset(id, job_shift))),
+      words_(header->rings[id]),
+      log_(std::move(log)),
+      position_(log_->state().position),
+      totals_(log_->totals()) {
+  // An earlier daemon let go of frames that the files do not have.
+  if (u64 tail = load(words_.tail); tail > position_) {
+    u64 sequence = load(words_.sequence);
+    totals_.discarded += sequence > totals_.sequence() ? sequence - totals_.sequence() : 1;
+    position_ = tail;
+    loss_unstored_ = true;
+  }
+  publish();
+}
+
+bool RingDrain::plausible(const FrameHead& head) const {
+  if (head.units() < head_units || head.units() > max_frame_units(shift_)) return false;
+  switch (head.kind()) {
+    case FrameKind::print:
+    case FrameKind::print_known: return id_ == print_ring && head.lanes;
+    case FrameKind::malloc:
+    case FrameKind::free:
+      return id_ == heap_ring && head.units() == head_units + std::popcount(head.lanes);
+    case FrameKind::failure: return id_ == failure_ring && head.units() > head_units;
+    case FrameKind::note: return id_ == note_ring && head.units() > head_units;
+  }
+  return false;
+}
+
+RingDrain::Found RingDrain::copy_frame(u32* out, FrameHead& head) const {
+  if (!written(position_)) return Found::incomplete;
+  std::memcpy(out, &unit(position_), unit_payload);
+  std::memcpy(static_cast<void*>(&head), out, unit_payload);
+  if (!starts_frame(position_) || !plausible(head)) return Found::garbage;
+  for (u64 at = position_ + 1, end = position_ + head.units(); at < end; at++) {
+    if (tag(at) != lap_tag(at, shift_))
+      return written(at) && starts_frame(at) ? Found::garbage : Found::incomplete;
+    std::memcpy(out += unit_words, &unit(at), sizeof(Unit));  // the next unit covers the tag
+  }
+  return Found::frame;
+}
+
+bool RingDrain::pass() {
+  if (ended_) return false;
+  if (!written(position_)) {
+    u64 dropped = load(words_.settled_dropped);
+    if (dropped > totals_.dropped && position_ >= load(words_.settled_head))
+      totals_.dropped = dropped, loss_unstored_ = true;
+    return loss_unstored_ && store_loss();
+  }
+
+  static thread_local std::vector<u32> buffer(buffer_words);
+  u32 *words = buffer.data(), used = batch_head_words, count = 0;
+  u64 begin = position_;
+  for (FrameHead head; used < batch_words;) {
+    Found found = copy_frame(words + used, head);
+    if (found == Found::garbage) {
+      problem = std::string("the ") + ring_names[id_] + " ring holds garbage, and is set aside";
+      ended_ = true;
+    }
+    if (found != Found::frame) break;
+    // Warps read the count at different times, so it can step back.
+    if (int newly = head.dropped - u32(totals_.dropped); newly > 0) {
+      if (position_ != begin) break;
+      totals_.dropped += newly;
+    }
+    used += head.units() * unit_words;
+    count += std::popcount(head.lanes);
+    position_ += head.units();
+  }
+  bool stored = position_ != begin && store({words, used}, begin, count);
+  if (ended_) totals_.torn++, store_loss();
+  return stored;
+}
+
+bool RingDrain::store(std::span<u32> words, u64 begin, u32 count) {
+  totals_.records += count;
+  int error = log_->append(words, begin, count, totals_);
+  if (!error) {
+    loss_unstored_ = false;
+    if (!ended_) problem.clear();
+  } else {
+    problem = std::string("cannot store the ") + ring_names[id_] + " ring: " + std::strerror(error);
+    totals_.records -= count;
+    // Notes and failures are few, and can wait for space. The others must not stall a kernel.
+    if (id_ == note_ring || id_ == failure_ring) return position_ = begin, false;
+    totals_.discarded += count;
+    loss_unstored_ = true;
+  }
+  publish();
+  return !error || position_ != begin;
+}
+
+bool RingDrain::store_loss() {
+  u32 head[batch_head_words];
+  return store(head, position_, 0);
+}
+
+// The tail goes last: a job that sees it reads the others.
+void RingDrain::publish() {
+  release(words_.sequence, totals_.sequence());
+  release(words_.counted, totals_.dropped);
+  release(words_.tail, position_);
+}
+
+void RingDrain::catch_up() {
+  for (u64 limit = position_ + capacity_; position_ < limit && pass();) {
+  }
+}
+
+void RingDrain::sweep() {
+  // No writer could have gone further, and one that only claims to be dead must not keep us here.
+  u64 limit = position_ + capacity_;
+  do
+    while (position_ < limit && pass()) {
+    }
+  while (!ended_ && position_ < limit && skip_torn(limit));
+  ended_ = true;
+}
+
+bool RingDrain::skip_torn(u64 limit) {
+  FrameHead head;
+  bool has_head = starts_frame(position_);
+  std::memcpy(static_cast<void*>(&head), &unit(position_), unit_payload);
+  u64 next = position_ + 1, lost = 1;  // without a head, all we know is that there was one
+  if (has_head && plausible(head)) {
+    next = position_ + head.units(), lost = std::popcount(head.lanes);
+  } else {
+    u64 end = written(position_) ? next : 0;
+    for (; next < limit && !starts_frame(next); next++)
+      if (written(next)) end = next + 1;
+    if (next == limit && !(next = end)) return false;
+  }
+  position_ = next;
+  totals_.torn += lost;
+  store_loss();
+  return true;
+}
+
+bool RingDrain::settled() const { return position_ == load(words_.settled_head); }
+bool RingDrain::overflowed() const { return load(words_.overflowed); }
+
+Segment::Segment(int descriptor, u32 shift, std::string_view uuid,
+                 const std::array<std::shared_ptr<Log>, ring_count>& logs)
+    : bytes_(segment_bytes(shift)) {
+  if (uuid.size() != sizeof header_->uuid) throw std::length_error("not a UUID");
+  void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  header_ = static_cast<Header*>(memory);
+  header_->version = layout_version;
+  std::memcpy(header_->uuid, uuid.data(), uuid.size());
+  for (u32 id = 0; id < ring_count; id++) rings_.emplace_back(header_, RingId(id), shift, logs[id]);
+}
+
+Segment::~Segment() { munmap(header_, bytes_); }
+
+JobState Segment::state() const {
+  JobState state;
+  __atomic_load(&header_->state, &state, __ATOMIC_ACQUIRE);
+  return state;
+}
+
+bool Segment::pass() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || finished_) return false;
+  bool worked = rings_[note_ring].pass();
+  for (u32 id = 0; id < note_ring; id++) worked |= rings_[id].pass();
+  if (!swept_ && state() == JobState::context_dead) sweep(), worked = true;
+  return worked;
+}
+
+void Segment::catch_up_notes() {
+  // Nearly always the polling thread has been there, and then a flood must not make us wait for it.
+  const RingWords& words = header_->rings[note_ring];
+  if (load(words.tail) >= load(words.settled_head)) return;
+  std::lock_guard lock(mutex_);
+  if (!finished_) rings_[note_ring].catch_up();
+}
+
+void Segment::sweep() {
+  for (u32 id = 0; id < note_ring; id++) {
+    rings_[id].catch_up();
+    if (!closed() || !rings_[id].settled()) rings_[id].sweep();
+  }
+  swept_ = true;
+  __atomic_store_n(&header_->swept, 1, __ATOMIC_RELEASE);
+}
+
+void Segment::finish() {
+  std::lock_guard lock(mutex_);
+  rings_[note_ring].catch_up();
+  if (!swept_) sweep();
+  for (RingDrain& ring : rings_) ring.close();
+  finished_ = true;
+}
+
+std::vector<std::string> Segment::problems() {
+  std::lock_guard lock(mutex_);
+  std::vector<std::string> found;
+  for (const RingDrain& ring : rings_)
+    if (!ring.problem.empty()) found.push_back(ring.problem);
+  return found;
+}
+
+}  // namespace hostcall

@@ -1,0 +1,97 @@
+// The daemon's side of a segment. It trusts nothing there: bytes are copied out, then checked.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <string>
+
+#include "log.h"
+
+namespace hostcall {
+
+// Moves frames from one ring to its log.
+class RingDrain {
+ public:
+  RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log);
+
+  // Stores one batch, if there is one. Returns whether it did.
+  bool pass();
+
+  // Stores all that is left, stepping over torn frames. Only for a ring that has no living writer,
+  // since a torn frame looks just like one whose warp has been preempted.
+  void sweep();
+
+  // Stores what is in the ring now, even if its writer goes on.
+  void catch_up();
+
+  bool settled() const;
+  bool overflowed() const;
+  void close() { log_->close(); }
+
+  // Empty, or why the ring has been set aside or its log cannot be written.
+  std::string problem;
+
+ private:
+  enum class Found { frame, incomplete, garbage };
+
+  Found copy_frame(u32* out, FrameHead& head) const;
+  bool plausible(const FrameHead& head) const;
+  const Unit& unit(u64 position) const { return units_[position & (capacity_ - 1)]; }
+  u32 tag(u64 position) const { return __atomic_load_n(&unit(position).tag, __ATOMIC_ACQUIRE); }
+  bool written(u64 position) const {
+    return (tag(position) & ~frame_start) == lap_tag(position, shift_);
+  }
+  bool starts_frame(u64 position) const {
+    return tag(position) == (lap_tag(position, shift_) | frame_start);
+  }
+  bool skip_torn(u64 limit);
+  bool store(std::span<u32> words, u64 begin, u32 count);
+  bool store_loss();
+  void publish();
+
+  const RingId id_;
+  const u32 shift_;
+  const u64 capacity_;
+  const Unit* const units_;
+  RingWords& words_;
+  std::shared_ptr<Log> log_;
+  u64 position_;
+  Totals totals_;
+  bool loss_unstored_ = false;
+  bool ended_ = false;
+};
+
+class Segment {
+ public:
+  // `logs` is in the order of RingId. Draining resumes where they end.
+  Segment(int descriptor, u32 shift, std::string_view uuid,
+          const std::array<std::shared_ptr<Log>, ring_count>& logs);
+  ~Segment();
+
+  // Gives each ring one turn. Returns whether anything was stored.
+  bool pass();
+
+  // A job notes a site before any frame can name it, so after this the log has the sites of all the
+  // frames that were stored before.
+  void catch_up_notes();
+
+  // Stores the rest, when the job has detached or ended.
+  void finish();
+
+  bool closed() const { return state() == JobState::closed; }
+  bool overflowed(u32 ring) const { return rings_.at(ring).overflowed(); }
+  std::vector<std::string> problems();
+
+ private:
+  JobState state() const;
+  void sweep();
+
+  std::mutex mutex_;
+  Header* header_;
+  u64 bytes_;
+  std::vector<RingDrain> rings_;
+  bool swept_ = false, finished_ = false;
+};
+
+}  // namespace hostcall

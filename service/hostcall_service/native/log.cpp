@@ -1,0 +1,166 @@
+#include "log.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdio>
+#include <system_error>
+
+#include "checksum.h"
+
+namespace hostcall {
+namespace {
+
+constexpr u32 batch_magic = 0x31424348;  // "HCB1"
+constexpr u64 chunk_bytes = 16 << 20;
+
+std::string chunk_path(const std::filesystem::path& prefix, u64 offset) {
+  char suffix[18];
+  std::snprintf(suffix, sizeof suffix, ".%016llx", offset);
+  return prefix.string() + suffix;
+}
+
+u32 head_checksum(const BatchHead& head, u64 offset) {
+  return u32(
+      checksum(&head.body_checksum, sizeof head - offsetof(BatchHead, body_checksum), offset));
+}
+
+bool sound(const BatchHead& head, u64 offset) {
+  return head.magic == batch_magic && head.head_checksum == head_checksum(head, offset) &&
+         head.bytes <= max_batch_bytes && head.bytes % unit_payload == 0;
+}
+
+}  // namespace
+
+LogView::LogView(std::filesystem::path prefix, LogState state)
+    : prefix_(std::move(prefix)), state_(std::move(state)) {}
+
+LogView::~LogView() {
+  for (auto [chunk, file] : files_)
+    if (file >= 0) ::close(file);
+}
+
+size_t LogView::chunk_of(u64 offset) const {
+  return std::ranges::upper_bound(state_.chunks, offset) - state_.chunks.begin() - 1;
+}
+
+int LogView::open_chunk(size_t chunk) {
+  if (!files_.contains(chunk)) {
+    std::string path = chunk_path(prefix_, state_.chunks[chunk]);
+    int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    // A chunk that is gone is a gap. One that cannot be opened must not pass for one.
+    if (file < 0 && errno != ENOENT) throw std::system_error(errno, std::generic_category(), path);
+    files_[chunk] = file;
+  }
+  return files_[chunk];
+}
+
+std::optional<Batch> LogView::batch_from(u64 offset) {
+  if (state_.chunks.empty()) return std::nullopt;
+  offset = std::max(offset, state_.chunks.front());
+  while (offset < state_.end) {
+    size_t chunk = chunk_of(offset);
+    int file = open_chunk(chunk);
+    u64 start = state_.chunks[chunk];
+    Batch batch{offset, {}};
+    if (pread(file, &batch.head, sizeof batch.head, offset - start) == sizeof batch.head) {
+      if (sound(batch.head, offset)) return batch;
+      std::vector<char> rest(chunk_bytes + max_batch_bytes);
+      ssize_t size = pread(file, rest.data(), rest.size(), offset - start);
+      for (ssize_t at = 1; at + ssize_t(sizeof batch.head) <= size; at++) {
+        std::memcpy(static_cast<void*>(&batch.head), &rest[at], sizeof batch.head);
+        batch.offset = offset + at;
+        if (batch.offset < state_.end && sound(batch.head, batch.offset)) return batch;
+      }
+    }
+    if (chunk + 1 == state_.chunks.size()) break;
+    offset = state_.chunks[chunk + 1];
+  }
+  return std::nullopt;
+}
+
+bool LogView::read(const Batch& batch, std::vector<u32>& words) const {
+  size_t chunk = chunk_of(batch.offset);
+  u32 bytes = batch.head.bytes;
+  words.resize(bytes / sizeof(u32));
+  u64 at = batch.offset - state_.chunks[chunk] + sizeof(BatchHead);
+  return pread(files_.at(chunk), words.data(), bytes, at) == bytes &&
+         checksum(words.data(), bytes, 0) == batch.head.body_checksum;
+}
+
+Log::Log(std::filesystem::path prefix) : prefix_(std::move(prefix)) {
+  std::string stem = prefix_.filename().string() + ".";
+  for (const auto& entry : std::filesystem::directory_iterator(prefix_.parent_path())) {
+    std::string name = entry.path().filename();
+    const char* end = name.data() + name.size();
+    u64 offset = 0;
+    if (name.starts_with(stem) && name.size() == stem.size() + 16 &&
+        std::from_chars(end - 16, end, offset, 16).ptr == end)
+      state_.chunks.push_back(offset);
+  }
+  std::ranges::sort(state_.chunks);
+
+  // Only the last batch can be torn, and then the file ends inside it.
+  for (size_t chunk = state_.chunks.size(); chunk-- && !state_.end;) {
+    u64 start = state_.chunks[chunk];
+    u64 end = start + std::filesystem::file_size(chunk_path(prefix_, start));
+    LogView view(prefix_, {{start}, end, 0, {}});
+    for (auto b = view.batch_from(start); b && b->end() <= end; b = view.batch_from(b->end())) {
+      state_.end = b->end();
+      state_.position = b->head.end_position();
+      state_.totals = b->head.totals;
+    }
+  }
+  std::erase_if(state_.chunks, [&](u64 start) { return start >= state_.end; });
+}
+
+LogState Log::state() const {
+  std::lock_guard lock(mutex_);
+  return state_;
+}
+
+Totals Log::totals() const {
+  std::lock_guard lock(mutex_);
+  return state_.totals;
+}
+
+int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& totals) {
+  u64 offset = state_.end;
+  bool fresh = state_.chunks.empty() || offset - state_.chunks.back() >= chunk_bytes;
+  u64 start = fresh ? offset : state_.chunks.back();
+  if (fresh) close();
+  if (file_ < 0) {
+    file_ = open(chunk_path(prefix_, start).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (file_ < 0 || ftruncate(file_, offset - start)) {
+      int error = errno;
+      return close(), error;
+    }
+  }
+
+  auto body = words.subspan(batch_head_words);
+  u32 bytes = body.size_bytes();
+  BatchHead head{batch_magic, 0, checksum(body.data(), bytes, 0), bytes, count, position, totals};
+  head.head_checksum = head_checksum(head, offset);
+  std::memcpy(words.data(), &head, sizeof head);
+  ssize_t written = pwrite(file_, words.data(), words.size_bytes(), offset - start);
+  if (written != ssize_t(words.size_bytes())) {
+    int error = written < 0 ? errno : ENOSPC;
+    return close(), error;  // the next append cuts off what was written
+  }
+
+  std::lock_guard lock(mutex_);
+  if (fresh) state_.chunks.push_back(start);
+  state_.end = offset + written;
+  state_.position = head.end_position();
+  state_.totals = totals;
+  return 0;
+}
+
+void Log::close() {
+  if (file_ >= 0) ::close(file_);
+  file_ = -1;
+}
+
+}  // namespace hostcall

@@ -1,0 +1,135 @@
+// A log holds what was drained from one ring: checksummed batches of frames, less their tags. It is
+// one run of bytes cut into chunk files, each named for its offset, so old output can go a file at
+// a time. docs/store.md describes the format.
+#pragma once
+
+#include <hostcall/layout.h>
+
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace hostcall {
+
+// Raise this with any change to batches, frames, notes or job.json that an old reader would
+// misread.
+constexpr u32 store_format = 1;
+
+// Counts of records since the attachment began.
+struct Totals {
+  u64 records = 0;
+  u64 dropped = 0;    // by the device, for want of room
+  u64 torn = 0;       // begun and never finished
+  u64 discarded = 0;  // by the daemon, which could not write them
+
+  // Records are numbered with the lost ones among them, so every kind of gap looks the same to a
+  // reader: the next number is not the one that it expected.
+  u64 sequence() const { return records + dropped + torn + discarded; }
+};
+
+// A batch is consecutive frames with no loss between them. An empty one records a loss.
+struct BatchHead {
+  u32 magic;
+  u32 head_checksum;  // of the rest of the head, seeded with its offset
+  u64 body_checksum;
+  u32 bytes;      // of frames
+  u32 count;      // of records
+  u64 position;   // in the ring, of the first frame
+  Totals totals;  // with this batch
+
+  u64 first_sequence() const { return totals.sequence() - count; }
+  u64 end_position() const { return position + bytes / unit_payload; }
+};
+static_assert(sizeof(BatchHead) == 64);
+constexpr u32 batch_head_words = sizeof(BatchHead) / sizeof(u32);
+constexpr u32 max_batch_bytes = 1 << 20;
+
+struct Batch {
+  u64 offset;
+  BatchHead head;
+  u64 end() const { return offset + sizeof(BatchHead) + head.bytes; }
+};
+
+// A place in a log: the next record's number, and the offset of a batch that is not after it.
+struct Cursor {
+  u64 offset = 0, sequence = 0;
+};
+
+struct LogState {
+  std::vector<u64> chunks;  // offsets, ascending
+  u64 end = 0;
+  u64 position = 0;  // in the ring, of what comes next
+  Totals totals;
+};
+
+// A log as it stood at one moment.
+class LogView {
+ public:
+  LogView(std::filesystem::path prefix, LogState state);
+  LogView(const LogView&) = delete;
+  ~LogView();
+
+  const LogState& state() const { return state_; }
+
+  // The first batch at or after `offset` whose head is sound.
+  std::optional<Batch> batch_from(u64 offset);
+
+  // False if the frames are damaged. Several threads may read batches that `batch_from` returned.
+  bool read(const Batch& batch, std::vector<u32>& words) const;
+
+  // The last batch for which `before` holds, given that it holds for all up to some point.
+  template <class Predicate>
+  std::optional<Batch> last_batch(Predicate before) {
+    std::optional<Batch> found;
+    for (size_t low = 0, high = state_.chunks.size(); low < high;) {
+      size_t middle = (low + high) / 2;
+      auto batch = batch_from(state_.chunks[middle]);
+      if (batch && before(batch->head))
+        found = batch, low = middle + 1;
+      else
+        high = middle;
+    }
+    while (found) {
+      auto next = batch_from(found->end());
+      if (!next || !before(next->head)) break;
+      found = next;
+    }
+    return found;
+  }
+
+ private:
+  size_t chunk_of(u64 offset) const;
+  int open_chunk(size_t chunk);
+
+  std::filesystem::path prefix_;
+  LogState state_;
+  std::map<size_t, int> files_;
+};
+
+// One thread appends, and any may take views.
+class Log {
+ public:
+  // Resumes from the files, leaving out a torn batch at their end. Nothing is written until
+  // `append`.
+  explicit Log(std::filesystem::path prefix);
+  ~Log() { close(); }
+
+  LogView view() const { return {prefix_, state()}; }
+  LogState state() const;
+  Totals totals() const;
+
+  // `words` has room for the head and then the frames. Returns an errno, with nothing stored, or 0.
+  int append(std::span<u32> words, u64 position, u32 count, const Totals& totals);
+  void close();
+
+ private:
+  std::filesystem::path prefix_;
+  mutable std::mutex mutex_;
+  LogState state_;
+  int file_ = -1;
+};
+
+}  // namespace hostcall

@@ -1,0 +1,187 @@
+#include "output.h"
+
+#include <sched.h>
+
+#include <future>
+
+namespace hostcall {
+namespace {
+
+constexpr size_t max_page_batches = 4096, max_page_input = 64 << 20;
+constexpr size_t bytes_per_thread = 96 << 10;  // less is not worth a thread's start
+
+bool matches(const std::vector<u32>& wanted, const Index& index) {
+  return std::equal(wanted.begin(), wanted.begin() + std::min<size_t>(wanted.size(), 3),
+                    index.begin());
+}
+
+bool matches(const Filter& filter, const FrameHead& head) {
+  if (filter.sites && (head.site() >= filter.sites->size() || !(*filter.sites)[head.site()]))
+    return false;
+  return head.time() >= filter.since && matches(filter.block, block_of(head));
+}
+
+size_t format_threads() {
+  cpu_set_t set;
+  return sched_getaffinity(0, sizeof set, &set) ? 1 : std::min(CPU_COUNT(&set), 12);
+}
+
+}  // namespace
+
+void take_inline_format(StoredFrame& frame, Format& format) {
+  u32 measured = frame.body.read<u32>();
+  u32 size = std::min(measured & text_length, max_text_bytes), words = 1 + (size + 3) / 4;
+  format.parse(frame.body.bytes(size), measured);
+  frame.body.take(units_for(words) * unit_words - words);
+}
+
+void Output::set_format(u32 site, std::string format) {
+  std::unique_lock lock(formats_mutex_);
+  formats_.try_emplace(site, std::move(format));
+}
+
+void Output::take_format(StoredFrame& frame, Format& format) const {
+  if (frame.head.kind() == FrameKind::print) return take_inline_format(frame, format);
+  std::shared_lock lock(formats_mutex_);  // the strings never move or change
+  auto found = formats_.find(frame.head.site());
+  found == formats_.end() ? format.set_unknown() : format.parse(found->second, 0);
+}
+
+void Output::format_batch(const LogView& view, const Batch& batch, u64 from, const Filter& filter,
+                          bool with_records, size_t budget, Part& part) const {
+  std::vector<u32> words, scratch;
+  part.next = {batch.end(), batch.head.totals.sequence()};
+  if (!(part.sound = view.read(batch, words))) return;
+  part.text.room(std::min<size_t>(batch.head.bytes * growth_ * 1.1, budget));
+
+  Format format;
+  u32 known_site = max_sites;  // whose format that is, if it is from the table
+  u64 sequence = batch.head.first_sequence();
+  for_each_frame(batch, words, [&](StoredFrame& frame) {
+    const FrameHead& head = frame.head;
+    if (sequence + frame.count() <= from || !matches(filter, head))
+      return sequence += frame.count(), true;
+    bool known = head.kind() == FrameKind::print_known;
+    if (!known || head.site() != known_site) take_format(frame, format);
+    known_site = known ? head.site() : max_sites;
+
+    u32 &problems = part.sites[head.site()], width = frame.row_width(), rank = 0;
+    for (u32 lanes = head.lanes; lanes; lanes &= lanes - 1, rank++, sequence++) {
+      Index thread = thread_of(head, std::countr_zero(lanes));
+      if (sequence < from || !matches(filter.thread, thread)) continue;
+      if (part.size() >= budget) {
+        part.next = {batch.offset, sequence};
+        return part.whole = false;
+      }
+      problems |= format.render(frame.row(rank, width, scratch), part.text);
+      if (with_records)
+        part.records.push_back({head.time(),
+                                u32(part.text.size()),
+                                head.launch,
+                                head.block_x,
+                                u16(head.block_yz),
+                                u16(head.block_yz >> 16),
+                                {u16(thread[0]), u16(thread[1]), u16(thread[2])},
+                                u16(head.site())});
+    }
+    return true;
+  });
+}
+
+Page Output::read(Cursor from, u64 end, const Filter& filter, bool with_records, size_t budget) {
+  LogView view = log_->view();
+  Page page{0, {}, from};
+
+  // Choose about as many batches as will fit, up to the next gap.
+  std::vector<Batch> batches;
+  size_t input = 0, wanted = std::min<double>(budget / growth_ * 0.9, max_page_input);
+  u64 expected = from.sequence;
+  auto batch = view.batch_from(from.offset);
+  for (; batch && batch->offset < end; batch = view.batch_from(batch->end())) {
+    if (u64 first = batch->head.first_sequence(); first > expected) {
+      if (input) break;
+      page.lost += first - expected;
+    }
+    expected = std::max(expected, batch->head.totals.sequence());
+    batches.push_back(*batch);
+    input += batch->head.bytes;
+    if (input >= wanted || batches.size() == max_page_batches) break;
+  }
+  if (!batch && batches.empty() && view.state().totals.sequence() > expected) {
+    page.lost = view.state().totals.sequence() - expected;  // the end of the log is damaged
+    page.next = {view.state().end, view.state().totals.sequence()};
+  }
+
+  std::vector<Part> parts(batches.size());
+  std::atomic<size_t> claimed = 0, made = 0;
+  auto work = [&] {
+    for (size_t i; made < budget && (i = claimed++) < batches.size(); made += parts[i].size())
+      format_batch(view, batches[i], from.sequence, filter, with_records, budget, parts[i]);
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min(format_threads(), input / bytes_per_thread))
+    helpers.push_back(std::async(std::launch::async, work));
+  work();
+  for (auto& helper : helpers) helper.get();
+
+  size_t size = 0, used = 0;
+  for (size_t i = 0; i < std::min<size_t>(claimed, parts.size()); i++) {
+    Part& part = parts[i];
+    if (used && (!part.sound || size + part.size() > budget)) break;
+    if (!part.sound)
+      page.lost +=
+          part.next.sequence -
+          std::min(part.next.sequence, std::max(from.sequence, batches[i].head.first_sequence()));
+    page.next = {part.next.offset, std::max(part.next.sequence, from.sequence)};
+    size += part.size(), used += batches[i].head.bytes;
+    bool last = !part.whole || !part.sound;
+    page.parts.push_back(std::move(part));
+    if (last) break;
+  }
+  if (used >= bytes_per_thread) growth_ = std::max(double(size) / used, 0.01);
+  return page;
+}
+
+Cursor Output::seek_sequence(u64 sequence) const {
+  auto batch = log_->view().last_batch(
+      [&](const BatchHead& head) { return head.first_sequence() <= sequence; });
+  return {batch ? batch->offset : 0, sequence};
+}
+
+Cursor Output::seek_position(u64 position) const {
+  LogView view = log_->view();
+  auto batch = view.last_batch([&](const BatchHead& head) {
+    return head.position < position || (head.position == position && !head.bytes);
+  });
+  if (!batch) return {};
+  Cursor cursor{batch->offset, batch->head.first_sequence()};
+  if (std::vector<u32> words; view.read(*batch, words))
+    for_each_frame(*batch, words, [&](StoredFrame& frame) {
+      if (frame.position < position) cursor.sequence += frame.count();
+      return frame.position < position;
+    });
+  return cursor;
+}
+
+u64 Output::first_fragment() {
+  std::lock_guard lock(fragment_mutex_);
+  LogView view = log_->view();
+  std::vector<u32> words;
+  Format format;
+  for (auto batch = view.batch_from(scanned_.offset); batch && !first_fragment_;
+       batch = view.batch_from(batch->end())) {
+    u32 known_site = max_sites;
+    if (view.read(*batch, words))
+      for_each_frame(*batch, words, [&](StoredFrame& frame) {
+        if (frame.head.site() == known_site) return true;
+        if (frame.head.kind() == FrameKind::print_known) known_site = frame.head.site();
+        take_format(frame, format);
+        if (!format.ends_line()) first_fragment_ = batch->head.first_sequence();
+        return !first_fragment_;
+      });
+    scanned_ = {batch->end(), batch->head.totals.sequence()};
+  }
+  return first_fragment_.value_or(scanned_.sequence);
+}
+
+}  // namespace hostcall

@@ -1,0 +1,86 @@
+// Reading a job's output: pages of text, filtered and then formatted in parallel.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <shared_mutex>
+#include <string>
+#include <unordered_map>
+
+#include "formatter.h"
+
+namespace hostcall {
+
+// A call in a page. RECORD in hostcall/wire/pages.py has the same layout.
+struct Record {
+  u64 time;
+  u32 end;  // of its text
+  u32 launch;
+  u32 block_x;
+  u16 block_y, block_z;
+  u16 thread[3];
+  u16 site;
+};
+static_assert(sizeof(Record) == 32);
+
+struct Filter {
+  std::optional<std::vector<bool>> sites;
+  std::vector<u32> block, thread;  // the coordinates that are left out match anything
+  u64 since = 0;                   // on the device's clock
+};
+
+// What one batch gave.
+struct Part {
+  Text text;
+  std::vector<Record> records;
+  std::map<u32, u32> sites;  // those that spoke, and their problems
+  Cursor next;
+  bool sound = true, whole = true;
+
+  size_t size() const { return text.size() + records.size() * sizeof(Record); }
+};
+
+// A gap, and then calls with no gap between them.
+struct Page {
+  u64 lost = 0;
+  std::vector<Part> parts;
+  Cursor next;
+};
+
+class Output {
+ public:
+  explicit Output(std::shared_ptr<Log> log) : log_(std::move(log)) {}
+
+  void set_format(u32 site, std::string format);
+
+  // Reads from `from` up to the offset `end`. Text and records stay within about `budget` bytes.
+  Page read(Cursor from, u64 end, const Filter& filter, bool with_records, size_t budget);
+
+  Cursor seek_sequence(u64 sequence) const;
+  Cursor seek_position(u64 position) const;
+
+  // The number of the first call that may leave its line unfinished, or of the next call to come.
+  // Reading that starts no later than this never starts inside a line.
+  u64 first_fragment();
+
+  // Takes a frame's format from its shared part or from the site table.
+  void take_format(StoredFrame& frame, Format& format) const;
+
+ private:
+  void format_batch(const LogView& view, const Batch& batch, u64 from, const Filter& filter,
+                    bool with_records, size_t budget, Part& part) const;
+
+  std::shared_ptr<Log> log_;
+  mutable std::shared_mutex formats_mutex_;
+  std::unordered_map<u32, std::string> formats_;
+  std::atomic<double> growth_ = 4;  // bytes of page for a byte of log, lately
+
+  std::mutex fragment_mutex_;
+  Cursor scanned_;
+  std::optional<u64> first_fragment_;
+};
+
+// Takes the format that a print or failure frame carries.
+void take_inline_format(StoredFrame& frame, Format& format);
+
+}  // namespace hostcall

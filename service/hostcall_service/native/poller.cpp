@@ -1,0 +1,76 @@
+#include "poller.h"
+
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+
+namespace hostcall {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr Clock::duration spin_time = 500us, longest_sleep = 1ms;
+
+Poller::Poller(u32 threads, int wake) : wake_(wake) {
+  for (u32 i = 0; i < threads; i++) {
+    Thread& added = threads_.emplace_back();
+    added.thread = std::thread(&Poller::run, this, std::ref(added));
+  }
+}
+
+void Poller::add(std::shared_ptr<Segment> segment) {
+  std::lock_guard lock(mutex_);
+  Thread& idlest =
+      *std::ranges::min_element(threads_, {}, [](Thread& t) { return t.segments.size(); });
+  idlest.segments.push_back(std::move(segment));
+  idlest.changed = true;
+  change_.notify_all();
+}
+
+void Poller::remove(const std::shared_ptr<Segment>& segment) {
+  std::lock_guard lock(mutex_);
+  for (Thread& thread : threads_)
+    if (std::erase(thread.segments, segment)) thread.changed = true;
+}
+
+void Poller::stop() {
+  {
+    std::lock_guard lock(mutex_);
+    stopping_ = true;
+    for (Thread& thread : threads_) thread.changed = true;
+    change_.notify_all();
+  }
+  for (Thread& thread : threads_)
+    if (thread.thread.joinable()) thread.thread.join();
+}
+
+void Poller::run(Thread& self) {
+  pthread_setname_np(pthread_self(), "hostcall-poll");
+  std::vector<std::shared_ptr<Segment>> segments;
+  for (auto last_work = Clock::now();;) {
+    if (self.changed) {
+      segments.clear();
+      std::unique_lock lock(mutex_);
+      change_.wait(lock, [&] { return stopping_ || !self.segments.empty(); });
+      if (stopping_) return;
+      segments = self.segments;
+      self.changed = false;
+    }
+    bool worked = false;
+    for (auto& segment : segments) {
+      if (!segment->pass()) continue;
+      worked = true;
+      if (armed_.exchange(false)) eventfd_write(wake_, 1);
+    }
+    auto now = Clock::now();
+    if (worked)
+      last_work = now;
+    else if (now - last_work < spin_time)
+      std::this_thread::yield();
+    else
+      std::this_thread::sleep_for(std::min((now - last_work) / 16, longest_sleep));
+  }
+}
+
+}  // namespace hostcall

@@ -1,0 +1,41 @@
+// The polling threads. A GPU cannot wake another process, so they spin while frames arrive and
+// sleep briefly when none do.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <thread>
+
+#include "drain.h"
+
+namespace hostcall {
+
+class Poller {
+ public:
+  // Writes to the eventfd `wake` when something has been stored, once for each call of `arm`.
+  Poller(u32 threads, int wake);
+  ~Poller() { stop(); }
+
+  void add(std::shared_ptr<Segment> segment);
+  void remove(const std::shared_ptr<Segment>& segment);
+  void arm() { armed_ = true; }
+  void stop();
+
+ private:
+  struct Thread {
+    std::vector<std::shared_ptr<Segment>> segments;
+    std::atomic<bool> changed = true;
+    std::thread thread;
+  };
+
+  void run(Thread& self);
+
+  const int wake_;
+  std::atomic<bool> armed_ = false;
+  std::mutex mutex_;
+  std::condition_variable change_;
+  std::list<Thread> threads_;
+  bool stopping_ = false;
+};
+
+}  // namespace hostcall

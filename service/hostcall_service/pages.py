@@ -1,0 +1,71 @@
+"""Pages of a job's output."""
+
+from __future__ import annotations
+
+from hostcall import _native as layout
+from hostcall.wire import control
+from hostcall.wire.notes import Site
+from hostcall_service import _native
+from hostcall_service.reports import device_time
+from hostcall_service.stored_job import StoredJob
+
+# Leaves room for the last call's text and for the page's sites.
+_PAGE_BYTES = control.MAX_REPLY_BYTES - (256 << 10)
+
+
+def has_news(job: StoredJob, sequence: int) -> bool:
+    return job.record.state != "running" or _log(job).totals().sequence > sequence
+
+
+def backlog(job: StoredJob, cursor: control.Cursor) -> int:
+    """In bytes of log."""
+    return _log(job).end() - cursor[0]
+
+
+def seek(job: StoredJob, request: control.Seek) -> control.Sought:
+    end, output = _log(job).totals().sequence, job.noted().output
+    first = (0, 0)
+    if isinstance(request.since, str):
+        first = output.seek_position(job.find_mark(request.since).print_position)
+    if request.last is not None and end - request.last > first[1]:
+        start = min(end - request.last, output.first_fragment()) if request.last else end
+        if start > first[1]:
+            return control.Sought(output.seek_sequence(start), False, end)
+    return control.Sought(first, True, end)
+
+
+def read(job: StoredJob, request: control.Read) -> tuple[control.PageHead, bytes, bytes]:
+    # In this order: a job that had ended has no more, and the sites cover the frames before `end`.
+    ended, end = job.record.state != "running", _log(job).end()
+    contents = job.noted()
+    sites = None
+    if request.kernel is not None:
+        sites = [_is_named(site, request.kernel) for site in contents.sites]
+    wanted = _native.Filter(sites, request.block, request.thread, device_time(job, request.since))
+    lost, text, records, spoke, cursor = contents.output.read(
+        request.cursor, end, wanted, request.records, _PAGE_BYTES
+    )
+    problems = {index: bits for index, bits in spoke.items() if bits}
+    named = {index: contents.site(index) for index in (spoke if request.records else problems)}
+    more = cursor != request.cursor and cursor[0] < end
+    head = control.PageHead(
+        cursor=cursor,
+        lost=lost,
+        more=more,
+        ended=ended and not more,
+        clock_offset=job.record.identity.clock_offset,
+        sites={index: Site(site.kernel, site.file, site.line) for index, site in named.items()},
+        problems=problems,
+    )
+    return head, text, records
+
+
+def _is_named(site: Site, name: str) -> bool:
+    """`step` also finds `sim::step<float>`."""
+    kernel = site.kernel or ""
+    plain = kernel.partition("<")[0]
+    return name in (kernel, plain, plain.rpartition("::")[2])
+
+
+def _log(job: StoredJob) -> _native.Log:
+    return job.contents.logs[layout.PRINT_RING]

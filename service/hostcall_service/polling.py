@@ -1,0 +1,56 @@
+"""The event loop's side of the native polling threads."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+
+from hostcall_service import _native
+
+_MAX_THREADS = 4
+
+
+class Polling:
+    def __init__(self) -> None:
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        threads = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)) // 2))
+        self._poller = _native.Poller(threads, self._wake)
+        self._waiting: dict[asyncio.Future[None], Callable[[], bool]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._wake, self._stored)
+
+    def add(self, segment: _native.Segment) -> None:
+        self._poller.add(segment)
+
+    def remove(self, segment: _native.Segment) -> None:
+        self._poller.remove(segment)
+
+    async def until(self, ready: Callable[[], bool], seconds: float) -> None:
+        """Returns when `ready` holds, which is tried after anything is stored, or after `seconds`."""
+        future: asyncio.Future[None] = self._loop.create_future()
+        self._waiting[future] = ready
+        try:
+            self.recheck()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await future
+        finally:
+            del self._waiting[future]
+
+    def recheck(self) -> None:
+        if self._waiting:
+            self._poller.arm()  # first, or what is stored during the checks would wake nobody
+        for future, ready in self._waiting.items():
+            if not future.done() and ready():
+                future.set_result(None)
+
+    def close(self) -> None:
+        self._poller.stop()
+        self._loop.remove_reader(self._wake)
+        os.close(self._wake)
+
+    def _stored(self) -> None:
+        os.eventfd_read(self._wake)
+        self.recheck()

@@ -1,0 +1,27 @@
+"""Who is asking. The kernel vouches for the uid on both sockets."""
+
+from __future__ import annotations
+
+import grp
+import os
+import pwd
+
+ADMIN_GROUP = "hostcall"
+
+
+def name_of(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def is_admin(uid: int) -> bool:
+    """Root, the group `hostcall`, and whoever runs the daemon, who can read its files anyway."""
+    if uid in (0, os.getuid()):
+        return True
+    try:
+        user = pwd.getpwuid(uid)
+        return grp.getgrnam(ADMIN_GROUP).gr_gid in os.getgrouplist(user.pw_name, user.pw_gid)
+    except KeyError:
+        return False
