@@ -1,0 +1,3 @@
+from hostcall_client.cli import main
+
+main()

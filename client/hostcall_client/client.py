@@ -1,0 +1,208 @@
+"""Every query of the `hostcall` command, for Python."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from hostcall.errors import HostcallError
+from hostcall.text import remark
+from hostcall.wire import control, reports
+from hostcall.wire import home as homes
+from hostcall.wire import since as times
+from hostcall.wire.connection import Connection
+from hostcall_client.lines import Gap, Item
+from hostcall_client.tail import Tail
+
+T = TypeVar("T")
+Coordinates = int | Sequence[int] | None
+
+_DAEMON_SECONDS = 10.0
+
+
+class Client:
+    """A connection to a home's daemon, for one thread at a time.
+
+    `job` is an id, or a name that means the newest run of that name. `rank` and `device` choose
+    among a run's attachments. Whatever cannot be done raises hostcall.HostcallError.
+    """
+
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None = None,
+        *,
+        all_users: bool = False,
+        timeout: float = 60.0,
+    ) -> None:
+        self._connection = Connection(homes.find(home), min(timeout, _DAEMON_SECONDS), timeout)
+        self._all_users = all_users
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def ps(
+        self, job: str | None = None, *, rank: int | None = None, device: int | None = None
+    ) -> list[reports.JobInfo]:
+        """Newest first: all jobs, or the attachments that `job` means."""
+        request = control.Find(job=job, rank=rank, device=device, all_users=self._all_users)
+        return self._connection.rows(request, reports.JobInfo)
+
+    def tail(self, job: str | None = None, **options: Any) -> Iterator[Item]:
+        """The lines of a job, or of the newest, with a Gap wherever some are missing.
+
+        The options are follow, n, kernel, block, thread, grep, since, collapse, sort, rank and
+        device, as for the command.
+        """
+        return itertools.chain.from_iterable(self._tail(job, **options).batches())
+
+    def raw(self, job: str | None = None, **options: Any) -> Iterator[bytes | Gap]:
+        """As `tail`, but the exact bytes, in chunks. It is many times faster."""
+        chunks = self._tail(job, **options).raw()
+        return (chunk if isinstance(chunk, Gap) else bytes(chunk) for chunk in chunks)
+
+    def errors(
+        self, job: str, *, rank: int | None = None, device: int | None = None
+    ) -> list[reports.ErrorGroup]:
+        """Failures by site, first fault first."""
+        rows = self._each(
+            job, rank, device, lambda id: control.GetErrors(job=id), reports.ErrorGroup
+        )
+        return sorted(rows, key=lambda row: float("inf") if row.time is None else row.time)
+
+    def allocs(
+        self, job: str, *, rank: int | None = None, device: int | None = None
+    ) -> list[reports.Allocs]:
+        """The books of each kernel that has allocated, most live bytes first."""
+        rows = self._each(job, rank, device, lambda id: control.GetAllocs(job=id), reports.Allocs)
+        return sorted(rows, key=lambda row: (-row.live_bytes, -row.peak_bytes))
+
+    def blocks_at(
+        self, job: str, address: int, *, rank: int | None = None, device: int | None = None
+    ) -> list[reports.Block]:
+        """The live block that holds the address, in each attachment that has one."""
+        return self._each(
+            job, rank, device, lambda id: control.GetBlock(job=id, address=address), reports.Block
+        )
+
+    def leaks(
+        self,
+        job: str,
+        *,
+        since: times.Since = None,
+        rank: int | None = None,
+        device: int | None = None,
+    ) -> list[reports.Leak]:
+        """Live blocks by the kernel and site that allocated them, largest first."""
+        start = times.resolve(since)
+        rows = self._each(
+            job, rank, device, lambda id: control.GetLeaks(job=id, since=start), reports.Leak
+        )
+        return sorted(rows, key=lambda row: (-row.bytes, -row.blocks))
+
+    def mark(
+        self, job: str, name: str, *, rank: int | None = None, device: int | None = None
+    ) -> None:
+        """Names this moment, as far as the daemon has stored."""
+        times.check_mark_name(name)
+        for found in self._attachments(job, rank, device):
+            self._connection.one(control.SetMark(job=found.id, name=name), type(None))
+
+    def rm(self, job: str, *, rank: int | None = None, device: int | None = None) -> list[str]:
+        """Deletes a job that has ended, and returns the ids of its attachments."""
+        jobs = self._attachments(job, rank, device)
+        if running := [found.id for found in jobs if found.state == "running"]:
+            raise HostcallError(f"job {running[0]} is running: end it first")
+        for found in jobs:
+            self._connection.one(control.Remove(job=found.id), type(None))
+        return [found.id for found in jobs]
+
+    def status(self) -> reports.Status:
+        return self._connection.one(control.GetStatus(), reports.Status)
+
+    def logs(self, n: int = 100) -> list[dict[str, Any]]:
+        """The daemon's last log entries, each with `time`, `level` and `event`."""
+        return self._connection.rows(control.GetLogs(count=n), dict[str, Any])
+
+    def _attachments(
+        self, job: str | None, rank: int | None, device: int | None
+    ) -> list[reports.JobInfo]:
+        """Oldest first."""
+        request = control.Find(
+            job=job, newest=True, rank=rank, device=device, all_users=self._all_users
+        )
+        if jobs := self._connection.rows(request, reports.JobInfo):
+            return jobs[::-1]
+        chosen = [f"{k} {v}" for k, v in (("rank", rank), ("device", device)) if v is not None]
+        raise HostcallError(
+            f"the job has no {' and '.join(chosen)}: `hostcall ps` shows what it has"
+        )
+
+    def _each(
+        self,
+        job: str,
+        rank: int | None,
+        device: int | None,
+        request: Callable[[str], control.Request],
+        kind: type[T],
+    ) -> list[T]:
+        jobs = self._attachments(job, rank, device)
+        return [row for found in jobs for row in self._connection.rows(request(found.id), kind)]
+
+    def _tail(
+        self,
+        job: str | None,
+        *,
+        follow: bool = False,
+        n: int | None = None,
+        kernel: str | None = None,
+        block: Coordinates = None,
+        thread: Coordinates = None,
+        grep: str | None = None,
+        since: times.Since = None,
+        collapse: bool = False,
+        sort: bool = False,
+        rank: int | None = None,
+        device: int | None = None,
+    ) -> Tail:
+        if n is not None and n < 0:
+            raise ValueError(f"cannot show the last {n} lines")
+        try:
+            pattern = None if grep is None else re.compile(grep)
+        except re.error as error:
+            raise ValueError(f"{grep!r} is not a regular expression: {error}") from None
+        request = control.Read(
+            job="",
+            records=True,
+            kernel=kernel,
+            block=_coordinates("block", block),
+            thread=_coordinates("thread", thread),
+            since=times.resolve(since),
+        )
+        jobs = self._attachments(job, rank, device)
+
+        def find_again() -> list[reports.JobInfo]:
+            if job == jobs[0].id:
+                return []
+            again = control.Find(
+                job=jobs[0].id, whole_run=True, rank=rank, device=device, all_users=self._all_users
+            )
+            return self._connection.rows(again, reports.JobInfo)
+
+        views = (follow, n, pattern, collapse, sort)
+        return Tail(self._connection, jobs, find_again, request, remark, *views)
+
+
+def _coordinates(name: str, given: Coordinates) -> list[int]:
+    values = [] if given is None else [given] if isinstance(given, int) else list(given)
+    if len(values) > 3 or not all(0 <= value < 2**32 for value in values):
+        raise ValueError(f"a {name} is x, x,y or x,y,z, counted from 0")
+    return values

@@ -1,0 +1,130 @@
+"""From printf calls to lines: joining a thread's pieces, and the views over whole lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import msgspec
+
+from hostcall.text import decode
+from hostcall.wire.pages import RECORD, Page
+from hostcall.wire.reports import Index, JobInfo
+
+_MAX_LINE_BYTES = 1 << 20  # of a thread that never prints a newline
+
+
+class Line(msgspec.Struct, gc=False):
+    """Time, file and line are those of its first piece."""
+
+    job: str
+    rank: int | None
+    device: int
+    time: float
+    kernel: str | None
+    launch: int
+    block: Index
+    thread: Index
+    file: str | None
+    line: int | None
+    raw: bytes  # exactly as printed, with the newline if there was one
+    count: int = 1  # of the lines that a collapsed one stands for
+
+    @property
+    def text(self) -> str:
+        """Without the newline. Bytes that are not UTF-8 are escapes; control codes are as printed."""
+        return decode(self.raw.removesuffix(b"\n"))
+
+
+class Gap(msgspec.Struct):
+    """That many printf calls are missing here."""
+
+    job: str
+    rank: int | None
+    device: int
+    dropped: int
+
+
+Item = Line | Gap
+
+
+class Joiner:
+    """For one attachment. A line takes the place of its last piece."""
+
+    def __init__(self, job: JobInfo) -> None:
+        self._job = (job.id, job.rank, job.device)
+        self._unfinished: dict[tuple[int, Index, Index], Line] = {}
+
+    def feed(self, page: Page) -> list[Item]:
+        items: list[Item] = []
+        if page.head.lost:  # pieces on its two sides may not belong together
+            items += (*self.flush(), Gap(*self._job, page.head.lost))
+        text, sites, offset = bytes(page.text), page.head.sites, page.head.clock_offset
+        job, rank, device = self._job
+        start, unfinished = 0, self._unfinished
+        for time, end, launch, bx, by, bz, tx, ty, tz, index in RECORD.iter_unpack(page.records):
+            site, block, thread = sites[index], (bx, by, bz), (tx, ty, tz)
+            while start < end:
+                stop = text.find(b"\n", start, end) + 1
+                piece, start = text[start : stop or end], stop or end
+                if unfinished and (line := unfinished.pop((launch, block, thread), None)):
+                    line.raw += piece
+                else:
+                    when = (time + offset) / 1e9
+                    line = Line(
+                        job, rank, device, when, site.kernel, launch, block, thread,
+                        site.file, site.line, piece,
+                    )  # fmt: skip
+                if stop or len(line.raw) > _MAX_LINE_BYTES:
+                    items.append(line)
+                else:
+                    unfinished[launch, block, thread] = line
+        return items
+
+    def flush(self) -> list[Item]:
+        """The lines that have no newline yet."""
+        lines: list[Item] = list(self._unfinished.values())
+        self._unfinished.clear()
+        return lines
+
+
+class Collapser:
+    """Makes one line of the equal lines that a block prints at one site in one launch."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, Item] = {}
+
+    def feed(self, items: Iterable[Item]) -> None:
+        for item in items:
+            if isinstance(item, Gap):
+                self._held[object()] = item
+                continue
+            key = (item.job, item.launch, item.block, item.file, item.line, item.raw)
+            first = self._held.setdefault(key, item)
+            if first is not item and isinstance(first, Line):
+                first.count += 1
+
+    def flush(self) -> list[Item]:
+        held, self._held = self._held, {}
+        return list(held.values())
+
+
+def in_grid_order(items: Iterable[Item]) -> list[Item]:
+    """By rank, launch, block and thread. A thread's lines keep their order, and gaps come last."""
+    lines, gaps = list[Line](), list[Item]()
+    launches: dict[tuple[str, int], int] = {}  # as they appear, since a graph's ids have no order
+    for item in items:
+        if isinstance(item, Gap):
+            gaps.append(item)
+        else:
+            lines.append(item)
+            launches.setdefault((item.job, item.launch), len(launches))
+    lines.sort(
+        key=lambda x: (
+            x.rank or 0,
+            x.device,
+            launches[x.job, x.launch],
+            x.block[::-1],
+            x.thread[::-1],
+        )
+    )
+    return [*lines, *gaps]

@@ -1,0 +1,211 @@
+"""Reading the output of a run, which may be several attachments, now or as it arrives."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import heapq
+import itertools
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from hostcall.wire import control
+from hostcall.wire.connection import Connection
+from hostcall.wire.pages import Page, PageReader
+from hostcall.wire.reports import JobInfo
+from hostcall_client.lines import Collapser, Gap, Item, Joiner, Line, in_grid_order
+
+_QUIET_SECONDS = 1.0  # after which a follower shows what it has held back, and looks for new ranks
+_HOLD_SECONDS = 5.0  # the longest that it holds collapsed lines while output flows
+_CHUNK = 4096
+
+
+@dataclass
+class Source:
+    job: JobInfo
+    reader: PageReader
+    joiner: Joiner
+    end: int  # the number of the record after the last, when reading began
+    earliest: bool
+
+
+@dataclass
+class Tail:
+    connection: Connection
+    jobs: list[JobInfo]
+    find_again: Callable[[], list[JobInfo]]  # the run's attachments as they are now
+    request: control.Read  # the filters that the daemon applies
+    remark: Callable[[str], None]
+    follow: bool = False
+    last: int | None = None
+    grep: re.Pattern[str] | None = None
+    collapse: bool = False
+    sort: bool = False
+
+    def raw(self) -> Iterator[bytes | memoryview | Gap]:
+        """The bytes as they were printed. Pieces are only joined where an option needs lines."""
+        if self.last is not None or self.grep or self.collapse or self.sort:
+            for items in self.batches():
+                for is_gap, run in itertools.groupby(items, lambda item: isinstance(item, Gap)):
+                    if is_gap:
+                        yield from (gap for gap in run if isinstance(gap, Gap))
+                    else:
+                        yield b"".join(line.raw for line in run if isinstance(line, Line))
+            return
+        self.request = msgspec.structs.replace(self.request, records=False)
+        sources = [self._open(job, None) for job in self.jobs]
+        stored = ((source, page) for source in sources for page in self._stored(source))
+        for source, page in self._followed(sources) if self.follow else stored:
+            if page and page.head.lost:
+                yield Gap(source.job.id, source.job.rank, source.job.device, page.head.lost)
+            if page and page.text:
+                yield page.text
+
+    def batches(self) -> Iterator[list[Item]]:
+        """Lines and gaps, in lists that are each worth a write."""
+        if self.sort:
+            yield self._last(in_grid_order(itertools.chain.from_iterable(self._unsorted(None))))
+        else:
+            yield from filter(None, self._unsorted(self.last))
+
+    def _unsorted(self, last: int | None) -> Iterator[list[Item]]:
+        if last is not None:
+            sources, items = self._window(last)
+            yield items
+        else:
+            sources = [self._open(job, None) for job in self.jobs]
+            if not self.follow:
+                yield from self._history(sources)
+        if self.follow:
+            yield from self._live(sources)
+
+    def _window(self, last: int) -> tuple[list[Source], list[Item]]:
+        """Filters may pass few lines, so it reads ever further back until it has enough."""
+        records: int | None = None if self.collapse else last
+        while True:
+            sources = [self._open(job, records) for job in self.jobs]
+            found = collections.Counter[str]()
+
+            def counted(source: Source, found: collections.Counter[str] = found) -> Iterator[Item]:
+                for item in self._stored_items(source):
+                    found[source.job.id] += isinstance(item, Line)
+                    yield item
+
+            items = self._last(self._combined([counted(source) for source in sources]))
+            if all(source.earliest or found[source.job.id] >= last for source in sources):
+                return sources, items
+            records = records and max(records * 16, 4096)
+
+    def _last(self, items: Iterable[Item]) -> list[Item]:
+        """The last lines, with the gaps among and just before them."""
+        if self.last is None:
+            return list(items)
+        kept, lines = collections.deque[Item](), 0
+        for item in items:
+            kept.append(item)
+            lines += isinstance(item, Line)
+            while lines > self.last:
+                lines -= isinstance(kept.popleft(), Line)
+        return list(kept)
+
+    def _history(self, sources: list[Source]) -> Iterator[list[Item]]:
+        items = self._combined([self._stored_items(source) for source in sources])
+        while chunk := list(itertools.islice(items, _CHUNK)):
+            yield chunk
+
+    def _combined(self, streams: list[Iterator[Item]]) -> Iterator[Item]:
+        items = heapq.merge(*streams, key=lambda item: getattr(item, "time", 0))
+        if not self.collapse:
+            return iter(items)
+        collapser = Collapser()
+        collapser.feed(items)
+        return iter(collapser.flush())
+
+    def _stored_items(self, source: Source) -> Iterator[Item]:
+        for page in self._stored(source):
+            yield from self._matching(source.joiner.feed(page))
+        if not self.follow or source.reader.ended:
+            yield from self._matching(source.joiner.flush())
+
+    def _live(self, sources: list[Source]) -> Iterator[list[Item]]:
+        collapser, shown = Collapser(), time.monotonic()
+        for source, page in self._followed(sources):
+            items = source.joiner.feed(page) if page else []
+            if not page or page.head.ended:
+                items += source.joiner.flush()
+            if not self.collapse:
+                yield self._matching(items)
+                continue
+            collapser.feed(self._matching(items))
+            if not page or (not page.head.more and time.monotonic() - shown > _HOLD_SECONDS):
+                yield collapser.flush()
+                shown = time.monotonic()
+        yield collapser.flush()
+
+    def _matching(self, items: list[Item]) -> list[Item]:
+        if not self.grep:
+            return items
+        return [item for item in items if isinstance(item, Gap) or self.grep.search(item.text)]
+
+    def _open(self, job: JobInfo, last: int | None) -> Source:
+        seek = control.Seek(job=job.id, since=self.request.since, last=last)
+        sought = self.connection.one(seek, control.Sought)
+        request = msgspec.structs.replace(self.request, job=job.id, cursor=sought.cursor)
+        reader = PageReader(self.connection, request)
+        return Source(job, reader, Joiner(job), sought.end, sought.earliest)
+
+    def _read(self, source: Source, wait: float = 0.0, others: Iterable[Source] = ()) -> Page:
+        watched = {other.job.id: other.reader.cursor[1] for other in others if other is not source}
+        page = source.reader.read(wait, watched)
+        for text in source.reader.remarks(page):
+            self.remark(text)
+        return page
+
+    def _stored(self, source: Source) -> Iterator[Page]:
+        """Up to where the job had got when reading began, since it may print faster than we read."""
+        with contextlib.closing(source.reader):
+            while True:
+                page = self._read(source)
+                yield page
+                if not page.head.more or source.reader.cursor[1] >= source.end:
+                    return
+
+    def _followed(self, sources: list[Source]) -> Iterator[tuple[Source, Page | None]]:
+        """Pages until every attachment has ended. None says that a source has gone quiet."""
+        heard = {source.job.id: time.monotonic() for source in sources}
+        looked = time.monotonic()
+        try:
+            while True:
+                live = [source for source in sources if not source.reader.ended]
+                for source in live:
+                    # One waits for all, and the daemon answers at once if any of them has news.
+                    before = source.reader.cursor
+                    page = self._read(source, _QUIET_SECONDS if source is live[0] else 0.0, live)
+                    now = time.monotonic()
+                    if source.reader.cursor != before or page.head.ended:
+                        heard[source.job.id] = now
+                        yield source, page
+                    elif now - heard[source.job.id] >= _QUIET_SECONDS:
+                        yield source, None
+                if not live or time.monotonic() - looked > _QUIET_SECONDS:
+                    looked = time.monotonic()
+                    added = [
+                        self._open_late(job) for job in self.find_again() if job.id not in heard
+                    ]
+                    heard |= {source.job.id: looked for source in added}
+                    sources += added
+                    if not live and not added:
+                        return
+        finally:
+            for source in sources:
+                source.reader.close()
+
+    def _open_late(self, job: JobInfo) -> Source:
+        """An attachment that began after we did has nothing from before any mark."""
+        if isinstance(self.request.since, str):
+            self.request = msgspec.structs.replace(self.request, since=None)
+        return self._open(job, None)

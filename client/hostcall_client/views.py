@@ -1,0 +1,188 @@
+"""Results as a person reads them, or as JSON. All text from jobs is escaped here."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from hostcall import text
+from hostcall.text import counted, one_line, place, printable
+from hostcall.wire import reports
+from hostcall_client.lines import Gap, Item
+
+_UNLIMITED = 100_000  # columns, for output that is not a terminal
+
+
+def write(lines: Iterable[str]) -> None:
+    text.write(sys.stdout, "".join(f"{line}\n" for line in lines))
+    sys.stdout.flush()
+
+
+def as_json(rows: Iterable[object]) -> None:
+    # The standard encoder escapes all but ASCII, and so the C1 control codes too.
+    write(json.dumps(msgspec.to_builtins(row)).replace("\x7f", "\\u007f") for row in rows)
+
+
+def line_fields(item: Item) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(item)
+    if not isinstance(item, Gap):
+        del fields["raw"]
+        fields["text"] = item.text
+    return fields
+
+
+def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
+    shown = []
+    sites: dict[object, str] = {}
+    for item in items:
+        who = f"{_attachment(item)} " if name_jobs else ""
+        if isinstance(item, Gap):
+            shown.append(f"{who}--- {counted(item.dropped, 'printf call')} lost ---")
+            continue
+        repeats = f"  (x{item.count})" if item.count > 1 else ""
+        if bare:
+            shown.append(item.text + repeats)
+            continue
+        key = (item.kernel, item.file, item.line)
+        if key not in sites:
+            sites[key] = one_line(f"{item.kernel or '?'} {place(item.file, item.line)}")
+        where = f"b{_index(item.block)} t{_index(item.thread)}"
+        shown.append(f"{who}{sites[key]} {where} | {item.text}{repeats}")
+    if shown:
+        write([printable("\n".join(shown))])
+
+
+def jobs(rows: Sequence[reports.JobInfo]) -> None:
+    _table(
+        {
+            "ID": job.id,
+            "NAME": job.name,
+            "STATE": job.state,
+            "STARTED": _clock(job.started),
+            "USER": job.user,
+            "PID": str(job.pid),
+            "DEVICE": f"{job.backend}:{job.device}",
+            "LINES": job.lines,
+            "DROPPED": job.dropped if job.dropped_exact else f">={job.dropped:,}",
+            "LABELS": " ".join(f"{key}={value}" for key, value in job.labels.items()),
+        }
+        for job in rows
+    )
+
+
+def errors(rows: Sequence[reports.ErrorGroup]) -> None:
+    several = _several(rows)
+    write(one_line(f"{_attachment(row)} {row}" if several else str(row)) for row in rows)
+
+
+def allocs(rows: Sequence[reports.Allocs]) -> None:
+    _table(
+        _job_column(row, rows)
+        | {
+            "KERNEL": row.kernel or "?",
+            "MALLOCS": row.mallocs,
+            "FREES": row.frees,
+            "LIVE BLOCKS": row.live_blocks,
+            "LIVE BYTES": row.live_bytes,
+            "PEAK BYTES": row.peak_bytes,
+        }
+        for row in rows
+    )
+
+
+def leaks(rows: Sequence[reports.Leak]) -> None:
+    _table(
+        _job_column(row, rows)
+        | {
+            "KERNEL": row.kernel or "?",
+            "SITE": place(row.file, row.line),
+            "BLOCKS": row.blocks,
+            "BYTES": row.bytes,
+        }
+        for row in rows
+    )
+
+
+def blocks(rows: Sequence[reports.Block], address: int) -> None:
+    write(
+        one_line(
+            f"{address:#x} is {counted(address - row.address, 'byte')} into a block of "
+            f"{counted(row.bytes, 'byte')} at {row.address:#x}, allocated by {row.kernel} at "
+            f"{place(row.file, row.line)} (job {row.job}, launch {row.launch}, "
+            f"block {list(row.block)}, thread {list(row.thread)}, {_clock(row.time)})"
+        )
+        for row in rows
+    )
+
+
+def status(state: reports.Status) -> None:
+    facts(
+        {
+            "pid": f"{state.pid}{' (started on demand)' if state.on_demand else ''}",
+            "version": state.version,
+            "started": _clock(state.started),
+            "home": state.home,
+            "jobs": f"{state.jobs:,}, of which {state.running:,} running",
+            "store": f"{counted(state.store_bytes, 'byte')}, format {state.store_format}",
+        }
+    )
+
+
+def log_entries(entries: Iterable[Mapping[str, Any]]) -> None:
+    def shown(entry: dict[str, Any]) -> str:
+        start = f"{_clock(entry.pop('time'))} {entry.pop('level'):7} {entry.pop('event')}"
+        return one_line(" ".join([start, *(f"{k}={json.dumps(v)}" for k, v in entry.items())]))
+
+    write(shown(dict(entry)) for entry in entries)
+
+
+def facts(named: Mapping[str, str]) -> None:
+    width = max(map(len, named))
+    write(f"{name:{width}}  {one_line(value)}" for name, value in named.items())
+
+
+def _table(rows: Iterable[Mapping[str, object]]) -> None:
+    from rich.console import Console  # slow to import, and JSON has no need of it
+    from rich.table import Table
+    from rich.text import Text
+
+    listed = list(rows)
+    if not listed:
+        return
+    table = Table(box=None, pad_edge=False)
+    for name in listed[0]:
+        numeric = any(isinstance(row[name], int) for row in listed)
+        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
+    for row in listed:
+        cells = (f"{v:,}" if isinstance(v, int) else one_line(str(v)) for v in row.values())
+        table.add_row(*map(Text, cells))  # as Text, so that brackets are not markup
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    with console.capture() as captured:
+        console.print(table)
+    write(line.rstrip() for line in captured.get().splitlines())
+
+
+def _several(rows: Sequence[reports.Row]) -> bool:
+    return any(row.job != rows[0].job for row in rows)
+
+
+def _job_column(row: reports.Row, rows: Sequence[reports.Row]) -> dict[str, object]:
+    return {"JOB": _attachment(row)} if _several(rows) else {}
+
+
+def _attachment(row: reports.Row | Item) -> str:
+    return row.job if row.rank is None else f"{row.job} rank {row.rank}"
+
+
+def _index(index: reports.Index) -> str:
+    x, y, z = index
+    return f"{x},{y},{z}" if z else f"{x},{y}" if y else str(x)
+
+
+def _clock(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
