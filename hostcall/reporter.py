@@ -7,6 +7,8 @@ import os
 import warnings
 from collections.abc import Collection
 
+import msgspec
+
 from hostcall import _native
 from hostcall.backends.device import DeviceFault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
@@ -72,10 +74,10 @@ class Reporter:
             note = self.fault_note(fault, launched)
             return KernelError(one_line(f"{note.kind}: {note.message}"), note.kind, note.kernel)
         first = fatal[0]
-        who = (first.threads[0].block, first.threads[0].thread) if first.threads else (None, None)
+        block, thread = msgspec.structs.astuple(first.threads[0]) if first.threads else (None, None)
         text = "\n".join(one_line(str(group)) for group in fatal[:10])
         where = (first.kernel, first.file, first.line)
-        return KernelError(text, first.kind, *where, *who, first.count)
+        return KernelError(text, first.kind, *where, block, thread, first.count)
 
     def close(self) -> None:
         self._connection.close()

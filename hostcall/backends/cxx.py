@@ -78,7 +78,7 @@ def load(source: Source, key: str) -> Path:
 
 def _build(source: Source) -> bytes:
     options = [option for option in source.options if not _CUDA_OPTION.fullmatch(option)]
-    options.append(f"-iquote{Path(source.filename).parent}")
+    options += [f"-iquote{Path(source.filename).parent}", f"-I{cache.INCLUDE}"]
     to_assembly = [*compiler(), *_COMMON, *_KERNEL, *options, "-S", "-o-", "-xc++", "-"]
     text = _DYNAMIC_SHARED.sub(r'extern\1__thread\2 asm("__hostcall_dynamic_shared");', source.text)
     text = f"#line 1 {_quoted(source.filename)}\n{text}\n\n"

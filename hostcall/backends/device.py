@@ -68,7 +68,7 @@ class Device(abc.ABC):
     def __init__(self) -> None:
         self.sites: list[Site] = []  # of every module so far: a site's id is its index
         self.launched: set[str] = set()  # kernels, since the last synchronize
-        self.boundscheck = True
+        self.boundscheck: bool = True
         self.inherited = False  # from the parent of a fork, and so of no use
         self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
         self._first_sites: dict[tuple[Site, ...], int] = {}

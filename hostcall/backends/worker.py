@@ -29,6 +29,7 @@ class Worker:
     @staticmethod
     def _finish(call: Callable[[], None], future: Future[None]) -> None:
         try:
-            future.set_result(call())
+            call()
+            future.set_result(None)
         except Exception as error:
             future.set_exception(error)

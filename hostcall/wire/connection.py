@@ -85,7 +85,7 @@ class Connection:
             if self._resources is None:
                 self._connect()
                 deadline = time.monotonic() + timeout
-            ready = dict(self._poller.poll(max(deadline - time.monotonic(), 0) * 1000))
+            ready = dict(self._poller.poll(max(int((deadline - time.monotonic()) * 1000), 0)))
             if self._socket in ready:
                 first, *frames = self._socket.recv_multipart(copy=False)
                 reply = _decode_reply(first.bytes)

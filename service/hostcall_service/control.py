@@ -98,7 +98,7 @@ def _uid(frame: Any) -> int:
 
 
 def _rows(rows: list[object], skip: int) -> control.Rows:
-    taken, size = [], 0
+    taken, size = list[msgspec.Raw](), 0
     for row in rows[skip:]:
         data = _encode(row)
         if taken and (size := size + len(data)) > control.MAX_REPLY_BYTES - (256 << 10):

@@ -104,7 +104,6 @@ bool RingDrain::store(std::span<u32> words, u64 begin, u32 count) {
   int error = log_->append(words, begin, count, totals_);
   if (!error) {
     loss_unstored_ = false;
-    if (!ended_) problem.clear();
   } else {
     problem = std::string("cannot store the ") + ring_names[id_] + " ring: " + std::strerror(error);
     totals_.records -= count;

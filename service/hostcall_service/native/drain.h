@@ -29,7 +29,7 @@ class RingDrain {
   bool overflowed() const;
   void close() { log_->close(); }
 
-  // Empty, or why the ring has been set aside or its log cannot be written.
+  // Empty, or why the ring has been set aside or its log could not be written.
   std::string problem;
 
  private:

@@ -1,0 +1,98 @@
+"""What the benchmarks share: a daemon of their own, kernel timing, and the table."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+COMMAND = [sys.executable, "-P", "-m", "hostcall_client"]
+MI = 1 << 20
+
+
+@dataclass
+class Result:
+    work: str
+    baseline: str
+    ours: str
+    figure: str
+    must: str = ""
+    holds: bool = True
+
+
+def ratio(work: str, baseline: str, ours: str, times: float, must: float) -> Result:
+    return Result(work, baseline, ours, f"{times:,.1f}x", f"{must:,}x", times >= must)
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise SystemExit(f"wrong result: {what}")
+
+
+@contextlib.contextmanager
+def own_daemon() -> Iterator[Path]:
+    """Yields a scratch directory on the same disk as the store."""
+    with tempfile.TemporaryDirectory(prefix="hostcall-benchmark-") as scratch:
+        os.environ["HOSTCALL_HOME"] = f"{scratch}/home"
+        with subprocess.Popen([*COMMAND, "serve"], stderr=subprocess.DEVNULL) as daemon:
+            try:
+                while not Path(scratch, "home", "attach.sock").exists():
+                    require(daemon.poll() is None, "the daemon did not start")
+                    time.sleep(0.01)
+                yield Path(scratch)
+            finally:
+                daemon.terminate()
+
+
+def in_fresh_process(script: str, mode: str, stdout: Path) -> Any:
+    """Runs `script mode`, which ends its standard error with JSON. CUDA's limits need a process of
+    their own, and its printf needs the standard output."""
+    with stdout.open("wb") as file:
+        done = subprocess.run([sys.executable, script, mode], stdout=file, stderr=subprocess.PIPE)
+    require(done.returncode == 0, done.stderr.decode())
+    return json.loads(done.stderr.splitlines()[-1])
+
+
+def kernel_ms(launch: Callable[[], object]) -> float:
+    """Between two CUDA events. A short kernel goes first, so that the launch's own cost on the host
+    is not timed."""
+    import cupy
+
+    start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+    busy = 'extern "C" __global__ void busy() { for (int i = 0; i < 3; i++) __nanosleep(100000); }'
+    cupy.RawKernel(busy, "busy")((1,), (1,), ())
+    start.record()
+    launch()
+    stop.record()
+    stop.synchronize()
+    return float(cupy.cuda.get_elapsed_time(start, stop))
+
+
+def median_of(count: int, measure: Callable[[], float]) -> float:
+    return statistics.median(measure() for _ in range(count))
+
+
+def report(results: list[Result]) -> int:
+    """Prints the table, and returns the exit status."""
+    import cupy
+
+    card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    table = Table("Work", "CUDA's own", "hostcall", "Figure", "Must", "", box=None)
+    for r in results:
+        table.add_row(r.work, r.baseline, r.ours, r.figure, r.must, "" if r.holds else "MISSED")
+    console = Console(width=150)
+    console.print(f"{card}, {len(os.sched_getaffinity(0))} CPU cores")
+    console.print(table)
+    return int(not all(result.holds for result in results))

@@ -1,0 +1,107 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hostcall
+from hostcall import backends
+from hostcall_client import Client
+from support import Daemon, Processes
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    for name in ("RANK", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_PROCID", "HOSTCALL_BACKEND"):
+        os.environ.pop(name, None)
+    if not hasattr(config, "workerinput"):  # the workers of pytest-xdist inherit it
+        os.environ["HOSTCALL_CACHE"] = cache = tempfile.mkdtemp(prefix="hostcall-cache-")
+        config.add_cleanup(lambda: shutil.rmtree(cache))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (obstacle := backends.cuda_obstacle()):
+        pytest.skip(obstacle)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    """Runs the test on both backends, as the default of this process and of its children."""
+    monkeypatch.setenv("HOSTCALL_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def default_backend(request, monkeypatch):
+    if "backend" not in request.fixturenames:
+        gpu = request.node.get_closest_marker("gpu")
+        monkeypatch.setenv("HOSTCALL_BACKEND", "cuda" if gpu else "cpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_daemon(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    os.environ["HOSTCALL_HOME"] = str(home)
+    with Daemon(home) as daemon:
+        yield daemon
+    shutil.rmtree(home)
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home of the test's own, with no daemon yet."""
+    path = Path(tmp_path, "home")
+    monkeypatch.setenv("HOSTCALL_HOME", str(path))
+    yield path
+    Daemon.stop_whoever_serves(path)
+
+
+@pytest.fixture
+def daemon(home):
+    """A daemon that the test may stop or kill."""
+    with Daemon(home) as daemon:
+        yield daemon
+
+
+@pytest.fixture
+def client(request):
+    if "daemon" in request.fixturenames:
+        request.getfixturevalue("daemon")
+    elif "home" in request.fixturenames:
+        request.getfixturevalue("home")
+    with Client() as client:
+        yield client
+
+
+@pytest.fixture
+def attach(client):
+    jobs = []
+
+    def attach(name="test", **options):
+        jobs.append(hostcall.attach(name, **{"echo": False, **options}))
+        return jobs[-1]
+
+    yield attach
+    for job in jobs:
+        job.close()
+
+
+@pytest.fixture
+def job(attach):
+    return attach()
+
+
+@pytest.fixture
+def processes(client):
+    with Processes() as processes:
+        yield processes

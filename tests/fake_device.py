@@ -1,0 +1,83 @@
+"""Writes frames into a real segment by hand, as layout.h specifies them. It makes what the CPU
+backend cannot: frames of many lanes, formats in the site table, torn frames and garbage."""
+
+import ctypes
+import math
+import struct
+
+from hostcall.attachment import Attachment
+from hostcall.wire import attach, home, notes
+
+PRINT, PRINT_KNOWN, MALLOC, FREE = range(4)
+SHIFT = 16
+
+
+def text(data, flags=0):
+    return struct.pack("<I", len(data) | flags) + data + bytes(-len(data) % 4)
+
+
+def units_of(data):
+    data += bytes(-len(data) % 12)
+    return [data[at : at + 12] for at in range(0, len(data), 12)]
+
+
+class FakeDevice:
+    def __init__(self, sites=()):
+        identity = attach.Identity("fake", "fake", {}, "cpu", 0, SHIFT, 0)
+        self.attachment = Attachment(home.find(), identity, 10.0)
+        self.id, self.segment = self.attachment.id, self.attachment.segment
+        self.heads = [0, 0]
+        self.attachment.note(notes.Sites(0, list(sites) or [notes.Site("k", "k.cu", 1)]))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.detach()
+        self.segment.unmap()
+
+    def detach(self):
+        self.attachment.detach(wait=True)
+
+    def frame(self, kind, rows, shared=b"", site=0, lanes=None, warp=1023 << 10, block=0, **more):
+        columns = [units_of(row) for row in rows]
+        width = max(map(len, columns))
+        body = units_of(shared)
+        body += [c[i] if i < len(c) else bytes(12) for i in range(width) for c in columns]
+        label = 3 + len(body) | kind << 13 | site << 16
+        lanes = (1 << len(rows)) - 1 if lanes is None else lanes
+        head = struct.pack("<6IQI", label, lanes, more.get("dropped", 0), block, 0, warp, 1, 1)
+        self.write(int(kind >= MALLOC), units_of(head) + body, more.get("missing", ()))
+
+    def print(self, format, *rows, **options):
+        self.frame(PRINT, rows or [b""], text(format), **options)
+
+    def blocks(self, kind, blocks, **options):
+        rows = [
+            struct.pack("<3I", at & 0xFFFFFFFF, at >> 32 | size >> 32 << 24, size & 0xFFFFFFFF)
+            for at, size in blocks
+        ]
+        self.frame(kind, rows, **options)
+
+    def write(self, ring, units, missing=(), start=1):
+        if self.heads[ring] % (1 << SHIFT - 1) + len(units) >= 1 << SHIFT - 1:
+            self.wait()  # twice a lap, so that nothing unread is overwritten
+        base = self.segment.address + 4096 + (16 << SHIFT) * ring
+        for index, unit in enumerate(units):
+            position = self.heads[ring] + index
+            if index not in missing:
+                address = base + position % (1 << SHIFT) * 16
+                ctypes.memmove(address, unit, 12)
+                tag = position >> SHIFT << 2 | 2 | (start if index == 0 else 0)
+                ctypes.c_uint32.from_address(address + 12).value = tag
+        self.heads[ring] += len(units)
+
+    def wait(self):
+        """Until the daemon has stored all that was written."""
+        for ring, head in enumerate(self.heads):
+            ctypes.c_uint64.from_address(self.segment.address + 256 + 384 * ring + 128).value = head
+        assert self.attachment.wait_until_stored(math.inf)
+
+    def die(self):
+        self.segment.set_context_dead()
+        assert self.attachment.wait_until_stored(math.inf)

@@ -1,0 +1,172 @@
+"""Real daemons, jobs and commands for the tests."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import textwrap
+import time
+
+from hostcall.wire import home as homes
+from hostcall_client import Gap
+
+COMMAND = [sys.executable, "-P", "-m", "hostcall_client"]
+
+# Every wait in a test's kernel ends by itself.
+DEVICE_HELPERS = """
+#ifdef __CUDACC__
+__device__ inline unsigned long long nanoseconds() {
+  unsigned long long t;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t));
+  return t;
+}
+#else
+inline unsigned long long nanoseconds() { return clock64(); }
+#endif
+__device__ inline void sleep_ms(int ms) {
+  for (auto start = nanoseconds(); nanoseconds() - start < ms * 1000000ull;) __nanosleep(100000);
+}
+__device__ inline void await(volatile int* flag, int value) {
+  for (auto start = nanoseconds(); *flag < value && nanoseconds() - start < 10000000000ull;)
+    __nanosleep(1000);
+}
+#define ID int(blockIdx.x * blockDim.x + threadIdx.x)
+#line 1
+"""
+
+COUNT = 'extern "C" __global__ void count(int from, int n) { if (ID < n) printf("%d\\n", from + ID); }'
+
+
+def build(job, source, **options):
+    return job.compile(DEVICE_HELPERS + source, filename="test.cu", **options)
+
+
+def print_numbers(job, count, start=0):
+    build(job, COUNT)["count"]((-(-count // 256),), (256,), (start, count))
+
+
+def output(client, job, **options):
+    chunks = list(client.raw(getattr(job, "id", job), **options))
+    assert not [chunk for chunk in chunks if isinstance(chunk, Gap)]
+    return b"".join(chunks)
+
+
+def numbers(client, job, **options):
+    return sorted(map(int, output(client, job, **options).split()))
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.01)
+    return result
+
+
+def ended(client, job):
+    return eventually(lambda: [j for j in client.ps(job) if j.state != "running"])[0]
+
+
+def hostcall_command(*arguments, status=0, **options):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
+    assert done.returncode == status, done.stderr.decode()
+    return done
+
+
+def json_rows(*arguments, **options):
+    done = hostcall_command(*arguments, "--json", **options)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def serving_pid(home):
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as s:
+        with contextlib.closing(homes.SocketDirectory(homes.find(home))) as directory:
+            s.connect(directory.address(homes.ATTACH_SOCKET))
+        return struct.unpack("iII", s.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0]
+    return None
+
+
+class Daemon:
+    """`hostcall serve` in a home."""
+
+    def __init__(self, home, **options):
+        self.home = home
+        environment = {**os.environ, "HOSTCALL_HOME": str(home)}
+        self.process = subprocess.Popen(
+            [*COMMAND, "serve"], env=environment, stderr=subprocess.DEVNULL, **options
+        )
+        eventually(lambda: serving_pid(home))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGCONT)
+        self.stop()
+
+    def stop(self):
+        self.process.terminate()
+        return self.process.wait(30)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    @staticmethod
+    def stop_whoever_serves(home):
+        """For a daemon that the test started on demand."""
+        if pid := serving_pid(home):
+            os.kill(pid, signal.SIGTERM)
+            eventually(lambda: serving_pid(home) != pid)
+
+
+class Processes:
+    """Jobs in processes of their own, as a test needs whose kernel ends the CUDA context."""
+
+    PRELUDE = (
+        f"import sys; sys.path.append({os.path.dirname(__file__)!r})\n"
+        "import json, os, time, numpy as np, hostcall\n"
+        "from support import build, print_numbers\n"
+    )
+
+    def __init__(self):
+        self._started = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self._started:
+            process.kill()
+            process.communicate()
+
+    def spawn(self, command, **environment):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = subprocess.Popen(command, env={**os.environ, **environment}, text=True, **pipes)
+        self._started.append(process)
+        return process
+
+    def start(self, code, *arguments, **environment):
+        program = self.PRELUDE + textwrap.dedent(code)
+        return self.spawn([sys.executable, "-P", "-c", program, *arguments], **environment)
+
+    def run(self, code, *arguments, status=0, **environment):
+        """Returns its standard output and standard error."""
+        process = self.start(code, *arguments, **environment)
+        streams = process.communicate(timeout=120)
+        self._started.remove(process)
+        assert process.returncode == status, streams[1]
+        return streams
