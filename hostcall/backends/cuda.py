@@ -20,7 +20,7 @@ from hostcall.backends.device import Code, Device, DeviceFault, Dimensions
 from hostcall.backends.program import Entry, Source
 from hostcall.backends.worker import Worker
 from hostcall.errors import HostcallError
-from hostcall.instrument.splice import SITES_GLOBAL
+from hostcall.instrument.redirect import SITES_GLOBAL
 from hostcall.wire.notes import Site
 
 _CLOCK = Source(
@@ -109,8 +109,8 @@ class CudaCode(Code):
         except HostcallError as error:
             most = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
             raise ValueError(
-                f"{error}, for block {shape[1]} and shared_mem={shared_mem}; the kernel takes up to "
-                f"{_call(driver.cuFuncGetAttribute, most, function)} threads a block"
+                f"{error}, for block {shape[1]} and shared_mem={shared_mem}; the kernel takes "
+                f"up to {_call(driver.cuFuncGetAttribute, most, function)} threads a block"
             ) from None
 
 
@@ -148,8 +148,8 @@ class CudaDevice(Device):
                 _call(driver.cuCtxSetLimit, limit, heap_limit)
             except HostcallError as error:
                 raise HostcallError(
-                    f"cannot give CUDA's heap {heap_limit:,} bytes ({error}): it must fit the card, "
-                    "and its size is fixed once a kernel that calls malloc has run"
+                    f"cannot give CUDA's heap {heap_limit:,} bytes ({error}): it must fit the "
+                    "card, and its size is fixed once a kernel that calls malloc has run"
                 ) from None
 
     def wait(self, timeout: float | None) -> None:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,9 +18,9 @@ from cuda.bindings import nvjitlink, nvrtc
 from hostcall import cache
 from hostcall.backends.program import Entry, Parameter, Source
 from hostcall.errors import CompileError, HostcallError
-from hostcall.instrument import ptx, splice
+from hostcall.instrument import ptx, redirect, registers
 
-OLDEST = (12, 4)
+OLDEST = (12, 4)  # for 16-byte stores
 
 # Options that NVRTC hands to its own assembler, and the spelling that ours takes.
 _ASSEMBLER_OPTIONS = {
@@ -36,7 +37,7 @@ class Binary(msgspec.Struct):
     cubin: bytes
     entries: list[Entry]
     lowered: dict[str, str]  # name expression to symbol
-    registers: dict[str, int]
+    registers: dict[str, int]  # by symbol
 
 
 def version() -> tuple[int, int]:
@@ -47,11 +48,9 @@ def version() -> tuple[int, int]:
 def require_compilers() -> None:
     found, linker = version(), tuple(nvjitlink.version())
     if found < OLDEST:
-        raise HostcallError(f"NVRTC {found[0]}.{found[1]} is older than {OLDEST[0]}.{OLDEST[1]}")
+        raise HostcallError("NVRTC {}.{} is older than {}.{}".format(*found, *OLDEST))
     if linker < found:
-        raise HostcallError(
-            f"nvJitLink {linker[0]}.{linker[1]} is older than NVRTC {found[0]}.{found[1]}"
-        )
+        raise HostcallError("nvJitLink {}.{} is older than NVRTC {}.{}".format(*linker, *found))
 
 
 def key(source: Source, architecture: str) -> str:
@@ -70,9 +69,11 @@ def build(source: Source, architecture: str) -> Binary:
             architecture = chosen[1]
         else:
             options.append(option)
-    options += ["-lineinfo", *(f"-I{directory}" for directory in _toolkit_headers())]
-    text, lowered = to_ptx(msgspec.structs.replace(source, options=tuple(options)), architecture)
-    entries = [Entry(k.name, _parameters(k)) for k in ptx.Module(text).kernels]
+    # NVRTC copies the name into the PTX unescaped, where these would not assemble.
+    filename = re.sub(r'["\\]|[^ -~]', "_", source.filename)
+    changed = msgspec.structs.replace(source, filename=filename, options=tuple(options))
+    text, lowered = to_ptx(changed, architecture)
+    entries = [Entry(kernel.name, _parameters(kernel)) for kernel in ptx.Module(text).kernels]
 
     assembler_options = [
         found.expand(spelling)
@@ -80,25 +81,86 @@ def build(source: Source, architecture: str) -> Binary:
         for pattern, spelling in _ASSEMBLER_OPTIONS.items()
         if (found := re.fullmatch(pattern, option))
     ]
-    cubin, registers = assemble(text, architecture, assembler_options)
-    file_names = {os.path.join(os.getcwd(), source.filename): source.filename}
-    asked = re.findall(r"maxrregcount[= ](\d+)", " ".join(source.options))
-    limits = {k: min([splice.register_tier(n), *map(int, asked)]) for k, n in registers.items()}
-    if passed := splice.instrument(text, runtime_ptx(architecture), file_names, limits):
-        cubin, registers = assemble(passed, architecture, assembler_options)
-    return Binary(cubin, entries, lowered, registers)
+    cubin, counts = link(text, [], architecture, assembler_options)
+    if passed := redirect.instrument(text, {os.path.join(os.getcwd(), filename): source.filename}):
+        asked = re.findall(r"maxrregcount[= ](\d+)", " ".join(options))
+        limits = {k: min([registers.tier(n), *map(int, asked)]) for k, n in counts.items()}
+        cubin, counts = _link_within(passed, limits, architecture, assembler_options)
+    return Binary(cubin, entries, lowered, counts)
 
 
-def runtime_ptx(architecture: str) -> str:
-    # Relocatable, since otherwise functions that no kernel calls are left out.
-    source = Source('#include "hostcall/runtime.cu"', "hostcall.cu", ("-rdc=true",))
-    name = f"{cache.key(architecture, version())}.ptx"
-    return cache.fetch(name, lambda: to_ptx(source, architecture)[0].encode()).read_text()
+def _link_within(
+    text: str, limits: dict[str, int], architecture: str, options: Sequence[str]
+) -> tuple[bytes, dict[str, int]]:
+    limited = registers.limit(text, limits)
+    objects = [runtime(architecture, registers.lowest_limit(limited))]
+    try:
+        return link(limited, objects, architecture, options)
+    except CompileError as error:
+        # The assembler cannot hold a function that is called by pointer to its callers' limit.
+        over = limits.keys() & re.findall(r"function '([^']+)' with max regcount", error.log)
+        if not over:
+            raise
+    rest = {kernel: limit for kernel, limit in limits.items() if kernel not in over}
+    return _link_within(text, rest, architecture, options)
+
+
+def runtime(architecture: str, most_registers: int) -> bytes:
+    """runtime.cu as a relocatable cubin. The linker leaves out what a module does not call."""
+
+    def compile() -> bytes:
+        options = (f"-arch=sm_{architecture}", "-rdc=true", f"-maxrregcount={most_registers}")
+        with _compiled(Source('#include "hostcall/runtime.cu"', "hostcall.cu", options)) as program:
+            return _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+
+    name = f"{cache.key(architecture, most_registers, version())}.cubin"
+    return cache.fetch(name, compile).read_bytes()
 
 
 def to_ptx(source: Source, architecture: str) -> tuple[str, dict[str, str]]:
-    options = [*source.options, f"-arch=compute_{architecture}"]
-    options += [f"-I{cache.INCLUDE}", f"-I{cache.INCLUDE / 'hostcall' / 'nvrtc'}"]
+    """The PTX, with line information, and the symbol of each name expression."""
+    headers = (f"-I{directory}" for directory in _toolkit_headers())
+    options = (*source.options, f"-arch=compute_{architecture}", "-lineinfo", *headers)
+    with _compiled(msgspec.structs.replace(source, options=options)) as program:
+        lowered = {
+            name: _checked(nvrtc.nvrtcGetLoweredName(program, name.encode()))[0].decode()
+            for name in source.name_expressions
+        }
+        text = _text(_output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
+    if ".address_size" not in text:
+        raise CompileError("these options give no PTX, which hostcall needs: leave out -dlto")
+    return text, lowered
+
+
+def link(
+    text: str, objects: Sequence[bytes], architecture: str, options: Sequence[str] = ()
+) -> tuple[bytes, dict[str, int]]:
+    """Assembles PTX and links it with relocatable cubins. Returns it, and kernels' registers."""
+    # A result from the linker's own cache would come without its log.
+    options = [f"-arch=sm_{architecture}", "-verbose", "-no-cache", *options]
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except nvjitlink.nvJitLinkError as error:
+        raise CompileError(f"nvJitLink does not take {' '.join(options)}: {error}") from None
+    try:
+        inputs = [(nvjitlink.InputType.PTX, text.encode())]
+        for kind, data in inputs + [(nvjitlink.InputType.CUBIN, cubin) for cubin in objects]:
+            nvjitlink.add_data(linker, kind, data, len(data), "module")
+        nvjitlink.complete(linker)
+        cubin = _linker_output(linker, nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
+        log = _linker_output(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log)
+    except nvjitlink.nvJitLinkError as error:
+        log = _linker_output(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log)
+        raise CompileError(_text(log).strip() or str(error)) from None
+    finally:
+        nvjitlink.destroy(linker)
+    used = re.findall(r"properties for '([^']+)':\s+info\s*: used (\d+) registers", _text(log))
+    return cubin, {name: int(count) for name, count in used}
+
+
+@contextlib.contextmanager
+def _compiled(source: Source) -> Iterator[Any]:
+    options = [*source.options, f"-I{cache.INCLUDE}", f"-I{cache.INCLUDE / 'hostcall' / 'nvrtc'}"]
     if not any(re.match("--?std", option) for option in options):
         options.append("-std=c++17")
     if not {"-default-device", "--device-as-default-execution-space"} & {*options}:
@@ -112,59 +174,25 @@ def to_ptx(source: Source, architecture: str) -> tuple[str, dict[str, str]]:
         [status] = nvrtc.nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
         if status:
             log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise CompileError(log.strip() or status.name)
-        lowered = {
-            expression: _checked(nvrtc.nvrtcGetLoweredName(program, expression.encode()))[
-                0
-            ].decode()
-            for expression in source.name_expressions
-        }
-        text = _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+            raise CompileError(_text(log).strip() or status.name)
+        yield program
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    if ".address_size" not in text:
-        raise CompileError("these options give no PTX, which hostcall needs: leave out -dlto")
-    return text, lowered
-
-
-def assemble(
-    text: str, architecture: str, options: Sequence[str] = ()
-) -> tuple[bytes, dict[str, int]]:
-    """The cubin, and how many registers each kernel uses."""
-    # A result from the linker's own cache would come without its log.
-    options = [f"-arch=sm_{architecture}", "-verbose", "-no-cache", *options]
-    linker = nvjitlink.create(len(options), options)
-    try:
-        data = text.encode()
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, data, len(data), "module.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        log = _output_of_linker(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log)
-    except nvjitlink.nvJitLinkError as error:
-        log = _output_of_linker(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log)
-        raise CompileError(log.strip() or str(error)) from None
-    finally:
-        nvjitlink.destroy(linker)
-    used = re.findall(r"Function properties for '([^']+)':\s+info\s*: used (\d+) registers", log)
-    return bytes(cubin), {name: int(count) for name, count in used}
 
 
 def _parameters(kernel: ptx.Function) -> tuple[Parameter, ...]:
     kinds: dict[str, Literal["integer", "float", "any"]]
     kinds = {"u": "integer", "s": "integer", "f": "float", "b": "any"}
-    parameters = []
-    for letter, bits, count in re.findall(
-        r"\.([usfb])(\d+)\b[^,\[]*(?:\[(\d+)\])?", kernel.parameters
-    ):
-        size = int(bits) // 8 * int(count or 1)
-        parameters.append(Parameter(size, "struct" if count else kinds[letter]))
-    return tuple(parameters)
+    declared = re.findall(r"\.([usfb])(\d+)\b[^,\[]*(?:\[(\d+)\])?", kernel.parameters)
+    return tuple(
+        Parameter(int(bits) // 8 * int(count or 1), "struct" if count else kinds[letter])
+        for letter, bits, count in declared
+    )
 
 
 @functools.cache
 def _toolkit_headers() -> list[str]:
-    """Where cuda_fp16.h, <cuda/std/...> and CuPy's own headers are, as far as they are installed."""
+    """Where cuda_fp16.h, <cuda/std/...> and CuPy's own headers are, if they are installed."""
     directories = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
     if (cupy := importlib.util.find_spec("cupy")) and cupy.origin:
         bundled = Path(cupy.origin).parent / "_core" / "include"
@@ -179,13 +207,17 @@ def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
     return result[1:]
 
 
-def _output(program: Any, get_size: Any, get: Any) -> str:
+def _output(program: Any, get_size: Any, get: Any) -> bytes:
     data = bytearray(_checked(get_size(program))[0])
     _checked(get(program, data))
-    return data.rstrip(b"\0").decode(errors="replace")
+    return bytes(data)
 
 
-def _output_of_linker(linker: int, get_size: Any, get: Any) -> str:
+def _linker_output(linker: int, get_size: Any, get: Any) -> bytes:
     data = bytearray(get_size(linker) + 1)
     get(linker, data)
+    return bytes(data[:-1])
+
+
+def _text(data: bytes) -> str:
     return data.rstrip(b"\0").decode(errors="replace")

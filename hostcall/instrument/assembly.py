@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import codecs
-import os
 import re
 from collections.abc import Sequence
 
-from hostcall.instrument.sites import SiteTable
+from hostcall.instrument.sites import SiteTable, unescape
 
 # A library function, and the macro of cpu/sites.h that stands in for it.
 _MACROS = {
@@ -34,8 +32,7 @@ def instrument(assembly: str, symbols: Sequence[str]) -> tuple[str, str, SiteTab
     place: tuple[str | None, int | None] = (None, None)
     for line in assembly.split("\n"):
         if found := _FILE.match(line):
-            name = codecs.decode(found[2], "unicode_escape").encode("latin-1")
-            files[found[1]] = os.fsdecode(name).removeprefix("./")
+            files[found[1]] = unescape(found[2]).removeprefix("./")
         elif found := _LOC.match(line):
             place = (files.get(found[1]), int(found[2]))
         elif found := _CALL.fullmatch(line):

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from hostcall.instrument.sites import unescape
+
 NAME = r"[A-Za-z_$%][\w$]*"
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:[^"\\\n]|\\.)*")', re.S)
@@ -135,7 +137,7 @@ class Module:
             raise ValueError("not PTX: there is no .address_size directive")
         self.preamble = preamble[0]
         self.items = list(_split(text, preamble.end()))
-        self.files = {int(number): name for number, name in _FILE.findall(text)}
+        self.files = {int(number): unescape(name) for number, name in _FILE.findall(text)}
         self.variables = {v.name: v for v in self.items if isinstance(v, Variable)}
         self.functions = {
             f.name: f for f in self.items if isinstance(f, Function) and f.body is not None

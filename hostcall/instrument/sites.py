@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from hostcall import _native
 from hostcall.errors import CompileError
+from hostcall.text import decode
 from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
 
 
@@ -23,6 +24,11 @@ def kernel_name(symbol: str) -> str:
             if depth == 0:
                 return full[:at]
     return full
+
+
+def unescape(name: str) -> str:
+    """A file's name from the string of a `.file` directive."""
+    return decode(name.encode().decode("unicode_escape").encode("latin-1"))
 
 
 class SiteTable:

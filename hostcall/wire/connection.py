@@ -21,7 +21,7 @@ _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
 
 
 class Connection:
-    """For one thread at a time. `patience` is how long to wait for a daemon, `timeout` for a reply."""
+    """For one thread at a time. It waits `patience` for a daemon, and `timeout` for a reply."""
 
     def __init__(self, home: Home, patience: float, timeout: float) -> None:
         self.home = home

@@ -1,4 +1,4 @@
-"""The messages of the control socket. A request is one frame. A reply is one, or three for a page."""
+"""The control socket's messages. Each is one frame, but for a page, which is three."""
 
 from __future__ import annotations
 

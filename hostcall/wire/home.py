@@ -38,7 +38,7 @@ def find(directory: str | os.PathLike[str] | None = None) -> Home:
 
 
 class SocketDirectory:
-    """Short addresses for a home's sockets. Its own path may not fit the 107 bytes of an address."""
+    """Short addresses for a home's sockets. Its own path may not fit in 107 bytes."""
 
     def __init__(self, home: Home) -> None:
         self._descriptor = os.open(home.sockets, os.O_PATH | os.O_DIRECTORY)

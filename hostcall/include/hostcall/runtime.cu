@@ -10,8 +10,8 @@ extern "C" {
 __device__ Context* __hostcall_context;
 __device__ u32 __hostcall_first_site;
 
-// The pass defines this. A kernel that shares sites with others has a row, and on entry writes its
-// launch id plus one into the slot that the id selects.
+// The pass defines this. A kernel that shares sites with others has a row, and before a call that
+// may reach one writes its launch id plus one into the slot that the id selects.
 constexpr u32 running_slots = 64;
 extern __device__ u32 __hostcall_running[][running_slots];
 }

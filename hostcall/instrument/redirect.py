@@ -1,4 +1,4 @@
-"""The PTX pass: sends calls of CUDA's services to the runtime, and puts the runtime in the module."""
+"""The PTX pass: sends a module's calls of CUDA's services to the runtime, each with its site."""
 
 from __future__ import annotations
 
@@ -21,86 +21,83 @@ REPLACEMENTS = {
 }
 SITES_GLOBAL = "__hostcall_sites"
 
+# Of each function in runtime.cu, the width in bits of its result and of its parameters.
+_SIGNATURES = {
+    "__hostcall_printf": (32, [64, 64, 32]),
+    "__hostcall_printf_known": (32, [64, 64, 32, 32, 32]),
+    "__hostcall_assert": (0, [64, 64, 32, 64, 64, 32, 32]),
+    "__hostcall_malloc": (64, [64, 32]),
+    "__hostcall_aligned_malloc": (64, [64, 64, 32]),
+    "__hostcall_free": (0, [64, 32]),
+}
 _RUNNING = "__hostcall_running"
 _RUNNING_SLOTS = 64  # as in runtime.cu
-_LOWEST_VERSION = (8, 4)  # for 16-byte stores
 _COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/")
 _LITERAL = re.compile(r"\$str(\$\d+)?")  # an array of the user's could change
 _WAITS_FOR_OTHERS = re.compile(r"\b(?:bar|barrier|mbarrier)\.|\.(?:sync|aligned)\b")
 
 
-def instrument(
-    text: str, runtime: str, file_names: Mapping[str, str], registers: Mapping[str, int]
-) -> str | None:
-    """The module with the runtime in it, or None if it calls none of CUDA's services.
+def instrument(text: str, file_names: Mapping[str, str]) -> str | None:
+    """The module, ready to be linked with the runtime, or None if it calls none of the services.
 
-    `runtime` is the PTX of runtime.cu. `file_names` gives the names under which to report files.
-    `registers` is what each kernel may use: the runtime must not cost a kernel its occupancy, which
-    can make its launch fail.
+    `file_names` gives the names under which to report files.
     """
     module = ptx.Module(text)
-    splice = _Splice(module, file_names)
-    if not splice.callers:
+    redirect = _Redirect(module, file_names)
+    if not redirect.kernels_of:
         return None
-    for function in splice.callers:
-        splice.redirect_calls(function)
-    for row, kernel in enumerate(splice.sharing):
-        module.functions[kernel].body = _announce(row) + (module.functions[kernel].body or "")
-    for kernel in {k for kernels in splice.kernels_of.values() for k in kernels}:
-        _limit_registers(module.functions[kernel], registers[kernel])
+    for function in module.functions.values():
+        redirect.rewrite(function)
 
-    needed = _needed_part(ptx.Module(runtime), splice.used)
-    declared = {item.name for item in needed if isinstance(item, ptx.Function)}
-    table = msgspec.msgpack.encode(splice.table.sites)
-    module.items = [
+    table = msgspec.msgpack.encode(redirect.table.sites)
+    slots = max(len(redirect.sharing) * _RUNNING_SLOTS, 1)
+    module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
         "{" + ",".join(map(str, table)) + "};\n",
-        f".global .align 4 .u32 {_RUNNING}[{max(len(splice.sharing) * _RUNNING_SLOTS, 1)}];\n",
-        # Both modules have a $str.
-        "\n".join(map(str, needed)).replace("$str", "$hostcall_str"),
-        *(i for i in module.items if not (isinstance(i, ptx.Function) and i.name in declared)),
+        f".visible .global .align 4 .b8 {_RUNNING}[{slots * 4}];\n",
+        *map(_declaration, sorted(redirect.used)),
     ]
-    module.preamble = re.sub(r"\.version\s+(\d+)\.(\d+)", _raise_version, module.preamble)
     return str(module)
 
 
-def register_tier(registers: int) -> int:
-    """The most registers that leave a kernel as many resident warps as this many do.
-
-    A quarter of a multiprocessor has 512 registers for each lane, given out in eights, and holds
-    at most 16 warps.
-    """
-    warps = min(512 // (-(-max(registers, 1) // 8) * 8), 16)
-    return min(512 // warps // 8 * 8, 255)
-
-
-class _Splice:
+class _Redirect:
     def __init__(self, module: ptx.Module, file_names: Mapping[str, str]) -> None:
         self.module = module
         self.files = {n: file_names.get(name, name) for n, name in module.files.items()}
         self.table = SiteTable()
         self.used: set[str] = set()
-        self.callers = [f for f in module.functions.values() if any(map(self._ours, f.calls))]
 
         reach = {k.name: module.reachable([k.name]) for k in module.kernels}
+        # For each function with a site, the kernels that may run it.
         self.kernels_of = {
             f.name: [f.name] if f.is_kernel else [k for k in reach if f.name in reach[k]]
-            for f in self.callers
+            for f in module.functions.values()
+            if any(map(self._ours, f.calls))
         }
-        self.sharing = sorted({k for ks in self.kernels_of.values() if len(ks) > 1 for k in ks})
+        self.shared = {name for name, kernels in self.kernels_of.items() if len(kernels) > 1}
+        self.sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
         waiting = {n for n, f in module.functions.items() if _WAITS_FOR_OTHERS.search(f.body or "")}
         self.may_exit = {kernel: not (names & waiting) for kernel, names in reach.items()}
+
+    def rewrite(self, function: ptx.Function) -> None:
+        assert function.body is not None
+        pieces, at = [], 0
+        for call in function.calls:
+            if self._ours(call):
+                pieces += [function.body[at : call.start], self._replacement(function, call)]
+                at = call.end
+            elif function.name in self.sharing and self._may_reach_shared_site(call):
+                row = self.sharing.index(function.name)
+                pieces += [function.body[at : call.start], _announcement(row)]
+                at = call.start
+        function.body = "".join(pieces) + function.body[at:]
 
     def _ours(self, call: ptx.Call) -> bool:
         return call.callee in REPLACEMENTS and call.callee not in self.module.functions
 
-    def redirect_calls(self, function: ptx.Function) -> None:
-        assert function.body is not None
-        pieces, at = [], 0
-        for call in filter(self._ours, function.calls):
-            pieces += [function.body[at : call.start], self._replacement(function, call)]
-            at = call.end
-        function.body = "".join(pieces) + function.body[at:]
+    def _may_reach_shared_site(self, call: ptx.Call) -> bool:
+        callees = self.module.address_taken if call.indirect else [call.callee]
+        return bool(self.shared & self.module.reachable(callees))
 
     def _replacement(self, function: ptx.Function, call: ptx.Call) -> str:
         kernels = self.kernels_of[function.name]
@@ -127,10 +124,8 @@ class _Splice:
             f".param .b32 {name}; st.param.b32 [{name}], {value}; "
             for name, value in zip(names, [site, *extra], strict=True)
         )
-        arguments = ", ".join(call.arguments + names)
-        return (
-            f"{{ {stores}{call.guard}{call.opcode} {call.result}{callee}, ({arguments}); }}{after}"
-        )
+        invocation = f"{call.opcode} {call.result}{callee}, ({', '.join(call.arguments + names)})"
+        return f"{{ {stores}{call.guard}{invocation}; }}{after}"
 
     def _place(self, call: ptx.Call) -> tuple[str | None, int | None]:
         for number, line in call.places:
@@ -146,41 +141,29 @@ class _Splice:
         return bytes(map(int, values)).partition(b"\0")[0]
 
 
-def _announce(row: int) -> str:
+def _declaration(name: str) -> str:
+    result, widths = _SIGNATURES[name]
+    returned = f"(.param .b{result} result) " if result else ""
+    parameters = ", ".join(f".param .b{width} p{i}" for i, width in enumerate(widths))
+    return f".extern .func {returned}{name}({parameters});\n"
+
+
+def _announcement(row: int) -> str:
     """Code that tells shared sites which kernel this launch is. After the first warps it only
     reads, from the first-level cache."""
-    return f"""
-    {{
-    .reg .b64 %hostcall_at, %hostcall_row;
+    slot = f"[%hostcall_at+{row * _RUNNING_SLOTS * 4}]"
+    return f"""{{
+    .reg .b64 %hostcall_at, %hostcall_table;
     .reg .b32 %hostcall_id, %hostcall_seen;
     .reg .pred %hostcall_new;
     mov.u64 %hostcall_at, %gridid;
     cvt.u32.u64 %hostcall_id, %hostcall_at;
     add.u32 %hostcall_id, %hostcall_id, 1;
     and.b64 %hostcall_at, %hostcall_at, {_RUNNING_SLOTS - 1};
-    mov.u64 %hostcall_row, {_RUNNING};
-    mad.lo.u64 %hostcall_at, %hostcall_at, 4, %hostcall_row;
-    ld.global.u32 %hostcall_seen, [%hostcall_at+{row * _RUNNING_SLOTS * 4}];
+    mov.u64 %hostcall_table, {_RUNNING};
+    mad.lo.u64 %hostcall_at, %hostcall_at, 4, %hostcall_table;
+    ld.global.u32 %hostcall_seen, {slot};
     setp.ne.u32 %hostcall_new, %hostcall_seen, %hostcall_id;
-    @%hostcall_new st.global.u32 [%hostcall_at+{row * _RUNNING_SLOTS * 4}], %hostcall_id;
-    }}"""
-
-
-def _limit_registers(kernel: ptx.Function, limit: int) -> None:
-    if ".maxnreg" not in kernel.head:
-        kernel.head += f"\n.maxnreg {limit}\n"
-
-
-def _needed_part(runtime: ptx.Module, used: set[str]) -> list[ptx.Function | ptx.Variable]:
-    """Only what the module calls: a mention of malloc alone would make CUDA set up its heap."""
-    names = runtime.reachable(used) - {_RUNNING}
-    needed = [i for i in runtime.items if not isinstance(i, str) and i.name in names]
-    for item in needed:
-        if isinstance(item, ptx.Function):
-            item.head = item.head.replace(".visible ", "")
-    return needed
-
-
-def _raise_version(found: re.Match[str]) -> str:
-    major, minor = max((int(found[1]), int(found[2])), _LOWEST_VERSION)
-    return f".version {major}.{minor}"
+    @%hostcall_new st.global.u32 {slot}, %hostcall_id;
+    }}
+    """
