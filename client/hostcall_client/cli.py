@@ -1,4 +1,4 @@
-"""The `hostcall` command: thin commands over Client, and the one place where errors become exits."""
+"""The `hostcall` command: thin commands over Client. Errors become exit statuses in `main`."""
 
 from __future__ import annotations
 
@@ -191,7 +191,7 @@ def allocs(
         rows = client.allocs(job, rank=rank, device=device)
         jobs = client.ps(job, rank=rank, device=device)
     (views.as_json if as_json else views.allocs)(rows)
-    complete = all(found.heap_complete for found in jobs) and all(row.exact for row in rows)
+    complete = all(found.heap_complete for found in jobs)
     checks.conclude("allocations", jobs, bool(rows), complete)
 
 
@@ -209,10 +209,9 @@ def leaks(
     """Show live heap blocks by the site that allocated them, largest first."""
     with Client(all_users=all_users) as client:
         rows = client.leaks(job, since=since, rank=rank, device=device)
-        books = client.allocs(job, rank=rank, device=device)
         jobs = client.ps(job, rank=rank, device=device)
     (views.as_json if as_json else views.leaks)(rows)
-    complete = all(found.heap_complete for found in jobs) and all(row.exact for row in books)
+    complete = all(found.heap_complete for found in jobs)
     # With records missing, a block that looks live may have been freed.
     found = bool(rows) and (complete or not check)
     raise typer.Exit(checks.conclude("leaks", jobs, found, complete, check, allow_empty))

@@ -1,4 +1,4 @@
-"""`hostcall doctor`: what this machine has, what hostcall will do with it, and whether that works."""
+"""`hostcall doctor`: what this machine has, what hostcall will use, and whether that works."""
 
 from __future__ import annotations
 

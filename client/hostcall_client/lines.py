@@ -31,7 +31,7 @@ class Line(msgspec.Struct, gc=False):
 
     @property
     def text(self) -> str:
-        """Without the newline. Bytes that are not UTF-8 are escapes; control codes are as printed."""
+        """Without the newline. Bytes that are not UTF-8 are escaped, and control codes are not."""
         return decode(self.raw.removesuffix(b"\n"))
 
 

@@ -1,4 +1,4 @@
-"""Which GPU stacks this machine has, judged by their libraries and devices."""
+"""Which GPU stacks this machine has, judged by their libraries and tools."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def present() -> list[str]:
 
     signs = {
         "NVIDIA": backends.driver_version() is not None or os.path.exists("/dev/nvidiactl"),
-        "ROCm": os.path.exists("/dev/kfd") or library("amdhip64"),
+        "ROCm": bool(shutil.which("rocminfo")) or os.path.isdir("/opt/rocm"),
         "SYCL": bool(shutil.which("sycl-ls")) or library("sycl", "ze_loader"),
         "Vulkan": library("vulkan"),
         "Metal": platform.system() == "Darwin",

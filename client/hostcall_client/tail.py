@@ -166,7 +166,7 @@ class Tail:
         return page
 
     def _stored(self, source: Source) -> Iterator[Page]:
-        """Up to where the job had got when reading began, since it may print faster than we read."""
+        """Up to where the job was when reading began, since it may print faster than we read."""
         with contextlib.closing(source.reader):
             while True:
                 page = self._read(source)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -17,8 +18,9 @@ UNKNOWN_SITE = notes.Site()
 
 
 class Contents:
-    def __init__(self, directory: Path) -> None:
-        self.logs = [_native.Log(directory / name) for name in LOG_NAMES]
+    def __init__(self, directory: Path, sequences: Sequence[int]) -> None:
+        ends = zip(LOG_NAMES, sequences, strict=True)
+        self.logs = [_native.Log(directory / name, sequence) for name, sequence in ends]
         self.output = _native.Output(self.logs[layout.PRINT_RING])
         self.sites: list[notes.Site] = []
         self.marks: list[notes.Mark] = []

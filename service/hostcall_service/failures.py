@@ -36,13 +36,15 @@ class Failures:
         else:
             self._count(note.site, note.cause, note.count)
 
-    def read_frames(self) -> None:
+    def read_frames(self) -> bool:
+        """Returns whether none are missing."""
         for site, cause, count, time, launch, block, threads in self._replay.failures():
             tally = self._count(site, cause, count)
             if threads and (tally.time is None or time < tally.time):
                 tally.time, tally.launch, tally.message = time, launch, text.decode(threads[0][1])
             for thread, _ in threads[: SAMPLE_THREADS - len(tally.threads)]:
                 tally.threads.append(ThreadId(as_index(block), as_index(thread)))
+        return not self._replay.missing
 
     def groups(self, site_of: Callable[[int], notes.Site]) -> list[Group]:
         """First failure first. Tallies of the same kind, kernel and line are one group."""

@@ -36,7 +36,8 @@ def seek(job: StoredJob, request: control.Seek) -> control.Sought:
 
 def read(job: StoredJob, request: control.Read) -> tuple[control.PageHead, bytes, bytes]:
     # In this order: a job that had ended has no more, and the sites cover the frames before `end`.
-    ended, end = job.record.state != "running", _log(job).end()
+    ended = job.record.state != "running"
+    last, end = _log(job).totals().sequence, _log(job).end()
     contents = job.noted()
     sites = None
     if request.kernel is not None:
@@ -47,7 +48,7 @@ def read(job: StoredJob, request: control.Read) -> tuple[control.PageHead, bytes
     )
     problems = {index: bits for index, bits in spoke.items() if bits}
     named = {index: contents.site(index) for index in (spoke if request.records else problems)}
-    more = cursor != request.cursor and cursor[0] < end
+    more = cursor != request.cursor and cursor[1] < last
     head = control.PageHead(
         cursor=cursor,
         lost=lost,

@@ -28,7 +28,7 @@ class Polling:
         self._poller.remove(segment)
 
     async def until(self, ready: Callable[[], bool], seconds: float) -> None:
-        """Returns when `ready` holds, which is tried after anything is stored, or after `seconds`."""
+        """Waits up to `seconds` for `ready`, which is tried whenever something is stored."""
         future: asyncio.Future[None] = self._loop.create_future()
         self._waiting[future] = ready
         try:

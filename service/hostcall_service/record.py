@@ -37,6 +37,7 @@ class Record(msgspec.Struct):
     state: State = "running"
     ended: float | None = None
     summary: Summary = msgspec.field(default_factory=Summary)  # once it has ended
+    sequences: tuple[int, int, int, int] = (0, 0, 0, 0)  # where its logs ended
     marks: list[Mark] = msgspec.field(default_factory=list)  # clients'; the job's own are notes
 
 

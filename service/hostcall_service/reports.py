@@ -32,7 +32,8 @@ def job_info(job: StoredJob) -> reports.JobInfo:
 def errors(job: StoredJob) -> list[reports.ErrorGroup]:
     contents = job.contents
     with contents.lock:
-        contents.failures.read_frames()
+        if not contents.failures.read_frames():
+            job.doubts.add("errors_complete")
     job.catch_up_notes()  # after the frames, which may name new sites
     with contents.lock:
         contents.read_notes()
@@ -64,7 +65,7 @@ def allocs(job: StoredJob) -> list[reports.Allocs]:
                 live_blocks=account.mallocs - account.frees,
                 live_bytes=account.live_bytes,
                 peak_bytes=account.peak_bytes,
-                exact=complete and books.exact(),
+                exact=complete,
             )
             for kernel, account in books.accounts()
         ]
@@ -75,11 +76,10 @@ def leaks(job: StoredJob, since: control.Since) -> list[reports.Leak]:
     books, complete = job.update_books(), job.summary().heap_complete
     with books.lock:
         found = books.ledger.leaks(position, device_time(job, since))
-        exact = complete and books.exact()
     contents, rows = job.noted(), dict[Site, reports.Leak]()
     for leak in found:
         site = contents.site(leak.site)  # modules compiled from the same file can share a place
-        empty = reports.Leak(**_about(job), **_place(site), blocks=0, bytes=0, exact=exact)
+        empty = reports.Leak(**_about(job), **_place(site), blocks=0, bytes=0, exact=complete)
         row = rows.setdefault(site, empty)
         row.blocks += leak.blocks
         row.bytes += leak.bytes

@@ -27,6 +27,7 @@ class StoredJob:
         self.directory, self.record = directory, stored
         self.id = directory.name
         self.segment: _native.Segment | None = None
+        self.doubts: set[str] = set()  # flags of the summary that reading the logs has disproved
         self._lock = threading.RLock()
         self._contents: Contents | None = None
         self._books: Books | None = None
@@ -44,7 +45,7 @@ class StoredJob:
     @property
     def contents(self) -> Contents:
         with self._lock:
-            self._contents = self._contents or Contents(self.directory)
+            self._contents = self._contents or Contents(self.directory, self.record.sequences)
             return self._contents
 
     def release(self) -> None:
@@ -71,6 +72,8 @@ class StoredJob:
         with books.lock:
             end = heap.end()
             books.update(self.noted().sites, end)
+            if not books.exact():
+                self.doubts.add("heap_complete")
         return books
 
     def books_are_behind(self) -> bool:
@@ -98,9 +101,9 @@ class StoredJob:
             self.record = changed
 
     def summary(self) -> record.Summary:
-        return (
-            self._summarize(self.segment) if self.record.state == "running" else self.record.summary
-        )
+        running = self.record.state == "running"
+        summary = self._summarize(self.segment) if running else self.record.summary
+        return msgspec.structs.replace(summary, **dict.fromkeys(tuple(self.doubts), False))
 
     def begin_draining(self, descriptor: int) -> _native.Segment:
         with self._lock:
@@ -122,7 +125,8 @@ class StoredJob:
     def _end(self, state: State, segment: _native.Segment | None) -> None:
         summary = self._summarize(segment)
         with self._lock:
-            self._save(state=state, ended=time.time(), summary=summary)
+            sequences = tuple(ring.totals().sequence for ring in self.contents.logs)
+            self._save(state=state, ended=time.time(), summary=summary, sequences=sequences)
             self.segment = None
             self.release()
 
@@ -139,7 +143,7 @@ class StoredJob:
         problems = segment.problems() if segment else []
 
         def counted_all(ring: int) -> bool:
-            # Drops are counted on the device, and only a clean close is sure to have sent the count.
+            # Drops are counted on the device, and only a clean close is sure to send the count.
             return (
                 bool(segment and (segment.closed() or not segment.overflowed(ring)))
                 and not problems

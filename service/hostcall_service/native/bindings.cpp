@@ -97,7 +97,7 @@ void bind_store(nb::module_& m) {
       .def_ro("torn", &Totals::torn);
 
   nb::class_<Log>(m, "Log")
-      .def(nb::init<std::filesystem::path>(), NoGil())
+      .def(nb::init<std::filesystem::path, u64>(), NoGil())
       .def("totals", &Log::totals)
       .def("end", [](const Log& log) { return log.state().end; })
       .def("position", [](const Log& log) { return log.state().position; });

@@ -106,6 +106,8 @@ struct Replay {
       missing += b->head.totals.sequence() - sequence - (sound ? b->head.count : 0);
       offset = b->end(), sequence = b->head.totals.sequence();
     }
+    if (u64 last = view.state().totals.sequence(); end >= view.state().end && last > sequence)
+      missing += last - sequence, sequence = last;
   }
 };
 

@@ -90,7 +90,7 @@ bool LogView::read(const Batch& batch, std::vector<u32>& words) const {
          checksum(words.data(), bytes, 0) == batch.head.body_checksum;
 }
 
-Log::Log(std::filesystem::path prefix) : prefix_(std::move(prefix)) {
+Log::Log(std::filesystem::path prefix, u64 known) : prefix_(std::move(prefix)) {
   std::string stem = prefix_.filename().string() + ".";
   for (const auto& entry : std::filesystem::directory_iterator(prefix_.parent_path())) {
     std::string name = entry.path().filename();
@@ -114,6 +114,7 @@ Log::Log(std::filesystem::path prefix) : prefix_(std::move(prefix)) {
     }
   }
   std::erase_if(state_.chunks, [&](u64 start) { return start >= state_.end; });
+  state_.totals.discarded += known - std::min(known, state_.totals.sequence());
 }
 
 LogState Log::state() const {

@@ -113,8 +113,8 @@ class LogView {
 class Log {
  public:
   // Resumes from the files, leaving out a torn batch at their end. Nothing is written until
-  // `append`.
-  explicit Log(std::filesystem::path prefix);
+  // `append`. If they end before the record number `known`, the rest counts as lost.
+  Log(std::filesystem::path prefix, u64 known);
   ~Log() { close(); }
 
   LogView view() const { return {prefix_, state()}; }
