@@ -59,8 +59,10 @@ def own_daemon() -> Iterator[Path]:
 def in_fresh_process(script: str, mode: str, stdout: Path) -> Any:
     """Runs `script mode`, which ends its standard error with JSON. CUDA's limits need a process of
     their own, and its printf needs the standard output."""
+    environment = {**os.environ, "PYTHONUNBUFFERED": ""}  # which would slow the C library's output
     with stdout.open("wb") as file:
-        done = subprocess.run([sys.executable, script, mode], stdout=file, stderr=subprocess.PIPE)
+        command = [sys.executable, script, mode]
+        done = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, env=environment)
     require(done.returncode == 0, done.stderr.decode())
     return json.loads(done.stderr.splitlines()[-1])
 

@@ -38,7 +38,9 @@ __device__ inline void await(volatile int* flag, int value) {
 #line 1
 """
 
-COUNT = 'extern "C" __global__ void count(int from, int n) { if (ID < n) printf("%d\\n", from + ID); }'
+COUNT = (
+    'extern "C" __global__ void count(int from, int n) { if (ID < n) printf("%d\\n", from + ID); }'
+)
 
 
 def build(job, source, **options):

@@ -125,7 +125,9 @@ with hostcall.attach(echo=False) as job:
 """
 
 
-@pytest.mark.parametrize(("timeout", "error"), [("null", "KeyboardInterrupt"), ("0.5", "still busy")])
+@pytest.mark.parametrize(
+    ("timeout", "error"), [("null", "KeyboardInterrupt"), ("0.5", "still busy")]
+)
 def test_a_kernel_that_will_not_end_can_be_left(backend, processes, client, timeout, error):
     process = processes.start(SPIN, timeout)
     job = process.stdout.readline().strip()

@@ -16,9 +16,7 @@ from support import Daemon, ended, eventually, numbers, print_numbers, serving_p
 
 def story(client, job):
     """Numbers and texts in the order stored, with each gap as a negative count."""
-    return [
-        -item.dropped if isinstance(item, Gap) else item.text for item in client.tail(job)
-    ]
+    return [-item.dropped if isinstance(item, Gap) else item.text for item in client.tail(job)]
 
 
 def test_dropping_counts_every_line(backend, attach, client):

@@ -81,7 +81,9 @@ def test_too_much_shared_memory_is_refused(backend, job):
 
 def test_unknown_and_ambiguous_names(backend, job, client):
     module = build(job, KERNELS)
-    with pytest.raises(KeyError, match=r"no kernel named 'scal'\. It has: bump, scale, show, twice"):
+    with pytest.raises(
+        KeyError, match=r"no kernel named 'scal'\. It has: bump, scale, show, twice"
+    ):
         module["scal"]
     with pytest.raises(hostcall.HostcallError, match=r"'twice\(float\)', 'twice\(int\)'"):
         module["twice"]

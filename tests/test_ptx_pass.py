@@ -1,0 +1,147 @@
+"""The CUDA toolchain on real PTX. It needs NVRTC and nvJitLink, and no GPU."""
+
+import re
+
+import msgspec
+import pytest
+
+from hostcall.backends.program import Parameter, Source
+from hostcall.instrument import ptx, redirect, registers
+from hostcall.wire.notes import Site
+
+nvrtc = pytest.importorskip("hostcall.backends.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
+
+EVERYTHING = r"""#include <cassert>
+struct alignas(64) Wide { int x; };
+struct Base { __device__ virtual ~Base() {} __device__ virtual void say() { printf("base\n"); } };
+__device__ inline void inlined(int n) { printf("%d %f\n", n, n * .5); }
+__global__ void make(void** p, int n) {
+  inlined(n);
+  printf("%s\n", "text");
+  p[0] = malloc(n);
+  p[1] = new Wide;
+  p[2] = __nv_aligned_device_malloc(n, 128);
+  assert(n > 0);
+  p[3] = new Base;
+}
+template <class T> __global__ void use(Base* b, T, float, Wide) { b->say(); delete b; }
+"""
+
+
+def passed(text, architecture="90", **options):
+    original, _ = nvrtc.to_ptx(Source(text, "/src/k.cu", **options), architecture)
+    return original, redirect.instrument(original, {"/src/k.cu": "k.cu"})
+
+
+def sites_of(text):
+    values = ptx.Module(text).variables[redirect.SITES_GLOBAL].value
+    return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", values))), type=list[Site])
+
+
+@pytest.mark.parametrize("architecture", ["75", "80", "90", "100", "120"])
+def test_the_runtime_and_a_passed_module_link(architecture):
+    source = Source(EVERYTHING, "k.cu", name_expressions=("use<char>",))
+    binary = nvrtc.build(source, architecture)
+    for name in (*redirect.REPLACEMENTS.values(), "__hostcall_printf_known"):
+        assert name.encode() in binary.cubin
+    [entry] = [entry for entry in binary.entries if entry.symbol == binary.lowered["use<char>"]]
+    assert [parameter.size for parameter in entry.parameters] == [8, 1, 4, 64]
+    assert entry.parameters[3] == Parameter(64, "struct")
+
+
+@pytest.mark.parametrize("architecture", ["90", "100"])
+def test_every_call_gets_its_kernel_line_and_literal_format(architecture):
+    _, text = passed(EVERYTHING, architecture, name_expressions=("use<char>",))
+    assert {(site.kernel, site.line, site.format) for site in sites_of(text)} >= {
+        ("make", 4, b"%d %f\n"),
+        *(("make", line, None) for line in range(7, 13)),
+        ("use<char>", 3, b"base\n"),
+    }
+    assert {site.file for site in sites_of(text) if site.line} == {"k.cu"}
+    called = {call.callee for f in ptx.Module(text).functions.values() for call in f.calls}
+    assert not called & redirect.REPLACEMENTS.keys()
+
+
+@pytest.mark.parametrize("option", ["-G", "--maxrregcount=24", "-arch=sm_90a", "--use_fast_math"])
+def test_compiler_options(option):
+    source = Source(EVERYTHING, "k.cu", (option,))
+    assert b"__hostcall_sites" in nvrtc.build(source, "90").cubin
+
+
+def test_a_module_with_no_site_is_left_untouched():
+    source = "__global__ void k(int* p) { *p = 1; }  // call printf"
+    assert passed(source)[1] is None
+    assert b"hostcall" not in nvrtc.build(Source(source, "k.cu"), "90").cubin
+
+
+def test_a_module_that_only_prints_does_not_link_the_heap():
+    cubin = nvrtc.build(Source('__global__ void k() { printf("x"); }', "k.cu"), "90").cubin
+    assert b"vprintf" in cubin and b"malloc" not in cubin
+
+
+@pytest.mark.parametrize(
+    "format", ['n ? "a%d" : "b%f"', "changing", '"%s"', f'"{"%f" * 17}"', '"x%d" + n']
+)
+def test_a_format_that_may_differ_or_has_strings_travels_in_the_frame(format):
+    kernel = f"__global__ void k(int n) {{ printf({format}, n); }}"
+    _, text = passed(f'__device__ char changing[] = "%d"; {kernel}')
+    assert [site.format for site in sites_of(text)] == [None]
+
+
+@pytest.mark.parametrize(
+    ("wait", "may_exit"), [("", 1), ("__syncthreads();", 0), ("*p = __shfl_sync(~0u, *p, 0);", 0)]
+)
+def test_a_failed_thread_exits_only_if_none_can_be_waiting(wait, may_exit):
+    helper = f"__device__ __noinline__ void later(int* p) {{ {wait} p[1]++; }}"
+    _, text = passed(f"{helper} __global__ void k(int* p) {{ assert(*p); later(p); }}")
+    assert f"st.param.b32 [hostcall_1], {may_exit};" in text
+
+
+@pytest.mark.parametrize("live", [4, 12, 24])
+@pytest.mark.parametrize("call", ['printf("%s %d", "", j)', "assert(j < 0)", "free(p)"])
+def test_the_runtime_costs_no_occupancy(live, call):
+    source = f"""extern "C" __global__ void k(float* p, int n) {{
+      float a[{live}];
+      for (int i = 0; i < {live}; i++) a[i] = p[i * n];
+      for (int j = 0; j < n; j++) {{
+        for (int i = 0; i < {live}; i++) a[i] = a[i] * a[(i + 1) % {live}] + j;
+        if (a[0] == 123.f) {call};
+      }}
+      for (int i = 0; i < {live}; i++) p[i * n] = a[i];
+    }}"""
+    _, before = nvrtc.link(passed(source)[0], [], "90")
+    after = nvrtc.build(Source(source, "k.cu"), "90").registers
+    assert resident_warps(after["k"]) >= resident_warps(before["k"])
+
+
+def resident_warps(count):
+    return min(65536 // 4 // (-(-count // 8) * 8 * 32), 16) * 4
+
+
+def test_a_tier_is_the_last_count_with_that_occupancy():
+    for count in range(1, 256):
+        tier = registers.tier(count)
+        assert tier >= count and resident_warps(tier) == resident_warps(count)
+        assert tier == 255 or resident_warps(tier + 1) < resident_warps(count)
+
+
+def test_a_hungry_virtual_function_still_links():
+    source = """struct A { __device__ virtual float f(float* p); };
+    __device__ float A::f(float* p) {
+      float a[40], sum = 0;
+      for (int i = 0; i < 40; i++) a[i] = p[i];
+      if (*p) printf("%f", *p);
+      for (int i = 0; i < 40; i++) sum += a[i] * p[i];
+      return sum;
+    }
+    __global__ void make(A** a) { *a = new A; }
+    __global__ void use(A* a, float* p) { *p = a->f(p); }"""
+    assert len(nvrtc.build(Source(source, "k.cu"), "90").registers) == 2
+
+
+def test_odd_names_of_files_and_directories(tmp_path, monkeypatch):
+    directory = tmp_path / "größe ünd mehr"
+    directory.mkdir()
+    monkeypatch.chdir(directory)
+    source = Source('__global__ void k() { printf("x"); }', 'my "odd" é.cu')
+    assert source.filename.encode() in nvrtc.build(source, "90").cubin
