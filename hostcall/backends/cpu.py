@@ -110,7 +110,7 @@ class CpuDevice(Device):
         self.fault = None
 
     def wait(self, timeout: float | None) -> None:
-        self.stream.submit(lambda: None).result(timeout)
+        self.stream.call(lambda: None, timeout)
         if self.fault:
             raise self.fault
 

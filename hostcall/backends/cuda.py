@@ -154,7 +154,7 @@ class CudaDevice(Device):
 
     def wait(self, timeout: float | None) -> None:
         # On another thread, since the driver's wait takes neither a timeout nor Ctrl-C.
-        self._waiter.submit(self._synchronize).result(timeout)
+        self._waiter.call(self._synchronize, timeout)
 
     def _synchronize(self) -> None:
         _call(driver.cuCtxSetCurrent, self._primary)

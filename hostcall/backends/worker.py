@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 
 class Worker:
@@ -21,6 +23,16 @@ class Worker:
         future: Future[None] = Future()
         self._calls.put((call, future))
         return future
+
+    def call(self, call: Callable[[], None], timeout: float | None) -> None:
+        """Waits for the call, and so for those before it. Raises TimeoutError."""
+        future = self.submit(call)
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # In short waits: a Ctrl-C that comes just as one begins is only seen at its end.
+        while not wait([future], min(max(deadline - time.monotonic(), 0.001), 0.1)).done:
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+        future.result()
 
     def _run(self) -> None:
         while True:
