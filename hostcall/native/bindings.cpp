@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -14,6 +15,7 @@
 #include <cstring>
 #include <memory>
 
+#include "agent.h"
 #include "segment.h"
 
 namespace nb = nanobind;
@@ -56,9 +58,15 @@ std::unique_ptr<T> copy_of(nb::bytes image) {
   return copy;
 }
 
-// Publishes the heads and drop counts of an idle device. Returns its count of failures.
-u64 settle(JobSegment& segment, nb::bytes image) {
+// Publishes the heads and drop counts of an idle device, and returns its count of failures. Does
+// nothing if a writer is waiting for room, since the head may then be a position that is given up.
+std::optional<u64> settle(JobSegment& segment, nb::bytes image) {
   auto progress = copy_of<Progress>(image);
+  for (const Ring& ring : progress->rings)
+    if (ring.head & latch
+            ? ring.cut + ring.abandoned != ring.closed_at || ring.cut > (ring.limit & ~latch)
+            : ring.head > (ring.limit & ~latch))
+      return std::nullopt;
   for (u32 id = 0; id < note_ring; id++) {
     const Ring& ring = progress->rings[id];
     RingWords& words = segment.header().rings[id];
@@ -107,9 +115,45 @@ u64 ring_word(JobSegment& segment, u32 ring) {
   return load(&(segment.header().rings[ring].*word));
 }
 
+std::string to_string(nb::bytes data) { return {data.c_str(), data.size()}; }
+nb::bytes to_bytes(const std::string& data) { return nb::bytes(data.data(), data.size()); }
+
+void bind_heap(nb::module_& m) {
+  m.attr("PAGE_BYTES") = page_bytes;
+  m.attr("GROUP_BYTES") = group_bytes;
+  m.attr("MAX_GROUPS") = max_groups;
+  m.attr("CHOSEN_HEAP_OFFSET") = offset_in_context(&Context::chosen_heap);
+  m.attr("KEPT_OFFSET") = offset_in_context(&Context::heaps);
+
+  nb::class_<Range>(m, "Range").def_prop_ro("address", &Range::address);
+  m.def("reserve_on_cpu", reserve_on_cpu);
+  m.def("adopt_from_cuda", [](u64 context, u64 address, nb::bytes properties, nb::bytes access,
+                              size_t accessors) {
+    return adopt_from_cuda(context, address, to_string(properties), to_string(access), accessors);
+  });
+  nb::class_<HeapMemory>(m, "HeapMemory")
+      .def(nb::init<std::shared_ptr<Range>, std::shared_ptr<Range>, u32>())
+      .def_static("bits_bytes", &HeapMemory::bits_bytes)
+      .def_prop_ro("table_bytes", &HeapMemory::table_bytes)
+      .def_prop_ro("backed_bytes", &HeapMemory::backed_bytes)
+      .def("image",
+           [](HeapMemory& h, u64 tables, u64 limit) { return to_bytes(h.image(tables, limit)); });
+  nb::class_<Agent>(m, "Agent")
+      .def(
+          "__init__",
+          [](Agent* self, JobSegment& segment, std::shared_ptr<HeapMemory> heap) {
+            new (self) Agent(segment.header(), std::move(heap));
+          },
+          nb::keep_alive<1, 2>())
+      .def("stop", &Agent::stop, nb::call_guard<nb::gil_scoped_release>());
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
+  // Devices live as long as the process, with threads that keep them from being collected.
+  nb::set_leak_warnings(false);
+  bind_heap(m);
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);
   m.attr("PROGRESS_BYTES") = sizeof(Progress);
@@ -138,8 +182,7 @@ NB_MODULE(_native, m) {
       .def_prop_ro("size", &JobSegment::bytes)
       .def("context",
            [](JobSegment& s, u64 address, u64 patience, bool drop_prints) {
-             std::string image = s.context(address, patience, drop_prints);
-             return nb::bytes(image.data(), image.size());
+             return to_bytes(s.context(address, patience, drop_prints));
            })
       .def("write_note",
            [](JobSegment& s, nb::bytes note) { return s.write_note({note.c_str(), note.size()}); })

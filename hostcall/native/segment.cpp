@@ -44,7 +44,9 @@ std::string JobSegment::context(u64 address, u64 patience, bool drop_prints) con
   auto context = std::make_unique<Context>();
   for (u32 id = 0; id < note_ring; id++)
     context->rings[id] = ring_at(address, id, id == print_ring && drop_prints ? 0 : patience);
-  return {reinterpret_cast<const char*>(context.get()), sizeof(Context)};
+  context->open = 1;
+  context->heap_port = reinterpret_cast<Port*>(address + offsetof(Header, heap_port));
+  return {reinterpret_cast<const char*>(context.get()), offset_in_context(&Context::heaps)};
 }
 
 bool JobSegment::write_note(std::string_view note) {

@@ -8,6 +8,12 @@
 
 namespace hostcall {
 
+template <class Member>
+size_t offset_in_context(Member Context::* member) {
+  static const Context sample{};
+  return reinterpret_cast<const char*>(&(sample.*member)) - reinterpret_cast<const char*>(&sample);
+}
+
 class JobSegment {
  public:
   JobSegment(int descriptor, u32 shift);
@@ -18,7 +24,7 @@ class JobSegment {
   Header& header() const;
   u64 bytes() const { return segment_bytes(shift_); }
 
-  // The context of a device that sees this segment at `address`.
+  // The context of a device that sees this segment at `address`, less the part that is kept.
   std::string context(u64 address, u64 patience, bool drop_prints) const;
 
   // False if the ring is full. A note is never dropped, so the caller keeps it and tries again.

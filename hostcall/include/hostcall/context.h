@@ -1,6 +1,6 @@
 // The context: what the threads of one device share in its own memory. There is one for each
 // device, and it lives as long as the process, because modules and graphs keep its address. The job
-// writes it only while the device is idle. All zeros means that no job is attached.
+// writes it only while the device is idle. Zeros mean that no job is attached.
 #pragma once
 
 #include "layout.h"
@@ -37,15 +37,23 @@ constexpr u32 tally_slots = 4096;
 
 // The part of the context that the job reads at every synchronize.
 struct Progress {
+  u64 open;  // first; a job that closes under a running kernel clears this alone
   Ring rings[note_ring];
   alignas(128) u64 failures;  // the sum of all tallies
   u64 dying;                  // one thread has taken on ending the kernel
 };
 
+struct Heap;
+
 struct Context : Progress {
   alignas(128) Tally tallies[tally_slots];
+  Port* heap_port;
+  u64 heap_calls;
 
-  HOSTCALL_INLINE bool attached() const { return rings[print_ring].units != nullptr; }
+  alignas(128) Heap* chosen_heap;  // what malloc uses; null for CUDA's own
+  Heap* heaps[2];                  // these alone are kept from one attachment to the next
+
+  HOSTCALL_INLINE bool attached() const { return open; }
 };
 
 }  // namespace hostcall

@@ -54,17 +54,21 @@ struct Frame {
   }
 };
 
-// Reserves `units` and writes the head. Every lane of the group calls it, and unless the frame is
-// false they must then write each remaining unit. `rows` is the group's lanes, or none.
-HOSTCALL_INLINE Frame open_frame(Ring& ring, Group group, FrameKind kind, u32 site, u32 units,
-                                 u32 rows) {
-  u32 rank = group.rank();
-  Frame frame{ring.units, 0, ring.shift};
+// `rows` is the group's lanes, or none.
+HOSTCALL_INLINE Room reserve_together(Ring& ring, Group group, u32 units, u32 rows) {
   Room room{};
-  if (rank == 0) room = reserve(ring, units, count_bits(rows));
-  u64 time = now();
-  frame.at = group.from_leader(room.at);
+  if (group.rank() == 0) room = reserve(ring, units, count_bits(rows));
+  room.at = group.from_leader(room.at);
+  return room;
+}
+
+// Writes the head. Unless the frame is false, the group must then write each remaining unit.
+HOSTCALL_INLINE Frame begin_frame(Ring& ring, Group group, Room room, FrameKind kind, u32 site,
+                                  u32 units, u32 rows) {
+  Frame frame{ring.units, room.at, ring.shift};
   if (!frame) return frame;
+  u32 rank = group.rank();
+  u64 time = now();
 
   uint3 thread = thread_index(), block = block_index(), size = block_size();
   u32 first = (thread.z * size.y + thread.y) * size.x + thread.x - lane();
@@ -90,6 +94,12 @@ HOSTCALL_INLINE Frame open_frame(Ring& ring, Group group, FrameKind kind, u32 si
     frame.put(2, u32(time), u32(time >> 32), launch_id());
   }
   return frame;
+}
+
+HOSTCALL_INLINE Frame open_frame(Ring& ring, Group group, FrameKind kind, u32 site, u32 units,
+                                 u32 rows) {
+  return begin_frame(ring, group, reserve_together(ring, group, units, rows), kind, site, units,
+                     rows);
 }
 
 }  // namespace hostcall

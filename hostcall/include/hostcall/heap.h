@@ -3,35 +3,85 @@
 #pragma once
 
 #include "failure.h"
+#include "heap/allocator.h"
 
 namespace hostcall {
 
+// Calls `placed()` once the record has its position. The frame is written after that, because a
+// fence would otherwise wait for its stores to cross the bus.
+template <class Placed>
 HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, void* address,
-                                  u64 size) {
+                                  u64 size, Placed placed) {
+  Ring& ring = context.rings[heap_ring];
   Group group = group_by(site);
   meet(group.lanes);  // the leader reserves for lanes whose blocks it has not seen
-  Frame frame = open_frame(context.rings[heap_ring], group, kind, site, head_units + group.size(),
-                           group.lanes);
+  u32 units = head_units + group.size();
+  Room room = reserve_together(ring, group, units, group.lanes);
+  placed();
+  meet(group.lanes);
+  Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes);
   Block block = make_block(reinterpret_cast<u64>(address), size);
   if (frame) frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
 }
 
+HOSTCALL_OUTLINE void report_no_room(Context& context, u32 site, u64 size) {
+  Heap* heap = context.chosen_heap;
+  if (!heap)
+    return report_failure(context, FailureKind::out_of_memory, site, 0, "no room for %llu bytes",
+                          &size);
+  u64 values[] = {size, live_bytes(*heap), load(&heap->backed_groups) * group_bytes,
+                  heap->limit_pages * page_bytes};
+  report_failure(context, FailureKind::out_of_memory, site, 0,
+                 "no room for %llu bytes: %llu live, %llu reserved, and the limit is %llu", values);
+}
+
+// For an attached job.
 HOSTCALL_INLINE void* allocate(Context& context, u32 site, u64 size, u64 alignment) {
-  void* block = native_malloc(size, alignment);
+  Heap* heap = context.chosen_heap;
+  u32 lanes = active_lanes();
+  void* block = heap ? take_block(context, *heap, size, alignment) : native_malloc(size, alignment);
+  meet(lanes);  // so that lanes of different sizes still share a frame
   if (block) {
     fence();  // after the position of the free that gave this block back
-    record_block(context, FrameKind::malloc, site, block, size);
-  } else if (size) {
-    report_failure(context, FailureKind::out_of_memory, site, 0, "no room for %llu bytes", &size);
+    record_block(context, FrameKind::malloc, site, block, size, [] {});
+  } else if (size || heap) {
+    report_no_room(context, site, size);
   }
   return block;
 }
 
+HOSTCALL_INLINE Heap* owner_of(Context& context, void* block) {
+  for (Heap* heap : context.heaps)
+    if (heap && u64(static_cast<char*>(block) - heap->base) < heap->groups * group_bytes)
+      return heap;
+  return nullptr;
+}
+
+// With or without a job, since blocks outlive the attachment that made them.
 HOSTCALL_INLINE void release(Context& context, u32 site, void* block) {
   if (!block) return;
-  record_block(context, FrameKind::free, site, block, 0);
-  fence();  // before the position of the malloc that gets this block next
-  native_free(block);
+  bool attached = context.attached();
+  Heap* heap = owner_of(context, block);
+  if (!heap && !(attached && context.chosen_heap)) {
+    // The fence comes before the position of the malloc that gets this block next.
+    if (attached) record_block(context, FrameKind::free, site, block, 0, [] { fence(); });
+    return native_free(block);
+  }
+
+  u64 offset = heap ? static_cast<char*>(block) - heap->base : 0;
+  auto give = [&] { fence(), give_block(*heap, offset); };
+  if (heap && end_life(*heap, offset))
+    return attached ? record_block(context, FrameKind::free, site, block, 0, give) : give();
+  if (!attached) return;
+
+  // A block of CUDA's own heap cannot be told from any other foreign pointer, on which CUDA's free
+  // would do harm. So it is left alone too.
+  bool twice = heap && was_block(*heap, offset);
+  report_failure(context, twice ? FailureKind::double_free : FailureKind::invalid_free, site, 0,
+                 twice  ? "%p is already free"
+                 : heap ? "%p is not the start of a block"
+                        : "%p is not from this heap",
+                 &block);
 }
 
 }  // namespace hostcall

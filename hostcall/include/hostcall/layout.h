@@ -88,7 +88,8 @@ HOSTCALL_INLINE u32 max_frame_units(u32 shift) { return shift < 14 ? 1u << (shif
 // holds its length in bytes and these flags, and then its bytes, padded to a word.
 constexpr u32 text_null = 1u << 31;
 constexpr u32 text_cut = 1u << 30;
-constexpr u32 text_length = text_cut - 1;
+constexpr u32 text_alone = 1u << 29;  // a format that came with no arguments
+constexpr u32 text_length = text_alone - 1;
 constexpr u32 max_text_bytes = 4096;
 
 // 48 bits of address are not enough under five-level paging, and no block has 2^40 bytes.
@@ -106,7 +107,7 @@ HOSTCALL_INLINE Block make_block(u64 address, u64 size) {
 }
 
 // In the order of FAILURE_KINDS in hostcall/wire/notes.py.
-enum class FailureKind : u32 { assertion, out_of_memory };
+enum class FailureKind : u32 { assertion, out_of_memory, double_free, invalid_free };
 
 struct Failure {
   u32 cause;      // kind, 8 bits | source line, or zero for the site's own
@@ -132,6 +133,12 @@ struct RingWords {
   alignas(128) u64 overflowed;
 };
 
+// A call from the device that waits for the job's answer.
+struct Port {
+  alignas(128) Unit request;  // the device's; the tag is the call's ticket
+  alignas(128) u64 answer;    // the job's: ticket << 32 | result
+};
+
 enum class JobState : u32 {
   attached,
   context_dead,  // no unfinished frame will ever be finished
@@ -146,8 +153,12 @@ struct Header {
 
   // The job's.
   alignas(128) JobState state;
+  u64 heap_reserved;  // bytes
 
   RingWords rings[ring_count];
+
+  // Asks for a heap of at least and at most so many groups. The result is how many it has.
+  Port heap_port;
 };
 constexpr u64 header_bytes = 4096;
 
@@ -170,7 +181,7 @@ static_assert(sizeof(Unit) == 16);
 static_assert(sizeof(FrameHead) == head_units * unit_payload);
 static_assert(sizeof(Block) == unit_payload && sizeof(Failure) == unit_payload);
 static_assert(sizeof(RingWords) == 384);
-static_assert(sizeof(Header) == 256 + ring_count * sizeof(RingWords));
+static_assert(sizeof(Header) == 256 + ring_count * sizeof(RingWords) + sizeof(Port));
 static_assert(sizeof(Header) <= header_bytes);
 
 }  // namespace hostcall

@@ -30,6 +30,7 @@ HOSTCALL_INLINE u64 fetch_add(u64* word, u64 value) {
   return before;
 }
 HOSTCALL_INLINE u64 fetch_or(u64* word, u64 bits) { return atomicOr(word, bits); }
+HOSTCALL_INLINE u64 fetch_and(u64* word, u64 bits) { return atomicAnd(word, bits); }
 HOSTCALL_INLINE u64 exchange(u64* word, u64 value) { return atomicExch(word, value); }
 HOSTCALL_INLINE u64 compare_swap(u64* word, u64 old, u64 value) {
   return atomicCAS(word, old, value);
@@ -72,6 +73,8 @@ HOSTCALL_INLINE u32 lane() {
 }
 HOSTCALL_INLINE u32 count_bits(u32 bits) { return __popc(bits); }
 HOSTCALL_INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
+HOSTCALL_INLINE u32 lowest_bit64(u64 bits) { return __ffsll(bits) - 1; }
+HOSTCALL_INLINE u32 highest_bit(u32 bits) { return 31 - __clz(bits); }
 HOSTCALL_INLINE u32 active_lanes() { return __activemask(); }
 template <class T>
 HOSTCALL_INLINE u32 lanes_with(u32 lanes, T value) {
@@ -89,6 +92,12 @@ HOSTCALL_INLINE u32 launch_id() {
   u64 id;
   asm("mov.u64 %0, %%gridid;" : "=l"(id));
   return u32(id);
+}
+// Only a hint: a thread can move.
+HOSTCALL_INLINE u32 processor() {
+  u32 id;
+  asm("mov.u32 %0, %%smid;" : "=r"(id));
+  return id;
 }
 HOSTCALL_INLINE uint3 thread_index() { return threadIdx; }
 HOSTCALL_INLINE uint3 block_index() { return blockIdx; }

@@ -89,7 +89,9 @@ HOSTCALL_INLINE int pack_row(Row& row, const char* format, u32 size, const char*
 // of the group have the same site and format. Returns what CUDA's printf would.
 HOSTCALL_OUTLINE int write_message(Ring& ring, Group group, u32 site, const char* format,
                                    const char* arguments, const Failure* failure) {
-  u32 measured = measure_text(format, ~0u, max_text_bytes);
+  // printf("100% done") has a conversion, and a null pointer where its arguments would be.
+  u32 measured = measure_text(format, ~0u, max_text_bytes) | (arguments ? 0 : text_alone);
+  u32 parsed = arguments ? measured & text_length : 0;
   u32 format_at = head_units + (failure != nullptr);
   u32 rows_at = format_at + units_for(text_words(measured));
   u32 room = max_frame_units(ring.shift) - rows_at;
@@ -98,7 +100,7 @@ HOSTCALL_OUTLINE int write_message(Ring& ring, Group group, u32 site, const char
   Row row{};
   HOSTCALL_ROLLED
   for (;;) {
-    int count = pack_row(row, format, measured & text_length, arguments, room * unit_words);
+    int count = pack_row(row, format, parsed, arguments, room * unit_words);
     if (row.width) return row.fill(), count;
 
     u32 width = group.largest(units_for(row.words));

@@ -42,6 +42,7 @@ __device__ __noinline__ int __hostcall_printf(const char* format, const char* ar
 
 __device__ __noinline__ int __hostcall_printf_known(const char* format, const char* arguments,
                                                     u32 site, u32 words, int count) {
+  if (words && !arguments) return __hostcall_printf(format, arguments, site);
   Context* context = attached();
   if (!context) return vprintf(format, arguments);
   print_known(*context, site_id(site), reinterpret_cast<const u32*>(arguments), words);
@@ -80,7 +81,7 @@ __device__ __noinline__ void* __hostcall_malloc(u64 size, u32 site) {
 }
 
 __device__ __noinline__ void __hostcall_free(void* block, u32 site) {
-  Context* context = attached();
+  Context* context = __hostcall_context;
   if (!context) return native_free(block);
   release(*context, site_id(site), block);
 }

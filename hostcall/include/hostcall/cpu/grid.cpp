@@ -13,9 +13,6 @@
 
 #include "../failure.h"
 
-// What `extern __shared__` arrays name. The size is MAX_SHARED_BYTES in hostcall/backends/cpu.py.
-alignas(128) __thread char dynamic_shared[256 << 10] asm("__hostcall_dynamic_shared");
-
 namespace hostcall::cpu {
 namespace {
 
@@ -146,6 +143,11 @@ u64 usable_cores() {
 }
 
 }  // namespace
+
+void* dynamic_shared() {
+  alignas(128) static thread_local char bytes[256 << 10];  // MAX_SHARED_BYTES in backends/cpu.py
+  return bytes;
+}
 
 void abandon(Outcome why) { Worker::current->abandon(why); }
 int barrier(bool vote) { return Worker::current->barrier(vote); }

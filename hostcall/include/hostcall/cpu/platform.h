@@ -13,6 +13,9 @@ inline u64 load(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE
 inline void store(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 inline u64 fetch_add(u64* word, u64 n) { return __atomic_fetch_add(word, n, __ATOMIC_ACQ_REL); }
 inline u64 fetch_or(u64* word, u64 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQ_REL); }
+inline u64 fetch_and(u64* word, u64 bits) {
+  return __atomic_fetch_and(word, bits, __ATOMIC_ACQ_REL);
+}
 inline u64 exchange(u64* word, u64 n) { return __atomic_exchange_n(word, n, __ATOMIC_ACQ_REL); }
 inline u64 compare_swap(u64* word, u64 old, u64 value) {
   __atomic_compare_exchange_n(word, &old, value, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE);
@@ -44,6 +47,8 @@ inline void nap(u32 nanoseconds) {
 inline u32 lane() { return 0; }
 inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
+inline u32 lowest_bit64(u64 bits) { return __builtin_ctzll(bits); }
+inline u32 highest_bit(u32 bits) { return 31 - __builtin_clz(bits); }
 inline u32 active_lanes() { return 1; }
 template <class T>
 u32 lanes_with(u32 lanes, T) {
@@ -56,6 +61,7 @@ T from_lane(u32, T value, u32) {
 inline void meet(u32) {}
 
 inline u32 launch_id() { return cpu::self.launch; }
+inline u32 processor() { return cpu::self.block.x % 8; }
 inline uint3 thread_index() { return cpu::self.thread; }
 inline uint3 block_index() { return cpu::self.block; }
 inline uint3 block_size() { return cpu::self.block_size; }

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <time.h>
 
+#include <cstdio>
 #include <new>
 #include <type_traits>
 #include <utility>
@@ -36,6 +37,21 @@
 #define blockDim (::hostcall::cpu::self.block_size)
 #define gridDim (::hostcall::cpu::self.grid_size)
 constexpr int warpSize = 1;
+
+// As on a GPU, the runtime is told when a format comes with no arguments.
+extern "C" int __hostcall_printf_alone(const char* format);
+namespace std {
+using ::__hostcall_printf_alone;
+}
+#define HOSTCALL_FIRST(first, ...) first
+#define HOSTCALL_APPLY(macro, ...) macro(__VA_ARGS__)
+#define HOSTCALL_PRINTF_FOR(...) \
+  HOSTCALL_APPLY(HOSTCALL_FIRST, __VA_OPT__(printf, ) __hostcall_printf_alone, )
+#define printf(format, ...) HOSTCALL_PRINTF_FOR(__VA_ARGS__)(format __VA_OPT__(, ) __VA_ARGS__)
+
+// Renamed as a call of aligned `new` is.
+#define __nv_aligned_device_malloc(size, alignment) \
+  ::operator new(size, std::align_val_t(alignment))
 
 // ---- Vectors
 

@@ -48,6 +48,12 @@ int print_at(u32 site, const char* format, va_list arguments) {
   return print(*context, site_id(site), format, buffer);
 }
 
+int print_alone_at(u32 site, const char* format) {
+  Context* context = attached();
+  if (!context) return format ? printf(format, 0) : -1;
+  return print(*context, site_id(site), format, nullptr);
+}
+
 void assert_at(u32 site, const char* message, const char* file, u32 line) {
   if (Context* context = attached())
     report_failure(*context, FailureKind::assertion, site_id(site), line, "%s", &message);
@@ -63,7 +69,7 @@ void* allocate_at(u32 site, size_t size, size_t alignment) {
 }
 
 void release_at(u32 site, void* block) {
-  Context* context = attached();
+  Context* context = __hostcall_context;
   if (!context) return native_free(block);
   release(*context, site_id(site), block);
 }

@@ -7,6 +7,7 @@
 
 namespace hostcall::cpu {
 int print_at(unsigned site, const char* format, va_list arguments);
+int print_alone_at(unsigned site, const char* format);
 [[noreturn]] void assert_at(unsigned site, const char* message, const char* file, unsigned line);
 void* allocate_at(unsigned site, size_t size, size_t alignment);
 void release_at(unsigned site, void* block);
@@ -22,6 +23,10 @@ void release_at(unsigned site, void* block);
     int count = hostcall::cpu::print_at(site, format, arguments); \
     va_end(arguments);                                            \
     return count;                                                 \
+  }
+#define HOSTCALL_PRINTF_ALONE(site)                     \
+  HOSTCALL_SITE(int, site)(const char* format) {        \
+    return hostcall::cpu::print_alone_at(site, format); \
   }
 #define HOSTCALL_ASSERT(site)                                                       \
   HOSTCALL_SITE(void, site)(const char* message, const char* file, unsigned line) { \

@@ -25,6 +25,9 @@ enum class Outcome : int { done, assertion, trap, no_stacks };
 // Ends the calling kernel thread, and soon the launch. The thread never arrives at a barrier.
 [[noreturn]] void abandon(Outcome why);
 
+// What `extern __shared__` arrays name.
+void* dynamic_shared();
+
 // Returns how many of the block's threads voted.
 int barrier(bool vote) asm("__hostcall_barrier");
 

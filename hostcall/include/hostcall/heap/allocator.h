@@ -1,0 +1,88 @@
+// Blocks of any size, from slabs or from whole pages.
+#pragma once
+
+#include "slabs.h"
+
+namespace hostcall {
+
+HOSTCALL_INLINE u64* live_word(Heap& heap, u64 offset) {
+  return &heap.bits[offset >> page_shift].live[offset % page_bytes / 16 / 64];
+}
+HOSTCALL_INLINE u64 live_bit(u64 offset) { return 1ull << offset / 16 % 64; }
+
+HOSTCALL_INLINE u64 stored_bytes(PageState state) {
+  return state.is_slab() ? class_bytes(state.size_class()) : state.pages() * page_bytes;
+}
+
+HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 alignment) {
+  Group group{active_lanes()};
+  u64* gate = &own_shard(heap).slabs[large_class];
+  if (group.rank() == 0)
+    for (u32 pause = 500; load(gate) || exchange(gate, latch);
+         pause += pause < 20000 ? pause / 2 : 0)
+      nap(pause);
+  meet(group.lanes);
+  u32 page = take_pages(context, heap, pages, alignment);
+  meet(group.lanes);
+  if (group.rank() == 0) store(gate, 0);
+  if (page == none) return refused;
+  activate(heap, page, large_class, 0, pages);
+  return page * page_bytes;
+}
+
+// Null if there is no room. `alignment` is a power of two, or zero for the usual 16 bytes.
+HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 alignment) {
+  u64 range = heap.groups * group_bytes;
+  if (size > range || alignment > range || alignment & (alignment - 1)) return nullptr;
+  if (!size) size = 1;
+  // A multiple of the alignment has a class that is one too.
+  u64 padded = alignment ? (size + alignment - 1) & -alignment : size, offset, stored;
+  if (padded <= largest_small) {
+    u32 size_class = class_of(padded);
+    stored = class_bytes(size_class);
+    offset = take_small(context, heap, size_class);
+  } else {
+    stored = (size + page_bytes - 1) & -page_bytes;
+    offset = take_large(context, heap, stored >> page_shift, alignment);
+  }
+  if (offset == refused) return nullptr;
+  fetch_or(live_word(heap, offset), live_bit(offset));
+  fetch_add(&own_shard(heap).live_bytes, stored);
+  return heap.base + offset;
+}
+
+// Whether the offset is a live block's. If so it no longer is, and the caller must `give_block`.
+HOSTCALL_INLINE bool end_life(Heap& heap, u64 offset) {
+  // The bits of a page that was never used are not zero, or not even backed.
+  if (offset % 16 || !(load(&heap.states[offset >> page_shift]) & PageState::cleared)) return false;
+  return fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
+}
+
+// For an offset that is no live block's: whether a block could have begun there.
+HOSTCALL_INLINE bool was_block(Heap& heap, u64 offset) {
+  u32 page = offset >> page_shift, within = offset % page_bytes;
+  PageState state{load(&heap.states[page])};
+  bool is_free = load(&heap.free_pages[page / group_pages]) >> page % group_pages & 1;
+  if (!(state.word & PageState::cleared) || !(is_free || state.word & PageState::active))
+    return false;
+  return state.size_class() == large_class ? !within
+                                           : within % class_bytes(state.size_class()) == 0;
+}
+
+HOSTCALL_INLINE void give_block(Heap& heap, u64 offset) {
+  u32 page = offset >> page_shift;
+  PageState state{load(&heap.states[page])};
+  fetch_add(&own_shard(heap).live_bytes, -stored_bytes(state));
+  if (state.is_slab()) return give_small(heap, offset, state.size_class());
+  fetch_add(&heap.states[page], -PageState::active);
+  give_pages(heap, page, state.pages());
+}
+
+HOSTCALL_INLINE u64 live_bytes(Heap& heap) {
+  u64 sum = 0;
+  HOSTCALL_ROLLED
+  for (Shard& shard : heap.shards) sum += load(&shard.live_bytes);
+  return sum >> 63 ? 0 : sum;  // the shards are read at different moments
+}
+
+}  // namespace hostcall

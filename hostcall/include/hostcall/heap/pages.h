@@ -1,0 +1,210 @@
+// The pool of pages. Runs within a group are taken without a lock. Longer ones, and growth, take
+// one.
+#pragma once
+
+#include "../port.h"
+#include "bit_tree.h"
+
+namespace hostcall {
+
+constexpr u32 least_growth_groups = 4;
+constexpr u64 refusal_time = 100000000;
+
+HOSTCALL_INLINE Shard& own_shard(Heap& heap) { return heap.shards[processor() % shard_count]; }
+
+HOSTCALL_INLINE BitTree slab_tree(const Heap& heap, u32 index) {
+  return {heap.slab_trees + u64(index) * heap.slab_tree_words};
+}
+
+HOSTCALL_INLINE u64 low_bits(u32 count) { return count < 64 ? (1ull << count) - 1 : ~0ull; }
+
+HOSTCALL_INLINE u32 longest_run(u64 bits) {
+  if (!~bits) return 64;
+  u32 length = 0;
+  HOSTCALL_ROLLED
+  for (; bits; bits &= bits >> 1) length++;
+  return length;
+}
+
+// The bits at which `length` set bits begin.
+HOSTCALL_INLINE u64 run_starts(u64 bits, u32 length) {
+  HOSTCALL_ROLLED
+  for (u32 have = 1; have < length;) {
+    u32 step = have < length - have ? have : length - have;
+    bits &= bits >> step, have += step;
+  }
+  return bits;
+}
+
+// Files a group under its longest run, after a change from `old`. The new entry comes before the
+// old one goes, so that free pages are never out of sight.
+HOSTCALL_OUTLINE void refile(Heap& heap, u32 group, u32 old) {
+  BitTree runs{heap.run_tree};
+  u32 length = longest_run(load(&heap.free_pages[group]));
+  if (length == old) return;
+  if (length) runs.insert((length - 1) << 18 | group);
+  if (!old) return;
+  runs.remove((old - 1) << 18 | group);
+  fence();  // another thread may have just brought the old length back
+  if (longest_run(load(&heap.free_pages[group])) == old) runs.insert((old - 1) << 18 | group);
+}
+
+HOSTCALL_OUTLINE void add_free_pages(Heap& heap, u32 page, u32 count) {
+  fence();  // their next owner must see their bits cleared
+  HOSTCALL_ROLLED
+  for (u32 end = page + count; page < end;) {
+    u32 at = page % group_pages,
+        run = end - page < group_pages - at ? end - page : group_pages - at;
+    u64 before = fetch_or(&heap.free_pages[page / group_pages], low_bits(run) << at);
+    refile(heap, page / group_pages, longest_run(before));
+    page += run;
+  }
+}
+
+HOSTCALL_INLINE void give_pages(Heap& heap, u32 page, u32 count) {
+  add_free_pages(heap, page, count);
+  fetch_add(&heap.used_pages, -u64(count));
+}
+
+// Returns an empty slab's page to the pool, unless a thread has got to it first.
+HOSTCALL_INLINE bool retire_slab(Heap& heap, u32 page, PageState state) {
+  if (!state.is_slab() || state.used()) return false;
+  if (compare_swap(&heap.states[page], state.word, state.word - PageState::active) != state.word)
+    return false;
+  give_pages(heap, page, 1);
+  return true;
+}
+
+// Retires the empty slabs that were kept for their shards. Returns whether there were any.
+HOSTCALL_OUTLINE bool reclaim_slabs(Heap& heap) {
+  BitTree kept = slab_tree(heap, class_count);
+  bool any = false;
+  for (u32 page; (page = kept.find(~0ull, 0)) != none;)
+    if (kept.remove(page)) any |= retire_slab(heap, page, {load(&heap.states[page])});
+  return any;
+}
+
+// Up to a group's worth of pages, from the group that fits them best.
+HOSTCALL_OUTLINE u32 take_run(Heap& heap, u32 count) {
+  Shard& shard = own_shard(heap);
+  u32 group = load(&shard.group), filed = 0, salt = 0;
+  for (;;) {
+    u64* word = &heap.free_pages[group];
+    u64 before = load(word), starts = run_starts(before, count);
+    if (starts) {
+      u32 at = next_bit(starts, count == 1 ? salt : 0);
+      u64 run = low_bits(count) << at;
+      u64 seen = count == 1 ? fetch_and(word, ~run) : compare_swap(word, before, before & ~run);
+      if (count == 1 ? (seen & run) != 0 : seen == before) {
+        store(&shard.group, group);
+        refile(heap, group, longest_run(seen));
+        return group * group_pages + at;
+      }
+      // Others are here too. Go on in the same group only for a single page, of which it has many.
+      salt = (salt + u32(now()) + lane() + processor() * 32) * 2654435761u >> 16;
+      if (count == 1) continue;
+    } else if (filed) {
+      refile(heap, group, filed);
+    }
+    u32 key = BitTree{heap.run_tree}.find(~0ull << (count - 1), salt);
+    if (key == none) return none;
+    group = key % (1 << 18), filed = (key >> 18) + 1;
+  }
+}
+
+// With the lock: has at least `groups` backed. The pages from `keep` up to there become the
+// caller's, and the other new ones are free.
+HOSTCALL_OUTLINE bool grow(Context& context, Heap& heap, u64 groups, u32 keep) {
+  u64 backed = load(&heap.backed_groups), most = (heap.limit_pages + group_pages - 1) / group_pages;
+  if (groups > most) return false;
+  if (groups >= load(&heap.refused_groups) && now() < load(&heap.refused_until)) return false;
+
+  u64 wanted = backed + (backed / 4 > least_growth_groups ? backed / 4 : least_growth_groups);
+  wanted = wanted < groups ? groups : wanted > most ? most : wanted;
+  u64 patience = context.rings[heap_ring].patience;
+  u32 granted = call_port(*context.heap_port, context.heap_calls, groups, wanted, patience);
+  if (granted == no_answer || granted < groups) {
+    // Or every waiting thread would ask, and wait, in its turn.
+    store(&heap.refused_groups, granted == no_answer ? 0 : groups);
+    store(&heap.refused_until, now() + (granted == no_answer ? patience : refusal_time));
+    return false;
+  }
+  store(&heap.backed_groups, granted);
+  u32 first = backed * group_pages, end = groups * group_pages;
+  if (keep > first) add_free_pages(heap, first, keep - first);
+  add_free_pages(heap, end, granted * group_pages - end);
+  return true;
+}
+
+// With the lock: pages from the start of a group whose address is a multiple of `alignment`.
+HOSTCALL_OUTLINE u32 take_groups(Context& context, Heap& heap, u32 count, u64 alignment) {
+  u64 backed = load(&heap.backed_groups), length = (count + group_pages - 1) / group_pages;
+  for (u64 start = 0;;) {
+    u64 address = reinterpret_cast<u64>(heap.base) + start * group_bytes;
+    start += (-address & (alignment - 1)) / group_bytes;
+    u64 end = start + length, stop = end < backed ? end : backed, at = start;
+    while (at < stop && !~load(&heap.free_pages[at])) at++;
+    if (at < stop) {
+      start = at + 1;
+      continue;
+    }
+    // Their entries in the tree stay, until a search finds them to be wrong.
+    for (at = start; at < stop && !~compare_swap(&heap.free_pages[at], ~0ull, 0);) at++;
+    bool whole = at >= stop;
+    if (whole && (end <= backed || grow(context, heap, end, start * group_pages))) {
+      add_free_pages(heap, start * group_pages + count, length * group_pages - count);
+      return start * group_pages;
+    }
+    add_free_pages(heap, start * group_pages, (at - start) * group_pages);
+    if (whole) return none;
+  }
+}
+
+HOSTCALL_INLINE bool count_pages(Heap& heap, u32 count) {
+  // Look first, so that one huge request cannot make the heap seem full to all the others.
+  if (count > 1 && load(&heap.used_pages) + count > heap.limit_pages) return false;
+  if (fetch_add(&heap.used_pages, count) + count <= heap.limit_pages) return true;
+  fetch_add(&heap.used_pages, -u64(count));
+  return false;
+}
+
+// The first of `count` consecutive pages, or `none`.
+HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 alignment) {
+  if (!count_pages(heap, count) && !(reclaim_slabs(heap), count_pages(heap, count))) return none;
+  bool in_one_group = count <= group_pages && alignment <= page_bytes;
+  for (u32 pause = 500;;) {
+    u32 page = in_one_group ? take_run(heap, count) : none;
+    if (page != none) return page;
+    if (load(&heap.growing) || exchange(&heap.growing, 1)) {
+      nap(pause), pause += pause < 20000 ? pause / 2 : 0;
+      continue;
+    }
+    fence();  // see what the last holder added
+    reclaim_slabs(heap);
+    if (!in_one_group) {
+      page = take_groups(context, heap, count, alignment < group_bytes ? group_bytes : alignment);
+    } else if ((page = take_run(heap, count)) == none) {
+      u32 backed = load(&heap.backed_groups);
+      if (grow(context, heap, backed + 1, backed * group_pages))
+        page = backed * group_pages, add_free_pages(heap, page + count, group_pages - count);
+    }
+    fence();
+    store(&heap.growing, 0);
+    if (page == none) fetch_add(&heap.used_pages, -u64(count));
+    return page;
+  }
+}
+
+// Makes a page that the caller has taken a slab with `used` slots promised, or a large block.
+HOSTCALL_INLINE void activate(Heap& heap, u32 page, u32 size_class, u32 used, u32 pages) {
+  fence();  // after its last owner
+  u64 old = load(&heap.states[page]) >> 32 << 32;
+  if (!(old & PageState::cleared)) {
+    heap.bits[page] = PageBits{};
+    fence();  // whoever sees it active must see that
+  }
+  u64 state = u64(pages) << 42 | PageState::cleared | PageState::active | u64(size_class) << 32;
+  fetch_add(&heap.states[page], state - old + used);
+}
+
+}  // namespace hostcall

@@ -1,0 +1,137 @@
+#include "heap.h"
+
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+namespace hostcall {
+namespace {
+
+constexpr u64 granule = 2 << 20;  // what the driver maps at a time
+
+class CpuRange : public Range {
+ public:
+  explicit CpuRange(u64 bytes) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* memory = mmap(nullptr, bytes + group_bytes, PROT_NONE, flags, -1, 0);
+    if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+    address_ = (reinterpret_cast<u64>(memory) + group_bytes - 1) & -group_bytes;
+  }
+
+ private:
+  bool back(u64 address, u64 bytes) override {
+    return !mprotect(reinterpret_cast<void*>(address), bytes, PROT_READ | PROT_WRITE);
+  }
+};
+
+// Only these calls are served while another thread is blocked in a copy, a free or a module load.
+class CudaRange : public Range {
+ public:
+  CudaRange(u64 context, u64 address, std::string properties, std::string access, size_t accessors)
+      : context_(context),
+        properties_(std::move(properties)),
+        access_(std::move(access)),
+        accessors_(accessors) {
+    address_ = address;
+  }
+
+ private:
+  // Each returns zero for success.
+  template <class... Argument>
+  static auto driver(const char* name) -> int (*)(Argument...) {
+    void* function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+    if (!function) throw std::runtime_error(std::string("the driver lacks ") + name);
+    return reinterpret_cast<int (*)(Argument...)>(function);
+  }
+
+  bool back(u64 address, u64 bytes) override {
+    u64 handle;
+    if (set_context_(context_) || create_(&handle, bytes, properties_.data(), 0)) return false;
+    bool mapped = !map_(address, bytes, 0, handle, 0);
+    release_(handle);  // the mapping keeps the memory
+    if (mapped && !set_access_(address, bytes, access_.data(), accessors_)) return true;
+    if (mapped) unmap_(address, bytes);
+    return false;
+  }
+
+  u64 context_;
+  std::string properties_, access_;
+  size_t accessors_;
+  // Looked up now: the loader's lock may be taken while a kernel waits.
+  int (*set_context_)(u64) = driver<u64>("cuCtxSetCurrent");
+  int (*create_)(u64*, u64, const void*, u64) = driver<u64*, u64, const void*, u64>("cuMemCreate");
+  int (*map_)(u64, u64, u64, u64, u64) = driver<u64, u64, u64, u64, u64>("cuMemMap");
+  int (*release_)(u64) = driver<u64>("cuMemRelease");
+  int (*set_access_)(u64, u64, const void*,
+                     u64) = driver<u64, u64, const void*, u64>("cuMemSetAccess");
+  int (*unmap_)(u64, u64) = driver<u64, u64>("cuMemUnmap");
+};
+
+}  // namespace
+
+bool Range::extend(u64 bytes) {
+  if (bytes > backed_ && !back(address_ + backed_, bytes - backed_)) return false;
+  backed_ = std::max(backed_, bytes);
+  return true;
+}
+
+std::shared_ptr<Range> reserve_on_cpu(u64 bytes) { return std::make_shared<CpuRange>(bytes); }
+
+std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 address, std::string properties,
+                                       std::string access, size_t accessors) {
+  return std::make_shared<CudaRange>(context, address, std::move(properties), std::move(access),
+                                     accessors);
+}
+
+u64 HeapMemory::bits_bytes(u32 groups) {
+  return (u64(groups) * group_pages * sizeof(PageBits) + granule - 1) & -granule;
+}
+
+Heap HeapMemory::lay_out(u64 tables, u64& end) const {
+  end = tables + sizeof(Heap);
+  auto words = [&](u64 count) {
+    return reinterpret_cast<u64*>(std::exchange(end, end + count * 8));
+  };
+  Heap heap{};
+  heap.base = reinterpret_cast<char*>(blocks_->address());
+  heap.bits = reinterpret_cast<PageBits*>(bits_->address());
+  heap.states = words(u64(groups_) * group_pages);
+  heap.free_pages = words(groups_);
+  heap.run_tree = words(tree_upper_words + (1 << 18));
+  heap.slab_tree_words = tree_upper_words + groups_;
+  heap.slab_trees = words(u64(class_count + 1) * heap.slab_tree_words);
+  heap.groups = groups_;
+  return heap;
+}
+
+u64 HeapMemory::table_bytes() const {
+  u64 end;
+  lay_out(0, end);
+  return end;
+}
+
+std::string HeapMemory::image(u64 tables, u64 limit_bytes) const {
+  u64 end;
+  Heap heap = lay_out(tables, end);
+  heap.limit_pages = std::min(limit_bytes, groups_ * group_bytes) / page_bytes;
+  return {reinterpret_cast<const char*>(&heap), offsetof(Heap, used_pages)};
+}
+
+u32 HeapMemory::grow(u32 least, u32 wanted) {
+  for (wanted = std::min(wanted, groups_); wanted >= least && wanted > backed_;) {
+    if (bits_->extend(bits_bytes(wanted)) && blocks_->extend(wanted * group_bytes))
+      __atomic_store_n(&backed_, wanted, __ATOMIC_RELEASE);
+    else if (wanted == least)
+      break;
+    else
+      wanted = least + (wanted - least) / 2;
+  }
+  return backed_;
+}
+
+}  // namespace hostcall

@@ -1,0 +1,58 @@
+// The job's side of a heap: the memory behind it, and the layout of its bookkeeping.
+#pragma once
+
+#include <hostcall/heap/layout.h>
+
+#include <memory>
+#include <string>
+
+namespace hostcall {
+
+// Reserved addresses, backed from their start. They are never given back: blocks outlive jobs.
+class Range {
+ public:
+  virtual ~Range() = default;
+  u64 address() const { return address_; }
+
+  // False if there is not that much memory.
+  bool extend(u64 bytes);
+
+ protected:
+  virtual bool back(u64 address, u64 bytes) = 0;
+
+  u64 address_ = 0;
+
+ private:
+  u64 backed_ = 0;
+};
+
+std::shared_ptr<Range> reserve_on_cpu(u64 bytes);
+
+// Takes over a range from cuMemAddressReserve. `properties` is a CUmemAllocationProp, and `access`
+// is `accessors` of CUmemAccessDesc.
+std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 address, std::string properties,
+                                       std::string access, size_t accessors);
+
+class HeapMemory {
+ public:
+  HeapMemory(std::shared_ptr<Range> blocks, std::shared_ptr<Range> bits, u32 groups)
+      : blocks_(std::move(blocks)), bits_(std::move(bits)), groups_(groups) {}
+
+  static u64 bits_bytes(u32 groups);
+
+  // The device needs this many zero bytes, and then `image` written at their start.
+  u64 table_bytes() const;
+  std::string image(u64 tables, u64 limit_bytes) const;
+
+  // Backs `wanted` groups, or failing that fewer, down to `least`. Returns how many are backed.
+  u32 grow(u32 least, u32 wanted);
+  u64 backed_bytes() const { return __atomic_load_n(&backed_, __ATOMIC_ACQUIRE) * group_bytes; }
+
+ private:
+  Heap lay_out(u64 tables, u64& end) const;
+
+  std::shared_ptr<Range> blocks_, bits_;
+  u32 groups_, backed_ = 0;
+};
+
+}  // namespace hostcall
