@@ -176,21 +176,25 @@ def errors(
 def allocs(
     job: Job,
     address: Annotated[str | None, typer.Option(help="Show the block that holds it.")] = None,
+    launches: Annotated[bool, typer.Option("--launches", help="A row for each launch.")] = False,
+    sizes: Annotated[bool, typer.Option("--sizes", help="A histogram for each kernel.")] = False,
     rank: Rank = None,
     device: Device = None,
     as_json: Json = False,
     all_users: All = False,
 ) -> None:
     """Show the heap's books for each kernel."""
+    if launches + sizes + (address is not None) > 1:
+        raise ValueError("choose one of --launches, --sizes and --address")
     with Client(all_users=all_users) as client:
         if address is not None:
             wanted = _address(address)
             if not (blocks := client.blocks_at(job, wanted, rank=rank, device=device)):
                 raise HostcallError(f"no live block holds {wanted:#x}")
             return views.as_json(blocks) if as_json else views.blocks(blocks, wanted)
-        rows = client.allocs(job, rank=rank, device=device)
+        rows = client.allocs(job, launches=launches, rank=rank, device=device)
         jobs = client.ps(job, rank=rank, device=device)
-    (views.as_json if as_json else views.allocs)(rows)
+    (views.as_json if as_json else views.sizes if sizes else views.allocs)(rows)
     complete = all(found.heap_complete for found in jobs)
     checks.conclude("allocations", jobs, bool(rows), complete)
 

@@ -79,11 +79,22 @@ class Client:
         return sorted(rows, key=lambda row: float("inf") if row.time is None else row.time)
 
     def allocs(
-        self, job: str, *, rank: int | None = None, device: int | None = None
+        self,
+        job: str,
+        *,
+        launches: bool = False,
+        rank: int | None = None,
+        device: int | None = None,
     ) -> list[reports.Allocs]:
-        """The books of each kernel that has allocated, most live bytes first."""
-        rows = self._each(job, rank, device, lambda id: control.GetAllocs(job=id), reports.Allocs)
-        return sorted(rows, key=lambda row: (-row.live_bytes, -row.peak_bytes))
+        """The books of each kernel, most live bytes first, or of each launch, oldest first."""
+        rows = self._each(
+            job,
+            rank,
+            device,
+            lambda id: control.GetAllocs(job=id, by_launch=launches),
+            reports.Allocs,
+        )
+        return rows if launches else sorted(rows, key=reports.Allocs.order)
 
     def blocks_at(
         self, job: str, address: int, *, rank: int | None = None, device: int | None = None
@@ -106,7 +117,7 @@ class Client:
         rows = self._each(
             job, rank, device, lambda id: control.GetLeaks(job=id, since=start), reports.Leak
         )
-        return sorted(rows, key=lambda row: (-row.bytes, -row.blocks))
+        return sorted(rows, key=reports.Leak.order)
 
     def mark(
         self, job: str, name: str, *, rank: int | None = None, device: int | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 
 import msgspec
@@ -48,16 +49,41 @@ Item = Line | Gap
 
 
 class Joiner:
-    """For one attachment. A line takes the place of its last piece."""
+    """For one attachment. A line takes the place of its first piece, if no more than `patience`
+    later lines have to wait for its end. Otherwise it comes when it is finished."""
 
-    def __init__(self, job: JobInfo) -> None:
-        self._job = (job.id, job.rank, job.device)
+    def __init__(self, job: JobInfo, patience: int) -> None:
+        self._job, self._patience = (job.id, job.rank, job.device), patience
         self._unfinished: dict[tuple[int, Index, Index], Line] = {}
+        self._queue = collections.deque[Line]()
+        self._overtaken: dict[int, Line] = {}
 
     def feed(self, page: Page) -> list[Item]:
         items: list[Item] = []
         if page.head.lost:  # pieces on its two sides may not belong together
             items += (*self.flush(), Gap(*self._job, page.head.lost))
+        self._join(page)
+        queue = self._queue
+        while queue and self._unfinished:
+            line = queue[0]
+            if self._unfinished.get((line.launch, line.block, line.thread)) is not line:
+                items.append(queue.popleft())
+            elif len(queue) > self._patience:
+                self._overtaken[id(line)] = queue.popleft()
+            else:
+                return items
+        items += queue
+        queue.clear()
+        return items
+
+    def flush(self) -> list[Item]:
+        """All that is held, with the lines that have no newline yet."""
+        lines: list[Item] = [*self._overtaken.values(), *self._queue]
+        for held in (self._overtaken, self._queue, self._unfinished):
+            held.clear()
+        return lines
+
+    def _join(self, page: Page) -> None:
         text, sites, offset = bytes(page.text), page.head.sites, page.head.clock_offset
         job, rank, device = self._job
         start, unfinished = 0, self._unfinished
@@ -68,23 +94,17 @@ class Joiner:
                 piece, start = text[start : stop or end], stop or end
                 if unfinished and (line := unfinished.pop((launch, block, thread), None)):
                     line.raw += piece
+                    if self._overtaken.pop(id(line), None):
+                        self._queue.append(line)
                 else:
                     when = (time + offset) / 1e9
                     line = Line(
                         job, rank, device, when, site.kernel, launch, block, thread,
                         site.file, site.line, piece,
                     )  # fmt: skip
-                if stop or len(line.raw) > _MAX_LINE_BYTES:
-                    items.append(line)
-                else:
+                    self._queue.append(line)
+                if not stop and len(line.raw) <= _MAX_LINE_BYTES:
                     unfinished[launch, block, thread] = line
-        return items
-
-    def flush(self) -> list[Item]:
-        """The lines that have no newline yet."""
-        lines: list[Item] = list(self._unfinished.values())
-        self._unfinished.clear()
-        return lines
 
 
 class Collapser:

@@ -21,6 +21,7 @@ from hostcall_client.lines import Collapser, Gap, Item, Joiner, Line, in_grid_or
 
 _QUIET_SECONDS = 1.0  # after which a follower shows what it has held back, and looks for new ranks
 _HOLD_SECONDS = 5.0  # the longest that it holds collapsed lines while output flows
+_HELD_LINES = 500_000  # behind an unfinished one, to keep their order
 _CHUNK = 4096
 
 
@@ -156,7 +157,9 @@ class Tail:
         sought = self.connection.one(seek, control.Sought)
         request = msgspec.structs.replace(self.request, job=job.id, cursor=sought.cursor)
         reader = PageReader(self.connection, request)
-        return Source(job, reader, Joiner(job), sought.end, sought.earliest)
+        return Source(
+            job, reader, Joiner(job, 0 if self.follow else _HELD_LINES), sought.end, sought.earliest
+        )
 
     def _read(self, source: Source, wait: float = 0.0, others: Iterable[Source] = ()) -> Page:
         watched = {other.job.id: other.reader.cursor[1] for other in others if other is not source}

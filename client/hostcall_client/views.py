@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
+import math
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -51,7 +52,7 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
         key = (item.kernel, item.file, item.line)
         if key not in sites:
             sites[key] = one_line(f"{item.kernel or '?'} {place(item.file, item.line)}")
-        where = f"b{_index(item.block)} t{_index(item.thread)}"
+        where = _thread(item.block, item.thread)
         shown.append(f"{who}{sites[key]} {where} | {item.text}{repeats}")
     if shown:
         write([printable("\n".join(shown))])
@@ -83,8 +84,9 @@ def errors(rows: Sequence[reports.ErrorGroup]) -> None:
 def allocs(rows: Sequence[reports.Allocs]) -> None:
     _table(
         _job_column(row, rows)
+        | {"KERNEL": row.kernel or "?"}
+        | ({} if row.launch is None else {"LAUNCH": str(row.launch)})
         | {
-            "KERNEL": row.kernel or "?",
             "MALLOCS": row.mallocs,
             "FREES": row.frees,
             "LIVE BLOCKS": row.live_blocks,
@@ -92,6 +94,25 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
             "PEAK BYTES": row.peak_bytes,
         }
         for row in rows
+    )
+    for job, reserved in {
+        row.job: row.reserved_bytes for row in rows if row.reserved_bytes
+    }.items():
+        live = sum(row.live_bytes for row in rows if row.job == job)
+        write([f"job {job} uses {live:,} of {reserved:,} reserved bytes ({live / reserved:.0%})"])
+
+
+def sizes(rows: Sequence[reports.Allocs]) -> None:
+    _table(
+        _job_column(row, rows)
+        | {
+            "KERNEL": row.kernel or "?",
+            "BYTES UP TO": size.up_to,
+            "MALLOCS": size.mallocs,
+            "SHARE": "#" * math.ceil(30 * size.mallocs / row.mallocs),
+        }
+        for row in rows
+        for size in row.sizes
     )
 
 
@@ -103,6 +124,11 @@ def leaks(rows: Sequence[reports.Leak]) -> None:
             "SITE": place(row.file, row.line),
             "BLOCKS": row.blocks,
             "BYTES": row.bytes,
+            "SIZE": "-".join(f"{size:,}" for size in sorted({row.smallest, row.largest})),
+            "AGE": _duration(row.age),
+            "TREND": row.trend,
+            "LAUNCHES": _some(map(str, row.launches), row.launch_count, 3),
+            "THREADS": _some((_thread(t.block, t.thread) for t in row.threads), row.blocks, 2),
         }
         for row in rows
     )
@@ -177,6 +203,22 @@ def _job_column(row: reports.Row, rows: Sequence[reports.Row]) -> dict[str, obje
 
 def _attachment(row: reports.Row | Item) -> str:
     return row.job if row.rank is None else f"{row.job} rank {row.rank}"
+
+
+def _some(samples: Iterable[str], total: int, most: int) -> str:
+    shown = list(samples)[:most]
+    return ", ".join(shown) + (f" +{total - len(shown):,}" if total > len(shown) else "")
+
+
+def _duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds:.1f}s"
+
+
+def _thread(block: reports.Index, thread: reports.Index) -> str:
+    return f"b{_index(block)} t{_index(thread)}"
 
 
 def _index(index: reports.Index) -> str:

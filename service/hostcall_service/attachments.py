@@ -171,6 +171,8 @@ class Attachments:
             )
         finally:
             del self._attached[job.id]
+            with contextlib.suppress(OSError):
+                attached.connection.send(attach.encode(attach.Goodbye()))
             self._hang_up(attached.connection)
             self._polling.recheck()
 

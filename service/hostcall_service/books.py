@@ -16,19 +16,25 @@ class Books:
         self.lock = threading.Lock()
         self.ledger = _native.Ledger()
         self.end = 0  # how far into the log it has read
-        self._replay = _native.Replay(log)
-        self._kernels: dict[str | None, int] = {None: 0}  # each has an account
+        self.kernels: list[str | None] = [None]  # by account
+        self._accounts: dict[str | None, int] = {None: 0}
         self._site_accounts: list[int] = []
+        self._replay = _native.Replay(log)
+        self._later: dict[str, _native.Replay] = {}
 
     def update(self, sites: Sequence[Site], end: int) -> None:
         for site in sites[len(self._site_accounts) :]:
-            self._site_accounts.append(self._kernels.setdefault(site.kernel, len(self._kernels)))
+            if site.kernel not in self._accounts:
+                self._accounts[site.kernel] = len(self.kernels)
+                self.kernels.append(site.kernel)
+            self._site_accounts.append(self._accounts[site.kernel])
         self._replay.into(self.ledger, self._site_accounts, end)
         self.end = max(self.end, end)
 
-    def accounts(self) -> list[tuple[str | None, _native.Account]]:
-        pairs = zip(self._kernels, self.ledger.accounts(), strict=False)
-        return [(kernel, account) for kernel, account in pairs if account.mallocs]
+    def follow(self, job: str, log: _native.Log) -> None:
+        """Takes off the blocks that a later attachment has freed."""
+        self._later.setdefault(job, _native.Replay(log)).against(self.ledger)
 
     def exact(self) -> bool:
-        return self.ledger.exact() and not self._replay.missing
+        replays = (self._replay, *self._later.values())
+        return self.ledger.exact() and not any(replay.missing for replay in replays)

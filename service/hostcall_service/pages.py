@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hostcall import _native as layout
 from hostcall.wire import control
 from hostcall.wire.notes import Site
-from hostcall_service import _native
+from hostcall_service import _native, marks
 from hostcall_service.reports import device_time
 from hostcall_service.stored_job import StoredJob
 
@@ -22,11 +24,11 @@ def backlog(job: StoredJob, cursor: control.Cursor) -> int:
     return _log(job).end() - cursor[0]
 
 
-def seek(job: StoredJob, request: control.Seek) -> control.Sought:
+def seek(job: StoredJob, kin: Sequence[StoredJob], request: control.Seek) -> control.Sought:
     end, output = _log(job).totals().sequence, job.noted().output
     first = (0, 0)
     if isinstance(request.since, str):
-        first = output.seek_position(job.find_mark(request.since).print_position)
+        first = output.seek_position(marks.find(job, kin, request.since).print_position)
     if request.last is not None and end - request.last > first[1]:
         start = min(end - request.last, output.first_fragment()) if request.last else end
         if start > first[1]:

@@ -15,7 +15,7 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import control
 from hostcall.wire.reports import Status
-from hostcall_service import _native, journal, pages, reports, users
+from hostcall_service import _native, heap_reports, journal, pages, reports, users
 from hostcall_service.polling import Polling
 from hostcall_service.store import Store
 from hostcall_service.stored_job import StoredJob
@@ -45,19 +45,20 @@ class Queries:
                 directory = self._store.directory
                 return await asyncio.to_thread(journal.last_entries, directory, request.count)
         job = self._store.get(request.job, uid)
+        if isinstance(request, control.Read):
+            return await self._read(job, request, uid)
+        kin = self._store.kin(job)
         match request:
-            case control.Read():
-                return await self._read(job, request, uid)
             case control.Seek():
-                return await asyncio.to_thread(pages.seek, job, request)
+                return await asyncio.to_thread(pages.seek, job, kin, request)
             case control.GetErrors():
                 return await asyncio.to_thread(reports.errors, job)
             case control.GetAllocs():
-                return await asyncio.to_thread(reports.allocs, job)
+                return await asyncio.to_thread(heap_reports.allocs, job, kin, request.by_launch)
             case control.GetLeaks():
-                return await asyncio.to_thread(reports.leaks, job, request.since)
+                return await asyncio.to_thread(heap_reports.leaks, job, kin, request.since)
             case control.GetBlock():
-                return await asyncio.to_thread(reports.block, job, request.address)
+                return await asyncio.to_thread(heap_reports.block, job, kin, request.address)
             case control.SetMark():
                 await asyncio.to_thread(job.add_mark, request.name)
             case control.Remove():

@@ -24,6 +24,7 @@ class Summary(msgspec.Struct):
     dropped_exact: bool = True
     errors_complete: bool = True
     heap_complete: bool = True
+    reserved_bytes: int = 0
     problems: list[str] = msgspec.field(default_factory=list)
 
 

@@ -99,6 +99,15 @@ class Store:
             and request.device in (None, job.record.identity.device)
         ]
 
+    def kin(self, job: StoredJob) -> list[StoredJob]:
+        """The attachments that the job's process has made on its device, with the job itself."""
+
+        def device(of: StoredJob) -> object:
+            identity = of.record.identity
+            return of.record.uid, identity.process, identity.backend, identity.device
+
+        return [other for other in self._jobs.values() if device(other) == device(job)]
+
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""
         if job.record.state == "running":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -65,29 +66,28 @@ class StoredJob:
         contents.read_notes()
         return contents
 
-    def update_books(self) -> Books:
+    def update_books(self, kin: Sequence[StoredJob] = ()) -> Books:
+        """`kin` is from Store.kin: blocks outlive the attachment that made them."""
+        ended = self.record.state != "running"
         with self._lock:
             heap = self.contents.logs[layout.HEAP_RING]
             books = self._books = self._books or Books(heap)
         with books.lock:
             end = heap.end()
             books.update(self.noted().sites, end)
+            for later in kin:
+                if (
+                    ended
+                    and later.record.started > self.record.started
+                    and books.ledger.live_blocks()
+                ):
+                    books.follow(later.id, later.contents.logs[layout.HEAP_RING])
             if not books.exact():
                 self.doubts.add("heap_complete")
         return books
 
     def books_are_behind(self) -> bool:
         return self.contents.logs[layout.HEAP_RING].end() > (self._books.end if self._books else 0)
-
-    def find_mark(self, name: str) -> Mark:
-        """The latest of that name."""
-        marks = [mark for mark in self.noted().marks + self.record.marks if mark.name == name]
-        if not marks:
-            raise HostcallError(
-                f"job {self.id} has no mark {name!r}: --since takes a mark, a duration such as 5m, "
-                "or a time such as 2026-01-31T14:00"
-            )
-        return max(marks, key=lambda mark: (mark.print_position, mark.heap_position))
 
     def add_mark(self, name: str) -> None:
         with self._lock:
@@ -102,7 +102,7 @@ class StoredJob:
 
     def summary(self) -> record.Summary:
         running = self.record.state == "running"
-        summary = self._summarize(self.segment) if running else self.record.summary
+        summary = self._summarize(self.segment, "running") if running else self.record.summary
         return msgspec.structs.replace(summary, **dict.fromkeys(tuple(self.doubts), False))
 
     def begin_draining(self, descriptor: int) -> _native.Segment:
@@ -123,7 +123,7 @@ class StoredJob:
         self._end("lost", None)
 
     def _end(self, state: State, segment: _native.Segment | None) -> None:
-        summary = self._summarize(segment)
+        summary = self._summarize(segment, state)
         with self._lock:
             sequences = tuple(ring.totals().sequence for ring in self.contents.logs)
             self._save(state=state, ended=time.time(), summary=summary, sequences=sequences)
@@ -137,17 +137,19 @@ class StoredJob:
         except OSError as error:
             log.error("cannot save a job's state", job=self.id, reason=str(error))
 
-    def _summarize(self, segment: _native.Segment | None) -> record.Summary:
+    def _summarize(self, segment: _native.Segment | None, state: State) -> record.Summary:
         contents = self.noted()
         totals = [ring.totals() for ring in contents.logs]
         problems = segment.problems() if segment else []
+        closed = bool(segment and segment.closed())
+        # Otherwise it may have detached with a kernel running, or have died of a fault.
+        stopped = closed or bool(segment and segment.context_dead())
 
         def counted_all(ring: int) -> bool:
+            if not segment or problems or (state == "exited" and not stopped):
+                return False
             # Drops are counted on the device, and only a clean close is sure to send the count.
-            return (
-                bool(segment and (segment.closed() or not segment.overflowed(ring)))
-                and not problems
-            )
+            return closed or not segment.overflowed(ring)
 
         def complete(ring: int) -> bool:
             return counted_all(ring) and not totals[ring].lost
@@ -159,7 +161,8 @@ class StoredJob:
             dropped=printed.lost,
             torn=printed.torn,
             dropped_exact=counted_all(layout.PRINT_RING) and not printed.torn,
-            errors_complete=complete(layout.FAILURE_RING),
+            errors_complete=complete(layout.FAILURE_RING) and (stopped or state == "running"),
             heap_complete=complete(layout.HEAP_RING),
+            reserved_bytes=segment.heap_reserved() if segment else 0,
             problems=problems,
         )

@@ -108,6 +108,12 @@ void bind_store(nb::module_& m) {
       .def("notes", next_notes)
       .def("failures", next_failures)
       .def(
+          "against",
+          [](Replay& replay, Ledger& ledger) {
+            replay.run([&](StoredFrame& frame) { ledger.apply_later(frame); });
+          },
+          NoGil())
+      .def(
           "into",
           [](Replay& replay, Ledger& ledger, const std::vector<u32>& kernels, u64 end) {
             replay.run([&](StoredFrame& frame) { ledger.apply(frame, kernels); }, end);
@@ -136,6 +142,10 @@ void bind_ledger(nb::module_& m) {
       .def_ro("frees", &Account::frees)
       .def_ro("live_bytes", &Account::live_bytes)
       .def_ro("peak_bytes", &Account::peak_bytes);
+  nb::class_<KernelAccount, Account>(m, "KernelAccount").def_ro("sizes", &KernelAccount::sizes);
+  nb::class_<LaunchAccount, Account>(m, "LaunchAccount")
+      .def_ro("kernel", &LaunchAccount::kernel)
+      .def_ro("launch", &LaunchAccount::launch);
   nb::class_<Caller>(m, "Caller")
       .def_ro("site", &Caller::site)
       .def_ro("launch", &Caller::launch)
@@ -146,14 +156,25 @@ void bind_ledger(nb::module_& m) {
       .def_ro("site", &Leak::site)
       .def_ro("blocks", &Leak::blocks)
       .def_ro("bytes", &Leak::bytes)
-      .def_ro("oldest", &Leak::oldest);
+      .def_ro("smallest", &Leak::smallest)
+      .def_ro("largest", &Leak::largest)
+      .def_ro("oldest", &Leak::oldest)
+      .def_ro("newest", &Leak::newest)
+      .def_ro("launches", &Leak::launches)
+      .def_ro("first_launches", &Leak::first_launches)
+      .def_ro("callers", &Leak::callers)
+      .def_ro("site_launches", &Leak::site_launches)
+      .def_ro("last_peak_launch", &Leak::last_peak_launch)
+      .def_ro("accumulates", &Leak::accumulates);
   nb::class_<FoundBlock>(m, "FoundBlock")
       .def_ro("address", &FoundBlock::address)
       .def_ro("size", &FoundBlock::size)
       .def_ro("caller", &FoundBlock::caller);
   nb::class_<Ledger>(m, "Ledger")
       .def(nb::init<>())
-      .def("accounts", &Ledger::accounts)
+      .def("live_blocks", &Ledger::live_blocks)
+      .def("kernels", &Ledger::kernels)
+      .def("launches", &Ledger::launches)
       .def("leaks", &Ledger::leaks, NoGil())
       .def("block_holding", &Ledger::block_holding, NoGil())
       .def("exact", &Ledger::exact);
@@ -170,6 +191,8 @@ void bind_draining(nb::module_& m) {
       .def("catch_up_notes", &Segment::catch_up_notes, NoGil())
       .def("finish", &Segment::finish, NoGil())
       .def("closed", &Segment::closed)
+      .def("context_dead", &Segment::context_dead)
+      .def("heap_reserved", &Segment::heap_reserved)
       .def("overflowed", &Segment::overflowed)
       .def("problems", &Segment::problems, NoGil());
   nb::class_<Poller>(m, "Poller")

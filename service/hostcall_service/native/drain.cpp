@@ -190,7 +190,7 @@ bool Segment::pass() {
   if (!lock || finished_) return false;
   bool worked = rings_[note_ring].pass();
   for (u32 id = 0; id < note_ring; id++) worked |= rings_[id].pass();
-  if (!swept_ && state() == JobState::context_dead) sweep(), worked = true;
+  if (!swept_ && context_dead()) sweep(), worked = true;
   return worked;
 }
 

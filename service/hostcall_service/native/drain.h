@@ -80,6 +80,8 @@ class Segment {
   void finish();
 
   bool closed() const { return state() == JobState::closed; }
+  bool context_dead() const { return state() == JobState::context_dead; }
+  u64 heap_reserved() const { return __atomic_load_n(&header_->heap_reserved, __ATOMIC_RELAXED); }
   bool overflowed(u32 ring) const { return rings_.at(ring).overflowed(); }
   std::vector<std::string> problems();
 

@@ -194,6 +194,8 @@ void Format::parse(std::string_view format, u32 flags) {
     Conversion conversion = parse_conversion(format.data(), at, format.size());
     if (conversion.argument == Argument::unknown) {
       problems_ |= bad_conversion;  // and it stays in the literal
+    } else if (flags & text_alone && conversion.argument != Argument::none) {
+      problems_ |= no_arguments;
     } else {
       pieces_.push_back({format.substr(literal, at - literal), conversion});
       literal = conversion.end;

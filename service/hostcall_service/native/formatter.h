@@ -20,7 +20,8 @@ enum Problem : u32 {
   bad_conversion = 2,
   null_string = 4,
   cut = 8,
-  no_format = 16
+  no_format = 16,
+  no_arguments = 32
 };
 
 constexpr size_t max_call_text = 64 << 10;

@@ -1,75 +1,149 @@
 #include "ledger.h"
 
-#include <map>
-
 namespace hostcall {
 
-void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
-  Block rows[32];
-  std::span blocks(rows, frame.count());
+std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) const {
+  std::span blocks(room, frame.count());
   for (Block& block : blocks) {
     block = frame.body.read<Block>();
     blocks_.prefetch(block.address());
   }
+  return blocks;
+}
+
+void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
+  Block room[32];
   u32 site = frame.head.site();
   if (frame.head.kind() == FrameKind::malloc)
-    return add(frame, blocks, site < kernels.size() ? kernels[site] : 0);
-  // A block that we never saw is older than the attachment, or from code that keeps no books.
+    add(frame, read_blocks(frame, room), site < kernels.size() ? kernels[site] : 0);
+  else
+    remove(read_blocks(frame, room));
+}
+
+void Ledger::apply_later(StoredFrame& frame) {
+  Block room[32];
+  remove(read_blocks(frame, room));
+}
+
+// A block that we never saw is older than the attachment, or from code that keeps no books.
+void Ledger::remove(std::span<const Block> blocks) {
   for (const Block& block : blocks)
     if (LiveBlock found = blocks_.remove(block.address()); found.address) forget(found);
 }
 
-void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 account) {
+void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel) {
   bool null = std::ranges::any_of(blocks, [](const Block& block) { return !block.address(); });
   if (null || blocks.empty() || blocks_.size() + blocks.size() > max_live_blocks) {
     exact_ = false;
     return;
   }
+  const FrameHead& head = frame.head;
+  if (kernel >= kernels_.size()) kernels_.resize(kernel + 1);
+  if (head.site() >= sites_.size()) sites_.resize(head.site() + 1);
   if (free_origins_.empty()) free_origins_.push_back(origins_.size()), origins_.emplace_back();
   u32 index = free_origins_.back();
   free_origins_.pop_back();
-  Origin& origin = origins_[index] = {frame.head, account, frame.position, 0};
-  if (account >= accounts_.size()) accounts_.resize(account + 1);
 
-  Account& books = accounts_[account];
-  u32 lanes = frame.head.lanes;
+  LaunchAccount& launch = launch_account(kernel, head.launch);
+  Origin& origin = origins_[index] = {head, true, &launch, frame.position, 0};
+  for (const Block& block : blocks) {
+    origin.bytes += block.size();
+    origin.uniform &= block.size() == blocks[0].size();
+    kernels_[kernel].sizes[block.size() ? std::bit_width(block.size() - 1) : 0]++;
+  }
+  kernels_[kernel].allocate(blocks.size(), origin.bytes);
+  launch.allocate(blocks.size(), origin.bytes);
+  SiteAccount& site = sites_[head.site()];
+  if (launch.order > site.last_launch) site.last_launch = launch.order, site.launches++;
+  if (site.allocate(blocks.size(), origin.bytes)) site.last_peak_launch = site.launches;
+
+  u32 lanes = head.lanes;
   for (const Block& block : blocks) {
     u64 size = block.size();
     u32 lane = std::countr_zero(lanes);
     lanes &= lanes - 1;
     LiveBlock old = blocks_.insert({block.address(), size >> 32, u32(size), index, lane});
     if (old.address) forget(old), exact_ = false;
-    origin.bytes += size;
-    books.live_bytes += size;
   }
-  books.mallocs += blocks.size();
-  books.peak_bytes = std::max(books.peak_bytes, books.live_bytes);
 }
 
 void Ledger::forget(const LiveBlock& block) {
   Origin& origin = origins_[block.origin];
-  accounts_[origin.account].frees++;
-  accounts_[origin.account].live_bytes -= block.size();
+  kernels_[origin.launch->kernel].free(block.size());
+  sites_[origin.head.site()].free(block.size());
+  origin.launch->free(block.size());
   origin.bytes -= block.size();
   origin.head.lanes &= ~(1u << block.lane);
-  if (!origin.head.lanes) free_origins_.push_back(block.origin);
+  if (!origin.head.lanes) free_origins_.push_back(block.origin), drop_if_spent(*origin.launch);
+}
+
+LaunchAccount& Ledger::launch_account(u32 kernel, u32 launch) {
+  auto [found, added] = launches_.try_emplace({kernel, launch});
+  LaunchAccount& account = found->second;
+  if (!added) return account;
+  account.kernel = kernel, account.launch = launch, account.order = ++launch_count_;
+  recent_launches_.push_back(&account);
+  if (recent_launches_.size() > kept_launches) {
+    recent_launches_.front()->recent = false;
+    drop_if_spent(*recent_launches_.front());
+    recent_launches_.pop_front();
+  }
+  return account;
+}
+
+void Ledger::drop_if_spent(const LaunchAccount& account) {
+  if (!account.recent && account.frees == account.mallocs)
+    launches_.erase({account.kernel, account.launch});
+}
+
+std::vector<LaunchAccount> Ledger::launches() const {
+  std::vector<LaunchAccount> found;
+  for (auto& [key, account] : launches_) found.push_back(account);
+  std::ranges::sort(found, {}, &LaunchAccount::order);
+  return found;
 }
 
 std::vector<Leak> Ledger::leaks(u64 position, u64 time) const {
-  std::map<u32, Leak> sites;
+  auto wanted = [&](const Origin& o) { return o.position >= position && o.head.time() >= time; };
+  auto has_size = [](Leak& leak, u64 size) {
+    leak.smallest = std::min(leak.smallest, size), leak.largest = std::max(leak.largest, size);
+  };
+  std::vector<Leak> leaks(sites_.size());
+  std::vector<std::map<u64, u32>> launches(sites_.size());
+  bool mixed = false;
   for (const Origin& origin : origins_) {
     const FrameHead& head = origin.head;
-    if (!head.lanes || origin.position < position || head.time() < time) continue;
-    Leak& leak = sites[head.site()];
-    if (!leak.blocks || head.time() < leak.oldest.time)
-      leak.oldest = origin.caller(std::countr_zero(head.lanes));
-    leak.site = head.site();
+    if (!head.lanes) continue;
+    Leak& leak = leaks[head.site()];
+    leak.accumulates |= origin.launch->order != sites_[head.site()].last_launch;
+    if (!wanted(origin)) continue;
     leak.blocks += std::popcount(head.lanes);
     leak.bytes += origin.bytes;
+    leak.oldest = std::min(leak.oldest, head.time());
+    leak.newest = std::max(leak.newest, head.time());
+    if (origin.uniform) has_size(leak, origin.bytes / std::popcount(head.lanes));
+    mixed |= !origin.uniform;
+    launches[head.site()].try_emplace(origin.launch->order, head.launch);
+    for (u32 rest = head.lanes; rest && leak.callers.size() < leak_samples; rest &= rest - 1)
+      leak.callers.push_back(origin.caller(std::countr_zero(rest)));
   }
-  std::vector<Leak> found;
-  for (auto& [site, leak] : sites) found.push_back(leak);
-  return found;
+  if (mixed)
+    blocks_.for_each([&](const LiveBlock& block) {
+      const Origin& origin = origins_[block.origin];
+      if (wanted(origin)) has_size(leaks[origin.head.site()], block.size());
+    });
+
+  for (u32 site = 0; site < leaks.size(); site++) {
+    Leak& leak = leaks[site];
+    leak.site = site;
+    leak.launches = launches[site].size();
+    for (auto [order, launch] : launches[site])
+      if (leak.first_launches.size() < leak_samples) leak.first_launches.push_back(launch);
+    leak.site_launches = sites_[site].launches;
+    leak.last_peak_launch = sites_[site].last_peak_launch;
+  }
+  std::erase_if(leaks, [](const Leak& leak) { return !leak.blocks; });
+  return leaks;
 }
 
 std::optional<FoundBlock> Ledger::block_holding(u64 address) const {

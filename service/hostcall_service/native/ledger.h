@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 
 #include "block_table.h"
 #include "frames.h"
@@ -9,10 +10,29 @@
 namespace hostcall {
 
 constexpr size_t max_live_blocks = 32'000'000;
+constexpr size_t kept_launches = 4096;  // besides those that still have blocks
+constexpr size_t leak_samples = 8;
 
-// Frees are charged to the kernel that allocated.
+// Frees are charged to whoever allocated.
 struct Account {
   u64 mallocs = 0, frees = 0, live_bytes = 0, peak_bytes = 0;
+
+  // Returns whether the peak has risen.
+  bool allocate(u64 count, u64 bytes) {
+    mallocs += count, live_bytes += bytes;
+    return live_bytes > peak_bytes ? peak_bytes = live_bytes, true : false;
+  }
+  void free(u64 bytes) { frees++, live_bytes -= bytes; }
+};
+
+struct KernelAccount : Account {
+  std::array<u64, 41> sizes{};  // mallocs of more than half of 2^index bytes, up to that many
+};
+
+struct LaunchAccount : Account {
+  u32 kernel = 0, launch = 0;
+  u64 order = 0;
+  bool recent = true;
 };
 
 // A thread's call of malloc.
@@ -24,8 +44,14 @@ struct Caller {
 
 struct Leak {
   u32 site = 0;
-  u64 blocks = 0, bytes = 0;
-  Caller oldest{};
+  u64 blocks = 0, bytes = 0, smallest = ~0ull, largest = 0;
+  u64 oldest = ~0ull, newest = 0;  // times
+  u64 launches = 0;                // that allocated these blocks
+  std::vector<u32> first_launches;
+  std::vector<Caller> callers;  // a few
+  u64 site_launches = 0;        // in which the site has allocated at all
+  u64 last_peak_launch = 0;     // the last of those, counted from 1, that raised its peak
+  bool accumulates = false;     // blocks from before its last launch are still live
 };
 
 struct FoundBlock {
@@ -38,7 +64,13 @@ class Ledger {
   // `kernels` gives each site's account. Account 0 takes the sites that it leaves out.
   void apply(StoredFrame& frame, const std::vector<u32>& kernels);
 
-  const std::vector<Account>& accounts() const { return accounts_; }
+  // For a frame of a later attachment on the same heap. An address that it frees, or is given, is
+  // no longer a block of ours.
+  void apply_later(StoredFrame& frame);
+
+  size_t live_blocks() const { return blocks_.size(); }
+  const std::vector<KernelAccount>& kernels() const { return kernels_; }
+  std::vector<LaunchAccount> launches() const;  // oldest first
 
   // The live blocks allocated at or after this ring position and this time, by site.
   std::vector<Leak> leaks(u64 position, u64 time) const;
@@ -52,7 +84,8 @@ class Ledger {
   // What the blocks of one frame have in common. `head.lanes` are those that still live.
   struct Origin {
     FrameHead head;
-    u32 account;
+    bool uniform;  // in size
+    LaunchAccount* launch;
     u64 position, bytes;
 
     Caller caller(u32 lane) const {
@@ -60,13 +93,25 @@ class Ledger {
     }
   };
 
-  void add(const StoredFrame& frame, std::span<const Block> blocks, u32 account);
+  struct SiteAccount : Account {
+    u64 launches = 0, last_launch = 0, last_peak_launch = 0;
+  };
+
+  std::span<Block> read_blocks(StoredFrame& frame, Block* room) const;
+  void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
+  void remove(std::span<const Block> blocks);
   void forget(const LiveBlock& block);
+  LaunchAccount& launch_account(u32 kernel, u32 launch);
+  void drop_if_spent(const LaunchAccount& account);
 
   BlockTable blocks_;
   std::deque<Origin> origins_;
   std::vector<u32> free_origins_;
-  std::vector<Account> accounts_;
+  std::vector<KernelAccount> kernels_;
+  std::vector<SiteAccount> sites_;
+  std::map<std::pair<u32, u32>, LaunchAccount> launches_;
+  std::deque<LaunchAccount*> recent_launches_;
+  u64 launch_count_ = 0;
   bool exact_ = true;
 };
 

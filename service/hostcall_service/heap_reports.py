@@ -1,0 +1,103 @@
+"""The reports on one job's heap. They read files, so they run off the event loop."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from hostcall.wire import control, reports
+from hostcall.wire.notes import Site
+from hostcall_service import _native, marks
+from hostcall_service.failures import SAMPLE_THREADS, as_index
+from hostcall_service.reports import about, device_time, place, unix_time
+from hostcall_service.stored_job import StoredJob
+
+
+def allocs(job: StoredJob, kin: Sequence[StoredJob], by_launch: bool) -> list[reports.Allocs]:
+    books, summary = job.update_books(kin), job.summary()
+
+    def row(
+        kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
+    ) -> reports.Allocs:
+        return reports.Allocs(
+            **about(job),
+            kernel=books.kernels[kernel],
+            launch=launch,
+            mallocs=account.mallocs,
+            frees=account.frees,
+            live_blocks=account.mallocs - account.frees,
+            live_bytes=account.live_bytes,
+            peak_bytes=account.peak_bytes,
+            sizes=[reports.SizeBin(1 << power, n) for power, n in enumerate(sizes) if n],
+            reserved_bytes=summary.reserved_bytes,
+            exact=summary.heap_complete,
+        )
+
+    with books.lock:
+        if by_launch:
+            return [row(a.kernel, a, a.launch, []) for a in books.ledger.launches()]
+        rows = [row(i, a, None, a.sizes) for i, a in enumerate(books.ledger.kernels()) if a.mallocs]
+    return sorted(rows, key=reports.Allocs.order)
+
+
+def leaks(job: StoredJob, kin: Sequence[StoredJob], since: control.Since) -> list[reports.Leak]:
+    position = marks.find(job, kin, since).heap_position if isinstance(since, str) else 0
+    books, exact = job.update_books(kin), job.summary().heap_complete
+    with books.lock:
+        found = books.ledger.leaks(position, device_time(job, since))
+    # Modules compiled from the same file share places, and so do `new` and an aligned `new`.
+    contents, by_place = job.noted(), dict[Site, list[_native.Leak]]()
+    for leak in found:
+        by_place.setdefault(contents.site(leak.site), []).append(leak)
+    rows = [_leak(job, site, parts, exact) for site, parts in by_place.items()]
+    return sorted(rows, key=reports.Leak.order)
+
+
+def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) -> reports.Leak:
+    oldest = unix_time(job, min(part.oldest for part in parts))
+    callers = [caller for part in parts for caller in part.callers][:SAMPLE_THREADS]
+    return reports.Leak(
+        **about(job),
+        **place(site),
+        blocks=sum(part.blocks for part in parts),
+        bytes=sum(part.bytes for part in parts),
+        exact=exact,
+        smallest=min(part.smallest for part in parts),
+        largest=max(part.largest for part in parts),
+        oldest=oldest,
+        newest=unix_time(job, max(part.newest for part in parts)),
+        age=max((job.record.ended or time.time()) - oldest, 0.0),
+        trend=_trend(max(parts, key=lambda part: part.bytes)),
+        launch_count=sum(part.launches for part in parts),
+        launches=[launch for part in parts for launch in part.first_launches][:SAMPLE_THREADS],
+        threads=[reports.ThreadId(as_index(c.block), as_index(c.thread)) for c in callers],
+    )
+
+
+def _trend(leak: _native.Leak) -> reports.Trend:
+    if leak.site_launches == 1:
+        return "once"
+    # A site that warms up, or keeps its last few results, reaches its peak early.
+    rising = leak.last_peak_launch * 2 > leak.site_launches
+    return "growing" if rising and leak.accumulates else "steady"
+
+
+def block(job: StoredJob, kin: Sequence[StoredJob], address: int) -> list[reports.Block]:
+    books = job.update_books(kin)
+    with books.lock:
+        found = books.ledger.block_holding(address)
+    if found is None:
+        return []
+    caller = found.caller
+    return [
+        reports.Block(
+            **about(job),
+            **place(job.noted().site(caller.site)),
+            address=found.address,
+            bytes=found.size,
+            launch=caller.launch,
+            block=as_index(caller.block),
+            thread=as_index(caller.thread),
+            time=unix_time(job, caller.time),
+        )
+    ]
