@@ -33,7 +33,9 @@ class Result:
 
 
 def ratio(work: str, baseline: str, ours: str, times: float, must: float) -> Result:
-    return Result(work, baseline, ours, f"{times:,.1f}x", f"{must:,}x", times >= must)
+    return Result(
+        work, baseline, ours, f"{times:,.1f}x", f"{must:,}x" if must else "", times >= must
+    )
 
 
 def require(condition: object, what: str) -> None:

@@ -26,6 +26,7 @@ class Attachment:
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
+        self._given_up = False
         try:
             self._socket = self._introduce()
         except BaseException:
@@ -59,7 +60,8 @@ class Attachment:
         with self._lock, contextlib.suppress(OSError):
             self._socket.send(attach.encode(attach.Detach()))
         self._gone.wait(self._patience if wait else 0)
-        with contextlib.suppress(OSError):
+        self._given_up = True
+        with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def abandon(self) -> None:
@@ -104,16 +106,18 @@ class Attachment:
         )
 
     def _keep(self) -> None:
-        """The daemon says nothing after its welcome, so a read ends when it has gone."""
+        """After its welcome the daemon says only goodbye. Any other end of a read is its death."""
         while True:
             with contextlib.suppress(OSError):
-                self._socket.recv(1)
-            if self._leaving.is_set():
+                if self._socket.recv(attach.MAX_MESSAGE_BYTES):
+                    break
+            if self._given_up:
                 break
             try:
                 connection = self._introduce()
             except (HostcallError, OSError):
-                self._leaving.wait(1.0)
+                if self._leaving.wait(1.0):
+                    break
                 continue
             with self._lock, contextlib.suppress(OSError):
                 self._socket.close()

@@ -49,6 +49,10 @@ def run() -> str:
         return f"torchrun {os.getppid()} {environment['TORCHELASTIC_RUN_ID'][:200]}"
     if "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" in environment:
         return f"slurm {environment['SLURM_JOB_ID']}.{environment['SLURM_STEP_ID']}"
+    return process()
+
+
+def process() -> str:
     return _process_token(os.getpid())
 
 

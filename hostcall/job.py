@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import math
+import operator
 import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from types import ModuleType, TracebackType
+from typing import Any, TypeVar
+
+from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native, identity
 from hostcall.attachment import Attachment
@@ -19,8 +23,11 @@ from hostcall.errors import HostcallError, KernelError
 from hostcall.module import Module
 from hostcall.options import Options
 from hostcall.reporter import Reporter, warn
-from hostcall.wire import attach, home, notes, since
+from hostcall.wire import attach, control, home, notes, reports
+from hostcall.wire import since as times
 from hostcall.wire.connection import Connection
+
+T = TypeVar("T")
 
 _INTERRUPTED_SECONDS = 1.0
 _SITES_PER_NOTE_BYTES = 30_000  # with one more site of the largest size, a note still fits a frame
@@ -46,22 +53,22 @@ class Job:
         self._lock = threading.RLock()
         self._closed = False
         self._failure: KernelError | None = None
-        self._stalled = False
+        self._stalled = self._faulted = False
         self._sites_noted = self._failures_seen = 0
         self._blocks: list[contextlib.ExitStack] = []
 
         try:
-            device.prepare(options.heap_limit)
+            device.prepare(options.heap_limit if options.heap == "cuda" else None)
         except DeviceFault as fault:
             raise unexplained(fault) from None
         where, patience = home.find(), options.patience
         about = (device.backend, device.index, options.shift, device.clock_offset())
-        who = attach.Identity(name, identity.run(), labels, *about)
+        who = attach.Identity(name, identity.run(), identity.process(), labels, *about)
         self._attachment = Attachment(where, who, patience)
         self.id, self._segment = self._attachment.id, self._attachment.segment
         try:
             self._note_sites()
-            device.bind(self._segment, patience, options.on_full == "drop", options.boundscheck)
+            device.bind(self._segment, options)
         except BaseException:
             self._attachment.detach(wait=False)
             raise
@@ -109,10 +116,30 @@ class Job:
 
     def mark(self, name: str) -> None:
         """Names the moment after all work launched so far, which it waits for."""
-        since.check_mark_name(name)
+        times.check_mark_name(name)
         self.synchronize()
         heads = map(self._segment.head, (_native.PRINT_RING, _native.HEAP_RING))
         self._attachment.note(notes.Mark(name, *heads))
+
+    def errors(self) -> list[reports.ErrorGroup]:
+        """Synchronizes, and returns this job's failures, fatal or not."""
+        with contextlib.suppress(KernelError):
+            self.synchronize()
+        return self._ask(control.GetErrors(job=self.id), reports.ErrorGroup)
+
+    def allocs(self, *, launches: bool = False) -> list[reports.Allocs]:
+        """Synchronizes, and returns the books of each kernel, or of each launch."""
+        self.synchronize()
+        return self._ask(control.GetAllocs(job=self.id, by_launch=launches), reports.Allocs)
+
+    def leaks(self, *, since: times.Since = None) -> list[reports.Leak]:
+        """Synchronizes, and returns the live blocks by site, largest first."""
+        self.synchronize()
+        return self._ask(control.GetLeaks(job=self.id, since=times.resolve(since)), reports.Leak)
+
+    def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        """A block of heap="host" as a numpy array, in place. It is valid until the block's free."""
+        return self._device.heaps.view(operator.index(address), shape, dtype)
 
     def close(self) -> None:
         """Synchronizes and detaches. Raises a KernelError that has not been raised yet."""
@@ -145,6 +172,10 @@ class Job:
         if self._closed:
             raise HostcallError(f"job {self.id} is closed in this process: attach again")
 
+    def _ask(self, request: control.Request, kind: type[T]) -> list[T]:
+        with self._lock:
+            return self._reporter.connection.rows(request, kind)
+
     def _note_sites(self) -> None:
         with self._lock:
             first, self._sites_noted = self._sites_noted, len(self._device.sites)
@@ -160,15 +191,11 @@ class Job:
         failures = self._failures_seen
         if fault is None or device.readable_after_fault:
             try:
-                failures = segment.settle(device.read(device.context, _native.PROGRESS_BYTES))
-                if failures != self._failures_seen:
-                    for tally in _native.tallies(
-                        device.read(device.context, _native.CONTEXT_BYTES)
-                    ):
-                        self._attachment.note(notes.Tally(*tally))
+                failures = self._settle(deadline)
             except DeviceFault as late:  # from a kernel that another thread has launched since
                 fault = late
         if fault:
+            self._faulted = True
             self._attachment.note(self._reporter.fault_note(fault, device.launched))
             if not device.readable_after_fault:
                 segment.set_context_dead()
@@ -187,6 +214,20 @@ class Job:
             self._reporter.warn_of_failures()
         device.launched.clear()
 
+    def _settle(self, deadline: float) -> int:
+        """Tells the daemon the device's counts, and returns that of failures."""
+        device = self._device
+        while True:
+            failures = self._segment.settle(device.read(device.context, _native.PROGRESS_BYTES))
+            if failures is not None:
+                break
+            # Another thread has launched a kernel since we waited.
+            device.wait(deadline - time.monotonic())
+        if failures != self._failures_seen:
+            for tally in _native.tallies(device.read(device.context, _native.CONTEXT_BYTES)):
+                self._attachment.note(notes.Tally(*tally))
+        return failures
+
     def _explain(self, fault: DeviceFault) -> KernelError:
         with self._lock:
             try:
@@ -198,21 +239,21 @@ class Job:
     def _close(self, timeout: float | None) -> None:
         if self._closed:
             return
-        idle = False
+        idle = bool(self._failure)
         try:
             if not self._failure:
-                self._wait_to_close(timeout)
+                with contextlib.suppress(DeviceFault):
+                    self._device.wait(timeout)
                 idle = True
+                self.synchronize(timeout)
         except TimeoutError:
-            warn(f"job {self.id} is closed while a kernel runs: what it says from now on is lost")
+            self._stalled = idle
+            if idle:
+                warn(f"closing before all output is echoed: `hostcall tail {self.id}` has it")
+            else:
+                warn(f"job {self.id} is closed while a kernel runs, and hears no more of it")
         finally:
-            self._detach(idle or bool(self._failure and self._device.readable_after_fault))
-
-    def _wait_to_close(self, timeout: float | None) -> None:
-        """The timeout is for the device alone: output that is flowing is not cut short."""
-        with contextlib.suppress(DeviceFault):
-            self._device.wait(timeout)
-        self.synchronize()
+            self._detach(idle and (self._device.readable_after_fault or not self._faulted))
 
     def _detach(self, idle: bool) -> None:
         with self._lock:
@@ -226,8 +267,10 @@ class Job:
             if self._echo:
                 self._echo.stop(0 if self._stalled else _INTERRUPTED_SECONDS)
             self._reporter.close()
-            if idle:  # otherwise a kernel may still write to the segment, so the device keeps it
+            if idle:
                 self._device.unbind()
+            else:
+                self._device.turn_away()
 
     def _abandon(self) -> None:
         """For the child of a fork."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hostcall import _native
 
-HEAPS = ("cuda",)
+HEAPS = ("device", "host", "cuda")
 MIN_RING_BYTES = _native.UNIT_BYTES << _native.MIN_SHIFT
 MAX_RING_BYTES = _native.UNIT_BYTES << _native.MAX_SHIFT
 MAX_PATIENCE = 86_400.0
@@ -31,10 +31,8 @@ class Options:
             raise ValueError(f"ring_bytes must be from 64 KiB to 1 GiB, not {self.ring_bytes:,}")
         if not 1e-3 <= self.patience <= MAX_PATIENCE:
             raise ValueError(f"patience must be from 0.001 seconds to a day, not {self.patience}")
-        if self.heap_limit is not None and not 0 < self.heap_limit < 1 << 63:
-            raise ValueError(
-                f"heap_limit must be a positive number of bytes, not {self.heap_limit}"
-            )
+        if self.heap_limit is not None and not _native.PAGE_BYTES <= self.heap_limit < 1 << 63:
+            raise ValueError(f"heap_limit must be 64 KiB or more, not {self.heap_limit:,} bytes")
 
     @property
     def shift(self) -> int:

@@ -35,7 +35,7 @@ def warn(text: str) -> None:
 
 class Reporter:
     def __init__(self, connection: Connection, job: str) -> None:
-        self._connection, self._job = connection, job
+        self.connection, self._job = connection, job
         self._dropped = dict.fromkeys(_RECORDS, 0)
         self._warned: set[object] = set()
 
@@ -80,11 +80,11 @@ class Reporter:
         return KernelError(text, first.kind, *where, block, thread, first.count)
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
     def _groups(self) -> list[ErrorGroup]:
         try:
-            return self._connection.rows(control.GetErrors(job=self._job), ErrorGroup)
+            return self.connection.rows(control.GetErrors(job=self._job), ErrorGroup)
         except HostcallError as error:
             warn(f"a kernel has failed, and the daemon cannot say how: {error}")
             return []

@@ -28,7 +28,7 @@ def attach(
     ring_bytes: int = 32 << 20,
     on_full: str = "wait",
     patience: float = 10.0,
-    heap: str = "cuda",
+    heap: str = "device",
     heap_limit: int | None = None,
     boundscheck: bool = True,
 ) -> Job:

@@ -4,6 +4,7 @@ backend cannot: frames of many lanes, formats in the site table, torn frames and
 import ctypes
 import math
 import struct
+import uuid
 
 from hostcall.attachment import Attachment
 from hostcall.wire import attach, home, notes
@@ -23,21 +24,21 @@ def units_of(data):
 
 class FakeDevice:
     def __init__(self, sites=()):
-        identity = attach.Identity("fake", "fake", {}, "cpu", 0, SHIFT, 0)
+        identity = attach.Identity("fake", "fake", uuid.uuid4().hex, {}, "cpu", 0, SHIFT, 0)
         self.attachment = Attachment(home.find(), identity, 10.0)
         self.id, self.segment = self.attachment.id, self.attachment.segment
-        self.heads = [0, 0]
+        self.heads, self.dead = [0, 0], False
         self.attachment.note(notes.Sites(0, list(sites) or [notes.Site("k", "k.cu", 1)]))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.detach()
-        self.segment.unmap()
-
-    def detach(self):
+        if not self.dead:
+            self.settle()
+            self.segment.set_closed()
         self.attachment.detach(wait=True)
+        self.segment.unmap()
 
     def frame(self, kind, rows, shared=b"", site=0, lanes=None, warp=1023 << 10, block=0, **more):
         columns = [units_of(row) for row in rows]
@@ -46,7 +47,9 @@ class FakeDevice:
         body += [c[i] if i < len(c) else bytes(12) for i in range(width) for c in columns]
         label = 3 + len(body) | kind << 13 | site << 16
         lanes = (1 << len(rows)) - 1 if lanes is None else lanes
-        head = struct.pack("<6IQI", label, lanes, more.get("dropped", 0), block, 0, warp, 1, 1)
+        head = struct.pack(
+            "<6IQI", label, lanes, more.get("dropped", 0), block, 0, warp, 1, more.get("launch", 1)
+        )
         self.write(int(kind >= MALLOC), units_of(head) + body, more.get("missing", ()))
 
     def print(self, format, *rows, **options):
@@ -72,12 +75,16 @@ class FakeDevice:
                 ctypes.c_uint32.from_address(address + 12).value = tag
         self.heads[ring] += len(units)
 
-    def wait(self):
-        """Until the daemon has stored all that was written."""
+    def settle(self):
         for ring, head in enumerate(self.heads):
             ctypes.c_uint64.from_address(self.segment.address + 256 + 384 * ring + 128).value = head
+
+    def wait(self):
+        """Until the daemon has stored all that was written."""
+        self.settle()
         assert self.attachment.wait_until_stored(math.inf)
 
     def die(self):
+        self.dead = True
         self.segment.set_context_dead()
         assert self.attachment.wait_until_stored(math.inf)

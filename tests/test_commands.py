@@ -10,7 +10,7 @@ import pytest
 import hostcall
 from fake_device import MALLOC, FakeDevice
 from hostcall_client import doctor
-from support import build, hostcall_command, json_rows
+from support import build, ended, hostcall_command, json_rows
 
 SOURCE = """__global__ void leak(void** p) { p[ID] = malloc(100); }
 __global__ void check(int n) { assert(n); }"""
@@ -53,12 +53,9 @@ def test_json_has_the_keys_of_the_interface(faulty):
 
 def test_tables_show_names_as_text(faulty):
     assert rb"\x1b[1m[red]faulty" in hostcall_command("ps").stdout
-    assert (
-        hostcall_command("leaks", faulty[0]).stdout.split()[4:] == b"leak test.cu:1 3 300".split()
-    )
-    assert (
-        hostcall_command("allocs", faulty[0]).stdout.split()[-6:] == b"leak 3 0 3 300 300".split()
-    )
+    for command, row in (("leaks", "leak test.cu:1 3 300 100"), ("allocs", "leak 3 0 3 300 300")):
+        shown = hostcall_command(command, faulty[0]).stdout.decode().splitlines()
+        assert " ".join(shown[1].split()).startswith(row)
 
 
 @pytest.mark.parametrize("command", ["errors", "leaks"])
@@ -76,6 +73,14 @@ def test_check_cannot_know_when_nothing_was_instrumented(command, processes):
     job = processes.run("print(hostcall.attach().id)")[0].strip()
     assert b"instrumented" in hostcall_command(command, job, "--check", status=2).stderr
     hostcall_command(command, job, "--check", "--allow-empty")
+
+
+def test_check_cannot_know_how_a_killed_job_ended(processes, client):
+    code = (
+        "job = hostcall.attach(); build(job, sys.argv[1]); print(job.id, flush=True); os._exit(0)"
+    )
+    job = ended(client, processes.run(code, SOURCE)[0].strip()).id
+    hostcall_command("errors", job, "--check", status=2)
 
 
 def test_check_cannot_know_when_records_were_lost():

@@ -104,7 +104,9 @@ def test_a_report_past_the_reply_limit_comes_in_pieces(daemon):
 
 
 def hello(layout=_native.LAYOUT_VERSION, shift=12, uuid=None):
-    return encode(attach.Hello(layout, attach.Identity("n", "r", {}, "cpu", 0, shift, 0), uuid))
+    return encode(
+        attach.Hello(layout, attach.Identity("n", "r", "p", {}, "cpu", 0, shift, 0), uuid)
+    )
 
 
 @pytest.mark.parametrize(

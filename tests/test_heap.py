@@ -1,5 +1,6 @@
-"""The books of malloc and free, on both backends."""
+"""The books of malloc and free, on both backends, with our allocator and with CUDA's."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -20,6 +21,11 @@ __global__ void give(void** p, int every) { if (ID % every == 0) free(p[ID]); }
 __global__ void churn(int rounds) {
   for (int i = 0; i < rounds; i++) { void* volatile p = malloc(16 + i); free(p); }
 }"""
+
+
+@pytest.fixture(params=["device", "cuda"])
+def attach(attach, request):
+    return functools.partial(attach, heap=request.param)
 
 
 def books(client, job):

@@ -1,6 +1,8 @@
 """Attaching, closing, forking and leaving."""
 
 import signal
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -136,7 +138,60 @@ def test_a_kernel_that_will_not_end_can_be_left(backend, processes, client, time
         process.send_signal(signal.SIGINT)
     _, err = process.communicate()
     assert error in err and "closed while a kernel runs" in err
-    assert ended(client, job).state == "exited"
+    info = ended(client, job)
+    assert (info.state, info.errors_complete, info.heap_complete) == ("exited", False, False)
+
+
+def test_launches_after_closing_under_a_kernel_are_cudas_own(backend, processes):
+    out, _ = processes.run(r"""
+    try:
+        with hostcall.attach() as job:
+            module = build(job, '__global__ void k(int ms) { sleep_ms(ms); if (!ms) printf("own"); }')
+            module["k"]((1,), (1,), (2500,))
+            job.synchronize(0.01)
+    except TimeoutError:
+        module["k"]((1,), (1,), (0,))
+    hostcall.attach().close()
+    """)
+    assert out == "own"
+
+
+def test_a_stdout_that_blocks_does_not_keep_an_interrupted_job(processes):
+    _, err = processes.run("""
+    import threading, types
+    sys.stdout = types.SimpleNamespace(write=lambda _: threading.Event().wait(), flush=lambda: None)
+    try:
+        with hostcall.attach() as job:
+            print_numbers(job, 1)
+            job.synchronize(1.0)
+    except TimeoutError:
+        pass
+    """)
+    assert "closing before all output is echoed" in err
+
+
+def test_threads_may_synchronize_while_others_launch(backend, attach):
+    job = attach(ring_bytes=64 << 10, on_full="drop", patience=5.0)
+    kernel = build(job, COUNT)["count"]
+
+    def work(_):
+        for _ in range(40):
+            kernel((40,), (256,), (0, 10_000))
+            job.synchronize()
+
+    with (
+        warnings.catch_warnings(record=True, action="always") as warned,
+        ThreadPoolExecutor() as pool,
+    ):
+        list(pool.map(work, range(3)))
+    assert not [warning for warning in warned if "stored nothing" in str(warning.message)]
+
+
+def test_a_job_that_closes_as_its_daemon_dies_has_exited(daemon, job, client):
+    job.synchronize()
+    daemon.kill()
+    job.close()
+    assert client.ps(job.id)[0].state == "exited"
 
 
 def test_names_and_labels_come_from_the_environment(processes, client):

@@ -17,21 +17,28 @@ __global__ void k(size_t too_many) {
   if (ID % 3) say("a string");
   void* volatile none = malloc(too_many);
   free(none);
+  if (ID % 500 == 0) {
+    size_t size = 100000 + ID * 100;
+    char* volatile large = (char*)malloc(size);
+    large[size - 1] = 1;
+    free(large);
+  }
 }'''
-with hostcall.attach(echo=False, ring_bytes=64 << 10, patience=60.0) as job:
+with hostcall.attach(echo=False, ring_bytes=64 << 10, patience=20.0, heap=sys.argv[1]) as job:
     build(job, source)["k"]((12,), (250,), (1 << 60,))
 print("job", job.id)
 """
 
 
 @pytest.mark.gpu
-def test_memcheck_finds_nothing(processes, client):
+@pytest.mark.parametrize("heap", ["device", "cuda"])
+def test_memcheck_finds_nothing(processes, client, heap):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not installed")
     command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no"]
-    process = processes.spawn([*command, sys.executable, "-P", "-c", processes.PRELUDE + JOB])
+    process = processes.spawn([*command, sys.executable, "-P", "-c", processes.PRELUDE + JOB, heap])
     out, err = process.communicate()
     assert "ERROR SUMMARY: 0 errors" in out, out[-3000:] + err
     job = out.partition("job ")[2].split()[0]
     assert client.ps(job)[0].lines == 8000
-    assert [(row.mallocs, row.frees) for row in client.allocs(job)] == [(3000, 3000)]
+    assert [(row.mallocs, row.frees) for row in client.allocs(job)] == [(3006, 3006)]

@@ -42,6 +42,23 @@ def test_a_kernel_computes(backend, job):
     assert float(out[0]) == sum(range(1000))
 
 
+def test_dynamic_shared_memory_in_a_template_and_the_c_macros(backend, job, client):
+    source = """#include <float.h>
+    #include <limits.h>
+    #include <math.h>
+    #include <stdint.h>
+    extern __shared__ int outer[];
+    template <class T> __global__ void k() {
+      extern __shared__ __align__(sizeof(T))
+          unsigned char bytes[];
+      __shared__ T most; most = [] { return INT_MAX; }(); *(volatile T*)bytes = most;
+      std::printf("%d %u %.15f %g %d", *(volatile int*)outer, UINT32_MAX, M_PI, FLT_MAX, __LINE__);
+    }"""
+    job.compile(source, name_expressions=["k<int>"])["k<int>"]((1,), (1,), shared_mem=4)
+    job.synchronize()
+    assert output(client, job) == b"2147483647 4294967295 3.141592653589793 3.40282e+38 10"
+
+
 def test_arguments_of_every_kind_arrive(backend, job, client):
     pair = np.array((3, 1.5), dtype=[("a", "i4"), ("b", "f4")])
     build(job, KERNELS)["show"]((1,), (1,), (pair, np.int8(65), 2, True))

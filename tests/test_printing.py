@@ -186,6 +186,19 @@ def test_bad_formats_are_shown_and_explained(job, client, capsys):
     assert list(client.tail(job.id))[3].text == r"\xff\xfe \xc3"
 
 
+def test_a_stray_percent_sign_with_no_arguments(job, client, capsys):
+    printed = run(job, client, r"""printf("100% done, 5%% left\n"); printf("100% sure\n");""")
+    assert printed == b"100% done, 5% left\n100% sure\n"
+    assert "the call has no arguments" in capsys.readouterr().err
+
+
+def test_a_line_with_no_newline_keeps_its_place(job, client):
+    run(job, client, 'printf("first");')
+    run(job, client, r'printf("second\n");')
+    assert [line.text for line in client.tail(job.id)] == ["first", "second"]
+    assert output(client, job, n=2) == b"firstsecond\n"
+
+
 def test_a_format_that_the_kernel_changes_is_read_at_each_call(job, client):
     source = r"""__device__ char format[] = "%d\n";
     extern "C" __global__ void k() { printf(format, 255); format[1] ^= 'd' ^ 'x'; }"""

@@ -96,8 +96,8 @@ class CpuDevice(Device):
         self.fault: DeviceFault | None = None
         self.launch_ids = itertools.count(1)
         self.stream = Worker("hostcall-cpu")
-        self._memory = mmap.mmap(-1, _native.CONTEXT_BYTES, flags=mmap.MAP_PRIVATE)
-        self.context = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self._memory: list[mmap.mmap] = []
+        self.context = self.zeros(_native.CONTEXT_BYTES)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -122,6 +122,13 @@ class CpuDevice(Device):
 
     def write(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))
+
+    def zeros(self, size: int) -> int:
+        self._memory.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._memory[-1]))
+
+    def reserve(self, size: int, on_host: bool) -> _native.Range:
+        return _native.reserve_on_cpu(size)
 
     def address_of(self, array: Any) -> int | None:
         if isinstance(array, numpy.ndarray):

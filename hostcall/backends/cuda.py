@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import struct
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -132,8 +133,7 @@ class CudaDevice(Device):
                 driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             )
             self._staging = int(_call(driver.cuMemAllocHost, _native.CONTEXT_BYTES))
-            self.context = int(_call(driver.cuMemAlloc, _native.CONTEXT_BYTES))
-            self.write(self.context, bytes(_native.CONTEXT_BYTES))
+            self.context = self.zeros(_native.CONTEXT_BYTES)
 
     def current(self) -> AbstractContextManager[object]:
         return _Current(self.index, self._primary)
@@ -185,6 +185,32 @@ class CudaDevice(Device):
         with self.current():
             _call(driver.cuMemcpyHtoDAsync, address, source.ctypes.data, len(data), self._stream)
             _call(driver.cuStreamSynchronize, self._stream)
+
+    def zeros(self, size: int) -> int:
+        address = int(_call(driver.cuMemAlloc, size))
+        _call(driver.cuMemsetD8Async, address, 0, size, self._stream)
+        _call(driver.cuStreamSynchronize, self._stream)
+        return address
+
+    def reserve(self, size: int, on_host: bool) -> _native.Range:
+        kinds = driver.CUmemLocationType
+        places = [(kinds.CU_MEM_LOCATION_TYPE_DEVICE, self.index)]
+        if on_host:
+            nearest = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
+            node = max(_call(driver.cuDeviceGetAttribute, nearest, self.index), 0)
+            places.insert(0, (kinds.CU_MEM_LOCATION_TYPE_HOST_NUMA, node))
+        # CUmemAllocationProp and CUmemAccessDesc
+        pinned = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties = struct.pack("4i16x", pinned, 0, *places[0])
+        writable = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        access = b"".join(struct.pack("3i", *place, writable) for place in places)
+        address = int(_call(driver.cuMemAddressReserve, size, _native.GROUP_BYTES, 0, 0))
+        return _native.adopt_from_cuda(int(self._primary), address, properties, access, len(places))
+
+    def memory_bytes(self, on_host: bool) -> int:
+        if on_host:
+            return super().memory_bytes(on_host)
+        return int(_call(driver.cuDeviceTotalMem, self.index))
 
     def address_of(self, array: Any) -> int | None:
         if isinstance(array, cupy.ndarray):

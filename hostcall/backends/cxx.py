@@ -37,7 +37,9 @@ _CUDA_OPTION = re.compile(
     r"|generate-line-info|rdc|restrict|default-device|device-[\w-]+|extra-device-vectorization"
     r"|ptxas-options|Xptxas|diag-[\w-]+|G)([= ].*)?"
 )
-_DYNAMIC_SHARED = re.compile(r"\bextern(\s+)__shared__\b([^;]*\[\s*\][^;]*);")
+_DYNAMIC_SHARED = re.compile(
+    r"\b(?:extern\s+((?:\w+\s+)*?)__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*(\[\s*\][^;]*);"
+)
 _HINT = (
     "The CPU backend has thread and block indices, __shared__, __syncthreads, atomics and common "
     "maths. Warp intrinsics, inline PTX and CUDA's headers need a GPU."
@@ -80,7 +82,7 @@ def _build(source: Source) -> bytes:
     options = [option for option in source.options if not _CUDA_OPTION.fullmatch(option)]
     options += [f"-iquote{Path(source.filename).parent}", f"-I{cache.INCLUDE}"]
     to_assembly = [*compiler(), *_COMMON, *_KERNEL, *options, "-S", "-o-", "-xc++", "-"]
-    text = _DYNAMIC_SHARED.sub(r'extern\1__thread\2 asm("__hostcall_dynamic_shared");', source.text)
+    text = _DYNAMIC_SHARED.sub(_as_reference, source.text)
     text = f"#line 1 {_quoted(source.filename)}\n{text}\n\n"
 
     # The first compilation finds the kernels, and the second adds their table.
@@ -96,7 +98,7 @@ def _build(source: Source) -> bytes:
     lowered = {source.name_expressions[int(i)]: symbol for i, symbol in named.items()}
     expressions = {symbol: _expression(symbol) for symbol in assembly.kernels(first)}
     # A static kernel has no visibility to find it by, and an expression may name a variable.
-    functions = set(re.findall(r"^\s+\.type\s+(\w+),\s*[@%]function", first, re.M))
+    functions = assembly.functions(first)
     expressions |= {symbol: e for e, symbol in lowered.items() if symbol in functions}
     rows = "".join(f"hostcall::cpu::Thunk<{e}>::describe(),\n" for e in expressions.values())
     table = f'extern "C" const hostcall::cpu::Kernel __hostcall_kernels[] = {{{rows}{{}}}};'
@@ -128,6 +130,15 @@ def _runtime() -> list[str]:
         str(cache.fetch(f"{cache.key(name, identity)}.o", functools.partial(build, name)))
         for name in ("runtime.cpp", "grid.cpp")
     ]
+
+
+def _as_reference(found: re.Match[str]) -> str:
+    """`extern __shared__ T name[];` on as many lines, in a form that also works in a template."""
+    qualifiers, element, name, bounds = found.groups("")
+    element = re.sub(r"\b(__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)", "", qualifiers + element)
+    declared = f"typedef {element} hostcall_{name}{bounds};".replace("\n", " ")
+    memory = f"*static_cast<hostcall_{name}*>(::hostcall::cpu::dynamic_shared())"
+    return f"{declared} thread_local auto& {name} = {memory};" + "\n" * found[0].count("\n")
 
 
 def _expression(symbol: str) -> str:

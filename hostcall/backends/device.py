@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,8 +12,10 @@ from types import ModuleType
 from typing import Any
 
 from hostcall import _native, hooks
+from hostcall.backends.heaps import Heaps
 from hostcall.backends.program import Entry, Source
 from hostcall.errors import HostcallError, KernelError
+from hostcall.options import Options
 from hostcall.wire.notes import MAX_SITES, Site
 
 Dimensions = tuple[int, int, int]
@@ -73,7 +77,8 @@ class Device(abc.ABC):
         self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
         self._first_sites: dict[tuple[Site, ...], int] = {}
         self._loaded: dict[str, tuple[Code, int]] = {}
-        self._bound: _native.Segment | None = None
+        self.heaps = Heaps(self)
+        self._bound: tuple[_native.Segment, Options] | None = None
         self._loading = threading.Lock()
 
     def load(self, source: Source) -> Code:
@@ -85,6 +90,7 @@ class Device(abc.ABC):
                 first_site = self._number(code.sites)
                 hooks.fill(self, code, first_site)
                 self._loaded[key] = (code, first_site)
+            self._serve_heap(self._loaded[key][0].sites)
             return self._loaded[key][0]
 
     def _number(self, sites: list[Site]) -> int:
@@ -98,28 +104,39 @@ class Device(abc.ABC):
             self.sites += table
         return self._first_sites[table]
 
-    def bind(
-        self, segment: _native.Segment, patience: float, drop: bool, boundscheck: bool
-    ) -> None:
+    def bind(self, segment: _native.Segment, options: Options) -> None:
         """Points the idle device at a segment, which it then owns."""
         self.unbind()
         with self._loading, self.current():
-            address = self._pin(segment)
-            self._bound = segment
-            self.write(self.context, segment.context(address, int(patience * 1e9), drop))
-            if boundscheck != self.boundscheck:
-                self.boundscheck = boundscheck
+            address, patience = self._pin(segment), int(options.patience * 1e9)
+            self._bound = (segment, options)
+            self.write(self.context, segment.context(address, patience, options.on_full == "drop"))
+            self._serve_heap(self.sites)
+            if options.boundscheck != self.boundscheck:
+                self.boundscheck = options.boundscheck
                 for code, first_site in self._loaded.values():
                     hooks.fill(self, code, first_site)
 
     def unbind(self) -> None:
         """Empties the idle device's context, so that its kernels call CUDA's originals."""
         if self._bound is not None:
+            self.heaps.stop()
             with self.current():
-                self.write(self.context, bytes(_native.CONTEXT_BYTES))
-                self._unpin(self._bound)
-            self._bound.unmap()
+                self.write(self.context, bytes(_native.KEPT_OFFSET))
+                self._unpin(self._bound[0])
+            self._bound[0].unmap()
             self._bound = None
+
+    def turn_away(self) -> None:
+        """For a busy device: calls under way keep the segment, and new ones are CUDA's."""
+        with contextlib.suppress(DeviceFault):
+            self.write(self.context, bytes(8))
+
+    def _serve_heap(self, sites: Sequence[Site]) -> None:
+        """A job that only prints pays nothing for a heap."""
+        if self._bound and self._bound[1].heap != "cuda" and any(site.heap for site in sites):
+            segment, options = self._bound
+            self.heaps.serve(options.heap, options.heap_limit, segment)
 
     @abc.abstractmethod
     def current(self) -> AbstractContextManager[object]:
@@ -127,7 +144,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, heap_limit: int | None) -> None:
-        """Waits for the device and readies it for a new attachment."""
+        """Waits for the device and readies it for an attachment. The limit is for CUDA's heap."""
 
     @abc.abstractmethod
     def wait(self, timeout: float | None) -> None:
@@ -142,6 +159,17 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def write(self, address: int, data: bytes) -> None: ...
+
+    @abc.abstractmethod
+    def zeros(self, size: int) -> int:
+        """The address of zeroed memory that is kept for good."""
+
+    @abc.abstractmethod
+    def reserve(self, size: int, on_host: bool) -> _native.Range:
+        """Addresses for a heap, starting at a multiple of its group size."""
+
+    def memory_bytes(self, on_host: bool) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     @abc.abstractmethod
     def address_of(self, array: object) -> int | None:

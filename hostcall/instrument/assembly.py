@@ -10,6 +10,7 @@ from hostcall.instrument.sites import SiteTable, unescape
 # A library function, and the macro of cpu/sites.h that stands in for it.
 _MACROS = {
     "printf": "HOSTCALL_PRINTF",
+    "__hostcall_printf_alone": "HOSTCALL_PRINTF_ALONE",
     "__assert_fail": "HOSTCALL_ASSERT",
     r"malloc|_Zn[wa]m(?:RKSt9nothrow_t)?": "HOSTCALL_MALLOC",
     r"_Zn[wa]mSt11align_val_t\w*": "HOSTCALL_ALIGNED_MALLOC",
@@ -20,8 +21,15 @@ _FILE = re.compile(r'\s+\.file\s+(\d+)\s+(?:"(?:[^"\\]|\\.)*"\s+)?"((?:[^"\\]|\\
 _LOC = re.compile(r"\s+\.loc\s+(\d+)\s+(\d+)")
 
 
+def functions(assembly: str) -> set[str]:
+    return set(re.findall(r"^\s+\.type\s+(\w+),\s*[@%]function", assembly, re.M))
+
+
 def kernels(assembly: str) -> list[str]:
-    return re.findall(r"^\s+\.protected\s+(\w+)", assembly, re.M)
+    """What a kernel defines inside itself, whose symbol begins _ZZ, has its visibility too."""
+    defined = functions(assembly)
+    protected = re.findall(r"^\s+\.protected\s+(?!_ZZ)(\w+)", assembly, re.M)
+    return [symbol for symbol in protected if symbol in defined]
 
 
 def instrument(assembly: str, symbols: Sequence[str]) -> tuple[str, str, SiteTable]:

@@ -52,8 +52,9 @@ class SiteTable:
             if len(self.sites) + len(kernels) > MAX_SITES:
                 raise CompileError(f"the module has over {MAX_SITES:,} call sites: split it")
             self._indices[key] = len(self.sites)
+            heap = callee.lower().endswith(("malloc", "free"))
             names = (kernel and kernel_name(kernel) for kernel in kernels)
-            self.sites += (Site(_cut(name), _cut(file), line or None, format) for name in names)
+            self.sites += (Site(_cut(n), _cut(file), line or None, format, heap) for n in names)
         return self._indices[key]
 
 

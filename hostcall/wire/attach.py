@@ -19,6 +19,7 @@ class Identity(msgspec.Struct):
 
     name: Name
     run: Name  # the same for all the attachments of one run
+    process: Name  # and of one process
     labels: Labels
     backend: Name
     device: Annotated[int, msgspec.Meta(ge=0)]
@@ -42,7 +43,11 @@ class Welcome(msgspec.Struct, tag=True):
 
 
 class Detach(msgspec.Struct, tag=True):
-    """The daemon stores the rest, and then closes the connection."""
+    """The daemon stores the rest, and says Goodbye."""
+
+
+class Goodbye(msgspec.Struct, tag=True):
+    """A connection that ends without it was to a daemon that died."""
 
 
 class Refusal(msgspec.Struct, tag=True):

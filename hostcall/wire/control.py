@@ -55,7 +55,7 @@ class GetErrors(JobRequest):
 
 
 class GetAllocs(JobRequest):
-    pass
+    by_launch: bool = False
 
 
 class GetBlock(JobRequest):

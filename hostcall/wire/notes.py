@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 
 # In the order of FailureKind in layout.h.
-FAILURE_KINDS = ("assert", "out_of_memory")
+FAILURE_KINDS = ("assert", "out_of_memory", "double_free", "invalid_free")
 FATAL_KINDS = frozenset({"assert", "fault"})
 
 MAX_SITES = 65_536
@@ -24,6 +24,7 @@ class Site(msgspec.Struct, frozen=True, omit_defaults=True):
     file: str | None = None
     line: int | None = None
     format: bytes | None = None  # if the frames leave it out
+    heap: bool = False  # whether it allocates or frees
 
 
 class Sites(msgspec.Struct, tag="sites"):

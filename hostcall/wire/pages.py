@@ -22,6 +22,7 @@ PROBLEMS = (
     "a %s argument is a null pointer",
     "text is cut at [cut]: a string may have 4 KiB, and a call 64 KiB",
     "the format did not reach the daemon",
+    "the format has a conversion and the call has no arguments: write %% for a percent sign",
 )
 
 _decode_head = msgspec.msgpack.Decoder(control.PageHead).decode

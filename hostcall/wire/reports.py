@@ -13,6 +13,7 @@ from hostcall.text import counted, place
 
 Index = tuple[int, int, int]
 State = Literal["running", "exited", "lost"]
+Trend = Literal["once", "steady", "growing"]
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -40,6 +41,7 @@ class JobInfo(Row, kw_only=True):
     dropped_exact: bool  # False: at least that many
     errors_complete: bool
     heap_complete: bool
+    reserved_bytes: int  # of its heap; 0 for CUDA's own
     problems: list[str]
 
 
@@ -71,23 +73,50 @@ class ErrorGroup(Row, kw_only=True):
         )
 
 
+class SizeBin(msgspec.Struct):
+    up_to: int  # bytes, and more than half that
+    mallocs: int
+
+
 class Allocs(Row, kw_only=True):
+    """The books of a kernel, or of one launch."""
+
     kernel: str | None
+    launch: int | None
     mallocs: int
     frees: int
     live_blocks: int
     live_bytes: int
     peak_bytes: int
+    sizes: list[SizeBin]  # empty for a launch
+    reserved_bytes: int  # of the whole heap
     exact: bool
+
+    def order(self) -> tuple[int, int]:
+        return -self.live_bytes, -self.peak_bytes
 
 
 class Leak(Row, kw_only=True):
+    """The live blocks of one site."""
+
     kernel: str | None
     file: str | None
     line: int | None
     blocks: int
     bytes: int
     exact: bool
+    smallest: int
+    largest: int
+    oldest: float
+    newest: float
+    age: float  # seconds from the oldest until now, or until the job ended
+    trend: Trend
+    launch_count: int
+    launches: list[int]  # the first few
+    threads: list[ThreadId]  # a few
+
+    def order(self) -> tuple[int, int]:
+        return -self.bytes, -self.blocks
 
 
 class Block(Row, kw_only=True):

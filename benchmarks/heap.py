@@ -1,0 +1,147 @@
+"""hostcall's heap beside CUDA's own, on one GPU, and the ledger: python benchmarks/heap.py"""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cupy
+import harness
+from harness import MI, Result, kernel_ms, ratio, require
+
+import hostcall
+from hostcall_client import Client
+
+SOURCE = r"""
+extern "C" __global__ void take(void** p, unsigned long long* sizes) {
+  unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
+  p[i] = malloc(sizes[i]);
+}
+extern "C" __global__ void give(void** p) { free(p[blockIdx.x * blockDim.x + threadIdx.x]); }
+"""
+MIXED = 0
+SWEEP = [16, 64, 256, 1 << 10, 4 << 10, 16 << 10, 32 << 10, 48 << 10, 256 << 10, MI]
+Times = tuple[float, float]  # milliseconds to allocate, and to free
+
+
+def sweep_count(size: int) -> int:
+    return min(1 << 16, (1 << 30) // size // 256 * 256)
+
+
+def cycle(
+    kernel: Callable[[str], Any], settle: Callable[[], object], count: int, size: int
+) -> Times:
+    """Allocates and frees `count` blocks, and checks that none is null or overlaps another."""
+    index = cupy.arange(count, dtype=cupy.uint64)
+    sizes = cupy.full_like(index, size) if size else 16 + (index * 2654435761 % 2**32 >> 20)
+    pointers, shape = cupy.zeros_like(index), ((count // 256,), (256,))
+    take, give = kernel("take"), kernel("give")
+    settle()
+    taking = kernel_ms(lambda: take(*shape, (pointers, sizes)))
+    order = cupy.argsort(pointers)
+    ends = (pointers + sizes)[order]
+    require(
+        pointers.all() and (ends[:-1] <= pointers[order][1:]).all(), "blocks are null or overlap"
+    )
+    settle()
+    return taking, kernel_ms(lambda: give(*shape, (pointers,)))
+
+
+def median_times(cycles: list[Times]) -> Times:
+    return statistics.median(c[0] for c in cycles), statistics.median(c[1] for c in cycles)
+
+
+def cudas_own() -> None:
+    cupy.cuda.runtime.deviceSetLimit(cupy.cuda.runtime.cudaLimitMallocHeapSize, 8 << 30)
+    kernel, settle = cupy.RawModule(code=SOURCE).get_function, cupy.cuda.runtime.deviceSynchronize
+    cycle(kernel, settle, 256, 64)
+    times = {"64": median_times([cycle(kernel, settle, MI, 64) for _ in range(3)])}
+    times |= {f"sweep {size}": cycle(kernel, settle, sweep_count(size), size) for size in SWEEP}
+    times["mixed"] = cycle(kernel, settle, MI, MIXED)
+    print(json.dumps(times), file=sys.stderr)
+
+
+def row(work: str, own: float, ours: float, must: float) -> Result:
+    return ratio(work, f"{own:,.2f} ms", f"{ours:.3f} ms", own / ours, must)
+
+
+def allocator(own: dict[str, Times]) -> list[Result]:
+    with hostcall.attach("heap", echo=False) as job:
+        module = job.compile(SOURCE)
+
+        def ours(count: int, size: int) -> tuple[Times, Times]:
+            """The first cycle, in which the heap may grow, and the median of the next five."""
+            first, *rest = (
+                cycle(module.get_function, job.synchronize, count, size) for _ in range(6)
+            )
+            return first, median_times(rest)
+
+        (first, small), (first_mixed, mixed) = ours(MI, 64), ours(MI, MIXED)
+        results = [
+            row("1 Mi malloc(64)", own["64"][0], small[0], 100),
+            row("  the first time, growing", own["64"][0], first[0], 0),
+            row("1 Mi mallocs of 16 to 4111 bytes", own["mixed"][0], mixed[0], 500),
+            row("  the first time, growing", own["mixed"][0], first_mixed[0], 0),
+            row("1 Mi frees of 64 bytes", own["64"][1], small[1], 50),
+            row("1 Mi frees of 16 to 4111 bytes", own["mixed"][1], mixed[1], 0),
+        ]
+        for size in SWEEP:
+            count, theirs = sweep_count(size), own[f"sweep {size}"]
+            for verb, before, after in zip(
+                ("mallocs", "frees"), theirs, ours(count, size)[1], strict=True
+            ):
+                results.append(row(f"{count:,} {verb} of {size:,} bytes", before, after, 1))
+        [books] = job.allocs()
+        require(books.exact and books.mallocs == books.frees, "the books do not balance")
+        require(books.live_bytes == 0 and not job.errors(), "bytes are left, or a call failed")
+    return results
+
+
+def ledger(client: Client) -> list[Result]:
+    count, status = 10_000_128, Path(f"/proc/{client.status().pid}/status")
+
+    def daemon_bytes() -> int:
+        return int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0]) * 1024
+
+    before = daemon_bytes()
+    with hostcall.attach("ledger", echo=False) as job:
+        module, pointers = job.compile(SOURCE), cupy.zeros(count, cupy.uint64)
+        sizes = 16 + cupy.arange(count, dtype=cupy.uint64) % 100
+        module["take"]((count // 256,), (256,), (pointers, sizes))
+        job.allocs()
+        each = (daemon_bytes() - before) / count
+        start = time.perf_counter()
+        [leak] = client.leaks(job.id)
+        seconds = time.perf_counter() - start
+        require((leak.blocks, leak.bytes) == (count, int(sizes.sum())), "the leak report is wrong")
+        module["give"]((count // 256,), (256,), (pointers,))
+
+    # The daemon drops a job's books when it ends, so this query goes through every event.
+    start = time.perf_counter()
+    [books] = client.allocs(job.id)
+    rate = 2 * count / (time.perf_counter() - start) / 1e6
+    require((books.frees, books.live_bytes, books.exact) == (count, 0, True), "the books are wrong")
+    work = "ledger, 10 million live blocks:"
+    return [
+        Result(f"{work} events", "", "", f"{rate:.0f} M/s", "15 M/s", rate >= 15),
+        Result(f"{work} memory a block", "", "", f"{each:.0f} B", "80 B", each <= 80),
+        Result(f"{work} leak report", "", "", f"{seconds:.2f} s", "1 s", seconds <= 1),
+    ]
+
+
+def main() -> int:
+    with harness.own_daemon() as scratch:
+        results = allocator(harness.in_fresh_process(__file__, "cuda", scratch / "own.txt"))
+    with harness.own_daemon(), Client() as client:  # one whose memory has not been used before
+        results += ledger(client)
+    return harness.report(results)
+
+
+if __name__ == "__main__":
+    cudas_own() if sys.argv[1:] == ["cuda"] else sys.exit(main())
