@@ -1,94 +1,133 @@
-// The live blocks of a job, by address, at 16 bytes a slot.
+// The live blocks of a job, by address.
 #pragma once
 
 #include <hostcall/layout.h>
 #include <stddef.h>
 
-#include <array>
+#include <optional>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 namespace hostcall {
 
 struct LiveBlock {
-  u64 address : 56;  // zero in a free slot
-  u64 size_high : 8;
-  u32 size_low;
-  u32 origin : 27;
-  u32 lane : 5;
-
-  u64 size() const { return u64(size_high) << 32 | size_low; }
+  u64 address, size;
+  u32 origin;  // below 2^25
+  u32 lane;
 };
-static_assert(sizeof(LiveBlock) == 16);
 
-// Linear probing, in shards that grow and shrink one at a time, so that none takes long.
+// A small table for each 64 KiB of addresses. Allocators work in a few such regions at a time, so
+// the tables in use stay in the cache, none takes long to grow, and a slot needs only 8 bytes.
 class BlockTable {
  public:
   size_t size() const { return size_; }
 
-  void prefetch(u64 address) const {
-    const Shard& shard = shards_[hash(address) >> 56];
-    __builtin_prefetch(shard.slots.data() + shard.home(address), 1);
+  void prefetch(u64 address) {
+    if (Region* region = region_of(address, false))
+      __builtin_prefetch(&region->slots[region->home(address)], 1);
   }
 
-  // Returns the block that had this address, or one with no address.
-  LiveBlock insert(LiveBlock block) {
-    Shard& shard = shards_[hash(block.address) >> 56];
-    if (shard.used * 10 >= shard.slots.size() * 7) shard.resize(shard.slots.size() * 2);
-    LiveBlock old = std::exchange(shard.slots[shard.find(block.address)], block);
-    if (!old.address) shard.used++, size_++;
+  // Returns the block that had this address, if there was one.
+  std::optional<LiveBlock> insert(const LiveBlock& block) {
+    Region& region = *region_of(block.address, true);
+    if (size_t slots = region.slots.size(); region.used * 2 >= slots)
+      region.resize(slots * (slots < 512 ? 4 : 2));
+    Slot& slot = region.slots[region.find(block.address)];
+    std::optional<LiveBlock> old;
+    if (slot.used)
+      old = take(block.address, slot);
+    else
+      region.used++, size_++;
+    if (block.size >= large) large_sizes_[block.address] = block.size;
+    slot = {u16(block.address), 1, block.size < large ? block.size : large, block.origin,
+            block.lane};
     return old;
   }
 
-  // Returns the block, or one with no address.
-  LiveBlock remove(u64 address) {
-    Shard& shard = shards_[hash(address) >> 56];
-    size_t hole = shard.find(address), mask = shard.slots.size() - 1;
-    LiveBlock found = shard.slots[hole];
-    if (!found.address) return found;
-    // Pull later blocks back, so that no search stops short of them.
-    for (size_t at = hole; shard.slots[at = (at + 1) & mask].address;)
-      if (((at - shard.home(shard.slots[at].address)) & mask) >= ((at - hole) & mask))
-        shard.slots[hole] = shard.slots[at], hole = at;
-    shard.slots[hole] = {};
-    shard.used--, size_--;
-    if (shard.slots.size() > 256 && shard.used * 16 < shard.slots.size())
-      shard.resize(shard.slots.size() / 4);
-    return found;
+  std::optional<LiveBlock> remove(u64 address) {
+    Region* region = region_of(address, false);
+    Slot slot = region ? region->remove(address) : Slot{};
+    if (!slot.used) return std::nullopt;
+    size_--;
+    if (!region->used) {
+      regions_.erase(last_key_);
+      last_ = nullptr;
+    } else if (region->used * 64 < region->slots.size()) {
+      region->resize(region->slots.size() / 16);
+    }
+    return take(address, slot);
   }
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (const Shard& shard : shards_)
-      for (const LiveBlock& block : shard.slots)
-        if (block.address) visit(block);
+    for (const auto& [key, region] : regions_)
+      for (Slot slot : region.slots)
+        if (slot.used) visit(block_of(key << 16 | slot.offset, slot));
   }
 
  private:
-  static u64 hash(u64 address) {
-    u64 mixed = address * 0x9e3779b97f4a7c15ull;
-    return (mixed ^ mixed >> 29) * 0xbf58476d1ce4e5b9ull;
-  }
+  static constexpr u64 large = (1 << 17) - 1;  // this size and above are in `large_sizes_`
 
-  struct Shard {
-    std::vector<LiveBlock> slots{8};
+  struct Slot {
+    u64 offset : 16, used : 1, size : 17, origin : 25, lane : 5;
+  };
+  static_assert(sizeof(Slot) == 8);
+
+  // Linear probing, at most half full.
+  struct Region {
+    std::vector<Slot> slots{2};
     size_t used = 0;
 
-    size_t home(u64 address) const { return hash(address) >> 24 & (slots.size() - 1); }
+    size_t home(u16 offset) const { return u32(offset / 16 * 0x9e3779b1u) * slots.size() >> 32; }
 
-    size_t find(u64 address) const {
-      size_t at = home(address);
-      while (slots[at].address && slots[at].address != address) at = (at + 1) & (slots.size() - 1);
+    size_t find(u16 offset) const {
+      size_t at = home(offset);
+      while (slots[at].used && slots[at].offset != offset) at = (at + 1) & (slots.size() - 1);
       return at;
     }
 
+    Slot remove(u16 offset) {
+      size_t hole = find(offset), mask = slots.size() - 1;
+      Slot found = slots[hole];
+      if (!found.used) return found;
+      // Pull later blocks back, so that no search stops short of them.
+      for (size_t at = hole; slots[at = (at + 1) & mask].used;)
+        if (((at - home(slots[at].offset)) & mask) >= ((at - hole) & mask))
+          slots[hole] = slots[at], hole = at;
+      slots[hole] = {};
+      used--;
+      return found;
+    }
+
     void resize(size_t count) {
-      for (const LiveBlock& block : std::exchange(slots, std::vector<LiveBlock>(count)))
-        if (block.address) slots[find(block.address)] = block;
+      for (Slot slot : std::exchange(slots, std::vector<Slot>(count)))
+        if (slot.used) slots[find(slot.offset)] = slot;
     }
   };
 
-  std::array<Shard, 256> shards_;
+  LiveBlock block_of(u64 address, Slot slot) const {
+    return {address, slot.size < large ? slot.size : large_sizes_.at(address), u32(slot.origin),
+            u32(slot.lane)};
+  }
+
+  LiveBlock take(u64 address, Slot slot) {
+    LiveBlock block = block_of(address, slot);
+    if (slot.size == large) large_sizes_.erase(address);
+    return block;
+  }
+
+  Region* region_of(u64 address, bool make) {
+    if (last_ && address >> 16 == last_key_) return last_;
+    last_key_ = address >> 16;
+    auto found = make ? regions_.try_emplace(last_key_).first : regions_.find(last_key_);
+    return last_ = found == regions_.end() ? nullptr : &found->second;
+  }
+
+  std::unordered_map<u64, Region> regions_;
+  std::unordered_map<u64, u64> large_sizes_;
+  Region* last_ = nullptr;
+  u64 last_key_ = 0;
   size_t size_ = 0;
 };
 

@@ -2,7 +2,7 @@
 
 namespace hostcall {
 
-std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) const {
+std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) {
   std::span blocks(room, frame.count());
   for (Block& block : blocks) {
     block = frame.body.read<Block>();
@@ -28,12 +28,11 @@ void Ledger::apply_later(StoredFrame& frame) {
 // A block that we never saw is older than the attachment, or from code that keeps no books.
 void Ledger::remove(std::span<const Block> blocks) {
   for (const Block& block : blocks)
-    if (LiveBlock found = blocks_.remove(block.address()); found.address) forget(found);
+    if (auto found = blocks_.remove(block.address())) forget(*found);
 }
 
 void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel) {
-  bool null = std::ranges::any_of(blocks, [](const Block& block) { return !block.address(); });
-  if (null || blocks.empty() || blocks_.size() + blocks.size() > max_live_blocks) {
+  if (blocks.empty() || blocks_.size() + blocks.size() > max_live_blocks) {
     exact_ = false;
     return;
   }
@@ -59,20 +58,19 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
 
   u32 lanes = head.lanes;
   for (const Block& block : blocks) {
-    u64 size = block.size();
     u32 lane = std::countr_zero(lanes);
     lanes &= lanes - 1;
-    LiveBlock old = blocks_.insert({block.address(), size >> 32, u32(size), index, lane});
-    if (old.address) forget(old), exact_ = false;
+    if (auto old = blocks_.insert({block.address(), block.size(), index, lane}))
+      forget(*old), exact_ = false;
   }
 }
 
 void Ledger::forget(const LiveBlock& block) {
   Origin& origin = origins_[block.origin];
-  kernels_[origin.launch->kernel].free(block.size());
-  sites_[origin.head.site()].free(block.size());
-  origin.launch->free(block.size());
-  origin.bytes -= block.size();
+  kernels_[origin.launch->kernel].free(block.size);
+  sites_[origin.head.site()].free(block.size);
+  origin.launch->free(block.size);
+  origin.bytes -= block.size;
   origin.head.lanes &= ~(1u << block.lane);
   if (!origin.head.lanes) free_origins_.push_back(block.origin), drop_if_spent(*origin.launch);
 }
@@ -130,7 +128,7 @@ std::vector<Leak> Ledger::leaks(u64 position, u64 time) const {
   if (mixed)
     blocks_.for_each([&](const LiveBlock& block) {
       const Origin& origin = origins_[block.origin];
-      if (wanted(origin)) has_size(leaks[origin.head.site()], block.size());
+      if (wanted(origin)) has_size(leaks[origin.head.site()], block.size);
     });
 
   for (u32 site = 0; site < leaks.size(); site++) {
@@ -149,8 +147,8 @@ std::vector<Leak> Ledger::leaks(u64 position, u64 time) const {
 std::optional<FoundBlock> Ledger::block_holding(u64 address) const {
   std::optional<FoundBlock> found;
   blocks_.for_each([&](const LiveBlock& block) {
-    if (address - block.address < std::max<u64>(block.size(), 1))
-      found = {block.address, block.size(), origins_[block.origin].caller(block.lane)};
+    if (address - block.address < std::max<u64>(block.size, 1))
+      found = {block.address, block.size, origins_[block.origin].caller(block.lane)};
   });
   return found;
 }

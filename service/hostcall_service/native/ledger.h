@@ -10,7 +10,8 @@
 namespace hostcall {
 
 constexpr size_t max_live_blocks = 32'000'000;
-constexpr size_t kept_launches = 4096;  // besides those that still have blocks
+static_assert(max_live_blocks < 1 << 25);  // for LiveBlock::origin
+constexpr size_t kept_launches = 4096;     // besides those that still have blocks
 constexpr size_t leak_samples = 8;
 
 // Frees are charged to whoever allocated.
@@ -97,7 +98,7 @@ class Ledger {
     u64 launches = 0, last_launch = 0, last_peak_launch = 0;
   };
 
-  std::span<Block> read_blocks(StoredFrame& frame, Block* room) const;
+  std::span<Block> read_blocks(StoredFrame& frame, Block* room);
   void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
   void remove(std::span<const Block> blocks);
   void forget(const LiveBlock& block);
