@@ -22,6 +22,7 @@ class Options:
     patience: float
     heap: str
     heap_limit: int | None
+    heap_reserve: int
     boundscheck: bool
 
     def __post_init__(self) -> None:
@@ -33,6 +34,13 @@ class Options:
             raise ValueError(f"patience must be from 0.001 seconds to a day, not {self.patience}")
         if self.heap_limit is not None and not _native.PAGE_BYTES <= self.heap_limit < 1 << 63:
             raise ValueError(f"heap_limit must be 64 KiB or more, not {self.heap_limit:,} bytes")
+        most = (
+            0
+            if self.heap == "cuda"
+            else self.heap_limit or _native.MAX_GROUPS * _native.GROUP_BYTES
+        )
+        if not 0 <= self.heap_reserve <= most:
+            raise ValueError(f"heap_reserve must be from 0 to {most:,} bytes for this heap")
 
     @property
     def shift(self) -> int:

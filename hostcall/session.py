@@ -30,13 +30,16 @@ def attach(
     patience: float = 10.0,
     heap: str = "device",
     heap_limit: int | None = None,
+    heap_reserve: int = 0,
     boundscheck: bool = True,
 ) -> Job:
     """Has the daemon serve the kernels of one device, and starts a daemon if none answers.
 
     An earlier job on that device is closed first. docs/python.md describes the arguments.
     """
-    options = Options(echo, ring_bytes, on_full, patience, heap, heap_limit, boundscheck)
+    options = Options(
+        echo, ring_bytes, on_full, patience, heap, heap_limit, heap_reserve, boundscheck
+    )
     name = identity.default_name() if name is None else name
     all_labels = identity.labels(labels or {})
     identity.check(name, all_labels)

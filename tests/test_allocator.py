@@ -64,6 +64,13 @@ def test_the_heap_grows_past_cudas_eight_megabytes(fresh):
     assert 25_600_000 <= size <= 48 * MIB
 
 
+def test_a_reserve_is_there_before_any_malloc(fresh):
+    assert fresh("""
+    start(heap_reserve=99 << 20)
+    report(got(take(1, 16)), got(take(20, 4 << 20)), reserved())
+    """) == [1, 20, 100 * MIB]
+
+
 def test_at_its_limit_malloc_gives_null_and_says_why(fresh):
     served, [(kind, kernel, count, message)], again = fresh("""
     start(heap_limit=8 << 20)
@@ -87,8 +94,8 @@ def test_freed_memory_serves_every_other_size(fresh):
         give(pointers)
     report(*counts)
     """)
-    # Threads that reach the limit together may be refused while another makes a slab.
-    assert min(counts) >= 63 * MIB, counts
+    # A few pages may be left in pieces too short for a large block.
+    assert min(counts) >= 56 * MIB, counts
 
 
 @pytest.mark.parametrize("busy", ["copy", "gil"])
@@ -210,6 +217,15 @@ def test_the_allocator_matches_a_model(attach, seed, heap):
             del held[which]
     [row] = job.allocs()
     assert (row.live_blocks, row.live_bytes) == (len(live), sum(live.values()))
+
+
+@pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_card_that_is_too_full_gives_null(fresh, backend):
+    assert fresh("""
+    start()
+    total = job.xp.cuda.runtime.memGetInfo()[1]
+    report(got(take(64, total - (64 << 20))), got(take(64, 1000)), [g.kind for g in job.errors()])
+    """) == [0, 64, ["out_of_memory"]]
 
 
 def test_a_block_of_gigabytes(fresh):

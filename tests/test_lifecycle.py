@@ -210,6 +210,8 @@ def test_names_and_labels_come_from_the_environment(processes, client):
         ({"on_full": "block"}, "'wait' or 'drop'"),
         ({"patience": float("nan")}, "patience"),
         ({"heap": "stack"}, "heap must be"),
+        ({"heap_limit": 100}, "64 KiB or more"),
+        ({"heap_limit": 1 << 20, "heap_reserve": 1 << 21}, "heap_reserve"),
         ({"backend": "rocm"}, "auto, cuda or cpu"),
         ({"device": 99}, "device"),
         ({"name": ""}, "1 to 256"),

@@ -24,7 +24,9 @@ __global__ void k(size_t too_many) {
     free(large);
   }
 }'''
-with hostcall.attach(echo=False, ring_bytes=64 << 10, patience=20.0, heap=sys.argv[1]) as job:
+# The tool takes memory that is mapped while a kernel runs to be out of bounds.
+reserve = 64 << 20 if sys.argv[1] == "device" else 0
+with hostcall.attach(heap_reserve=reserve, echo=False, ring_bytes=64 << 10, patience=20.0, heap=sys.argv[1]) as job:
     build(job, source)["k"]((12,), (250,), (1 << 60,))
 print("job", job.id)
 """

@@ -135,8 +135,7 @@ class Device(abc.ABC):
     def _serve_heap(self, sites: Sequence[Site]) -> None:
         """A job that only prints pays nothing for a heap."""
         if self._bound and self._bound[1].heap != "cuda" and any(site.heap for site in sites):
-            segment, options = self._bound
-            self.heaps.serve(options.heap, options.heap_limit, segment)
+            self.heaps.serve(*self._bound)
 
     @abc.abstractmethod
     def current(self) -> AbstractContextManager[object]:

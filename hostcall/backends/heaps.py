@@ -12,6 +12,8 @@ import numpy
 from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native
+from hostcall.errors import HostcallError
+from hostcall.options import Options
 
 if TYPE_CHECKING:
     from hostcall.backends.device import Device
@@ -32,10 +34,14 @@ class Heaps:
         self._heaps: dict[str, Heap] = {}
         self._agent: _native.Agent | None = None
 
-    def serve(self, kind: str, limit: int | None, segment: _native.Segment) -> None:
-        """Has malloc use this heap until `stop`. No kernel that allocates may be running."""
+    def serve(self, segment: _native.Segment, options: Options) -> None:
+        """Has malloc use the chosen heap until `stop`. No kernel that allocates may be running."""
         if self._agent is None:
+            kind, limit = options.heap, options.heap_limit
             heap = self._heaps[kind] = self._heaps.get(kind) or self._make(kind)
+            groups = -(-options.heap_reserve // _native.GROUP_BYTES)
+            if heap.memory.grow(groups, groups) < groups:
+                raise HostcallError(f"no memory for heap_reserve={options.heap_reserve:,} bytes")
             self._device.write(heap.tables, heap.memory.image(heap.tables, limit or 2**63))
             self._agent = _native.Agent(segment, heap.memory)
             tables = [self._heaps[k].tables if k in self._heaps else 0 for k in KINDS]

@@ -134,6 +134,7 @@ void bind_heap(nb::module_& m) {
   nb::class_<HeapMemory>(m, "HeapMemory")
       .def(nb::init<std::shared_ptr<Range>, std::shared_ptr<Range>, u32>())
       .def_static("bits_bytes", &HeapMemory::bits_bytes)
+      .def("grow", &HeapMemory::grow, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("table_bytes", &HeapMemory::table_bytes)
       .def_prop_ro("backed_bytes", &HeapMemory::backed_bytes)
       .def("image",

@@ -58,13 +58,23 @@ HOSTCALL_INLINE bool end_life(Heap& heap, u64 offset) {
   return fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
 }
 
+// Whether the page is a later one of a large block.
+HOSTCALL_INLINE bool inside_large(Heap& heap, u32 page) {
+  HOSTCALL_ROLLED
+  for (u32 first = page; !(load(&heap.free_pages[first / group_pages]) >> first % group_pages & 1);
+       first--) {
+    PageState state{load(&heap.states[first])};
+    if (state.word & PageState::active) return first < page && page < first + state.pages();
+    if (!first) break;
+  }
+  return false;
+}
+
 // For an offset that is no live block's: whether a block could have begun there.
-HOSTCALL_INLINE bool was_block(Heap& heap, u64 offset) {
+HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
   u32 page = offset >> page_shift, within = offset % page_bytes;
   PageState state{load(&heap.states[page])};
-  bool is_free = load(&heap.free_pages[page / group_pages]) >> page % group_pages & 1;
-  if (!(state.word & PageState::cleared) || !(is_free || state.word & PageState::active))
-    return false;
+  if (!(state.word & PageState::cleared) || inside_large(heap, page)) return false;
   return state.size_class() == large_class ? !within
                                            : within % class_bytes(state.size_class()) == 0;
 }
