@@ -4,6 +4,7 @@
 #include <hostcall/layout.h>
 #include <stddef.h>
 
+#include <bit>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -13,7 +14,7 @@ namespace hostcall {
 
 struct LiveBlock {
   u64 address, size;
-  u32 origin;  // below 2^25
+  u32 origin;  // below 2^25 - 1
   u32 lane;
 };
 
@@ -31,14 +32,13 @@ class BlockTable {
   // Returns the block that had this address, if there was one.
   std::optional<LiveBlock> insert(const LiveBlock& block) {
     Region& region = *region_of(block.address, true);
-    if (size_t slots = region.slots.size(); region.used * 2 >= slots)
-      region.resize(slots * (slots < 512 ? 4 : 2));
+    if (region.touched * 2 >= region.slots.size()) region.rebuild();
     Slot& slot = region.slots[region.find(block.address)];
     std::optional<LiveBlock> old;
-    if (slot.used)
+    if (slot.live())
       old = take(block.address, slot);
     else
-      region.used++, size_++;
+      region.live++, size_++, region.touched += !slot.used;
     if (block.size >= large) large_sizes_[block.address] = block.size;
     slot = {u16(block.address), 1, block.size < large ? block.size : large, block.origin,
             block.lane};
@@ -47,37 +47,44 @@ class BlockTable {
 
   std::optional<LiveBlock> remove(u64 address) {
     Region* region = region_of(address, false);
-    Slot slot = region ? region->remove(address) : Slot{};
-    if (!slot.used) return std::nullopt;
+    Slot* slot = region ? &region->slots[region->find(address)] : nullptr;
+    if (!slot || !slot->live()) return std::nullopt;
+    LiveBlock block = take(address, *slot);
+    slot->origin = freed;
     size_--;
-    if (!region->used) {
+    if (!--region->live) {
       regions_.erase(last_key_);
       last_ = nullptr;
-    } else if (region->used * 64 < region->slots.size()) {
-      region->resize(region->slots.size() / 16);
+    } else if (region->live * 64 < region->slots.size()) {
+      region->rebuild();
     }
-    return take(address, slot);
+    return block;
   }
 
   template <class Visit>
   void for_each(Visit visit) const {
     for (const auto& [key, region] : regions_)
       for (Slot slot : region.slots)
-        if (slot.used) visit(block_of(key << 16 | slot.offset, slot));
+        if (slot.live()) visit(block_of(key << 16 | slot.offset, slot));
   }
 
  private:
   static constexpr u64 large = (1 << 17) - 1;  // this size and above are in `large_sizes_`
 
+  static constexpr u64 freed = (1 << 25) - 1;  // in place of an origin
+
   struct Slot {
     u64 offset : 16, used : 1, size : 17, origin : 25, lane : 5;
+
+    bool live() const { return used && origin != freed; }
   };
   static_assert(sizeof(Slot) == 8);
 
-  // Linear probing, at most half full.
+  // Linear probing, at most half full. A freed block keeps its slot, since its address will be
+  // back.
   struct Region {
     std::vector<Slot> slots{2};
-    size_t used = 0;
+    size_t live = 0, touched = 0;
 
     size_t home(u16 offset) const { return u32(offset / 16 * 0x9e3779b1u) * slots.size() >> 32; }
 
@@ -87,22 +94,11 @@ class BlockTable {
       return at;
     }
 
-    Slot remove(u16 offset) {
-      size_t hole = find(offset), mask = slots.size() - 1;
-      Slot found = slots[hole];
-      if (!found.used) return found;
-      // Pull later blocks back, so that no search stops short of them.
-      for (size_t at = hole; slots[at = (at + 1) & mask].used;)
-        if (((at - home(slots[at].offset)) & mask) >= ((at - hole) & mask))
-          slots[hole] = slots[at], hole = at;
-      slots[hole] = {};
-      used--;
-      return found;
-    }
-
-    void resize(size_t count) {
+    void rebuild() {
+      size_t count = std::bit_ceil(live * (live < 128 ? 8 : 4));
       for (Slot slot : std::exchange(slots, std::vector<Slot>(count)))
-        if (slot.used) slots[find(slot.offset)] = slot;
+        if (slot.live()) slots[find(slot.offset)] = slot;
+      touched = live;
     }
   };
 

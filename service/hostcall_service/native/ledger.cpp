@@ -27,8 +27,15 @@ void Ledger::apply_later(StoredFrame& frame) {
 
 // A block that we never saw is older than the attachment, or from code that keeps no books.
 void Ledger::remove(std::span<const Block> blocks) {
-  for (const Block& block : blocks)
-    if (auto found = blocks_.remove(block.address())) forget(*found);
+  // Neighbouring lanes mostly free what neighbouring lanes allocated.
+  Freed run{};
+  for (const Block& block : blocks) {
+    auto found = blocks_.remove(block.address());
+    if (!found) continue;
+    if (run.lanes && found->origin != run.origin) forget(std::exchange(run, {}));
+    run = {found->origin, run.lanes | 1u << found->lane, run.bytes + found->size};
+  }
+  if (run.lanes) forget(run);
 }
 
 void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel) {
@@ -61,18 +68,19 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
     u32 lane = std::countr_zero(lanes);
     lanes &= lanes - 1;
     if (auto old = blocks_.insert({block.address(), block.size(), index, lane}))
-      forget(*old), exact_ = false;
+      forget({old->origin, 1u << old->lane, old->size}), exact_ = false;
   }
 }
 
-void Ledger::forget(const LiveBlock& block) {
-  Origin& origin = origins_[block.origin];
-  kernels_[origin.launch->kernel].free(block.size);
-  sites_[origin.head.site()].free(block.size);
-  origin.launch->free(block.size);
-  origin.bytes -= block.size;
-  origin.head.lanes &= ~(1u << block.lane);
-  if (!origin.head.lanes) free_origins_.push_back(block.origin), drop_if_spent(*origin.launch);
+void Ledger::forget(const Freed& freed) {
+  Origin& origin = origins_[freed.origin];
+  u32 count = std::popcount(freed.lanes);
+  kernels_[origin.launch->kernel].free(count, freed.bytes);
+  sites_[origin.head.site()].free(count, freed.bytes);
+  origin.launch->free(count, freed.bytes);
+  origin.bytes -= freed.bytes;
+  origin.head.lanes &= ~freed.lanes;
+  if (!origin.head.lanes) free_origins_.push_back(freed.origin), drop_if_spent(*origin.launch);
 }
 
 LaunchAccount& Ledger::launch_account(u32 kernel, u32 launch) {

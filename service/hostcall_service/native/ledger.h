@@ -10,8 +10,8 @@
 namespace hostcall {
 
 constexpr size_t max_live_blocks = 32'000'000;
-static_assert(max_live_blocks < 1 << 25);  // for LiveBlock::origin
-constexpr size_t kept_launches = 4096;     // besides those that still have blocks
+static_assert(max_live_blocks < (1 << 25) - 1);  // for LiveBlock::origin
+constexpr size_t kept_launches = 4096;           // besides those that still have blocks
 constexpr size_t leak_samples = 8;
 
 // Frees are charged to whoever allocated.
@@ -23,7 +23,7 @@ struct Account {
     mallocs += count, live_bytes += bytes;
     return live_bytes > peak_bytes ? peak_bytes = live_bytes, true : false;
   }
-  void free(u64 bytes) { frees++, live_bytes -= bytes; }
+  void free(u64 count, u64 bytes) { frees += count, live_bytes -= bytes; }
 };
 
 struct KernelAccount : Account {
@@ -94,6 +94,11 @@ class Ledger {
     }
   };
 
+  struct Freed {
+    u32 origin, lanes;
+    u64 bytes;
+  };
+
   struct SiteAccount : Account {
     u64 launches = 0, last_launch = 0, last_peak_launch = 0;
   };
@@ -101,7 +106,7 @@ class Ledger {
   std::span<Block> read_blocks(StoredFrame& frame, Block* room);
   void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
   void remove(std::span<const Block> blocks);
-  void forget(const LiveBlock& block);
+  void forget(const Freed& freed);
   LaunchAccount& launch_account(u32 kernel, u32 launch);
   void drop_if_spent(const LaunchAccount& account);
 
