@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 import structlog
 import zmq
-import zmq.asyncio
 
 from hostcall.errors import HostcallError
 from hostcall.wire import control
@@ -27,7 +26,7 @@ log = structlog.get_logger()
 class ControlServer:
     def __init__(self, directory: SocketDirectory, queries: Queries, shared: bool) -> None:
         self._queries = queries
-        self._context = zmq.asyncio.Context()
+        self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.set(zmq.MAXMSGSIZE, control.MAX_REQUEST_BYTES)
         self._socket.set(zmq.SNDHWM, _QUEUED_REPLIES)
@@ -40,7 +39,9 @@ class ControlServer:
         os.chmod(address, 0o666 if shared else 0o600)
         self._used = False
         self._answering: set[asyncio.Task[None]] = set()
-        self._listening = asyncio.create_task(self._listen())
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        self._receive()
 
     def used(self) -> bool:
         """Whether a request has been open since the last call."""
@@ -48,18 +49,22 @@ class ControlServer:
         return used or self._used
 
     def close(self) -> None:
-        for task in (self._listening, *self._answering):
+        self._loop.remove_reader(self._socket.fileno())
+        for task in self._answering:
             task.cancel()
         self._context.destroy(linger=0)
 
-    async def _listen(self) -> None:
-        while True:
-            sender, *frames = await self._socket.recv_multipart(copy=False)
-            self._used = True
-            task = asyncio.create_task(self._answer(sender, frames))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
-            await asyncio.sleep(0)  # a flood of requests must not keep the loop from their answers
+    def _receive(self) -> None:
+        """The descriptor only signals a change, so this must also follow every use of the socket.
+        One request at a time, so that a flood cannot keep the loop from their answers."""
+        if self._socket.closed or not self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            return
+        sender, *frames = self._socket.recv_multipart(copy=False)
+        self._used = True
+        task = asyncio.create_task(self._answer(sender, frames))
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
+        self._loop.call_soon(self._receive)
 
     async def _answer(self, sender: zmq.Frame, frames: list[zmq.Frame]) -> None:
         ticket, error, body, extra = 0, None, None, []
@@ -89,7 +94,8 @@ class ControlServer:
         if error is not None:
             encoded, extra = _encode(None), []
         reply = _encode(control.Reply(ticket, error, msgspec.Raw(encoded)))
-        await self._socket.send_multipart([sender, reply, *extra], copy=False)
+        self._socket.send_multipart([sender, reply, *extra], copy=False)  # a ROUTER never blocks
+        self._receive()
 
 
 def _uid(frame: Any) -> int:

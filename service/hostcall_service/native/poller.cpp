@@ -10,7 +10,8 @@ namespace hostcall {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-constexpr Clock::duration spin_time = 500us, longest_sleep = 1ms;
+// A job that has just spoken will often speak again, and an idle daemon must cost next to nothing.
+constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us, idle_sleep = 1ms;
 
 Poller::Poller(u32 threads, int wake) : wake_(wake) {
   for (u32 i = 0; i < threads; i++) {
@@ -69,7 +70,7 @@ void Poller::run(Thread& self) {
     else if (now - last_work < spin_time)
       std::this_thread::yield();
     else
-      std::this_thread::sleep_for(std::min((now - last_work) / 16, longest_sleep));
+      std::this_thread::sleep_for(now - last_work < alert_time ? alert_sleep : idle_sleep);
   }
 }
 
