@@ -57,7 +57,7 @@ class ControlServer:
     def _receive(self) -> None:
         """The descriptor only signals a change, so this must also follow every use of the socket.
         One request at a time, so that a flood cannot keep the loop from their answers."""
-        if self._socket.closed or not self._socket.get(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             return
         sender, *frames = self._socket.recv_multipart(copy=False)
         self._used = True
