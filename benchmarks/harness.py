@@ -46,16 +46,21 @@ def require(condition: object, what: str) -> None:
 @contextlib.contextmanager
 def own_daemon() -> Iterator[Path]:
     """Yields a scratch directory on the same disk as the store."""
-    with tempfile.TemporaryDirectory(prefix="hostcall-benchmark-") as scratch:
-        os.environ["HOSTCALL_HOME"] = f"{scratch}/home"
-        with subprocess.Popen([*COMMAND, "serve"], stderr=subprocess.DEVNULL) as daemon:
-            try:
-                while not Path(scratch, "home", "attach.sock").exists():
-                    require(daemon.poll() is None, "the daemon did not start")
-                    time.sleep(0.01)
-                yield Path(scratch)
-            finally:
-                daemon.terminate()
+    with tempfile.TemporaryDirectory(prefix="hostcall-") as scratch, serving(Path(scratch, "home")):
+        yield Path(scratch)
+
+
+@contextlib.contextmanager
+def serving(home: Path) -> Iterator[None]:
+    os.environ["HOSTCALL_HOME"] = str(home)
+    with subprocess.Popen([*COMMAND, "serve"], stderr=subprocess.DEVNULL) as daemon:
+        try:
+            while not (home / "attach.sock").exists():
+                require(daemon.poll() is None, "the daemon did not start")
+                time.sleep(0.01)
+            yield
+        finally:
+            daemon.terminate()
 
 
 def in_fresh_process(script: str, mode: str, stdout: Path) -> Any:
