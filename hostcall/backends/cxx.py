@@ -27,7 +27,7 @@ KINDS: Final = ("integer", "float", "struct")
 _COMMON = ["-std=c++17", "-fPIC", "-pthread", "-fno-exceptions", "-U_FORTIFY_SOURCE"]
 # Calls must stay calls, each with its line: -O2 merges them, and builtins turn printf into puts.
 _KERNEL = [
-    *("-O1", "-g1", "-fno-optimize-sibling-calls", "-fcheck-new", "-fno-strict-aliasing"),
+    *("-O1", "-g", "-fno-optimize-sibling-calls", "-fcheck-new", "-fno-strict-aliasing"),
     *("-fno-builtin-printf", "-fno-builtin-malloc", "-fno-builtin-free", "-w"),
     *("-include", str(cache.INCLUDE / "hostcall" / "cpu" / "prelude.h")),
 ]
@@ -40,6 +40,7 @@ _CUDA_OPTION = re.compile(
 _DYNAMIC_SHARED = re.compile(
     r"\b(?:extern\s+((?:\w+\s+)*?)__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*(\[\s*\][^;]*);"
 )
+_RUNTIME_VARIABLES = {"__hostcall_context": 8, "__hostcall_first_site": 4}
 _HINT = (
     "The CPU backend has thread and block indices, __shared__, __syncthreads, atomics and common "
     "maths. Warp intrinsics, inline PTX and CUDA's headers need a GPU."
@@ -53,6 +54,7 @@ class Description(msgspec.Struct):
     lowered: dict[str, str]
     sites: list[Site]
     barriers: bool
+    variables: dict[str, int]  # their sizes
 
 
 def compiler() -> list[str]:
@@ -80,7 +82,11 @@ def load(source: Source, key: str) -> Path:
 
 def _build(source: Source) -> bytes:
     options = [option for option in source.options if not _CUDA_OPTION.fullmatch(option)]
-    options += [f"-iquote{Path(source.filename).parent}", f"-I{cache.INCLUDE}"]
+    options += [
+        f"-iquote{Path(source.filename).parent}",
+        f"-I{cache.INCLUDE}",
+        f"-I{cache.INCLUDE}/hostcall/cpu/cuda",
+    ]
     to_assembly = [*compiler(), *_COMMON, *_KERNEL, *options, "-S", "-o-", "-xc++", "-"]
     text = _DYNAMIC_SHARED.sub(_as_reference, source.text)
     text = f"#line 1 {_quoted(source.filename)}\n{text}\n\n"
@@ -105,7 +111,13 @@ def _build(source: Source) -> bytes:
     second = _run(to_assembly, f'{text}#line 1 "kernels"\n{table}\n')
 
     passed, stubs, sites = assembly.instrument(second, list(expressions))
-    described = Description(list(expressions), lowered, sites.sites, "__hostcall_barrier" in second)
+    described = Description(
+        list(expressions),
+        lowered,
+        sites.sites,
+        "__hostcall_barrier" in second,
+        assembly.variables(second) | _RUNTIME_VARIABLES,
+    )
     data = msgspec.msgpack.encode(described)
     stubs += f'extern "C" const unsigned __hostcall_description_size = {len(data)};\n'
     stubs += f'extern "C" const unsigned char __hostcall_description[] = {{{str([*data])[1:-1]}}};'

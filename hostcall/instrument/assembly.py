@@ -15,14 +15,25 @@ _MACROS = {
     r"malloc|_Zn[wa]m(?:RKSt9nothrow_t)?": "HOSTCALL_MALLOC",
     r"_Zn[wa]mSt11align_val_t\w*": "HOSTCALL_ALIGNED_MALLOC",
     r"free|_Zd[la]Pv\w*": "HOSTCALL_FREE",
+    r"__hc_\w+": "HOSTCALL_SERVICE",
 }
 _CALL = re.compile(r"(\s+(?:callq?|bl)\s+)(\w+)(?:@PLT)?\s*(?:#.*|//.*)?")
 _FILE = re.compile(r'\s+\.file\s+(\d+)\s+(?:"(?:[^"\\]|\\.)*"\s+)?"((?:[^"\\]|\\.)*)"')
+_INLINED = re.compile(r"/include/hostcall/|^/usr/(include|lib)/")  # the caller's line comes before
+_ANNOUNCED = re.compile(r"\s*/\* hostcall line (\d+) \*/")  # see hc/services.h
 _LOC = re.compile(r"\s+\.loc\s+(\d+)\s+(\d+)")
 
 
 def functions(assembly: str) -> set[str]:
     return set(re.findall(r"^\s+\.type\s+(\w+),\s*[@%]function", assembly, re.M))
+
+
+def variables(assembly: str) -> dict[str, int]:
+    """Their sizes."""
+    return {
+        name: int(size)
+        for name, size in re.findall(r"^\s+\.size\s+(\w+),\s*(\d+)$", assembly, re.M)
+    }
 
 
 def kernels(assembly: str) -> list[str]:
@@ -42,12 +53,16 @@ def instrument(assembly: str, symbols: Sequence[str]) -> tuple[str, str, SiteTab
         if found := _FILE.match(line):
             files[found[1]] = unescape(found[2]).removeprefix("./")
         elif found := _LOC.match(line):
-            place = (files.get(found[1]), int(found[2]))
+            if not _INLINED.search(files.get(found[1], "")):
+                place = (files.get(found[1]), int(found[2]))
+        elif found := _ANNOUNCED.match(line):
+            place = (place[0], int(found[1]))
         elif found := _CALL.fullmatch(line):
             for pattern, macro in _MACROS.items():
                 if re.fullmatch(pattern, found[2]):
-                    site = table.add(macro, symbols or [None], *place)
-                    stubs[site] = f"{macro}({site})\n"
+                    service = found[2].removeprefix("__hc_") if found[2].startswith("__hc_") else ""
+                    site = table.add(service or macro, symbols or [None], *place)
+                    stubs[site] = f"{macro}({service and service + ', '}{site})\n"
                     line = f"{found[1]}__hostcall_site_{site}"
         lines.append(line)
     return "\n".join(lines), '#include "hostcall/cpu/sites.h"\n' + "".join(stubs.values()), table

@@ -11,6 +11,9 @@ from hostcall import _native
 from hostcall.instrument import ptx
 from hostcall.instrument.sites import SiteTable
 
+# Those of hc/services.h.
+SERVICES = ("check", "bounds", "first", "every", "flush", "mark", "call")
+
 # CUDA's function, and the one in runtime.cu that takes its place.
 REPLACEMENTS = {
     "vprintf": "__hostcall_printf",
@@ -18,6 +21,7 @@ REPLACEMENTS = {
     "malloc": "__hostcall_malloc",
     "__cuda_syscall_aligned_malloc": "__hostcall_aligned_malloc",
     "free": "__hostcall_free",
+    **{f"__hc_{name}": f"__hostcall_{name}" for name in SERVICES},
 }
 SITES_GLOBAL = "__hostcall_sites"
 
@@ -29,11 +33,15 @@ _SIGNATURES = {
     "__hostcall_malloc": (64, [64, 32]),
     "__hostcall_aligned_malloc": (64, [64, 64, 32]),
     "__hostcall_free": (0, [64, 32]),
+    **{f"__hostcall_{name}": (32, [64, 64, 32]) for name in SERVICES},
+    "__hostcall_bounds": (32, [64, 64, 32, 32]),
+    "__hostcall_leave": (0, []),
 }
 _RUNNING = "__hostcall_running"
 _RUNNING_SLOTS = 64  # as in runtime.cu
-_COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/")
-_LITERAL = re.compile(r"\$str(\$\d+)?")  # an array of the user's could change
+_COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/|/hostcall/hc/")
+_LITERAL = re.compile(r"\$str(\$\d+)?|_ZZN2hc6detail7Literal\w+")  # other arrays could change
+_RETURN = re.compile(rf"((?:@!?{ptx.NAME}\s+)?)(?<![\w$.%])(?:ret|exit)\s*;")
 _WAITS_FOR_OTHERS = re.compile(r"\b(?:bar|barrier|mbarrier)\.|\.(?:sync|aligned)\b")
 
 
@@ -51,6 +59,7 @@ def instrument(text: str, file_names: Mapping[str, str]) -> str | None:
 
     table = msgspec.msgpack.encode(redirect.table.sites)
     slots = max(len(redirect.sharing) * _RUNNING_SLOTS, 1)
+    module.items = [i for i in module.items if not getattr(i, "name", "").startswith("__hc_")]
     module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
         "{" + ",".join(map(str, table)) + "};\n",
@@ -76,6 +85,7 @@ class _Redirect:
         }
         self.shared = {name for name, kernels in self.kernels_of.items() if len(kernels) > 1}
         self.sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
+        self.marking = {kernel for kernel, names in reach.items() if "__hc_mark" in names}
         waiting = {n for n, f in module.functions.items() if _WAITS_FOR_OTHERS.search(f.body or "")}
         self.may_exit = {kernel: not (names & waiting) for kernel, names in reach.items()}
 
@@ -91,6 +101,9 @@ class _Redirect:
                 pieces += [function.body[at : call.start], _announcement(row)]
                 at = call.start
         function.body = "".join(pieces) + function.body[at:]
+        if function.name in self.marking:  # a warp that has ended must not look stuck
+            self.used.add("__hostcall_leave")
+            function.body = _RETURN.sub(r"\1call __hostcall_leave, (); \g<0>", function.body)
 
     def _ours(self, call: ptx.Call) -> bool:
         return call.callee in REPLACEMENTS and call.callee not in self.module.functions
@@ -107,7 +120,7 @@ class _Redirect:
             literal = self._literal(function.symbol_passed(call, 0))
             if literal is not None and (shape := _native.known_format(literal)):
                 callee, format, extra = "__hostcall_printf_known", literal, list(shape)
-        elif call.callee == "__assertfail":
+        elif call.callee in ("__assertfail", "__hc_bounds"):
             extra = [int(bool(kernels) and all(self.may_exit[k] for k in kernels))]
             # Otherwise the lanes that passed would wait here for those that failed, and never
             # reach an assert of their own.

@@ -12,6 +12,9 @@ from collections.abc import Mapping
 from hostcall.instrument import ptx
 
 FREE = 32  # up to this many, every GPU holds all the warps that it can
+ANY_BLOCK = 64  # and up to this many, a block of any size can be launched
+
+_REPORTS = {"vprintf", "__assertfail", "__hc_check", "__hc_bounds", "__hc_mark"}
 
 
 def tier(registers: int) -> int:
@@ -31,6 +34,31 @@ def limit(text: str, limits: Mapping[str, int]) -> str:
             continue
         if any(name.startswith("__hostcall_") for name in module.reachable([kernel.name])):
             kernel.head += f"\n.maxnreg {limits[kernel.name]}\n"
+    return str(module)
+
+
+def baseline(text: str, *, reports: bool) -> str:
+    """The module in a form that links with no runtime, for counting its own registers. Without
+    `reports`, as if it had none of the calls that only print or check."""
+    module = ptx.Module(text)
+    for function in module.functions.values():
+        assert function.body is not None
+        for call in reversed(function.calls):
+            before, after = function.body[: call.start], function.body[call.end :]
+            if not reports and call.callee in _REPORTS:
+                # With its block of parameters, which alone would crash the assembler.
+                function.body = before.rpartition("{")[0] + after.partition("}")[2]
+            elif call.callee.startswith("__hc_"):
+                function.body = before + function.body[call.start :].replace(
+                    call.callee, "vprintf", 1
+                )
+    if "__hc_" in text:
+        module.items = [
+            i for i in module.items if not re.match("vprintf$|__hc_", getattr(i, "name", ""))
+        ]
+        module.items.insert(
+            0, "\n.extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);\n"
+        )
     return str(module)
 
 

@@ -54,7 +54,10 @@ class SiteTable:
             self._indices[key] = len(self.sites)
             heap = callee.lower().endswith(("malloc", "free"))
             names = (kernel and kernel_name(kernel) for kernel in kernels)
-            self.sites += (Site(_cut(n), _cut(file), line or None, format, heap) for n in names)
+            self.sites += (
+                Site(_cut(n), _cut(file), line or None, format, heap, callee.endswith("call"))
+                for n in names
+            )
         return self._indices[key]
 
 

@@ -50,6 +50,11 @@ struct Context : Progress {
   Port* heap_port;
   u64 heap_calls;
 
+  Calls* calls;
+  alignas(128) u64 port_states[call_ports];  // see call.h
+  u64 site_words[max_sites];  // visits so far, or for a marker the names that it has announced
+  u64 marking_lanes[marker_slots];  // that set the marker and have not ended
+
   alignas(128) Heap* chosen_heap;  // what malloc uses; null for CUDA's own
   Heap* heaps[2];                  // these alone are kept from one attachment to the next
 

@@ -42,6 +42,20 @@ HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 sit
   write_message(ring, group, site, format, static_cast<const char*>(arguments), &failure);
 }
 
+// `values` is the line, the number of arguments, and then those.
+HOSTCALL_INLINE void report_check(Context& context, u32 site, const char* format,
+                                  const void* values) {
+  auto* words = static_cast<const u32*>(values);
+  report_failure(context, FailureKind::check, site, words[0], format,
+                 words[1] ? words + 2 : nullptr);
+}
+
+// `values` is the index and the size.
+HOSTCALL_INLINE void report_bounds(Context& context, u32 site, const void* values) {
+  report_failure(context, FailureKind::bounds, site, 0, "index %lld is outside a span of %lld",
+                 values);
+}
+
 // How long a kernel goes on after a fatal failure, so that other threads can be counted.
 constexpr u64 counting_quiet = 10000000, counting_limit = 250000000;
 

@@ -40,6 +40,20 @@ HOSTCALL_INLINE Group group_by(T value) {
   return Group{active_lanes()}.sharing(value);
 }
 
+HOSTCALL_INLINE u32 linear_thread() {
+  uint3 thread = thread_index(), size = block_size();
+  return (thread.z * size.y + thread.y) * size.x + thread.x;
+}
+HOSTCALL_INLINE u32 warp_in_block() { return linear_thread() / 32; }
+
+HOSTCALL_INLINE u32 linear_block() {
+  uint3 block = block_index(), size = grid_size();
+  return (block.z * size.y + block.y) * size.x + block.x;
+}
+
+// In steps of about a millisecond, and never zero.
+HOSTCALL_INLINE u32 coarse_time() { return u32(now() >> 20) | 1; }
+
 struct Frame {
   Unit* units;
   u64 at;
@@ -70,8 +84,8 @@ HOSTCALL_INLINE Frame begin_frame(Ring& ring, Group group, Room room, FrameKind 
   u32 rank = group.rank();
   u64 time = now();
 
-  uint3 thread = thread_index(), block = block_index(), size = block_size();
-  u32 first = (thread.z * size.y + thread.y) * size.x + thread.x - lane();
+  uint3 block = block_index(), size = block_size();
+  u32 first = linear_thread() - lane();
   u32 warp = first | (size.x - 1) << 10 | (size.y - 1) << 20;
   u32 label = frame_label(units, kind, site), block_yz = block.y | block.z << 16;
   if (group.size() >= head_units) {

@@ -1,6 +1,6 @@
 // The segment: the memory that a job, its device and the daemon share. This header is the protocol.
 //
-//   header | print ring | heap ring | failure ring | note ring
+//   header | print ring | heap ring | failure ring | note ring | calls and markers
 //
 // Every word has one writer, named beside it. No side uses an atomic read-modify-write here,
 // because those do not cross PCIe.
@@ -107,7 +107,16 @@ HOSTCALL_INLINE Block make_block(u64 address, u64 size) {
 }
 
 // In the order of FAILURE_KINDS in hostcall/wire/notes.py.
-enum class FailureKind : u32 { assertion, out_of_memory, double_free, invalid_free };
+enum class FailureKind : u32 {
+  assertion,
+  out_of_memory,
+  double_free,
+  invalid_free,
+  check,
+  bounds,
+  call_failed,
+  marker  // no failure: the name of the marker whose hash is in place of the line
+};
 
 struct Failure {
   u32 cause;      // kind, 8 bits | source line, or zero for the site's own
@@ -175,7 +184,34 @@ HOSTCALL_INLINE u64 ring_offset(u32 ring, u32 shift) {
   return offset;
 }
 
-HOSTCALL_INLINE u64 segment_bytes(u32 shift) { return ring_offset(ring_count, shift); }
+// ---- Calls and markers
+
+constexpr u32 call_ports = 1024, max_arguments = 8, marker_slots = 1 << 16;
+
+// A warp's call of a host function. Each unit's tag is the call's ticket.
+struct CallPort {
+  // The device's.
+  alignas(128) Unit head[2];  // the name's hash, lanes | posted << 8; the signature, the site
+  Unit caller;                // as a marker, for `where`
+  Unit arguments[max_arguments * 32];  // by argument, then by lane
+
+  alignas(128) Unit answers[32];  // the job's: 64 bits and a status
+};
+
+struct Calls {
+  u32 tickets[call_ports];     // the device's: of each port's last call, close together for polling
+  alignas(128) u64 heartbeat;  // the job's
+  CallPort ports[call_ports];
+
+  // The device's, one for each place that a warp can run in. Zero, or: site | warp in the block <<
+  // 16 | hash of the name << 21; the value; the block; and as the tag, the time.
+  Unit markers[marker_slots];
+};
+
+HOSTCALL_INLINE u64 calls_offset(u32 shift) { return ring_offset(ring_count, shift); }
+HOSTCALL_INLINE u64 segment_bytes(u32 shift) {
+  return (calls_offset(shift) + sizeof(Calls) + 65535) & ~65535ull;
+}
 
 static_assert(sizeof(Unit) == 16);
 static_assert(sizeof(FrameHead) == head_units * unit_payload);

@@ -37,8 +37,27 @@ HOSTCALL_INLINE u64 compare_swap(u64* word, u64 old, u64 value) {
 }
 HOSTCALL_INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
+// From the cache, so it may be old.
+HOSTCALL_INLINE u64 peek(const u64* word) {
+  u64 value;
+  asm volatile("ld.ca.u64 %0, [%1];" : "=l"(value) : "l"(word));
+  return value;
+}
+
 // ---- The segment
 
+HOSTCALL_INLINE void fence_system() { __threadfence_system(); }
+HOSTCALL_INLINE void store_host(u32* word, u32 value) {
+  asm volatile("st.relaxed.sys.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
+}
+HOSTCALL_INLINE Unit load_unit(const Unit* unit) {
+  u64 low, high;
+  asm volatile("{ .reg .b128 v; ld.relaxed.sys.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
+               : "=l"(low), "=l"(high)
+               : "l"(__cvta_generic_to_global(unit))
+               : "memory");
+  return {{u32(low), u32(low >> 32), u32(high)}, u32(high >> 32)};
+}
 HOSTCALL_INLINE u64 load_host(const u64* word) {
   u64 value;
   asm volatile("ld.relaxed.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -99,6 +118,13 @@ HOSTCALL_INLINE u32 processor() {
   asm("mov.u32 %0, %%smid;" : "=r"(id));
   return id;
 }
+// Where the warp runs. It can move only if the GPU is taken for another process.
+HOSTCALL_INLINE u32 warp_slot() {
+  u32 warp;
+  asm volatile("mov.u32 %0, %%warpid;" : "=r"(warp));
+  return (processor() * 64 + warp) % marker_slots;
+}
+HOSTCALL_INLINE uint3 grid_size() { return {gridDim.x, gridDim.y, gridDim.z}; }
 HOSTCALL_INLINE uint3 thread_index() { return threadIdx; }
 HOSTCALL_INLINE uint3 block_index() { return blockIdx; }
 HOSTCALL_INLINE uint3 block_size() { return {blockDim.x, blockDim.y, blockDim.z}; }

@@ -1,6 +1,8 @@
 // The functions that the PTX pass calls in place of CUDA's own. Each takes the original's
 // arguments and then the site, and calls the original while no job is attached.
+#include "call.h"
 #include "heap.h"
+#include "progress.h"
 
 using namespace hostcall;
 
@@ -32,6 +34,23 @@ HOSTCALL_INLINE u32 site_id(u32 site) {
   return __hostcall_first_site + u16(site) + kernel;
 }
 
+// Returns in the one thread that is to end the kernel after a fatal failure.
+//
+// `may_exit` says that no thread waits for another. Then a failed thread can make way for the
+// blocks that have not started. Otherwise its exit would release a barrier, and the survivors would
+// run on bad data.
+HOSTCALL_OUTLINE void await_the_end(Context& context, u32 may_exit) {
+  if (!load(&context.dying) && !exchange(&context.dying, 1)) {
+    send_last_counts(context);
+    __threadfence_system();  // the frames must have left before the context dies
+  } else if (may_exit) {
+    asm volatile("exit;");
+  } else {
+    u64 deadline = now() + 40 * counting_limit + context.rings[failure_ring].patience;
+    while (now() < deadline) nap(1000000);
+  }
+}
+
 extern "C" {
 
 __device__ __noinline__ int __hostcall_printf(const char* format, const char* arguments, u32 site) {
@@ -49,23 +68,12 @@ __device__ __noinline__ int __hostcall_printf_known(const char* format, const ch
   return count;
 }
 
-// `may_exit` says that no thread waits for another. Then a failed thread can make way for the
-// blocks that have not started. Otherwise its exit would release a barrier, and the survivors would
-// run on bad data.
 __device__ __noinline__ void __hostcall_assert(const char* message, const char* file, u32 line,
                                                const char* function, size_t char_size, u32 site,
                                                u32 may_exit) {
   if (Context* context = attached()) {
     report_failure(*context, FailureKind::assertion, site_id(site), line, "%s", &message);
-    if (!load(&context->dying) && !exchange(&context->dying, 1)) {
-      send_last_counts(*context);
-      __threadfence_system();  // the frames must have left before the context dies
-    } else if (may_exit) {
-      asm volatile("exit;");
-    } else {
-      u64 deadline = now() + 40 * counting_limit + context->rings[failure_ring].patience;
-      while (now() < deadline) nap(1000000);
-    }
+    await_the_end(*context, may_exit);
   }
   __assertfail(message, file, line, function, char_size);
 }
@@ -84,5 +92,52 @@ __device__ __noinline__ void __hostcall_free(void* block, u32 site) {
   Context* context = __hostcall_context;
   if (!context) return native_free(block);
   release(*context, site_id(site), block);
+}
+
+// ---- The services of hc/services.h
+
+__device__ __noinline__ int __hostcall_check(const char* format, const void* arguments, u32 site) {
+  if (Context* context = attached()) report_check(*context, site_id(site), format, arguments);
+  return 0;
+}
+
+__device__ __noinline__ int __hostcall_bounds(const char*, const void* values, u32 site,
+                                              u32 may_exit) {
+  if (Context* context = attached()) {
+    report_bounds(*context, site_id(site), values);
+    await_the_end(*context, may_exit);
+  }
+  __assertfail("index < size", "hostcall.cuh", 0, "hc::span::operator[]", 1);
+  return 0;
+}
+
+__device__ __noinline__ int __hostcall_first(const char*, u64 count, u32 site) {
+  Context* context = attached();
+  return !context || among_first(*context, site_id(site), count);
+}
+
+__device__ __noinline__ int __hostcall_every(const char*, u64 count, u32 site) {
+  Context* context = attached();
+  return !context || on_interval(*context, site_id(site), count);
+}
+
+__device__ __noinline__ int __hostcall_flush(const char*, const void*, u32) {
+  Context* context = attached();
+  return context && flush(*context);
+}
+
+__device__ __noinline__ int __hostcall_mark(const char* name, u64 hash_and_value, u32 site) {
+  if (Context* context = attached()) set_marker(*context, site_id(site), name, hash_and_value);
+  return 0;
+}
+
+// The pass calls this wherever a kernel that may have set a marker returns.
+__device__ __noinline__ void __hostcall_leave() {
+  if (Context* context = attached()) leave_marker(*context);
+}
+
+__device__ __noinline__ int __hostcall_call(const char* name, Call* call, u32 site) {
+  Context* context = attached();
+  return int(context ? call_host(*context, site_id(site), name, *call) : CallStatus::unknown);
 }
 }

@@ -23,6 +23,7 @@ struct Launch {
   bool barriers;
 
   std::atomic<u64> next_block{0};
+  std::atomic<u32> next_worker{0};
   std::atomic<Outcome> outcome{Outcome::done};
   std::atomic<u64> deadline{~0ull};  // after a failure, blocks go on starting so as to be counted
 };
@@ -80,13 +81,21 @@ class Worker {
       launch_.deadline = now() + (why == Outcome::assertion ? 4 * counting_limit : 0);
   }
 
-  static void run_thread() { current->launch_.kernel.run(current->launch_.arguments); }
+  static void run_thread() {
+    current->launch_.kernel.run(current->launch_.arguments);
+    thread_returned();
+  }
+
+  void enter_thread() {
+    self.thread = unflatten(running_, self.block_size);
+    self.slot = number_ * 1024 + running_;
+  }
 
   void run_calls() {
     running_ = 0;
     if (_setjmp(next_thread_)) running_++;
     for (; running_ < threads_; running_++) {
-      self.thread = unflatten(running_, self.block_size);
+      enter_thread();
       run_thread();
     }
   }
@@ -118,7 +127,7 @@ class Worker {
         Fiber& fiber = fibers_[running_];
         if (!fiber.waiting) continue;
         fiber.waiting = false;
-        self.thread = unflatten(running_, self.block_size);
+        enter_thread();
         swapcontext(&scheduler_, &fiber.context);
         waiting |= fiber.waiting;
       }
@@ -127,6 +136,7 @@ class Worker {
 
   Launch& launch_;
   const u32 threads_;
+  const u32 number_ = launch_.next_worker++;
   u32 running_ = 0;
   jmp_buf next_thread_;
 
@@ -155,7 +165,7 @@ int barrier(bool vote) { return Worker::current->barrier(vote); }
 // `shape` is the grid and then the block. Returns when the grid has run.
 extern "C" Outcome __hostcall_launch(const Kernel* kernels, u32 index, void** arguments,
                                      const uint3* shape, u32 id, bool barriers) {
-  Launch launch{kernels[index], arguments, {{}, {}, shape[1], shape[0], id, index}, barriers};
+  Launch launch{kernels[index], arguments, {{}, {}, shape[1], shape[0], id, index, 0}, barriers};
   // Never so few that blocks cannot overlap, or a small machine would hide a kernel's races.
   u64 workers = std::min(volume(shape[0]), std::clamp<u64>(usable_cores(), 4, 64));
   std::vector<std::thread> helpers;

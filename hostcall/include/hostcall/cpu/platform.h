@@ -24,6 +24,14 @@ inline u64 compare_swap(u64* word, u64 old, u64 value) {
 // The operations above already acquire and release.
 inline void fence() {}
 
+inline u64 peek(const u64* word) { return load(word); }
+
+inline void fence_system() {}
+inline void store_host(u32* word, u32 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
+inline Unit load_unit(const Unit* unit) {
+  u32 tag = __atomic_load_n(&unit->tag, __ATOMIC_ACQUIRE);
+  return {{unit->words[0], unit->words[1], unit->words[2]}, tag};
+}
 inline u64 load_host(const u64* word) { return load(word); }
 inline void store_host(u64* word, u64 value) { store(word, value); }
 // The tag goes last: whoever sees it must see the words.
@@ -62,6 +70,8 @@ inline void meet(u32) {}
 
 inline u32 launch_id() { return cpu::self.launch; }
 inline u32 processor() { return cpu::self.block.x % 8; }
+inline u32 warp_slot() { return cpu::self.slot; }
+inline uint3 grid_size() { return cpu::self.grid_size; }
 inline uint3 thread_index() { return cpu::self.thread; }
 inline uint3 block_index() { return cpu::self.block; }
 inline uint3 block_size() { return cpu::self.block_size; }

@@ -2,7 +2,9 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "../call.h"
 #include "../heap.h"
+#include "../progress.h"
 #include "sites.h"
 
 extern "C" {
@@ -60,6 +62,49 @@ void assert_at(u32 site, const char* message, const char* file, u32 line) {
   else
     fprintf(stderr, "%s:%u: Assertion `%s` failed.\n", file, line, message);
   abandon(Outcome::assertion);
+}
+
+int check_at(u32 site, const char* format, const void* arguments) {
+  if (Context* context = attached()) report_check(*context, site_id(site), format, arguments);
+  return 0;
+}
+
+int bounds_at(u32 site, const char*, const void* values) {
+  if (Context* context = attached()) report_bounds(*context, site_id(site), values);
+  abandon(Outcome::assertion);
+}
+
+int first_at(u32 site, const char*, const void* count) {
+  Context* context = attached();
+  return !context || among_first(*context, site_id(site), reinterpret_cast<u64>(count));
+}
+
+int every_at(u32 site, const char*, const void* count) {
+  Context* context = attached();
+  return !context || on_interval(*context, site_id(site), reinterpret_cast<u64>(count));
+}
+
+int flush_at(u32, const char*, const void*) {
+  Context* context = attached();
+  return context && flush(*context);
+}
+
+static thread_local bool has_marked;
+
+int mark_at(u32 site, const char* name, const void* value) {
+  if (Context* context = attached())
+    set_marker(*context, site_id(site), name, reinterpret_cast<u64>(value));
+  return has_marked = true;
+}
+
+void thread_returned() {
+  if (Context* context = has_marked ? attached() : nullptr) leave_marker(*context);
+}
+
+int call_at(u32 site, const char* name, const void* call) {
+  Context* context = attached();
+  return int(context ? call_host(*context, site_id(site), name, *(Call*)call)
+                     : CallStatus::unknown);
 }
 
 void* allocate_at(u32 site, size_t size, size_t alignment) {

@@ -9,6 +9,13 @@ namespace hostcall::cpu {
 int print_at(unsigned site, const char* format, va_list arguments);
 int print_alone_at(unsigned site, const char* format);
 [[noreturn]] void assert_at(unsigned site, const char* message, const char* file, unsigned line);
+int check_at(unsigned site, const char* text, const void* data);
+int bounds_at(unsigned site, const char* text, const void* data);
+int first_at(unsigned site, const char* text, const void* data);
+int every_at(unsigned site, const char* text, const void* data);
+int flush_at(unsigned site, const char* text, const void* data);
+int mark_at(unsigned site, const char* text, const void* data);
+int call_at(unsigned site, const char* text, const void* data);
 void* allocate_at(unsigned site, size_t size, size_t alignment);
 void release_at(unsigned site, void* block);
 }  // namespace hostcall::cpu
@@ -37,6 +44,10 @@ void release_at(unsigned site, void* block);
 #define HOSTCALL_ALIGNED_MALLOC(site)                         \
   HOSTCALL_SITE(void*, site)(size_t size, size_t alignment) { \
     return hostcall::cpu::allocate_at(site, size, alignment); \
+  }
+#define HOSTCALL_SERVICE(name, site)                             \
+  HOSTCALL_SITE(int, site)(const char* text, const void* data) { \
+    return hostcall::cpu::name##_at(site, text, data);           \
   }
 #define HOSTCALL_FREE(site) \
   HOSTCALL_SITE(void, site)(void* block) { hostcall::cpu::release_at(site, block); }

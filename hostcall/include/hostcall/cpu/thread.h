@@ -11,6 +11,7 @@ struct Thread {
   uint3 thread, block, block_size, grid_size;
   unsigned launch;
   unsigned kernel;  // its index in the module
+  unsigned slot;    // for its marker
 };
 inline thread_local Thread self;
 
@@ -24,6 +25,9 @@ enum class Outcome : int { done, assertion, trap, no_stacks };
 
 // Ends the calling kernel thread, and soon the launch. The thread never arrives at a barrier.
 [[noreturn]] void abandon(Outcome why);
+
+// Called when a kernel thread returns.
+void thread_returned();
 
 // What `extern __shared__` arrays name.
 void* dynamic_shared();

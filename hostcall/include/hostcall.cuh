@@ -1,0 +1,7 @@
+// hc::, for kernels that `job.compile` builds. printf, assert and malloc need no header.
+// docs/device.md and docs/host-functions.md describe it.
+#pragma once
+
+#include "hostcall/hc/call.h"
+#include "hostcall/hc/check.h"
+#include "hostcall/hc/output.h"

@@ -1,0 +1,112 @@
+// Calls of host functions. The lanes of a warp that call together share a port.
+//
+// The job decides when a function is too late, since only it knows whether one is making progress.
+// The device gives up by itself only if the job's dispatcher has stopped.
+#pragma once
+
+#include "call_layout.h"
+#include "failure.h"
+
+namespace hostcall {
+
+// In Context::port_states, below the ticket of the port's last call.
+constexpr u64 port_taken = 1, port_unanswered = 2;
+
+// Ends a wait once the dispatcher's heartbeat has stood still for the job's patience.
+struct Watch {
+  Context& context;
+  u64 since = now(), beat = 0;
+
+  HOSTCALL_INLINE bool gives_up() {
+    if (now() - since < context.rings[heap_ring].patience) return false;
+    u64 seen = load_host(&context.calls->heartbeat);
+    if (seen == beat) return true;
+    return beat = seen, since = now(), false;
+  }
+};
+
+HOSTCALL_INLINE bool await_answer(Watch& watch, const Unit* unit, u32 ticket, Unit& answer) {
+  HOSTCALL_ROLLED
+  for (u32 looks = 0; (answer = load_unit(unit)).tag != ticket; looks++) {
+    // A quick answer is not kept waiting, and a thousand slow ones do not flood the bus.
+    if (looks < 16) continue;
+    if (watch.gives_up()) return false;
+    nap(looks < 200 ? looks * 250 : 50000);
+  }
+  return true;
+}
+
+// The port's index, and above it the ticket for this call. Or `refused`.
+HOSTCALL_INLINE u64 take_port(Context& context, Watch& watch) {
+  HOSTCALL_ROLLED
+  for (u32 port = warp_slot() * 2654435761u >> 16, pause = 100;; port = port * 5 + 1) {
+    u64* word = &context.port_states[port % call_ports];
+    u64 state = fetch_or(word, port_taken);
+    if (state & port_taken) {
+      if (watch.gives_up()) return refused;
+      nap(pause), pause += pause < 50000 ? pause / 2 : 0;
+      continue;
+    }
+    Unit answer;
+    const Unit* last = context.calls->ports[port % call_ports].answers;
+    if (state & port_unanswered && !await_answer(watch, last, state >> 32, answer))
+      return store(word, state), refused;
+    u32 ticket = u32(state >> 32) + 1;
+    return u64(ticket ? ticket : 1) << 32 | port % call_ports;
+  }
+}
+
+HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site, Call& call) {
+  constexpr u64 span_bits = 0x108421084200;  // span_code, in the place of each argument
+  bool spans = call.signature & span_bits;
+  if (spans) fence_system(), meet(group.lanes);  // the function must see what the kernel wrote
+  Watch watch{context};
+  u32 rank = group.rank();
+  u64 taken = group.from_leader(rank == 0 ? take_port(context, watch) : 0);
+  if (taken == refused) return CallStatus::timeout;
+
+  u32 index = u32(taken), ticket = taken >> 32;
+  CallPort& port = context.calls->ports[index];
+  HOSTCALL_ROLLED
+  for (u32 i = 0; i < call.count; i++) {
+    const Block& value = call.arguments[i];
+    store_unit(&port.arguments[i * group.size() + rank], value.address_low, value.high,
+               value.size_low, ticket);
+  }
+  Unit answer{};
+  bool answered = false;
+  if (rank == 0) {
+    store_unit(&port.head[0], u32(call.name), call.name >> 32, group.size() | call.posted << 8,
+               ticket);
+    store_unit(&port.head[1], u32(call.signature), call.signature >> 32, site, ticket);
+    store_unit(&port.caller, site | warp_in_block() << 16, 0, linear_block(), coarse_time());
+    store_host(&context.calls->tickets[index], ticket);
+    if (!call.posted) answered = await_answer(watch, port.answers, ticket, answer);
+  }
+  // The first answer is written last, so the others are there.
+  answered = group.from_leader(u32(answered));
+  if (answered && rank) answer = load_unit(&port.answers[rank]);
+  if (spans && answered) fence_system();  // and the kernel what the function wrote
+  u32 status = call.posted ? 0 : answered ? answer.words[2] : u32(CallStatus::timeout);
+  call.result = u64(answer.words[1]) << 32 | answer.words[0];
+  meet(group.lanes);  // all have their answers before another warp's can come
+  if (rank == 0)
+    store(&context.port_states[index], u64(ticket) << 32 | (answered ? 0 : port_unanswered));
+  return CallStatus(status);
+}
+
+HOSTCALL_INLINE CallStatus call_host(Context& context, u32 site, const char* name, Call& call) {
+  Group group =
+      group_by(call.name ^ call.signature * 0x9e3779b97f4a7c15ull ^ u64(site) << 1 ^ call.posted);
+  CallStatus status = exchange_call(context, group, site, call);
+  if (status != CallStatus::ok)
+    report_failure(context, FailureKind::call_failed, site, 0,
+                   status == CallStatus::unknown    ? "there is no host function '%s'"
+                   : status == CallStatus::mismatch ? "'%s' cannot take this call"
+                   : status == CallStatus::raised   ? "'%s' raised"
+                                                    : "'%s' did not answer in time",
+                   &name);
+  return status;
+}
+
+}  // namespace hostcall

@@ -1,0 +1,87 @@
+// What hc:: calls. The passes give each call a site and send it to the runtime. All have the shape
+// of vprintf, which stands in for them when a kernel's own registers are counted.
+#pragma once
+
+#include "../call_layout.h"
+
+#ifdef __CUDACC__
+#define HC_INLINE __device__ __forceinline__
+#else
+#define HC_INLINE inline __attribute__((always_inline))
+#endif
+
+extern "C" {
+__device__ int __hc_check(const char* format, const void* arguments);
+__device__ int __hc_bounds(const char*, const void* index_size_line);
+__device__ int __hc_first(const char*, const void* count);  // the count is the pointer's value
+__device__ int __hc_every(const char*, const void* count);
+__device__ int __hc_flush(const char*, const void*);
+__device__ int __hc_mark(const char* name, const void* hash_and_value);  // and so are these
+__device__ int __hc_call(const char* name, const void* call);
+}
+
+struct __half;
+struct __nv_bfloat16;
+
+namespace hc::detail {
+
+using hostcall::u32;
+using hostcall::u64;
+
+template <class A, class B>
+struct Same {
+  static constexpr bool value = false;
+};
+template <class A>
+struct Same<A, A> {
+  static constexpr bool value = true;
+};
+template <class T, class... Any>
+constexpr bool is_any() {
+  return (Same<const T, const Any>::value || ...);
+}
+
+// An argument that brings its caller's line. The host compiler's line table would name this header,
+// or whichever line its optimizer put before, so `announce` writes it into the assembly for the
+// pass.
+template <class T>
+struct At {
+  T value;
+#ifdef __CUDACC__
+  HC_INLINE At(T value) : value(value) {}
+  HC_INLINE void announce() const {}
+#else
+  int line;
+  HC_INLINE At(T value, int line = __builtin_LINE()) : value(value), line(line) {}
+  HC_INLINE void announce() const {
+#ifdef __OPTIMIZE__
+    if (__builtin_constant_p(line)) asm volatile("/* hostcall line %c0 */" ::"i"(line));
+#endif
+  }
+#endif
+};
+using Name = At<const char*>;
+
+// FNV-1a, which the compiler works out for a literal.
+HC_INLINE u64 hash(const char* name) {
+  u64 state = 0xcbf29ce484222325;
+#pragma unroll
+  for (int i = 0; i < 64; i++) {
+    if (!name[i]) break;
+    state = (state ^ static_cast<unsigned char>(name[i])) * 0x100000001b3;
+  }
+  return state;
+}
+
+// A value as printf takes it.
+template <class T>
+HC_INLINE auto promote(T value) {
+  if constexpr (is_any<T, __half, __nv_bfloat16, float>())
+    return double(float(value));
+  else if constexpr (__is_enum(T))
+    return +static_cast<__underlying_type(T)>(value);
+  else
+    return +value;
+}
+
+}  // namespace hc::detail
