@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from hostcall.errors import CompileError, HostcallError, HostcallWarning, KernelError
 
 if TYPE_CHECKING:
+    from hostcall.hooks import global_hook
     from hostcall.job import Job
     from hostcall.module import Kernel, Module
     from hostcall.session import attach
@@ -22,10 +23,17 @@ __all__ = [
     "KernelError",
     "Module",
     "attach",
+    "global_hook",
 ]
 
 # Loaded on first use: the daemon and the commands import this package, and need no numpy.
-_LAZY = {"attach": "session", "Job": "job", "Kernel": "module", "Module": "module"}
+_LAZY = {
+    "attach": "session",
+    "global_hook": "hooks",
+    "Job": "job",
+    "Kernel": "module",
+    "Module": "module",
+}
 
 
 def __getattr__(name: str) -> object:

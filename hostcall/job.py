@@ -8,21 +8,23 @@ import operator
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType, TracebackType
 from typing import Any, TypeVar
 
 from numpy.typing import DTypeLike, NDArray
 
-from hostcall import _native, identity
+from hostcall import _native, hooks, identity
 from hostcall.attachment import Attachment
 from hostcall.backends.device import Device, DeviceFault, unexplained
 from hostcall.backends.program import Source
 from hostcall.echo import Echo
 from hostcall.errors import HostcallError, KernelError
+from hostcall.functions import Functions
 from hostcall.module import Module
 from hostcall.options import Options
 from hostcall.reporter import Reporter, warn
+from hostcall.signature import Signature
 from hostcall.wire import attach, control, home, notes, reports
 from hostcall.wire import since as times
 from hostcall.wire.connection import Connection
@@ -43,13 +45,10 @@ class Job:
     xp: ModuleType
 
     def __init__(self, device: Device, name: str, labels: dict[str, str], options: Options) -> None:
-        self.name, self.backend, self.device, self.xp = (
-            name,
-            device.backend,
-            device.index,
-            device.xp,
-        )
-        self._device, self._options = device, options
+        self.name, self.backend = name, device.backend
+        self.device, self.xp = device.index, device.xp
+        self._device: Device = device
+        self._options: Options = options
         self._lock = threading.RLock()
         self._closed = False
         self._failure: KernelError | None = None
@@ -66,16 +65,24 @@ class Job:
         who = attach.Identity(name, identity.run(), identity.process(), labels, *about)
         self._attachment = Attachment(where, who, patience)
         self.id, self._segment = self._attachment.id, self._attachment.segment
+        self._functions = Functions(device, self._segment, patience)
         try:
             self._note_sites()
             device.bind(self._segment, options)
         except BaseException:
+            self._functions.stop()
             self._attachment.detach(wait=False)
             raise
         device.launched.clear()
         device.explain = self._explain
         self._reporter = Reporter(Connection(where, patience, max(patience, 10.0)), self.id)
         self._echo = Echo(Connection(where, patience, patience), self.id) if options.echo else None
+        try:
+            for code in list(device.loaded.values()):
+                hooks.fill(self, code)
+        except BaseException:  # a hook of the user's
+            self.close()
+            raise
 
     def compile(
         self,
@@ -90,10 +97,32 @@ class Job:
         request = Source.checked(source, os.fspath(filename), options, name_expressions or ())
         try:
             code = self._device.load(request)
+            hooks.fill(self, code)
         except DeviceFault as fault:
             raise self._explain(fault) from None
         self._note_sites()
         return Module(self._device, code)
+
+    def function(
+        self, signature: str, *, name: str | None = None, batch: bool = False
+    ) -> Callable[[T], T]:
+        """A decorator that lets kernels call a Python or C function, by its name or by `name`."""
+        self._require_open()
+        parsed = Signature.parse(signature)
+
+        def register(function: T) -> T:
+            self._require_open()
+            if not (chosen := name or getattr(function, "__name__", None)):
+                raise ValueError("the function has no name of its own: give it one with name=")
+            self._functions.register(chosen, parsed, function, batch)
+            return function
+
+        return register
+
+    def shared(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        """A zeroed numpy array that kernels use in place, and may pass to host functions."""
+        self._require_open()
+        return self._functions.shared(shape, dtype)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for all streams, and then until their records are stored and echoed.
@@ -182,6 +211,8 @@ class Job:
             for sites in _in_notes(self._device.sites[first : self._sites_noted]):
                 self._attachment.note(notes.Sites(first, sites))
                 first += len(sites)
+                if any(site.calls for site in sites):
+                    self._functions.start()
 
     def _collect(self, fault: DeviceFault | None, deadline: float) -> None:
         """Brings the store, the echo and the user up to date with a device that is idle or dead."""
@@ -194,6 +225,10 @@ class Job:
                 failures = self._settle(deadline)
             except DeviceFault as late:  # from a kernel that another thread has launched since
                 fault = late
+        # After a fault, a call may have been cut short in its port.
+        causes = [] if fault else self._functions.wait(deadline)
+        for cause in causes:
+            self._attachment.note(cause)
         if fault:
             self._faulted = True
             self._attachment.note(self._reporter.fault_note(fault, device.launched))
@@ -209,7 +244,7 @@ class Job:
         if fault:
             self._failure = self._reporter.kernel_error(fault, device.launched, self._stalled)
             raise self._failure
-        if failures != self._failures_seen and not self._stalled:
+        if (causes or failures != self._failures_seen) and not self._stalled:
             self._failures_seen = failures
             self._reporter.warn_of_failures()
         device.launched.clear()
@@ -261,6 +296,7 @@ class Job:
                 return
             self._closed = True
             self._device.explain = unexplained
+            self._functions.stop()
             if idle:
                 self._segment.set_closed()
             self._attachment.detach(wait=not self._stalled)
@@ -269,6 +305,7 @@ class Job:
             self._reporter.close()
             if idle:
                 self._device.unbind()
+                self._functions.release_arrays()
             else:
                 self._device.turn_away()
 

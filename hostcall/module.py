@@ -69,9 +69,9 @@ class Module:
         """A cupy.cuda.MemoryPointer to the variable, or on the CPU a ctypes.c_void_p."""
         symbol = self._code.lowered.get(name, name)
         with self._device.current():
-            if not self._code.find_global(symbol):
+            if not (found := self._code.find_global(symbol)):
                 raise UnknownName(f"the module has no global named {name!r}")
-            return self._code.pointer_to(symbol)
+            return self._code.pointer_to(*found)
 
     def _find(self, name: str) -> Entry:
         entries, symbol = self._code.entries, self._code.lowered.get(name, name)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 import numpy
+from numpy.typing import NDArray
 
 from hostcall import _native
 from hostcall.arguments import ArgumentTable
@@ -37,7 +38,7 @@ class CpuCode(Code):
         data = bytes((ctypes.c_ubyte * size).in_dll(library, "__hostcall_description"))
         described = msgspec.msgpack.decode(data, type=cxx.Description)
         self.lowered, self.sites = described.lowered, described.sites
-        self._barriers = described.barriers
+        self._barriers, self._variables = described.barriers, described.variables
         self._table = (_Kernel * len(described.symbols)).in_dll(library, "__hostcall_kernels")
         self.entries = [
             Entry(symbol, tuple(map(_parameter, itertools.takewhile(bool, kernel.parameters))))
@@ -45,14 +46,15 @@ class CpuCode(Code):
         ]
         self._launch = library["__hostcall_launch"]
 
-    def find_global(self, name: str) -> int | None:
-        try:
-            return ctypes.addressof(ctypes.c_char.in_dll(self._library, name))
-        except ValueError:
-            return None
+    def find_global(self, name: str) -> tuple[int, int] | None:
+        # The loader would also find the C library's variables, and cannot find a static one.
+        with contextlib.suppress(KeyError, ValueError):
+            size = self._variables[name]
+            return ctypes.addressof(ctypes.c_char.in_dll(self._library, name)), size
+        return None
 
-    def pointer_to(self, name: str) -> Any:
-        return ctypes.c_void_p(self.find_global(name))
+    def pointer_to(self, address: int, size: int) -> Any:
+        return ctypes.c_void_p(address)
 
     def launch(
         self,
@@ -126,6 +128,9 @@ class CpuDevice(Device):
     def zeros(self, size: int) -> int:
         self._memory.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
         return ctypes.addressof(ctypes.c_char.from_buffer(self._memory[-1]))
+
+    def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
+        return numpy.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), numpy.uint8)
 
     def reserve(self, size: int, on_host: bool) -> _native.Range:
         return _native.reserve_on_cpu(size)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import struct
 import time
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +14,7 @@ import cupy
 import msgspec
 import numpy
 from cuda.bindings import driver
+from numpy.typing import NDArray
 
 from hostcall import _native
 from hostcall.arguments import ArgumentTable
@@ -75,19 +77,14 @@ class CudaCode(Code):
             entry.symbol: _call(driver.cuModuleGetFunction, self._module, entry.symbol.encode())
             for entry in self.entries
         }
-        table = self._global(SITES_GLOBAL)
+        table = self.find_global(SITES_GLOBAL)
         self.sites = msgspec.msgpack.decode(device.read(*table), type=list[Site]) if table else []
 
-    def _global(self, name: str) -> tuple[int, int] | None:
+    def find_global(self, name: str) -> tuple[int, int] | None:
         status, address, size = driver.cuModuleGetGlobal(self._module, name.encode())
         return None if status else (int(address), size)
 
-    def find_global(self, name: str) -> int | None:
-        found = self._global(name)
-        return found[0] if found else None
-
-    def pointer_to(self, name: str) -> Any:
-        address, size = self._global(name) or (0, 0)
+    def pointer_to(self, address: int, size: int) -> Any:
         memory = cupy.cuda.UnownedMemory(address, size, self, self._device.index)
         return cupy.cuda.MemoryPointer(memory, 0)
 
@@ -123,6 +120,7 @@ class CudaDevice(Device):
     def __init__(self, index: int) -> None:
         super().__init__()
         self.index = index
+        self._shared: dict[int, tuple[int, Callable[[], object]]] = {}  # by address
         self._waiter = Worker("hostcall-cuda")
         self._architecture = cupy.cuda.Device(index).compute_capability
         # CuPy and torch use the primary context too. This reference keeps it for good.
@@ -132,7 +130,7 @@ class CudaDevice(Device):
             self._stream = _call(
                 driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING
             )
-            self._staging = int(_call(driver.cuMemAllocHost, _native.CONTEXT_BYTES))
+            self._clock = int(_call(driver.cuMemAllocHost, 8))
             self.context = self.zeros(_native.CONTEXT_BYTES)
 
     def current(self) -> AbstractContextManager[object]:
@@ -142,6 +140,11 @@ class CudaDevice(Device):
         self.wait(None)
         limit = driver.CUlimit.CU_LIMIT_MALLOC_HEAP_SIZE
         with self.current():
+            # Only now, since freeing waits for the device, and a kernel may be waiting for a call.
+            for address, (_, memory) in list(self._shared.items()):
+                if memory() is None:
+                    del self._shared[address]
+                    _call(driver.cuMemFreeHost, address)
             if heap_limit is None or heap_limit == _call(driver.cuCtxGetLimit, limit):
                 return
             try:
@@ -162,14 +165,14 @@ class CudaDevice(Device):
 
     def clock_offset(self) -> int:
         code, samples = self.load(_CLOCK), []
-        out = [self._staging.to_bytes(8, "little")]
+        out = [self._clock.to_bytes(8, "little")]
         with self.current():
             for _ in range(5):
                 before = time.time_ns()
                 code.launch(code.entries[0], ((1, 1, 1),) * 2, out, 0, int(self._stream), None)
                 _call(driver.cuStreamSynchronize, self._stream)
                 after = time.time_ns()
-                clock = ctypes.c_uint64.from_address(self._staging).value
+                clock = ctypes.c_uint64.from_address(self._clock).value
                 samples.append((after - before, after - clock))
         return min(samples)[1]
 
@@ -191,6 +194,14 @@ class CudaDevice(Device):
         _call(driver.cuMemsetD8Async, address, 0, size, self._stream)
         _call(driver.cuStreamSynchronize, self._stream)
         return address
+
+    def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
+        with self.current():
+            address = int(_call(driver.cuMemHostAlloc, size, driver.CU_MEMHOSTALLOC_DEVICEMAP))
+        ctypes.memset(address, 0, size)
+        memory = (ctypes.c_uint8 * size).from_address(address)
+        self._shared[address] = (size, weakref.ref(memory))
+        return numpy.ctypeslib.as_array(memory)
 
     def reserve(self, size: int, on_host: bool) -> _native.Range:
         kinds = driver.CUmemLocationType
@@ -222,7 +233,10 @@ class CudaDevice(Device):
                 raise TypeError("it is a tensor in host memory: move it with .cuda()")
             return int(array.data_ptr())
         if isinstance(array, numpy.ndarray):
-            raise TypeError("it is a numpy array in host memory: make it with job.xp")
+            at = int(array.ctypes.data)
+            if any(0 <= at - start < size for start, (size, _) in self._shared.items()):
+                return at
+            raise TypeError("it is a numpy array in host memory: make it with job.xp or job.shared")
         interface = getattr(array, "__cuda_array_interface__", None)
         return int(interface["data"][0]) if interface else None
 

@@ -11,7 +11,10 @@ from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
-from hostcall import _native, hooks
+import numpy
+from numpy.typing import NDArray
+
+from hostcall import _native
 from hostcall.backends.heaps import Heaps
 from hostcall.backends.program import Entry, Source
 from hostcall.errors import HostcallError, KernelError
@@ -40,14 +43,15 @@ class Code(abc.ABC):
     entries: list[Entry]
     lowered: dict[str, str]
     sites: list[Site]
+    first_site: int  # the id of sites[0] on its device
 
     @abc.abstractmethod
-    def find_global(self, name: str) -> int | None:
-        """Its address on the device."""
+    def find_global(self, name: str) -> tuple[int, int] | None:
+        """Its address on the device, and its size."""
 
     @abc.abstractmethod
-    def pointer_to(self, name: str) -> Any:
-        """What `Module.get_global` returns, for a global that exists."""
+    def pointer_to(self, address: int, size: int) -> Any:
+        """What `Module.get_global` returns."""
 
     @abc.abstractmethod
     def launch(
@@ -72,11 +76,10 @@ class Device(abc.ABC):
     def __init__(self) -> None:
         self.sites: list[Site] = []  # of every module so far: a site's id is its index
         self.launched: set[str] = set()  # kernels, since the last synchronize
-        self.boundscheck: bool = True
         self.inherited = False  # from the parent of a fork, and so of no use
         self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
         self._first_sites: dict[tuple[Site, ...], int] = {}
-        self._loaded: dict[str, tuple[Code, int]] = {}
+        self.loaded: dict[str, Code] = {}
         self.heaps = Heaps(self)
         self._bound: tuple[_native.Segment, Options] | None = None
         self._loading = threading.Lock()
@@ -85,13 +88,12 @@ class Device(abc.ABC):
         """As in CuPy, compiling the same thing again gives the same module."""
         key = self._key(source)
         with self._loading, self.current():
-            if key not in self._loaded:
+            if key not in self.loaded:
                 code = self._load(source, key)
-                first_site = self._number(code.sites)
-                hooks.fill(self, code, first_site)
-                self._loaded[key] = (code, first_site)
-            self._serve_heap(self._loaded[key][0].sites)
-            return self._loaded[key][0]
+                code.first_site = self._number(code.sites)
+                self.loaded[key] = code
+            self._serve_heap(self.loaded[key].sites)
+            return self.loaded[key]
 
     def _number(self, sites: list[Site]) -> int:
         table = tuple(sites)
@@ -112,10 +114,6 @@ class Device(abc.ABC):
             self._bound = (segment, options)
             self.write(self.context, segment.context(address, patience, options.on_full == "drop"))
             self._serve_heap(self.sites)
-            if options.boundscheck != self.boundscheck:
-                self.boundscheck = options.boundscheck
-                for code, first_site in self._loaded.values():
-                    hooks.fill(self, code, first_site)
 
     def unbind(self) -> None:
         """Empties the idle device's context, so that its kernels call CUDA's originals."""
@@ -162,6 +160,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def zeros(self, size: int) -> int:
         """The address of zeroed memory that is kept for good."""
+
+    @abc.abstractmethod
+    def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
+        """Zeroed host memory that kernels reach at the same address."""
 
     @abc.abstractmethod
     def reserve(self, size: int, on_host: bool) -> _native.Range:

@@ -21,6 +21,10 @@
 namespace nb = nanobind;
 using namespace hostcall;
 
+namespace hostcall {
+void bind_calls(nb::module_& m);
+}
+
 namespace {
 
 std::string demangle(const std::string& symbol) {
@@ -155,6 +159,7 @@ NB_MODULE(_native, m) {
   // Devices live as long as the process, with threads that keep them from being collected.
   nb::set_leak_warnings(false);
   bind_heap(m);
+  bind_calls(m);
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);
   m.attr("PROGRESS_BYTES") = sizeof(Progress);

@@ -45,6 +45,7 @@ std::string JobSegment::context(u64 address, u64 patience, bool drop_prints) con
   for (u32 id = 0; id < note_ring; id++)
     context->rings[id] = ring_at(address, id, id == print_ring && drop_prints ? 0 : patience);
   context->open = 1;
+  context->calls = reinterpret_cast<Calls*>(address + calls_offset(shift_));
   context->heap_port = reinterpret_cast<Port*>(address + offsetof(Header, heap_port));
   return {reinterpret_cast<const char*>(context.get()), offset_in_context(&Context::heaps)};
 }

@@ -10,7 +10,7 @@ namespace hostcall {
 
 template <class Member>
 size_t offset_in_context(Member Context::* member) {
-  static const Context sample{};
+  static Context sample;
   return reinterpret_cast<const char*>(&(sample.*member)) - reinterpret_cast<const char*>(&sample);
 }
 
@@ -22,6 +22,9 @@ class JobSegment {
 
   void unmap();
   Header& header() const;
+  Calls& calls() const {
+    return *reinterpret_cast<Calls*>(reinterpret_cast<char*>(&header()) + calls_offset(shift_));
+  }
   u64 bytes() const { return segment_bytes(shift_); }
 
   // The context of a device that sees this segment at `address`, less the part that is kept.

@@ -54,6 +54,10 @@ class GetErrors(JobRequest):
     pass
 
 
+class GetMarkers(JobRequest):
+    pass
+
+
 class GetAllocs(JobRequest):
     by_launch: bool = False
 
@@ -123,6 +127,7 @@ AnyRequest = (
     | GetStatus
     | GetLogs
     | GetErrors
+    | GetMarkers
     | GetAllocs
     | GetBlock
     | GetLeaks

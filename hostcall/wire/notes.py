@@ -8,8 +8,17 @@ from typing import Annotated, Literal
 import msgspec
 
 # In the order of FailureKind in layout.h.
-FAILURE_KINDS = ("assert", "out_of_memory", "double_free", "invalid_free")
-FATAL_KINDS = frozenset({"assert", "fault"})
+FAILURE_KINDS = (
+    "assert",
+    "out_of_memory",
+    "double_free",
+    "invalid_free",
+    "check",
+    "bounds",
+    "call_failed",
+    "marker",
+)
+FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
 
 MAX_SITES = 65_536
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
@@ -25,6 +34,7 @@ class Site(msgspec.Struct, frozen=True, omit_defaults=True):
     line: int | None = None
     format: bytes | None = None  # if the frames leave it out
     heap: bool = False  # whether it allocates or frees
+    calls: bool = False  # whether it calls a host function
 
 
 class Sites(msgspec.Struct, tag="sites"):
@@ -56,7 +66,15 @@ class Fault(msgspec.Struct, tag="fault"):
     kernel: str | None
 
 
-Note = Sites | Mark | Tally | Fault
+class CallFailure(msgspec.Struct, tag="call_failure"):
+    """Why host calls from a site failed, and how many more of those that no thread waited for."""
+
+    site: _Count
+    cause: str
+    posted: _Count
+
+
+Note = Sites | Mark | Tally | Fault | CallFailure
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Note).decode

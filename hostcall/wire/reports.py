@@ -58,6 +58,7 @@ class ErrorGroup(Row, kw_only=True):
     message: str
     count: int  # failing threads; a lower bound for a fatal kind
     threads: list[ThreadId]  # the first few
+    messages: list[str]  # of those threads
     time: float | None
     launch: int | None
 
@@ -71,6 +72,24 @@ class ErrorGroup(Row, kw_only=True):
             f"{text} ({counted(self.count, 'thread')}, "
             f"first in block {list(first.block)}, thread {list(first.thread)})"
         )
+
+
+class WarpId(msgspec.Struct):
+    block: int  # counted along x, then y, then z
+    warp: int
+
+
+class Marker(Row, kw_only=True):
+    """The warps whose latest marker is the same, or that wait in one call."""
+
+    marker: str
+    value: int | None
+    kernel: str | None
+    file: str | None
+    line: int | None
+    warps: int
+    age: float  # seconds since the earliest of them got there, until now or the job's end
+    samples: list[WarpId]
 
 
 class SizeBin(msgspec.Struct):

@@ -1,0 +1,63 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+
+#include "dispatcher.h"
+#include "segment.h"
+
+namespace nb = nanobind;
+
+namespace hostcall {
+
+void bind_calls(nb::module_& m) {
+  using NoGil = nb::call_guard<nb::gil_scoped_release>;
+  m.attr("MAX_ARGUMENTS") = max_arguments;
+
+  nb::class_<CallFailures::Entry>(m, "CallFailure")
+      .def_ro("cause", &CallFailures::Entry::cause)
+      .def_ro("signature", &CallFailures::Entry::signature)
+      .def_ro("posted", &CallFailures::Entry::posted);
+
+  nb::class_<Function>(m, "Function")
+      .def("take",
+           [](Function& function) {
+             static thread_local std::vector<Value> values;
+             size_t calls;
+             {
+               nb::gil_scoped_release released;
+               calls = function.take(values);
+             }
+             return nb::make_tuple(calls, nb::bytes(values.data(), values.size() * sizeof(Value)));
+           })
+      .def("begin_call", &Function::begin_call)
+      .def("finish",
+           [](Function& function, nb::bytes answers, const std::string& cause) {
+             function.finish(
+                 {static_cast<const Answer*>(answers.data()), answers.size() / sizeof(Answer)},
+                 cause);
+           })
+      .def("serve_with", [](Function& served, u64 address) {
+        // The thread holds no Python object, so it may outlive the interpreter.
+        std::thread([function = served.shared_from_this(), address] {
+          function->serve_with(reinterpret_cast<void*>(address));
+        }).detach();
+      });
+
+  nb::class_<Dispatcher>(m, "Dispatcher")
+      .def(
+          "__init__",
+          [](Dispatcher* self, JobSegment& segment, u64 patience) {
+            new (self) Dispatcher(segment.calls(), std::chrono::nanoseconds(patience));
+          },
+          nb::keep_alive<1, 2>())
+      .def("add", &Dispatcher::add)
+      .def("share", &Dispatcher::share)
+      .def("idle", &Dispatcher::idle)
+      .def("take_failures", &Dispatcher::take_failures)
+      .def("stop", &Dispatcher::stop, NoGil());
+}
+
+}  // namespace hostcall
