@@ -222,6 +222,22 @@ def leaks(
 
 
 @app.command()
+def where(
+    job: Job,
+    rank: Rank = None,
+    device: Device = None,
+    as_json: Json = False,
+    all_users: All = False,
+) -> None:
+    """Show warps by their latest marker, smallest group first."""
+    with Client(all_users=all_users) as client:
+        rows = client.where(job, rank=rank, device=device)
+    (views.as_json if as_json else views.markers)(rows)
+    if not rows:
+        remark("no warp is at a marker or in a call")
+
+
+@app.command()
 def mark(
     job: Job,
     name: Annotated[str, typer.Argument(help="What --since will call it.", metavar="NAME")],

@@ -119,6 +119,13 @@ class Client:
         )
         return sorted(rows, key=reports.Leak.order)
 
+    def where(
+        self, job: str, *, rank: int | None = None, device: int | None = None
+    ) -> list[reports.Marker]:
+        """Warps by their latest marker, and calls that wait. The smallest groups come first."""
+        rows = self._each(job, rank, device, lambda id: control.GetMarkers(job=id), reports.Marker)
+        return sorted(rows, key=lambda row: (row.warps, -row.age))
+
     def mark(
         self, job: str, name: str, *, rank: int | None = None, device: int | None = None
     ) -> None:

@@ -78,7 +78,8 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
 
 def errors(rows: Sequence[reports.ErrorGroup]) -> None:
     several = _several(rows)
-    write(one_line(f"{_attachment(row)} {row}" if several else str(row)) for row in rows)
+    texts = (f"{_attachment(row)} {row}" if several else str(row) for row in rows)
+    write(printable(shown).replace("\n", "\n    ") for shown in texts)  # a traceback has lines
 
 
 def allocs(rows: Sequence[reports.Allocs]) -> None:
@@ -129,6 +130,22 @@ def leaks(rows: Sequence[reports.Leak]) -> None:
             "TREND": row.trend,
             "LAUNCHES": _some(map(str, row.launches), row.launch_count, 3),
             "THREADS": _some((_thread(t.block, t.thread) for t in row.threads), row.blocks, 2),
+        }
+        for row in rows
+    )
+
+
+def markers(rows: Sequence[reports.Marker]) -> None:
+    _table(
+        _job_column(row, rows)
+        | {
+            "WARPS": row.warps,
+            "MARKER": row.marker,
+            "VALUE": "" if row.value is None else str(row.value),
+            "AGE": _duration(row.age),
+            "KERNEL": row.kernel or "?",
+            "SITE": place(row.file, row.line),
+            "WHO": _some((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
         }
         for row in rows
     )

@@ -11,6 +11,7 @@ from hostcall.wire.reports import ThreadId
 from hostcall_service import _native
 
 SAMPLE_THREADS = 8
+_CALL_FAILED, _MARKER = map(notes.FAILURE_KINDS.index, ("call_failed", "marker"))
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Group:
     message: str = ""
     count: int = 0
     threads: list[ThreadId] = field(default_factory=list)
+    messages: list[str] = field(default_factory=list)  # of those threads
     time: int | None = None  # on the device's clock
     launch: int | None = None
 
@@ -29,21 +31,32 @@ class Failures:
         self._replay = _native.Replay(log)
         self._tallies: dict[tuple[int, int], Group] = {}  # by site and cause, as the device counts
         self._fault: notes.Fault | None = None
+        self._calls: dict[int, notes.CallFailure] = {}  # by site
+        self.marker_names: dict[tuple[int, int], str] = {}  # by site and hash
 
-    def take(self, note: notes.Tally | notes.Fault) -> None:
+    def take(self, note: notes.Tally | notes.Fault | notes.CallFailure) -> None:
         if isinstance(note, notes.Fault):
             self._fault = self._fault or note
+        elif isinstance(note, notes.CallFailure):
+            self._calls.setdefault(
+                note.site, notes.CallFailure(note.site, note.cause, 0)
+            ).posted += note.posted
+            self._count(note.site, _CALL_FAILED, 0)
         else:
             self._count(note.site, note.cause, note.count)
 
     def read_frames(self) -> bool:
         """Returns whether none are missing."""
         for site, cause, count, time, launch, block, threads in self._replay.failures():
+            if cause & 0xFF == _MARKER:
+                self.marker_names[site, cause >> 8] = text.decode(threads[0][1]) if threads else "?"
+                continue
             tally = self._count(site, cause, count)
             if threads and (tally.time is None or time < tally.time):
                 tally.time, tally.launch, tally.message = time, launch, text.decode(threads[0][1])
-            for thread, _ in threads[: SAMPLE_THREADS - len(tally.threads)]:
+            for thread, message in threads[: SAMPLE_THREADS - len(tally.threads)]:
                 tally.threads.append(ThreadId(as_index(block), as_index(thread)))
+                tally.messages.append(text.decode(message))
         return not self._replay.missing
 
     def groups(self, site_of: Callable[[int], notes.Site]) -> list[Group]:
@@ -54,13 +67,18 @@ class Failures:
             kinds, site = notes.FAILURE_KINDS, site_of(index)
             kind = kinds[cause & 0xFF] if cause & 0xFF < len(kinds) else "fault"
             site = notes.Site(site.kernel, site.file, cause >> 8 or site.line)
-            first = Group(kind, site, tally.message, 0, [], tally.time, tally.launch)
+            first = Group(kind, site, tally.message, time=tally.time, launch=tally.launch)
             group = groups.setdefault((kind, site, kind == "assert" and tally.message), first)
             group.count += tally.count
+            if cause == _CALL_FAILED and (call := self._calls.get(index)):
+                group.count += call.posted
+                first.message = f"{tally.message or 'a posted call failed'}: {call.cause}"
+            group.messages = (group.messages + tally.messages)[:SAMPLE_THREADS]
             group.threads = (group.threads + tally.threads)[:SAMPLE_THREADS]
         found = list(groups.values())
         # An assert that the device has described needs no second entry for its sticky error.
-        if (fault := self._fault) and not any(g.kind == fault.kind for g in found):
+        described = any(group.kind in ("assert", "bounds") for group in found)
+        if (fault := self._fault) and not (fault.kind == "assert" and described):
             found.append(Group(fault.kind, notes.Site(fault.kernel), fault.message, 1))
         return found
 

@@ -53,6 +53,8 @@ class Queries:
                 return await asyncio.to_thread(pages.seek, job, kin, request)
             case control.GetErrors():
                 return await asyncio.to_thread(reports.errors, job)
+            case control.GetMarkers():
+                return await asyncio.to_thread(reports.where, job)
             case control.GetAllocs():
                 return await asyncio.to_thread(heap_reports.allocs, job, kin, request.by_launch)
             case control.GetLeaks():

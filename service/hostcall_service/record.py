@@ -10,6 +10,7 @@ import msgspec
 from hostcall.wire.attach import Identity
 from hostcall.wire.notes import Mark
 from hostcall.wire.reports import State
+from hostcall_service.markers import Group
 
 FILE_NAME = "job.json"
 
@@ -39,6 +40,7 @@ class Record(msgspec.Struct):
     ended: float | None = None
     summary: Summary = msgspec.field(default_factory=Summary)  # once it has ended
     sequences: tuple[int, int, int, int] = (0, 0, 0, 0)  # where its logs ended
+    markers: list[Group] = msgspec.field(default_factory=list)  # as they were at its end
     marks: list[Mark] = msgspec.field(default_factory=list)  # clients'; the job's own are notes
 
 

@@ -45,11 +45,17 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
             message=group.message,
             count=group.count,
             threads=group.threads,
+            messages=group.messages,
             time=None if group.time is None else unix_time(job, group.time),
             launch=group.launch,
         )
         for group in groups
     ]
+
+
+def where(job: StoredJob) -> list[reports.Marker]:
+    groups = job.where()
+    return [reports.Marker(**about(job), **msgspec.structs.asdict(group)) for group in groups]
 
 
 def device_time(job: StoredJob, since: control.Since) -> int:

@@ -14,11 +14,12 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire.notes import Mark
 from hostcall.wire.reports import State
-from hostcall_service import _native, record
+from hostcall_service import _native, markers, record
 from hostcall_service.books import Books
 from hostcall_service.contents import Contents
 
 _MAX_CLIENT_MARKS = 1024
+_KEPT_MARKERS = 16_384  # groups, which is a warp each on the largest GPU
 
 log = structlog.get_logger()
 
@@ -105,6 +106,13 @@ class StoredJob:
         summary = self._summarize(self.segment, "running") if running else self.record.summary
         return msgspec.structs.replace(summary, **dict.fromkeys(tuple(self.doubts), False))
 
+    def where(self) -> list[markers.Group]:
+        if not (segment := self.segment):
+            return self.record.markers
+        if segment.closed():  # no kernel was left running
+            return []
+        return markers.groups(segment, self.noted(), self.record.identity.clock_offset)
+
     def begin_draining(self, descriptor: int) -> _native.Segment:
         with self._lock:
             unique, shift = bytes.fromhex(self.record.uuid), self.record.identity.shift
@@ -123,10 +131,12 @@ class StoredJob:
         self._end("lost", None)
 
     def _end(self, state: State, segment: _native.Segment | None) -> None:
-        summary = self._summarize(segment, state)
+        summary, last = self._summarize(segment, state), self.where()[:_KEPT_MARKERS]
         with self._lock:
             sequences = tuple(ring.totals().sequence for ring in self.contents.logs)
-            self._save(state=state, ended=time.time(), summary=summary, sequences=sequences)
+            self._save(
+                state=state, ended=time.time(), summary=summary, sequences=sequences, markers=last
+            )
             self.segment = None
             self.release()
 

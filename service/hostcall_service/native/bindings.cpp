@@ -190,6 +190,8 @@ void bind_draining(nb::module_& m) {
            })
       .def("catch_up_notes", &Segment::catch_up_notes, NoGil())
       .def("finish", &Segment::finish, NoGil())
+      .def("markers", &Segment::markers, NoGil())
+      .def("waiting_calls", &Segment::waiting_calls, NoGil())
       .def("closed", &Segment::closed)
       .def("context_dead", &Segment::context_dead)
       .def("heap_reserved", &Segment::heap_reserved)

@@ -172,6 +172,7 @@ Segment::Segment(int descriptor, u32 shift, std::string_view uuid,
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
   header_ = static_cast<Header*>(memory);
+  calls_ = reinterpret_cast<Calls*>(static_cast<char*>(memory) + calls_offset(shift));
   header_->version = layout_version;
   std::memcpy(header_->uuid, uuid.data(), uuid.size());
   for (u32 id = 0; id < ring_count; id++) rings_.emplace_back(header_, RingId(id), shift, logs[id]);
@@ -217,6 +218,27 @@ void Segment::finish() {
   if (!swept_) sweep();
   for (RingDrain& ring : rings_) ring.close();
   finished_ = true;
+}
+
+static Segment::Place place_of(const Unit& unit) {
+  Segment::Place place;
+  std::memcpy(place.data(), &unit, sizeof unit);
+  return place;
+}
+
+std::vector<Segment::Place> Segment::markers() const {
+  std::vector<Place> found;
+  for (const Unit& unit : calls_->markers)
+    if (Place place = place_of(unit); place[3]) found.push_back(place);
+  return found;
+}
+
+std::vector<Segment::Place> Segment::waiting_calls() const {
+  std::vector<Place> found;
+  for (u32 i = 0; i < call_ports; i++)
+    if (u32 ticket = calls_->tickets[i]; ticket && ticket != calls_->ports[i].answers[0].tag)
+      found.push_back(place_of(calls_->ports[i].caller));
+  return found;
 }
 
 std::vector<std::string> Segment::problems() {

@@ -85,12 +85,18 @@ class Segment {
   bool overflowed(u32 ring) const { return rings_.at(ring).overflowed(); }
   std::vector<std::string> problems();
 
+  // The words and the tag of each marker, and of the caller of each call that has no answer.
+  using Place = std::array<u32, 4>;
+  std::vector<Place> markers() const;
+  std::vector<Place> waiting_calls() const;
+
  private:
   JobState state() const;
   void sweep();
 
   std::mutex mutex_;
   Header* header_;
+  const Calls* calls_;
   u64 bytes_;
   std::vector<RingDrain> rings_;
   bool swept_ = false, finished_ = false;
