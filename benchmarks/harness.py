@@ -93,12 +93,12 @@ def median_of(count: int, measure: Callable[[], float]) -> float:
     return statistics.median(measure() for _ in range(count))
 
 
-def report(results: list[Result]) -> int:
+def report(results: list[Result], baseline: str = "CUDA's own") -> int:
     """Prints the table, and returns the exit status."""
     import cupy
 
     card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-    table = Table("Work", "CUDA's own", "hostcall", "Figure", "Must", "", box=None)
+    table = Table("Work", baseline, "hostcall", "Figure", "Must", "", box=None)
     for r in results:
         table.add_row(r.work, r.baseline, r.ours, r.figure, r.must, "" if r.holds else "MISSED")
     console = Console(width=150)

@@ -172,3 +172,21 @@ class Processes:
         self._started.remove(process)
         assert process.returncode == status, streams[1]
         return streams
+
+
+def build_hc(job, source):
+    return job.compile(f"#include <hostcall.cuh>\n{DEVICE_HELPERS}{source}", filename="test.cu")
+
+
+def near_the_limit(call):
+    """A kernel that needs nearly the 64 registers that a block of 1,024 threads allows."""
+    return f"""extern "C" __global__ void k(float* p, int n) {{
+      float a[50];
+      for (int i = 0; i < 50; i++) a[i] = p[i];
+      #pragma unroll 1
+      for (int j = 0; j < n; j++) {{
+        for (int i = 0; i < 50; i++) a[i] = a[i] * a[(i + 1) % 50] + j + 1;
+        if (a[0] == -123.f) {{ {call}; }}
+      }}
+      for (int i = 0; i < 50; i++) p[i] = a[i];
+    }}"""

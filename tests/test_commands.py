@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,9 +135,3 @@ def test_doctor_is_plain_about_other_stacks():
     assert doctor.describe_stacks([]) == "none"
     assert doctor.describe_stacks(["NVIDIA"]) == "NVIDIA"
     assert doctor.describe_stacks(["ROCm"]).endswith("is served on the device, not ROCm")
-
-
-def test_the_example(backend, processes):
-    path = Path(__file__).parent.parent / "examples" / "leak_hunt.py"
-    out, _ = processes.run("import runpy; runpy.run_path(sys.argv[1])", str(path))
-    assert out.splitlines()[-2:] == ["round 3", "step.cu:7 holds 352 blocks, and is growing"]

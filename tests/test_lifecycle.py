@@ -120,6 +120,8 @@ def test_leaving_the_interpreter_synchronizes_and_detaches(backend, processes, c
 
 
 SPIN = r"""
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
 with hostcall.attach(echo=False) as job:
     build(job, '__global__ void k() { printf("in\\n"); sleep_ms(30000); }')["k"]((1,), (1,))
     print(job.id, flush=True)

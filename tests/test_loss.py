@@ -11,7 +11,7 @@ import pytest
 from fake_device import FakeDevice
 from hostcall import HostcallWarning
 from hostcall_client import Gap
-from support import Daemon, ended, eventually, numbers, print_numbers, serving_pid
+from support import ended, eventually, numbers, print_numbers, serving_pid
 
 
 def story(client, job):
@@ -158,19 +158,19 @@ def test_a_ring_with_garbage_is_set_aside_and_reported(client, job):
     assert story(client, device.id) == ["fine", -1]
 
 
-def test_a_disk_that_takes_no_more_stalls_no_kernel(home, attach, client):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8 << 20, resource.RLIM_INFINITY))
+def test_a_disk_that_takes_no_more_stalls_no_kernel(daemon, attach, client):
+    def limit_files(size):
+        resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
-    with Daemon(home, preexec_fn=limit_files) as daemon:
-        job = attach(ring_bytes=64 << 10)
-        print_numbers(job, 300_000)
-        job.synchronize()
-        assert "cannot store the print ring" in client.ps(job.id)[0].problems[0]
-        resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
-        print_numbers(job, 1, -1)
-        job.close()
-        items = story(client, job.id)
+    job = attach(ring_bytes=64 << 10)
+    limit_files(1 << 20)
+    print_numbers(job, 300_000)
+    job.synchronize()
+    assert "cannot store the print ring" in client.ps(job.id)[0].problems[0]
+    limit_files(resource.RLIM_INFINITY)
+    print_numbers(job, 1, -1)
+    job.close()
+    items = story(client, job.id)
     lost = -sum(item for item in items if isinstance(item, int))
     assert lost > 0 and items[-1] == "-1"
     assert sum(isinstance(item, str) for item in items) == 300_001 - lost

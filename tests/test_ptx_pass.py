@@ -8,6 +8,7 @@ import pytest
 from hostcall.backends.program import Parameter, Source
 from hostcall.instrument import ptx, redirect, registers
 from hostcall.wire.notes import Site
+from support import near_the_limit
 
 nvrtc = pytest.importorskip("hostcall.backends.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
 
@@ -42,8 +43,8 @@ def sites_of(text):
 def test_the_runtime_and_a_passed_module_link(architecture):
     source = Source(EVERYTHING, "k.cu", name_expressions=("use<char>",))
     binary = nvrtc.build(source, architecture)
-    for name in (*redirect.REPLACEMENTS.values(), "__hostcall_printf_known"):
-        assert name.encode() in binary.cubin
+    for name in ("printf", "printf_known", "assert", "malloc", "aligned_malloc", "free"):
+        assert f"__hostcall_{name}".encode() in binary.cubin
     [entry] = [entry for entry in binary.entries if entry.symbol == binary.lowered["use<char>"]]
     assert [parameter.size for parameter in entry.parameters] == [8, 1, 4, 64]
     assert entry.parameters[3] == Parameter(64, "struct")
@@ -145,3 +146,28 @@ def test_odd_names_of_files_and_directories(tmp_path, monkeypatch):
     monkeypatch.chdir(directory)
     source = Source('__global__ void k() { printf("x"); }', 'my "odd" é.cu')
     assert source.filename.encode() in nvrtc.build(source, "90").cubin
+
+
+@pytest.mark.parametrize(
+    "call", ["", 'printf("%d %f", j, a[1])', "hc::print(j)", "HC_CHECK(j < 0)"]
+)
+def test_a_new_print_never_takes_a_kernel_past_64_registers(call):
+    source = Source("#include <hostcall.cuh>\n" + near_the_limit(call), "k.cu")
+    assert 48 < nvrtc.build(source, "90").registers["k"] <= 64
+
+
+@pytest.mark.parametrize("architecture", ["75", "90", "120"])
+def test_all_of_hc_links_with_the_users_lines(architecture):
+    source = """#include <hostcall.cuh>
+    __global__ void k(float* p, int n) {
+      hc::span<float> a(p, n);
+      if (hc::first(1)) hc::print("a", a[3], true), hc::print(n, *p);
+      if (hc::every(2)) hc::mark("m", n);
+      HC_CHECK(n > 0, "%d", n);
+      *p = HC_FINITE(hc::call<float>("f", a, n).value) + hc::call_warp<int>("g").value;
+      hc::call_block("h", 1.0), hc::post("h", 2.0), hc::flush();
+    }"""
+    assert b"__hostcall_leave" in nvrtc.build(Source(source, "k.cu"), architecture).cubin
+    sites = sites_of(passed(source, architecture)[1])
+    assert b"%d %.9g\n" in [site.format for site in sites]
+    assert {(site.file, site.line) for site in sites} == {("k.cu", line) for line in range(4, 9)}
