@@ -81,22 +81,14 @@ def build(source: Source, architecture: str) -> Binary:
         for pattern, spelling in _ASSEMBLER_OPTIONS.items()
         if (found := re.fullmatch(pattern, option))
     ]
-    cubin, counts = link(
-        registers.baseline(text, reports=True), [], architecture, assembler_options
-    )
+
+    def baseline(*, reports: bool) -> tuple[bytes, dict[str, int]]:
+        return link(registers.baseline(text, reports=reports), [], architecture, assembler_options)
+
+    cubin, counts = baseline(reports=True)
     if passed := redirect.instrument(text, {os.path.join(os.getcwd(), filename): source.filename}):
-        asked = re.findall(r"maxrregcount[= ](\d+)", " ".join(options))
-        limits = {k: min([registers.tier(n), *map(int, asked)]) for k, n in counts.items()}
-        if (
-            max(counts.values(), default=0) > registers.ANY_BLOCK
-        ):  # a new print must not stop a launch
-            _, bare = link(
-                registers.baseline(text, reports=False), [], architecture, assembler_options
-            )
-            limits = {
-                k: min(n, registers.tier(max(bare[k], registers.ANY_BLOCK)))
-                for k, n in limits.items()
-            }
+        asked = map(int, re.findall(r"maxrregcount[= ](\d+)", " ".join(options)))
+        limits = registers.limits(counts, lambda: baseline(reports=False)[1], list(asked))
         cubin, counts = _link_within(passed, limits, architecture, assembler_options)
     return Binary(cubin, entries, lowered, counts)
 

@@ -14,7 +14,7 @@ NAME = r"[A-Za-z_$%][\w$]*"
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:[^"\\\n]|\\.)*")', re.S)
 _PREAMBLE = re.compile(r"\A.*?\.address_size\s+\d+", re.S)
 _FUNCTION = re.compile(
-    r"^[ \t]*(?:\.(?P<linkage>visible|weak|extern)\s+)?\.(?P<kind>entry|func)\b\s*"
+    r"^[ \t]*(?:\.(?:visible|weak|extern)\s+)?\.(?P<kind>entry|func)\b\s*"
     rf"(?:\([^)]*\)\s*)?(?P<name>{NAME})\s*(?:\((?P<parameters>[^)]*)\))?"
     r"(?:\.pragma[^;]*;|[^;{])*(?P<end>[;{])",
     re.M,
@@ -57,7 +57,6 @@ class Call:
 class Function:
     name: str
     is_kernel: bool
-    linkage: str | None
     parameters: str
     head: str
     body: str | None  # None for a declaration
@@ -147,6 +146,13 @@ class Module:
     def __str__(self) -> str:
         return self.preamble + "".join(map(str, self.items))
 
+    def remove_functions(self, pattern: str) -> None:
+        self.items = [
+            item
+            for item in self.items
+            if not (isinstance(item, Function) and re.fullmatch(pattern, item.name))
+        ]
+
     def reachable(self, roots: Iterable[str]) -> set[str]:
         """The roots and every name that they mention, directly or not."""
         seen, waiting = set(), list(roots)
@@ -185,7 +191,7 @@ def _split(text: str, at: int) -> Iterator[Function | Variable | str]:
             body = text[found.end() : at - 1]
         is_kernel = found["kind"] == "entry"
         parameters = found["parameters"] or ""
-        yield Function(found["name"], is_kernel, found["linkage"], parameters, found[0][:-1], body)
+        yield Function(found["name"], is_kernel, parameters, found[0][:-1], body)
     yield from _split_variables(text[at:])
 
 

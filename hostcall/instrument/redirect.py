@@ -59,7 +59,7 @@ def instrument(text: str, file_names: Mapping[str, str]) -> str | None:
 
     table = msgspec.msgpack.encode(redirect.table.sites)
     slots = max(len(redirect.sharing) * _RUNNING_SLOTS, 1)
-    module.items = [i for i in module.items if not getattr(i, "name", "").startswith("__hc_")]
+    module.remove_functions("__hc_.*")
     module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
         "{" + ",".join(map(str, table)) + "};\n",

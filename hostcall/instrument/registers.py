@@ -7,7 +7,7 @@ assembler would give the kernel more. Held to a limit, it saves them around the 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from hostcall.instrument import ptx
 
@@ -15,6 +15,7 @@ FREE = 32  # up to this many, every GPU holds all the warps that it can
 ANY_BLOCK = 64  # and up to this many, a block of any size can be launched
 
 _REPORTS = {"vprintf", "__assertfail", "__hc_check", "__hc_bounds", "__hc_mark"}
+_VPRINTF = "\n.extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);\n"
 
 
 def tier(registers: int) -> int:
@@ -24,6 +25,19 @@ def tier(registers: int) -> int:
     """
     warps = 512 // (-(-max(registers, FREE) // 8) * 8)
     return min(512 // warps // 8 * 8, 255)
+
+
+def limits(
+    counts: Mapping[str, int],
+    without_reports: Callable[[], Mapping[str, int]],
+    asked: Sequence[int],
+) -> dict[str, int]:
+    """What each kernel may use, from its baseline's counts and the user's own limits."""
+    found = {kernel: min([tier(count), *asked]) for kernel, count in counts.items()}
+    if max(counts.values(), default=0) <= ANY_BLOCK:
+        return found
+    bare = without_reports()  # a new print must not stop a launch
+    return {kernel: min(most, tier(max(bare[kernel], ANY_BLOCK))) for kernel, most in found.items()}
 
 
 def limit(text: str, limits: Mapping[str, int]) -> str:
@@ -53,12 +67,8 @@ def baseline(text: str, *, reports: bool) -> str:
                     call.callee, "vprintf", 1
                 )
     if "__hc_" in text:
-        module.items = [
-            i for i in module.items if not re.match("vprintf$|__hc_", getattr(i, "name", ""))
-        ]
-        module.items.insert(
-            0, "\n.extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);\n"
-        )
+        module.remove_functions("__hc_.*|vprintf")
+        module.items.insert(0, _VPRINTF)
     return str(module)
 
 
