@@ -8,10 +8,12 @@ import os
 import socket
 import threading
 import time
+import uuid
 
 from hostcall import _native
 from hostcall.errors import HostcallError
-from hostcall.wire import attach, launcher, notes
+from hostcall.text import remark
+from hostcall.wire import attach, launcher, notes, spool
 from hostcall.wire.home import Home
 
 _HANDSHAKE_SECONDS = 10.0
@@ -20,13 +22,14 @@ _HANDSHAKE_SECONDS = 10.0
 class Attachment:
     def __init__(self, home: Home, identity: attach.Identity, patience: float) -> None:
         self._home, self._identity, self._patience = home, identity, patience
-        self._uuid: str | None = None
+        self._token, self._uuid = uuid.uuid4().hex, ""
+        self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.own_pidfd()]  # and then the segment's
         self._unsent: collections.deque[bytes] = collections.deque()
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
-        self._given_up = False
+        self._given_up = self._seen_off = False
         try:
             self._socket = self._introduce()
         except BaseException:
@@ -55,7 +58,8 @@ class Attachment:
         return True
 
     def detach(self, wait: bool) -> None:
-        """With `wait`, returns when the daemon shows the job as ended."""
+        """With `wait`, returns when the daemon shows the job as ended. If it does not say so, what
+        it has not stored is left for it in a file."""
         self._leaving.set()
         with self._lock, contextlib.suppress(OSError):
             self._socket.send(attach.encode(attach.Detach()))
@@ -63,6 +67,14 @@ class Attachment:
         self._given_up = True
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        if not self._seen_off:
+            try:
+                spool.write(self._home, self._uuid, self.segment)
+            except OSError as error:
+                remark(
+                    f"job {self.id} ends with no daemon and cannot write to "
+                    f"{spool.directory(self._home)} ({error.strerror}): records may be lost"
+                )
 
     def abandon(self) -> None:
         """For the child of a fork, whose copies must not keep the parent's segment alive."""
@@ -76,7 +88,9 @@ class Attachment:
             return not self._unsent
 
     def _introduce(self) -> socket.socket:
-        hello = attach.encode(attach.Hello(_native.LAYOUT_VERSION, self._identity, self._uuid))
+        hello = attach.encode(
+            attach.Hello(_native.LAYOUT_VERSION, self._identity, self._token, self._uuid or None)
+        )
         seconds = max(self._patience, _HANDSHAKE_SECONDS)
         deadline = time.monotonic() + seconds
         # An idle daemon may exit with our connection still in its queue.
@@ -94,6 +108,9 @@ class Attachment:
                 answer = attach.decode_answer(data)
                 if isinstance(answer, attach.Refusal):
                     raise HostcallError(f"the daemon refused the job: {answer.reason}")
+                if isinstance(answer, attach.Goodbye):
+                    self._seen_off = True
+                    raise HostcallError("the daemon has ended the job")
                 for descriptor in descriptors:
                     os.set_inheritable(descriptor, False)
                 self._descriptors += descriptors
@@ -109,16 +126,17 @@ class Attachment:
         """After its welcome the daemon says only goodbye. Any other end of a read is its death."""
         while True:
             with contextlib.suppress(OSError):
-                if self._socket.recv(attach.MAX_MESSAGE_BYTES):
-                    break
-            if self._given_up:
+                self._seen_off = bool(self._socket.recv(attach.MAX_MESSAGE_BYTES))
+            if self._given_up or self._seen_off:
                 break
             try:
                 connection = self._introduce()
-            except (HostcallError, OSError):
-                if self._leaving.wait(1.0):
+            except (HostcallError, OSError) as error:
+                self.trouble = str(error)
+                if self._seen_off or self._leaving.wait(1.0):
                     break
                 continue
+            self.trouble = None
             with self._lock, contextlib.suppress(OSError):
                 self._socket.close()
                 self._socket = connection

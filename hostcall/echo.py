@@ -20,6 +20,7 @@ class Echo:
         self._decoder = text.stream_decoder()  # a character may be printed a byte at a time
         self._changed = threading.Condition()
         self._sequence = 0
+        self.lost = 0  # records in the gaps that it has passed
         self._writing = False
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hostcall-echo", daemon=True)
@@ -71,5 +72,6 @@ class Echo:
             text.remark(remark)
         with self._changed:
             self._writing = False
+            self.lost += page.head.lost
             self._sequence = page.head.cursor[1]
             self._changed.notify_all()

@@ -71,7 +71,7 @@ class Job:
             device.bind(self._segment, options)
         except BaseException:
             self._functions.stop()
-            self._attachment.detach(wait=False)
+            self._attachment.detach(wait=True)
             raise
         device.launched.clear()
         device.explain = self._explain
@@ -240,7 +240,11 @@ class Job:
             sequence = segment.sequence(_native.PRINT_RING)
             if not self._echo.wait_for(sequence, self._options.patience, deadline):
                 warn(f"the daemon is not echoing: `hostcall tail {self.id}` has the output")
-        self._reporter.losses(segment, self._stalled, self._options.patience)
+            elif not fault:
+                self._reporter.unechoed(segment, self._echo.lost)
+        if self._stalled:
+            self._reporter.stall(self._options.patience, self._attachment.trouble)
+        self._reporter.losses(segment)
         if fault:
             self._failure = self._reporter.kernel_error(fault, device.launched, self._stalled)
             raise self._failure

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import inspect
 import os
 import warnings
@@ -22,6 +23,7 @@ _RECORDS = {
     _native.PRINT_RING: "printf call",
     _native.HEAP_RING: "heap record",
     _native.FAILURE_RING: "failure record",
+    _native.NOTE_RING: "note",
 }
 
 
@@ -36,20 +38,29 @@ def warn(text: str) -> None:
 class Reporter:
     def __init__(self, connection: Connection, job: str) -> None:
         self.connection, self._job = connection, job
-        self._dropped = dict.fromkeys(_RECORDS, 0)
+        self._told = collections.Counter[tuple[str, str]]()
         self._warned: set[object] = set()
 
-    def losses(self, segment: _native.Segment, stalled: bool, patience: float) -> None:
-        if stalled:
-            warn(
-                f"the daemon has stored nothing for {patience:g} s: records wait in the rings, and "
-                "are lost unless it is back before the job ends"
-            )
+    def stall(self, patience: float, trouble: str | None) -> None:
+        why = f" ({trouble})" if trouble else ""
+        warn(
+            f"the daemon has stored nothing for {patience:g} s{why}: "
+            "records wait for it in the rings, and what does not fit there is dropped"
+        )
+
+    def losses(self, segment: _native.Segment) -> None:
         for ring, noun in _RECORDS.items():
-            newly = segment.dropped(ring) - self._dropped[ring]
-            self._dropped[ring] += newly
-            if newly:
-                warn(f"{counted(newly, noun)} dropped, because the ring was full")
+            self._lost(noun, "dropped, because the ring was full", segment.dropped(ring))
+            self._lost(noun, "dropped, because the store has no room", segment.discarded(ring))
+
+    def unechoed(self, segment: _native.Segment, skipped: int) -> None:
+        known = segment.dropped(_native.PRINT_RING) + segment.discarded(_native.PRINT_RING)
+        self._lost("printf call", "evicted from the store before the echo came", skipped - known)
+
+    def _lost(self, noun: str, how: str, total: int) -> None:
+        if (newly := total - self._told[noun, how]) > 0:
+            self._told[noun, how] = total
+            warn(f"{counted(newly, noun)} {how}")
 
     def warn_of_failures(self) -> None:
         for group in self._groups():

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import codecs
+import decimal
 import re
 import sys
 from typing import TextIO
 
 # Control codes other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_PREFIXES = "kmgtp"
 _SAFE_ASCII = b"\t\n" + bytes(range(0x20, 0x7F))
 
 
@@ -49,3 +51,17 @@ def counted(count: int, noun: str) -> str:
 
 def place(file: str | None, line: int | None) -> str:
     return f"{file or '?'}:{line}" if line else file or "?"
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, len(_PREFIXES))
+    return f"{count / 1024**power:.4g} {_PREFIXES[power - 1].upper()}iB" if power else f"{count} B"
+
+
+def parse_size(text: str) -> int:
+    """`4 GiB` and `4G` are binary, as in systemd, and `4 GB` is decimal."""
+    pattern = rf"([0-9][0-9_]*(?:\.[0-9]+)?) *(?:([{_PREFIXES}])(i?b?)|b|bytes)?"
+    if not (found := re.fullmatch(pattern, text.strip().lower())):
+        raise ValueError("must be a size such as 512 MiB or 4 GiB")
+    power = _PREFIXES.index(found[2]) + 1 if found[2] else 0
+    return int(decimal.Decimal(found[1]) * (1000 if found[3] == "b" else 1024) ** power)

@@ -98,9 +98,11 @@ class Device(abc.ABC):
     def _number(self, sites: list[Site]) -> int:
         table = tuple(sites)
         if table not in self._first_sites:
-            if len(self.sites) + len(table) > MAX_SITES:
+            limit = self._bound[0].site_limit if self._bound else MAX_SITES
+            if table and len(self.sites) + len(table) > limit:
                 raise HostcallError(
-                    f"this process has loaded over {MAX_SITES:,} call sites on one device"
+                    f"this process has loaded over {limit:,} call sites on one device, "
+                    "which is the daemon's job_sites"
                 )
             self._first_sites[table] = len(self.sites)
             self.sites += table

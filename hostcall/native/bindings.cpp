@@ -38,7 +38,7 @@ std::string demangle(const std::string& symbol) {
 std::optional<std::pair<u32, int>> known_format(nb::bytes format) {
   ArgumentOffsets offsets;
   u32 words = 0;
-  bool known = format.size() <= max_text_bytes;
+  bool known = format.size() <= max_format_bytes;
   auto take = [&](u32 bytes) {
     u32 word = offsets.next(bytes) / 4;
     known &= offsets.used <= 32 * 4;
@@ -198,6 +198,9 @@ NB_MODULE(_native, m) {
       .def("head", ring_word<&RingWords::settled_head>)
       .def("dropped", ring_word<&RingWords::settled_dropped>)
       .def("sequence", ring_word<&RingWords::sequence>)
+      .def("discarded", ring_word<&RingWords::discarded>)
+      .def("unstored", &JobSegment::unstored)
+      .def_prop_ro("site_limit", [](JobSegment& s) { return s.header().limits.sites; })
       .def("set_context_dead", enter<JobState::context_dead>)
       .def("set_closed", enter<JobState::closed>)
       .def("unmap", &JobSegment::unmap);

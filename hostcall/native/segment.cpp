@@ -36,6 +36,9 @@ Ring JobSegment::ring_at(u64 address, u32 id, u64 patience) const {
   ring.host = reinterpret_cast<RingWords*>(address + offsetof(Header, rings)) + id;
   ring.patience = patience;
   ring.shift = ring_shift(id, shift_);
+  ring.frame_units =
+      std::min<u32>(max_frame_units(ring.shift), header().limits.frame_bytes / sizeof(Unit));
+  ring.string_bytes = header().limits.string_bytes;
   ring.limit = 1ull << ring.shift;
   return ring;
 }
@@ -48,6 +51,22 @@ std::string JobSegment::context(u64 address, u64 patience, bool drop_prints) con
   context->calls = reinterpret_cast<Calls*>(address + calls_offset(shift_));
   context->heap_port = reinterpret_cast<Port*>(address + offsetof(Header, heap_port));
   return {reinterpret_cast<const char*>(context.get()), offset_in_context(&Context::heaps)};
+}
+
+std::vector<std::pair<u64, u64>> JobSegment::unstored() const {
+  std::vector<std::pair<u64, u64>> parts{{0, header_bytes}};
+  bool closed = header().state == JobState::closed;
+  for (u32 id = 0; id < ring_count; id++) {
+    const RingWords& words = header().rings[id];
+    u64 capacity = 1ull << ring_shift(id, shift_), tail = load(&words.tail);
+    u64 units = closed || id == note_ring ? words.settled_head - tail : capacity;
+    u64 first = tail & (capacity - 1), before_wrap = std::min(units, capacity - first);
+    u64 offset = ring_offset(id, shift_);
+    parts.push_back({offset + first * sizeof(Unit), before_wrap * sizeof(Unit)});
+    parts.push_back({offset, std::min(units - before_wrap, first) * sizeof(Unit)});
+  }
+  if (!closed) parts.push_back({calls_offset(shift_), sizeof(Calls)});
+  return parts;
 }
 
 bool JobSegment::write_note(std::string_view note) {

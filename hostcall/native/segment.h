@@ -5,6 +5,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace hostcall {
 
@@ -29,6 +30,9 @@ class JobSegment {
 
   // The context of a device that sees this segment at `address`, less the part that is kept.
   std::string context(u64 address, u64 patience, bool drop_prints) const;
+
+  // The offsets and sizes of the parts that a daemon would still need.
+  std::vector<std::pair<u64, u64>> unstored() const;
 
   // False if the ring is full. A note is never dropped, so the caller keeps it and tries again.
   // One thread at a time.

@@ -24,7 +24,8 @@ class Identity(msgspec.Struct):
     backend: Name
     device: Annotated[int, msgspec.Meta(ge=0)]
     shift: int  # the size of the print and heap rings, as in layout.h
-    clock_offset: int  # nanoseconds from the device's clock to Unix time
+    # Nanoseconds from the device's clock to Unix time.
+    clock_offset: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Hello(msgspec.Struct, tag=True):
@@ -32,7 +33,14 @@ class Hello(msgspec.Struct, tag=True):
 
     layout: int
     identity: Identity
+    token: Name  # the same in every hello of one attachment
     uuid: str | None = None
+
+
+class _AnyRequest(msgspec.Struct):
+    """What every version's hello has, so that any daemon can tell any job that they differ."""
+
+    layout: int | None = None
 
 
 class Welcome(msgspec.Struct, tag=True):
@@ -63,4 +71,5 @@ def check_name(what: str, name: str) -> None:
 
 encode = msgspec.msgpack.encode
 decode_request = msgspec.msgpack.Decoder(Hello | Detach).decode
-decode_answer = msgspec.msgpack.Decoder(Welcome | Refusal).decode
+decode_layout = msgspec.msgpack.Decoder(_AnyRequest).decode
+decode_answer = msgspec.msgpack.Decoder(Welcome | Goodbye | Refusal).decode

@@ -11,7 +11,7 @@ import msgspec
 import zmq
 
 from hostcall.errors import HostcallError
-from hostcall.wire import control, launcher
+from hostcall.wire import control, launcher, remote
 from hostcall.wire.home import CONTROL_SOCKET, Home, SocketDirectory
 
 T = TypeVar("T")
@@ -23,8 +23,9 @@ _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
 class Connection:
     """For one thread at a time. It waits `patience` for a daemon, and `timeout` for a reply."""
 
-    def __init__(self, home: Home, patience: float, timeout: float) -> None:
-        self.home = home
+    def __init__(self, place: Home | remote.Remote, patience: float, timeout: float) -> None:
+        self.place = place
+        self._has_connected = False
         self._patience, self._timeout = patience, timeout
         self._ids = itertools.count(1)
         self._asked: dict[int, bytes] = {}
@@ -93,26 +94,32 @@ class Connection:
                     self._answered[reply.id] = (reply, frames)
             elif not ready:
                 raise HostcallError(
-                    f"the daemon at {self.home} has not answered for {timeout:g} s: "
+                    f"the daemon at {self.place} has not answered for {timeout:g} s: "
                     "see whether it is stopped"
                 )
             else:
                 self.close()
                 if (restarts := restarts + 1) > _MAX_RESTARTS:
-                    raise HostcallError(f"the daemon at {self.home} keeps dying: see its log")
+                    raise HostcallError(f"the daemon at {self.place} keeps dying: see its log")
 
     def _connect(self) -> None:
         with contextlib.ExitStack() as stack:
-            # ZeroMQ hides a peer's death, and this plain socket shows it at once.
-            lifeline = stack.enter_context(launcher.dial(self.home, self._patience))
-            directory = stack.enter_context(contextlib.closing(SocketDirectory(self.home)))
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             self._socket = context.socket(zmq.DEALER)
-            self._socket.connect(f"ipc://{directory.address(CONTROL_SOCKET)}")
             self._poller = zmq.Poller()
             self._poller.register(self._socket, zmq.POLLIN)
-            self._poller.register(lifeline.fileno(), zmq.POLLIN)
-            self._resources = stack.pop_all()
+            # ZeroMQ hides a peer's death, so something else must become readable at it.
+            if isinstance(self.place, Home):
+                lifeline = stack.enter_context(launcher.dial(self.place, self._patience))
+                directory = stack.enter_context(contextlib.closing(SocketDirectory(self.place)))
+                self._socket.connect(f"ipc://{directory.address(CONTROL_SOCKET)}")
+                self._poller.register(lifeline.fileno(), zmq.POLLIN)
+            else:
+                events = remote.connect(
+                    self._socket, self.place, self._patience, self._has_connected
+                )
+                self._poller.register(events, zmq.POLLIN)
+            self._resources, self._has_connected = stack.pop_all(), True
         for data in self._asked.values():
             self._socket.send(data)

@@ -11,7 +11,6 @@ from hostcall.wire.notes import Site
 
 VERSION = 1
 MAX_REQUEST_BYTES = 64 << 10
-MAX_REPLY_BYTES = 4 << 20
 MAX_WAIT_SECONDS = 5.0
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -36,6 +35,7 @@ class Find(Request):
     rank: int | None = None
     device: int | None = None
     all_users: bool = False
+    missing_ok: bool = False  # no rows, and no error, if there is no such job
 
 
 class GetStatus(Request):
@@ -151,3 +151,9 @@ class Reply(msgspec.Struct):
     id: int
     error: str | None
     body: msgspec.Raw
+
+
+def no_such_job(job: str | None) -> str:
+    if job is None:
+        return "there are no jobs yet: try `hostcall demo`"
+    return f"there is no job {job!r}: `hostcall ps` lists them"

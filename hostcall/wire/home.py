@@ -11,13 +11,14 @@ import platformdirs
 
 ATTACH_SOCKET = "attach.sock"
 CONTROL_SOCKET = "control.sock"
+SHARED_SIGN = "shared"  # a file in a home that `serve --shared` has opened to every user
 
 
 @dataclass(frozen=True)
 class Home:
     sockets: Path
     store: Path
-    system: bool = False  # its daemon is started by an operator, never on demand
+    system: bool = False  # it serves every user, and is never started on demand
 
     def __str__(self) -> str:
         return str(self.store)
@@ -32,9 +33,13 @@ def find(directory: str | os.PathLike[str] | None = None) -> Home:
     elif SYSTEM.sockets.exists() or SYSTEM.store.exists():
         return SYSTEM
     else:
-        # The machines of a cluster share a user's directories, and each needs its own daemon.
-        path = platformdirs.user_state_path("hostcall") / socket.gethostname()
-    return Home(path, path)
+        path = own_homes() / socket.gethostname()
+    return Home(path, path, system=os.path.exists(path / SHARED_SIGN))
+
+
+def own_homes() -> Path:
+    """The machines of a cluster share a user's directories, and each has a home in here."""
+    return platformdirs.user_state_path("hostcall")
 
 
 class SocketDirectory:

@@ -12,15 +12,16 @@ import threading
 import time
 
 from hostcall.errors import HostcallError
-from hostcall.wire.home import ATTACH_SOCKET, Home, SocketDirectory
+from hostcall.wire.home import ATTACH_SOCKET, SYSTEM, Home, SocketDirectory
 
 EXIT_ALREADY_SERVED = 3
+# A job may be a service itself, and our daemon must not speak for it.
+_STARTERS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "JOURNAL_STREAM")
 _START_SECONDS = 30.0  # an interpreter can take long to start on a loaded machine
 
 
-def daemon_command(home: Home) -> list[str]:
-    where = ["--system"] if home.system else [f"--home={home.store}"]
-    return [sys.executable, "-P", "-m", "hostcall_service", *where]
+def daemon_command(*arguments: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "hostcall_service", *arguments]
 
 
 def dial(home: Home, patience: float) -> socket.socket:
@@ -29,7 +30,8 @@ def dial(home: Home, patience: float) -> socket.socket:
     started: _Started | None = None
     while not (connection := _try_connect(home, patience)):
         if time.monotonic() > deadline:
-            advice = "start it with `systemctl start hostcall`, or " if home.system else ""
+            command = "systemctl start hostcall" if home == SYSTEM else "hostcall serve"
+            advice = f"its operator starts it with `{command}`; or " if home.system else ""
             raise HostcallError(
                 f"no daemon answers at {home.sockets}: {advice}set HOSTCALL_HOME to a home of yours"
             )
@@ -62,11 +64,12 @@ class _Started:
         # It outlives us, so it must not hold our pipes open or get our terminal's signals.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [*daemon_command(home), "--on-demand"],
+            daemon_command(f"--home={home.store}", "--on-demand"),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._errors,
             start_new_session=True,
+            env={k: v for k, v in os.environ.items() if k not in _STARTERS_OWN},
         )
         threading.Thread(target=self._reap, name="hostcall-reaper", daemon=True).start()
 

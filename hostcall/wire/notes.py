@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hostcall.wire.attach import Name
+
 # In the order of FailureKind in layout.h.
 FAILURE_KINDS = (
     "assert",
@@ -23,7 +25,7 @@ FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
 MAX_SITES = 65_536
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
 
-_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Site(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -38,14 +40,14 @@ class Site(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Sites(msgspec.Struct, tag="sites"):
-    first: int
+    first: _Count
     sites: list[Site]
 
 
 class Mark(msgspec.Struct, tag="mark"):
     """A moment, as the positions of the print ring and the heap ring."""
 
-    name: str
+    name: Name
     print_position: _Count
     heap_position: _Count
 

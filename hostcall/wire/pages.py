@@ -20,7 +20,7 @@ PROBLEMS = (
     "the format is a null pointer",
     "the format has a conversion that C does not know, which is printed as it stands",
     "a %s argument is a null pointer",
-    "text is cut at [cut]: a string may have 4 KiB, and a call 64 KiB",
+    "text is cut at [cut]: by default a string may have 4 KiB, and a call 64 KiB",
     "the format did not reach the daemon",
     "the format has a conversion and the call has no arguments: write %% for a percent sign",
 )

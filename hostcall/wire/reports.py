@@ -22,6 +22,7 @@ class Row(msgspec.Struct, kw_only=True):
     job: str
     rank: int | None
     device: int
+    host: str | None = None  # the daemon, where it was named with --connect
 
 
 class JobInfo(Row, kw_only=True):
@@ -35,14 +36,21 @@ class JobInfo(Row, kw_only=True):
     labels: dict[str, str]
     state: State
     instrumented: bool  # whether it has loaded any call site
-    lines: int  # printf calls that are stored
-    dropped: int  # printf calls that are not, for whatever reason
+    lines: int  # printf calls that were stored
+    evicted: int  # of those, the oldest, which have since made room for others
+    dropped: int  # printf calls that were never stored, for whatever reason
     torn: int  # of those, the ones that a fault or a kill cut short
     dropped_exact: bool  # False: at least that many
     errors_complete: bool
     heap_complete: bool
     reserved_bytes: int  # of its heap; 0 for CUDA's own
     problems: list[str]
+
+
+class Activity(Row, kw_only=True):
+    errors: dict[str, int]  # failing threads, by kind
+    live_bytes: int  # as far as the books have come
+    ring_fill: float  # the share of the print or heap ring that waits to be stored
 
 
 class ThreadId(msgspec.Struct):
@@ -160,3 +168,5 @@ class Status(msgspec.Struct):
     running: int
     store_format: int
     store_bytes: int
+    store_limit: int
+    problems: list[str]

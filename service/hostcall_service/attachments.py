@@ -1,226 +1,157 @@
-"""The attach socket: hands out segments, and sees each job through to its end."""
+"""The jobs whose segments are being drained, from their admission to their end."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import fcntl
 import os
-import socket
-import struct
-import time
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import msgspec
 import structlog
 
-from hostcall import _native as layout
 from hostcall.errors import HostcallError
+from hostcall.text import size
 from hostcall.wire import attach
-from hostcall.wire.home import ATTACH_SOCKET, SocketDirectory
-from hostcall_service import _native
+from hostcall_service import _native, segments
+from hostcall_service.config import Config
 from hostcall_service.polling import Polling
+from hostcall_service.retention import Retention
 from hostcall_service.store import Store
 from hostcall_service.stored_job import StoredJob
+from hostcall_service.systemd import Manager
+from hostcall_service.workers import Workers
 
-# A segment that shrank under the daemon would kill it with SIGBUS.
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-_REATTACH_SECONDS = 10.0
+# Under these names and the job's id, the service manager keeps descriptors across a restart.
+KEPT_SEGMENT, KEPT_PROCESS = "segment-", "process-"
 
 log = structlog.get_logger()
 
 
 @dataclass
-class _Attached:
+class Attached:
     job: StoredJob
     segment: _native.Segment
-    pidfd: int  # the job's life is its process's: forked children may keep the socket open
-    connection: socket.socket
+    memfd: int
+    pidfd: int | None  # the job's life is its process's: forked children may keep a socket open
     ending: asyncio.Task[None] | None = None
-    bookkeeping: asyncio.Future[object] | None = None
+    farewell: Callable[[], None] = field(default=lambda: None)
 
 
 class Attachments:
     def __init__(
-        self, directory: SocketDirectory, store: Store, polling: Polling, shared: bool
+        self,
+        store: Store,
+        config: Config,
+        polling: Polling,
+        retention: Retention,
+        manager: Manager,
+        workers: Workers,
     ) -> None:
-        self._store, self._polling = store, polling
+        self._store, self._config, self._polling = store, config, polling
+        self._retention, self._manager, self._workers = retention, manager, workers
+        self._limits = _native.JobLimits(config.frame_bytes, config.string_bytes, config.job_sites)
         self._loop = asyncio.get_running_loop()
-        self._attached: dict[str, _Attached] = {}
-        self._connections: dict[socket.socket, _Attached | None] = {}
-        self._started = time.monotonic()
-        # Jobs that an earlier daemon left running.
-        self._awaited = [job for job in store.jobs() if job.record.state == "running"]
-        self._give_up_on_awaited()
+        self._attached: dict[str, Attached] = {}
 
-        self._address = directory.address(ATTACH_SOCKET)
-        self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        Path(self._address).unlink(missing_ok=True)
-        self._listener.bind(self._address)
-        os.chmod(self._address, 0o666 if shared else 0o600)
-        self._listener.listen(1024)
-        self._listener.setblocking(False)
-        self._loop.add_reader(self._listener, self._accept)
+    def get(self, job: StoredJob) -> Attached | None:
+        return self._attached.get(job.id)
 
-    def any(self) -> bool:
-        return bool(self._attached or self._awaited)
+    def admit(self, hello: attach.Hello, pid: int, uid: int, pidfd: int) -> Attached:
+        """A job that never got its welcome, since the daemon died, has its first record back."""
+        job = self._store.unwelcomed(hello.token, uid)
+        if job and (attached := self.get(job)):
+            return attached
+        shift = (job.record.identity if job else hello.identity).shift
+        self._check_room(uid, shift)
+        memfd = segments.create(shift)
+        try:
+            job = job or self._store.create(hello, pid, uid)
+            log.info("job attached", job=job.id, name=hello.identity.name, pid=pid, uid=uid)
+            return self.begin(job, memfd, pidfd)
+        finally:
+            os.close(memfd)
 
-    def tend(self) -> None:
-        """The work that needs no hurry."""
-        self._give_up_on_awaited()
-        for attached in self._attached.values():
-            idle = attached.bookkeeping is None or attached.bookkeeping.done()
-            if idle and attached.job.books_are_behind():
-                attached.bookkeeping = self._loop.run_in_executor(None, attached.job.update_books)
+    def readmit(self, unique: str, uid: int, pidfd: int, memfd: int) -> Attached | None:
+        """None if the job has been seen to its end already."""
+        job = self._store.with_uuid(unique)
+        if not job or job.record.uid != uid:
+            raise HostcallError("the store does not have this job")
+        if (attached := self.get(job)) or job.record.state == "exited":
+            return attached
+        segments.check(memfd, job.record.identity.shift)
+        if job.record.state != "running":  # it was given up, and others may have its room
+            self._check_room(uid, job.record.identity.shift)
+        log.info("job reattached", job=job.id)
+        return self.begin(job, memfd, pidfd)
+
+    def begin(self, job: StoredJob, memfd: int, pidfd: int | None, kept: bool = False) -> Attached:
+        """Copies the descriptors. `kept` says that the service manager has them already."""
+        allowance = self._retention.allowance(job.record.uid)
+        segment = job.begin_draining(memfd, self._limits, allowance)
+        self._store.set_running(job)
+        attached = self._attached[job.id] = Attached(job, segment, os.dup(memfd), None)
+        self._polling.add(segment)
+        if pidfd is not None:
+            attached.pidfd = os.dup(pidfd)
+            self._loop.add_reader(attached.pidfd, self.end, attached, False)
+            if not kept:
+                self._manager.keep(KEPT_SEGMENT + job.id, memfd)
+                self._manager.keep(KEPT_PROCESS + job.id, pidfd)
+        return attached
+
+    def end(self, attached: Attached, detached: bool) -> asyncio.Task[None]:
+        if attached.ending is None:
+            self._unwatch(attached)
+            attached.ending = self._loop.create_task(self._finish(attached, detached))
+        return attached.ending
+
+    async def finish_endings(self) -> None:
+        while endings := [a.ending for a in self._attached.values() if a.ending]:
+            await asyncio.wait(endings)
 
     async def close(self) -> None:
-        """Jobs that are still running keep their segments, and bring them to the next daemon."""
-        self._loop.remove_reader(self._listener)
-        self._listener.close()
-        Path(self._address).unlink(missing_ok=True)
-        await asyncio.gather(*(a.ending for a in self._attached.values() if a.ending))
+        """Stores what the rings hold. Jobs that go on bring their segments to the next daemon."""
         for attached in self._attached.values():
-            self._loop.remove_reader(attached.pidfd)
-        for connection in list(self._connections):
-            self._hang_up(connection)
+            self._unwatch(attached)
+        await self.finish_endings()
+        await asyncio.gather(
+            *(asyncio.to_thread(attached.segment.catch_up) for attached in self._attached.values())
+        )
 
-    def _give_up_on_awaited(self) -> None:
-        late = time.monotonic() - self._started > _REATTACH_SECONDS
-        for job in list(self._awaited):
-            if job.segment or job.record.state != "running":
-                self._awaited.remove(job)
-            elif late or not _may_be_alive(job.record.pid):
-                self._awaited.remove(job)
-                job.end_unseen()
-                log.warning("job lost while no daemon ran", job=job.id)
-                self._polling.recheck()
+    def _check_room(self, uid: int, shift: int) -> None:
+        held = [a.job.record for a in self._attached.values() if a.job.record.uid == uid]
+        if len(held) >= self._config.user_segments:
+            raise HostcallError(
+                f"you have {len(held):,} jobs attached, which is its user_segments: end one"
+            )
+        shifts = (shift, *(record.identity.shift for record in held))
+        if (total := sum(map(_native.segment_bytes, shifts))) > self._config.user_segment_bytes:
+            raise HostcallError(
+                f"your jobs' segments would take {size(total)}, and its user_segment_bytes is "
+                f"{size(self._config.user_segment_bytes)}: end a job, or lower ring_bytes"
+            )
 
-    def _accept(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):
-            connection, _ = self._listener.accept()
-            connection.setblocking(False)
-            self._connections[connection] = None
-            self._loop.add_reader(connection, self._receive, connection)
-
-    def _receive(self, connection: socket.socket) -> None:
-        descriptors: list[int] = []
-        try:
-            data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 2)
-            if not data:
-                return self._hang_up(connection)
-            message, attached = attach.decode_request(data), self._connections[connection]
-            if isinstance(message, attach.Hello) and not attached:
-                self._welcome(connection, message, descriptors)
-            elif isinstance(message, attach.Detach) and attached:
-                self._end(attached, detached=True)
-            else:
-                raise HostcallError(f"{type(message).__name__} is out of turn")
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._hang_up(connection)
-        except (HostcallError, msgspec.DecodeError, UnicodeError, OSError, RuntimeError) as error:
-            log.warning("attach refused", reason=str(error))
-            with contextlib.suppress(OSError):
-                connection.send(attach.encode(attach.Refusal(str(error))))
-            self._hang_up(connection)
-        finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-
-    def _welcome(
-        self, connection: socket.socket, hello: attach.Hello, descriptors: list[int]
-    ) -> None:
-        _check(hello, descriptors)
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        pid, uid, _ = struct.unpack("iII", credentials)
-        if hello.uuid is None:
-            descriptors.append(_new_segment(hello.identity.shift))
-            job = self._store.create(hello.identity, pid, uid)
-        else:
-            job = self._store.resume(hello.uuid, uid)
-            _check_segment(descriptors[1], job.record.identity.shift)
-
-        segment = job.begin_draining(descriptors[1])
-        attached = _Attached(job, segment, os.dup(descriptors[0]), connection)
-        self._attached[job.id] = self._connections[connection] = attached
-        self._polling.add(segment)
-        self._loop.add_reader(attached.pidfd, self._end, attached, False)
-        event = "job reattached" if hello.uuid else "job attached"
-        log.info(event, job=job.id, name=hello.identity.name, pid=pid, uid=uid)
-        welcome = attach.encode(attach.Welcome(job.id, job.record.uuid))
-        socket.send_fds(connection, [welcome], [] if hello.uuid else descriptors[1:])
-
-    def _end(self, attached: _Attached, detached: bool) -> None:
-        if attached.ending is None:
+    def _unwatch(self, attached: Attached) -> None:
+        if attached.pidfd is not None:
             self._loop.remove_reader(attached.pidfd)
             os.close(attached.pidfd)
-            attached.ending = self._loop.create_task(self._finish(attached, detached))
+            attached.pidfd = None
 
-    async def _finish(self, attached: _Attached, detached: bool) -> None:
+    async def _finish(self, attached: Attached, detached: bool) -> None:
         job = attached.job
         self._polling.remove(attached.segment)
         try:
-            await self._loop.run_in_executor(None, job.end, detached)
-            log.info(
-                "job ended",
-                job=job.id,
-                state=job.record.state,
-                problems=job.record.summary.problems,
-            )
+            await self._workers.run(("end", job.record.uid), job.end, detached)
+            problems = job.record.summary.problems
+            log.info("job ended", job=job.id, state=job.record.state, problems=problems)
+        except Exception:
+            log.exception("cannot end a job", job=job.id)
         finally:
             del self._attached[job.id]
-            with contextlib.suppress(OSError):
-                attached.connection.send(attach.encode(attach.Goodbye()))
-            self._hang_up(attached.connection)
+            os.close(attached.memfd)
+            self._store.set_ended(job)
+            self._retention.hasten()
+            for name in (KEPT_SEGMENT, KEPT_PROCESS):
+                self._manager.drop(name + job.id)
+            attached.farewell()
             self._polling.recheck()
-
-    def _hang_up(self, connection: socket.socket) -> None:
-        if connection in self._connections:
-            del self._connections[connection]
-            self._loop.remove_reader(connection)
-            connection.close()
-
-
-def _check(hello: attach.Hello, descriptors: list[int]) -> None:
-    if hello.layout != layout.LAYOUT_VERSION:
-        raise HostcallError(
-            f"the job has segment layout {hello.layout} and the daemon {layout.LAYOUT_VERSION}: "
-            "install the same hostcall for both, or give the job a HOSTCALL_HOME of its own"
-        )
-    if not layout.MIN_SHIFT <= hello.identity.shift <= layout.MAX_SHIFT:
-        raise HostcallError("the ring size is out of range")
-    if len(descriptors) != (1 if hello.uuid is None else 2):
-        raise HostcallError("the job sent the wrong descriptors")
-    if "pidfd" not in os.readlink(f"/proc/self/fd/{descriptors[0]}"):
-        raise HostcallError("the job sent no pidfd")
-
-
-def _new_segment(shift: int) -> int:
-    descriptor = os.memfd_create("hostcall", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.ftruncate(descriptor, _native.segment_bytes(shift))
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def _check_segment(descriptor: int, shift: int) -> None:
-    sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
-    if not sealed or os.fstat(descriptor).st_size != _native.segment_bytes(shift):
-        raise HostcallError("that is not the job's segment")
-
-
-def _may_be_alive(pid: int) -> bool:
-    """Pid 0 is a process in a namespace that we cannot see into."""
-    try:
-        if pid:
-            os.kill(pid, 0)
-    except PermissionError:
-        pass
-    except ProcessLookupError:
-        return False
-    return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,37 +12,51 @@ import msgspec
 from hostcall import _native as layout
 from hostcall.wire import notes
 from hostcall_service import _native
+from hostcall_service.books import Books
 from hostcall_service.failures import Failures
 
 LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
 UNKNOWN_SITE = notes.Site()
+_KEPT_MARKS = 65_536
 
 
 class Contents:
-    def __init__(self, directory: Path, sequences: Sequence[int]) -> None:
+    def __init__(self, directory: Path, sequences: Sequence[int], live_blocks: int) -> None:
         ends = zip(LOG_NAMES, sequences, strict=True)
         self.logs = [_native.Log(directory / name, sequence) for name, sequence in ends]
         self.output = _native.Output(self.logs[layout.PRINT_RING])
         self.sites: list[notes.Site] = []
-        self.marks: list[notes.Mark] = []
+        self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
         self.failures = Failures(self.logs[layout.FAILURE_RING])
         self.lock = threading.RLock()  # over the above, but for the logs and the output
+        self.books = Books(directory, self.logs[layout.HEAP_RING], live_blocks)
+        self._noted = -1  # the record of the note log up to which all is taken in
         self._notes = _native.Replay(self.logs[layout.NOTE_RING])
 
     def site(self, index: int) -> notes.Site:
         return self.sites[index] if index < len(self.sites) else UNKNOWN_SITE
 
-    def read_notes(self) -> None:
-        with self.lock:
-            for data in self._notes.notes():
-                try:
-                    self._take(notes.decode(data))
-                except (msgspec.DecodeError, UnicodeError, RecursionError):
-                    continue  # a job that writes garbage loses its own sites
+    def has_unread_notes(self) -> bool:
+        return self._noted < self.logs[layout.NOTE_RING].totals().sequence
+
+    def read_notes(self) -> bool:
+        """Returns whether none are missing."""
+        last = self.logs[layout.NOTE_RING].totals().sequence
+        while self._noted < last:
+            with self.lock:
+                for data in self._notes.notes():
+                    # A job that writes garbage loses its own sites.
+                    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                        self._take(notes.decode(data))
+                self._noted = self._notes.sequence
+        return not self._notes.missing
 
     def _take(self, note: notes.Note) -> None:
         if isinstance(note, notes.Mark):
-            self.marks.append(note)
+            self.marks.pop(note.name, None)
+            self.marks[note.name] = note
+            if len(self.marks) > _KEPT_MARKS:
+                del self.marks[next(iter(self.marks))]
         elif not isinstance(note, notes.Sites):
             self.failures.take(note)
         elif len(self.sites) <= note.first <= notes.MAX_SITES - len(note.sites):

@@ -1,9 +1,12 @@
-"""The control socket: a ZeroMQ ROUTER that decodes requests and encodes their answers."""
+"""The control sockets: ZeroMQ ROUTERs that decode requests and encode their answers."""
 
 from __future__ import annotations
 
 import asyncio
+import collections
 import os
+import socket
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -11,11 +14,16 @@ import structlog
 import zmq
 
 from hostcall.errors import HostcallError
+from hostcall.text import size
 from hostcall.wire import control
-from hostcall.wire.home import CONTROL_SOCKET, SocketDirectory
+from hostcall_service import gate
+from hostcall_service.config import Config
 from hostcall_service.queries import Queries
 
-_QUEUED_REPLIES = 64  # for one client; a client that reads none loses the rest
+_QUEUED_REPLIES = 1024  # for one client; a client that reads none loses the rest
+_OPEN_REQUESTS = 1024  # of one user
+_UNREAD_BYTES = 256 << 20  # of replies that one user's clients have not taken
+_TRACKED_BYTES = 16 << 10  # tracking a smaller reply would cost more than it
 _decode_envelope = msgspec.msgpack.Decoder(control.Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(control.AnyRequest).decode
 _encode = msgspec.msgpack.encode
@@ -23,25 +31,46 @@ _encode = msgspec.msgpack.encode
 log = structlog.get_logger()
 
 
+class _Caller:
+    """What one user's clients hold of the daemon."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.replies: list[tuple[zmq.MessageTracker, int]] = []
+
+    def check(self) -> None:
+        if self.requests > _OPEN_REQUESTS:
+            raise HostcallError(f"you have over {_OPEN_REQUESTS:,} requests open")
+
+    def check_unread(self) -> None:
+        self.replies = [reply for reply in self.replies if not reply[0].done]
+        if sum(size for _, size in self.replies) > _UNREAD_BYTES:
+            raise HostcallError(
+                f"your clients have left {size(_UNREAD_BYTES)} unread: end the one that is stopped"
+            )
+
+
 class ControlServer:
-    def __init__(self, directory: SocketDirectory, queries: Queries, shared: bool) -> None:
-        self._queries = queries
+    def __init__(self, queries: Queries, config: Config) -> None:
+        self._queries, self._config = queries, config
         self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.set(zmq.MAXMSGSIZE, control.MAX_REQUEST_BYTES)
-        self._socket.set(zmq.SNDHWM, _QUEUED_REPLIES)
-        address = directory.address(CONTROL_SOCKET)
-        try:
-            self._socket.bind(f"ipc://{address}")
-        except zmq.ZMQError as error:
-            self._context.destroy(linger=0)
-            raise HostcallError(f"cannot make the control socket: {error}") from None
-        os.chmod(address, 0o666 if shared else 0o600)
+        self._sockets: list[zmq.Socket[bytes]] = []
         self._used = False
         self._answering: set[asyncio.Task[None]] = set()
+        self._callers = collections.defaultdict[int, _Caller](_Caller)
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._socket.fileno(), self._receive)
-        self._receive()
+
+    def serve_ipc(self, listener: socket.socket) -> None:
+        router = self._router(_peer_uid)
+        router.set(zmq.USE_FD, os.dup(listener.fileno()))
+        router.bind("ipc://control")  # with a descriptor, the name is not used
+
+    def serve_tcp(self) -> None:
+        handler = self._context.socket(zmq.REP)
+        handler.bind(gate.ENDPOINT)  # first, or every key would be let in
+        allowed = dict(self._config.tcp_allow)
+        self._listen(handler, lambda frames: gate.answer(handler, frames, allowed))
+        gate.bind(self._router(gate.uid_of), self._config)
 
     def used(self) -> bool:
         """Whether a request has been open since the last call."""
@@ -49,41 +78,62 @@ class ControlServer:
         return used or self._used
 
     def close(self) -> None:
-        self._loop.remove_reader(self._socket.fileno())
+        for listening in self._sockets:
+            self._loop.remove_reader(listening.fileno())
         for task in self._answering:
             task.cancel()
         self._context.destroy(linger=0)
 
-    def _receive(self) -> None:
-        """The descriptor only signals a change, so this must also follow every use of the socket.
-        One request at a time, so that a flood cannot keep the loop from their answers."""
-        if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
-            return
-        sender, *frames = self._socket.recv_multipart(copy=False)
-        self._used = True
-        task = asyncio.create_task(self._answer(sender, frames))
-        self._answering.add(task)
-        task.add_done_callback(self._answering.discard)
-        self._loop.call_soon(self._receive)
+    def _router(self, identify: Callable[[Any], int]) -> zmq.Socket[bytes]:
+        router = self._context.socket(zmq.ROUTER)
+        router.set(zmq.MAXMSGSIZE, control.MAX_REQUEST_BYTES)
+        router.set(zmq.SNDHWM, _QUEUED_REPLIES)
+        router.set(zmq.RCVHWM, 64)
 
-    async def _answer(self, sender: zmq.Frame, frames: list[zmq.Frame]) -> None:
-        ticket, error, body, extra = 0, None, None, []
+        def take(frames: list[zmq.Frame]) -> None:
+            self._used = True
+            task = asyncio.create_task(self._answer(router, frames, identify(frames[1])))
+            self._answering.add(task)
+            task.add_done_callback(self._answering.discard)
+            task.add_done_callback(lambda _: look())
+
+        look = self._listen(router, take)
+        return router
+
+    def _listen(
+        self, source: zmq.Socket[bytes], take: Callable[[list[zmq.Frame]], None]
+    ) -> Callable[[], None]:
+        """The descriptor only signals a change, so what this returns must follow every use of the
+        socket. It takes one message at a time, so that a flood cannot hold up the answers."""
+
+        def look() -> None:
+            if not source.closed and int(source.get(zmq.EVENTS)) & zmq.POLLIN:
+                self._loop.call_soon(look)
+                take(source.recv_multipart(copy=False))
+
+        self._sockets.append(source)
+        self._loop.add_reader(source.fileno(), look)
+        self._loop.call_soon(look)
+        return look
+
+    async def _answer(self, router: zmq.Socket[bytes], frames: list[zmq.Frame], uid: int) -> None:
+        caller, ticket, error, extra = self._callers[uid], 0, None, list[bytes]()
+        caller.requests += 1
         try:
-            if len(frames) != 1:
+            if len(frames) != 2:
                 raise HostcallError("a request is one frame")
-            envelope = _decode_envelope(frames[0].bytes)
+            envelope = _decode_envelope(frames[1].bytes)
             ticket = envelope.id
-            if envelope.version != control.VERSION:
-                raise HostcallError(
-                    f"the client speaks version {envelope.version} and the daemon "
-                    f"{control.VERSION}: install the same hostcall for both"
-                )
-            body = await self._queries.answer(_decode_request(envelope.request), _uid(frames[0]))
+            caller.check()
+            self._check(envelope, len(frames[1]))
+            body = await self._queries.answer(_decode_request(envelope.request), uid)
             if isinstance(body, tuple):
                 body, *extra = body
             elif isinstance(body, list):
-                body = _rows(body, envelope.skip)
+                body = _rows(body, envelope.skip, self._config.reply_bytes)
             encoded = _encode(body)
+            if len(encoded) + sum(map(len, extra)) >= _TRACKED_BYTES:
+                caller.check_unread()
         except (msgspec.DecodeError, UnicodeError, RecursionError) as problem:
             error = f"the request is malformed: {problem}"
         except HostcallError as problem:
@@ -91,23 +141,38 @@ class ControlServer:
         except Exception as problem:
             log.exception("request failed")
             error = f"the daemon failed ({problem}): `hostcall logs` has the details"
+        finally:
+            caller.requests -= 1
         if error is not None:
-            encoded, extra = _encode(None), []
-        reply = _encode(control.Reply(ticket, error, msgspec.Raw(encoded)))
-        self._socket.send_multipart([sender, reply, *extra], copy=False)  # a ROUTER never blocks
-        self._receive()
+            encoded, extra, error = _encode(None), [], error[:2000]
+        parts: list[Any] = [_encode(control.Reply(ticket, error, msgspec.Raw(encoded))), *extra]
+        if (total := sum(map(len, parts))) >= _TRACKED_BYTES:
+            largest = max(range(len(parts)), key=lambda index: len(parts[index]))
+            parts[largest] = zmq.Frame(parts[largest], copy=False, track=True)
+            caller.replies.append((parts[largest].tracker, total))
+        router.send_multipart([frames[0], *parts], copy=False)  # a ROUTER never blocks
+
+    def _check(self, envelope: control.Envelope, length: int) -> None:
+        if envelope.version != control.VERSION:
+            raise HostcallError(
+                f"the client speaks version {envelope.version} and the daemon "
+                f"{control.VERSION}: install the same hostcall for both"
+            )
+        if length > self._config.request_bytes:
+            limit = size(self._config.request_bytes)
+            raise HostcallError(f"the request is over {limit}, the daemon's request_bytes")
 
 
-def _uid(frame: Any) -> int:
+def _peer_uid(frame: Any) -> int:
     """On ipc, ZeroMQ ends the address with the peer's uid, gid and pid."""
     return int(frame.get("Peer-Address").split(":")[-3])
 
 
-def _rows(rows: list[object], skip: int) -> control.Rows:
-    taken, size = list[msgspec.Raw](), 0
+def _rows(rows: list[object], skip: int, limit: int) -> control.Rows:
+    taken, total = list[msgspec.Raw](), 0
     for row in rows[skip:]:
         data = _encode(row)
-        if taken and (size := size + len(data)) > control.MAX_REPLY_BYTES - (256 << 10):
+        if (total := total + len(data)) > limit - 1024 and taken:
             return control.Rows(taken, more=True)
         taken.append(msgspec.Raw(data))
     return control.Rows(taken, more=False)

@@ -8,22 +8,34 @@ import fcntl
 import os
 import resource
 import signal
+import socket
 import time
+from collections.abc import Awaitable, Callable
 
 import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
-from hostcall.wire.home import Home, SocketDirectory
-from hostcall_service import journal
+from hostcall.wire import home as homes
+from hostcall.wire.home import Home
+from hostcall_service import _native, logbook
+from hostcall_service.attach_server import AttachServer
 from hostcall_service.attachments import Attachments
+from hostcall_service.config import Config
 from hostcall_service.control import ControlServer
+from hostcall_service.forwarding import Forwarding
+from hostcall_service.listeners import listening
 from hostcall_service.polling import Polling
 from hostcall_service.queries import Queries
+from hostcall_service.recovery import Recovery
+from hostcall_service.retention import Retention
 from hostcall_service.store import Store
+from hostcall_service.systemd import Manager
+from hostcall_service.upkeep import Upkeep
+from hostcall_service.workers import Workers
 
 IDLE_SECONDS = 10.0
-_TICK_SECONDS = 0.25
+_TICK_SECONDS = 0.5
 
 log = structlog.get_logger()
 
@@ -32,47 +44,119 @@ class AlreadyServed(HostcallError):
     pass
 
 
-async def serve(home: Home, on_demand: bool) -> None:
-    stop = asyncio.Event()
+async def serve(home: Home, config: Config, on_demand: bool) -> None:
+    stop, manager, workers = asyncio.Event(), Manager(), Workers()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.umask(0o077)
+    _native.limit_call_text(config.call_text_bytes)
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(os.close, _take(home))
-        store = Store(home.store, shared=home.system)
-        journal.configure(home.store, to_stderr=not on_demand)
+        stack.callback(os.close, await _take(home, manager, stop))
+        store = Store(home, config)
+        stack.enter_context(logbook.recording(home.store, config, to_stderr=not on_demand))
         store.load()
-        directory = stack.enter_context(contextlib.closing(SocketDirectory(home)))
+        upkeep = Upkeep(store, workers)
+        forwarding = Forwarding(
+            store, config, workers, not on_demand or bool(config.journal_socket)
+        )
+        stack.push_async_callback(upkeep.sync)
+        stack.push_async_callback(forwarding.finish)
         polling = stack.enter_context(contextlib.closing(Polling()))
-        queries = Queries(store, polling, on_demand)
-        # In this order, since clients take an attach socket that answers to mean that both do.
-        control = ControlServer(directory, queries, shared=home.system)
-        stack.callback(control.close)
-        attachments = Attachments(directory, store, polling, shared=home.system)
+        retention = stack.enter_context(contextlib.closing(Retention(store, config, upkeep)))
+        attachments = Attachments(store, config, polling, retention, manager, workers)
         stack.push_async_callback(attachments.close)
-        log.info("serving", home=str(home), pid=os.getpid(), version=hostcall.__version__)
+        stack.callback(asyncio.create_task(_repeat(retention.balance, retention.wait)).cancel)
+        recovery = Recovery(home, store, attachments, polling, workers)
+        await recovery.start(manager)
 
-        busy = time.monotonic()
-        while not stop.is_set():
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), _TICK_SECONDS)
-            attachments.tend()
-            if control.used() or attachments.any():
-                busy = time.monotonic()
-            elif on_demand and time.monotonic() - busy > IDLE_SECONDS:
-                break
+        queries = Queries(store, config, polling, retention, workers, on_demand)
+        control = stack.enter_context(contextlib.closing(ControlServer(queries, config)))
+        if config.metrics_address and not on_demand:
+            from hostcall_service import metrics  # its library takes memory
+
+            stack.enter_context(metrics.serving(config.metrics_address, store, retention))
+        if config.tcp_address and not on_demand:
+            control.serve_tcp()
+        # In this order, since clients take an attach socket that answers to mean that both do.
+        control.serve_ipc(
+            stack.enter_context(listening(home, manager, homes.CONTROL_SOCKET, socket.SOCK_STREAM))
+        )
+        listener = listening(home, manager, homes.ATTACH_SOCKET, socket.SOCK_SEQPACKET)
+        server = AttachServer(stack.enter_context(listener), attachments)
+        stack.callback(server.close)
+        stack.push_async_callback(attachments.finish_endings)
+
+        chores = [
+            _repeat(upkeep.keep_books, lambda: asyncio.sleep(_TICK_SECONDS)),
+            _repeat(upkeep.sync, lambda: asyncio.sleep(config.sync_seconds)),
+            _repeat(recovery.tend, lambda: asyncio.sleep(1.0)),
+            _repeat(forwarding.forward, lambda: asyncio.sleep(1.0)),
+        ]
+        if manager.watchdog_seconds:
+            chores.append(_feed(manager, polling, manager.watchdog_seconds / 4))
+        for chore in chores:
+            stack.callback(asyncio.create_task(chore).cancel)
+        log.info("serving", home=str(home), pid=os.getpid(), version=hostcall.__version__)
+        manager.tell("READY=1")
+
+        if on_demand:
+            await _until_idle(stop, lambda: control.used() or bool(store.running()))
+        else:
+            await stop.wait()
+        manager.tell("STOPPING=1")
         log.info("stopping", reason="signal" if stop.is_set() else "idle")
 
 
-def _take(home: Home) -> int:
+async def _until_idle(stop: asyncio.Event, busy: Callable[[], bool]) -> None:
+    last = time.monotonic()
+    while not stop.is_set() and time.monotonic() - last <= IDLE_SECONDS:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.wait(), _TICK_SECONDS)
+        if busy():
+            last = time.monotonic()
+
+
+async def _repeat(
+    chore: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]
+) -> None:
+    while True:
+        try:
+            await chore()
+        except Exception:
+            log.exception("a chore failed", chore=chore.__qualname__)
+            await asyncio.sleep(1.0)
+        await pause()
+
+
+async def _feed(manager: Manager, polling: Polling, seconds: float) -> None:
+    """A stuck event loop or a stuck polling thread starves the watchdog. A full disk does not,
+    since a restart would not mend it."""
+    while True:
+        if polling.working():
+            manager.tell("WATCHDOG=1")
+        else:
+            log.error("a polling thread is stuck")
+        await asyncio.sleep(seconds)
+
+
+async def _take(home: Home, manager: Manager, stop: asyncio.Event) -> int:
     """Locks the home. A second bind to a socket's path would succeed, and orphan the first."""
-    home.store.mkdir(mode=0o700, parents=True, exist_ok=True)
-    home.sockets.mkdir(mode=0o755, parents=True, exist_ok=True)
+    for directory, shared_mode in ((home.sockets, 0o755), (home.store, 0o711)):
+        directory.mkdir(parents=True, exist_ok=True)
+        if home.system and directory.stat().st_uid == os.getuid():
+            directory.chmod(shared_mode)
     lock = os.open(home.store / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise AlreadyServed(f"a daemon already serves {home}: see `hostcall status`") from None
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        # The manager's sockets have replaced those of an on-demand daemon, which will go idle.
+        if not manager.inherited or stop.is_set():
+            raise AlreadyServed(f"a daemon already serves {home}: see `hostcall status`")
+        await asyncio.sleep(0.1)
+    if home.system and home != homes.SYSTEM:
+        (home.store / homes.SHARED_SIGN).touch()
     return lock

@@ -11,6 +11,8 @@ from hostcall.wire.reports import ThreadId
 from hostcall_service import _native
 
 SAMPLE_THREADS = 8
+# A job's own runtime stays far below these, which bound what its garbage can take.
+_MAX_TALLIES, _MAX_NAMES, _MAX_TEXT = 16_384, 65_536, 32 << 20
 _CALL_FAILED, _MARKER = map(notes.FAILURE_KINDS.index, ("call_failed", "marker"))
 
 
@@ -28,9 +30,10 @@ class Group:
 
 class Failures:
     def __init__(self, log: _native.Log) -> None:
-        self._replay = _native.Replay(log)
+        self._log, self._replay = log, _native.Replay(log)
         self._tallies: dict[tuple[int, int], Group] = {}  # by site and cause, as the device counts
         self._fault: notes.Fault | None = None
+        self._text_left, self._left_out = _MAX_TEXT, False
         self._calls: dict[int, notes.CallFailure] = {}  # by site
         self.marker_names: dict[tuple[int, int], str] = {}  # by site and hash
 
@@ -38,26 +41,39 @@ class Failures:
         if isinstance(note, notes.Fault):
             self._fault = self._fault or note
         elif isinstance(note, notes.CallFailure):
-            self._calls.setdefault(
-                note.site, notes.CallFailure(note.site, note.cause, 0)
-            ).posted += note.posted
             self._count(note.site, _CALL_FAILED, 0)
+            if (note.site, _CALL_FAILED) in self._tallies:
+                if note.site not in self._calls:
+                    self._calls[note.site] = notes.CallFailure(note.site, self._kept(note.cause), 0)
+                self._calls[note.site].posted += note.posted
         else:
             self._count(note.site, note.cause, note.count)
 
     def read_frames(self) -> bool:
         """Returns whether none are missing."""
+        last = self._log.totals().sequence, self._log.end()
+        while self._replay.sequence < last[0] or self._replay.offset < last[1]:
+            self._read_slice()
+        return not self._replay.missing and not self._left_out
+
+    def _read_slice(self) -> None:
         for site, cause, count, time, launch, block, threads in self._replay.failures():
             if cause & 0xFF == _MARKER:
-                self.marker_names[site, cause >> 8] = text.decode(threads[0][1]) if threads else "?"
+                if len(self.marker_names) < _MAX_NAMES:
+                    name = text.decode(threads[0][1][:256]) if threads else "?"
+                    self.marker_names[site, cause >> 8] = name
                 continue
             tally = self._count(site, cause, count)
             if threads and (tally.time is None or time < tally.time):
-                tally.time, tally.launch, tally.message = time, launch, text.decode(threads[0][1])
-            for thread, message in threads[: SAMPLE_THREADS - len(tally.threads)]:
+                message = self._kept(text.decode(threads[0][1]))
+                tally.time, tally.launch, tally.message = time, launch, message
+            for thread, said in threads[: SAMPLE_THREADS - len(tally.threads)]:
                 tally.threads.append(ThreadId(as_index(block), as_index(thread)))
-                tally.messages.append(text.decode(message))
-        return not self._replay.missing
+                tally.messages.append(self._kept(text.decode(said)))
+
+    def _kept(self, message: str) -> str:
+        self._text_left -= len(message)
+        return message if self._text_left > 0 or len(message) < 200 else f"{message[:200]}[cut]"
 
     def groups(self, site_of: Callable[[int], notes.Site]) -> list[Group]:
         """First failure first. Tallies of the same kind, kernel and line are one group."""
@@ -83,6 +99,9 @@ class Failures:
         return found
 
     def _count(self, site: int, cause: int, count: int) -> Group:
+        if (site, cause) not in self._tallies and len(self._tallies) >= _MAX_TALLIES:
+            self._left_out = True
+            return Group()
         tally = self._tallies.setdefault((site, cause), Group())
         tally.count = max(tally.count, count)
         return tally

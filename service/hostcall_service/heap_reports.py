@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
-from hostcall_service import _native, marks
+from hostcall_service import _native, bookkeeping, marks
 from hostcall_service.failures import SAMPLE_THREADS, as_index
 from hostcall_service.reports import about, device_time, place, unix_time
 from hostcall_service.stored_job import StoredJob
 
 
 def allocs(job: StoredJob, kin: Sequence[StoredJob], by_launch: bool) -> list[reports.Allocs]:
-    books, summary = job.update_books(kin), job.summary()
+    books, summary = bookkeeping.update(job, kin), job.summary()
 
     def row(
         kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
@@ -42,7 +42,7 @@ def allocs(job: StoredJob, kin: Sequence[StoredJob], by_launch: bool) -> list[re
 
 def leaks(job: StoredJob, kin: Sequence[StoredJob], since: control.Since) -> list[reports.Leak]:
     position = marks.find(job, kin, since).heap_position if isinstance(since, str) else 0
-    books, exact = job.update_books(kin), job.summary().heap_complete
+    books, exact = bookkeeping.update(job, kin), job.summary().heap_complete
     with books.lock:
         found = books.ledger.leaks(position, device_time(job, since))
     # Modules compiled from the same file share places, and so do `new` and an aligned `new`.
@@ -83,7 +83,7 @@ def _trend(leak: _native.Leak) -> reports.Trend:
 
 
 def block(job: StoredJob, kin: Sequence[StoredJob], address: int) -> list[reports.Block]:
-    books = job.update_books(kin)
+    books = bookkeeping.update(job, kin)
     with books.lock:
         found = books.ledger.block_holding(address)
     if found is None:

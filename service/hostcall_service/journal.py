@@ -1,52 +1,58 @@
-"""The daemon's own log: JSON lines in its home, and on standard error in the foreground."""
+"""Log entries as the systemd journal takes them: a datagram of fields."""
 
 from __future__ import annotations
 
-import contextlib
+import json
 import logging
-import logging.handlers
-import sys
+import os
+import socket
+import struct
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import structlog
+from hostcall.text import one_line, printable
 
-_NAME = "daemon.log"
-_FILE_BYTES = 2 << 20
-
-
-def configure(directory: Path, to_stderr: bool) -> None:
-    handlers: list[logging.Handler] = [
-        logging.handlers.RotatingFileHandler(directory / _NAME, maxBytes=_FILE_BYTES, backupCount=1)
-    ]
-    if to_stderr:
-        handlers.append(logging.StreamHandler(sys.stderr))
-    stamps: list[structlog.typing.Processor] = [
-        structlog.stdlib.add_log_level,
-        structlog.processors.TimeStamper(key="time"),
-        structlog.processors.format_exc_info,
-    ]
-    # JSON everywhere, since names and labels are users' text.
-    formatter = structlog.stdlib.ProcessorFormatter(
-        processor=structlog.processors.JSONRenderer(), foreign_pre_chain=stamps
-    )
-    for handler in handlers:
-        handler.setFormatter(formatter)
-    logging.basicConfig(handlers=handlers, level=logging.INFO)
-    structlog.configure(
-        processors=[*stamps, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        logger_factory=structlog.stdlib.LoggerFactory(),
-    )
+_USUAL_SOCKET = Path("/run/systemd/journal/socket")
+_PRIORITIES = {"critical": 2, "error": 3, "warning": 4, "info": 6}
+_FIELD_CHARACTERS = 8192  # so that an entry fits a datagram
 
 
-def last_entries(directory: Path, count: int) -> list[dict[str, Any]]:
-    lines: list[bytes] = []
-    for name in (f"{_NAME}.1", _NAME):
-        with contextlib.suppress(FileNotFoundError):
-            lines += (directory / name).read_bytes().splitlines()
-    entries = []
-    for line in lines[max(len(lines) - count, 0) :]:
-        with contextlib.suppress(msgspec.DecodeError):  # a kill can cut a line short
-            entries.append(msgspec.json.decode(line, type=dict[str, Any]))
-    return entries
+def usual_socket() -> Path | None:
+    """The journal's, if our standard error goes to the journal anyway."""
+    errors = os.fstat(2)
+    connected = os.environ.get("JOURNAL_STREAM") == f"{errors.st_dev}:{errors.st_ino}"
+    return _USUAL_SOCKET if connected else None
+
+
+class Handler(logging.Handler):
+    """Its formatter gives JSON."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = str(path)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        self._socket.settimeout(5.0)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._socket.sendto(encode(json.loads(self.format(record))), self._path)
+
+
+def encode(entry: Mapping[str, object]) -> bytes:
+    """`message`, or else the event and its details, is what journalctl shows."""
+    details = {key: value for key, value in entry.items() if value not in (None, [])}
+    level, event = details.pop("level"), details["event"]
+    del details["time"]
+    shown = (f"{key}={json.dumps(value)}" for key, value in details.items() if key != "event")
+    fields = {
+        "MESSAGE": one_line(str(details.pop("message", None) or " ".join([str(event), *shown]))),
+        "PRIORITY": _PRIORITIES[str(level)],
+        "SYSLOG_IDENTIFIER": "hostcall",
+        **{f"HOSTCALL_{key.upper()}": value for key, value in details.items()},
+    }
+    datagram = b""
+    for name, value in fields.items():
+        text = value if isinstance(value, str) else json.dumps(value)
+        data = printable(text)[:_FIELD_CHARACTERS].encode()
+        # With its length, so that a newline in a user's text cannot begin another field.
+        datagram += name.encode() + b"\n" + struct.pack("<Q", len(data)) + data + b"\n"
+    return datagram

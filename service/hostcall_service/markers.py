@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import time
+from pathlib import Path
 
 import msgspec
 
+from hostcall.errors import HostcallError
 from hostcall.wire.reports import WarpId
 from hostcall_service import _native
 from hostcall_service.contents import Contents
+from hostcall_service.record import replace_file
 
+_FILE_NAME = "markers.json"
+_KEPT = 16_384  # groups, which is a warp each on the largest GPU
 _SAMPLES = 8
 _TICK_SHIFT = 20  # as coarse_time in the runtime
 
@@ -23,6 +28,21 @@ class Group(msgspec.Struct):
     warps: int
     age: float
     samples: list[WarpId]
+
+
+def read(directory: Path) -> list[Group]:
+    """As they were at the job's end."""
+    try:
+        return msgspec.json.decode((directory / _FILE_NAME).read_bytes(), type=list[Group])
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise HostcallError(f"the job's {_FILE_NAME} is damaged: {error}") from None
+
+
+def write(directory: Path, last: list[Group]) -> None:
+    if last:
+        replace_file(directory / _FILE_NAME, msgspec.json.encode(last[:_KEPT]))
 
 
 def groups(segment: _native.Segment, contents: Contents, clock_offset: int) -> list[Group]:

@@ -14,7 +14,8 @@ _END = 2**63
 def find(job: StoredJob, kin: Sequence[StoredJob], name: str) -> Mark:
     """Where the latest mark of that name falls in the job. `kin` is from Store.kin."""
     for other in sorted(kin, key=lambda other: (other is not job, -other.record.started)):
-        marks = [mark for mark in other.noted().marks + other.record.marks if mark.name == name]
+        own = other.noted().marks.get(name)
+        marks = [mark for mark in (own, *other.record.marks) if mark and mark.name == name]
         if marks and other is job:
             return max(marks, key=lambda mark: (mark.print_position, mark.heap_position))
         if marks:

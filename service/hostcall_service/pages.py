@@ -11,17 +11,19 @@ from hostcall_service import _native, marks
 from hostcall_service.reports import device_time
 from hostcall_service.stored_job import StoredJob
 
-# Leaves room for the last call's text and for the page's sites.
-_PAGE_BYTES = control.MAX_REPLY_BYTES - (256 << 10)
+_SLACK_BYTES = 256 << 10  # of a reply, for the last call's text and for the page's sites
+_SHORT_BYTES = 4096
 
 
 def has_news(job: StoredJob, sequence: int) -> bool:
     return job.record.state != "running" or _log(job).totals().sequence > sequence
 
 
-def backlog(job: StoredJob, cursor: control.Cursor) -> int:
-    """In bytes of log."""
-    return _log(job).end() - cursor[0]
+def is_short(job: StoredJob, cursor: control.Cursor) -> bool:
+    """Whether the next page takes less time to make than to hand to another thread."""
+    if not (segment := job.segment) or _log(job).end() - cursor[0] > _SHORT_BYTES:
+        return False
+    return not segment.fill(layout.NOTE_RING) and not job.contents.has_unread_notes()
 
 
 def seek(job: StoredJob, kin: Sequence[StoredJob], request: control.Seek) -> control.Sought:
@@ -36,7 +38,9 @@ def seek(job: StoredJob, kin: Sequence[StoredJob], request: control.Seek) -> con
     return control.Sought(first, True, end)
 
 
-def read(job: StoredJob, request: control.Read) -> tuple[control.PageHead, bytes, bytes]:
+def read(
+    job: StoredJob, request: control.Read, reply_bytes: int
+) -> tuple[control.PageHead, bytes, bytes]:
     # In this order: a job that had ended has no more, and the sites cover the frames before `end`.
     ended = job.record.state != "running"
     last, end = _log(job).totals().sequence, _log(job).end()
@@ -46,7 +50,7 @@ def read(job: StoredJob, request: control.Read) -> tuple[control.PageHead, bytes
         sites = [_is_named(site, request.kernel) for site in contents.sites]
     wanted = _native.Filter(sites, request.block, request.thread, device_time(job, request.since))
     lost, text, records, spoke, cursor = contents.output.read(
-        request.cursor, end, wanted, request.records, _PAGE_BYTES
+        request.cursor, end, wanted, request.records, reply_bytes - _SLACK_BYTES
     )
     problems = {index: bits for index, bits in spoke.items() if bits}
     named = {index: contents.site(index) for index in (spoke if request.records else problems)}

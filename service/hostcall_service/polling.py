@@ -27,6 +27,10 @@ class Polling:
     def remove(self, segment: _native.Segment) -> None:
         self._poller.remove(segment)
 
+    def working(self) -> bool:
+        """Whether every segment has had a turn since the last call."""
+        return self._poller.working()
+
     async def until(self, ready: Callable[[], bool], seconds: float) -> None:
         """Waits up to `seconds` for `ready`, which is tried whenever something is stored."""
         future: asyncio.Future[None] = self._loop.create_future()

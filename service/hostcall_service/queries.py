@@ -2,85 +2,100 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import os
 import shutil
 import time
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import control
-from hostcall.wire.reports import Status
-from hostcall_service import _native, heap_reports, journal, pages, reports, users
+from hostcall.wire.reports import JobInfo, Status
+from hostcall_service import _native, heap_reports, logbook, pages, reports, users
+from hostcall_service.config import Config
 from hostcall_service.polling import Polling
+from hostcall_service.retention import Retention
 from hostcall_service.store import Store
 from hostcall_service.stored_job import StoredJob
-
-# A page this short takes less time to make than to hand to another thread.
-_INLINE_BYTES = 4096
+from hostcall_service.workers import Workers
 
 log = structlog.get_logger()
 
 
 class Queries:
-    def __init__(self, store: Store, polling: Polling, on_demand: bool) -> None:
-        self._store, self._polling, self._on_demand = store, polling, on_demand
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        polling: Polling,
+        retention: Retention,
+        workers: Workers,
+        on_demand: bool,
+    ) -> None:
+        self._store, self._config, self._polling = store, config, polling
+        self._retention, self._workers, self._on_demand = retention, workers, on_demand
         self._started = time.time()
 
     async def answer(self, request: control.AnyRequest, uid: int) -> object:
         """A struct, a list of rows, a page as a tuple, or None."""
+
+        async def run(function: Callable[..., object], *arguments: Any) -> object:
+            return await self._workers.run(("query", uid), function, *arguments)
+
         match request:
             case control.Find():
-                jobs = self._store.find(request, uid)
-                return await asyncio.to_thread(lambda: [reports.job_info(job) for job in jobs])
+                return await run(_described, self._store.find(request, uid))
             case control.GetStatus():
-                return await self._status()
+                return await run(self._status, self._store.jobs())
             case control.GetLogs():
                 if not users.is_admin(uid):
                     raise HostcallError(f"the log is for root and the group {users.ADMIN_GROUP}")
-                directory = self._store.directory
-                return await asyncio.to_thread(journal.last_entries, directory, request.count)
-        job = self._store.get(request.job, uid)
-        if isinstance(request, control.Read):
-            return await self._read(job, request, uid)
-        kin = self._store.kin(job)
+                return await run(logbook.last_entries, self._store.directory, request.count)
+        job, kin = self._store.get(request.job, uid), self._store.kin
         match request:
+            case control.Read():
+                if request.wait and await self._await_news(job, request, uid):
+                    return pages.read(job, request, self._config.reply_bytes)
+                return await run(pages.read, job, request, self._config.reply_bytes)
             case control.Seek():
-                return await asyncio.to_thread(pages.seek, job, kin, request)
+                marked = isinstance(request.since, str)
+                return await run(pages.seek, job, kin(job) if marked else [], request)
             case control.GetErrors():
-                return await asyncio.to_thread(reports.errors, job)
+                return await run(reports.errors, job)
             case control.GetMarkers():
-                return await asyncio.to_thread(reports.where, job)
+                return await run(reports.where, job)
             case control.GetAllocs():
-                return await asyncio.to_thread(heap_reports.allocs, job, kin, request.by_launch)
+                return await run(heap_reports.allocs, job, kin(job), request.by_launch)
             case control.GetLeaks():
-                return await asyncio.to_thread(heap_reports.leaks, job, kin, request.since)
+                return await run(heap_reports.leaks, job, kin(job), request.since)
             case control.GetBlock():
-                return await asyncio.to_thread(heap_reports.block, job, kin, request.address)
+                return await run(heap_reports.block, job, kin(job), request.address)
             case control.SetMark():
-                await asyncio.to_thread(job.add_mark, request.name)
+                await run(job.add_mark, request.name)
             case control.Remove():
-                await asyncio.to_thread(shutil.rmtree, self._store.remove(job))
+                await run(shutil.rmtree, self._store.remove(job))
+                self._retention.hasten()
                 log.info("job removed", job=job.id, uid=uid)
         return None
 
-    async def _read(self, job: StoredJob, request: control.Read, uid: int) -> object:
-        if request.wait:
-            watched = [(job, request.cursor[1])]
-            watched += ((self._store.get(other, uid), at) for other, at in request.others.items())
-            await self._polling.until(
-                lambda: any(pages.has_news(*w) for w in watched), request.wait
-            )
-            if pages.backlog(job, request.cursor) <= _INLINE_BYTES:
-                return pages.read(job, request)
-        return await asyncio.to_thread(pages.read, job, request)
+    async def _await_news(self, job: StoredJob, request: control.Read, uid: int) -> bool:
+        """Returns whether the page is short."""
+        watched = [(job, request.cursor[1])]
+        watched += ((self._store.get(other, uid), at) for other, at in request.others.items())
+        seconds = min(request.wait, self._config.long_poll_seconds)
+        await self._polling.until(lambda: any(pages.has_news(*w) for w in watched), seconds)
+        return pages.is_short(job, request.cursor)
 
-    async def _status(self) -> Status:
-        jobs = self._store.jobs()
+    def _status(self, jobs: list[StoredJob]) -> Status:
+        running = [job for job in jobs if job.record.state == "running"]
+        for job in running:
+            job.measure()
+        problems = self._store.problems[:100]
+        if self._retention.outcome.stuck:
+            problems.append("the store is full, and nothing more can be evicted")
         return Status(
             pid=os.getpid(),
             version=hostcall.__version__,
@@ -88,15 +103,13 @@ class Queries:
             started=self._started,
             on_demand=self._on_demand,
             jobs=len(jobs),
-            running=sum(job.record.state == "running" for job in jobs),
+            running=len(running),
             store_format=_native.STORE_FORMAT,
-            store_bytes=await asyncio.to_thread(_size, self._store.directory / "jobs"),
+            store_bytes=sum(job.sizes.total for job in jobs),
+            store_limit=self._config.store_bytes,
+            problems=problems,
         )
 
 
-def _size(directory: Path) -> int:
-    total = 0
-    for path in directory.glob("*/*"):
-        with contextlib.suppress(FileNotFoundError):
-            total += path.stat().st_size
-    return total
+def _described(jobs: list[StoredJob]) -> list[JobInfo]:
+    return [reports.job_info(job) for job in jobs]

@@ -10,27 +10,15 @@ import msgspec
 from hostcall.wire.attach import Identity
 from hostcall.wire.notes import Mark
 from hostcall.wire.reports import State
-from hostcall_service.markers import Group
+from hostcall_service.files import Sizes
+from hostcall_service.summary import Summary
 
-FILE_NAME = "job.json"
-
-
-class Summary(msgspec.Struct):
-    """The figures of `ps`, kept so that listing ended jobs opens none of their logs."""
-
-    instrumented: bool = False
-    lines: int = 0
-    dropped: int = 0
-    torn: int = 0
-    dropped_exact: bool = True
-    errors_complete: bool = True
-    heap_complete: bool = True
-    reserved_bytes: int = 0
-    problems: list[str] = msgspec.field(default_factory=list)
+FILE_NAME, DRAFT_NAME = "job.json", "job.new"
 
 
 class Record(msgspec.Struct):
     uuid: str
+    token: str  # the job's own name for this attachment
     identity: Identity
     pid: int
     uid: int
@@ -40,7 +28,7 @@ class Record(msgspec.Struct):
     ended: float | None = None
     summary: Summary = msgspec.field(default_factory=Summary)  # once it has ended
     sequences: tuple[int, int, int, int] = (0, 0, 0, 0)  # where its logs ended
-    markers: list[Group] = msgspec.field(default_factory=list)  # as they were at its end
+    sizes: Sizes = msgspec.field(default_factory=Sizes)  # of its files, once it has ended
     marks: list[Mark] = msgspec.field(default_factory=list)  # clients'; the job's own are notes
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import msgspec
 
+from hostcall import _native as layout
 from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
 from hostcall_service.stored_job import StoredJob
@@ -32,8 +34,8 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
     contents = job.contents
     with contents.lock:
         if not contents.failures.read_frames():
-            job.doubts.add("errors_complete")
-    job.catch_up_notes()  # after the frames, which may name new sites
+            job.doubt("errors_complete")
+    job.noted()  # after the frames, which may name new sites
     with contents.lock:
         contents.read_notes()
         groups = contents.failures.groups(contents.site)
@@ -43,7 +45,7 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
             **place(group.site),
             kind=group.kind,
             message=group.message,
-            count=group.count,
+            count=min(group.count, 2**63 - 1),
             threads=group.threads,
             messages=group.messages,
             time=None if group.time is None else unix_time(job, group.time),
@@ -51,6 +53,19 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
         )
         for group in groups
     ]
+
+
+def activity(job: StoredJob) -> reports.Activity:
+    counts = collections.Counter[str]()
+    for group in errors(job):
+        counts[group.kind] = min(counts[group.kind] + group.count, 2**63 - 1)
+    segment, rings = job.segment, (layout.PRINT_RING, layout.HEAP_RING)
+    return reports.Activity(
+        **about(job),
+        errors=dict(counts),
+        live_bytes=job.contents.books.live_bytes,
+        ring_fill=max(map(segment.fill, rings)) if segment else 0.0,
+    )
 
 
 def where(job: StoredJob) -> list[reports.Marker]:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import shutil
 import time
 import uuid
-from collections import OrderedDict
 from pathlib import Path
 
 import msgspec
 import structlog
 
 from hostcall.errors import HostcallError
-from hostcall.wire import control
-from hostcall.wire.attach import Identity
-from hostcall_service import _native, record, users
-from hostcall_service.stored_job import StoredJob
+from hostcall.wire import attach, control
+from hostcall.wire.home import Home
+from hostcall_service import _native, files, record, users
+from hostcall_service.config import Config
+from hostcall_service.stored_job import Shelf, StoredJob
 
 _ID_LENGTH = 8
-_OPEN_ENDED_JOBS = 64  # whose sites and books stay in memory
+_OPEN_JOBS, _OPEN_SECONDS = 64, 30.0  # for ended jobs, whose sites and books stay in memory
+_ACTIVE_SECONDS = 300.0  # after a job's end, so that a scraper sees its last figures
+
+_Jobs = dict[str, StoredJob]  # by id, oldest first
 
 log = structlog.get_logger()
 
@@ -28,101 +32,162 @@ class _Version(msgspec.Struct):
 
 
 class Store:
-    """Used from the event loop alone."""
+    """Used from the event loop alone, but for `with_uuid`."""
 
-    def __init__(self, directory: Path, shared: bool) -> None:
-        self.directory = directory
-        self._shared = shared
-        self._jobs_directory = directory / "jobs"
-        self._jobs: dict[str, StoredJob] = {}
-        self._recent: OrderedDict[str, StoredJob] = OrderedDict()
-        self._check_version(directory / "store.json")
-        self._jobs_directory.mkdir(mode=0o700, exist_ok=True)
+    def __init__(self, home: Home, config: Config) -> None:
+        self.directory, self.jobs_directory = home.store, home.store / "jobs"
+        self.problems: list[str] = []
+        self._shared = home.system
+        self._shelf = Shelf(config.job_live_blocks)
+        self._jobs: _Jobs = {}
+        self._running: _Jobs = {}
+        self._just_ended: _Jobs = {}
+        self._by_user = collections.defaultdict[int, _Jobs](dict)
+        self._check_version(self.directory / "store.json")
+        self.jobs_directory.mkdir(exist_ok=True)
 
     def load(self) -> None:
-        for path in self._jobs_directory.iterdir():
+        found = []
+        for path in self.jobs_directory.iterdir():
             try:
-                self._jobs[path.name] = StoredJob(path, record.read(path))
-            except (OSError, msgspec.DecodeError) as error:
-                log.warning("job left out", path=str(path), reason=str(error))
+                found.append(StoredJob(path, record.read(path), self._shelf))
+            except (OSError, ValueError) as error:
+                if path.is_dir() and {file.name for file in path.iterdir()} <= {record.DRAFT_NAME}:
+                    shutil.rmtree(path)  # the daemon died while it made the job
+                else:
+                    self.problems.append(
+                        f"job {path.name} is left out: {record.FILE_NAME}: {error}"
+                    )
+                    log.warning("job left out", path=str(path), reason=str(error))
+        for job in sorted(found, key=lambda job: job.record.started):
+            self._add(job)
         shutil.rmtree(self.directory / "removed", ignore_errors=True)
 
     def jobs(self) -> list[StoredJob]:
         """Newest first."""
-        return sorted(self._jobs.values(), key=lambda job: -job.record.started)
+        return list(reversed(self._jobs.values()))
 
-    def create(self, identity: Identity, pid: int, uid: int) -> StoredJob:
-        while (path := self._jobs_directory / (unique := uuid.uuid4().hex)[:_ID_LENGTH]).exists():
+    def by_user(self) -> dict[int, list[StoredJob]]:
+        return {uid: list(jobs.values()) for uid, jobs in self._by_user.items()}
+
+    def running(self) -> list[StoredJob]:
+        return list(self._running.values())
+
+    def active(self) -> list[StoredJob]:
+        """Those that run, and those that have just ended."""
+        recent = time.time() - _ACTIVE_SECONDS
+        for job in list(self._just_ended.values()):
+            if (job.record.ended or 0) < recent and not job.unsaved:
+                del self._just_ended[job.id]
+        return [*self._running.values(), *self._just_ended.values()]
+
+    def idle_jobs(self) -> list[StoredJob]:
+        """The ended jobs whose memory should be freed."""
+        opened = [
+            item for item in self._shelf.opened.copy().items() if item[0].id not in self._running
+        ]
+        opened.sort(key=lambda item: -item[1])
+        old = time.monotonic() - _OPEN_SECONDS
+        return [job for at, (job, used) in enumerate(opened) if used < old or at >= _OPEN_JOBS]
+
+    def set_running(self, job: StoredJob) -> None:
+        self._running[job.id] = job
+        self._just_ended.pop(job.id, None)
+
+    def set_ended(self, job: StoredJob) -> None:
+        if self._running.pop(job.id, None):
+            self._just_ended[job.id] = job
+
+    def create(self, hello: attach.Hello, pid: int, uid: int) -> StoredJob:
+        while (path := self.jobs_directory / (unique := uuid.uuid4().hex)[:_ID_LENGTH]).exists():
             pass
-        path.mkdir(mode=0o700)
-        made = record.Record(unique, identity, pid, uid, users.name_of(uid), time.time())
-        record.write(path, made)
-        self._jobs[path.name] = StoredJob(path, made)
-        return self._jobs[path.name]
+        name = users.name_of(uid)
+        made = record.Record(unique, hello.token, hello.identity, pid, uid, name, time.time())
+        try:
+            path.mkdir()
+            record.write(path, made)
+        except OSError as error:
+            shutil.rmtree(path, ignore_errors=True)
+            raise HostcallError(f"cannot add a job to {self.directory}: {error.strerror}") from None
+        return self._add(StoredJob(path, made, self._shelf))
 
-    def resume(self, unique: str, uid: int) -> StoredJob:
+    def with_uuid(self, unique: str) -> StoredJob | None:
         job = self._jobs.get(unique[:_ID_LENGTH])
-        if not job or (job.record.uuid, job.record.uid) != (unique, uid):
-            raise HostcallError("the store does not have this job")
-        if job.segment or job.record.state == "exited":
-            raise HostcallError(f"job {job.id} is not waiting for its segment")
-        return job
+        return job if job and job.record.uuid == unique else None
+
+    def unwelcomed(self, token: str, uid: int) -> StoredJob | None:
+        running = self._running.values()
+        return next((j for j in running if (j.record.token, j.record.uid) == (token, uid)), None)
 
     def get(self, job_id: str, uid: int) -> StoredJob:
-        job = self._jobs.get(job_id)
-        if not job or not (job.record.uid == uid or users.is_admin(uid)):
-            raise _unknown(job_id)
-        self._recent[job_id] = job
-        self._recent.move_to_end(job_id)
-        if len(self._recent) > _OPEN_ENDED_JOBS:
-            self._recent.popitem(last=False)[1].release()
+        if not (job := self._visible(job_id, uid)):
+            raise HostcallError(control.no_such_job(job_id))
         return job
 
     def find(self, request: control.Find, uid: int) -> list[StoredJob]:
+        """Newest first."""
         if request.all_users and not users.is_admin(uid):
             raise HostcallError(f"--all is for root and the group {users.ADMIN_GROUP}")
         # A private home is all its owner's, even a copy that has another machine's uids.
-        everything = request.all_users or not self._shared
-        jobs = [job for job in self.jobs() if everything or job.record.uid == uid]
-        if request.job in self._jobs:
-            chosen = self.get(request.job, uid)
-            jobs = [job for job in jobs if job.run == chosen.run] if request.whole_run else [chosen]
+        everything = request.all_users or (not self._shared and users.is_admin(uid))
+        pool = self._jobs if everything else self._by_user.get(uid, {})
+        if chosen := self._visible(request.job, uid):
+            pool = self._by_user[chosen.record.uid] if request.whole_run else {chosen.id: chosen}
         elif request.job is not None or request.newest:
-            jobs = [job for job in jobs if request.job in (None, job.record.identity.name)]
-            if not jobs:
-                raise _unknown(request.job)
-            jobs = [job for job in jobs if job.run == jobs[0].run]
+            named = (j for j in reversed(pool.values()) if request.job in (None, j.run[2]))
+            if not (chosen := next(named, None)):
+                if request.missing_ok:
+                    return []
+                raise HostcallError(control.no_such_job(request.job))
+        run = chosen and chosen.run
         return [
             job
-            for job in jobs
-            if request.rank in (None, job.rank)
+            for job in reversed(pool.values())
+            if (run is None or job.run == run)
+            and (request.rank is None or request.rank == job.rank)
             and request.device in (None, job.record.identity.device)
         ]
 
     def kin(self, job: StoredJob) -> list[StoredJob]:
         """The attachments that the job's process has made on its device, with the job itself."""
-
-        def device(of: StoredJob) -> object:
-            identity = of.record.identity
-            return of.record.uid, identity.process, identity.backend, identity.device
-
-        return [other for other in self._jobs.values() if device(other) == device(job)]
+        own = job.record.identity
+        return [
+            other
+            for other in self._by_user[job.record.uid].values()
+            if (identity := other.record.identity).process == own.process
+            and (identity.backend, identity.device) == (own.backend, own.device)
+        ]
 
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""
-        if job.record.state == "running":
+        if job.record.state == "running" or job.segment:
             raise HostcallError(f"job {job.id} is running: end it first")
         removed = self.directory / "removed" / job.record.uuid
-        removed.parent.mkdir(exist_ok=True)
-        job.directory.rename(removed)
-        del self._jobs[job.id]
-        self._recent.pop(job.id, None)
+        try:
+            removed.parent.mkdir(exist_ok=True)
+            job.directory.rename(removed)
+        except OSError:  # on a full disk, where deleting must still work
+            removed = job.directory
+        for jobs in (self._jobs, self._running, self._just_ended, self._by_user[job.record.uid]):
+            jobs.pop(job.id, None)
+        self._shelf.opened.pop(job, None)
         return removed
+
+    def _add(self, job: StoredJob) -> StoredJob:
+        self._jobs[job.id] = self._by_user[job.record.uid][job.id] = job
+        if job.record.state == "running":
+            self._running[job.id] = job
+        return job
+
+    def _visible(self, job_id: str | None, uid: int) -> StoredJob | None:
+        job = self._jobs.get(job_id or "")
+        return job if job and (job.record.uid == uid or users.is_admin(uid)) else None
 
     @staticmethod
     def _check_version(path: Path) -> None:
         if not path.exists():
             record.replace_file(path, msgspec.json.encode(_Version(_native.STORE_FORMAT)))
+            files.sync(path)
         try:
             found = msgspec.json.decode(path.read_bytes(), type=_Version).format
         except msgspec.DecodeError as error:
@@ -134,9 +199,3 @@ class Store:
                 f"the store in {path.parent} has format {found}, and this hostcall reads "
                 f"{_native.STORE_FORMAT}: upgrade hostcall, or use another home"
             )
-
-
-def _unknown(job: str | None) -> HostcallError:
-    if job is None:
-        return HostcallError("there are no jobs yet: try `hostcall demo`")
-    return HostcallError(f"there is no job {job!r}: `hostcall ps` lists them")

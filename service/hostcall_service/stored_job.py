@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,25 +15,36 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire.notes import Mark
 from hostcall.wire.reports import State
-from hostcall_service import _native, markers, record
-from hostcall_service.books import Books
+from hostcall_service import _native, files, markers, record
 from hostcall_service.contents import Contents
+from hostcall_service.summary import Summary, summarize
 
 _MAX_CLIENT_MARKS = 1024
-_KEPT_MARKERS = 16_384  # groups, which is a warp each on the largest GPU
 
 log = structlog.get_logger()
 
 
+@dataclass
+class Shelf:
+    """What the jobs of one store share."""
+
+    live_blocks: int
+    opened: dict[StoredJob, float] = field(default_factory=dict)  # with the time of last use
+
+
 class StoredJob:
-    def __init__(self, directory: Path, stored: record.Record) -> None:
-        self.directory, self.record = directory, stored
+    def __init__(self, directory: Path, stored: record.Record, shelf: Shelf) -> None:
+        self.directory, self.record, self._shelf = directory, stored, shelf
         self.id = directory.name
         self.segment: _native.Segment | None = None
-        self.doubts: set[str] = set()  # flags of the summary that reading the logs has disproved
+        self.sizes = stored.sizes
+        self.unsaved = False  # job.json could not be written
+        self.checkpoint_wanted = False
+        self.checkpoint_tried = 0  # the offset in the heap log
+        self._doubts: dict[str, str | None] = {}
+        self._measured: object = None
         self._lock = threading.RLock()
         self._contents: Contents | None = None
-        self._books: Books | None = None
 
     @property
     def rank(self) -> int | None:
@@ -46,49 +58,39 @@ class StoredJob:
 
     @property
     def contents(self) -> Contents:
+        self._shelf.opened[self] = time.monotonic()
+        if contents := self._contents:
+            return contents
         with self._lock:
-            self._contents = self._contents or Contents(self.directory, self.record.sequences)
+            self._contents = self._contents or Contents(
+                self.directory, self.record.sequences, self._shelf.live_blocks
+            )
             return self._contents
 
     def release(self) -> None:
         """Frees what can be read again from the files."""
         with self._lock:
             if self.record.state != "running":
-                self._contents = self._books = None
+                self._shelf.opened.pop(self, None)
+                self._contents = None
 
-    def catch_up_notes(self) -> None:
-        if segment := self.segment:
-            segment.catch_up_notes()
+    def stamp(self) -> object:
+        """Changes whenever the job's files grow."""
+        contents = self._contents if self.segment else None
+        return self.record.ended, contents and [ring.end() for ring in contents.logs]
 
     def noted(self) -> Contents:
         """The contents, with the sites of every frame that was stored before this call."""
-        self.catch_up_notes()
+        if segment := self.segment:
+            segment.catch_up_notes()
         contents = self.contents
-        contents.read_notes()
+        if not contents.read_notes():
+            self.doubt("errors_complete", "some of its sites, marks or error counts are missing")
         return contents
 
-    def update_books(self, kin: Sequence[StoredJob] = ()) -> Books:
-        """`kin` is from Store.kin: blocks outlive the attachment that made them."""
-        ended = self.record.state != "running"
-        with self._lock:
-            heap = self.contents.logs[layout.HEAP_RING]
-            books = self._books = self._books or Books(heap)
-        with books.lock:
-            end = heap.end()
-            books.update(self.noted().sites, end)
-            for later in kin:
-                if (
-                    ended
-                    and later.record.started > self.record.started
-                    and books.ledger.live_blocks()
-                ):
-                    books.follow(later.id, later.contents.logs[layout.HEAP_RING])
-            if not books.exact():
-                self.doubts.add("heap_complete")
-        return books
-
-    def books_are_behind(self) -> bool:
-        return self.contents.logs[layout.HEAP_RING].end() > (self._books.end if self._books else 0)
+    def doubt(self, flag: str, problem: str | None = None) -> None:
+        """Reading the logs has disproved a flag of the summary."""
+        self._doubts = self._doubts | {flag: problem or self._doubts.get(flag)}
 
     def add_mark(self, name: str) -> None:
         with self._lock:
@@ -100,23 +102,30 @@ class StoredJob:
             changed = msgspec.structs.replace(self.record, marks=[*marks, Mark(name, *positions)])
             record.write(self.directory, changed)
             self.record = changed
+        files.sync(self.directory / record.FILE_NAME)
 
-    def summary(self) -> record.Summary:
-        running = self.record.state == "running"
-        summary = self._summarize(self.segment, "running") if running else self.record.summary
-        return msgspec.structs.replace(summary, **dict.fromkeys(tuple(self.doubts), False))
+    def summary(self) -> Summary:
+        segment, stored = self.segment, self.record
+        running = stored.state == "running"
+        summary = summarize(self.noted(), segment, "running") if running else stored.summary
+        if not (doubts := self._doubts):
+            return summary
+        problems = [*summary.problems, *filter(None, doubts.values())]
+        return msgspec.structs.replace(summary, problems=problems, **dict.fromkeys(doubts, False))
 
     def where(self) -> list[markers.Group]:
         if not (segment := self.segment):
-            return self.record.markers
+            return markers.read(self.directory)
         if segment.closed():  # no kernel was left running
             return []
         return markers.groups(segment, self.noted(), self.record.identity.clock_offset)
 
-    def begin_draining(self, descriptor: int) -> _native.Segment:
+    def begin_draining(
+        self, memfd: int, limits: _native.JobLimits, allowance: _native.Allowance
+    ) -> _native.Segment:
         with self._lock:
-            unique, shift = bytes.fromhex(self.record.uuid), self.record.identity.shift
-            self.segment = _native.Segment(descriptor, shift, unique, self.contents.logs)
+            shift = self.record.identity.shift
+            self.segment = _native.Segment(memfd, shift, limits, self.contents.logs, allowance)
             if self.record.state != "running":  # it was given up too soon
                 self._save(state="running", ended=None)
             return self.segment
@@ -124,55 +133,85 @@ class StoredJob:
     def end(self, detached: bool) -> None:
         assert self.segment is not None
         self.segment.finish()
+        with contextlib.suppress(OSError):  # on a full disk
+            markers.write(self.directory, self.where())
         self._end("exited" if detached or self.segment.closed() else "lost", self.segment)
 
     def end_unseen(self) -> None:
         """It ended while no daemon ran, and its segment went with it."""
         self._end("lost", None)
 
-    def _end(self, state: State, segment: _native.Segment | None) -> None:
-        summary, last = self._summarize(segment, state), self.where()[:_KEPT_MARKERS]
+    def measure(self) -> None:
+        with self._lock, contextlib.suppress(FileNotFoundError):  # it has been removed
+            stamp = self.stamp()
+            if stamp != self._measured or self.checkpoint_wanted or not self.segment:
+                self._measured = stamp
+                self._remeasure()
+
+    def spare_bytes(self) -> int:
+        """What eviction could take, now or after a checkpoint."""
+        sizes = self.sizes
+        heap = sizes.heap and (sizes.heap_start < sizes.checkpoint or self._checkpoint_may_help())
+        return sizes.output + (sizes.heap if heap else 0)
+
+    def evict_output(self, keep: int | None = None) -> None:
+        """Deletes the oldest chunk, or as many as leave `keep` bytes."""
+        if self.sizes.output:
+            self._evict(layout.PRINT_RING, 1 << 62, 1 if keep is None else self.sizes.output - keep)
+
+    def evict_heap(self) -> None:
+        """Deletes the chunks that a checkpoint covers, or else asks for a checkpoint."""
+        before = self.sizes
+        if before.heap_start < before.checkpoint:
+            self._evict(layout.HEAP_RING, before.checkpoint, before.heap)
+        if self.sizes.heap >= before.heap > 0 and self._checkpoint_may_help():
+            self.checkpoint_wanted = True
+
+    def save_if_unsaved(self) -> None:
         with self._lock:
+            if self.unsaved:
+                self._save()
+
+    def _checkpoint_may_help(self) -> bool:
+        sizes = self.sizes
+        evictable = sizes.heap_last if self.record.state == "running" else sizes.heap_end
+        return evictable > max(self.checkpoint_tried, sizes.checkpoint)
+
+    def _evict(self, ring: int, end: int, wanted: int) -> None:
+        with self._lock:
+            evicting, finished = self.contents.logs[ring], self.record.state == "exited"
+            finished |= self.record.state == "lost" and not self.segment
+            while wanted > 0 and (freed := evicting.evict(end, finished)):
+                wanted -= freed
+            if finished and ring == layout.PRINT_RING:
+                summary = self.record.summary
+                evicted = min(evicting.evicted(), summary.lines)
+                self.record = msgspec.structs.replace(
+                    self.record, summary=msgspec.structs.replace(summary, evicted=evicted)
+                )
+            self._remeasure()
+
+    def _remeasure(self) -> None:
+        self.sizes = files.measure(self.directory)
+        if self.record.state != "running" and self.sizes != self.record.sizes:
+            self._save()
+
+    def _end(self, state: State, segment: _native.Segment | None) -> None:
+        summary = summarize(self.noted(), segment, state)
+        with self._lock:
+            if self.segment is not segment:  # it has come back after all
+                return
             sequences = tuple(ring.totals().sequence for ring in self.contents.logs)
-            self._save(
-                state=state, ended=time.time(), summary=summary, sequences=sequences, markers=last
-            )
+            self.sizes = files.measure(self.directory)
+            self._save(state=state, ended=time.time(), summary=summary, sequences=sequences)
             self.segment = None
-            self.release()
 
     def _save(self, **changes: object) -> None:
-        self.record = msgspec.structs.replace(self.record, **changes)
+        self.record = msgspec.structs.replace(self.record, sizes=self.sizes, **changes)
         try:
             record.write(self.directory, self.record)
+            self.unsaved = False
         except OSError as error:
-            log.error("cannot save a job's state", job=self.id, reason=str(error))
-
-    def _summarize(self, segment: _native.Segment | None, state: State) -> record.Summary:
-        contents = self.noted()
-        totals = [ring.totals() for ring in contents.logs]
-        problems = segment.problems() if segment else []
-        closed = bool(segment and segment.closed())
-        # Otherwise it may have detached with a kernel running, or have died of a fault.
-        stopped = closed or bool(segment and segment.context_dead())
-
-        def counted_all(ring: int) -> bool:
-            if not segment or problems or (state == "exited" and not stopped):
-                return False
-            # Drops are counted on the device, and only a clean close is sure to send the count.
-            return closed or not segment.overflowed(ring)
-
-        def complete(ring: int) -> bool:
-            return counted_all(ring) and not totals[ring].lost
-
-        printed = totals[layout.PRINT_RING]
-        return record.Summary(
-            instrumented=bool(contents.sites),
-            lines=printed.records,
-            dropped=printed.lost,
-            torn=printed.torn,
-            dropped_exact=counted_all(layout.PRINT_RING) and not printed.torn,
-            errors_complete=complete(layout.FAILURE_RING) and (stopped or state == "running"),
-            heap_complete=complete(layout.HEAP_RING),
-            reserved_bytes=segment.heap_reserved() if segment else 0,
-            problems=problems,
-        )
+            if not self.unsaved:
+                log.error("cannot save a job's state", job=self.id, reason=str(error))
+            self.unsaved = True

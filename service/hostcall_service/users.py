@@ -16,6 +16,13 @@ def name_of(uid: int) -> str:
         return str(uid)
 
 
+def uid_of(user: str) -> int:
+    try:
+        return int(user) if user.isdecimal() else pwd.getpwnam(user).pw_uid
+    except KeyError:
+        raise ValueError(f"there is no user {user!r}: give a name or a uid") from None
+
+
 def is_admin(uid: int) -> bool:
     """Root, the group `hostcall`, and whoever runs the daemon, who can read its files anyway."""
     if uid in (0, os.getuid()):

@@ -16,6 +16,7 @@ struct Ring {
   RingWords* host;
   u64 patience;  // nanoseconds without progress before a writer drops; zero drops at once
   u32 shift;
+  u16 frame_units, string_bytes;  // at most
 
   alignas(128) u64 head;
 

@@ -90,7 +90,7 @@ constexpr u32 text_null = 1u << 31;
 constexpr u32 text_cut = 1u << 30;
 constexpr u32 text_alone = 1u << 29;  // a format that came with no arguments
 constexpr u32 text_length = text_alone - 1;
-constexpr u32 max_text_bytes = 4096;
+constexpr u32 max_format_bytes = 4096;
 
 // 48 bits of address are not enough under five-level paging, and no block has 2^40 bytes.
 struct Block {
@@ -131,8 +131,9 @@ enum RingId : u32 { print_ring, heap_ring, failure_ring, note_ring, ring_count }
 struct RingWords {
   // The daemon's. All before `tail` is stored, and may be overwritten.
   alignas(128) u64 tail;
-  u64 counted;   // dropped records that the store knows of
-  u64 sequence;  // records stored or lost, which a reader's cursor will reach
+  u64 counted;    // dropped records that the store knows of
+  u64 sequence;   // records stored or lost, which a reader's cursor will reach
+  u64 discarded;  // records that the store had no room for
 
   // The job's, written when the device is idle: no frame may follow to carry the last count.
   alignas(128) u64 settled_head;
@@ -154,11 +155,18 @@ enum class JobState : u32 {
   closed,        // the settled words are final
 };
 
+// What the daemon's configuration allows a job.
+struct JobLimits {
+  u32 frame_bytes;  // from 16 KiB, which any format fits in, to 64 KiB
+  u32 string_bytes;
+  u32 sites;
+};
+
 struct Header {
-  // The daemon's.
+  // The daemon's. The version is first in every layout.
   u32 version;
   u32 swept;  // all that a dead context left is stored
-  u8 uuid[16];
+  JobLimits limits;
 
   // The job's.
   alignas(128) JobState state;

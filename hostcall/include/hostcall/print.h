@@ -54,7 +54,7 @@ struct Row {
 
 // Pushes the arguments that the format names, in at most `room` words. Returns their number.
 HOSTCALL_INLINE int pack_row(Row& row, const char* format, u32 size, const char* arguments,
-                             u32 room) {
+                             u32 room, u32 string_bytes) {
   ArgumentOffsets offsets;
   auto copy_int = [&] {
     int value = *reinterpret_cast<const int*>(arguments + offsets.next(4));
@@ -74,7 +74,7 @@ HOSTCALL_INLINE int pack_row(Row& row, const char* format, u32 size, const char*
     // most.
     u32 taken = row.words + 1 + (size - c.end);
     u32 bytes = taken < room ? (room - taken) * 4 : 0;
-    if (bytes > max_text_bytes) bytes = max_text_bytes;
+    if (bytes > string_bytes) bytes = string_bytes;
     u32 wanted = precision < 0 ? ~0u : precision;  // with a precision it may have no terminator
     auto* text = reinterpret_cast<const char*>(value);
     row.push_text(c.argument == Argument::string
@@ -90,17 +90,17 @@ HOSTCALL_INLINE int pack_row(Row& row, const char* format, u32 size, const char*
 HOSTCALL_OUTLINE int write_message(Ring& ring, Group group, u32 site, const char* format,
                                    const char* arguments, const Failure* failure) {
   // printf("100% done") has a conversion, and a null pointer where its arguments would be.
-  u32 measured = measure_text(format, ~0u, max_text_bytes) | (arguments ? 0 : text_alone);
+  u32 measured = measure_text(format, ~0u, max_format_bytes) | (arguments ? 0 : text_alone);
   u32 parsed = arguments ? measured & text_length : 0;
   u32 format_at = head_units + (failure != nullptr);
   u32 rows_at = format_at + units_for(text_words(measured));
-  u32 room = max_frame_units(ring.shift) - rows_at;
+  u32 room = ring.frame_units - rows_at;
 
   // Twice over the same code, to count and then to copy: a second copy would double its size.
   Row row{};
   HOSTCALL_ROLLED
   for (;;) {
-    int count = pack_row(row, format, parsed, arguments, room * unit_words);
+    int count = pack_row(row, format, parsed, arguments, room * unit_words, ring.string_bytes);
     if (row.width) return row.fill(), count;
 
     u32 width = group.largest(units_for(row.words));

@@ -22,34 +22,40 @@ namespace {
 
 nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
+// Python objects are many times the size of their frames, so these take a slice of the log.
+constexpr u64 slice_bytes = 64 << 10;
+
 nb::list next_notes(Replay& replay) {
   nb::list notes;
-  replay.run([&](StoredFrame& frame) {
-    notes.append(to_bytes(frame.body.bytes(frame.body.read<u32>())));
-  });
+  replay.run(
+      [&](StoredFrame& frame) { notes.append(to_bytes(frame.body.bytes(frame.body.read<u32>()))); },
+      replay.offset + slice_bytes);
   return notes;
 }
 
-// (site, cause, count, time, launch, block, [(thread, message)]) for each frame.
+// (site, cause, count, time, launch, block, [(thread, message)]) for each frame, with up to 8
+// threads.
 nb::list next_failures(Replay& replay) {
   nb::list failures;
   Format format;
   std::vector<u32> scratch;
-  replay.run([&](StoredFrame& frame) {
-    const FrameHead& head = frame.head;
-    auto failure = frame.body.read<Failure>();
-    if (head.lanes) take_inline_format(frame, format);
-    nb::list threads;
-    for (u32 lanes = head.lanes, rank = 0; lanes; lanes &= lanes - 1, rank++) {
-      Text text;
-      format.render(frame.row(rank, frame.row_width(), scratch), text);
-      threads.append(
-          nb::make_tuple(thread_of(head, std::countr_zero(lanes)), to_bytes(text.view())));
-    }
-    u64 count = u64(failure.count_high) << 32 | failure.count_low;
-    failures.append(nb::make_tuple(head.site(), failure.cause, count, head.time(), head.launch,
-                                   block_of(head), threads));
-  });
+  replay.run(
+      [&](StoredFrame& frame) {
+        const FrameHead& head = frame.head;
+        auto failure = frame.body.read<Failure>();
+        if (head.lanes) take_inline_format(frame, format);
+        nb::list threads;
+        for (u32 lanes = head.lanes, rank = 0; lanes && rank < 8; lanes &= lanes - 1, rank++) {
+          Text text;
+          format.render(frame.row(rank, frame.row_width(), scratch), text);
+          threads.append(
+              nb::make_tuple(thread_of(head, std::countr_zero(lanes)), to_bytes(text.view())));
+        }
+        u64 count = u64(failure.count_high) << 32 | failure.count_low;
+        failures.append(nb::make_tuple(head.site(), failure.cause, count, head.time(), head.launch,
+                                       block_of(head), threads));
+      },
+      replay.offset + slice_bytes);
   return failures;
 }
 
@@ -99,12 +105,18 @@ void bind_store(nb::module_& m) {
   nb::class_<Log>(m, "Log")
       .def(nb::init<std::filesystem::path, u64>(), NoGil())
       .def("totals", &Log::totals)
-      .def("end", [](const Log& log) { return log.state().end; })
+      .def("end", &Log::end)
+      .def("evict", &Log::evict, NoGil())
+      .def("evicted", &Log::evicted, NoGil())
       .def("position", [](const Log& log) { return log.state().position; });
 
   nb::class_<Replay>(m, "Replay")
-      .def(nb::init<std::shared_ptr<Log>>())
+      .def(nb::init<std::shared_ptr<Log>, u64, u64, u64>(), nb::arg(), nb::arg("offset") = 0,
+           nb::arg("sequence") = 0, nb::arg("missing") = 0)
+      .def_ro("offset", &Replay::offset)
+      .def_ro("sequence", &Replay::sequence)
       .def_ro("missing", &Replay::missing)
+      .def("behind", &Replay::behind)
       .def("notes", next_notes)
       .def("failures", next_failures)
       .def(
@@ -171,7 +183,16 @@ void bind_ledger(nb::module_& m) {
       .def_ro("size", &FoundBlock::size)
       .def_ro("caller", &FoundBlock::caller);
   nb::class_<Ledger>(m, "Ledger")
-      .def(nb::init<>())
+      .def(nb::init<size_t>())
+      .def(
+          "save",
+          [](const Ledger& ledger, const std::filesystem::path& path, const std::string& label) {
+            ledger.save(path, label);
+          },
+          NoGil())
+      .def("load", &Ledger::load, NoGil())
+      .def("saved_bytes", &Ledger::saved_bytes)
+      .def("overfull", &Ledger::overfull)
       .def("live_blocks", &Ledger::live_blocks)
       .def("kernels", &Ledger::kernels)
       .def("launches", &Ledger::launches)
@@ -183,11 +204,17 @@ void bind_ledger(nb::module_& m) {
 void bind_draining(nb::module_& m) {
   using Logs = std::array<std::shared_ptr<Log>, ring_count>;
   m.def("segment_bytes", segment_bytes);
+  nb::class_<JobLimits>(m, "JobLimits").def(nb::init<u32, u32, u32>());
+  nb::class_<Allowance>(m, "Allowance")
+      .def(nb::init<int, u64, u64>())
+      .def("written", &Allowance::written)
+      .def("take_refusal", &Allowance::take_refusal)
+      .def("grant", &Allowance::grant);
   nb::class_<Segment>(m, "Segment")
-      .def("__init__",
-           [](Segment* self, int descriptor, u32 shift, nb::bytes uuid, const Logs& logs) {
-             new (self) Segment(descriptor, shift, {uuid.c_str(), uuid.size()}, logs);
-           })
+      .def(nb::init<int, u32, JobLimits, const Logs&, std::shared_ptr<Allowance>>())
+      .def("catch_up", &Segment::catch_up, NoGil())
+      .def("set_aside", &Segment::set_aside)
+      .def("fill", &Segment::fill)
       .def("catch_up_notes", &Segment::catch_up_notes, NoGil())
       .def("finish", &Segment::finish, NoGil())
       .def("markers", &Segment::markers, NoGil())
@@ -196,11 +223,12 @@ void bind_draining(nb::module_& m) {
       .def("context_dead", &Segment::context_dead)
       .def("heap_reserved", &Segment::heap_reserved)
       .def("overflowed", &Segment::overflowed)
-      .def("problems", &Segment::problems, NoGil());
+      .def("problems", &Segment::problems);
   nb::class_<Poller>(m, "Poller")
       .def(nb::init<u32, int>())
       .def("add", &Poller::add, NoGil())
       .def("remove", &Poller::remove, NoGil())
+      .def("working", &Poller::working)
       .def("arm", &Poller::arm)
       .def("stop", &Poller::stop, NoGil());
 }
@@ -209,6 +237,16 @@ void bind_draining(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   m.attr("STORE_FORMAT") = store_format;
+  m.attr("MAX_CHUNK_BYTES") = max_chunk_bytes;
+  m.def("limit_call_text", [](size_t bytes) { call_text_limit = std::min(bytes, max_call_text); });
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      nb::object message = nb::steal(PyUnicode_DecodeFSDefault(error.what()));
+      PyErr_SetObject(PyExc_OSError, nb::make_tuple(error.code().value(), message).ptr());
+    }
+  });
   bind_store(m);
   bind_ledger(m);
   bind_draining(m);

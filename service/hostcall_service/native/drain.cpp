@@ -14,25 +14,29 @@ namespace {
 constexpr u32 batch_words = (128 << 10) / sizeof(u32);
 constexpr u32 buffer_words = batch_head_words + batch_words + 4096 * unit_words + 1;
 constexpr const char* ring_names[] = {"print", "heap", "failure", "note"};
+constexpr int garbage = -1, too_many_notes = -2;
 
 u64 load(const u64& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 void release(u64& word, u64 value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
 
 }  // namespace
 
-RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log)
+RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log,
+                     Allowance& allowance)
     : id_(id),
       shift_(ring_shift(id, job_shift)),
       capacity_(1ull << shift_),
       units_(reinterpret_cast<Unit*>(reinterpret_cast<char*>(header) + ring_offset(id, job_shift))),
       words_(header->rings[id]),
       log_(std::move(log)),
+      allowance_(allowance),
       position_(log_->state().position),
       totals_(log_->totals()) {
   // An earlier daemon let go of frames that the files do not have.
   if (u64 tail = load(words_.tail); tail > position_) {
     u64 sequence = load(words_.sequence);
-    totals_.discarded += sequence > totals_.sequence() ? sequence - totals_.sequence() : 1;
+    totals_.dropped = std::max(totals_.dropped, load(words_.counted));
+    if (sequence > totals_.sequence()) totals_.discarded += sequence - totals_.sequence();
     position_ = tail;
     loss_unstored_ = true;
   }
@@ -81,7 +85,7 @@ bool RingDrain::pass() {
   for (FrameHead head; used < batch_words;) {
     Found found = copy_frame(words + used, head);
     if (found == Found::garbage) {
-      problem = std::string("the ") + ring_names[id_] + " ring holds garbage, and is set aside";
+      trouble_ = garbage;
       ended_ = true;
     }
     if (found != Found::frame) break;
@@ -99,18 +103,33 @@ bool RingDrain::pass() {
   return stored;
 }
 
+int RingDrain::append(std::span<u32> words, u64 begin, u32 count) {
+  bool has_frames = words.size() > batch_head_words;
+  if (has_frames && id_ >= failure_ring && log_->end() >= allowance_.note_bytes)
+    return too_many_notes;
+  if (has_frames && !hurried_ && !allowance_.admits(id_)) return ENOSPC;
+  int error = log_->append(words, begin, count, totals_, allowance_.chunk_bytes);
+  if (!error) allowance_.spend(words.size_bytes());
+  if (error != EDQUOT && error != ENOSPC) return error;
+  allowance_.note_refusal();
+  return ENOSPC;
+}
+
 bool RingDrain::store(std::span<u32> words, u64 begin, u32 count) {
   totals_.records += count;
-  int error = log_->append(words, begin, count, totals_);
-  if (!error) {
-    loss_unstored_ = false;
-  } else {
-    problem = std::string("cannot store the ") + ring_names[id_] + " ring: " + std::strerror(error);
+  int error = append(words, begin, count);
+  loss_unstored_ &= error != 0;
+  if (error) {
     totals_.records -= count;
-    // Notes and failures are few, and can wait for space. The others must not stall a kernel.
-    if (id_ == note_ring || id_ == failure_ring) return position_ = begin, false;
+    if (error == ENOSPC) allowance_.ask();
+    // Notes and failures are few, and can wait. The others must stall no kernel for long.
+    bool few = id_ >= failure_ring;
+    bool waits = few ? error != too_many_notes : error == ENOSPC && !allowance_.hopeless();
+    if (waits && !hurried_ && !ended_) return position_ = begin, false;
+    if (position_ != begin && !ended_) trouble_ = error;
     totals_.discarded += count;
     loss_unstored_ = true;
+    log_->count_loss(totals_);
   }
   publish();
   return !error || position_ != begin;
@@ -124,6 +143,7 @@ bool RingDrain::store_loss() {
 // The tail goes last: a job that sees it reads the others.
 void RingDrain::publish() {
   release(words_.sequence, totals_.sequence());
+  release(words_.discarded, totals_.discarded);
   release(words_.counted, totals_.dropped);
   release(words_.tail, position_);
 }
@@ -162,20 +182,44 @@ bool RingDrain::skip_torn(u64 limit) {
   return true;
 }
 
+// The device's head is out of our sight, but the written units are very nearly one run.
+double RingDrain::fill() const {
+  u64 tail = load(words_.tail), low = 0;
+  for (u64 high = capacity_; low < high;)
+    if (u64 middle = (low + high) / 2; written(tail + middle))
+      low = middle + 1;
+    else
+      high = middle;
+  return double(low) / capacity_;
+}
+
+bool RingDrain::set_aside() const { return trouble_ == garbage; }
+
+std::string RingDrain::problem() const {
+  std::string ring = std::string("the ") + ring_names[id_] + " ring";
+  switch (int trouble = trouble_) {
+    case 0: return {};
+    case garbage: return ring + " holds garbage, and is set aside";
+    case too_many_notes: return "cannot store " + ring + ": it is past the daemon's job_note_bytes";
+    default: return "cannot store " + ring + ": " + std::generic_category().message(trouble);
+  }
+}
+
 bool RingDrain::settled() const { return position_ == load(words_.settled_head); }
 bool RingDrain::overflowed() const { return load(words_.overflowed); }
 
-Segment::Segment(int descriptor, u32 shift, std::string_view uuid,
-                 const std::array<std::shared_ptr<Log>, ring_count>& logs)
-    : bytes_(segment_bytes(shift)) {
-  if (uuid.size() != sizeof header_->uuid) throw std::length_error("not a UUID");
+Segment::Segment(int descriptor, u32 shift, JobLimits limits,
+                 const std::array<std::shared_ptr<Log>, ring_count>& logs,
+                 std::shared_ptr<Allowance> allowance)
+    : allowance_(std::move(allowance)), bytes_(segment_bytes(shift)) {
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
   header_ = static_cast<Header*>(memory);
   calls_ = reinterpret_cast<Calls*>(static_cast<char*>(memory) + calls_offset(shift));
   header_->version = layout_version;
-  std::memcpy(header_->uuid, uuid.data(), uuid.size());
-  for (u32 id = 0; id < ring_count; id++) rings_.emplace_back(header_, RingId(id), shift, logs[id]);
+  header_->limits = limits;
+  for (u32 id = 0; id < ring_count; id++)
+    rings_.emplace_back(header_, RingId(id), shift, logs[id], *allowance_);
 }
 
 Segment::~Segment() { munmap(header_, bytes_); }
@@ -203,8 +247,14 @@ void Segment::catch_up_notes() {
   if (!finished_) rings_[note_ring].catch_up();
 }
 
+void Segment::catch_up() {
+  std::lock_guard lock(mutex_);
+  for (u32 id = ring_count; id-- && !finished_;) rings_[id].catch_up();
+}
+
 void Segment::sweep() {
   for (u32 id = 0; id < note_ring; id++) {
+    rings_[id].hurry();
     rings_[id].catch_up();
     if (!closed() || !rings_[id].settled()) rings_[id].sweep();
   }
@@ -214,6 +264,7 @@ void Segment::sweep() {
 
 void Segment::finish() {
   std::lock_guard lock(mutex_);
+  rings_[note_ring].hurry();
   rings_[note_ring].catch_up();
   if (!swept_) sweep();
   for (RingDrain& ring : rings_) ring.close();
@@ -241,11 +292,9 @@ std::vector<Segment::Place> Segment::waiting_calls() const {
   return found;
 }
 
-std::vector<std::string> Segment::problems() {
-  std::lock_guard lock(mutex_);
+std::vector<std::string> Segment::problems() const {
   std::vector<std::string> found;
-  for (const RingDrain& ring : rings_)
-    if (!ring.problem.empty()) found.push_back(ring.problem);
+  for (const RingDrain& ring : rings_) found.push_back(ring.problem());
   return found;
 }
 

@@ -3,9 +3,11 @@
 
 #include <array>
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <string>
 
+#include "allowance.h"
 #include "log.h"
 
 namespace hostcall {
@@ -13,24 +15,32 @@ namespace hostcall {
 // Moves frames from one ring to its log.
 class RingDrain {
  public:
-  RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log);
+  RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log,
+            Allowance& allowance);
 
   // Stores one batch, if there is one. Returns whether it did.
   bool pass();
 
   // Stores all that is left, stepping over torn frames. Only for a ring that has no living writer,
-  // since a torn frame looks just like one whose warp has been preempted.
+  // since a torn frame looks just like one whose warp has been preempted. Call `hurry` first.
   void sweep();
 
   // Stores what is in the ring now, even if its writer goes on.
   void catch_up();
 
+  // From now on it neither heeds the allowance nor waits for room: there will be no later chance.
+  void hurry() { hurried_ = true; }
+
+  // The share of the ring that waits to be stored.
+  double fill() const;
+
+  bool set_aside() const;
   bool settled() const;
   bool overflowed() const;
   void close() { log_->close(); }
 
   // Empty, or why the ring has been set aside or its log could not be written.
-  std::string problem;
+  std::string problem() const;
 
  private:
   enum class Found { frame, incomplete, garbage };
@@ -47,6 +57,7 @@ class RingDrain {
   }
   bool skip_torn(u64 limit);
   bool store(std::span<u32> words, u64 begin, u32 count);
+  int append(std::span<u32> words, u64 begin, u32 count);
   bool store_loss();
   void publish();
 
@@ -56,17 +67,20 @@ class RingDrain {
   const Unit* const units_;
   RingWords& words_;
   std::shared_ptr<Log> log_;
+  Allowance& allowance_;
   u64 position_;
   Totals totals_;
   bool loss_unstored_ = false;
-  bool ended_ = false;
+  std::atomic<int> trouble_ = 0;  // an errno, or one of drain.cpp's own; read with no lock
+  bool ended_ = false, hurried_ = false;
 };
 
 class Segment {
  public:
   // `logs` is in the order of RingId. Draining resumes where they end.
-  Segment(int descriptor, u32 shift, std::string_view uuid,
-          const std::array<std::shared_ptr<Log>, ring_count>& logs);
+  Segment(int descriptor, u32 shift, JobLimits limits,
+          const std::array<std::shared_ptr<Log>, ring_count>& logs,
+          std::shared_ptr<Allowance> allowance);
   ~Segment();
 
   // Gives each ring one turn. Returns whether anything was stored.
@@ -76,6 +90,9 @@ class Segment {
   // frames that were stored before.
   void catch_up_notes();
 
+  // Stores what is in the rings now, for a daemon that is stopping.
+  void catch_up();
+
   // Stores the rest, when the job has detached or ended.
   void finish();
 
@@ -83,7 +100,12 @@ class Segment {
   bool context_dead() const { return state() == JobState::context_dead; }
   u64 heap_reserved() const { return __atomic_load_n(&header_->heap_reserved, __ATOMIC_RELAXED); }
   bool overflowed(u32 ring) const { return rings_.at(ring).overflowed(); }
-  std::vector<std::string> problems();
+  bool set_aside(u32 ring) const { return rings_.at(ring).set_aside(); }
+  double fill(u32 ring) const { return rings_.at(ring).fill(); }
+  std::vector<std::string> problems() const;  // by ring, and empty where there is none
+
+  // The same for all the segments of one user.
+  const void* owner() const { return allowance_.get(); }
 
   // The words and the tag of each marker, and of the caller of each call that has no answer.
   using Place = std::array<u32, 4>;
@@ -95,10 +117,11 @@ class Segment {
   void sweep();
 
   std::mutex mutex_;
+  const std::shared_ptr<Allowance> allowance_;
   Header* header_;
   const Calls* calls_;
   u64 bytes_;
-  std::vector<RingDrain> rings_;
+  std::deque<RingDrain> rings_;
   bool swept_ = false, finished_ = false;
 };
 

@@ -218,7 +218,7 @@ void Format::set_unknown() {
 
 u32 Format::render(std::span<const u32> words, Text& out) const {
   WordReader row{words};
-  size_t limit = out.size() + max_call_text;
+  size_t limit = out.size() + call_text_limit;
   u32 problems = problems_;
   for (const Piece& piece : pieces_) {
     out.append(piece.literal);

@@ -25,6 +25,7 @@ enum Problem : u32 {
 };
 
 constexpr size_t max_call_text = 64 << 10;
+inline size_t call_text_limit = max_call_text;  // the configuration's, set before any thread runs
 
 // A string that grows without being filled with zeros first.
 class Text {

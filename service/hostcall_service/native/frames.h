@@ -95,18 +95,22 @@ struct Replay {
   u64 sequence = 0;
   u64 missing = 0;  // records that were lost or are damaged
 
+  bool behind() const { return sequence < log->totals().sequence() || offset < log->end(); }
+
   // Calls `visit(frame)` for each new frame in the batches before the offset `end`.
   template <class Visit>
   void run(Visit visit, u64 end = ~0ull) {
     LogView view = log->view();
     std::vector<u32> words;
-    for (auto b = view.batch_from(offset); b && b->offset < end; b = view.batch_from(offset)) {
+    auto b = view.batch_from(offset);
+    for (; b && b->offset < end; b = view.batch_from(offset)) {
       bool sound = view.read(*b, words);
       if (sound) for_each_frame(*b, words, [&](StoredFrame& frame) { return visit(frame), true; });
       missing += b->head.totals.sequence() - sequence - (sound ? b->head.count : 0);
       offset = b->end(), sequence = b->head.totals.sequence();
     }
-    if (u64 last = view.state().totals.sequence(); end >= view.state().end && last > sequence)
+    offset = std::max(offset, b ? b->offset : view.state().end);
+    if (u64 last = view.state().totals.sequence(); !b && last > sequence)
       missing += last - sequence, sequence = last;
   }
 };

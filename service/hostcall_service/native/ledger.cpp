@@ -39,8 +39,9 @@ void Ledger::remove(std::span<const Block> blocks) {
 }
 
 void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel) {
-  if (blocks.empty() || blocks_.size() + blocks.size() > max_live_blocks) {
-    exact_ = false;
+  if (blocks.empty()) return;
+  if (blocks_.size() + blocks.size() > limit_) {
+    overfull_ = true;
     return;
   }
   const FrameHead& head = frame.head;

@@ -9,9 +9,8 @@
 
 namespace hostcall {
 
-constexpr size_t max_live_blocks = 32'000'000;
-static_assert(max_live_blocks < (1 << 25) - 1);  // for LiveBlock::origin
-constexpr size_t kept_launches = 4096;           // besides those that still have blocks
+constexpr size_t max_live_blocks = (1 << 25) - 2;  // for LiveBlock::origin
+constexpr size_t kept_launches = 4096;             // besides those that still have blocks
 constexpr size_t leak_samples = 8;
 
 // Frees are charged to whoever allocated.
@@ -62,6 +61,15 @@ struct FoundBlock {
 
 class Ledger {
  public:
+  explicit Ledger(size_t limit) : limit_(std::min(limit, max_live_blocks)) {}
+  Ledger(const Ledger&) = delete;
+
+  // A checkpoint is the whole ledger and a few bytes of the caller's, synced when `save` returns.
+  // `load` is for a new ledger, which is of no use if it throws. Both are in checkpoint.cpp.
+  void save(const std::filesystem::path& path, std::string_view label) const;
+  size_t saved_bytes() const;  // roughly
+  std::string load(const std::filesystem::path& path);
+
   // `kernels` gives each site's account. Account 0 takes the sites that it leaves out.
   void apply(StoredFrame& frame, const std::vector<u32>& kernels);
 
@@ -79,14 +87,15 @@ class Ledger {
   std::optional<FoundBlock> block_holding(u64 address) const;
 
   // False once a block was past the limit, or was freed by code that keeps no books.
-  bool exact() const { return exact_; }
+  bool exact() const { return exact_ && !overfull_; }
+  bool overfull() const { return overfull_; }
 
  private:
   // What the blocks of one frame have in common. `head.lanes` are those that still live.
   struct Origin {
     FrameHead head;
-    bool uniform;  // in size
-    LaunchAccount* launch;
+    bool uniform;           // in size
+    LaunchAccount* launch;  // stale once no lane lives
     u64 position, bytes;
 
     Caller caller(u32 lane) const {
@@ -110,6 +119,7 @@ class Ledger {
   LaunchAccount& launch_account(u32 kernel, u32 launch);
   void drop_if_spent(const LaunchAccount& account);
 
+  const size_t limit_;  // of live blocks
   BlockTable blocks_;
   std::deque<Origin> origins_;
   std::vector<u32> free_origins_;
@@ -118,7 +128,7 @@ class Ledger {
   std::map<std::pair<u32, u32>, LaunchAccount> launches_;
   std::deque<LaunchAccount*> recent_launches_;
   u64 launch_count_ = 0;
-  bool exact_ = true;
+  bool exact_ = true, overfull_ = false;
 };
 
 }  // namespace hostcall

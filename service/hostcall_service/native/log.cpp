@@ -14,7 +14,6 @@ namespace hostcall {
 namespace {
 
 constexpr u32 batch_magic = 0x31424348;  // "HCB1"
-constexpr u64 chunk_bytes = 16 << 20;
 
 std::string chunk_path(const std::filesystem::path& prefix, u64 offset) {
   char suffix[18];
@@ -29,7 +28,8 @@ u32 head_checksum(const BatchHead& head, u64 offset) {
 
 bool sound(const BatchHead& head, u64 offset) {
   return head.magic == batch_magic && head.head_checksum == head_checksum(head, offset) &&
-         head.bytes <= max_batch_bytes && head.bytes % unit_payload == 0;
+         head.bytes <= max_batch_bytes && head.bytes % unit_payload == 0 &&
+         head.count <= head.totals.records;
 }
 
 }  // namespace
@@ -67,7 +67,7 @@ std::optional<Batch> LogView::batch_from(u64 offset) {
     Batch batch{offset, {}};
     if (pread(file, &batch.head, sizeof batch.head, offset - start) == sizeof batch.head) {
       if (sound(batch.head, offset)) return batch;
-      std::vector<char> rest(chunk_bytes + max_batch_bytes);
+      std::vector<char> rest(max_chunk_bytes + max_batch_bytes);
       ssize_t size = pread(file, rest.data(), rest.size(), offset - start);
       for (ssize_t at = 1; at + ssize_t(sizeof batch.head) <= size; at++) {
         std::memcpy(static_cast<void*>(&batch.head), &rest[at], sizeof batch.head);
@@ -127,10 +127,18 @@ Totals Log::totals() const {
   return state_.totals;
 }
 
-int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& totals) {
+u64 Log::end() const {
+  std::lock_guard lock(mutex_);
+  return state_.end;
+}
+
+int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& totals,
+                u64 chunk_bytes) {
+  std::unique_lock lock(mutex_);
   u64 offset = state_.end;
   bool fresh = state_.chunks.empty() || offset - state_.chunks.back() >= chunk_bytes;
   u64 start = fresh ? offset : state_.chunks.back();
+  lock.unlock();
   if (fresh) close();
   if (file_ < 0) {
     file_ = open(chunk_path(prefix_, start).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
@@ -145,18 +153,48 @@ int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& tot
   BatchHead head{batch_magic, 0, checksum(body.data(), bytes, 0), bytes, count, position, totals};
   head.head_checksum = head_checksum(head, offset);
   std::memcpy(words.data(), &head, sizeof head);
-  ssize_t written = pwrite(file_, words.data(), words.size_bytes(), offset - start);
-  if (written != ssize_t(words.size_bytes())) {
-    int error = written < 0 ? errno : ENOSPC;
-    return close(), error;  // the next append cuts off what was written
+  for (auto rest = std::as_bytes(words); !rest.empty();) {  // a short write names no cause
+    u64 at = offset - start + words.size_bytes() - rest.size();
+    ssize_t written = pwrite(file_, rest.data(), rest.size(), at);
+    if (written <= 0) {
+      int error = written ? errno : EIO;
+      close();
+      if (fresh) unlink(chunk_path(prefix_, start).c_str());
+      return error;  // otherwise the next append cuts off what was written
+    }
+    rest = rest.subspan(written);
   }
 
-  std::lock_guard lock(mutex_);
+  lock.lock();
   if (fresh) state_.chunks.push_back(start);
-  state_.end = offset + written;
+  state_.end = offset + words.size_bytes();
   state_.position = head.end_position();
   state_.totals = totals;
   return 0;
+}
+
+void Log::count_loss(const Totals& totals) {
+  std::lock_guard lock(mutex_);
+  state_.totals = totals;
+}
+
+u64 Log::evict(u64 end, bool finished) {
+  std::unique_lock lock(mutex_);
+  std::vector<u64>& chunks = state_.chunks;
+  if (chunks.size() < (finished ? 1 : 2)) return 0;
+  u64 start = chunks[0], next = chunks.size() > 1 ? chunks[1] : state_.end;
+  if (next > end) return 0;
+  chunks.erase(chunks.begin());
+  lock.unlock();
+  std::filesystem::remove(chunk_path(prefix_, start));
+  return next - start;
+}
+
+u64 Log::evicted() const {
+  LogView now = view();
+  if (!now.state().chunks.empty() && !now.state().chunks[0]) return 0;
+  auto first = now.batch_from(0);
+  return first ? first->head.totals.records - first->head.count : now.state().totals.records;
 }
 
 void Log::close() {

@@ -46,6 +46,7 @@ struct BatchHead {
 static_assert(sizeof(BatchHead) == 64);
 constexpr u32 batch_head_words = sizeof(BatchHead) / sizeof(u32);
 constexpr u32 max_batch_bytes = 1 << 20;
+constexpr u64 max_chunk_bytes = 16 << 20;
 
 struct Batch {
   u64 offset;
@@ -121,9 +122,22 @@ class Log {
   LogState state() const;
   Totals totals() const;
 
-  // `words` has room for the head and then the frames. Returns an errno, with nothing stored, or 0.
-  int append(std::span<u32> words, u64 position, u32 count, const Totals& totals);
+  u64 end() const;
+
+  // `words` has room for the head and then the frames. It begins a new chunk if the last has
+  // `chunk_bytes`. Returns an errno, with nothing stored, or 0.
+  int append(std::span<u32> words, u64 position, u32 count, const Totals& totals, u64 chunk_bytes);
   void close();
+
+  // Shows readers a loss that could not be written down.
+  void count_loss(const Totals& totals);
+
+  // Deletes the oldest chunk if it ends at or before `end`, and returns its size, or else zero. The
+  // last chunk says where draining resumes, so it goes only if the log is `finished`.
+  u64 evict(u64 end, bool finished);
+
+  // Records that were stored, and are before the oldest batch that is left.
+  u64 evicted() const;
 
  private:
   std::filesystem::path prefix_;

@@ -30,7 +30,7 @@ size_t format_threads() {
 
 void take_inline_format(StoredFrame& frame, Format& format) {
   u32 measured = frame.body.read<u32>();
-  u32 size = std::min(measured & text_length, max_text_bytes), words = 1 + (size + 3) / 4;
+  u32 size = std::min(measured & text_length, max_format_bytes), words = 1 + (size + 3) / 4;
   format.parse(frame.body.bytes(size), measured);
   frame.body.take(units_for(words) * unit_words - words);
 }

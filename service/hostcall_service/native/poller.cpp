@@ -13,6 +13,22 @@ using Clock = std::chrono::steady_clock;
 // A job that has just spoken will often speak again, and an idle daemon must cost next to nothing.
 constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us, idle_sleep = 1ms;
 
+namespace {
+
+// One user's segments. A round serves one of them, so many jobs take no more time than one.
+struct Turns {
+  std::vector<std::shared_ptr<Segment>> segments;
+  size_t next = 0;
+
+  bool take() {
+    for (size_t tried = 0; tried < segments.size(); tried++)
+      if (segments[next++ % segments.size()]->pass()) return true;
+    return false;
+  }
+};
+
+}  // namespace
+
 Poller::Poller(u32 threads, int wake) : wake_(wake) {
   for (u32 i = 0; i < threads; i++) {
     Thread& added = threads_.emplace_back();
@@ -46,24 +62,33 @@ void Poller::stop() {
     if (thread.thread.joinable()) thread.thread.join();
 }
 
+bool Poller::working() {
+  std::lock_guard lock(mutex_);
+  bool all = true;
+  for (Thread& thread : threads_)
+    if (!thread.segments.empty()) all &= thread.went_round.exchange(false);
+  return all;
+}
+
 void Poller::run(Thread& self) {
   pthread_setname_np(pthread_self(), "hostcall-poll");
-  std::vector<std::shared_ptr<Segment>> segments;
+  std::map<const void*, Turns> users;
   for (auto last_work = Clock::now();;) {
     if (self.changed) {
-      segments.clear();
+      users.clear();
       std::unique_lock lock(mutex_);
       change_.wait(lock, [&] { return stopping_ || !self.segments.empty(); });
       if (stopping_) return;
-      segments = self.segments;
+      for (auto& segment : self.segments) users[segment->owner()].segments.push_back(segment);
       self.changed = false;
     }
     bool worked = false;
-    for (auto& segment : segments) {
-      if (!segment->pass()) continue;
+    for (auto& [owner, turns] : users) {
+      if (!turns.take()) continue;
       worked = true;
       if (armed_.exchange(false)) eventfd_write(wake_, 1);
     }
+    self.went_round.store(true, std::memory_order_relaxed);
     auto now = Clock::now();
     if (worked)
       last_work = now;

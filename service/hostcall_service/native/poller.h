@@ -21,10 +21,13 @@ class Poller {
   void arm() { armed_ = true; }
   void stop();
 
+  // Whether every thread that has segments has finished a round of them since the last call.
+  bool working();
+
  private:
   struct Thread {
     std::vector<std::shared_ptr<Segment>> segments;
-    std::atomic<bool> changed = true;
+    std::atomic<bool> changed = true, went_round = true;
     std::thread thread;
   };
 

@@ -31,10 +31,10 @@ int print_at(u32 site, const char* format, va_list arguments) {
   if (!context) return format ? vprintf(format, arguments) : -1;
 
   // Lay the arguments out as a CUDA compiler does. Each needs a character of the format at least.
-  alignas(8) char buffer[max_text_bytes * 8];
+  alignas(8) char buffer[max_format_bytes * 8];
   ArgumentOffsets offsets;
   auto put = [&](auto value) { memcpy(buffer + offsets.next(sizeof value), &value, sizeof value); };
-  u32 size = format ? strnlen(format, max_text_bytes) : 0;
+  u32 size = format ? strnlen(format, max_format_bytes) : 0;
   for_each_conversion(format, size, [&](const Conversion& c) {
     if (c.width == starred) put(va_arg(arguments, int));
     if (c.precision == starred) put(va_arg(arguments, int));

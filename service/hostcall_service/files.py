@@ -1,0 +1,60 @@
+"""A job's directory as so many bytes: measuring it, and getting it to the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+import msgspec
+
+CHECKPOINT = "books."  # and then the offset in the heap log that it has reached
+_BLOCK_BYTES = 4096  # what a file or a directory takes besides its content, at most
+
+
+class Sizes(msgspec.Struct, frozen=True):
+    total: int = 0
+    output: int = 0
+    heap: int = 0
+    heap_start: int = 0  # offsets in the heap log
+    heap_last: int = 0  # where its last chunk starts
+    checkpoint: int = 0
+
+    @property
+    def heap_end(self) -> int:
+        return self.heap_start + self.heap
+
+
+def measure(directory: Path) -> Sizes:
+    total, output, heap, starts, checkpoint = _BLOCK_BYTES, 0, 0, list[int](), 0
+    for entry in os.scandir(directory):
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            size, (kind, _, offset) = entry.stat().st_size, entry.name.partition(".")
+            total += size + -size % _BLOCK_BYTES
+            if kind == "print":
+                output += size
+            elif kind == "heap":
+                starts.append(int(offset, 16))
+                heap += size
+            elif entry.name.startswith(CHECKPOINT):
+                checkpoint = max(checkpoint, int(offset, 16))
+    starts = starts or [checkpoint]
+    return Sizes(total, output, heap, min(starts), max(starts), checkpoint)
+
+
+def sync(path: Path | str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def sync_changes(directory: Path, since: float) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        for entry in os.scandir(directory):
+            with contextlib.suppress(FileNotFoundError):
+                if entry.stat().st_mtime >= since:
+                    sync(entry.path)
+        sync(directory)

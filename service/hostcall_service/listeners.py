@@ -1,0 +1,44 @@
+"""The daemon's two Unix sockets, from the service manager or else bound here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+
+from hostcall.wire.home import Home, SocketDirectory
+from hostcall_service.systemd import Manager
+
+
+@contextlib.contextmanager
+def listening(home: Home, manager: Manager, name: str, kind: int) -> Iterator[socket.socket]:
+    """The two differ in kind, which is how inherited ones are told apart."""
+    for descriptor in manager.inherited:
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            with socket.socket(fileno=os.dup(descriptor)) as inherited:
+                if (inherited.family, inherited.type) == (socket.AF_UNIX, kind):
+                    inherited.setblocking(False)
+                    yield inherited
+                    return
+
+    with (
+        contextlib.closing(SocketDirectory(home)) as directory,
+        socket.socket(socket.AF_UNIX, kind) as listener,
+    ):
+        address = directory.address(name)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(address)
+        listener.bind(address)
+        os.chmod(address, 0o666 if home.system else 0o600)
+        bound = os.stat(address)
+        listener.listen(1024)
+        listener.setblocking(False)
+        try:
+            yield listener
+        finally:
+            # A socket unit that has started since has put its own there.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(bound, os.stat(address)):
+                    os.unlink(address)

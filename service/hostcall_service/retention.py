@@ -1,0 +1,105 @@
+"""Keeping the store within its limits: grants room to each user's jobs, and has it made."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import shutil
+import time
+
+import structlog
+
+from hostcall_service import _native, eviction
+from hostcall_service.config import Config
+from hostcall_service.store import Store
+from hostcall_service.upkeep import Upkeep
+
+_CHECK_SECONDS = 1.0  # while jobs write
+_IDLE_SECONDS = 30.0  # while none does, since others may fill the disk
+_STUCK_SECONDS = 0.1
+
+log = structlog.get_logger()
+
+
+class Retention:
+    def __init__(self, store: Store, config: Config, upkeep: Upkeep) -> None:
+        self._store, self._config, self._upkeep = store, config, upkeep
+        self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._due = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._wake, self._woken)
+        self._allowances: dict[int, _native.Allowance] = {}
+        self._written: dict[int, int] = {}  # by each user, when the store was last measured
+        # Output goes a chunk at a time, so a chunk must be small beside the limits.
+        most = min(config.store_bytes, shutil.disk_usage(store.directory).total)
+        chunk = min(most // 64, config.job_output_bytes // 8, _native.MAX_CHUNK_BYTES)
+        self._chunk_bytes = max(chunk, 64 << 10)
+        self.outcome = eviction.Outcome()
+        self.evicted_bytes = 0
+
+    def allowance(self, uid: int) -> _native.Allowance:
+        if uid not in self._allowances:
+            notes = self._config.job_note_bytes
+            self._allowances[uid] = _native.Allowance(self._wake, self._chunk_bytes, notes)
+        self.hasten()
+        return self._allowances[uid]
+
+    def hasten(self) -> None:
+        self._due.set()
+
+    async def wait(self) -> None:
+        """Until `balance` is due."""
+        if self.outcome.stuck:
+            await asyncio.sleep(_STUCK_SECONDS)
+        began = time.monotonic()
+        while not self._due.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_SECONDS):
+                    await self._due.wait()
+            behind = self.outcome.stuck or self.outcome.checkpointing
+            if behind or self._spent() != self._written or time.monotonic() - began > _IDLE_SECONDS:
+                return
+
+    async def balance(self) -> None:
+        self._due.clear()
+        self._written = self._spent()  # before measuring, so that nothing goes uncounted
+        refused = sum(allowance.take_refusal() for allowance in self._allowances.values()) > 0
+        arguments = (self._store.by_user(), self._store.directory, self._config, refused)
+        outcome = await asyncio.to_thread(eviction.make_room, *arguments)
+        if outcome.stuck != self.outcome.stuck:
+            event = "the store is full" if outcome.stuck else "the store has room again"
+            log.warning(event, used=sum(outcome.used.values()), limit=outcome.limit)
+        self.outcome = outcome
+        self.evicted_bytes += outcome.evicted_bytes
+        for job in outcome.checkpointing:
+            self._upkeep.keep(job, self.hasten)
+        removed = []
+        for job in outcome.doomed:
+            if (
+                job.record.state != "running"
+                and not job.segment
+                and self._store.with_uuid(job.record.uuid)
+            ):
+                removed.append(self._store.remove(job))
+                log.info("job deleted to make room", job=job.id, uid=job.record.uid)
+
+        writers = len({job.record.uid for job in self._store.running()}) or 1
+        step = min(outcome.limit // 32 // writers, self._config.job_output_bytes // 8)
+        for uid, written in self._written.items():
+            room = outcome.room(uid, writers)
+            hopeless = room <= 0 and all(job.record.uid != uid for job in outcome.checkpointing)
+            alarm = written + max(step, 1)
+            self._allowances[uid].grant(written + room, outcome.reserve, alarm, hopeless)
+        for path in removed:
+            await asyncio.to_thread(shutil.rmtree, path)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._wake)  # allowances still write to it, so it stays open
+
+    def _spent(self) -> dict[int, int]:
+        return {uid: allowance.written() for uid, allowance in self._allowances.items()}
+
+    def _woken(self) -> None:
+        os.eventfd_read(self._wake)
+        self._due.set()

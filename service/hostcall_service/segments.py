@@ -1,0 +1,84 @@
+"""Making segments, and checking what is shown as one."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import stat
+import struct
+from pathlib import Path
+
+from hostcall import _native as layout
+from hostcall.errors import HostcallError
+from hostcall_service import _native
+
+# A segment that shrank under the daemon would kill it with SIGBUS.
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class UnknownLayout(HostcallError):
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"the job has segment layout {version} and the daemon {layout.LAYOUT_VERSION}: "
+            "install the same hostcall for both, or give the job a HOSTCALL_HOME of its own"
+        )
+
+
+def create(shift: int) -> int:
+    descriptor = os.memfd_create("hostcall", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(descriptor, _native.segment_bytes(shift))
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def check(descriptor: int, shift: int) -> None:
+    _check_image(descriptor, shift)
+    sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+    # Huge pages can run out, and that too is a SIGBUS.
+    if not sealed or os.fstatvfs(descriptor).f_bsize != os.sysconf("SC_PAGE_SIZE"):
+        raise HostcallError("that is not the job's segment")
+
+
+def from_spool(path: Path, uid: int, shift: int) -> int:
+    """A copy, since the file's owner could still shrink it."""
+    source = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        about = os.fstat(source)
+        if not stat.S_ISREG(about.st_mode) or about.st_uid != uid:
+            raise HostcallError("it is not a file of the job's user")
+        _check_image(source, shift)
+        segment = create(shift)
+        try:
+            _copy_data(source, segment)
+        except OSError:
+            os.close(segment)
+            raise
+        return segment
+    finally:
+        os.close(source)
+
+
+def _check_image(descriptor: int, shift: int) -> None:
+    [version] = struct.unpack("<I", os.pread(descriptor, 4, 0).ljust(4, b"\0"))
+    if version and version != layout.LAYOUT_VERSION:
+        raise UnknownLayout(version)
+    if os.fstat(descriptor).st_size != _native.segment_bytes(shift):
+        raise HostcallError("that is not the job's segment")
+
+
+def _copy_data(source: int, target: int) -> None:
+    at = 0
+    while True:
+        try:
+            at = os.lseek(source, at, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:  # only a hole is left
+                return
+            raise
+        size = min(os.lseek(source, at, os.SEEK_HOLE) - at, 1 << 20)
+        at += os.pwrite(target, os.pread(source, size, at), at) or 1
