@@ -22,3 +22,6 @@ endfunction()
 
 native_module(hostcall hostcall)
 native_module(hostcall_service service/hostcall_service)
+
+# For `hostcall install`.
+install(DIRECTORY deploy DESTINATION hostcall_client)

@@ -26,6 +26,7 @@ def pytest_configure(config):
         os.environ.pop(name, None)
     if not hasattr(config, "workerinput"):  # the workers of pytest-xdist inherit it
         os.environ["HOSTCALL_CACHE"] = cache = tempfile.mkdtemp(prefix="hostcall-cache-")
+        os.environ["XDG_CONFIG_HOME"] = cache  # which has no settings of the developer's
         config.add_cleanup(lambda: shutil.rmtree(cache))
 
 
@@ -67,9 +68,10 @@ def home(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def daemon(home):
-    """A daemon that the test may stop or kill."""
-    with Daemon(home) as daemon:
+def daemon(home, request):
+    """A daemon that the test may stop or kill, with the flags of its `serve` marker."""
+    marker = request.node.get_closest_marker("serve")
+    with Daemon(home, *(marker.args if marker else ())) as daemon:
         yield daemon
 
 

@@ -12,6 +12,7 @@ import textwrap
 import time
 
 from hostcall.wire import home as homes
+from hostcall.wire import launcher
 from hostcall_client import Gap
 
 COMMAND = [sys.executable, "-P", "-m", "hostcall_client"]
@@ -69,6 +70,16 @@ def eventually(condition, seconds=60):
     return result
 
 
+def story(client, job):
+    """Texts in the order stored, with each gap as a negative count."""
+    return [-item.dropped if isinstance(item, Gap) else item.text for item in client.tail(job)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
 def ended(client, job):
     return eventually(lambda: [j for j in client.ps(job) if j.state != "running"])[0]
 
@@ -95,13 +106,16 @@ def serving_pid(home):
 class Daemon:
     """`hostcall serve` in a home."""
 
-    def __init__(self, home, **options):
-        self.home = home
-        environment = {**os.environ, "HOSTCALL_HOME": str(home)}
-        self.process = subprocess.Popen(
-            [*COMMAND, "serve"], env=environment, stderr=subprocess.DEVNULL, **options
-        )
-        eventually(lambda: serving_pid(home))
+    def __init__(self, home, *flags, stderr=subprocess.DEVNULL, **environment):
+        self.home, self._stderr = home, stderr
+        self._command = launcher.daemon_command(*map(str, flags))
+        self._environment = {**os.environ, "HOSTCALL_HOME": str(home), **environment}
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, env=self._environment, stderr=self._stderr)
+        eventually(lambda: serving_pid(self.home) or self.process.poll() is not None)
+        assert self.process.returncode is None
 
     def __enter__(self):
         return self

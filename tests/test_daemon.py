@@ -48,7 +48,7 @@ def test_a_home_that_cannot_be_used(tmp_path):
 
 def test_the_system_service_is_waited_for_and_never_started(tmp_path):
     start = time.monotonic()
-    with pytest.raises(hostcall.HostcallError, match=r"no daemon answers .*systemctl start"):
+    with pytest.raises(hostcall.HostcallError, match=r"no daemon answers .*its operator"):
         launcher.dial(homes.Home(tmp_path, tmp_path, system=True), 0.2)
     assert time.monotonic() - start >= 0.2 and not list(tmp_path.iterdir())
 
@@ -105,7 +105,7 @@ def test_a_report_past_the_reply_limit_comes_in_pieces(daemon):
 
 def hello(layout=_native.LAYOUT_VERSION, shift=12, uuid=None):
     return encode(
-        attach.Hello(layout, attach.Identity("n", "r", "p", {}, "cpu", 0, shift, 0), uuid)
+        attach.Hello(layout, attach.Identity("n", "r", "p", {}, "cpu", 0, shift, 0), "token", uuid)
     )
 
 

@@ -10,13 +10,7 @@ import pytest
 
 from fake_device import FakeDevice
 from hostcall import HostcallWarning
-from hostcall_client import Gap
-from support import ended, eventually, numbers, print_numbers, serving_pid
-
-
-def story(client, job):
-    """Numbers and texts in the order stored, with each gap as a negative count."""
-    return [-item.dropped if isinstance(item, Gap) else item.text for item in client.tail(job)]
+from support import ended, eventually, numbers, print_numbers, serving_pid, story
 
 
 def test_dropping_counts_every_line(backend, attach, client):
@@ -85,8 +79,9 @@ def test_a_dead_daemon_that_cannot_return_ends_the_kernel(backend, daemon, attac
     with pytest.warns(HostcallWarning) as warned:
         print_numbers(job, 100_000)
         job.close()
-    [count] = [str(w.message).split()[0] for w in warned if "dropped" in str(w.message)]
+    [count] = [str(w.message).split()[0] for w in warned if "calls dropped" in str(w.message)]
     assert 100_000 - 4096 < int(count.replace(",", "")) < 100_000  # the rest fit in the ring
+    assert "has format 999" in str(warned[0].message)
 
 
 TORN = r"""
@@ -165,7 +160,8 @@ def test_a_disk_that_takes_no_more_stalls_no_kernel(daemon, attach, client):
     job = attach(ring_bytes=64 << 10)
     limit_files(1 << 20)
     print_numbers(job, 300_000)
-    job.synchronize()
+    with pytest.warns(HostcallWarning, match="printf calls dropped, because the store has no room"):
+        job.synchronize()
     assert "cannot store the print ring" in client.ps(job.id)[0].problems[0]
     limit_files(resource.RLIM_INFINITY)
     print_numbers(job, 1, -1)

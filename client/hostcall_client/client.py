@@ -11,16 +11,13 @@ from typing import Any, TypeVar
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import control, reports
-from hostcall.wire import home as homes
 from hostcall.wire import since as times
-from hostcall.wire.connection import Connection
+from hostcall_client.daemons import Daemons
 from hostcall_client.lines import Gap, Item
 from hostcall_client.tail import Tail
 
-T = TypeVar("T")
+R = TypeVar("R", bound=reports.Row)
 Coordinates = int | Sequence[int] | None
-
-_DAEMON_SECONDS = 10.0
 
 
 class Client:
@@ -28,6 +25,9 @@ class Client:
 
     `job` is an id, or a name that means the newest run of that name. `rank` and `device` choose
     among a run's attachments. Whatever cannot be done raises hostcall.HostcallError.
+
+    `connect` names other daemons, as --connect does, and their answers are merged. With `on_error`,
+    the failure of one of several goes to that function, and the query goes on without it.
     """
 
     def __init__(
@@ -36,8 +36,10 @@ class Client:
         *,
         all_users: bool = False,
         timeout: float = 60.0,
+        connect: Sequence[str] = (),
+        on_error: Callable[[HostcallError], None] | None = None,
     ) -> None:
-        self._connection = Connection(homes.find(home), min(timeout, _DAEMON_SECONDS), timeout)
+        self._daemons = Daemons(home, connect, timeout, on_error)
         self._all_users = all_users
 
     def __enter__(self) -> Client:
@@ -47,14 +49,14 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._connection.close()
+        self._daemons.close()
 
     def ps(
         self, job: str | None = None, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.JobInfo]:
         """Newest first: all jobs, or the attachments that `job` means."""
         request = control.Find(job=job, rank=rank, device=device, all_users=self._all_users)
-        return self._connection.rows(request, reports.JobInfo)
+        return self._daemons.find(request)
 
     def tail(self, job: str | None = None, **options: Any) -> Iterator[Item]:
         """The lines of a job, or of the newest, with a Gap wherever some are missing.
@@ -132,7 +134,7 @@ class Client:
         """Names this moment, as far as the daemon has stored."""
         times.check_mark_name(name)
         for found in self._attachments(job, rank, device):
-            self._connection.one(control.SetMark(job=found.id, name=name), type(None))
+            self._daemons.of(found).one(control.SetMark(job=found.id, name=name), type(None))
 
     def rm(self, job: str, *, rank: int | None = None, device: int | None = None) -> list[str]:
         """Deletes a job that has ended, and returns the ids of its attachments."""
@@ -140,15 +142,15 @@ class Client:
         if running := [found.id for found in jobs if found.state == "running"]:
             raise HostcallError(f"job {running[0]} is running: end it first")
         for found in jobs:
-            self._connection.one(control.Remove(job=found.id), type(None))
+            self._daemons.of(found).one(control.Remove(job=found.id), type(None))
         return [found.id for found in jobs]
 
     def status(self) -> reports.Status:
-        return self._connection.one(control.GetStatus(), reports.Status)
+        return self._daemons.only().one(control.GetStatus(), reports.Status)
 
     def logs(self, n: int = 100) -> list[dict[str, Any]]:
         """The daemon's last log entries, each with `time`, `level` and `event`."""
-        return self._connection.rows(control.GetLogs(count=n), dict[str, Any])
+        return self._daemons.only().rows(control.GetLogs(count=n), dict[str, Any])
 
     def _attachments(
         self, job: str | None, rank: int | None, device: int | None
@@ -157,7 +159,7 @@ class Client:
         request = control.Find(
             job=job, newest=True, rank=rank, device=device, all_users=self._all_users
         )
-        if jobs := self._connection.rows(request, reports.JobInfo):
+        if jobs := self._daemons.find(request):
             return jobs[::-1]
         chosen = [f"{k} {v}" for k, v in (("rank", rank), ("device", device)) if v is not None]
         raise HostcallError(
@@ -170,10 +172,12 @@ class Client:
         rank: int | None,
         device: int | None,
         request: Callable[[str], control.Request],
-        kind: type[T],
-    ) -> list[T]:
+        kind: type[R],
+    ) -> list[R]:
         jobs = self._attachments(job, rank, device)
-        return [row for found in jobs for row in self._connection.rows(request(found.id), kind)]
+        return [
+            row for found in jobs for row in self._daemons.rows(found.host, request(found.id), kind)
+        ]
 
     def _tail(
         self,
@@ -210,13 +214,19 @@ class Client:
         def find_again() -> list[reports.JobInfo]:
             if job == jobs[0].id:
                 return []
-            again = control.Find(
-                job=jobs[0].id, whole_run=True, rank=rank, device=device, all_users=self._all_users
-            )
-            return self._connection.rows(again, reports.JobInfo)
+            found = []
+            for host, first in {each.host: each.id for each in jobs}.items():
+                again = control.Find(
+                    job=first, whole_run=True, rank=rank, device=device, all_users=self._all_users
+                )
+                try:
+                    found += self._daemons.rows(host, again, reports.JobInfo)
+                except HostcallError as error:
+                    self._daemons.fail(host, error)
+            return found
 
         views = (follow, n, pattern, collapse, sort)
-        return Tail(self._connection, jobs, find_again, request, remark, *views)
+        return Tail(self._daemons, jobs, find_again, request, remark, *views)
 
 
 def _coordinates(name: str, given: Coordinates) -> list[int]:

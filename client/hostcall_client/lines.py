@@ -28,6 +28,7 @@ class Line(msgspec.Struct, gc=False):
     file: str | None
     line: int | None
     raw: bytes  # exactly as printed, with the newline if there was one
+    host: str | None = None
     count: int = 1  # of the lines that a collapsed one stands for
 
     @property
@@ -43,6 +44,11 @@ class Gap(msgspec.Struct):
     rank: int | None
     device: int
     dropped: int
+    host: str | None = None
+
+    @classmethod
+    def of(cls, job: JobInfo, dropped: int) -> Gap:
+        return cls(job.id, job.rank, job.device, dropped, job.host)
 
 
 Item = Line | Gap
@@ -53,7 +59,7 @@ class Joiner:
     later lines have to wait for its end. Otherwise it comes when it is finished."""
 
     def __init__(self, job: JobInfo, patience: int) -> None:
-        self._job, self._patience = (job.id, job.rank, job.device), patience
+        self._job, self._patience = job, patience
         self._unfinished: dict[tuple[int, Index, Index], Line] = {}
         self._queue = collections.deque[Line]()
         self._overtaken: dict[int, Line] = {}
@@ -61,7 +67,7 @@ class Joiner:
     def feed(self, page: Page) -> list[Item]:
         items: list[Item] = []
         if page.head.lost:  # pieces on its two sides may not belong together
-            items += (*self.flush(), Gap(*self._job, page.head.lost))
+            items += (*self.flush(), Gap.of(self._job, page.head.lost))
         self._join(page)
         queue = self._queue
         while queue and self._unfinished:
@@ -85,7 +91,7 @@ class Joiner:
 
     def _join(self, page: Page) -> None:
         text, sites, offset = bytes(page.text), page.head.sites, page.head.clock_offset
-        job, rank, device = self._job
+        job, rank, device, host = self._job.id, self._job.rank, self._job.device, self._job.host
         start, unfinished = 0, self._unfinished
         for time, end, launch, bx, by, bz, tx, ty, tz, index in RECORD.iter_unpack(page.records):
             site, block, thread = sites[index], (bx, by, bz), (tx, ty, tz)
@@ -100,7 +106,7 @@ class Joiner:
                     when = (time + offset) / 1e9
                     line = Line(
                         job, rank, device, when, site.kernel, launch, block, thread,
-                        site.file, site.line, piece,
+                        site.file, site.line, piece, host,
                     )  # fmt: skip
                     self._queue.append(line)
                 if not stop and len(line.raw) <= _MAX_LINE_BYTES:

@@ -13,14 +13,16 @@ from dataclasses import dataclass
 
 import msgspec
 
+from hostcall.errors import HostcallError
 from hostcall.wire import control
-from hostcall.wire.connection import Connection
 from hostcall.wire.pages import Page, PageReader
 from hostcall.wire.reports import JobInfo
+from hostcall_client.daemons import Daemons
 from hostcall_client.lines import Collapser, Gap, Item, Joiner, Line, in_grid_order
 
 _QUIET_SECONDS = 1.0  # after which a follower shows what it has held back, and looks for new ranks
 _HOLD_SECONDS = 5.0  # the longest that it holds collapsed lines while output flows
+_TURN_SECONDS = 0.05
 _HELD_LINES = 500_000  # behind an unfinished one, to keep their order
 _CHUNK = 4096
 
@@ -36,7 +38,7 @@ class Source:
 
 @dataclass
 class Tail:
-    connection: Connection
+    daemons: Daemons
     jobs: list[JobInfo]
     find_again: Callable[[], list[JobInfo]]  # the run's attachments as they are now
     request: control.Read  # the filters that the daemon applies
@@ -62,7 +64,7 @@ class Tail:
         stored = ((source, page) for source in sources for page in self._stored(source))
         for source, page in self._followed(sources) if self.follow else stored:
             if page and page.head.lost:
-                yield Gap(source.job.id, source.job.rank, source.job.device, page.head.lost)
+                yield Gap.of(source.job, page.head.lost)
             if page and page.text:
                 yield page.text
 
@@ -154,9 +156,9 @@ class Tail:
 
     def _open(self, job: JobInfo, last: int | None) -> Source:
         seek = control.Seek(job=job.id, since=self.request.since, last=last)
-        sought = self.connection.one(seek, control.Sought)
+        sought = self.daemons.of(job).one(seek, control.Sought)
         request = msgspec.structs.replace(self.request, job=job.id, cursor=sought.cursor)
-        reader = PageReader(self.connection, request)
+        reader = PageReader(self.daemons.of(job), request)
         return Source(
             job, reader, Joiner(job, 0 if self.follow else _HELD_LINES), sought.end, sought.earliest
         )
@@ -180,14 +182,29 @@ class Tail:
     def _followed(self, sources: list[Source]) -> Iterator[tuple[Source, Page | None]]:
         """Pages until every attachment has ended. None says that a source has gone quiet."""
         heard = {source.job.id: time.monotonic() for source in sources}
-        looked = time.monotonic()
+        looked = turn = time.monotonic()
         try:
             while True:
                 live = [source for source in sources if not source.reader.ended]
+                # One waits for all, and the daemon answers at once if any of them has news.
+                # Several daemons cannot do that for each other, so they are asked in turn.
+                together = len({source.job.host for source in live}) == 1
+                if live and not together and max(heard.values()) < turn:
+                    time.sleep(_TURN_SECONDS)
+                turn = time.monotonic()
                 for source in live:
-                    # One waits for all, and the daemon answers at once if any of them has news.
-                    before = source.reader.cursor
-                    page = self._read(source, _QUIET_SECONDS if source is live[0] else 0.0, live)
+                    before, waits = source.reader.cursor, together and source is live[0]
+                    try:
+                        page = (
+                            self._read(source, _QUIET_SECONDS, live)
+                            if waits
+                            else self._read(source)
+                        )
+                    except HostcallError as error:
+                        self.daemons.fail(source.job.host, error)
+                        for other in live:
+                            other.reader.ended |= other.job.host == source.job.host
+                        break
                     now = time.monotonic()
                     if source.reader.cursor != before or page.head.ended:
                         heard[source.job.id] = now

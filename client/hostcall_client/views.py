@@ -60,7 +60,8 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
 
 def jobs(rows: Sequence[reports.JobInfo]) -> None:
     _table(
-        {
+        ({"HOST": job.host} if job.host else {})
+        | {
             "ID": job.id,
             "NAME": job.name,
             "STATE": job.state,
@@ -171,7 +172,8 @@ def status(state: reports.Status) -> None:
             "started": _clock(state.started),
             "home": state.home,
             "jobs": f"{state.jobs:,}, of which {state.running:,} running",
-            "store": f"{counted(state.store_bytes, 'byte')}, format {state.store_format}",
+            "store": f"{text.size(state.store_bytes)} of {text.size(state.store_limit)}, "
+            f"format {state.store_format}",
         }
     )
 
@@ -219,7 +221,8 @@ def _job_column(row: reports.Row, rows: Sequence[reports.Row]) -> dict[str, obje
 
 
 def _attachment(row: reports.Row | Item) -> str:
-    return row.job if row.rank is None else f"{row.job} rank {row.rank}"
+    job = f"{row.host} {row.job}" if row.host else row.job
+    return job if row.rank is None else f"{job} rank {row.rank}"
 
 
 def _some(samples: Iterable[str], total: int, most: int) -> str:

@@ -1,0 +1,1 @@
+"""The commands, which are thin. cli.py puts them together."""

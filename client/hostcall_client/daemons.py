@@ -1,0 +1,99 @@
+"""The daemons that a client asks: this machine's, or several others as if they were one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import msgspec
+
+from hostcall.errors import HostcallError
+from hostcall.wire import control, remote, reports
+from hostcall.wire import home as homes
+from hostcall.wire.connection import Connection
+
+R = TypeVar("R", bound=reports.Row)
+
+_DAEMON_SECONDS = 10.0
+
+
+class Daemons:
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None,
+        connect: Sequence[str],
+        timeout: float,
+        on_error: Callable[[HostcallError], None] | None,
+    ) -> None:
+        if isinstance(connect, str):
+            raise TypeError("connect must be a sequence of strings")
+        if home and connect:
+            raise ValueError("give a home or daemons to connect to, not both")
+        places: dict[str | None, homes.Home | remote.Remote] = {}
+        for given in connect:
+            place = _place(given)
+            places[str(place)] = place
+        self._connections = {
+            host: Connection(place, min(timeout, _DAEMON_SECONDS), timeout)
+            for host, place in (places or {None: homes.find(home)}).items()
+        }
+        self._on_error = on_error
+        self._failed: set[str | None] = set()
+
+    @property
+    def several(self) -> bool:
+        return len(self._connections) > 1
+
+    def only(self) -> Connection:
+        if self.several:
+            raise ValueError("that is a question for one daemon at a time")
+        return next(iter(self._connections.values()))
+
+    def of(self, job: reports.Row) -> Connection:
+        return self._connections[job.host]
+
+    def find(self, request: control.Find) -> list[reports.JobInfo]:
+        """Newest first. A name means the newest run of that name on each daemon."""
+        self._failed.clear()
+        if not self.several:
+            return self.rows(next(iter(self._connections)), request, reports.JobInfo)
+        lenient = msgspec.structs.replace(request, missing_ok=True)
+        with ThreadPoolExecutor(64) as pool:  # so that those that are down cost one wait together
+            asked = {
+                h: pool.submit(self.rows, h, lenient, reports.JobInfo) for h in self._connections
+            }
+        jobs = []
+        for host, answer in asked.items():
+            try:
+                jobs += answer.result()
+            except HostcallError as error:
+                self.fail(host, error)
+        narrowed = request.rank is not None or request.device is not None
+        if not jobs and not narrowed and (request.job is not None or request.newest):
+            raise HostcallError(control.no_such_job(request.job))
+        return sorted(jobs, key=lambda job: -job.started)
+
+    def rows(self, host: str | None, request: control.Request, kind: type[R]) -> list[R]:
+        rows = [] if host in self._failed else self._connections[host].rows(request, kind)
+        for row in rows:
+            row.host = host
+        return rows
+
+    def fail(self, host: str | None, error: HostcallError) -> None:
+        """Raises, unless the caller has chosen to go on with the other daemons."""
+        if not (self.several and self._on_error):
+            raise error
+        self._failed.add(host)
+        self._on_error(error if str(host) in str(error) else HostcallError(f"{host}: {error}"))
+
+    def close(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+
+def _place(given: str) -> homes.Home | remote.Remote:
+    if os.path.isdir(given):
+        return homes.find(given)
+    return remote.Remote.parse(given)
