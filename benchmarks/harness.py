@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -44,16 +45,19 @@ def require(condition: object, what: str) -> None:
 
 
 @contextlib.contextmanager
-def own_daemon() -> Iterator[Path]:
+def own_daemon(*flags: str) -> Iterator[Path]:
     """Yields a scratch directory on the same disk as the store."""
-    with tempfile.TemporaryDirectory(prefix="hostcall-") as scratch, serving(Path(scratch, "home")):
+    with (
+        tempfile.TemporaryDirectory(prefix="hostcall-") as scratch,
+        serving(Path(scratch, "home"), *flags),
+    ):
         yield Path(scratch)
 
 
 @contextlib.contextmanager
-def serving(home: Path) -> Iterator[None]:
+def serving(home: Path, *flags: str) -> Iterator[None]:
     os.environ["HOSTCALL_HOME"] = str(home)
-    with subprocess.Popen([*COMMAND, "serve"], stderr=subprocess.DEVNULL) as daemon:
+    with subprocess.Popen([*COMMAND, "serve", *flags], stderr=subprocess.DEVNULL) as daemon:
         try:
             while not (home / "attach.sock").exists():
                 require(daemon.poll() is None, "the daemon did not start")
@@ -61,6 +65,20 @@ def serving(home: Path) -> Iterator[None]:
             yield
         finally:
             daemon.terminate()
+
+
+def cpu_seconds(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
+
+
+def megabytes(pid: int) -> float:
+    """Resident, less the segments."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return sum(int(size) for size in re.findall(r"Rss(?:Anon|File):\s*(\d+)", status)) * 1024 / 1e6
+
+
+def descriptors(pid: int) -> int:
+    return len(os.listdir(f"/proc/{pid}/fd"))
 
 
 def in_fresh_process(script: str, mode: str, stdout: Path) -> Any:

@@ -23,9 +23,11 @@ def units_of(data):
 
 
 class FakeDevice:
-    def __init__(self, sites=()):
-        identity = attach.Identity("fake", "fake", uuid.uuid4().hex, {}, "cpu", 0, SHIFT, 0)
-        self.attachment = Attachment(home.find(), identity, 10.0)
+    def __init__(self, sites=(), name="fake", process=None, patience=10.0):
+        identity = attach.Identity(
+            name, "fake", process or uuid.uuid4().hex, {}, "cpu", 0, SHIFT, 0
+        )
+        self.attachment = Attachment(home.find(), identity, patience)
         self.id, self.segment = self.attachment.id, self.attachment.segment
         self.heads, self.dead = [0, 0], False
         self.attachment.note(notes.Sites(0, list(sites) or [notes.Site("k", "k.cu", 1)]))
@@ -55,6 +57,12 @@ class FakeDevice:
     def print(self, format, *rows, **options):
         self.frame(PRINT, rows or [b""], text(format), **options)
 
+    def flood(self, lines):
+        """Lines of 4,000 bytes, each with its number."""
+        for number in range(lines):
+            self.print(b"%d %s\n", struct.pack("<i", number) + text(b"x" * 3990))
+        self.wait()
+
     def blocks(self, kind, blocks, **options):
         rows = [
             struct.pack("<3I", at & 0xFFFFFFFF, at >> 32 | size >> 32 << 24, size & 0xFFFFFFFF)
@@ -66,13 +74,20 @@ class FakeDevice:
         if self.heads[ring] % (1 << SHIFT - 1) + len(units) >= 1 << SHIFT - 1:
             self.wait()  # twice a lap, so that nothing unread is overwritten
         base = self.segment.address + 4096 + (16 << SHIFT) * ring
+        image = bytearray()
         for index, unit in enumerate(units):
             position = self.heads[ring] + index
-            if index not in missing:
-                address = base + position % (1 << SHIFT) * 16
-                ctypes.memmove(address, unit, 12)
-                tag = position >> SHIFT << 2 | 2 | (start if index == 0 else 0)
-                ctypes.c_uint32.from_address(address + 12).value = tag
+            tag = position >> SHIFT << 2 | 2 | (start if index == 0 else 0)
+            image += bytes(16) if index in missing else unit + struct.pack("<I", tag)
+        # All but the first tag, which then shows the daemon a frame that is whole.
+        first = self.heads[ring] % (1 << SHIFT) * 16
+        fitting = min(len(image), (16 << SHIFT) - first)
+        ctypes.memmove(base, bytes(image[fitting:]), len(image) - fitting)
+        ctypes.memmove(base + first + 16, bytes(image[16:fitting]), fitting - 16)
+        ctypes.memmove(base + first, bytes(image[:12]), 12)
+        ctypes.c_uint32.from_address(base + first + 12).value = int.from_bytes(
+            image[12:16], "little"
+        )
         self.heads[ring] += len(units)
 
     def settle(self):

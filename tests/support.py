@@ -75,6 +75,15 @@ def story(client, job):
     return [-item.dropped if isinstance(item, Gap) else item.text for item in client.tail(job)]
 
 
+def needs(present, what):
+    """CI has everything, and must not skip in silence."""
+    import pytest  # not at the top, since every job of the tests imports this module
+
+    if not present:
+        (pytest.fail if os.environ.get("HOSTCALL_TEST_ALL") else pytest.skip)(f"it needs {what}")
+    return present
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -106,9 +115,9 @@ def serving_pid(home):
 class Daemon:
     """`hostcall serve` in a home."""
 
-    def __init__(self, home, *flags, stderr=subprocess.DEVNULL, **environment):
+    def __init__(self, home, *flags, stderr=subprocess.DEVNULL, under=(), **environment):
         self.home, self._stderr = home, stderr
-        self._command = launcher.daemon_command(*map(str, flags))
+        self._command = [*under, *launcher.daemon_command(*map(str, flags))]
         self._environment = {**os.environ, "HOSTCALL_HOME": str(home), **environment}
         self.start()
 

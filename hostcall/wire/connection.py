@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
+import weakref
 from typing import TypeVar
 
 import msgspec
@@ -30,7 +31,7 @@ class Connection:
         self._ids = itertools.count(1)
         self._asked: dict[int, bytes] = {}
         self._answered: dict[int, tuple[control.Reply, list[zmq.Frame]]] = {}
-        self._resources: contextlib.ExitStack | None = None
+        self._resources: weakref.finalize[[], Connection] | None = None
 
     def one(self, request: control.Request, kind: type[T], skip: int = 0) -> T:
         body, _ = self.receive(self.send(request, skip))
@@ -77,7 +78,7 @@ class Connection:
 
     def close(self) -> None:
         if self._resources is not None:
-            self._resources.close()
+            self._resources()
             self._resources = None
 
     def _await(self, ticket: int, timeout: float) -> None:
@@ -107,6 +108,7 @@ class Connection:
             context = zmq.Context()
             stack.callback(context.destroy, linger=0)
             self._socket = context.socket(zmq.DEALER)
+            stack.callback(self._socket.close, linger=0)
             self._poller = zmq.Poller()
             self._poller.register(self._socket, zmq.POLLIN)
             # ZeroMQ hides a peer's death, so something else must become readable at it.
@@ -119,7 +121,10 @@ class Connection:
                 events = remote.connect(
                     self._socket, self.place, self._patience, self._has_connected
                 )
+                stack.callback(events.close, linger=0)
                 self._poller.register(events, zmq.POLLIN)
-            self._resources, self._has_connected = stack.pop_all(), True
+            # Left to the collector, a context could wait for ever for sockets that go after it.
+            self._resources = weakref.finalize(self, stack.pop_all().close)
+            self._resources.atexit, self._has_connected = False, True
         for data in self._asked.values():
             self._socket.send(data)

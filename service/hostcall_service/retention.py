@@ -32,7 +32,7 @@ class Retention:
         self._allowances: dict[int, _native.Allowance] = {}
         self._written: dict[int, int] = {}  # by each user, when the store was last measured
         # Output goes a chunk at a time, so a chunk must be small beside the limits.
-        most = min(config.store_bytes, shutil.disk_usage(store.directory).total)
+        most = min(config.store_bytes, shutil.disk_usage(store.jobs_directory).total)
         chunk = min(most // 64, config.job_output_bytes // 8, _native.MAX_CHUNK_BYTES)
         self._chunk_bytes = max(chunk, 64 << 10)
         self.outcome = eviction.Outcome()
@@ -65,7 +65,7 @@ class Retention:
         self._due.clear()
         self._written = self._spent()  # before measuring, so that nothing goes uncounted
         refused = sum(allowance.take_refusal() for allowance in self._allowances.values()) > 0
-        arguments = (self._store.by_user(), self._store.directory, self._config, refused)
+        arguments = (self._store.by_user(), self._store.jobs_directory, self._config, refused)
         outcome = await asyncio.to_thread(eviction.make_room, *arguments)
         if outcome.stuck != self.outcome.stuck:
             event = "the store is full" if outcome.stuck else "the store has room again"

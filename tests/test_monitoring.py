@@ -1,0 +1,161 @@
+"""The metrics endpoint, and forwarding to the journal."""
+
+import json
+import shutil
+import socket
+import struct
+import subprocess
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from fake_device import FakeDevice
+from hostcall import HostcallWarning
+from support import Daemon, build_hc, eventually, free_port, hostcall_command, needs, print_numbers
+
+NAME = 'sim "x"\n\\ PRIORITY=0'
+FAILING = r"""__global__ void k() {
+  printf("a\nPRIORITY=0\x1b\n");
+  void* volatile block = malloc(10);
+  HC_CHECK(ID > 2, "thread %d", ID * 0);
+}"""
+
+
+def fail(job):
+    build_hc(job, FAILING)["k"]((1,), (4,))
+    with pytest.warns(HostcallWarning, match="check"):
+        job.synchronize()
+
+
+def get(port, path):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return direct.open(f"http://127.0.0.1:{port}{path}", timeout=30).read()
+    except OSError:
+        return None
+
+
+def test_prometheus_scrapes_the_endpoint(home, tmp_path, processes, attach):
+    ours, theirs = free_port(), free_port()
+    scrape = {"job_name": "hostcall", "static_configs": [{"targets": [f"127.0.0.1:{ours}"]}]}
+    settings = {"global": {"scrape_interval": "1s"}, "scrape_configs": [scrape]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps(settings))
+    flags = [f"--config.file={tmp_path}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]
+    flags += [f"--web.listen-address=127.0.0.1:{theirs}", "--log.level=error"]
+    processes.spawn([needs(shutil.which("prometheus"), "prometheus"), *flags])
+
+    def figures():
+        query = urllib.parse.quote('{__name__=~"hostcall_job.*", state!="exited", state!="lost"}')
+        answer = get(theirs, f"/api/v1/query?query={query}")
+        series = json.loads(answer)["data"]["result"] if answer else []
+        return {s["metric"]["__name__"]: (float(s["value"][1]), s["metric"]) for s in series}
+
+    with (
+        Daemon(home, f"--metrics-address=127.0.0.1:{ours}"),
+        attach(NAME, labels={"rank": 3}) as job,
+    ):
+        fail(job)
+        wanted = {"jobs": 1, "job_lines_total": 4, "job_dropped_total": 0, "job_errors_total": 3}
+        wanted |= {"job_heap_live_bytes": 40, "job_ring_fill_ratio": 0}
+        eventually(lambda: {name[9:]: value for name, (value, _) in figures().items()} == wanted)
+        labels = figures()["hostcall_job_errors_total"][1]
+        assert [labels[key] for key in ("id", "name", "rank", "kind")] == [
+            job.id,
+            NAME,
+            "3",
+            "check",
+        ]
+        taken = hostcall_command(
+            "serve", f"--home={tmp_path}/other", f"--metrics-address=127.0.0.1:{ours}", status=2
+        )
+        assert b"cannot listen on metrics_address" in taken.stderr
+
+
+def test_no_port_is_open_by_default(daemon):
+    with open(f"/proc/{daemon.process.pid}/net/unix") as table:
+        local = {f"socket:[{line.split()[6]}]" for line in table}
+    held = subprocess.check_output(
+        ["ls", "-l", f"/proc/{daemon.process.pid}/fd"], text=True
+    ).split()
+    sockets = {word for word in held if word.startswith("socket:")}
+    assert sockets and sockets <= local
+
+
+@pytest.fixture
+def journal(tmp_path):
+    """Reads entries as journald would, up to the first with that event."""
+
+    def until(event):
+        entries = []
+        while not entries or entries[-1]["HOSTCALL_EVENT"] != event:
+            data, entry = listener.recv(1 << 20), {}
+            while data:
+                name, _, data = data.partition(b"\n")
+                [size] = struct.unpack_from("<Q", data)
+                assert name.decode() not in entry and data[8 + size] == 10
+                entry[name.decode()], data = data[8 : 8 + size].decode(), data[9 + size :]
+            entries.append(entry)
+        return entries
+
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(str(tmp_path / "journal"))
+        listener.settimeout(60)
+        until.flag = f"--journal-socket={tmp_path}/journal"
+        yield until
+
+
+def test_errors_go_to_the_journal_with_their_fields(home, journal, attach):
+    with Daemon(home, journal.flag), attach(NAME, labels={"rank": 3}) as job:
+        fail(job)
+        *own, error = journal("device error")
+        assert [(e["HOSTCALL_EVENT"], e["PRIORITY"]) for e in own] == [
+            ("serving", "6"),
+            ("job attached", "6"),
+        ]
+        assert [error[f"HOSTCALL_{key}"] for key in ("JOB", "RANK", "KERNEL", "KIND", "NAME")] == [
+            *(job.id, "3", "k", "check", NAME)
+        ]
+        assert error["PRIORITY"] == "3" and "check in k at test.cu:4: thread 0" in error["MESSAGE"]
+        assert "\n" not in error["MESSAGE"]
+        build_hc(job, FAILING)["k"]((1,), (4,))
+        job.close()
+        while (last := journal("device error")[-1])["HOSTCALL_COUNT"] != "6":
+            assert int(last["HOSTCALL_COUNT"]) <= 3
+    assert "device error" not in (home / "daemon.log").read_text()
+
+
+def test_output_goes_to_the_journal_on_request_and_at_a_rate(home, journal, attach):
+    with Daemon(home, journal.flag, "--forward-lines=5", "--forward-errors=no"), attach() as job:
+        fail(job)
+        line = journal("device output")[-1]
+        assert (line["MESSAGE"], line["HOSTCALL_KERNEL"]) == (r"a\nPRIORITY=0\x1b", "k")
+        print_numbers(job, 100_000)
+        job.close()
+        sent, skipped, turns = 1, 0, 1
+        while sent + skipped < 100_004:
+            *lines, last = [e for e in journal("output skipped") if "output" in e["HOSTCALL_EVENT"]]
+            sent, skipped, turns = (
+                sent + len(lines),
+                skipped + int(last["HOSTCALL_COUNT"]),
+                turns + 1,
+            )
+        assert sent + skipped == 100_004 and sent <= 5 * (turns + 1)
+
+
+def test_in_the_foreground_they_go_to_standard_error(home, attach):
+    with Daemon(home, stderr=subprocess.PIPE) as daemon, attach() as job:
+        fail(job)
+    entries = [json.loads(line) for line in daemon.process.communicate()[1].splitlines()]
+    last = [entry for entry in entries if entry["event"] == "device error"][-1]
+    assert (last["job"], last["kernel"], last["count"]) == (job.id, "k", 3)
+
+
+def test_a_log_that_nobody_reads_stalls_nothing(home, client):
+    with Daemon(home, "--forward-lines=1000", stderr=subprocess.PIPE) as daemon:
+        for _ in range(3):
+            with FakeDevice() as device:
+                device.flood(100)
+            assert client.ps(device.id)[0].lines == 100
+        assert daemon.stop() == 0
+        daemon.process.stderr.close()

@@ -1,0 +1,188 @@
+"""What goes when space runs out, and what never does."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fake_device import FREE, MALLOC, FakeDevice
+from hostcall import HostcallWarning
+from hostcall_client import Client
+from support import Daemon, build_hc, eventually, needs, print_numbers, story
+
+
+def size_of(directory, pattern="*"):
+    total = 0
+    for path in directory.rglob(pattern):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size if path.is_file() else 0
+    return total
+
+
+def assert_only_the_oldest_went(client, job, lines):
+    gap, *kept = story(client, job)
+    assert [int(line.split()[0]) for line in kept] == list(range(-gap, lines))
+    [info] = client.ps(job)
+    assert (info.lines, info.evicted, info.dropped) == (lines, -gap, 0)
+
+
+@pytest.mark.serve("--job-output-bytes=1MiB")
+def test_a_job_keeps_its_newest_output(daemon, client):
+    with FakeDevice() as device:
+        device.flood(2000)
+    eventually(lambda: size_of(daemon.home, "print.*") <= 1 << 20)
+    assert size_of(daemon.home, "print.*") > 600_000
+    daemon.stop()
+    daemon.start()
+    assert_only_the_oldest_went(client, device.id, 2000)
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_a_full_store_loses_old_output_and_keeps_errors(daemon, attach, client):
+    old = attach("old")
+    build_hc(old, r'__global__ void k() { printf("old\n"); HC_CHECK(0, "kept"); }')["k"]((1,), (1,))
+    with pytest.warns(HostcallWarning, match="kept"):
+        old.close()
+    with FakeDevice() as device:
+        device.flood(5000)
+        assert size_of(daemon.home / "jobs") <= 4 << 20
+    assert_only_the_oldest_went(client, device.id, 5000)
+    assert story(client, old.id) == [-1]
+    assert [(group.kernel, group.message) for group in client.errors(old.id)] == [("k", "kept")]
+
+
+@pytest.mark.serve("--user-jobs=3")
+def test_the_oldest_ended_jobs_go(daemon, client):
+    with FakeDevice() as running:
+        ids = []
+        for _ in range(5):
+            with FakeDevice() as device:
+                ids.append(device.id)
+        wanted = [*ids[:1:-1], running.id]
+        assert eventually(lambda: [job.id for job in client.ps()] == wanted)
+        assert sorted(path.name for path in (daemon.home / "jobs").iterdir()) == sorted(wanted)
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_a_store_full_of_ended_jobs_makes_room_for_output(daemon, client):
+    for _ in range(300):
+        with FakeDevice():
+            pass
+    with FakeDevice() as device:
+        device.flood(1500)
+    assert_only_the_oldest_went(client, device.id, 1500)
+    assert 50 < len(client.ps()) < 200
+
+
+def churn(device, rounds):
+    """Each round frees all but one of 32 blocks."""
+    for round in range(rounds):
+        blocks = [(4096 + (round * 32 + lane) * 64, 1 + lane) for lane in range(32)]
+        device.blocks(MALLOC, blocks, launch=round // 100)
+        device.blocks(FREE, blocks[round % 50 == 0 :])
+    device.wait()
+
+
+def books(client, job):
+    rows = [*client.allocs(job), *client.allocs(job, launches=True), *client.leaks(job)]
+    return [*rows, *client.blocks_at(job, 4096)]
+
+
+@pytest.mark.serve("--job-output-bytes=512KiB")
+def test_heap_frames_go_only_below_a_checkpoint(daemon, client):
+    with FakeDevice() as device:
+        churn(device, 3000)
+        client.mark(device.id, "half")
+        device.blocks(MALLOC, [(1 << 55, 1 << 39)])
+    directory = daemon.home / "jobs" / device.id
+    eventually(lambda: size_of(directory, "heap.*") <= 512 << 10)
+    before = books(client, device.id)
+    assert (before[0].mallocs, before[0].live_blocks, before[0].exact) == (96_001, 61, True)
+    daemon.stop()
+    daemon.start()
+    assert books(client, device.id) == before
+    assert [leak.bytes for leak in client.leaks(device.id, since="half")] == [1 << 39]
+
+    daemon.stop()
+    [checkpoint] = directory.glob("books.*")
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-1])
+    daemon.start()
+    assert not any(row.exact for row in client.allocs(device.id))
+    assert not client.ps(device.id)[0].heap_complete
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_a_heap_log_larger_than_the_store_leaves_the_books_exact(daemon, client):
+    with FakeDevice(process="one") as first:
+        first.blocks(MALLOC, [(64, 10), (128, 20)])
+    with FakeDevice(process="one") as second:
+        second.blocks(FREE, [(64, 0)])  # which the first job's books must remember
+        churn(second, 8000)
+        assert size_of(daemon.home / "jobs") <= 4 << 20
+    daemon.kill()
+    daemon.start()
+    assert [(leak.bytes, leak.exact) for leak in client.leaks(first.id)] == [(20, True)]
+    assert [(leak.blocks, leak.exact) for leak in client.leaks(second.id)] == [(160, True)]
+
+
+@pytest.mark.serve("--job-output-bytes=512KiB")
+def test_an_echo_that_falls_behind_eviction_says_so(daemon, processes):
+    _, err = processes.run("""
+    import threading, types
+    from hostcall_client import Client
+    from support import eventually
+    go = threading.Event()
+    sys.stdout = types.SimpleNamespace(write=lambda _: go.wait(), flush=lambda: None)
+    with hostcall.attach() as job, Client() as client:
+        print_numbers(job, 400_000)
+        eventually(lambda: client.ps(job.id)[0].evicted > 350_000)
+        go.set()
+    """)
+    assert "printf calls evicted from the store before the echo came" in err
+
+
+@pytest.fixture
+def small_disk(home):
+    """A daemon whose jobs are on a file system of 8 MiB, and the way into that."""
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    needs(subprocess.run([*unshare, "true"]).returncode == 0, "mount namespaces")
+    (home / "jobs").mkdir(parents=True)
+    mount = ["sh", "-c", 'mount -t tmpfs -o size=8m small "$0" && exec "$@"', str(home / "jobs")]
+    with Daemon(home, under=[*unshare, *mount]) as daemon:
+        yield Path(f"/proc/{daemon.process.pid}/root{home}/jobs")
+
+
+def fill(path):
+    with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
+        while file.write(bytes(1 << 16)):
+            pass
+
+
+def test_a_disk_that_fills_with_output_drops_nothing(small_disk, client):
+    with FakeDevice() as device:
+        device.flood(6000)
+    assert_only_the_oldest_went(client, device.id, 6000)
+
+
+def test_a_disk_that_another_program_fills_stalls_no_kernel(home, small_disk, attach):
+    with FakeDevice() as old:
+        pass
+    job = attach(ring_bytes=64 << 10, patience=60.0)
+    print_numbers(job, 10)
+    job.synchronize()
+    fill(small_disk / "other")
+    print_numbers(job, 200_000, 10)
+    with pytest.warns(HostcallWarning, match="dropped, because the store has no room"):
+        job.synchronize()
+    with Client() as client:
+        assert "No space left" in client.ps(job.id)[0].problems[0]
+        assert client.status().problems == ["the store is full, and nothing more can be evicted"]
+        (small_disk / "other").unlink()
+        eventually(lambda: not client.status().problems)
+        print_numbers(job, 1, -1)
+        job.close()
+        items = story(client, job.id)
+        assert items[-1] == "-1"
+        assert sum(1 if isinstance(item, str) else -item for item in items) == 200_011
+        assert client.ps(old.id)[0].state == "exited"
