@@ -19,6 +19,12 @@ constexpr int garbage = -1, too_many_notes = -2;
 u64 load(const u64& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 void release(u64& word, u64 value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
 
+// No job has this many records, and to believe a stray write would make their numbers wrap around.
+u64 load_count(const u64& word) {
+  u64 count = load(word);
+  return count >> 60 ? 0 : count;
+}
+
 }  // namespace
 
 RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log,
@@ -34,8 +40,8 @@ RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<L
       totals_(log_->totals()) {
   // An earlier daemon let go of frames that the files do not have.
   if (u64 tail = load(words_.tail); tail > position_) {
-    u64 sequence = load(words_.sequence);
-    totals_.dropped = std::max(totals_.dropped, load(words_.counted));
+    u64 sequence = load_count(words_.sequence);
+    totals_.dropped = std::max(totals_.dropped, load_count(words_.counted));
     if (sequence > totals_.sequence()) totals_.discarded += sequence - totals_.sequence();
     position_ = tail;
     loss_unstored_ = true;
@@ -73,7 +79,7 @@ RingDrain::Found RingDrain::copy_frame(u32* out, FrameHead& head) const {
 bool RingDrain::pass() {
   if (ended_) return false;
   if (!written(position_)) {
-    u64 dropped = load(words_.settled_dropped);
+    u64 dropped = load_count(words_.settled_dropped);
     if (dropped > totals_.dropped && position_ >= load(words_.settled_head))
       totals_.dropped = dropped, loss_unstored_ = true;
     return loss_unstored_ && store_loss();
@@ -149,7 +155,8 @@ void RingDrain::publish() {
 }
 
 void RingDrain::catch_up() {
-  for (u64 limit = position_ + capacity_; position_ < limit && pass();) {
+  // A ring that is exactly full needs one more pass, for the drops that came after its last frame.
+  for (u64 limit = position_ + capacity_; position_ <= limit && pass();) {
   }
 }
 
