@@ -18,7 +18,7 @@ import harness
 from harness import require
 
 import hostcall
-from hostcall_client import Client
+from hostcall_client import Client, JobInfo
 
 JOBS = 64
 SOURCE = r"""__global__ void step(int round) {
@@ -74,7 +74,7 @@ def soak(minutes: int) -> int:
     """The store is small, so that eviction, checkpoints and deletion all go on throughout."""
     flags = ("--store-bytes=256MiB", "--user-jobs=100")
     with harness.own_daemon(*flags), Client() as client, jobs(0.5):
-        pid, seen = client.status().pid, {}
+        pid, seen = client.status().pid, dict[str, JobInfo]()
         print("minute  MB  descriptors  store MB  jobs so far  lines so far")
         for minute in range(1, minutes + 1):
             for _ in range(12):

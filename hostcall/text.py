@@ -60,7 +60,7 @@ def size(count: int) -> str:
 
 def parse_size(text: str) -> int:
     """`4 GiB` and `4G` are binary, as in systemd, and `4 GB` is decimal."""
-    pattern = rf"([0-9][0-9_]*(?:\.[0-9]+)?) *(?:([{_PREFIXES}])(i?b?)|b|bytes)?"
+    pattern = rf"([0-9][0-9_]*(?:\.[0-9]+)?)\s*(?:([{_PREFIXES}])(i?b?)|b|bytes)?"
     if not (found := re.fullmatch(pattern, text.strip().lower())):
         raise ValueError("must be a size such as 512 MiB or 4 GiB")
     power = _PREFIXES.index(found[2]) + 1 if found[2] else 0

@@ -5,6 +5,8 @@ import random
 import signal
 import socket
 import struct
+import subprocess
+import sys
 import time
 
 import pytest
@@ -14,7 +16,7 @@ from fake_device import MALLOC, FakeDevice
 from hostcall import _native
 from hostcall.wire import attach, launcher
 from hostcall.wire import home as homes
-from support import build, ended, eventually, numbers, print_numbers, serving_pid, story
+from support import build, ended, eventually, needs, numbers, print_numbers, serving_pid, story
 
 # Each thread prints its number and takes a block, and every seventh keeps it.
 WORKER = r"""
@@ -232,3 +234,31 @@ def test_damage_is_named(daemon, client):
     assert story(client, first.id) == ["a"]
     [info] = client.ps()
     assert not info.errors_complete and "sites, marks or error counts" in info.problems[0]
+
+
+@pytest.mark.serve("--shared")
+def test_a_job_in_namespaces_of_its_own_as_in_a_container(daemon, processes, client):
+    unshare = [
+        "unshare",
+        "--map-root-user",
+        "--pid",
+        "--kill-child",
+        "--mount-proc",
+        "--net",
+        "--ipc",
+    ]
+    needs(subprocess.run([*unshare, "true"]).returncode == 0, "namespaces")
+    code = """with hostcall.attach(echo=False, patience=60.0) as job:
+        print_numbers(job, 100)
+        print(job.id, os.getpid(), flush=True), sys.stdin.readline()
+        print_numbers(job, 100, 100)
+        job.synchronize()
+        os._exit(0)"""
+    process = processes.spawn([*unshare, sys.executable, "-P", "-c", processes.PRELUDE + code])
+    job, own_pid = process.stdout.readline().split()
+    daemon.kill()
+    daemon.start()
+    process.communicate("\n")
+    info = ended(client, job)
+    assert (own_pid, info.state) == ("1", "lost") and info.pid != 1
+    assert numbers(client, job) == list(range(200))

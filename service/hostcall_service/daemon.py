@@ -48,6 +48,7 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
     stop, manager, workers = asyncio.Event(), Manager(), Workers()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # its starter may have had some blocked
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     os.umask(0o077)

@@ -67,8 +67,9 @@ std::optional<Batch> LogView::batch_from(u64 offset) {
     Batch batch{offset, {}};
     if (pread(file, &batch.head, sizeof batch.head, offset - start) == sizeof batch.head) {
       if (sound(batch.head, offset)) return batch;
-      std::vector<char> rest(max_chunk_bytes + max_batch_bytes);
-      ssize_t size = pread(file, rest.data(), rest.size(), offset - start);
+      size_t most = max_chunk_bytes + max_batch_bytes;
+      auto rest = std::make_unique_for_overwrite<char[]>(most);
+      ssize_t size = pread(file, rest.get(), most, offset - start);
       for (ssize_t at = 1; at + ssize_t(sizeof batch.head) <= size; at++) {
         std::memcpy(static_cast<void*>(&batch.head), &rest[at], sizeof batch.head);
         batch.offset = offset + at;

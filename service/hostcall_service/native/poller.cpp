@@ -11,7 +11,12 @@ using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
 // A job that has just spoken will often speak again, and an idle daemon must cost next to nothing.
-constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us, idle_sleep = 1ms;
+constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us;
+
+// A round takes time for each job, so with many there are fewer rounds.
+static Clock::duration idle_sleep(size_t jobs) {
+  return 1ms * std::clamp<size_t>((jobs + 7) / 8, 1, 8);
+}
 
 namespace {
 
@@ -41,14 +46,14 @@ void Poller::add(std::shared_ptr<Segment> segment) {
   Thread& idlest =
       *std::ranges::min_element(threads_, {}, [](Thread& t) { return t.segments.size(); });
   idlest.segments.push_back(std::move(segment));
-  idlest.changed = true;
+  idlest.changed = true, count_++;
   change_.notify_all();
 }
 
 void Poller::remove(const std::shared_ptr<Segment>& segment) {
   std::lock_guard lock(mutex_);
   for (Thread& thread : threads_)
-    if (std::erase(thread.segments, segment)) thread.changed = true;
+    if (std::erase(thread.segments, segment)) thread.changed = true, count_--;
 }
 
 void Poller::stop() {
@@ -95,7 +100,7 @@ void Poller::run(Thread& self) {
     else if (now - last_work < spin_time)
       std::this_thread::yield();
     else
-      std::this_thread::sleep_for(now - last_work < alert_time ? alert_sleep : idle_sleep);
+      std::this_thread::sleep_for(now - last_work < alert_time ? alert_sleep : idle_sleep(count_));
   }
 }
 

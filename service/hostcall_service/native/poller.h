@@ -35,6 +35,7 @@ class Poller {
 
   const int wake_;
   std::atomic<bool> armed_ = false;
+  std::atomic<size_t> count_ = 0;  // of segments
   std::mutex mutex_;
   std::condition_variable change_;
   std::list<Thread> threads_;
