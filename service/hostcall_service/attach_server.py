@@ -28,7 +28,6 @@ log = structlog.get_logger()
 @dataclass
 class _Peer:
     connection: socket.socket
-    pid: int
     uid: int
     attached: Attached | None = None
 
@@ -62,7 +61,7 @@ class AttachServer:
             return
         connection.setblocking(False)
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        peer = self._peers[connection] = _Peer(connection, *struct.unpack("iI4x", credentials))
+        peer = self._peers[connection] = _Peer(connection, *struct.unpack("4xI4x", credentials))
         self._counts[peer.uid] += 1
         self._loop.add_reader(connection, self._receive, peer)
         if self._counts[peer.uid] > _USER_CONNECTIONS:
@@ -102,7 +101,9 @@ class AttachServer:
         elif _has_left(peer.connection):  # it gave up while its hello waited in the queue
             return self._hang_up(peer)
         else:
-            attached = self._attachments.admit(hello, peer.pid, peer.uid, descriptors[0])
+            attached = self._attachments.admit(
+                hello, _pid_of(descriptors[0]), peer.uid, descriptors[0]
+            )
         if attached is None:
             return self._answer(peer, attach.Goodbye())
         peer.attached, attached.farewell = attached, lambda: self._answer(peer, attach.Goodbye())
@@ -131,6 +132,12 @@ def _check(hello: attach.Hello, descriptors: list[int]) -> None:
         ("anon_inode:[pidfd", "pidfd")
     ):
         raise HostcallError("the job sent no pidfd")
+
+
+def _pid_of(pidfd: int) -> int:
+    """Not the peer's, which may be a companion. Zero if it is in a namespace that we cannot see."""
+    with open(f"/proc/self/fdinfo/{pidfd}") as about:
+        return max([0, *(int(line[4:]) for line in about if line.startswith("Pid:"))])
 
 
 def _has_left(connection: socket.socket) -> bool:

@@ -126,11 +126,9 @@ class ControlServer:
             ticket = envelope.id
             caller.check()
             self._check(envelope, len(frames[1]))
-            body = await self._queries.answer(_decode_request(envelope.request), uid)
+            body = await self._queries.answer(_decode_request(envelope.request), uid, envelope.skip)
             if isinstance(body, tuple):
                 body, *extra = body
-            elif isinstance(body, list):
-                body = _rows(body, envelope.skip, self._config.reply_bytes)
             encoded = _encode(body)
             if len(encoded) + sum(map(len, extra)) >= _TRACKED_BYTES:
                 caller.check_unread()
@@ -166,13 +164,3 @@ class ControlServer:
 def _peer_uid(frame: Any) -> int:
     """On ipc, ZeroMQ ends the address with the peer's uid, gid and pid."""
     return int(frame.get("Peer-Address").split(":")[-3])
-
-
-def _rows(rows: list[object], skip: int, limit: int) -> control.Rows:
-    taken, total = list[msgspec.Raw](), 0
-    for row in rows[skip:]:
-        data = _encode(row)
-        if (total := total + len(data)) > limit - 1024 and taken:
-            return control.Rows(taken, more=True)
-        taken.append(msgspec.Raw(data))
-    return control.Rows(taken, more=False)

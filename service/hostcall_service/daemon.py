@@ -21,6 +21,7 @@ from hostcall.wire.home import Home
 from hostcall_service import _native, logbook
 from hostcall_service.attach_server import AttachServer
 from hostcall_service.attachments import Attachments
+from hostcall_service.chores import Pace, repeat
 from hostcall_service.config import Config
 from hostcall_service.control import ControlServer
 from hostcall_service.forwarding import Forwarding
@@ -69,7 +70,7 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         retention = stack.enter_context(contextlib.closing(Retention(store, config, upkeep)))
         attachments = Attachments(store, config, polling, retention, manager, workers)
         stack.push_async_callback(attachments.close)
-        stack.callback(asyncio.create_task(_repeat(retention.balance, retention.wait)).cancel)
+        stack.callback(asyncio.create_task(repeat(retention.balance, retention.wait)).cancel)
         recovery = Recovery(home, store, attachments, polling, workers)
         await recovery.start(manager)
 
@@ -90,11 +91,14 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         stack.callback(server.close)
         stack.push_async_callback(attachments.finish_endings)
 
+        def pace(seconds: float) -> Callable[[], Awaitable[None]]:
+            return Pace(seconds, lambda: (retention.spent(), store.changes)).pause
+
         chores = [
-            _repeat(upkeep.keep_books, lambda: asyncio.sleep(_TICK_SECONDS)),
-            _repeat(upkeep.sync, lambda: asyncio.sleep(config.sync_seconds)),
-            _repeat(recovery.tend, lambda: asyncio.sleep(1.0)),
-            _repeat(forwarding.forward, lambda: asyncio.sleep(1.0)),
+            repeat(upkeep.keep_books, pace(_TICK_SECONDS)),
+            repeat(upkeep.sync, lambda: asyncio.sleep(config.sync_seconds)),
+            repeat(recovery.tend, lambda: asyncio.sleep(2.0)),
+            repeat(forwarding.forward, pace(1.0)),
         ]
         if manager.watchdog_seconds:
             chores.append(_feed(manager, polling, manager.watchdog_seconds / 4))
@@ -118,18 +122,6 @@ async def _until_idle(stop: asyncio.Event, busy: Callable[[], bool]) -> None:
             await asyncio.wait_for(stop.wait(), _TICK_SECONDS)
         if busy():
             last = time.monotonic()
-
-
-async def _repeat(
-    chore: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]
-) -> None:
-    while True:
-        try:
-            await chore()
-        except Exception:
-            log.exception("a chore failed", chore=chore.__qualname__)
-            await asyncio.sleep(1.0)
-        await pause()
 
 
 async def _feed(manager: Manager, polling: Polling, seconds: float) -> None:

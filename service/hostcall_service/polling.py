@@ -36,10 +36,11 @@ class Polling:
         future: asyncio.Future[None] = self._loop.create_future()
         self._waiting[future] = ready
         try:
-            self.recheck()
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await future
+            self._poller.arm()
+            if not ready():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await future
         finally:
             del self._waiting[future]
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import control
-from hostcall.wire.reports import JobInfo, Status
+from hostcall.wire.reports import Status
 from hostcall_service import _native, heap_reports, logbook, pages, reports, users
 from hostcall_service.config import Config
 from hostcall_service.polling import Polling
@@ -39,15 +40,20 @@ class Queries:
         self._retention, self._workers, self._on_demand = retention, workers, on_demand
         self._started = time.time()
 
-    async def answer(self, request: control.AnyRequest, uid: int) -> object:
-        """A struct, a list of rows, a page as a tuple, or None."""
+    async def answer(self, request: control.AnyRequest, uid: int, skip: int) -> object:
+        """A struct, the rows after `skip` that fit a reply, a page as a tuple, or None."""
+
+        def answer(function: Callable[..., object], *arguments: Any) -> object:
+            result = function(*arguments)
+            return self._rows(result[skip:]) if isinstance(result, list) else result
 
         async def run(function: Callable[..., object], *arguments: Any) -> object:
-            return await self._workers.run(("query", uid), function, *arguments)
+            return await self._workers.run(("query", uid), answer, function, *arguments)
 
         match request:
             case control.Find():
-                return await run(_described, self._store.find(request, uid))
+                jobs = self._store.find(request, uid)
+                return await run(self._rows, map(reports.job_info, jobs[skip:]))
             case control.GetStatus():
                 return await run(self._status, self._store.jobs())
             case control.GetLogs():
@@ -89,6 +95,14 @@ class Queries:
         await self._polling.until(lambda: any(pages.has_news(*w) for w in watched), seconds)
         return pages.is_short(job, request.cursor)
 
+    def _rows(self, rows: Iterable[object]) -> control.Rows:
+        taken, total = list[msgspec.Raw](), 1024
+        for data in map(msgspec.msgpack.encode, rows):
+            if (total := total + len(data)) > self._config.reply_bytes and taken:
+                return control.Rows(taken, more=True)
+            taken.append(msgspec.Raw(data))
+        return control.Rows(taken, more=False)
+
     def _status(self, jobs: list[StoredJob]) -> Status:
         running = [job for job in jobs if job.record.state == "running"]
         for job in running:
@@ -109,7 +123,3 @@ class Queries:
             store_limit=self._config.store_bytes,
             problems=problems,
         )
-
-
-def _described(jobs: list[StoredJob]) -> list[JobInfo]:
-    return [reports.job_info(job) for job in jobs]

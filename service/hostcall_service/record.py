@@ -32,8 +32,12 @@ class Record(msgspec.Struct):
     marks: list[Mark] = msgspec.field(default_factory=list)  # clients'; the job's own are notes
 
 
+_decode = msgspec.json.Decoder(Record).decode
+
+
 def read(directory: Path) -> Record:
-    return msgspec.json.decode((directory / FILE_NAME).read_bytes(), type=Record)
+    with open(f"{directory}/{FILE_NAME}", "rb", buffering=0) as file:  # once for every job
+        return _decode(file.readall())
 
 
 def write(directory: Path, record: Record) -> None:

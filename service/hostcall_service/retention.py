@@ -58,12 +58,12 @@ class Retention:
                 async with asyncio.timeout(_CHECK_SECONDS):
                     await self._due.wait()
             behind = self.outcome.stuck or self.outcome.checkpointing
-            if behind or self._spent() != self._written or time.monotonic() - began > _IDLE_SECONDS:
+            if behind or self.spent() != self._written or time.monotonic() - began > _IDLE_SECONDS:
                 return
 
     async def balance(self) -> None:
         self._due.clear()
-        self._written = self._spent()  # before measuring, so that nothing goes uncounted
+        self._written = self.spent()  # before measuring, so that nothing goes uncounted
         refused = sum(allowance.take_refusal() for allowance in self._allowances.values()) > 0
         arguments = (self._store.by_user(), self._store.jobs_directory, self._config, refused)
         outcome = await asyncio.to_thread(eviction.make_room, *arguments)
@@ -97,7 +97,7 @@ class Retention:
     def close(self) -> None:
         self._loop.remove_reader(self._wake)  # allowances still write to it, so it stays open
 
-    def _spent(self) -> dict[int, int]:
+    def spent(self) -> dict[int, int]:
         return {uid: allowance.written() for uid, allowance in self._allowances.items()}
 
     def _woken(self) -> None:

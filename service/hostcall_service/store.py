@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import gc
 import shutil
 import time
 import uuid
@@ -37,6 +38,7 @@ class Store:
     def __init__(self, home: Home, config: Config) -> None:
         self.directory, self.jobs_directory = home.store, home.store / "jobs"
         self.problems: list[str] = []
+        self.changes = 0  # of any job's state
         self._shared = home.system
         self._shelf = Shelf(config.job_live_blocks)
         self._jobs: _Jobs = {}
@@ -48,6 +50,7 @@ class Store:
 
     def load(self) -> None:
         found = []
+        gc.disable()  # it would go through all the jobs so far, again and again
         for path in self.jobs_directory.iterdir():
             try:
                 found.append(StoredJob(path, record.read(path), self._shelf))
@@ -61,6 +64,8 @@ class Store:
                     log.warning("job left out", path=str(path), reason=str(error))
         for job in sorted(found, key=lambda job: job.record.started):
             self._add(job)
+        gc.freeze()
+        gc.enable()
         shutil.rmtree(self.directory / "removed", ignore_errors=True)
 
     def jobs(self) -> list[StoredJob]:
@@ -91,10 +96,12 @@ class Store:
         return [job for at, (job, used) in enumerate(opened) if used < old or at >= _OPEN_JOBS]
 
     def set_running(self, job: StoredJob) -> None:
+        self.changes += 1
         self._running[job.id] = job
         self._just_ended.pop(job.id, None)
 
     def set_ended(self, job: StoredJob) -> None:
+        self.changes += 1
         if self._running.pop(job.id, None):
             self._just_ended[job.id] = job
 
