@@ -23,5 +23,12 @@ endfunction()
 native_module(hostcall hostcall)
 native_module(hostcall_service service/hostcall_service)
 
+# What a program from `hostcall nvcc` loads under `hostcall run`.
+add_library(hostcall_stub MODULE hostcall/nvcc/native/stub.cpp)
+target_include_directories(hostcall_stub PRIVATE hostcall/include hostcall/native)
+target_compile_options(hostcall_stub PRIVATE -Wall -Wextra -fvisibility=hidden)
+target_link_libraries(hostcall_stub PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+install(TARGETS hostcall_stub LIBRARY DESTINATION hostcall/nvcc)
+
 # For `hostcall install`.
 install(DIRECTORY deploy DESTINATION hostcall_client)

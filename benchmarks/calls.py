@@ -15,7 +15,7 @@ import numpy
 from harness import MI, Result, kernel_ms, median_of, require
 
 import hostcall
-from hostcall.backends import cxx, nvrtc
+from hostcall.backends import cubins, cxx
 from hostcall.backends.program import Source
 
 HOST = """
@@ -119,7 +119,7 @@ def idle() -> Result:
 
 def registers(live: int) -> Result:
     sources = (Source(HUNGRY, "k.cu", (f"-DLIVE={live}", f"-DPRINT={on}")) for on in (0, 1))
-    without, printing = (nvrtc.build(source, "90").registers["k"] for source in sources)
+    without, printing = (cubins.build(source, "90").registers["k"] for source in sources)
     return Result(
         f"registers with {live} live values, then with a print", "", "", f"{without}, {printing}"
     )

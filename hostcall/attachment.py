@@ -20,11 +20,11 @@ _HANDSHAKE_SECONDS = 10.0
 
 
 class Attachment:
-    def __init__(self, home: Home, identity: attach.Identity, patience: float) -> None:
+    def __init__(self, home: Home, identity: attach.Identity, patience: float, pid: int) -> None:
         self._home, self._identity, self._patience = home, identity, patience
         self._token, self._uuid = uuid.uuid4().hex, ""
         self.trouble: str | None = None  # why it cannot attach again
-        self._descriptors = [_native.own_pidfd()]  # and then the segment's
+        self._descriptors = [_native.pidfd(pid)]  # and then the segment's
         self._unsent: collections.deque[bytes] = collections.deque()
         self._lock = threading.Lock()
         self._leaving = threading.Event()
@@ -75,6 +75,10 @@ class Attachment:
                     f"job {self.id} ends with no daemon and cannot write to "
                     f"{spool.directory(self._home)} ({error.strerror}): records may be lost"
                 )
+
+    @property
+    def memfd(self) -> int:
+        return self._descriptors[1]
 
     def abandon(self) -> None:
         """For the child of a fork, whose copies must not keep the parent's segment alive."""

@@ -76,7 +76,7 @@ def _values(option: re.Pattern[str], options: Sequence[str]) -> list[str]:
 def _own_code() -> bytes:
     """Development changes the runtime and the pass without changing the version."""
     digest = hashlib.sha256()
-    for folder in ("include", "instrument", "backends", "wire"):
+    for folder in ("include", "instrument", "backends", "wire", "nvcc"):
         for path in sorted((PACKAGE / folder).rglob("*")):
             if path.suffix in {".h", ".cuh", ".cu", ".cpp", ".py"}:
                 digest.update(path.read_bytes())

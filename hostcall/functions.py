@@ -13,7 +13,7 @@ import numpy
 from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native, serving
-from hostcall.backends.device import Device
+from hostcall.backends.device import LocalDevice
 from hostcall.signature import Signature, name_hash
 from hostcall.wire import notes
 
@@ -22,8 +22,8 @@ _c_functions: list[object] = []
 
 
 class Functions:
-    def __init__(self, device: Device, segment: _native.Segment, patience: float) -> None:
-        self._device, self._segment, self._patience = device, segment, patience
+    def __init__(self, segment: _native.Segment, patience: float) -> None:
+        self._segment, self._patience = segment, patience
         self._dispatcher: _native.Dispatcher | None = None
         self._threads: list[threading.Thread] = []
         self._signatures: dict[str, Signature] = {}
@@ -58,9 +58,11 @@ class Functions:
         self._threads.append(thread)
         thread.start()
 
-    def shared(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    def shared(
+        self, device: LocalDevice, shape: int | Sequence[int], dtype: DTypeLike
+    ) -> NDArray[Any]:
         size = numpy.dtype(dtype).itemsize * math.prod(numpy.broadcast_shapes(shape))
-        memory = self._device.shared_memory(max(size, 1))
+        memory = device.shared_memory(max(size, 1))
         self.start().share(memory.ctypes.data, size)
         self._arrays.append(memory)  # a kernel may have its address
         return memory[:size].view(dtype).reshape(shape)

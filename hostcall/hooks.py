@@ -8,41 +8,38 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy
 
 if TYPE_CHECKING:
-    from hostcall.backends.device import Code
+    from hostcall.backends.device import Loaded
     from hostcall.job import Job
 
 Hook = TypeVar("Hook", bound=Callable[["Job"], object])
 
-_HOOKS: dict[str, Callable[[Job, Code], object]] = {
-    "__hostcall_context": lambda job, _: numpy.uint64(job._device.context),
-    "__hostcall_first_site": lambda _, code: numpy.uint32(code.first_site),
-    "__hostcall_boundscheck": lambda job, _: numpy.bool_(job._options.boundscheck),
-}
+_HOOKS: dict[str, Callable[[Job], object]] = {}
 
 
 def global_hook(name: str) -> Callable[[Hook], Hook]:
     """A decorator for a function that takes the job, and returns the value of the global `name` as
     bytes, or as a numpy scalar or array of its size.
 
-    It runs for each module that has the global, at `compile` and at every later `attach`.
+    It runs for each module that has the global, at `compile` and at every later `attach`. For a
+    framework's module it runs once, as that is loaded.
     """
     if name.startswith("__hostcall"):
         raise ValueError(f"{name} is hostcall's own")
 
     def register(hook: Hook) -> Hook:
-        _HOOKS[name] = lambda job, _: hook(job)
+        _HOOKS[name] = hook
         return hook
 
     return register
 
 
-def fill(job: Job, code: Code) -> None:
+def fill(job: Job, code: Loaded) -> None:
     for name, hook in list(_HOOKS.items()):
         with job._device.current():
             found = code.find_global(code.lowered.get(name, name))
         if not found:
             continue
-        value = hook(job, code)
+        value = hook(job)
         if not isinstance(value, bytes | numpy.generic | numpy.ndarray):
             raise TypeError(
                 f"the hook for {name} must return bytes or a numpy value, not {value!r}"

@@ -11,13 +11,18 @@ from pathlib import Path
 
 import msgspec
 
-from hostcall.wire import attach
+from hostcall.wire import attach, runs
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
 def default_name() -> str:
-    script = Path(sys.argv[0] if sys.argv else "")
+    under = runs.settings()
+    return under.name if under else name_of_script(sys.argv[0] if sys.argv else "")
+
+
+def name_of_script(path: str) -> str:
+    script = Path(path)
     name = script.parent.name if script.stem == "__main__" else script.stem
     return "python" if name in ("", "-", "-c") else name
 
@@ -28,6 +33,8 @@ def labels(given: Mapping[str, object]) -> dict[str, str]:
         found["rank"] = rank.strip()
     if slurm_job := os.environ.get("SLURM_JOB_ID"):
         found["slurm_job"] = slurm_job
+    if under := runs.settings():
+        found |= under.labels
     return found | {key: str(value) for key, value in given.items()}
 
 
@@ -44,6 +51,8 @@ def check(name: str, labels: Mapping[str, str]) -> None:
 def run() -> str:
     """The same for the processes of one launch, and otherwise for one process alone."""
     environment = os.environ
+    if under := runs.settings():
+        return under.run
     if "TORCHELASTIC_RUN_ID" in environment:
         # The id is "none" unless it was chosen, so the launcher's process tells launches apart.
         return f"torchrun {os.getppid()} {environment['TORCHELASTIC_RUN_ID'][:200]}"

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hostcall.arguments import check_shape, pack
-from hostcall.backends.device import Code, Device, DeviceFault
+from hostcall.backends.device import Code, DeviceFault, LocalDevice
 from hostcall.backends.program import Entry
 from hostcall.errors import HostcallError
 from hostcall.instrument.sites import kernel_name, signature
@@ -22,7 +22,7 @@ class UnknownName(HostcallError, KeyError):
 class Kernel:
     """Called as CuPy's RawKernel is."""
 
-    def __init__(self, device: Device, code: Code, entry: Entry) -> None:
+    def __init__(self, device: LocalDevice, code: Code, entry: Entry) -> None:
         self.name = kernel_name(entry.symbol)
         self._device, self._code, self._entry = device, code, entry
 
@@ -53,7 +53,7 @@ class Kernel:
 
 
 class Module:
-    def __init__(self, device: Device, code: Code) -> None:
+    def __init__(self, device: LocalDevice, code: Code) -> None:
         self._device, self._code = device, code
         self._kernels: dict[str, Kernel] = {}
 

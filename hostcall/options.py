@@ -16,14 +16,14 @@ MAX_PATIENCE = 86_400.0
 
 @dataclass(frozen=True)
 class Options:
-    echo: bool
-    ring_bytes: int
-    on_full: str
-    patience: float
-    heap: str
-    heap_limit: int | None
-    heap_reserve: int
-    boundscheck: bool
+    echo: bool = True
+    ring_bytes: int = 32 << 20
+    on_full: str = "wait"
+    patience: float = 10.0
+    heap: str = "device"
+    heap_limit: int | None = None
+    heap_reserve: int = 0
+    boundscheck: bool = True
 
     def __post_init__(self) -> None:
         _one_of("on_full", self.on_full, ("wait", "drop"))

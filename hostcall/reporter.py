@@ -6,7 +6,7 @@ import collections
 import inspect
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import msgspec
 
@@ -36,14 +36,14 @@ def warn(text: str) -> None:
 
 
 class Reporter:
-    def __init__(self, connection: Connection, job: str) -> None:
-        self.connection, self._job = connection, job
+    def __init__(self, connection: Connection, job: str, say: Callable[[str], None]) -> None:
+        self.connection, self._job, self._say = connection, job, say
         self._told = collections.Counter[tuple[str, str]]()
         self._warned: set[object] = set()
 
     def stall(self, patience: float, trouble: str | None) -> None:
         why = f" ({trouble})" if trouble else ""
-        warn(
+        self._say(
             f"the daemon has stored nothing for {patience:g} s{why}: "
             "records wait for it in the rings, and what does not fit there is dropped"
         )
@@ -60,14 +60,14 @@ class Reporter:
     def _lost(self, noun: str, how: str, total: int) -> None:
         if (newly := total - self._told[noun, how]) > 0:
             self._told[noun, how] = total
-            warn(f"{counted(newly, noun)} {how}")
+            self._say(f"{counted(newly, noun)} {how}")
 
     def warn_of_failures(self) -> None:
         for group in self._groups():
             site = (group.kind, group.kernel, group.file, group.line)
             if group.kind not in notes.FATAL_KINDS and site not in self._warned:
                 self._warned.add(site)
-                warn(str(group))
+                self._say(str(group))
 
     def fault_note(self, fault: DeviceFault, launched: Collection[str]) -> notes.Fault:
         names = sorted(launched)
@@ -97,5 +97,5 @@ class Reporter:
         try:
             return self.connection.rows(control.GetErrors(job=self._job), ErrorGroup)
         except HostcallError as error:
-            warn(f"a kernel has failed, and the daemon cannot say how: {error}")
+            self._say(f"a kernel has failed, and the daemon cannot say how: {error}")
             return []

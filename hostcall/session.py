@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
-from hostcall import backends, identity
-from hostcall.backends.device import Device
+from hostcall import adapters, backends, identity
+from hostcall.backends.device import LocalDevice
 from hostcall.errors import HostcallError, KernelError
 from hostcall.job import Job
 from hostcall.options import Options
 from hostcall.text import remark
 
-_jobs: dict[Device, Job] = {}
-_attaching = threading.Lock()
+watchers: list[Callable[[Job], None]] = []  # of each new job
+
+_jobs: dict[LocalDevice, Job] = {}
+_refused: dict[LocalDevice, str] = {}
+_attaching = threading.RLock()
 
 
 def attach(
@@ -24,14 +29,14 @@ def attach(
     backend: str = "auto",
     device: int | None = None,
     labels: Mapping[str, object] | None = None,
-    echo: bool = True,
-    ring_bytes: int = 32 << 20,
-    on_full: str = "wait",
-    patience: float = 10.0,
-    heap: str = "device",
-    heap_limit: int | None = None,
-    heap_reserve: int = 0,
-    boundscheck: bool = True,
+    echo: bool = Options.echo,
+    ring_bytes: int = Options.ring_bytes,
+    on_full: str = Options.on_full,
+    patience: float = Options.patience,
+    heap: str = Options.heap,
+    heap_limit: int | None = Options.heap_limit,
+    heap_reserve: int = Options.heap_reserve,
+    boundscheck: bool = Options.boundscheck,
 ) -> Job:
     """Has the daemon serve the kernels of one device, and starts a daemon if none answers.
 
@@ -45,27 +50,57 @@ def attach(
     identity.check(name, all_labels)
     with _attaching:
         chosen = backends.get_device(backend, device)
-        if earlier := _jobs.pop(chosen, None):
+        if earlier := _jobs.get(chosen):
             try:
                 earlier.close()
             except KernelError as error:
                 remark(f"the earlier job {earlier.id} had failed: {error}")
-        _jobs[chosen] = Job(chosen, name, all_labels, options)
-        return _jobs[chosen]
+        job = _open(chosen, name, all_labels, options, implicit=False)
+    if job.backend == "cuda":
+        adapters.install()
+    return job
+
+
+def serving(device: LocalDevice, options: Mapping[str, Any] | None) -> Job | None:
+    """The device's last job. With `options`, one is attached if none is open."""
+    with _attaching:
+        job = _jobs.get(device)
+        if options is None or (job and not job._closed):
+            return job
+        if device not in _refused:  # a daemon that is away must not cost a wait for each kernel
+            try:
+                name, labels = identity.default_name(), identity.labels({})
+                return _open(device, name, labels, Options(**options), implicit=True)
+            except HostcallError as error:
+                _refused[device] = str(error)
+        raise HostcallError(_refused[device])
+
+
+def open_jobs() -> list[Job]:
+    return [job for job in list(_jobs.values()) if not job._closed]
+
+
+def _open(
+    device: LocalDevice, name: str, labels: dict[str, str], options: Options, implicit: bool
+) -> Job:
+    job = _jobs[device] = Job(device, name, labels, options, implicit)
+    # A worker of multiprocessing may leave by os._exit, and runs only its own exit hooks.
+    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
+        util.Finalize(None, _close_all, exitpriority=0)
+    for watcher in watchers:
+        watcher(job)
+    return job
 
 
 @atexit.register
 def _close_all() -> None:
-    for job in _jobs.values():
-        try:
-            job._close(job._options.patience)
-        except HostcallError as error:
-            remark(str(error))
+    for job in list(_jobs.values()):
+        job._close_at_exit()
 
 
 def _forget_all() -> None:
     global _attaching
-    _attaching = threading.Lock()
+    _attaching = threading.RLock()
     while _jobs:
         _jobs.popitem()[1]._abandon()
 

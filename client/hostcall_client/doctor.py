@@ -62,10 +62,10 @@ def _backend() -> str:
         if wanted == "cuda":
             raise HostcallError(f"HOSTCALL_BACKEND is cuda, but {obstacle}")
         return f"cpu, because {obstacle}"
-    cupy = backends.get_device("cuda", None).xp
-    card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())
-    name = f"{card['name'].decode()} (sm_{card['major']}{card['minor']})"
-    return f"cuda, because CuPy {cupy.__version__} finds {name}"
+    from hostcall.backends import cuda
+
+    index = cuda.current_index()
+    return f"cuda, because the driver finds {cuda.card_name(index)} (sm_{cuda.architecture(index)})"
 
 
 def _compiler() -> str:

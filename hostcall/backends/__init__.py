@@ -6,13 +6,13 @@ import ctypes
 import functools
 import os
 
-from hostcall.backends.device import Device
+from hostcall.backends.device import LocalDevice
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 
 BACKENDS = ("auto", "cuda", "cpu")
 
-_devices: dict[tuple[str, int], Device] = {}
+_devices: dict[tuple[str, int], LocalDevice] = {}
 os.register_at_fork(after_in_child=_devices.clear)  # their threads stay with the parent
 
 
@@ -26,7 +26,7 @@ def requested(backend: str | None) -> str:
     return name
 
 
-def get_device(backend: str | None, index: int | None) -> Device:
+def get_device(backend: str | None, index: int | None) -> LocalDevice:
     name = requested(backend)
     if name != "cpu" and (obstacle := cuda_obstacle()):
         if name == "cuda":
@@ -51,6 +51,10 @@ def get_device(backend: str | None, index: int | None) -> Device:
     if ("cuda", index) not in _devices:
         _devices["cuda", index] = cuda.CudaDevice(index)
     return _devices["cuda", index]
+
+
+def has_device(name: str, index: int) -> bool:
+    return (name, index) in _devices
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -82,7 +86,7 @@ def cuda_obstacle() -> str | None:
         cuda.require()
     except ModuleNotFoundError as error:
         return f"{error.name} is not installed: install hostcall's {extra_for(driver)} extra"
-    except Exception as error:  # CuPy and the bindings raise many kinds for a broken installation
+    except Exception as error:  # the bindings raise many kinds for a broken installation
         return " ".join(str(error).split())
     return None
 

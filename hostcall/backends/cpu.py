@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from hostcall import _native
 from hostcall.arguments import ArgumentTable
 from hostcall.backends import cxx
-from hostcall.backends.device import Code, Device, DeviceFault, Dimensions
+from hostcall.backends.device import Code, DeviceFault, Dimensions, LocalDevice
 from hostcall.backends.program import Entry, Parameter, Source
 from hostcall.backends.worker import Worker
 
@@ -85,7 +85,7 @@ class CpuCode(Code):
         device.stream.submit(run)
 
 
-class CpuDevice(Device):
+class CpuDevice(LocalDevice):
     """It has one stream, and a fault lasts until the next attach."""
 
     backend = "cpu"
@@ -150,7 +150,7 @@ class CpuDevice(Device):
     def _load(self, source: Source, key: str) -> Code:
         return CpuCode(self, cxx.load(source, key))
 
-    def _pin(self, segment: _native.Segment) -> int:
+    def _pin(self, segment: _native.Segment, memfd: int) -> int:
         return segment.address
 
     def _unpin(self, segment: _native.Segment) -> None:

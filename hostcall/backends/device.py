@@ -6,9 +6,9 @@ import abc
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 import numpy
@@ -37,17 +37,22 @@ def unexplained(fault: DeviceFault) -> KernelError:
     return KernelError(f"an earlier kernel failed, and the device is lost: {fault}", kind)
 
 
-class Code(abc.ABC):
-    """A loaded module. It is never unloaded, since a captured graph may still launch it."""
+class Loaded(abc.ABC):
+    """A module on a device, whoever loaded it."""
 
-    entries: list[Entry]
-    lowered: dict[str, str]
     sites: list[Site]
     first_site: int  # the id of sites[0] on its device
+    lowered: Mapping[str, str] = MappingProxyType({})  # name expression to symbol
 
     @abc.abstractmethod
     def find_global(self, name: str) -> tuple[int, int] | None:
         """Its address on the device, and its size."""
+
+
+class Code(Loaded):
+    """A module of our own. It is never unloaded, since a captured graph may still launch it."""
+
+    entries: list[Entry]
 
     @abc.abstractmethod
     def pointer_to(self, address: int, size: int) -> Any:
@@ -69,7 +74,6 @@ class Code(abc.ABC):
 class Device(abc.ABC):
     backend: str
     index: int
-    xp: ModuleType
     context: int  # the address of the Context in context.h
     readable_after_fault: bool
 
@@ -84,16 +88,11 @@ class Device(abc.ABC):
         self._bound: tuple[_native.Segment, Options] | None = None
         self._loading = threading.Lock()
 
-    def load(self, source: Source) -> Code:
-        """As in CuPy, compiling the same thing again gives the same module."""
-        key = self._key(source)
+    def adopt(self, module: Loaded) -> None:
+        """Numbers the sites of a module that a framework has loaded, and may unload."""
         with self._loading, self.current():
-            if key not in self.loaded:
-                code = self._load(source, key)
-                code.first_site = self._number(code.sites)
-                self.loaded[key] = code
-            self._serve_heap(self.loaded[key].sites)
-            return self.loaded[key]
+            module.first_site = self._number(module.sites)
+            self._serve_heap(module.sites)
 
     def _number(self, sites: list[Site]) -> int:
         table = tuple(sites)
@@ -108,11 +107,11 @@ class Device(abc.ABC):
             self.sites += table
         return self._first_sites[table]
 
-    def bind(self, segment: _native.Segment, options: Options) -> None:
+    def bind(self, segment: _native.Segment, memfd: int, options: Options) -> None:
         """Points the idle device at a segment, which it then owns."""
         self.unbind()
         with self._loading, self.current():
-            address, patience = self._pin(segment), int(options.patience * 1e9)
+            address, patience = self._pin(segment, memfd), int(options.patience * 1e9)
             self._bound = (segment, options)
             self.write(self.context, segment.context(address, patience, options.on_full == "drop"))
             self._serve_heap(self.sites)
@@ -164,15 +163,41 @@ class Device(abc.ABC):
         """The address of zeroed memory that is kept for good."""
 
     @abc.abstractmethod
-    def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
-        """Zeroed host memory that kernels reach at the same address."""
-
-    @abc.abstractmethod
     def reserve(self, size: int, on_host: bool) -> _native.Range:
         """Addresses for a heap, starting at a multiple of its group size."""
 
     def memory_bytes(self, on_host: bool) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    @abc.abstractmethod
+    def _pin(self, segment: _native.Segment, memfd: int) -> int:
+        """Returns the segment's address on the device."""
+
+    @abc.abstractmethod
+    def _unpin(self, segment: _native.Segment) -> None: ...
+
+
+class LocalDevice(Device):
+    """One that this process can also compile for and launch on."""
+
+    @property
+    @abc.abstractmethod
+    def xp(self) -> ModuleType: ...
+
+    def load(self, source: Source) -> Code:
+        """As in CuPy, compiling the same thing again gives the same module."""
+        key = self._key(source)
+        with self._loading, self.current():
+            if key not in self.loaded:
+                code = self._load(source, key)
+                code.first_site = self._number(code.sites)
+                self.loaded[key] = code
+            self._serve_heap(self.loaded[key].sites)
+            return self.loaded[key]
+
+    @abc.abstractmethod
+    def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
+        """Zeroed host memory that kernels reach at the same address."""
 
     @abc.abstractmethod
     def address_of(self, array: object) -> int | None:
@@ -183,10 +208,3 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def _load(self, source: Source, key: str) -> Code: ...
-
-    @abc.abstractmethod
-    def _pin(self, segment: _native.Segment) -> int:
-        """Returns the segment's address on the device."""
-
-    @abc.abstractmethod
-    def _unpin(self, segment: _native.Segment) -> None: ...

@@ -53,7 +53,7 @@ class Call:
     places: list[tuple[int, int]]  # file number and line, then those of each inlining caller
 
 
-@dataclass
+@dataclass(eq=False)
 class Function:
     name: str
     is_kernel: bool
@@ -63,6 +63,10 @@ class Function:
 
     def __str__(self) -> str:
         return self.head + (";" if self.body is None else "{" + self.body + "}")
+
+    @property
+    def is_exported(self) -> bool:
+        return not self.is_kernel and self.head.lstrip().startswith((".visible", ".weak"))
 
     @cached_property
     def calls(self) -> list[Call]:
@@ -116,7 +120,7 @@ class Function:
         return None
 
 
-@dataclass
+@dataclass(eq=False)
 class Variable:
     name: str
     value: str | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -40,18 +41,22 @@ _SIGNATURES = {
 _RUNNING = "__hostcall_running"
 _RUNNING_SLOTS = 64  # as in runtime.cu
 _COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/|/hostcall/hc/")
-_LITERAL = re.compile(r"\$str(\$\d+)?|_ZZN2hc6detail7Literal\w+")  # other arrays could change
+# NVRTC's and nvcc's, hc::print's, Triton's and Numba's. Other arrays could change.
+_LITERAL = re.compile(
+    r"\$str(\$\d+)?|_ZZN2hc6detail7Literal\w+|printfFormat_\d+|\w*__conststring__[\w$]*"
+)
 _RETURN = re.compile(rf"((?:@!?{ptx.NAME}\s+)?)(?<![\w$.%])(?:ret|exit)\s*;")
 _WAITS_FOR_OTHERS = re.compile(r"\b(?:bar|barrier|mbarrier)\.|\.(?:sync|aligned)\b")
 
 
-def instrument(text: str, file_names: Mapping[str, str]) -> str | None:
+def instrument(text: str, file_names: Mapping[str, str], relocatable: bool = False) -> str | None:
     """The module, ready to be linked with the runtime, or None if it calls none of the services.
 
-    `file_names` gives the names under which to report files.
+    `file_names` gives the names under which to report files, by their paths or base names. In a
+    `relocatable` module, functions may be called by kernels that it does not have.
     """
     module = ptx.Module(text)
-    redirect = _Redirect(module, file_names)
+    redirect = _Redirect(module, file_names, relocatable)
     if not redirect.kernels_of:
         return None
     for function in module.functions.values():
@@ -70,9 +75,14 @@ def instrument(text: str, file_names: Mapping[str, str]) -> str | None:
 
 
 class _Redirect:
-    def __init__(self, module: ptx.Module, file_names: Mapping[str, str]) -> None:
+    def __init__(
+        self, module: ptx.Module, file_names: Mapping[str, str], relocatable: bool
+    ) -> None:
         self.module = module
-        self.files = {n: file_names.get(name, name) for n, name in module.files.items()}
+        self.files = {
+            number: file_names.get(name) or file_names.get(os.path.basename(name), name)
+            for number, name in module.files.items()
+        }
         self.table = SiteTable()
         self.used: set[str] = set()
 
@@ -83,11 +93,17 @@ class _Redirect:
             for f in module.functions.values()
             if any(map(self._ours, f.calls))
         }
-        self.shared = {name for name, kernels in self.kernels_of.items() if len(kernels) > 1}
+        exported = [n for n, f in module.functions.items() if relocatable and f.is_exported]
+        reached = module.reachable([*exported, *(module.address_taken if relocatable else ())])
+        self.shared = {
+            n for n, kernels in self.kernels_of.items() if len(kernels) > 1 or n in reached
+        }
         self.sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
         self.marking = {kernel for kernel, names in reach.items() if "__hc_mark" in names}
         waiting = {n for n, f in module.functions.items() if _WAITS_FOR_OTHERS.search(f.body or "")}
         self.may_exit = {kernel: not (names & waiting) for kernel, names in reach.items()}
+        if relocatable:  # what it calls elsewhere may wait
+            self.may_exit = dict.fromkeys(reach, False)
 
     def rewrite(self, function: ptx.Function) -> None:
         assert function.body is not None
@@ -126,9 +142,10 @@ class _Redirect:
             # reach an assert of their own.
             after = f"{call.guard}trap;"
 
-        owners: list[str | None] = [*self.sharing, None] if len(kernels) > 1 else [*kernels]
+        shared = function.name in self.shared
+        owners: list[str | None] = [*self.sharing, None] if shared else [*kernels]
         site = self.table.add(call.callee, owners or [None], *self._place(call), format)
-        if len(kernels) > 1:
+        if shared:
             site |= len(self.sharing) << 16
 
         self.used.add(callee)

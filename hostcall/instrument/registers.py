@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
+from hostcall.errors import CompileError
 from hostcall.instrument import ptx
+
+T = TypeVar("T")
 
 FREE = 32  # up to this many, every GPU holds all the warps that it can
 ANY_BLOCK = 64  # and up to this many, a block of any size can be launched
@@ -38,6 +42,18 @@ def limits(
         return found
     bare = without_reports()  # a new print must not stop a launch
     return {kernel: min(most, tier(max(bare[kernel], ANY_BLOCK))) for kernel, most in found.items()}
+
+
+def assemble_within(text: str, limits: Mapping[str, int], assemble: Callable[[str], T]) -> T:
+    """With as many of the limits as the assembler can keep."""
+    try:
+        return assemble(limit(text, limits))
+    except CompileError as error:
+        # It cannot hold a function that is called by pointer to its callers' limit.
+        over = limits.keys() & re.findall(r"function '([^']+)' with max regcount", error.log)
+        if not over:
+            raise
+    return assemble_within(text, {k: v for k, v in limits.items() if k not in over}, assemble)
 
 
 def limit(text: str, limits: Mapping[str, int]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from hostcall import _native
@@ -12,7 +13,7 @@ from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
 
 def signature(symbol: str) -> str:
     """`ns::step<int>(int*)` for a mangled name. Other names stay as they are."""
-    return _native.demangle(symbol).removeprefix("void ")
+    return re.sub(r"\[abi:[^]]*\]", "", _native.demangle(symbol)).removeprefix("void ")
 
 
 def kernel_name(symbol: str) -> str:

@@ -3,6 +3,7 @@
 #include <hostcall/format.h>
 #include <hostcall/platform.h>
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -15,6 +16,7 @@
 #include <cstring>
 #include <memory>
 
+#include "activity.h"
 #include "agent.h"
 #include "segment.h"
 
@@ -62,6 +64,23 @@ std::unique_ptr<T> copy_of(nb::bytes image) {
   return copy;
 }
 
+// The start of the context.
+struct Tallied : Progress {
+  alignas(128) Tally tallies[tally_slots];
+};
+
+class CallbackRange : public Range {
+ public:
+  CallbackRange(u64 address, std::function<bool(u64, u64)> back) : back_(std::move(back)) {
+    address_ = address;
+  }
+
+ private:
+  bool back(u64 address, u64 bytes) override { return back_(address, bytes); }
+
+  std::function<bool(u64, u64)> back_;
+};
+
 // Publishes the heads and drop counts of an idle device, and returns its count of failures. Does
 // nothing if a writer is waiting for room, since the head may then be a position that is given up.
 std::optional<u64> settle(JobSegment& segment, nb::bytes image) {
@@ -82,7 +101,7 @@ std::optional<u64> settle(JobSegment& segment, nb::bytes image) {
 
 std::vector<std::tuple<u32, u32, u64>> tallies(nb::bytes image) {
   std::vector<std::tuple<u32, u32, u64>> found;
-  auto context = copy_of<Context>(image);
+  auto context = copy_of<Tallied>(image);
   for (const Tally& tally : context->tallies)
     if (tally.key) found.emplace_back(u16(tally.key >> 32), u32(tally.key), tally.count);
   return found;
@@ -131,6 +150,9 @@ void bind_heap(nb::module_& m) {
 
   nb::class_<Range>(m, "Range").def_prop_ro("address", &Range::address);
   m.def("reserve_on_cpu", reserve_on_cpu);
+  m.def("backed_by", [](u64 address, std::function<bool(u64, u64)> back) -> std::shared_ptr<Range> {
+    return std::make_shared<CallbackRange>(address, std::move(back));
+  });
   m.def("adopt_from_cuda", [](u64 context, u64 address, nb::bytes properties, nb::bytes access,
                               size_t accessors) {
     return adopt_from_cuda(context, address, to_string(properties), to_string(access), accessors);
@@ -163,6 +185,7 @@ NB_MODULE(_native, m) {
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);
   m.attr("PROGRESS_BYTES") = sizeof(Progress);
+  m.attr("TALLIED_BYTES") = sizeof(Tallied);
   m.attr("UNIT_BYTES") = sizeof(Unit);
   m.attr("MIN_SHIFT") = min_shift;
   m.attr("MAX_SHIFT") = max_shift;
@@ -175,8 +198,8 @@ NB_MODULE(_native, m) {
   m.def("known_format", known_format);
   m.def("tallies", tallies);
   // Python builds that target old C libraries lack os.pidfd_open.
-  m.def("own_pidfd", [] {
-    long descriptor = syscall(SYS_pidfd_open, getpid(), 0);
+  m.def("pidfd", [](int pid) {
+    long descriptor = syscall(SYS_pidfd_open, pid, 0);
     if (descriptor >= 0) return descriptor;
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
@@ -199,6 +222,7 @@ NB_MODULE(_native, m) {
       .def("dropped", ring_word<&RingWords::settled_dropped>)
       .def("sequence", ring_word<&RingWords::sequence>)
       .def("discarded", ring_word<&RingWords::discarded>)
+      .def("activity", [](JobSegment& s) { return activity(s.header(), s.shift()); })
       .def("unstored", &JobSegment::unstored)
       .def_prop_ro("site_limit", [](JobSegment& s) { return s.header().limits.sites; })
       .def("set_context_dead", enter<JobState::context_dead>)

@@ -26,6 +26,7 @@ class JobSegment {
   Calls& calls() const {
     return *reinterpret_cast<Calls*>(reinterpret_cast<char*>(&header()) + calls_offset(shift_));
   }
+  u32 shift() const { return shift_; }
   u64 bytes() const { return segment_bytes(shift_); }
 
   // The context of a device that sees this segment at `address`, less the part that is kept.

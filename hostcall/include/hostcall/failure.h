@@ -5,6 +5,8 @@
 
 namespace hostcall {
 
+constexpr u64 described_threads = 8;  // as many as a report shows
+
 // Null if the table is full.
 HOSTCALL_INLINE Tally* find_tally(Context& context, u64 key) {
   u32 start = u32(key * 0x9e3779b97f4a7c15ull >> 40);
@@ -18,9 +20,9 @@ HOSTCALL_INLINE Tally* find_tally(Context& context, u64 key) {
   return nullptr;
 }
 
-// Counts the calling thread as failed. A frame goes out each time the count passes a power of two,
-// so a flood at one site cannot fill the ring. The line is part of the key because compilers merge
-// the calls of neighbouring asserts.
+// Counts the calling thread as failed. A frame goes out for the first few, and then each time the
+// count passes a power of two, so a flood at one site cannot fill the ring. The line is part of the
+// key because compilers merge the calls of neighbouring asserts.
 HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 site, u32 line,
                                      const char* format, const void* arguments) {
   Ring& ring = context.rings[failure_ring];
@@ -37,7 +39,7 @@ HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 sit
   }
   before = group.from_leader(before);
   u64 after = before + group.size();
-  if (before == refused || (before ^ after) < before) return;
+  if (before == refused || (before >= described_threads && (before ^ after) < before)) return;
   Failure failure{cause, u32(after), u32(after >> 32)};
   write_message(ring, group, site, format, static_cast<const char*>(arguments), &failure);
 }

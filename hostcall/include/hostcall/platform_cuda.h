@@ -4,6 +4,11 @@
 #include "layout.h"
 
 extern "C" {
+#ifndef __CUDACC_RTC__
+// nvcc knows this name as the C library's alone, so nvcc/wrapper.py puts it back in the PTX.
+#define vprintf hostcall_cuda_vprintf
+__device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
+#endif
 __device__ int vprintf(const char* format, const char* arguments);
 __device__ void* __cuda_syscall_aligned_malloc(size_t size, size_t alignment);
 }

@@ -1,0 +1,1 @@
+"""`hostcall run` puts this directory first on PYTHONPATH."""

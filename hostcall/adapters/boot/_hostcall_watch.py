@@ -1,0 +1,67 @@
+"""Noticing that a framework has been imported. Every process under `hostcall run` loads this, so it
+imports nothing that the interpreter has not."""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# A module, and the function of hostcall.adapters that takes it once it has run.
+WATCHED = {
+    "cupy": "cupy.adapt",
+    "numba.cuda": "numba.adapt",
+    "torch": "torch.adapt",
+    "torch._inductor.config": "torch.adapt_inductor",
+    "triton": "triton.adapt",
+}
+
+_watchers: list[_Watcher] = []
+
+
+def install(adapt: Callable[[ModuleType], None]) -> None:
+    if not _watchers:
+        _watchers.append(_Watcher(adapt))
+        sys.meta_path.insert(0, _watchers[0])
+        for name in WATCHED:
+            if module := sys.modules.get(name):
+                adapt(module)
+
+
+class _Watcher:
+    def __init__(self, adapt: Callable[[ModuleType], None]) -> None:
+        self._adapt = adapt
+        self._finding: set[str] = set()  # Numba's finder asks all the others, and so us again
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in WATCHED or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._finding.remove(name)
+        if spec and spec.origin and spec.loader:
+            spec.loader = _Loader(spec.loader, self._adapt)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any, adapt: Callable[[ModuleType], None]) -> None:
+        self._loader, self._adapt = loader, adapt
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._adapt(module)

@@ -1,0 +1,70 @@
+"""CuPy. Every kind of kernel comes from one function, which returns the loaded module."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from typing import Any
+
+from hostcall.adapters import common, sources
+
+_NAME = "CuPy"
+_PARAMETERS = ("source", "options", "backend", "name_expressions")
+
+
+def adapt(cupy: Any) -> None:
+    compiler, function = cupy.cuda.compiler, cupy.cuda.compiler.function
+    replace = common.wrap(compiler, "_compile_module_with_cache", _PARAMETERS)
+    signature = inspect.signature(compiler._compile_module_with_cache)
+    waits = [
+        common.wrap(cupy.cuda.runtime, "deviceSynchronize"),
+        common.wrap(cupy.cuda.runtime, "streamSynchronize"),
+        common.wrap(cupy.cuda.Device, "synchronize"),
+        common.wrap(cupy.cuda.stream._BaseStream, "synchronize"),
+        common.wrap(cupy.cuda.Event, "synchronize"),
+        common.wrap(cupy.ndarray, "get"),
+    ]
+
+    class Module(function.Module):  # type: ignore[name-defined,misc]
+        """Most of CuPy's kernels have nothing to serve, and their binary shows it."""
+
+        to_serve = False
+
+        def load(self, image: bytes) -> None:
+            super().load(image)
+            self.to_serve = common.to_serve(_NAME, image)
+
+    @replace
+    def compile(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = signature.bind(*arguments, **keywords)
+        call.apply_defaults()
+        given = call.arguments
+        given["options"] = common.with_asserts(given["options"])
+        module = original(*call.args, **call.kwargs)
+        if getattr(module, "to_serve", False):
+            with common.attempt(_NAME, sources.describe(given["source"])):
+                return _instrumented(compiler, function.Module(), given) or module
+        return module
+
+    compiler.function = types.SimpleNamespace(**vars(function) | {"Module": Module})
+    for wait in waits:
+        wait(common.after_synchronize)
+
+
+def _instrumented(compiler: Any, module: Any, given: dict[str, Any]) -> Any:
+    if not (device := common.device()):
+        return None
+    text, options = given["source"], (*given["options"], "-ftz=true")  # as CuPy adds it
+    if given["backend"] == "nvcc":
+        from hostcall.backends import linker
+
+        ptx = compiler.compile_using_nvcc(text, (*options, "-lineinfo"), code_type="ptx").decode()
+        cubin = linker.load(ptx, linker.assembler_options(options), {"kern.cu": "cupy.cu"})
+        module.load(cubin)
+    else:
+        binary = sources.build(device, text, "cupy.cu", options, given["name_expressions"] or ())
+        module.load(binary.cubin)
+        if binary.lowered:
+            module._set_mapping(binary.lowered)
+    common.adopt(_NAME, device, module.ptr)
+    return module

@@ -1,0 +1,46 @@
+"""CUDA C++ that a framework has compiled, compiled again with the pass."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hostcall.backends.cubins import Binary
+    from hostcall.backends.cuda import CudaDevice
+
+_LIBRARY = re.compile(r"/(?:hostcall|cupyx?|torch)/.*\.pyx?$")
+
+
+def build(
+    on: CudaDevice, text: str, filename: str, options: Sequence[str], names: Sequence[str]
+) -> Binary:
+    from hostcall.backends import cubins
+    from hostcall.backends.program import Source
+
+    if place := _place_in_python(text):
+        filename, text = place[0], "\n" * (place[1] - 1) + text
+    source = Source.checked(text, filename, options, names)
+    return cubins.load(source, on.architecture, cubins.key(source, on.architecture))
+
+
+def describe(text: str) -> str:
+    found = re.search(r"__global__\s+(?:void\s+)?(?:__launch_bounds__\([^)]*\)\s+)?(\w+)", text)
+    return f"kernel {found[1]}" if found else "a module"
+
+
+def _place_in_python(text: str) -> tuple[str, int] | None:
+    """The file and line of the string that holds the source, if one of our callers has it."""
+    if "__LINE__" in text or "__FILE__" in text:  # what it prints must not change
+        return None
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if not _LIBRARY.search(file := frame.f_code.co_filename):
+            content = "".join(linecache.getlines(file))
+            for spelling in (text, text.replace("\\", "\\\\")):
+                if content.count(spelling) == 1:
+                    return file, content.count("\n", 0, content.index(spelling)) + 1
+    return None

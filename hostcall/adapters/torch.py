@@ -1,0 +1,74 @@
+"""PyTorch: `torch.cuda._compile_kernel`, its synchronizes, and what torch.compile needs in order to
+go through Triton's adapter."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from typing import Any
+
+from hostcall.adapters import common, sources
+from hostcall.wire import runs
+
+_NAME = "PyTorch"
+_PARAMETERS = ("kernel_source", "kernel_name", "cuda_include_dirs", "nvcc_options")
+
+
+def adapt(torch: Any) -> None:
+    if not torch.version.cuda:
+        return
+    runs.report(runs.Precompiled(_NAME))
+    waits = [
+        common.wrap(torch._C, "_cuda_synchronize"),
+        common.wrap(torch.cuda.Stream, "synchronize"),
+        common.wrap(torch.cuda.Event, "synchronize"),
+    ]
+    if hasattr(torch._C, "_accelerator_synchronizeDevice"):
+        waits.append(common.wrap(torch._C, "_accelerator_synchronizeDevice"))
+    if hasattr(torch.cuda, "_compile_kernel"):
+        _adapt_nvrtc(importlib.import_module("torch.cuda._utils"))
+    for wait in waits:
+        wait(common.after_synchronize)
+
+
+def adapt_inductor(config: Any) -> None:
+    """Its static launcher loads a binary from a file, past Triton. The setting is in its cache's
+    keys, so a plain run keeps its own entries."""
+    if hasattr(config, "use_static_cuda_launcher"):
+        config.use_static_cuda_launcher = False
+    if getattr(config, "cpp_wrapper", False):
+        runs.report(runs.Missed("torch.compile with cpp_wrapper loads its kernels past Triton"))
+
+
+def _adapt_nvrtc(utils: Any) -> None:
+    replace_compile = common.wrap(utils, "_nvrtc_compile", _PARAMETERS)
+    replace_load = common.wrap(utils, "_cuda_load_module")
+    signature = inspect.signature(utils._nvrtc_compile)
+
+    @replace_compile
+    def compile(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = signature.bind(*arguments, **keywords)
+        call.apply_defaults()
+        given = call.arguments
+        given["nvcc_options"] = list(common.with_asserts(given["nvcc_options"] or ()))
+        result = original(*call.args, **call.kwargs)
+        with common.attempt(_NAME, f"kernel {given['kernel_name']}"):
+            image, symbol = result
+            if common.to_serve(_NAME, image) and (device := common.device()):
+                paths = importlib.import_module("torch.utils.cpp_extension").include_paths("cuda")
+                options = [f"-I{path}" for path in (*paths, *(given["cuda_include_dirs"] or ()))]
+                options += (*given["nvcc_options"], *utils._get_gpu_rtc_compatible_flags())
+                name, text = given["kernel_name"], given["kernel_source"]
+                return sources.build(device, text, f"{name}.cu", options, [name]).cubin, symbol
+        return result
+
+    @replace_load
+    def load(original: Any, image: Any, *arguments: Any, **keywords: Any) -> Any:
+        loaded = original(image, *arguments, **keywords)
+        with common.attempt(_NAME, "a module"):
+            if isinstance(image, bytes) and b"__hostcall_sites" in image:
+                many = isinstance(loaded, dict)
+                handle = next(iter(loaded.values())).module if many else loaded._module
+                if device := common.device():
+                    common.adopt(_NAME, device, handle.value)
+        return loaded

@@ -1,0 +1,71 @@
+"""Triton, and so torch.compile. A compiled kernel keeps its PTX, from whichever process or cache it
+came, and is loaded by one method."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from typing import Any
+
+from hostcall.adapters import common
+from hostcall.wire import runs
+
+_NAME = "Triton"
+
+
+def adapt(triton: Any) -> None:
+    replace = common.wrap(triton.compiler.CompiledKernel, "_init_handles")
+    if common.Everywhere.asserts:
+        backend = importlib.import_module("triton.backends.nvidia.compiler").CUDABackend
+        common.wrap(backend, "parse_options")(_with_asserts)
+    replace(_load)
+
+
+def _with_asserts(original: Any, backend: Any, options: dict[str, Any]) -> Any:
+    """Unlike TRITON_DEBUG, it adds no checks of its own for integer overflow."""
+    if not options.get("debug"):
+        options = {**options, "debug": True, "sanitize_overflow": False}
+    return original(backend, options)
+
+
+def _load(original: Any, kernel: Any) -> None:
+    if getattr(kernel, "module", None) is not None:  # as at every launch
+        return
+    device = plain = None
+    with common.attempt(_NAME, what := f"kernel {getattr(kernel, 'name', '?')}"):
+        if kernel.metadata.target.backend != "cuda":
+            raise ValueError("it is not for an NVIDIA GPU")
+        if not kernel.metadata.debug and _has_asserts(getattr(kernel.src, "fn", None), set()):
+            runs.report(runs.Missed(f"the asserts in {what} are compiled out: add --asserts"))
+        if "ptx" not in kernel.asm:
+            raise ValueError("its PTX was not kept: unset TRITON_STORE_BINARY_ONLY")
+        if common.to_serve(_NAME, kernel.asm["ptx"]) and (device := common.device()):
+            plain, kernel.kernel = kernel.kernel, instrumented(kernel)
+    try:
+        original(kernel)
+    finally:
+        if plain is not None:  # inductor may pickle it into a cache
+            kernel.kernel = plain
+    if device and plain is not None:
+        with common.attempt(_NAME, what):
+            common.adopt(_NAME, device, kernel.module)
+
+
+def instrumented(kernel: Any) -> bytes:
+    from hostcall.backends import linker
+
+    options = ["-lineinfo", *([] if kernel.metadata.enable_fp_fusion else ["-Xptxas=--fmad=false"])]
+    options += (f"-Xptxas={o}" for o in (getattr(kernel.metadata, "ptx_options", "") or "").split())
+    return linker.load(kernel.asm["ptx"], options, {})
+
+
+def _has_asserts(function: Any, seen: set[int]) -> bool:
+    """In its source, or in that of the user's functions that it names."""
+    source = getattr(function, "src", None) if hasattr(type(function), "cache_key") else None
+    if not source or id(function) in seen or function.__module__.startswith("triton."):
+        return False
+    seen.add(id(function))
+    if re.search(r"^[^#\n]*\bdevice_assert\s*\(|^\s*assert\b", source, re.M):
+        return True
+    names = function.__globals__
+    return any(_has_asserts(names.get(name), seen) for name in set(re.findall(r"\w+", source)))

@@ -1,0 +1,62 @@
+"""CUDA C++ to an instrumented cubin, through the cache. It needs no GPU."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Literal
+
+import msgspec
+
+from hostcall import cache
+from hostcall.backends import linker, nvrtc
+from hostcall.backends.program import Entry, Parameter, Source
+from hostcall.instrument import ptx
+
+_ARCHITECTURE = re.compile(r"(?:--?arch|--gpu-architecture)[= ](?:sm|compute)_(\w+)")
+
+
+class Binary(msgspec.Struct):
+    cubin: bytes
+    entries: list[Entry]
+    lowered: dict[str, str]  # name expression to symbol
+    registers: dict[str, int]  # by symbol
+
+
+def key(source: Source, architecture: str) -> str:
+    return source.key(architecture, linker.versions())
+
+
+def load(source: Source, architecture: str, key: str) -> Binary:
+    path = cache.fetch(f"{key}.cuda", lambda: msgspec.msgpack.encode(build(source, architecture)))
+    return msgspec.msgpack.decode(path.read_bytes(), type=Binary)
+
+
+def build(source: Source, architecture: str) -> Binary:
+    options = []
+    for option in source.options:
+        if chosen := _ARCHITECTURE.fullmatch(option):
+            architecture = chosen[1]
+        else:
+            options.append(option)
+    # NVRTC copies the name into the PTX unescaped, where these would not assemble.
+    filename = re.sub(r'["\\]|[^ -~]', "_", source.filename)
+    changed = msgspec.structs.replace(source, filename=filename, options=tuple(options))
+    text, lowered = nvrtc.to_ptx(changed, architecture)
+    entries = [Entry(kernel.name, _parameters(kernel)) for kernel in ptx.Module(text).kernels]
+
+    names = {os.path.join(os.getcwd(), filename): source.filename}
+    cubin, counts = linker.finish(
+        text, architecture, linker.assembler_options(options), names, False
+    )
+    return Binary(cubin, entries, lowered, counts)
+
+
+def _parameters(kernel: ptx.Function) -> tuple[Parameter, ...]:
+    kinds: dict[str, Literal["integer", "float", "any"]]
+    kinds = {"u": "integer", "s": "integer", "f": "float", "b": "any"}
+    declared = re.findall(r"\.([usfb])(\d+)\b[^,\[]*(?:\[(\d+)\])?", kernel.parameters)
+    return tuple(
+        Parameter(int(bits) // 8 * int(count or 1), "struct" if count else kinds[letter])
+        for letter, bits, count in declared
+    )

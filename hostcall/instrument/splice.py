@@ -1,0 +1,81 @@
+"""Putting the runtime into a module as PTX, where there is no link of ours to add it in.
+
+Each such *unit* has its own copy, under names with its own suffix, so that any number can be linked
+together. Its *anchor* is four words: the first site's id, and then the address of the context's
+pointer, the address of the site table, and the table's size. The runtime reads the anchor, so a
+linker that drops unused variables keeps the rest as well.
+"""
+
+from __future__ import annotations
+
+import re
+
+from hostcall.instrument import ptx, redirect
+
+_ANCHOR, _CONTEXT = "__hostcall_first_site", "__hostcall_context"
+_LOCAL_LIMITS = (8, 8)  # the first PTX that can limit a function's registers
+_VERSION = re.compile(r"\.version\s+(\d+)\.(\d+)")
+
+
+def anchor(suffix: str) -> str:
+    return _ANCHOR + suffix
+
+
+def without_sites(text: str, suffix: str) -> str:
+    """For a unit that has sites on another architecture, and so must have an anchor on this."""
+    module = ptx.Module(text)
+    module.items.insert(0, f"\n.visible .global .align 8 .u64 {anchor(suffix)}[4];\n")
+    return str(module)
+
+
+def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | None) -> str:
+    """`passed` is from redirect.instrument, and the runtime is relocatable PTX. With separate
+    compilation no kernel's limit reaches the runtime, so it needs `most_registers`."""
+    module, runtime = ptx.Module(passed), ptx.Module(runtime_text)
+    named = [item for item in module.items if not isinstance(item, str)]
+    ours = [item for item in named if item.name.startswith("__hostcall_")]
+    needed = runtime.reachable(item.name for item in ours) - {_ANCHOR}
+    variables = [item for item in ours if isinstance(item, ptx.Variable)]
+    needed -= {variable.name for variable in variables}
+    taken = [item for item in runtime.items if not isinstance(item, str) and item.name in needed]
+
+    size = re.findall(r"\[(\d+)\]", module.variables[redirect.SITES_GLOBAL].text)[0]
+    words = f"0, generic({_CONTEXT}), generic({redirect.SITES_GLOBAL}), {size}"
+    pieces = [*variables, *(item for item in taken if isinstance(item, ptx.Variable))]
+    added = "\n".join(re.sub(r"^\s*\.(?:visible|weak)\s+", "", str(piece)) for piece in pieces)
+    added += f"\n.visible .global .align 8 .u64 {_ANCHOR}[4] = {{{words}}};\n"
+    functions = [item for item in taken if isinstance(item, ptx.Function)]
+    version = _newest(module, runtime)
+    for function in functions:
+        if most_registers and function.body is not None and version >= _LOCAL_LIMITS:
+            function.head += f"\n.local_maxnreg {most_registers}\n"
+    added += "\n".join(re.sub(r"^\s*\.(?:visible|weak)\s+", "", str(f)) for f in functions)
+
+    own = needed & (runtime.functions.keys() | runtime.variables.keys())
+    own |= {_ANCHOR, *(item.name for item in ours)}
+    # A module may define malloc itself, or have declared what the runtime declares too.
+    declared = {f.name for f in functions} - own
+    module.items = [
+        item
+        for item in module.items
+        if isinstance(item, str) or not (item in ours or _repeats(item, declared))
+    ]
+    module.preamble = _VERSION.sub(".version {}.{}".format(*version), module.preamble)
+    added = re.sub(ptx.NAME, lambda name: name[0] + suffix * (name[0] in own), added)
+    rest = re.sub(
+        r"\b__hostcall_\w+", lambda name: name[0] + suffix, "".join(map(str, module.items))
+    )
+    return f"{module.preamble}\n{added}\n{rest}"
+
+
+def _repeats(item: ptx.Function | ptx.Variable, declared: set[str]) -> bool:
+    if item.name not in declared:
+        return False
+    if isinstance(item, ptx.Variable) or item.body is not None:
+        raise ValueError(f"it defines {item.name}, which the runtime takes from CUDA")
+    return True
+
+
+def _newest(*modules: ptx.Module) -> tuple[int, int]:
+    versions = (_VERSION.findall(module.preamble)[0] for module in modules)
+    return max((int(major), int(minor)) for major, minor in versions)

@@ -1,0 +1,78 @@
+"""The job of a program that `hostcall nvcc` built: `python -m hostcall.nvcc.companion PID DEVICE`.
+
+The program's stub starts it, with its own socket as descriptor 3 and the channels after that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import select
+import socket
+import struct
+import sys
+
+from hostcall import _native, identity
+from hostcall.adapters.common import attempt
+from hostcall.backends.gpu import Unit
+from hostcall.base_job import BaseJob
+from hostcall.errors import HostcallError
+from hostcall.nvcc.remote import RemoteDevice, RemoteDriver, receive
+from hostcall.options import Options
+from hostcall.wire import runs
+
+_LOAD, _FOLLOW, _CLOSE = range(3)
+_THREE_WORDS = struct.Struct("<3Q")  # a Message, and an Answer
+_CHANNELS = range(4, 8)
+_NAME = "nvcc"
+
+
+class _Output(io.TextIOBase):
+    def __init__(self, driver: RemoteDriver) -> None:
+        self._driver = driver
+
+    def write(self, text: str) -> int:
+        data = text.encode()
+        if not self._driver.invoke("echo", data, len(data)):
+            raise OSError("the program's standard output is closed")
+        return len(text)
+
+
+def serve(pid: int, index: int) -> None:
+    stub, ended = socket.socket(fileno=3), _native.pidfd(pid)
+    driver = RemoteDriver([socket.socket(fileno=number) for number in _CHANNELS])
+    sys.stdout = _Output(driver)
+    under, job = runs.settings(), None
+    options = Options(**under.options) if under else Options()
+    with attempt(_NAME, "a program"):
+        device = RemoteDevice(driver, index)
+        job = BaseJob(device, identity.default_name(), identity.labels({}), options, True, pid)
+
+    # Children of the program may keep the socket open.
+    while job and ended not in select.select([stub.fileno(), ended], [], [])[0]:
+        kind, layout, anchor = _THREE_WORDS.unpack(receive(stub, _THREE_WORDS.size))
+        with attempt(_NAME, "a file"):
+            if kind == _LOAD and layout != _native.LAYOUT_VERSION:
+                raise HostcallError("another version of hostcall built it: build it again")
+            elif kind == _LOAD:
+                job._adopt(_NAME, Unit(device, anchor))
+            elif kind == _FOLLOW:
+                job._follow()
+            else:
+                job._close_at_exit()
+        watched = 0 if job._failure else device.header
+        activity = 2**64 - 1 if job._activity is None else job._activity
+        stub.sendall(_THREE_WORDS.pack(watched, options.shift, activity))
+        if kind == _CLOSE:
+            return
+
+
+if __name__ == "__main__":
+    if os.fork():
+        os._exit(0)
+    os.setsid()  # so that Ctrl-C is the program's alone
+    os.closerange(_CHANNELS.stop, os.sysconf("SC_OPEN_MAX"))
+    with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # the program has ended
+        serve(*map(int, sys.argv[1:]))
+    os._exit(0)

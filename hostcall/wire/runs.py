@@ -1,0 +1,81 @@
+"""What `hostcall run` tells the processes under it, and what they report back in a file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import msgspec
+
+from hostcall.text import remark
+
+VARIABLE = "HOSTCALL_RUN"
+
+
+class Settings(msgspec.Struct):
+    run: str
+    name: str
+    report: str  # a path
+    asserts: bool = False
+    labels: dict[str, str] = {}
+    options: dict[str, Any] = {}  # of attach
+
+
+class Attached(msgspec.Struct, tag=True):
+    job: str
+    pid: int
+
+
+class Served(msgspec.Struct, tag=True):
+    """A module, which has no sites if it has nothing to serve."""
+
+    framework: str
+    kernels: int
+    sites: int
+
+
+class Missed(msgspec.Struct, tag=True):
+    """Something that may print, assert or allocate is not served."""
+
+    why: str
+
+
+class Precompiled(msgspec.Struct, tag=True):
+    library: str
+
+
+Event = Attached | Served | Missed | Precompiled
+
+_decode = msgspec.json.Decoder(Event).decode
+_said: set[str] = set()
+
+
+@functools.cache
+def settings() -> Settings | None:
+    given = os.environ.get(VARIABLE)
+    return msgspec.json.decode(given, type=Settings) if given else None
+
+
+def report(event: Event) -> None:
+    """With no `hostcall run` in reach, as on another machine, a miss is said here."""
+    if under := settings():
+        with contextlib.suppress(OSError):
+            descriptor = os.open(under.report, os.O_WRONLY | os.O_APPEND)
+            with open(descriptor, "wb", buffering=0) as file:
+                file.write(msgspec.json.encode(event) + b"\n")
+            return
+    if isinstance(event, Missed) and event.why not in _said:
+        _said.add(event.why)
+        remark(f"not served: {event.why}")
+
+
+def read_events(data: bytes) -> list[Event]:
+    events: list[Event] = []
+    for line in data.splitlines():
+        try:
+            events.append(_decode(line))
+        except msgspec.DecodeError:  # a full disk, or a process with a later hostcall
+            events.append(Missed("a process made a report that cannot be read"))
+    return events
