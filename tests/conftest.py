@@ -22,7 +22,14 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
-    for name in ("RANK", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_PROCID", "HOSTCALL_BACKEND"):
+    for name in (
+        "RANK",
+        "TORCHELASTIC_RUN_ID",
+        "SLURM_JOB_ID",
+        "SLURM_PROCID",
+        "HOSTCALL_BACKEND",
+        "HOSTCALL_CONNECT",
+    ):
         os.environ.pop(name, None)
     if not hasattr(config, "workerinput"):  # the workers of pytest-xdist inherit it
         os.environ["HOSTCALL_CACHE"] = cache = tempfile.mkdtemp(prefix="hostcall-cache-")

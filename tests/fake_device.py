@@ -3,6 +3,7 @@ backend cannot: frames of many lanes, formats in the site table, torn frames and
 
 import ctypes
 import math
+import os
 import struct
 import uuid
 
@@ -27,7 +28,7 @@ class FakeDevice:
         identity = attach.Identity(
             name, "fake", process or uuid.uuid4().hex, {}, "cpu", 0, SHIFT, 0
         )
-        self.attachment = Attachment(home.find(), identity, patience)
+        self.attachment = Attachment(home.find(), identity, patience, os.getpid())
         self.id, self.segment = self.attachment.id, self.attachment.segment
         self.heads, self.dead = [0, 0], False
         self.attachment.note(notes.Sites(0, list(sites) or [notes.Site("k", "k.cu", 1)]))

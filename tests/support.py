@@ -10,6 +10,8 @@ import subprocess
 import sys
 import textwrap
 import time
+import uuid
+from pathlib import Path
 
 from hostcall.wire import home as homes
 from hostcall.wire import launcher
@@ -102,6 +104,28 @@ def hostcall_command(*arguments, status=0, **options):
 def json_rows(*arguments, **options):
     done = hostcall_command(*arguments, "--json", **options)
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+def under_run(*command, flags=(), status=0, **options):
+    """Returns its output, its remarks, and a name that means this run alone."""
+    name = f"run-{uuid.uuid4().hex[:8]}"
+    done = hostcall_command("run", "--name", name, *flags, "--", *command, status=status, **options)
+    return done.stdout.decode(), done.stderr.decode(), name
+
+
+def plainly(*command, status=0, **options):
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stderr
+    return done.stdout
+
+
+def line_of(path, text):
+    """The number of the one line that has the text."""
+    [number] = [n for n, line in enumerate(path.read_text().splitlines(), 1) if text in line]
+    return number
 
 
 def serving_pid(home):

@@ -66,7 +66,7 @@ def test_control_messages(daemon, client):
 
 
 def test_attach_messages(daemon, client):
-    chance, welcomed, pidfd = random.Random(2), set(), _native.own_pidfd()
+    chance, welcomed, pidfd = random.Random(2), set(), _native.pidfd(os.getpid())
     for number in range(400):
         identity = msgspec.to_builtins(attach.Identity("n", "r", "p", {}, "cpu", 0, 12, 0))
         hello = {"type": "Hello", "layout": 1, "identity": identity, "token": str(number % 50)}

@@ -124,7 +124,9 @@ def hello(layout=_native.LAYOUT_VERSION, shift=12, uuid=None):
 )
 def test_a_bad_attach_is_refused(client, message, descriptors, reason):
     before = len(client.ps())
-    sent = [_native.own_pidfd() if kind == "p" else os.memfd_create("m") for kind in descriptors]
+    sent = [
+        _native.pidfd(os.getpid()) if kind == "p" else os.memfd_create("m") for kind in descriptors
+    ]
     with launcher.dial(homes.find(), 10) as connection:
         socket.send_fds(connection, [message], sent)
         assert reason in attach.decode_answer(connection.recv(4096)).reason

@@ -11,6 +11,8 @@ from hostcall.wire.notes import Site
 from support import near_the_limit
 
 nvrtc = pytest.importorskip("hostcall.backends.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
+cubins = pytest.importorskip("hostcall.backends.cubins")
+linker = cubins.linker
 
 EVERYTHING = r"""#include <cassert>
 struct alignas(64) Wide { int x; };
@@ -42,7 +44,7 @@ def sites_of(text):
 @pytest.mark.parametrize("architecture", ["75", "80", "90", "100", "120"])
 def test_the_runtime_and_a_passed_module_link(architecture):
     source = Source(EVERYTHING, "k.cu", name_expressions=("use<char>",))
-    binary = nvrtc.build(source, architecture)
+    binary = cubins.build(source, architecture)
     for name in ("printf", "printf_known", "assert", "malloc", "aligned_malloc", "free"):
         assert f"__hostcall_{name}".encode() in binary.cubin
     [entry] = [entry for entry in binary.entries if entry.symbol == binary.lowered["use<char>"]]
@@ -66,17 +68,17 @@ def test_every_call_gets_its_kernel_line_and_literal_format(architecture):
 @pytest.mark.parametrize("option", ["-G", "--maxrregcount=24", "-arch=sm_90a", "--use_fast_math"])
 def test_compiler_options(option):
     source = Source(EVERYTHING, "k.cu", (option,))
-    assert b"__hostcall_sites" in nvrtc.build(source, "90").cubin
+    assert b"__hostcall_sites" in cubins.build(source, "90").cubin
 
 
 def test_a_module_with_no_site_is_left_untouched():
     source = "__global__ void k(int* p) { *p = 1; }  // call printf"
     assert passed(source)[1] is None
-    assert b"hostcall" not in nvrtc.build(Source(source, "k.cu"), "90").cubin
+    assert b"hostcall" not in cubins.build(Source(source, "k.cu"), "90").cubin
 
 
 def test_a_module_that_only_prints_does_not_link_the_heap():
-    cubin = nvrtc.build(Source('__global__ void k() { printf("x"); }', "k.cu"), "90").cubin
+    cubin = cubins.build(Source('__global__ void k() { printf("x"); }', "k.cu"), "90").cubin
     assert b"vprintf" in cubin and b"malloc" not in cubin
 
 
@@ -110,8 +112,8 @@ def test_the_runtime_costs_no_occupancy(live, call):
       }}
       for (int i = 0; i < {live}; i++) p[i * n] = a[i];
     }}"""
-    _, before = nvrtc.link(passed(source)[0], [], "90")
-    after = nvrtc.build(Source(source, "k.cu"), "90").registers
+    _, before = linker.link(passed(source)[0], [], "90")
+    after = cubins.build(Source(source, "k.cu"), "90").registers
     assert resident_warps(after["k"]) >= resident_warps(before["k"])
 
 
@@ -137,7 +139,7 @@ def test_a_hungry_virtual_function_still_links():
     }
     __global__ void make(A** a) { *a = new A; }
     __global__ void use(A* a, float* p) { *p = a->f(p); }"""
-    assert len(nvrtc.build(Source(source, "k.cu"), "90").registers) == 2
+    assert len(cubins.build(Source(source, "k.cu"), "90").registers) == 2
 
 
 def test_odd_names_of_files_and_directories(tmp_path, monkeypatch):
@@ -145,7 +147,7 @@ def test_odd_names_of_files_and_directories(tmp_path, monkeypatch):
     directory.mkdir()
     monkeypatch.chdir(directory)
     source = Source('__global__ void k() { printf("x"); }', 'my "odd" é.cu')
-    assert source.filename.encode() in nvrtc.build(source, "90").cubin
+    assert source.filename.encode() in cubins.build(source, "90").cubin
 
 
 @pytest.mark.parametrize(
@@ -153,7 +155,7 @@ def test_odd_names_of_files_and_directories(tmp_path, monkeypatch):
 )
 def test_a_new_print_never_takes_a_kernel_past_64_registers(call):
     source = Source("#include <hostcall.cuh>\n" + near_the_limit(call), "k.cu")
-    assert 48 < nvrtc.build(source, "90").registers["k"] <= 64
+    assert 48 < cubins.build(source, "90").registers["k"] <= 64
 
 
 @pytest.mark.parametrize("architecture", ["75", "90", "120"])
@@ -167,7 +169,7 @@ def test_all_of_hc_links_with_the_users_lines(architecture):
       *p = HC_FINITE(hc::call<float>("f", a, n).value) + hc::call_warp<int>("g").value;
       hc::call_block("h", 1.0), hc::post("h", 2.0), hc::flush();
     }"""
-    assert b"__hostcall_leave" in nvrtc.build(Source(source, "k.cu"), architecture).cubin
+    assert b"__hostcall_leave" in cubins.build(Source(source, "k.cu"), architecture).cubin
     sites = sites_of(passed(source, architecture)[1])
     assert b"%d %.9g\n" in [site.format for site in sites]
     assert {(site.file, site.line) for site in sites} == {("k.cu", line) for line in range(4, 9)}

@@ -191,7 +191,7 @@ def test_a_job_that_ends_while_the_daemon_is_stopped(daemon, attach, client):
 
 def say_hello(token):
     identity = attach.Identity("n", "r", "p", {}, "cpu", 0, 12, 0)
-    connection, pidfd = launcher.dial(homes.find(), 10), _native.own_pidfd()
+    connection, pidfd = launcher.dial(homes.find(), 10), _native.pidfd(os.getpid())
     hello = attach.Hello(_native.LAYOUT_VERSION, identity, token)
     socket.send_fds(connection, [attach.encode(hello)], [pidfd])
     os.close(pidfd)

@@ -11,7 +11,7 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall_client import views
-from hostcall_client.commands import operating, queries
+from hostcall_client.commands import operating, queries, running
 
 app = typer.Typer(
     help="Host services for GPU kernels: printf, exceptions and heap books.",
@@ -43,11 +43,10 @@ for command in (
     *(operating.status, operating.logs, operating.doctor, operating.install, operating.key),
 ):
     app.command()(command)
-# The daemon reads its own flags, and has its own help.
-app.command(
-    add_help_option=False,
-    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
-)(operating.serve)
+app.command(context_settings={"allow_interspersed_args": False})(running.run)
+for passing in (running.nvcc, operating.serve):  # whose flags and help are another program's
+    unparsed = {"allow_extra_args": True, "ignore_unknown_options": True}
+    app.command(add_help_option=False, context_settings=unparsed)(passing)
 
 
 def main() -> None:

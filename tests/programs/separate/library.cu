@@ -1,0 +1,3 @@
+#include "library.h"
+
+__device__ void report(int n) { printf("library %d\n", n); }

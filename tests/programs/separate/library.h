@@ -1,0 +1,4 @@
+#pragma once
+#include <cstdio>
+
+__device__ void report(int n);

@@ -1,0 +1,3 @@
+#include <cstdio>
+
+__device__ void never() { printf("never\n"); }

@@ -1,0 +1,14 @@
+import cupy
+from cupyx import jit
+
+
+@jit.rawkernel()
+def positive(x):
+    assert x[jit.threadIdx.x] > 0
+
+
+positive((1,), (8,), (cupy.arange(8) - 2,))
+try:
+    cupy.cuda.Device().synchronize()
+except cupy.cuda.runtime.CUDARuntimeError as error:
+    print(error)

@@ -1,0 +1,36 @@
+import numpy
+from numba import cuda
+
+HELPER = r"""extern "C" __device__ int shout(int* result, int n) {
+  *result = printf("helper %d\n", n);
+  return 0;
+}"""
+shout = cuda.declare_device("shout", "int32(int32)", link=cuda.CUSource(HELPER))
+
+
+@cuda.jit(cache=True)
+def show(x):
+    print("value", cuda.threadIdx.x, x[cuda.threadIdx.x])
+
+
+@cuda.jit(debug=True, opt=False)
+def debugged(n):
+    print("debugged", n)
+
+
+@cuda.jit
+def linked(n):
+    shout(n)
+
+
+@cuda.jit
+def silent(x):
+    x[0] = 9
+
+
+values = cuda.to_device(numpy.array([0.5, 1.5]))
+for kernel, argument in ((show, values), (debugged, 3), (linked, 4), (silent, values)):
+    kernel[1, 2](argument)
+    cuda.synchronize()
+    print("after", kernel.__name__, flush=True)
+print(values.copy_to_host())

@@ -1,0 +1,162 @@
+"""The pass on the PTX of nvcc, Triton and Numba, assembled by ptxas. It needs no GPU."""
+
+import importlib
+import importlib.util
+import re
+import shutil
+import subprocess
+
+import msgspec
+import pytest
+
+from hostcall.instrument import checks, ptx, redirect, splice
+from hostcall.wire.notes import Site
+from support import PROGRAMS, hostcall_command, line_of, needs, plainly
+
+
+@pytest.fixture(autouse=True)
+def toolkit(tmp_path, monkeypatch):
+    needs(shutil.which("nvcc"), "nvcc")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+
+
+def framework(name):
+    needs(importlib.util.find_spec(name), f"{name}, from the test-compilers extra")
+    return importlib.import_module(name)
+
+
+def sites_of(text):
+    [table] = [
+        v for n, v in ptx.Module(text).variables.items() if n.startswith(redirect.SITES_GLOBAL)
+    ]
+    return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", table.value))), type=list[Site])
+
+
+def assemble(text, tmp_path, *flags):
+    (tmp_path / "module.ptx").write_text(text)
+    target = re.search(r"\.target (sm_\w+)", text)[1]
+    plainly("ptxas", f"-arch={target}", *flags, "module.ptx", "-o", "module.cubin")
+
+
+def registers(log):
+    return [int(count) for count in re.findall(rb"[Uu]sed (\d+) registers", log)]
+
+
+def test_nvcc_for_two_architectures(tmp_path):
+    source = PROGRAMS / "lists.cu"
+    codes = [
+        "-gencode",
+        "arch=compute_80,code=sm_80",
+        "-gencode",
+        "arch=compute_100,code=compute_100",
+    ]
+    done = hostcall_command("nvcc", *codes, "--keep", "-Xptxas", "-v", "-c", source)
+    assert b"not served" not in done.stderr and set(registers(done.stderr)) <= set(range(33))
+    for architecture in (80, 100):
+        text = (tmp_path / f"lists.compute_{architecture}.ptx").read_text()
+        assert {(site.kernel, site.file, site.line) for site in sites_of(text)} >= {
+            ("make", str(source), line_of(source, "new Node")),
+            ("use", str(source), line_of(source, '"node')),
+        }
+        assemble(text, tmp_path)
+    assert "__hostcall_wrap_cudaStreamSynchronize" in plainly("objdump", "--reloc", "lists.o")
+    assert "__hostcall_unit" in plainly("nm", "lists.o")
+
+
+def test_nvcc_with_separate_compilation_links_without_the_wrapper():
+    for name in ("main", "library", "unused"):
+        hostcall_command(
+            "nvcc", shutil.which("nvcc"), "-arch=sm_90", "-dc", PROGRAMS / "separate" / f"{name}.cu"
+        )
+    link = ["nvcc", "-arch=sm_90", "-Xnvlink", "-v", "main.o", "library.o", "unused.o"]
+    assert registers(subprocess.run(link, capture_output=True, check=True).stderr) <= [32]
+    # With no GPU it gets as far as CUDA's own error, and with one it prints.
+    assert subprocess.run("./a.out", capture_output=True).returncode >= 0
+
+
+@pytest.mark.parametrize("flags", [["-MD", "-MT", "target"], ["-MMD", "-MP"]])
+def test_nvccs_dependency_files(tmp_path, flags):
+    directory = shutil.copytree(PROGRAMS / "separate", tmp_path / "with space")
+    arguments = [
+        *flags,
+        "-dc",
+        directory / "unused.cu",
+        "-include",
+        directory / "library.h",
+        "-o",
+        "x.o",
+    ]
+    plainly("nvcc", *arguments, "-MF", "theirs.d")
+    hostcall_command("nvcc", *arguments, "-MF", "ours.d")
+    ours, theirs = ((tmp_path / name).read_text().split() for name in ("ours.d", "theirs.d"))
+    assert ours[0] == theirs[0] and set(ours) == set(theirs)
+
+
+def test_nvccs_errors_and_other_modes_pass_through(tmp_path):
+    (tmp_path / "bad.cu").write_text("__global__ void k() { nonsense; }")
+    status = subprocess.run(["nvcc", "-c", "bad.cu"], capture_output=True).returncode
+    assert b"nonsense" in hostcall_command("nvcc", "-c", "bad.cu", status=status).stderr
+    assert b"Unknown option" in hostcall_command("nvcc", "--nonsense", status=1).stderr
+    assert hostcall_command("nvcc", "--version").stdout.decode() == plainly("nvcc", "--version")
+    hostcall_command("nvcc", "-ptx", PROGRAMS / "asserts.cu")
+    assert "hostcall" not in (tmp_path / "asserts.ptx").read_text()
+    done = hostcall_command("nvcc", "-dlto", "-arch=sm_90", "-dc", PROGRAMS / "asserts.cu")
+    assert b"not served: link-time optimization" in done.stderr
+
+
+TRITON = """
+import triton, triton.language as tl
+from hostcall.triton import check
+
+@triton.jit
+def k(p, q, n):
+    i = tl.arange(0, 64)
+    a = tl.load(p + i[:, None] * 64 + i[None, :])
+    x = tl.sum(tl.dot(a, a), 1)
+    tl.device_print("x", x)
+    ok = check(x < n, "100% wrong", mask=i < n, x=x, at=q + i, small=tl.max(a, 1), n=n, one=1)
+    check(n > 0)
+    tl.device_assert(x < n, "too big")
+    tl.store(q + i, x, mask=ok)
+"""
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_triton(tmp_path, monkeypatch, architecture):
+    triton = framework("triton")
+    from hostcall.adapters.triton import instrumented
+
+    (path := tmp_path / f"kernel{architecture}.py").write_text(TRITON)
+    monkeypatch.syspath_prepend(tmp_path)
+    function = importlib.import_module(path.stem).k
+    source = triton.compiler.ASTSource(function, {"p": "*bf16", "q": "*fp32", "n": "i32"})
+    target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
+    kernel = triton.compile(source, target, {"debug": True, "sanitize_overflow": False})
+    text = redirect.instrument(checks.expand(kernel.asm["ptx"]), {})
+    assert [(site.kernel, site.file, site.line) for site in sites_of(text)] == [
+        ("k", str(path), line) for line in (10, 11, 12, 13)
+    ]
+    assert sites_of(text)[0].format.endswith(b"x: %f\n")
+    assemble(text, tmp_path, "--compile-only")
+    assert b"__hostcall_check" in instrumented(kernel)
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_numba(tmp_path, debug):
+    framework("numba_cuda")
+    from numba import cuda
+
+    from hostcall.backends import linker, nvrtc
+
+    def show(x):
+        print("value", x[cuda.threadIdx.x])
+
+    options = {"debug": True, "opt": False} if debug else {"lineinfo": True}
+    original, _ = cuda.compile_ptx(show, "void(float32[:])", cc=(9, 0), **options)
+    text = redirect.instrument(original, {}, relocatable=debug)
+    site = sites_of(text)[0]
+    assert (site.kernel.rpartition("::")[2], site.file) == ("show", __file__)
+    assert site.line == show.__code__.co_firstlineno + 1
+    assert b"__hostcall_printf" in linker.load(original, [], {})
+    assemble(splice.splice(text, nvrtc.runtime_ptx("90"), "_0", 32), tmp_path, "--compile-only")

@@ -1,0 +1,168 @@
+"""`hostcall run` as a launcher, and what it concludes. It needs no GPU."""
+
+import os
+import pty
+import signal
+import sys
+
+import pytest
+
+from hostcall_client.run import default_name
+from support import COMMAND, Processes, hostcall_command, under_run
+
+
+def python(code):
+    return [sys.executable, "-P", "-c", code]
+
+
+def job(body, **options):
+    source = f"__global__ void k() {{ {body}; }}"
+    code = f"from support import build_hc\nbuild_hc(hostcall.attach(**{options}), {source!r})['k']((1,), (2,))"
+    return python(Processes.PRELUDE + code)
+
+
+def test_the_status_and_the_streams_pass_through():
+    out, err, _ = under_run(
+        "sh", "-c", 'cat; echo "$0" >&2; exit 9', "--help", status=9, input=b"in"
+    )
+    assert out == "in" and err.startswith("--help\nhostcall: nothing was instrumented")
+    assert err.count("\n") == 2
+    assert under_run("sh", "-c", "yes | head -1", flags=["--quiet"])[:2] == ("y\n", "")
+    under_run("sh", "-c", "kill -SEGV $$", status=-signal.SIGSEGV)
+    assert b"cannot run nowhere" in hostcall_command("run", "nowhere", status=2).stderr
+
+
+WAIT = """
+import signal, sys
+signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+print("ready", flush=True)
+while (got := signal.sigwait(signals)) != signal.SIGTERM:
+    print(got.name, flush=True)
+sys.exit(5)
+"""
+
+
+def test_signals_are_passed_on(processes):
+    run = processes.spawn([*COMMAND, "run", *python(WAIT)])
+    assert run.stdout.readline() == "ready\n"
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
+        run.send_signal(number)
+        assert run.stdout.readline() == f"{number.name}\n"
+    run.terminate()
+    assert run.wait() == 5
+
+
+def test_ctrl_c_at_a_terminal_arrives_once(processes):
+    ours, theirs = pty.openpty()
+    take_it = f"os.setsid(); os.set_inheritable(os.open({os.ttyname(theirs)!r}, os.O_RDWR), True)"
+    start = python(f"import os, sys; {take_it}; os.execv(sys.argv[1], sys.argv[1:])")
+    run = processes.spawn([*start, *COMMAND, "run", *python(WAIT)])
+    assert run.stdout.readline() == "ready\n"
+    run.send_signal(signal.SIGSTOP)  # so that a second copy could not merge with the first
+    os.write(ours, b"\x03")
+    assert run.stdout.readline() == "SIGINT\n"
+    run.send_signal(signal.SIGCONT)
+    run.send_signal(signal.SIGUSR1)
+    assert run.stdout.readline() == "SIGUSR1\n"
+    run.terminate()
+    assert run.communicate()[0] == ""
+    os.close(ours), os.close(theirs)
+
+
+def test_the_users_sitecustomize_runs_and_nothing_of_ours_is_loaded(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("WHOSE = 'theirs'")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    code = """import sys, sitecustomize
+print(sitecustomize.WHOSE, [m for m in sys.modules if "hostcall" in m], any("boot" in p for p in sys.path))"""
+    out, _, _ = under_run("sh", "-c", '"$@"', "sh", *python(code))
+    assert out == "theirs ['_hostcall_watch'] False\n"
+
+
+def test_a_framework_that_does_not_fit_is_named_and_left_alone(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("__version__ = '99.0'\nanswer = 42")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    code = "import cupy; print(cupy.answer, type(cupy.__loader__).__name__)"
+    out, err, _ = under_run(*python(code), flags=["--check", "--allow-empty"], status=2)
+    assert out == "42 SourceFileLoader\n"
+    assert "not served: cupy 99.0 does not fit" in err and "not everything was served" in err
+
+
+def test_a_python_without_hostcall_is_named(tmp_path, monkeypatch):
+    (tmp_path / "triton.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    _, err, _ = under_run(*python("import sys; sys.modules['hostcall'] = None; import triton"))
+    assert "cannot import hostcall" in err and "install it there too" in err
+
+
+LEAK, CHECK = "void* volatile p = malloc(8)", 'HC_CHECK(ID, "zero")'
+
+
+@pytest.mark.parametrize(
+    ("body", "flags", "status", "said"),
+    [
+        (r'printf("x\n")', ["--check"], 0, "from job.compile: 2 printf calls, 0 errors"),
+        (CHECK, [], 0, "1 error (hostcall errors run-"),
+        (CHECK, ["--check"], 1, "check in k at test.cu:1: zero"),
+        (LEAK, ["--check"], 1, "test.cu:1"),
+        (LEAK, ["--check", "--no-leaks"], 0, "0 errors"),
+        ("", ["--check"], 2, "nothing was instrumented (--allow-empty"),
+        ("", ["--check", "--allow-empty"], 0, "nothing was instrumented"),
+    ],
+)
+def test_what_check_concludes(body, flags, status, said):
+    out, err, _ = under_run(*job(body, echo=False), flags=flags, status=status)
+    assert out == "" and said in err
+
+
+def test_the_programs_own_status_comes_first():
+    command = job(CHECK)
+    under_run(*command[:-1], command[-1] + "\nsys.exit(3)", flags=["--check"], status=3)
+
+
+def test_all_its_processes_are_one_run_with_its_name_and_labels(client):
+    ranks = 'RANK=0 "$@" && RANK=1 "$@"'
+    _, err, name = under_run(
+        "sh", "-c", ranks, "sh", *job(r'printf("x\n")'), flags=["--label", "try=a=b"]
+    )
+    assert [(info.rank, info.labels["try"]) for info in client.ps(name)] == [(1, "a=b"), (0, "a=b")]
+    assert "in 2 processes" in err
+
+
+def test_a_run_with_nothing_in_it_does_not_pass_for_the_one_before(client):
+    _, _, name = under_run(*job(r'printf("x\n")'))
+    hostcall_command("errors", name, "--check")
+    hostcall_command("run", "--name", name, "true")
+    assert (
+        b"nothing in the job was instrumented"
+        in hostcall_command("errors", name, "--check", status=2).stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--ring-bytes=lots", b"--ring-bytes must be a size"),
+        ("--ring-bytes=1KiB", b"from 64 KiB"),
+        ("--heap=stack", b"heap must be"),
+        ("--label=bare", b"KEY=VALUE"),
+        ("--name=", b"1 to 256"),
+    ],
+)
+def test_a_bad_flag_runs_nothing(flag, message):
+    done = hostcall_command("run", flag, "--", "echo", "ran", status=2)
+    assert message in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "name"),
+    [
+        ("python3.12 -u dir/train.py --lr x.py", "train"),
+        ("torchrun --nproc-per-node 2 train.py", "train"),
+        ("python -m torch.distributed.run train.py", "train"),
+        ("python -m pytest tests/test_a.py", "pytest"),
+        ("./build/sim input.py", "sim"),
+    ],
+)
+def test_default_names(command, name):
+    assert default_name(command.split()) == name
