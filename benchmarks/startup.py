@@ -15,10 +15,9 @@ from harness import COMMAND, median_of, require
 from hostcall import backends
 
 CUPY = r"""
-import cupy, sys
+import cupy
 cupy.RawKernel('extern "C" __global__ void k() { printf("x\\n"); }', "k")((1,), (1,), ())
-for _ in range(int(sys.argv[1])):
-    cupy.cuda.Device().synchronize()
+cupy.cuda.Device().synchronize()
 """
 CUDA = r"""#include <cstdio>
 __global__ void k() { printf("x\n"); }
@@ -49,7 +48,7 @@ def main() -> None:
         print(f"each Python: {(more[1] - more[0] - served + plain) * 10:+.2f} ms")
         if backends.cuda_obstacle():
             return
-        compare("a CuPy kernel that prints", [sys.executable, "-c", CUPY, "1"])
+        compare("a CuPy kernel that prints", [sys.executable, "-P", "-c", CUPY])
         (scratch / "k.cu").write_text(CUDA)
         build = ["nvcc", "-arch=native", str(scratch / "k.cu"), "-o", str(scratch / "k")]
         times = [seconds(build), seconds([*COMMAND, *build]), seconds([*COMMAND, *build])]

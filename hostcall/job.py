@@ -21,8 +21,11 @@ from hostcall.options import Options
 from hostcall.signature import Signature
 from hostcall.wire import control, notes, reports
 from hostcall.wire import since as times
+from hostcall.wire.connection import Connection
 
 T = TypeVar("T")
+
+_REPORT_SECONDS = 120.0  # the books can be hundreds of millions of records behind
 
 
 class Job(BaseJob):
@@ -142,8 +145,9 @@ class Job(BaseJob):
         return f"<hostcall job {self.id} {self.name!r}, {state}>"
 
     def _ask(self, request: control.Request, kind: type[T]) -> list[T]:
-        with self._lock:
-            return self._reporter.connection.rows(request, kind)
+        place, patience = self._reporter.connection.place, self._options.patience
+        with contextlib.closing(Connection(place, patience, max(patience, _REPORT_SECONDS))) as own:
+            return own.rows(request, kind)
 
     def _fill(self, module: Loaded) -> None:
         super()._fill(module)

@@ -287,8 +287,10 @@ def test_an_array_and_a_block_of_cudas_heap_are_left_alone(attach):
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-def test_a_block_from_a_module_that_is_not_instrumented(job, backend):
-    plain = job.xp.RawModule(code=BASIC.replace("__global__", 'extern "C" __global__').replace("ID", "int(threadIdx.x)"))  # fmt: skip
+def test_a_block_from_a_module_that_is_not_instrumented(job, backend, tmp_path):
+    source = BASIC.replace("__global__", 'extern "C" __global__').replace("ID", "int(threadIdx.x)")
+    (tmp_path / "plain.cubin").write_bytes(job.xp.cuda.compiler.compile_using_nvrtc(source)[0])
+    plain = job.xp.RawModule(path=str(tmp_path / "plain.cubin"))
     pointers = job.xp.zeros(32, np.uint64)
     plain.get_function("take")((1,), (32,), (pointers, np.int32(32), np.uint64(64)))
     build(job, BASIC)["give"]((1,), (32,), (pointers, 32))

@@ -122,7 +122,7 @@ def test_tritons_check_records_the_failing_elements(client):
     assert out == plainly(*command) == "9997.0\n"
     [error] = client.errors(name)
     assert (error.kind, error.kernel, error.count) == ("check", "gather", 3)
-    assert error.line == line_of(command[1], "= check(")
+    assert error.line == line_of(command[1], '"bad"')
     assert sorted(error.messages) == [
         "bad: at=17 index=-3 half=-1.5",
         "bad: at=5000 index=100 half=50",
@@ -170,9 +170,8 @@ def test_two_processes_under_torchrun(client):
 def test_numba(client, first):
     command = python("with_numba.py", needs="numba_cuda")
     _, lines = same_with_warm_caches(client, command, first)
-    assert [line.kernel for line in lines[::2]] == [
-        f"__main__::{name}" for name in ("show", "debugged", "linked")
-    ]
+    kernels = [f"__main__::{name}" for name in ("show", "debugged", "linked")]
+    assert [line.kernel for line in lines[::2]] == [*kernels, None]
     assert lines[2].line == line_of(command[1], '"debugged"')
     if first == "run":  # what Numba has cached from a plain run has no line numbers
         assert (lines[0].file, lines[0].line) == (str(command[1]), line_of(command[1], '"value"'))
@@ -207,8 +206,8 @@ def test_a_first_kernel_inside_a_graph_capture(client):
         graph = stream.end_capture()
         graph.launch()
     stream.synchronize()"""
-    out, _, name = under_run(sys.executable, "-c", code)
-    assert out == "in\n" and client.ps(name)[0].lines == 1
+    out, err, name = under_run(sys.executable, "-P", "-c", code)
+    assert (out, client.ps(name)[0].lines) == ("in\n", 1), err
 
 
 def test_a_torch_extension(client, monkeypatch):

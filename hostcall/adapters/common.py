@@ -39,9 +39,13 @@ class Everywhere:
 Everywhere.follow_run()
 
 
+def has_services(image: str | bytes) -> bool:
+    return bool(_SERVICES.search(image.encode() if isinstance(image, str) else image))
+
+
 def to_serve(framework: str, image: str | bytes) -> bool:
     """Whether a module that has been compiled as usual should be replaced."""
-    if not _SERVICES.search(image.encode() if isinstance(image, str) else image):
+    if not has_services(image):
         runs.report(runs.Served(framework, 0, 0))
         return False
     return True

@@ -1,6 +1,9 @@
 import cupy
 from cupyx import jit
 
+# CuPy 14.2 cannot translate an assert without this.
+jit._internal_types.Data.__radd__ = lambda data, text: text + data.code
+
 
 @jit.rawkernel()
 def positive(x):

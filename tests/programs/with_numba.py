@@ -1,6 +1,8 @@
 import numpy
 from numba import cuda
 
+numpy.row_stack = numpy.vstack  # numba-cuda 0.30 needs it, and numpy 2.5 has dropped it
+
 HELPER = r"""extern "C" __device__ int shout(int* result, int n) {
   *result = printf("helper %d\n", n);
   return 0;
@@ -23,13 +25,24 @@ def linked(n):
     shout(n)
 
 
+@cuda.jit(lto=False)
+def unoptimized(n):
+    shout(n)
+
+
 @cuda.jit
 def silent(x):
     x[0] = 9
 
 
 values = cuda.to_device(numpy.array([0.5, 1.5]))
-for kernel, argument in ((show, values), (debugged, 3), (linked, 4), (silent, values)):
+for kernel, argument in (
+    (show, values),
+    (debugged, 3),
+    (linked, 4),
+    (unoptimized, 5),
+    (silent, values),
+):
     kernel[1, 2](argument)
     cuda.synchronize()
     print("after", kernel.__name__, flush=True)
