@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import time
 from collections.abc import Callable, Sequence
 from types import ModuleType, TracebackType
 from typing import Any, TypeVar
@@ -98,8 +99,8 @@ class Job(BaseJob):
         """Names the moment after all work launched so far, which it waits for."""
         times.check_mark_name(name)
         self.synchronize()
-        heads = map(self._segment.head, (_native.PRINT_RING, _native.HEAP_RING))
-        self._attachment.note(notes.Mark(name, *heads))
+        printed, allocated = map(self._segment.head, (_native.PRINT_RING, _native.HEAP_RING))
+        self._attachment.note(notes.Mark(name, printed, allocated, time.time()))
 
     def errors(self) -> list[reports.ErrorGroup]:
         """Synchronizes, and returns this job's failures, fatal or not."""

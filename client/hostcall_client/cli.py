@@ -11,7 +11,7 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall_client import views
-from hostcall_client.commands import operating, queries, running
+from hostcall_client.commands import operating, queries, running, viewing
 
 app = typer.Typer(
     help="Host services for GPU kernels: printf, exceptions and heap books.",
@@ -39,7 +39,7 @@ def _options(
 
 for command in (
     *(operating.demo, queries.ps, queries.tail, queries.errors, queries.allocs, queries.leaks),
-    *(queries.where, queries.mark, queries.rm),
+    *(queries.where, queries.mark, queries.rm, viewing.top, viewing.export),
     *(operating.status, operating.logs, operating.doctor, operating.install, operating.key),
 ):
     app.command()(command)

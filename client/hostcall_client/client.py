@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from hostcall.errors import HostcallError
@@ -144,6 +145,20 @@ class Client:
         for found in jobs:
             self._daemons.of(found).one(control.Remove(job=found.id), type(None))
         return [found.id for found in jobs]
+
+    def export(
+        self,
+        job: str,
+        format: str,
+        path: str | os.PathLike[str],
+        *,
+        rank: int | None = None,
+        device: int | None = None,
+    ) -> None:
+        """Writes a "home", a "trace" or an "html" page."""
+        from hostcall_client import export
+
+        export.write(self, self._attachments(job, rank, device), format, Path(path))
 
     def status(self) -> reports.Status:
         return self._daemons.only().one(control.GetStatus(), reports.Status)

@@ -58,6 +58,35 @@ class GetMarkers(JobRequest):
     pass
 
 
+class GetActivity(JobRequest):
+    pass
+
+
+class GetHistory(JobRequest):
+    pass
+
+
+class GetMarks(JobRequest):
+    pass
+
+
+class GetFiles(JobRequest):
+    pass
+
+
+class File(msgspec.Struct):
+    name: str
+    size: int
+    content: bytes | None = None  # of one that is made for the copy
+
+
+class ReadFile(JobRequest):
+    """As many bytes as fit a reply."""
+
+    name: str
+    offset: Count = 0
+
+
 class GetAllocs(JobRequest):
     by_launch: bool = False
 
@@ -128,6 +157,11 @@ AnyRequest = (
     | GetLogs
     | GetErrors
     | GetMarkers
+    | GetActivity
+    | GetHistory
+    | GetMarks
+    | GetFiles
+    | ReadFile
     | GetAllocs
     | GetBlock
     | GetLeaks

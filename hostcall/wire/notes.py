@@ -50,6 +50,7 @@ class Mark(msgspec.Struct, tag="mark"):
     name: Name
     print_position: _Count
     heap_position: _Count
+    time: float = 0.0  # Unix seconds
 
 
 class Tally(msgspec.Struct, tag="tally"):

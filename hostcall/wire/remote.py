@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import socket
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 import zmq
 from zmq.utils import z85
-from zmq.utils.monitor import recv_monitor_message
 
 from hostcall.errors import HostcallError
 
@@ -78,7 +78,9 @@ def connect(
         client.connect(f"tcp://{remote.address.resolved()}")
     except (OSError, UnicodeError) as error:
         raise HostcallError(f"cannot find {remote}: {error}") from None
-    match events.poll(int(patience * 1000)) and recv_monitor_message(events)["event"]:
+    match (
+        events.poll(int(patience * 1000)) and struct.unpack_from("H", events.recv_multipart()[0])[0]
+    ):
         case zmq.EVENT_HANDSHAKE_SUCCEEDED:
             return events
         case zmq.EVENT_HANDSHAKE_FAILED_AUTH:

@@ -123,6 +123,20 @@ class Allocs(Row, kw_only=True):
         return -self.live_bytes, -self.peak_bytes
 
 
+class HeapHistory(Row, kw_only=True):
+    """A kernel's live bytes over time, in up to 512 points."""
+
+    kernel: str | None
+    points: list[tuple[float, int, int]]  # a time, the bytes then, and the most since just before
+
+
+class Moment(Row, kw_only=True):
+    """A mark."""
+
+    name: str
+    time: float
+
+
 class Leak(Row, kw_only=True):
     """The live blocks of one site."""
 

@@ -40,6 +40,21 @@ def allocs(job: StoredJob, kin: Sequence[StoredJob], by_launch: bool) -> list[re
     return sorted(rows, key=reports.Allocs.order)
 
 
+def history(job: StoredJob, kin: Sequence[StoredJob]) -> list[reports.HeapHistory]:
+    books = bookkeeping.update(job, kin)
+    with books.lock:
+        series = [books.ledger.history(i) for i in range(len(books.ledger.kernels()))]
+    return [
+        reports.HeapHistory(
+            **about(job),
+            kernel=kernel,
+            points=[(unix_time(job, time), live, peak) for time, live, peak in points],
+        )
+        for kernel, points in zip(books.kernels, series, strict=False)
+        if points
+    ]
+
+
 def leaks(job: StoredJob, kin: Sequence[StoredJob], since: control.Since) -> list[reports.Leak]:
     position = marks.find(job, kin, since).heap_position if isinstance(since, str) else 0
     books, exact = bookkeeping.update(job, kin), job.summary().heap_complete

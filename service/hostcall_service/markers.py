@@ -13,7 +13,7 @@ from hostcall_service import _native
 from hostcall_service.contents import Contents
 from hostcall_service.record import replace_file
 
-_FILE_NAME = "markers.json"
+FILE_NAME = "markers.json"
 _KEPT = 16_384  # groups, which is a warp each on the largest GPU
 _SAMPLES = 8
 _TICK_SHIFT = 20  # as coarse_time in the runtime
@@ -33,16 +33,20 @@ class Group(msgspec.Struct):
 def read(directory: Path) -> list[Group]:
     """As they were at the job's end."""
     try:
-        return msgspec.json.decode((directory / _FILE_NAME).read_bytes(), type=list[Group])
+        return msgspec.json.decode((directory / FILE_NAME).read_bytes(), type=list[Group])
     except FileNotFoundError:
         return []
     except ValueError as error:
-        raise HostcallError(f"the job's {_FILE_NAME} is damaged: {error}") from None
+        raise HostcallError(f"the job's {FILE_NAME} is damaged: {error}") from None
+
+
+def encode(last: list[Group]) -> bytes:
+    return msgspec.json.encode(last[:_KEPT])
 
 
 def write(directory: Path, last: list[Group]) -> None:
     if last:
-        replace_file(directory / _FILE_NAME, msgspec.json.encode(last[:_KEPT]))
+        replace_file(directory / FILE_NAME, encode(last))
 
 
 def groups(segment: _native.Segment, contents: Contents, clock_offset: int) -> list[Group]:

@@ -15,7 +15,7 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import control
 from hostcall.wire.reports import Status
-from hostcall_service import _native, heap_reports, logbook, pages, reports, users
+from hostcall_service import _native, heap_reports, logbook, pages, reports, snapshots, users
 from hostcall_service.config import Config
 from hostcall_service.polling import Polling
 from hostcall_service.retention import Retention
@@ -73,6 +73,16 @@ class Queries:
                 return await run(reports.errors, job)
             case control.GetMarkers():
                 return await run(reports.where, job)
+            case control.GetActivity():
+                return await run(lambda: [reports.activity(job)])
+            case control.GetMarks():
+                return await run(reports.moments, job)
+            case control.GetHistory():
+                return await run(heap_reports.history, job, kin(job))
+            case control.GetFiles():
+                return await run(snapshots.take, job, kin(job))
+            case control.ReadFile():
+                return await run(snapshots.read, job, request, self._config.reply_bytes - 1024)
             case control.GetAllocs():
                 return await run(heap_reports.allocs, job, kin(job), request.by_launch)
             case control.GetLeaks():

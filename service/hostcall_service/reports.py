@@ -68,6 +68,13 @@ def activity(job: StoredJob) -> reports.Activity:
     )
 
 
+def moments(job: StoredJob) -> list[reports.Moment]:
+    contents = job.noted()
+    with contents.lock:
+        marks = sorted([*contents.marks.values(), *job.record.marks], key=lambda mark: mark.time)
+    return [reports.Moment(**about(job), name=mark.name, time=mark.time) for mark in marks]
+
+
 def where(job: StoredJob) -> list[reports.Marker]:
     groups = job.where()
     return [reports.Marker(**about(job), **msgspec.structs.asdict(group)) for group in groups]

@@ -99,7 +99,9 @@ class StoredJob:
                 raise HostcallError(f"job {self.id} has {_MAX_CLIENT_MARKS} marks: reuse a name")
             logs = self.contents.logs
             positions = logs[layout.PRINT_RING].position(), logs[layout.HEAP_RING].position()
-            changed = msgspec.structs.replace(self.record, marks=[*marks, Mark(name, *positions)])
+            changed = msgspec.structs.replace(
+                self.record, marks=[*marks, Mark(name, *positions, time.time())]
+            )
             record.write(self.directory, changed)
             self.record = changed
         files.sync(self.directory / record.FILE_NAME)

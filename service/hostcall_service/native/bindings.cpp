@@ -195,6 +195,13 @@ void bind_ledger(nb::module_& m) {
       .def("overfull", &Ledger::overfull)
       .def("live_blocks", &Ledger::live_blocks)
       .def("kernels", &Ledger::kernels)
+      .def("history",
+           [](const Ledger& ledger, size_t kernel) {
+             std::vector<std::tuple<u64, u64, u64>> points;
+             for (auto [time, live, peak] : ledger.histories().at(kernel).points)
+               points.emplace_back(time, live, peak);
+             return points;
+           })
       .def("launches", &Ledger::launches)
       .def("leaks", &Ledger::leaks, NoGil())
       .def("block_holding", &Ledger::block_holding, NoGil())

@@ -124,6 +124,10 @@ void Ledger::save(const std::filesystem::path& path, std::string_view label) con
   }
   file(launch_count_, exact_, overfull_, kernels_.size());
   for (auto& kernel : kernels_) kernel_fields(file, kernel);
+  for (const History& history : histories_) {
+    file(history.shift, history.points.size());
+    for (auto& point : history.points) file(point.time, point.live_bytes, point.peak_bytes);
+  }
   file(sites_.size());
   for (auto& site : sites_) site_fields(file, site);
   file(launches_.size());
@@ -143,8 +147,11 @@ void Ledger::save(const std::filesystem::path& path, std::string_view label) con
 
 size_t Ledger::saved_bytes() const {
   size_t live_origins = origins_.size() - free_origins_.size();
-  return sizeof(u64) * (45 * kernels_.size() + 7 * sites_.size() + 8 * launches_.size() +
-                        origins_.size() + 11 * live_origins + 2 * blocks_.size());
+  size_t points = 0;
+  for (const History& history : histories_) points += history.points.size();
+  return sizeof(u64) *
+         (47 * kernels_.size() + 3 * points + 7 * sites_.size() + 8 * launches_.size() +
+          origins_.size() + 11 * live_origins + 2 * blocks_.size());
 }
 
 std::string Ledger::load(const std::filesystem::path& path) {
@@ -156,6 +163,12 @@ std::string Ledger::load(const std::filesystem::path& path) {
   }
   file(launch_count_, exact_, overfull_);
   for (u64 n = file.next(); n--;) kernel_fields(file, kernels_.emplace_back());
+  histories_.resize(kernels_.size());
+  for (History& history : histories_) {
+    history.shift = file.below(64);
+    history.points.resize(file.below(History::most_points + 1));
+    for (auto& point : history.points) file(point.time, point.live_bytes, point.peak_bytes);
+  }
   for (u64 n = file.next(); n--;) site_fields(file, sites_.emplace_back());
   for (u64 n = file.next(); n--;) {
     LaunchAccount launch;

@@ -13,6 +13,7 @@ std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) {
 
 void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
   Block room[32];
+  time_ = frame.head.time();
   u32 site = frame.head.site();
   if (frame.head.kind() == FrameKind::malloc)
     add(frame, read_blocks(frame, room), site < kernels.size() ? kernels[site] : 0);
@@ -22,6 +23,7 @@ void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
 
 void Ledger::apply_later(StoredFrame& frame) {
   Block room[32];
+  time_ = frame.head.time();
   remove(read_blocks(frame, room));
 }
 
@@ -45,7 +47,7 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
     return;
   }
   const FrameHead& head = frame.head;
-  if (kernel >= kernels_.size()) kernels_.resize(kernel + 1);
+  if (kernel >= kernels_.size()) kernels_.resize(kernel + 1), histories_.resize(kernel + 1);
   if (head.site() >= sites_.size()) sites_.resize(head.site() + 1);
   if (free_origins_.empty()) free_origins_.push_back(origins_.size()), origins_.emplace_back();
   u32 index = free_origins_.back();
@@ -59,6 +61,7 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
     kernels_[kernel].sizes[block.size() ? std::bit_width(block.size() - 1) : 0]++;
   }
   kernels_[kernel].allocate(blocks.size(), origin.bytes);
+  record(kernel);
   launch.allocate(blocks.size(), origin.bytes);
   SiteAccount& site = sites_[head.site()];
   if (launch.order > site.last_launch) site.last_launch = launch.order, site.launches++;
@@ -73,10 +76,16 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
   }
 }
 
+void Ledger::record(u32 kernel) {
+  u64 live = kernels_[kernel].live_bytes;
+  histories_[kernel].add({time_, live, live});
+}
+
 void Ledger::forget(const Freed& freed) {
   Origin& origin = origins_[freed.origin];
   u32 count = std::popcount(freed.lanes);
   kernels_[origin.launch->kernel].free(count, freed.bytes);
+  record(origin.launch->kernel);
   sites_[origin.head.site()].free(count, freed.bytes);
   origin.launch->free(count, freed.bytes);
   origin.bytes -= freed.bytes;

@@ -6,6 +6,7 @@
 
 #include "block_table.h"
 #include "frames.h"
+#include "history.h"
 
 namespace hostcall {
 
@@ -79,7 +80,8 @@ class Ledger {
 
   size_t live_blocks() const { return blocks_.size(); }
   const std::vector<KernelAccount>& kernels() const { return kernels_; }
-  std::vector<LaunchAccount> launches() const;  // oldest first
+  const std::vector<History>& histories() const { return histories_; }  // as the kernels
+  std::vector<LaunchAccount> launches() const;                          // oldest first
 
   // The live blocks allocated at or after this ring position and this time, by site.
   std::vector<Leak> leaks(u64 position, u64 time) const;
@@ -115,6 +117,7 @@ class Ledger {
   std::span<Block> read_blocks(StoredFrame& frame, Block* room);
   void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
   void remove(std::span<const Block> blocks);
+  void record(u32 kernel);
   void forget(const Freed& freed);
   LaunchAccount& launch_account(u32 kernel, u32 launch);
   void drop_if_spent(const LaunchAccount& account);
@@ -124,10 +127,11 @@ class Ledger {
   std::deque<Origin> origins_;
   std::vector<u32> free_origins_;
   std::vector<KernelAccount> kernels_;
+  std::vector<History> histories_;
   std::vector<SiteAccount> sites_;
   std::map<std::pair<u32, u32>, LaunchAccount> launches_;
   std::deque<LaunchAccount*> recent_launches_;
-  u64 launch_count_ = 0;
+  u64 launch_count_ = 0, time_ = 0;  // of the frame that is being applied
   bool exact_ = true, overfull_ = false;
 };
 
