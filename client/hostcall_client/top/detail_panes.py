@@ -1,0 +1,86 @@
+"""The chosen job's heap by kernel, with its plot, and its errors."""
+
+from __future__ import annotations
+
+import itertools
+
+from rich.text import Text
+
+from hostcall.cells import duration
+from hostcall.text import counted, one_line, size
+from hostcall.wire.reports import Allocs
+from hostcall_client.top import plot
+from hostcall_client.top.detail_feed import Detail
+from hostcall_client.top.pane import Pane, fit, heading, short, table
+
+_AXIS = 11  # columns, for the longest size and a tick
+
+
+class HeapPane(Pane):
+    detail: Detail | None = None
+    trouble: str | None = None
+
+    def draw(self, width: int, height: int) -> tuple[Text, list[Text]]:
+        if not self.detail:
+            return heading("Heap"), [Text(one_line(self.trouble or "Reading…"), "dim")]
+        kernels = self.detail.kernels
+        if not kernels:
+            return heading("Heap"), [Text("No kernel of this job has called malloc.", "dim")]
+        live = size(sum(row.live_bytes for row in kernels))
+        blocks = counted(sum(row.live_blocks for row in kernels), "block")
+        shown = kernels[: max(height - 1, 1)]
+        title = heading(
+            "Heap",
+            f"{live} live in {blocks}",
+            f"{len(shown)} of {len(kernels):,} kernels" if shown != kernels else "",
+            "" if all(row.exact for row in kernels) else "not exact",
+        )
+        left = min(width // 2, 66)
+        cells = [_cells(row, place, left > 50) for place, row in enumerate(shown)]
+        books = table(cells, left - 1, ["KERNEL"])
+        chart = _chart(self.detail, width - left - _AXIS, height - 1)
+        pairs = itertools.zip_longest(books, chart, fillvalue=Text())
+        return title, [fit(row, left) + beside for row, beside in pairs]
+
+
+class ErrorPane(Pane):
+    detail: Detail | None = None
+    column = 0
+
+    def draw(self, width: int, height: int) -> tuple[Text, list[Text]]:
+        groups = self.detail.errors if self.detail else []
+        rows = []
+        for group in groups[:height]:
+            row = Text(one_line(str(group)))
+            row.stylize("bold red", 0, len(group.kind))
+            rows.append(row[self.column :] if self.column < len(row) else Text())
+        hidden = f"the first {len(rows)} of {len(groups):,}" if len(groups) > height else ""
+        return heading("Errors", hidden), rows
+
+
+def _cells(row: Allocs, place: int, wide: bool) -> dict[str, Text]:
+    colour = plot.COLOURS[min(place, len(plot.COLOURS) - 1)]
+    cells = {
+        "KERNEL": Text.assemble(("■ ", colour), one_line(row.kernel or "?")),
+        "LIVE": Text(size(row.live_bytes).rjust(9)),
+        "PEAK": Text(size(row.peak_bytes).rjust(9)),
+    }
+    if wide:
+        counts = {"BLOCKS": row.live_blocks, "MALLOCS": row.mallocs, "FREES": row.frees}
+        cells |= {name: Text(short(count)) for name, count in counts.items()}
+    return cells
+
+
+def _chart(detail: Detail, width: int, height: int) -> list[Text]:
+    if width < 12 or height < 1:
+        return []
+    columns = plot.stack(detail.bands, width)
+    top = max(1, *(tops[-1] for tops in columns))
+    rows = [
+        Text.assemble((f"{'│' if at else f'{size(top)} ┐':>{_AXIS}}", "dim"), row)
+        for at, row in enumerate(plot.draw(columns, top, height))
+    ]
+    end = " now" if detail.job.state == "running" else " end"
+    span = duration(detail.seconds) if detail.seconds >= 1 else f"{detail.seconds * 1e3:.3g}ms"
+    axis = f"{'0 └':>{_AXIS}}" + f" -{span} ".ljust(width - 4, "─") + end
+    return [*rows, Text(axis, "dim")]
