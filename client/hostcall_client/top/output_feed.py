@@ -78,7 +78,8 @@ def _matching(items: list[Item], needle: str) -> list[Item]:
 
 
 def _who(line: Line) -> str:
-    return f"{line.kernel or '?'} {place(line.file, line.line)} {thread_text(line.block, line.thread)} |"
+    thread = thread_text(line.block, line.thread)
+    return f"{line.kernel or '?'} {place(line.file, line.line)} {thread} |"
 
 
 def _shown(item: Item) -> tuple[str, str | None]:
