@@ -1,5 +1,5 @@
-"""A job's files as they stand at one moment, for `hostcall export`. Logs only grow, so a moment is a
-size for each file."""
+"""A job's files as they stand at one moment, for `hostcall export`. Logs only grow, so a moment is
+a size for each file."""
 
 from __future__ import annotations
 
@@ -7,14 +7,17 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire import control
-from hostcall_service import bookkeeping, files, markers, record
+from hostcall_service import _native, bookkeeping, files, markers, record
+from hostcall_service.books import Books
 from hostcall_service.contents import LOG_NAMES
 from hostcall_service.stored_job import StoredJob
 
@@ -24,33 +27,34 @@ _CHUNK = re.compile(rf"({'|'.join(LOG_NAMES)}|books)\.([0-9a-f]{{16}})")
 def take(job: StoredJob, kin: Sequence[StoredJob]) -> list[control.File]:
     books = bookkeeping.update(job, kin)
     with books.lock:  # under which no checkpoint is made
-        # The copy may lack the later attachments that have freed its blocks.
-        if any(books.follows(other.id) for other in kin):
-            books.save()
-        stored, summary, logs = job.record, job.summary(), job.contents.logs
-        sequences = [ring.totals().sequence for ring in logs]
-        ends = {name: ring.end() for name, ring in zip(LOG_NAMES, logs, strict=True)}
-        ends["note"] = job.noted().logs[layout.NOTE_RING].end()  # last, to have all those sites
-        found = []
-        for entry in os.scandir(job.directory):
-            with contextlib.suppress(FileNotFoundError):
-                if chunk := _CHUNK.fullmatch(entry.name):
-                    most = ends[chunk[1]] - int(chunk[2], 16) if chunk[1] in ends else 1 << 62
-                    found += [control.File(entry.name, min(entry.stat().st_size, most))] * (
-                        most > 0
-                    )
+        saved = _save_later_frees(books, kin)
+        stored, summary = job.record, job.summary()
+        moments = [_moment(ring) for ring in job.contents.logs]
+        # Last, to have the sites of all those frames.
+        moments[layout.NOTE_RING] = _moment(job.noted().logs[layout.NOTE_RING])
+        ends = {name: end for name, (_, end) in zip(LOG_NAMES, moments, strict=True)}
+        chunks, sizes = list(_chunks(job.directory, ends)), files.measure(job.directory)
+    job.measure()
 
+    if not saved:
+        summary = replace(summary, heap_complete=False)
     if stored.state == "running":
-        problems = [*summary.problems, "it was copied while it ran"]
-        summary = msgspec.structs.replace(summary, problems=problems, errors_complete=False)
-        changes = {"state": "lost", "ended": time.time(), "sequences": tuple(sequences)}
-        stored = msgspec.structs.replace(stored, **changes)
-    sizes = files.measure(job.directory)
-    stored = msgspec.structs.replace(stored, summary=summary, sizes=sizes)
-    contents = {record.FILE_NAME: msgspec.json.encode(stored)}
-    if last := job.where():
-        contents[markers.FILE_NAME] = markers.encode(last)
-    return found + [control.File(name, len(data), data) for name, data in contents.items()]
+        printed, _ = moments[layout.PRINT_RING]
+        summary = replace(
+            summary,
+            lines=printed.records,
+            dropped=printed.lost,
+            torn=printed.torn,
+            errors_complete=False,
+            problems=[*summary.problems, "it was copied while it ran"],
+        )
+        sequences = tuple(totals.sequence for totals, _ in moments)
+        # The copy's daemon would otherwise wait for it to attach again.
+        stored = replace(stored, state="lost", ended=time.time(), sequences=sequences)
+    made = {record.FILE_NAME: msgspec.json.encode(replace(stored, summary=summary, sizes=sizes))}
+    if last := _markers(job):
+        made[markers.FILE_NAME] = last
+    return chunks + [control.File(name, len(data), data) for name, data in made.items()]
 
 
 def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
@@ -60,3 +64,41 @@ def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
     with contextlib.suppress(FileNotFoundError), open(job.directory / request.name, "rb") as file:
         return os.pread(file.fileno(), most, min(request.offset, 1 << 40))
     return b""
+
+
+def _save_later_frees(books: Books, kin: Sequence[StoredJob]) -> bool:
+    """The copy may lack the later attachments that have freed the job's blocks."""
+    try:
+        if any(books.follows(other.id) for other in kin):
+            books.save()
+    except OSError:  # a full disk is a good reason to copy a job
+        return False
+    return True
+
+
+def _moment(ring: _native.Log) -> tuple[_native.Totals, int]:
+    """The totals, and the end that they belong to."""
+    while True:
+        end, totals = ring.end(), ring.totals()
+        if ring.end() == end:
+            return totals, end
+
+
+def _chunks(directory: Path, ends: Mapping[str, int]) -> Iterator[control.File]:
+    for name in sorted(os.listdir(directory)):
+        if chunk := _CHUNK.fullmatch(name):
+            with contextlib.suppress(FileNotFoundError):
+                size = (directory / name).stat().st_size
+                if chunk[1] in ends:
+                    size = min(size, ends[chunk[1]] - int(chunk[2], 16))
+                if size > 0:
+                    yield control.File(name, size)
+
+
+def _markers(job: StoredJob) -> bytes | None:
+    """An ended job's are not decoded, so that damage to them does not prevent a copy."""
+    if job.segment:
+        return markers.encode(last) if (last := job.where()) else None
+    with contextlib.suppress(FileNotFoundError):
+        return (job.directory / markers.FILE_NAME).read_bytes()
+    return None

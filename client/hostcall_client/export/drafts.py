@@ -1,0 +1,66 @@
+"""Results that appear whole or not at all. Each is made under another name, and then renamed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from hostcall.errors import HostcallError
+
+
+@contextlib.contextmanager
+def text_file(path: Path) -> Iterator[TextIO]:
+    if path.exists() and not path.is_file():  # a rename would put a file in a device's place
+        raise HostcallError(f"cannot write {path}: it is not a regular file")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise HostcallError(f"cannot write {path}: it is read-only")
+    target = Path(os.path.realpath(path))
+    draft = _draft_in(target.parent)
+    with open(draft, "x", encoding="utf-8", newline="\n") as file:
+        try:
+            if target.exists():
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def directory(path: Path) -> Iterator[Path]:
+    """One that is there already is filled, since it may be a mount point or a shell's own."""
+    there = os.path.lexists(path)
+    if there and (not path.is_dir() or any(path.iterdir())):
+        raise HostcallError(f"{path} exists, and is not an empty directory: name a new one")
+    draft = _draft_in(path if there else path.parent)
+    draft.mkdir(0o700)
+    try:
+        yield draft
+        for made in (*draft.rglob("*"), draft):
+            _sync(made)
+        if there:
+            for made in sorted(draft.iterdir(), key=Path.is_dir):  # the jobs last, all at once
+                made.rename(path / made.name)
+        else:
+            draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _draft_in(parent: Path) -> Path:
+    return parent / f".hostcall-export-{uuid.uuid4().hex[:12]}"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

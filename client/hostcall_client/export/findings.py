@@ -1,0 +1,53 @@
+"""What the trace and the page both say of an attachment."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from hostcall.text import counted
+from hostcall.wire import control, reports
+from hostcall_client.daemons import Daemons
+
+
+@dataclass
+class Findings:
+    job: reports.JobInfo
+    errors: list[reports.ErrorGroup]
+    histories: list[reports.HeapHistory]
+    marks: list[reports.Moment]
+    end: float  # now, for one that runs
+
+    @classmethod
+    def of(cls, daemons: Daemons, job: reports.JobInfo) -> Findings:
+        errors = daemons.rows(job.host, control.GetErrors(job=job.id), reports.ErrorGroup)
+        histories = daemons.rows(job.host, control.GetHistory(job=job.id), reports.HeapHistory)
+        marks = daemons.rows(job.host, control.GetMarks(job=job.id), reports.Moment)
+        # Asked again, since it is by reading the logs that the daemon finds damage.
+        job = (daemons.rows(job.host, control.Find(job=job.id), reports.JobInfo) or [job])[0]
+        return cls(job, errors, histories, marks, job.ended or time.time())
+
+    def caveats(self) -> list[str]:
+        """Why the job's silence may not mean that all is well."""
+        job = self.job
+        dropped = counted(job.dropped, "printf call")
+        cases = (
+            (not job.instrumented, "nothing in it was instrumented"),
+            (job.state == "running", "it was still running"),
+            (job.state == "lost", "it was not seen to detach"),
+            (not job.errors_complete, "some of its errors may be missing"),
+            (not job.heap_complete, "heap records are missing, so its books are not exact"),
+            (job.dropped, f"it lost {'' if job.dropped_exact else 'at least '}{dropped}"),
+            (not job.dropped and not job.dropped_exact, "some of its output may be missing"),
+            (job.evicted, f"the store has evicted {counted(job.evicted, 'printf call')} of it"),
+        )
+        return [text for holds, text in cases if holds] + job.problems
+
+
+def attachment(row: reports.Row) -> str:
+    rank = None if row.rank is None else f"rank {row.rank}"
+    return " ".join(filter(None, (row.host, row.job, rank)))
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}[cut]"

@@ -1,0 +1,190 @@
+"""A run on one timeline, as the Trace Event JSON that Perfetto opens."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from hostcall.text import counted, one_line, place, printable, remark
+from hostcall.wire import reports
+from hostcall_client import progress
+from hostcall_client.daemons import Daemons
+from hostcall_client.export import drafts
+from hostcall_client.export.findings import Findings, attachment, shortened
+from hostcall_client.export.newest import Newest
+from hostcall_client.lines import Gap, Item, Line
+
+MOST_LINES = 500_000  # of a run, since Perfetto holds a whole trace in a browser's memory
+_MOST_CHARACTERS = 1000  # of a line
+_RECENT_TIMES = 4096
+
+# Perfetto refuses a whole trace for one escaped surrogate pair.
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
+    limit = f"a trace holds {MOST_LINES:,} lines at most"
+    remarks, room = [], MOST_LINES
+    total = min(room, sum(job.lines - job.evicted for job in jobs))
+    with drafts.text_file(path) as file, progress.showing("Writing the trace", total) as bar:
+        events = _Events(file, min(job.started for job in jobs), len(jobs))
+        # The quietest first, so that what they leave of their shares goes to the others.
+        queue = sorted(enumerate(jobs, 1), key=lambda each: each[1].lines - each[1].evicted)
+        for done, (pid, job) in enumerate(queue):
+            newest = Newest(daemons.of(job), job, room // (len(jobs) - done))
+            room -= newest.count
+            process = _Process(events, pid, Findings.of(daemons, job))
+            process.write_findings()
+            omission = None
+            if newest.left_out:
+                omission = f"older lines are left out, before the newest {newest.count:,}: {limit}"
+                remarks.append(f"job {attachment(job)}: {omission}")
+            process.write_lines(newest, omission, bar)
+        events.finish()
+    for text in remarks:
+        remark(text)
+
+
+class _Events:
+    """The file, an event to a line."""
+
+    def __init__(self, file: TextIO, start: float, processes: int) -> None:
+        self._file, self._start, self._separator = file, start, "\n"
+        # Perfetto takes these for Linux's: unique, and a main thread if equal to the process's.
+        self.thread_ids = itertools.count(processes + 1)
+        file.write('{"traceEvents":[')
+
+    def microseconds(self, time: float) -> int:
+        """Perfetto drops negative times, which a device's clock can give."""
+        return max(round((time - self._start) * 1e6), 0)
+
+    def add(self, **event: object) -> None:
+        self.add_encoded(_encode(event))
+
+    def add_encoded(self, event: str) -> None:
+        self._file.write(self._separator + event)
+        self._separator = ",\n"
+
+    def finish(self) -> None:
+        self._file.write(f'\n],"otherData":{_encode({"started": self._start})}}}\n')
+
+
+class _Process:
+    """An attachment, with a track for each kernel and a few of our own."""
+
+    def __init__(self, events: _Events, pid: int, found: Findings) -> None:
+        self._events, self._pid, self._found = events, pid, found
+        self._start, self._end = map(events.microseconds, (found.job.started, found.end))
+        self._tracks: dict[tuple[str, str | None], int] = {}
+        self._sites: dict[object, str] = {}
+        self._lines_at: dict[int, int] = {}  # by time
+
+    def write_findings(self) -> None:
+        found, job, at = self._found, self._found.job, self._events.microseconds
+        name = one_line(f"{job.name} {attachment(job)} {job.backend}:{job.device}")
+        self._events.add(ph="M", name="process_name", pid=self._pid, args={"name": name})
+        labels = one_line(" ".join(f"{key}={value}" for key, value in job.labels.items()))
+        facts = {"state": job.state, "pid": job.pid, "started": job.started, "labels": labels}
+        self._span("job", one_line(job.name), self._start, self._end, facts)
+        for caveat in found.caveats():
+            self._instant("caveats", one_line(caveat), self._start, {})
+        for error in found.errors:
+            self._write_error(error)
+        for mark in found.marks:
+            self._instant("marks", one_line(mark.name), at(mark.time), {})
+        for history in found.histories:
+            self._write_counter(history)
+
+    def write_lines(
+        self, items: Iterable[Item], omission: str | None, bar: progress.Progress
+    ) -> None:
+        """A gap lasts from the latest line before it until the next."""
+        latest, lost = self._start, 0
+        for item in items:
+            if isinstance(item, Gap):
+                lost += item.dropped
+                continue
+            time = self._events.microseconds(item.time)
+            if lost or omission:
+                self._write_gap(latest, time, lost, omission)
+            latest, lost, omission = max(latest, time), 0, None
+            self._write_line(item, time)
+            bar.done += 1
+        if lost or omission:
+            self._write_gap(latest, self._end, lost, omission)
+
+    def _write_line(self, line: Line, time: int) -> None:
+        """Nearly all events are these, so what a site's have in common is encoded once."""
+        if not (common := self._sites.get(key := (line.kernel, line.file, line.line))):
+            tid = self._track("kernel", line.kernel or "?")
+            site = _encode(one_line(place(line.file, line.line)))
+            common = self._sites[key] = f'"pid":{self._pid},"tid":{tid},"args":{{"site":{site}'
+        name = _encode(printable(shortened(line.text, _MOST_CHARACTERS)))
+        (bx, by, bz), (tx, ty, tz) = line.block, line.thread
+        self._events.add_encoded(
+            f'{{"ph":"i","s":"t","cat":"lines","name":{name},"ts":{self._apart(time)},{common},'
+            f'"launch":{line.launch},"block":"{bx},{by},{bz}","thread":"{tx},{ty},{tz}"}}}}'
+        )
+
+    def _apart(self, time: int) -> str:
+        """Perfetto nests equal times, and a GPU's threads share theirs by the thousand. So the
+        lines of one microsecond are put a nanosecond apart."""
+        if len(self._lines_at) > _RECENT_TIMES:
+            self._lines_at.clear()
+        earlier = self._lines_at[time] = self._lines_at.get(time, -1) + 1
+        return f"{time}.{earlier % 1000:03}"
+
+    def _write_gap(self, start: int, end: int, lost: int, omission: str | None) -> None:
+        reasons = (omission, f"{counted(lost, 'printf call')} lost" if lost else None)
+        self._span("gaps", "; ".join(filter(None, reasons)), start, end, {"lost": lost})
+
+    def _write_error(self, error: reports.ErrorGroup) -> None:
+        time = self._end if error.time is None else self._events.microseconds(error.time)
+        facts = {
+            "kind": one_line(error.kind),
+            "kernel": one_line(error.kernel or "?"),
+            "site": one_line(place(error.file, error.line)),
+            "message": printable(error.message),
+            "count": error.count,
+            "when": "not known" if error.time is None else "its first failure",
+        }
+        self._instant("errors", one_line(shortened(str(error), _MOST_CHARACTERS)), time, facts)
+
+    def _write_counter(self, history: reports.HeapHistory) -> None:
+        name, previous = one_line(f"heap {history.kernel or '?'}"), 0
+
+        def add(time: int, size: int) -> None:
+            self._events.add(
+                ph="C", cat="heap", name=name, pid=self._pid, ts=time, args={"bytes": size}
+            )
+
+        for when, live, peak in history.points:
+            time = self._events.microseconds(when)
+            if peak > live:  # all that is known is that it came shortly before
+                add(max(time - 1, previous), peak)
+            add(time, live)
+            previous = time
+
+    def _instant(self, track: str, name: str, time: int, args: object) -> None:
+        tid = self._track(track)
+        self._events.add(
+            ph="i", s="t", cat=track, name=name, pid=self._pid, tid=tid, ts=time, args=args
+        )
+
+    def _span(self, track: str, name: str, start: int, end: int, args: object) -> None:
+        tid, length = self._track(track), max(end - start, 0)
+        self._events.add(
+            ph="X", cat=track, name=name, pid=self._pid, tid=tid, ts=start, dur=length, args=args
+        )
+
+    def _track(self, kind: str, kernel: str | None = None) -> int:
+        if (tid := self._tracks.get((kind, kernel))) is None:
+            tid = self._tracks[kind, kernel] = next(self._events.thread_ids)
+            name = one_line(f"{kind} {kernel}") if kernel else kind
+            self._events.add(
+                ph="M", name="thread_name", pid=self._pid, tid=tid, args={"name": name}
+            )
+        return tid
