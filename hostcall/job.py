@@ -16,6 +16,7 @@ from hostcall import _native, hooks
 from hostcall.backends.device import DeviceFault, Loaded, LocalDevice
 from hostcall.backends.program import Source
 from hostcall.base_job import INTERRUPTED_SECONDS, BaseJob
+from hostcall.cells import Leaks
 from hostcall.errors import KernelError
 from hostcall.module import Module
 from hostcall.options import Options
@@ -116,7 +117,9 @@ class Job(BaseJob):
     def leaks(self, *, since: times.Since = None) -> list[reports.Leak]:
         """Synchronizes, and returns the live blocks by site, largest first."""
         self.synchronize()
-        return self._ask(control.GetLeaks(job=self.id, since=times.resolve(since)), reports.Leak)
+        return Leaks(
+            self._ask(control.GetLeaks(job=self.id, since=times.resolve(since)), reports.Leak)
+        )
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A block of heap="host" as a numpy array, in place. It is valid until the block's free."""

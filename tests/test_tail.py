@@ -1,12 +1,16 @@
 """`hostcall tail`: its filters and views."""
 
 import datetime
+import random
+import re
+import struct
 import subprocess
 import time
 
 import pytest
 
 import hostcall
+from fake_device import FakeDevice, text
 from hostcall.wire import since
 from support import COMMAND, build, hostcall_command, json_rows, numbers, print_numbers
 
@@ -175,3 +179,49 @@ def test_times_and_marks():
         "10",
         "2026-99-99",
     ]
+
+
+def test_the_last_lines_are_the_end_of_all_lines_however_they_are_pieced(client):
+    chance = random.Random(3)
+    with FakeDevice() as device:
+        for _ in range(1500):
+            lanes = chance.randrange(1, 16)
+            endings = [
+                chance.choice([b"", b"a", b"b\n", b"c\nd"]) for _ in range(lanes.bit_count())
+            ]
+            format, rows = chance.choice(
+                [
+                    (b"%s", map(text, endings)),
+                    (b"piece ", [b""] * len(endings)),
+                    (b"end\n", [b""] * len(endings)),
+                ]
+            )
+            shape = 1 << 10 | 1 << 20  # blocks of 2 by 2 by 1
+            device.print(format, *rows, lanes=lanes, warp=shape, block=chance.randrange(40))
+    everything = list(client.tail(device.id))
+    for n in (1, 2, 10, 300, 1000, 10_000):
+        assert list(client.tail(device.id, n=n)) == everything[-n:]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"^7\d\d$",
+        r"9\s",
+        r"\A12\b",
+        r"5\Z",
+        r"(?<!\n)^33$",
+        r"(?i)^NONE$|^$",
+        r"^[^0-8]+$",
+        "",
+        r"^1 ",
+        r"4\s*+$",
+    ],
+)
+def test_grep_finds_what_a_search_of_each_line_finds(client, pattern):
+    with FakeDevice() as device:
+        for start in range(0, 3200, 32):
+            device.print(b"%d\n", *(struct.pack("<i", n) for n in range(start, start + 32)))
+        device.print(b"none\n\n1 9 x\n")
+    wanted = [line for line in client.tail(device.id) if re.search(pattern, line.text)]
+    assert wanted and list(client.tail(device.id, grep=pattern)) == wanted

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from hostcall.cells import Leaks
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import control, reports
 from hostcall.wire import since as times
 from hostcall_client.daemons import Daemons
+from hostcall_client.grep import Grep
 from hostcall_client.lines import Gap, Item
 from hostcall_client.tail import Tail
 
@@ -120,7 +121,7 @@ class Client:
         rows = self._each(
             job, rank, device, lambda id: control.GetLeaks(job=id, since=start), reports.Leak
         )
-        return sorted(rows, key=reports.Leak.order)
+        return Leaks(sorted(rows, key=reports.Leak.order))
 
     def where(
         self, job: str, *, rank: int | None = None, device: int | None = None
@@ -212,10 +213,7 @@ class Client:
     ) -> Tail:
         if n is not None and n < 0:
             raise ValueError(f"cannot show the last {n} lines")
-        try:
-            pattern = None if grep is None else re.compile(grep)
-        except re.error as error:
-            raise ValueError(f"{grep!r} is not a regular expression: {error}") from None
+        pattern = None if grep is None else Grep(grep)
         request = control.Read(
             job="",
             records=True,

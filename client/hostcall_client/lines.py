@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from hostcall.text import decode
 from hostcall.wire.pages import RECORD, Page
 from hostcall.wire.reports import Index, JobInfo
+from hostcall_client.grep import Grep
 
 _MAX_LINE_BYTES = 1 << 20  # of a thread that never prints a newline
 
@@ -58,7 +59,12 @@ class Joiner:
     """For one attachment. A line takes the place of its first piece, if no more than `patience`
     later lines have to wait for its end. Otherwise it comes when it is finished."""
 
-    def __init__(self, job: JobInfo, patience: int) -> None:
+    def __init__(
+        self, job: JobInfo, patience: int, begun: Iterable[Sequence[int]], grep: Grep | None
+    ) -> None:
+        """`begun` are the warps with lines that began before the first page, which are left out."""
+        self._grep = grep
+        self._begun = {key for warp in begun for key in _threads_of(*warp)}
         self._job, self._patience = job, patience
         self._unfinished: dict[tuple[int, Index, Index], Line] = {}
         self._queue = collections.deque[Line]()
@@ -68,6 +74,7 @@ class Joiner:
         items: list[Item] = []
         if page.head.lost:  # pieces on its two sides may not belong together
             items += (*self.flush(), Gap.of(self._job, page.head.lost))
+            self._begun.clear()
         self._join(page)
         queue = self._queue
         while queue and self._unfinished:
@@ -90,14 +97,21 @@ class Joiner:
         return lines
 
     def _join(self, page: Page) -> None:
-        text, sites, offset = bytes(page.text), page.head.sites, page.head.clock_offset
+        text, records = bytes(page.text), page.records
+        if self._grep and page.head.whole_lines and not self._unfinished and not self._begun:
+            text, records = self._grep.narrow(text, records)
+        sites, offset = page.head.sites, page.head.clock_offset
         job, rank, device, host = self._job.id, self._job.rank, self._job.device, self._job.host
-        start, unfinished = 0, self._unfinished
-        for time, end, launch, bx, by, bz, tx, ty, tz, index in RECORD.iter_unpack(page.records):
+        start, unfinished, begun = 0, self._unfinished, self._begun
+        for time, end, launch, bx, by, bz, tx, ty, tz, index in RECORD.iter_unpack(records):
             site, block, thread = sites[index], (bx, by, bz), (tx, ty, tz)
             while start < end:
                 stop = text.find(b"\n", start, end) + 1
                 piece, start = text[start : stop or end], stop or end
+                if begun and (launch, block, thread) in begun:
+                    if stop:
+                        begun.remove((launch, block, thread))
+                    continue
                 if unfinished and (line := unfinished.pop((launch, block, thread), None)):
                     line.raw += piece
                     if self._overtaken.pop(id(line), None):
@@ -111,6 +125,16 @@ class Joiner:
                     self._queue.append(line)
                 if not stop and len(line.raw) <= _MAX_LINE_BYTES:
                     unfinished[launch, block, thread] = line
+
+
+def _threads_of(
+    launch: int, x: int, yz: int, warp: int, lanes: int
+) -> Iterator[tuple[int, Index, Index]]:
+    """As thread_of in the daemon's frames.h."""
+    width, height = (warp >> 10 & 1023) + 1, (warp >> 20 & 1023) + 1
+    for linear in (lane + (warp & 1023) for lane in range(32) if lanes >> lane & 1):
+        row, column = divmod(linear, width)
+        yield launch, (x, yz & 0xFFFF, yz >> 16), (column, row % height, row // height)
 
 
 class Collapser:

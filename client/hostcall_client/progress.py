@@ -13,24 +13,36 @@ _AFTER_SECONDS = 0.5
 class Progress:
     def __init__(self, total: int | None) -> None:
         self.total, self.done = total, 0
+        self._finished = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def make_way(self) -> None:
+        """Call it before writing results: the bar goes if they share its terminal."""
+        if self._thread and sys.stdout.isatty():
+            self._finish()
+
+    def _finish(self) -> None:
+        self._finished.set()
+        if self._thread:
+            self._thread.join()
+            self._thread = None
 
 
 @contextlib.contextmanager
 def showing(what: str, total: int | None = None, wanted: bool = True) -> Iterator[Progress]:
     """With no `total`, it only shows that work goes on. `what` must be our own words."""
-    progress, finished = Progress(total), threading.Event()
-    thread = threading.Thread(target=_draw, args=(what, progress, finished), daemon=True)
+    progress = Progress(total)
     if wanted and sys.stderr and sys.stderr.isatty():
-        thread.start()
+        progress._thread = threading.Thread(target=_draw, args=(what, progress), daemon=True)
+        progress._thread.start()
     try:
         yield progress
     finally:
-        finished.set()
-        if thread.is_alive():
-            thread.join()
+        progress._finish()
 
 
-def _draw(what: str, progress: Progress, finished: threading.Event) -> None:
+def _draw(what: str, progress: Progress) -> None:
+    finished = progress._finished
     if finished.wait(_AFTER_SECONDS):
         return
     import rich.console

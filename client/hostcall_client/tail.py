@@ -6,10 +6,9 @@ import collections
 import contextlib
 import heapq
 import itertools
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -18,7 +17,9 @@ from hostcall.wire import control
 from hostcall.wire.pages import Page, PageReader
 from hostcall.wire.reports import JobInfo
 from hostcall_client.daemons import Daemons
+from hostcall_client.grep import Grep
 from hostcall_client.lines import Collapser, Gap, Item, Joiner, Line, in_grid_order
+from hostcall_client.progress import Progress
 
 _QUIET_SECONDS = 1.0  # after which a follower shows what it has held back, and looks for new ranks
 _HOLD_SECONDS = 5.0  # the longest that it holds collapsed lines while output flows
@@ -45,9 +46,10 @@ class Tail:
     remark: Callable[[str], None]
     follow: bool = False
     last: int | None = None
-    grep: re.Pattern[str] | None = None
+    grep: Grep | None = None
     collapse: bool = False
     sort: bool = False
+    progress: Progress = field(default_factory=lambda: Progress(None))  # in calls
 
     def raw(self) -> Iterator[bytes | memoryview | Gap]:
         """The bytes as they were printed. Pieces are only joined where an option needs lines."""
@@ -158,14 +160,21 @@ class Tail:
         seek = control.Seek(job=job.id, since=self.request.since, last=last)
         sought = self.daemons.of(job).one(seek, control.Sought)
         request = msgspec.structs.replace(self.request, job=job.id, cursor=sought.cursor)
+        self.progress.total = (self.progress.total or 0) + sought.end - sought.cursor[1]
         reader = PageReader(self.daemons.of(job), request)
         return Source(
-            job, reader, Joiner(job, 0 if self.follow else _HELD_LINES), sought.end, sought.earliest
+            job,
+            reader,
+            Joiner(job, 0 if self.follow else _HELD_LINES, sought.unfinished, self.grep),
+            sought.end,
+            sought.earliest,
         )
 
     def _read(self, source: Source, wait: float = 0.0, others: Iterable[Source] = ()) -> Page:
         watched = {other.job.id: other.reader.cursor[1] for other in others if other is not source}
+        before = source.reader.cursor[1]
         page = source.reader.read(wait, watched)
+        self.progress.done += source.reader.cursor[1] - before
         for text in source.reader.remarks(page):
             self.remark(text)
         return page

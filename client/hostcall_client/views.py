@@ -11,12 +11,11 @@ from typing import Any
 
 import msgspec
 
-from hostcall import text
+from hostcall import cells, text
 from hostcall.text import counted, one_line, place, printable
 from hostcall.wire import reports
+from hostcall_client import tables
 from hostcall_client.lines import Gap, Item
-
-_UNLIMITED = 100_000  # columns, for output that is not a terminal
 
 
 def write(lines: Iterable[str]) -> None:
@@ -41,7 +40,7 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
     shown = []
     sites: dict[object, str] = {}
     for item in items:
-        who = f"{_attachment(item)} " if name_jobs else ""
+        who = f"{cells.attachment(item)} " if name_jobs else ""
         if isinstance(item, Gap):
             shown.append(f"{who}--- {counted(item.dropped, 'printf call')} lost ---")
             continue
@@ -52,14 +51,14 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
         key = (item.kernel, item.file, item.line)
         if key not in sites:
             sites[key] = one_line(f"{item.kernel or '?'} {place(item.file, item.line)}")
-        where = _thread(item.block, item.thread)
+        where = cells.thread_text(item.block, item.thread)
         shown.append(f"{who}{sites[key]} {where} | {item.text}{repeats}")
     if shown:
         write([printable("\n".join(shown))])
 
 
 def jobs(rows: Sequence[reports.JobInfo]) -> None:
-    _table(
+    table: Iterable[cells.Row] = (
         ({"HOST": job.host} if job.host else {})
         | {
             "ID": job.id,
@@ -75,17 +74,19 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
         }
         for job in rows
     )
+    _table(table, "PID", "USER", "DEVICE", "LABELS", "STARTED")
 
 
 def errors(rows: Sequence[reports.ErrorGroup]) -> None:
-    several = _several(rows)
-    texts = (f"{_attachment(row)} {row}" if several else str(row) for row in rows)
+    many = cells.several(rows)
+    texts = (f"{cells.attachment(row)} {row}" if many else str(row) for row in rows)
     write(printable(shown).replace("\n", "\n    ") for shown in texts)  # a traceback has lines
 
 
 def allocs(rows: Sequence[reports.Allocs]) -> None:
-    _table(
-        _job_column(row, rows)
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
         | {"KERNEL": row.kernel or "?"}
         | ({} if row.launch is None else {"LAUNCH": str(row.launch)})
         | {
@@ -97,6 +98,7 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
         }
         for row in rows
     )
+    _table(table, "FREES")
     for job, reserved in {
         row.job: row.reserved_bytes for row in rows if row.reserved_bytes
     }.items():
@@ -105,8 +107,9 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
 
 
 def sizes(rows: Sequence[reports.Allocs]) -> None:
+    job_of = cells.job_column(rows)
     _table(
-        _job_column(row, rows)
+        job_of(row)
         | {
             "KERNEL": row.kernel or "?",
             "BYTES UP TO": size.up_to,
@@ -119,37 +122,25 @@ def sizes(rows: Sequence[reports.Allocs]) -> None:
 
 
 def leaks(rows: Sequence[reports.Leak]) -> None:
-    _table(
-        _job_column(row, rows)
-        | {
-            "KERNEL": row.kernel or "?",
-            "SITE": place(row.file, row.line),
-            "BLOCKS": row.blocks,
-            "BYTES": row.bytes,
-            "SIZE": "-".join(f"{size:,}" for size in sorted({row.smallest, row.largest})),
-            "AGE": _duration(row.age),
-            "TREND": row.trend,
-            "LAUNCHES": _some(map(str, row.launches), row.launch_count, 3),
-            "THREADS": _some((_thread(t.block, t.thread) for t in row.threads), row.blocks, 2),
-        }
-        for row in rows
-    )
+    _table(cells.leak_cells(rows), "THREADS", "LAUNCHES", "SIZE", "AGE")
 
 
 def markers(rows: Sequence[reports.Marker]) -> None:
-    _table(
-        _job_column(row, rows)
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
         | {
             "WARPS": row.warps,
             "MARKER": row.marker,
             "VALUE": "" if row.value is None else str(row.value),
-            "AGE": _duration(row.age),
+            "AGE": cells.duration(row.age),
             "KERNEL": row.kernel or "?",
             "SITE": place(row.file, row.line),
-            "WHO": _some((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
+            "WHO": cells.some((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
         }
         for row in rows
     )
+    _table(table, "KERNEL")
 
 
 def blocks(rows: Sequence[reports.Block], address: int) -> None:
@@ -191,59 +182,8 @@ def facts(named: Mapping[str, str]) -> None:
     write(f"{name:{width}}  {one_line(value)}" for name, value in named.items())
 
 
-def _table(rows: Iterable[Mapping[str, object]]) -> None:
-    from rich.console import Console  # slow to import, and JSON has no need of it
-    from rich.table import Table
-    from rich.text import Text
-
-    listed = list(rows)
-    if not listed:
-        return
-    table = Table(box=None, pad_edge=False)
-    for name in listed[0]:
-        numeric = any(isinstance(row[name], int) for row in listed)
-        table.add_column(name, justify="right" if numeric else "left", overflow="fold")
-    for row in listed:
-        cells = (f"{v:,}" if isinstance(v, int) else one_line(str(v)) for v in row.values())
-        table.add_row(*map(Text, cells))  # as Text, so that brackets are not markup
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
-    with console.capture() as captured:
-        console.print(table)
-    write(line.rstrip() for line in captured.get().splitlines())
-
-
-def _several(rows: Sequence[reports.Row]) -> bool:
-    return any(row.job != rows[0].job for row in rows)
-
-
-def _job_column(row: reports.Row, rows: Sequence[reports.Row]) -> dict[str, object]:
-    return {"JOB": _attachment(row)} if _several(rows) else {}
-
-
-def _attachment(row: reports.Row | Item) -> str:
-    job = f"{row.host} {row.job}" if row.host else row.job
-    return job if row.rank is None else f"{job} rank {row.rank}"
-
-
-def _some(samples: Iterable[str], total: int, most: int) -> str:
-    shown = list(samples)[:most]
-    return ", ".join(shown) + (f" +{total - len(shown):,}" if total > len(shown) else "")
-
-
-def _duration(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f}{unit}"
-    return f"{seconds:.1f}s"
-
-
-def _thread(block: reports.Index, thread: reports.Index) -> str:
-    return f"b{_index(block)} t{_index(thread)}"
-
-
-def _index(index: reports.Index) -> str:
-    x, y, z = index
-    return f"{x},{y},{z}" if z else f"{x},{y}" if y else str(x)
+def _table(rows: Iterable[cells.Row], *expendable: str) -> None:
+    write(tables.as_lines(list(rows), expendable))
 
 
 def _clock(seconds: float) -> str:

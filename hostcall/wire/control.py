@@ -118,6 +118,8 @@ class Sought(msgspec.Struct):
     cursor: Cursor
     earliest: bool  # a larger `last` would find no more
     end: int  # the number of the record after the last
+    # Warps with threads in the middle of a line there, as Warp in the daemon's output.h.
+    unfinished: list[list[int]] = []
 
 
 class Read(JobRequest):
@@ -144,6 +146,7 @@ class PageHead(msgspec.Struct):
     clock_offset: int
     sites: dict[int, Site]  # of the records, or else those with problems
     problems: dict[int, int]
+    whole_lines: bool  # every record ends its line
 
 
 class Rows(msgspec.Struct):

@@ -100,7 +100,9 @@ class Forwarding:
         cursor, everything = progress.cursor, _native.Filter(None, [], [], 0)
         budget = self._lines * _LINE_BYTES
         while cursor[1] < last and sent < self._lines and budget > 0:
-            _, text, records, _, after = contents.output.read(cursor, end, everything, True, budget)
+            _, text, records, _, after, _ = contents.output.read(
+                cursor, end, everything, True, budget
+            )
             if after == cursor:
                 break
             cursor, start, budget = after, 0, budget - len(text)

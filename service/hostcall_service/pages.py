@@ -32,9 +32,8 @@ def seek(job: StoredJob, kin: Sequence[StoredJob], request: control.Seek) -> con
     if isinstance(request.since, str):
         first = output.seek_position(marks.find(job, kin, request.since).print_position)
     if request.last is not None and end - request.last > first[1]:
-        start = min(end - request.last, output.first_fragment()) if request.last else end
-        if start > first[1]:
-            return control.Sought(output.seek_sequence(start), False, end)
+        start = output.seek_sequence(end - request.last)
+        return control.Sought(start, False, end, output.unfinished(start) if request.last else [])
     return control.Sought(first, True, end)
 
 
@@ -49,7 +48,7 @@ def read(
     if request.kernel is not None:
         sites = [_is_named(site, request.kernel) for site in contents.sites]
     wanted = _native.Filter(sites, request.block, request.thread, device_time(job, request.since))
-    lost, text, records, spoke, cursor = contents.output.read(
+    lost, text, records, spoke, cursor, whole_lines = contents.output.read(
         request.cursor, end, wanted, request.records, reply_bytes - _SLACK_BYTES
     )
     problems = {index: bits for index, bits in spoke.items() if bits}
@@ -63,6 +62,7 @@ def read(
         clock_offset=job.record.identity.clock_offset,
         sites={index: Site(site.kernel, site.file, site.line) for index, site in named.items()},
         problems=problems,
+        whole_lines=whole_lines,
     )
     return head, text, records
 

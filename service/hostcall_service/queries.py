@@ -18,6 +18,7 @@ from hostcall.wire.reports import Status
 from hostcall_service import _native, heap_reports, logbook, pages, reports, snapshots, users
 from hostcall_service.config import Config
 from hostcall_service.polling import Polling
+from hostcall_service.read_ahead import ReadAhead
 from hostcall_service.retention import Retention
 from hostcall_service.store import Store
 from hostcall_service.stored_job import StoredJob
@@ -38,6 +39,7 @@ class Queries:
     ) -> None:
         self._store, self._config, self._polling = store, config, polling
         self._retention, self._workers, self._on_demand = retention, workers, on_demand
+        self._pages = ReadAhead(workers, config.reply_bytes)
         self._started = time.time()
 
     async def answer(self, request: control.AnyRequest, uid: int, skip: int) -> object:
@@ -65,7 +67,7 @@ class Queries:
             case control.Read():
                 if request.wait and await self._await_news(job, request, uid):
                     return pages.read(job, request, self._config.reply_bytes)
-                return await run(pages.read, job, request, self._config.reply_bytes)
+                return await self._pages.read(job, request, uid)
             case control.Seek():
                 marked = isinstance(request.since, str)
                 return await run(pages.seek, job, kin(job) if marked else [], request)

@@ -114,8 +114,8 @@ struct Job {
     segment->catch_up_notes();
     CHECK(segment->fill(print_ring) <= 1 && !segment->set_aside(print_ring));
     CHECK(segment->problems()[note_ring].empty());
-    u64 fragment = output->first_fragment();
-    CHECK(output->seek_sequence(fragment).offset <= logs[print_ring]->end());
+    Cursor middle = output->seek_sequence(logs[print_ring]->totals().sequence() / 2);
+    CHECK(middle.offset <= logs[print_ring]->end() && output->unfinished(middle).empty());
     if (loss == Loss::evicted) logs[print_ring]->evict(~0ull, finished);
     CHECK(logs[print_ring]->evicted() <= printed);
   }

@@ -138,7 +138,7 @@ void arbitrary_call(Random& random) {
   size_t size = text.size() - 6;
   CHECK(text.view().starts_with("before"));
   CHECK(size <= call_text_limit + (problems & cut ? std::strlen("[cut]\n") : 0));
-  CHECK(!format.ends_line() || text.view().ends_with('\n'));
+  CHECK(format.ending() != Format::newline || text.view().ends_with('\n'));
 
   // One parse serves many calls.
   CHECK(format.render(row, text) == problems);

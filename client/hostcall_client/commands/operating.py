@@ -4,49 +4,70 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import launcher, remote
 from hostcall_client import views
-from hostcall_client.commands.shared import Connect, Json, asking
+from hostcall_client.commands import shared
 
 
-def serve(context: typer.Context) -> None:
+@click.command(add_help_option=False, context_settings=shared.PASSING)
+@click.pass_context
+def serve(context: click.Context) -> None:
     """Run the daemon in the foreground."""
     command = launcher.daemon_command(*context.args)
     os.execv(command[0], command)
 
 
-def install(
-    user: Annotated[bool, typer.Option("--user", help="For your own systemd, not root's.")] = False,
-    root: Annotated[Path, typer.Option(help="Write under this directory.")] = Path("/"),
-) -> None:
-    """Write the systemd units and a sample configuration."""
+@click.command()
+@shared.flag("--user", help="For your own systemd, not root's.")
+@click.option("--root", type=click.Path(path_type=Path), default="/", help="Write under this.")
+def install(user: bool, root: Path) -> None:
+    """Write the systemd units and sample settings."""
     from hostcall_client import install
 
     views.write(install.write(user, root))
     remark(f"now run: {install.USER_STEPS if user else install.SYSTEM_STEPS}")
 
 
-def key(
-    file: Annotated[Path | None, typer.Argument(help="Default: the one --connect uses.")] = None,
-) -> None:
-    """Print the public key of a key file, which is made if there is none."""
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path), required=False)
+def key(file: Path | None) -> None:
+    """Print a public key, for --connect.
+
+    FILE has its secret, and is made if it is not there. The default is your own.
+    """
     views.write([remote.public_key(remote.ensure_secret(file or remote.own_key_file())).hex()])
 
 
+@click.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
+@click.pass_context
+def completion(context: click.Context, shell: str) -> None:
+    """Print a script that completes commands and jobs.
+
+    For bash, put this in ~/.bashrc: eval "$(hostcall completion bash)"
+    """
+    from click.shell_completion import shell_complete
+
+    root = context.find_root().command
+    shell_complete(root, {}, "hostcall", "_HOSTCALL_COMPLETE", f"{shell}_source")
+
+
+@click.command()
 def demo() -> None:
-    """Run a job that prints, leaks and asserts, then show the three reports."""
+    """Run a job that prints, leaks and asserts."""
     from hostcall_client.demo import run
 
     run()
 
 
-def doctor(as_json: Json = False) -> None:
+@click.command()
+@shared.as_json
+def doctor(as_json: bool) -> None:
     """Say what this machine has, and try a round trip."""
     from hostcall_client.doctor import examine
 
@@ -59,20 +80,23 @@ def doctor(as_json: Json = False) -> None:
         raise HostcallError(trouble)
 
 
-def status(as_json: Json = False, connect: Connect = None) -> None:
+@click.command()
+@shared.as_json
+@shared.connect
+def status(as_json: bool, connect: tuple[str, ...]) -> None:
     """Show the daemon's state."""
-    with asking(connect) as client:
+    with shared.asking(connect) as client:
         state = client.status()
-    views.as_json([state]) if as_json else views.status(state)
+        views.as_json([state]) if as_json else views.status(state)
     for problem in state.problems:
         remark(problem)
 
 
-def logs(
-    n: Annotated[int, typer.Option("--lines", "-n", min=0, help="The last N entries.")] = 100,
-    as_json: Json = False,
-    connect: Connect = None,
-) -> None:
+@click.command()
+@click.option("--lines", "-n", "n", type=click.IntRange(0), default=100, help="The last N entries.")
+@shared.as_json
+@shared.connect
+def logs(n: int, as_json: bool, connect: tuple[str, ...]) -> None:
     """Show the daemon's own log."""
-    with asking(connect) as client:
+    with shared.asking(connect) as client:
         (views.as_json if as_json else views.log_entries)(client.logs(n))

@@ -4,61 +4,65 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from hostcall import identity
 from hostcall.errors import HostcallError
-from hostcall.options import Options
+from hostcall.options import HEAPS, Options
 from hostcall.text import parse_size, remark
-from hostcall.wire import runs
-from hostcall_client.commands.shared import AllowEmpty
+from hostcall_client.commands import shared
+from hostcall_client.commands.shared import flag
 
 
+def _size(_: click.Context, option: click.Parameter, given: str | None) -> int | None:
+    try:
+        return None if given is None else parse_size(given)
+    except ValueError as error:
+        raise ValueError(f"{option.opts[0]} {error}, not {given!r}") from None
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.Path())
+@click.option("--name", help="Default: the script's.")
+@flag("--check", help="Exit 1 on an error or a leak, 2 if unknown.")
+@flag("--no-leaks", help="Let --check look at errors alone.")
+@shared.allow_empty
+@flag("--asserts", help="Compile asserts that would be left out.")
+@flag("--quiet", help="No echo, and no closing line.")
+@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="Repeatable.")
+@click.option("--echo/--no-echo", default=None, help="Device lines on standard output.")
+@click.option("--ring-bytes", callback=_size, metavar="SIZE", help="Of each ring (32 MiB).")
+@click.option("--on-full", type=str.lower, metavar="[wait|drop]", help="When the print ring is.")
+@click.option("--patience", type=float, metavar="SECONDS", help="For any wait (10).")
+@click.option("--heap", type=str.lower, metavar=f"[{'|'.join(HEAPS)}]", help="Whose malloc it is.")
+@click.option("--heap-limit", callback=_size, metavar="SIZE", help="The most that it may take.")
+@click.option("--heap-reserve", callback=_size, metavar="SIZE", help="Backed at once.")
+@click.option("--boundscheck/--no-boundscheck", default=None, help="For hc::span.")
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
-    name: Annotated[str | None, typer.Option(help="Default: the script's.")] = None,
-    check: Annotated[
-        bool, typer.Option("--check", help="Exit 1 on an error or a leak, 2 if unknown.")
-    ] = False,
-    leaks: Annotated[bool, typer.Option(help="Whether --check looks for leaks.")] = True,
-    allow_empty: AllowEmpty = False,
-    asserts: Annotated[
-        bool, typer.Option("--asserts", help="Compile asserts that would be left out.")
-    ] = False,
-    quiet: Annotated[bool, typer.Option("--quiet", help="No echo, and no closing line.")] = False,
-    echo: Annotated[bool | None, typer.Option(help="Device lines on standard output.")] = None,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Repeatable.")
-    ] = None,
-    ring_bytes: Annotated[str, typer.Option(metavar="SIZE", help="Of each ring.")] = "32MiB",
-    on_full: Annotated[str, typer.Option(help="wait or drop.")] = Options.on_full,
-    patience: Annotated[float, typer.Option(help="Seconds, for any wait.")] = Options.patience,
-    heap: Annotated[str, typer.Option(help="device, cuda or host.")] = Options.heap,
-    heap_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="Of the heap.")] = None,
-    heap_reserve: Annotated[str, typer.Option(metavar="SIZE", help="Backed at once.")] = "0",
-    boundscheck: Annotated[bool, typer.Option(help="For hc::span.")] = True,
+    command: tuple[str, ...],
+    name: str | None,
+    check: bool,
+    no_leaks: bool,
+    allow_empty: bool,
+    asserts: bool,
+    quiet: bool,
+    labels: tuple[str, ...],
+    **given: Any,
 ) -> None:
-    """Serve the kernels of an unchanged program, in all its processes."""
+    """Serve the kernels of an unchanged program."""
+    from hostcall import identity
+    from hostcall.wire import runs
     from hostcall_client import run
 
-    options = Options(
-        not quiet if echo is None else echo,
-        _size("--ring-bytes", ring_bytes),
-        on_full.lower(),
-        patience,
-        heap.lower(),
-        None if heap_limit is None else _size("--heap-limit", heap_limit),
-        _size("--heap-reserve", heap_reserve),
-        boundscheck,
-    )
-    if bad := [given for given in label or () if "=" not in given]:
+    chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
+    options = dataclasses.asdict(Options(**chosen))
+    if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
-    labels = dict(given.split("=", 1) for given in label or ())
     name = run.default_name(command) if name is None else name
-    identity.check(name, labels)
-    settings = runs.Settings(identity.run(), name, "", asserts, labels, dataclasses.asdict(options))
+    labelled = dict(label.split("=", 1) for label in labels)
+    identity.check(name, labelled)
+    settings = runs.Settings(identity.run(), name, "", asserts, labelled, options)
     status, events = run.execute(command, settings)
 
     from hostcall_client.verdict import Verdict
@@ -66,26 +70,20 @@ def run(
     verdict = Verdict(settings, events)
     verdict.warn()
     try:
-        verdict.gather(check and leaks)
+        verdict.gather(check and not no_leaks)
     except HostcallError as error:
         remark(f"cannot read the run's records: {error}")
         return run.leave_as(status or 2 * check)
-    found = verdict.check(leaks, allow_empty) if check else 0
+    found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
         remark(verdict.coverage())
     run.leave_as(status or found)
 
 
+@click.command(add_help_option=False, context_settings=shared.PASSING)
 def nvcc() -> None:
-    """Compile as nvcc does, for a program that `hostcall run` can serve."""
+    """Compile as nvcc does, for `hostcall run` to serve."""
     from hostcall.nvcc import wrapper
 
     # As they were given, since the parser drops a `--`.
     sys.exit(wrapper.main(sys.argv[sys.argv.index("nvcc") + 1 :]))
-
-
-def _size(flag: str, given: str) -> int:
-    try:
-        return parse_size(given)
-    except ValueError as error:
-        raise ValueError(f"{flag} {error}, not {given!r}") from None

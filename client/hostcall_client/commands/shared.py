@@ -1,39 +1,77 @@
-"""The options that several commands take, and the client that they make of them."""
+"""What several commands take, and the client that they make of it."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Annotated
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import typer
+import click
 
 from hostcall.errors import HostcallError
-from hostcall.text import counted, remark
+from hostcall.text import counted, printable, remark
 from hostcall_client.client import Client
 
-Job = Annotated[str, typer.Argument(help="An id, or a name for its newest run.", metavar="JOB")]
-Rank = Annotated[int | None, typer.Option(help="Only this rank.")]
-Device = Annotated[int | None, typer.Option(help="Only this device.")]
-Json = Annotated[bool, typer.Option("--json", help="One JSON object a line.")]
-All = Annotated[bool, typer.Option("--all", help="Every user's jobs (root and group hostcall).")]
-Since = Annotated[str | None, typer.Option(help="A mark, a duration (90s, 5m, 1h) or a time.")]
-Check = Annotated[bool, typer.Option("--check", help="Exit 1 if there are any, 2 if unknown.")]
-AllowEmpty = Annotated[
-    bool, typer.Option("--allow-empty", help="Let --check pass with nothing instrumented.")
-]
-Connect = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="[KEY@]HOST:PORT",
-        envvar="HOSTCALL_CONNECT",
-        help="Ask this daemon, or this home's. Repeat it to merge several.",
-    ),
-]
+Function = Callable[..., Any]
+# For a command whose flags and help are another program's.
+PASSING = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+
+def flag(name: str, *names: str, help: str) -> Callable[[Function], Function]:
+    return click.option(name, *names, is_flag=True, help=help)
+
+
+def _complete_job(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    with contextlib.suppress(HostcallError), Client(timeout=2.0) as client:
+        jobs = client.ps()
+        # Ids only once they are begun, since there are so many.
+        words = dict.fromkeys([*(job.name for job in jobs), *(job.id for job in jobs if typed)])
+        plain = (word for word in words if printable(word) == word and word.isprintable())
+        return [word for word in plain if word.startswith(typed) and not _SHELLS_OWN & {*word}]
+    return []
+
+
+_SHELLS_OWN = set(" \"'\\$`;&|<>(){}*?!#~,")  # which completion would put on the line unquoted
+
+job = click.argument("job", shell_complete=_complete_job)
+optional_job = click.argument("job", required=False, shell_complete=_complete_job)
+as_json = flag("--json", "as_json", help="One JSON object a line.")
+since = click.option("--since", metavar="WHEN", help="A mark, a duration (90s, 5m, 1h) or a time.")
+check = flag("--check", help="Exit 1 if there are any, 2 if unknown.")
+allow_empty = flag("--allow-empty", help="Let --check pass with nothing instrumented.")
+all_users = flag("--all", "all_users", help="Every user's jobs (root and group hostcall).")
+connect = click.option(
+    "--connect",
+    multiple=True,
+    metavar="[KEY@]HOST:PORT",
+    envvar="HOSTCALL_CONNECT",
+    help="Ask this daemon, or this home's. Repeat it to merge several.",
+)
+
+
+def querying(function: Function) -> Function:
+    """Gives the command a client first, and `rank` and `device`. Its result is the exit status."""
+
+    @click.option("--rank", type=int, help="Only this rank.")
+    @click.option("--device", type=int, help="Only this device.")
+    @all_users
+    @connect
+    @functools.wraps(function)
+    def command(connect: tuple[str, ...], all_users: bool, **arguments: Any) -> None:
+        with asking(connect, all_users, arguments.get("check", False)) as client:
+            status = function(client, **arguments)
+        sys.exit(status)
+
+    return command
 
 
 @contextlib.contextmanager
-def asking(connect: list[str] | None, all_users: bool = False) -> Iterator[Client]:
+def asking(
+    connect: tuple[str, ...], all_users: bool = False, check: bool = False
+) -> Iterator[Client]:
     """A daemon that cannot be reached does not hide the others' answers, but fails the command."""
     missed: set[str] = set()
 
@@ -42,7 +80,13 @@ def asking(connect: list[str] | None, all_users: bool = False) -> Iterator[Clien
             missed.add(str(error))
             remark(str(error))
 
-    with Client(connect=connect or (), all_users=all_users, on_error=note) as client:
-        yield client
+    try:
+        with Client(connect=connect, all_users=all_users, on_error=note) as client:
+            yield client
+    except BrokenPipeError:  # the reader has all it wants, as `head` has
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(int(check))  # which had rows to show
+    except KeyboardInterrupt:
+        sys.exit(130)
     if missed:
         raise HostcallError(f"the answer is not whole, after {counted(len(missed), 'failure')}")

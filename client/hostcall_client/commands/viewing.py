@@ -2,37 +2,31 @@
 
 from __future__ import annotations
 
-import enum
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-from hostcall_client.commands.shared import All, Connect, Device, Job, Rank, asking
-
-
-class Format(enum.StrEnum):
-    home = "home"
-    trace = "trace"
-    html = "html"
+from hostcall_client.client import Client
+from hostcall_client.commands import shared
 
 
-def top(all_users: All = False, connect: Connect = None) -> None:
+@click.command()
+@shared.all_users
+@shared.connect
+def top(all_users: bool, connect: tuple[str, ...]) -> None:
     """Watch jobs, their heaps and their output."""
     from hostcall_client.top import watch
 
-    watch(connect or [], all_users)
+    watch([*connect], all_users)
 
 
-def export(
-    job: Job,
-    format: Annotated[Format, typer.Option(case_sensitive=False, help="What to make.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A file, or a new home.")],
-    rank: Rank = None,
-    device: Device = None,
-    all_users: All = False,
-    connect: Connect = None,
-) -> None:
+@click.command()
+@shared.querying
+@shared.job
+@click.option(
+    "--format", type=click.Choice(["home", "trace", "html"], case_sensitive=False), required=True
+)
+@click.option("--output", "-o", type=click.Path(), required=True, help="A file, or a new home.")
+def export(client: Client, job: str, format: str, output: str, **chosen: Any) -> None:
     """Write a copy of a job, a Perfetto trace, or a page."""
-    with asking(connect, all_users) as client:
-        client.export(job, format.value, output, rank=rank, device=device)
+    client.export(job, format, output, **chosen)

@@ -62,7 +62,7 @@ nb::list next_failures(Replay& replay) {
 using Pair = std::pair<u64, u64>;
 Pair to_pair(Cursor cursor) { return {cursor.offset, cursor.sequence}; }
 
-// (lost, text, records, {site: problems}, next cursor)
+// (lost, text, records, {site: problems}, next cursor, whether every record ends its line)
 nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bool with_records,
                     size_t budget) {
   Page page;
@@ -77,12 +77,14 @@ nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bo
   char* text_at = const_cast<char*>(text.c_str());
   char* record_at = const_cast<char*>(records.c_str());
   std::map<u32, u32> sites;
+  bool whole_lines = true;
   {
     nb::gil_scoped_release released;
     u32 before = 0;
     for (Part& part : page.parts) {
       text_at = std::ranges::copy(part.text.view(), text_at).out;
       for (Record record : part.records) {
+        whole_lines &= !record.end || part.text.view()[record.end - 1] == '\n';
         record.end += before;
         std::memcpy(record_at, &record, sizeof record);
         record_at += sizeof record;
@@ -92,7 +94,7 @@ nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bo
     }
     page.parts.clear();
   }
-  return nb::make_tuple(page.lost, text, records, sites, to_pair(page.next));
+  return nb::make_tuple(page.lost, text, records, sites, to_pair(page.next), whole_lines);
 }
 
 void bind_store(nb::module_& m) {
@@ -145,7 +147,9 @@ void bind_store(nb::module_& m) {
           "seek_sequence", [](Output& o, u64 n) { return to_pair(o.seek_sequence(n)); }, NoGil())
       .def(
           "seek_position", [](Output& o, u64 n) { return to_pair(o.seek_position(n)); }, NoGil())
-      .def("first_fragment", &Output::first_fragment, NoGil());
+      .def(
+          "unfinished", [](Output& o, Pair at) { return o.unfinished({at.first, at.second}); },
+          NoGil());
 }
 
 void bind_ledger(nb::module_& m) {

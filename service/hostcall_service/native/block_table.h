@@ -4,6 +4,7 @@
 #include <hostcall/layout.h>
 #include <stddef.h>
 
+#include <array>
 #include <bit>
 #include <optional>
 #include <unordered_map>
@@ -53,8 +54,8 @@ class BlockTable {
     slot->origin = freed;
     size_--;
     if (!--region->live) {
-      regions_.erase(last_key_);
-      last_ = nullptr;
+      regions_.erase(address >> 16);
+      recent_[(address >> 16) % recent_.size()] = {};
     } else if (region->live * 64 < region->slots.size()) {
       region->rebuild();
     }
@@ -114,16 +115,24 @@ class BlockTable {
   }
 
   Region* region_of(u64 address, bool make) {
-    if (last_ && address >> 16 == last_key_) return last_;
-    last_key_ = address >> 16;
-    auto found = make ? regions_.try_emplace(last_key_).first : regions_.find(last_key_);
-    return last_ = found == regions_.end() ? nullptr : &found->second;
+    u64 key = address >> 16;
+    Recent& recent = recent_[key % recent_.size()];
+    if (recent.region && recent.key == key) return recent.region;
+    auto found = make ? regions_.try_emplace(key).first : regions_.find(key);
+    if (found == regions_.end()) return nullptr;
+    recent = {key, &found->second};
+    return recent.region;
   }
+
+  // The lanes of one frame are in as many regions as they have size classes.
+  struct Recent {
+    u64 key;
+    Region* region;
+  };
 
   std::unordered_map<u64, Region> regions_;
   std::unordered_map<u64, u64> large_sizes_;
-  Region* last_ = nullptr;
-  u64 last_key_ = 0;
+  std::array<Recent, 2048> recent_{};
   size_t size_ = 0;
 };
 

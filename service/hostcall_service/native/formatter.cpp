@@ -208,7 +208,10 @@ void Format::parse(std::string_view format, u32 flags) {
     pieces_.push_back({"\n", {}});
     problems_ |= cut;
   }
-  ends_line_ = flags & text_cut || format.ends_with('\n');
+  char last = pieces_.empty() ? 's' : pieces_.back().conversion.letter;
+  ending_ = flags & text_cut || format.ends_with('\n')  ? newline
+            : last == 's' || last == 'c' || last == 'n' ? either
+                                                        : mid_line;
 }
 
 void Format::set_unknown() {
@@ -227,7 +230,7 @@ u32 Format::render(std::span<const u32> words, Text& out) const {
     if (row.overrun || out.size() > limit) {
       out.truncate(std::min(out.size(), limit));
       out.append(cut_mark);
-      if (ends_line_) out.append("\n");
+      if (ending_ == newline) out.append("\n");
       return problems | cut;
     }
   }

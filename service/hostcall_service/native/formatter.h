@@ -69,8 +69,9 @@ class Format {
   // Appends the text of one call, and returns its problems.
   u32 render(std::span<const u32> row, Text& out) const;
 
-  // Whether every call's text ends with a newline.
-  bool ends_line() const { return ends_line_; }
+  // Where a call's text ends, if the format alone tells.
+  enum Ending { newline, mid_line, either };
+  Ending ending() const { return ending_; }
 
  private:
   struct Piece {
@@ -80,7 +81,7 @@ class Format {
 
   std::vector<Piece> pieces_;
   u32 problems_ = 0;
-  bool ends_line_ = false;
+  Ending ending_ = either;
 };
 
 }  // namespace hostcall

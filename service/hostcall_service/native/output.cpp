@@ -4,11 +4,17 @@
 
 #include <future>
 
+#include "checksum.h"
+
 namespace hostcall {
 namespace {
 
 constexpr size_t max_page_batches = 4096, max_page_input = 64 << 20;
 constexpr size_t bytes_per_thread = 96 << 10;  // less is not worth a thread's start
+
+// Several turns of every thread of a full GPU, and more warps than it holds.
+constexpr u64 look_back_bytes = 64 << 20;
+constexpr size_t most_warps = 16384;
 
 bool matches(const std::vector<u32>& wanted, const Index& index) {
   return std::equal(wanted.begin(), wanted.begin() + std::min<size_t>(wanted.size(), 3),
@@ -163,25 +169,56 @@ Cursor Output::seek_position(u64 position) const {
   return cursor;
 }
 
-u64 Output::first_fragment() {
-  std::lock_guard lock(fragment_mutex_);
+std::vector<Warp> Output::unfinished(Cursor at) const {
+  struct Hash {
+    size_t operator()(const Warp& w) const { return checksum(w.data(), 16, 0); }
+  };
+  std::unordered_map<Warp, u32, Hash> open;  // lanes, by a warp with none
   LogView view = log_->view();
-  std::vector<u32> words;
+  const auto& chunks = view.state().chunks;
+  auto first = std::ranges::lower_bound(chunks, at.offset - std::min(at.offset, look_back_bytes));
+  if (first == chunks.end()) return {};
+
+  std::vector<u32> words, scratch;
   Format format;
-  for (auto batch = view.batch_from(scanned_.offset); batch && !first_fragment_;
-       batch = view.batch_from(batch->end())) {
+  Text text;
+  u64 sequence = 0;
+  for (auto b = view.batch_from(*first); b && b->head.first_sequence() < at.sequence;
+       b = view.batch_from(b->end())) {
+    if (b->head.first_sequence() != sequence) open.clear();  // as a reader does at a gap
+    if (!view.read(*b, words)) continue;
+    sequence = b->head.first_sequence();
     u32 known_site = max_sites;
-    if (view.read(*batch, words))
-      for_each_frame(*batch, words, [&](StoredFrame& frame) {
-        if (frame.head.site() == known_site) return true;
-        if (frame.head.kind() == FrameKind::print_known) known_site = frame.head.site();
-        take_format(frame, format);
-        if (!format.ends_line()) first_fragment_ = batch->head.first_sequence();
-        return !first_fragment_;
-      });
-    scanned_ = {batch->end(), batch->head.totals.sequence()};
+    for_each_frame(*b, words, [&](StoredFrame& frame) {
+      const FrameHead& head = frame.head;
+      bool known = head.kind() == FrameKind::print_known;
+      if (!known || head.site() != known_site) take_format(frame, format);
+      known_site = known ? head.site() : max_sites;
+
+      u32 spoke = head.lanes, going_on = 0, rank = 0;
+      while (std::popcount(spoke) + sequence > at.sequence) spoke ^= std::bit_floor(spoke);
+      sequence += std::popcount(spoke);
+      if (format.ending() == Format::mid_line) going_on = spoke;
+      for (u32 rest = format.ending() == Format::either ? spoke : 0; rest; rest &= rest - 1) {
+        text.truncate(0);
+        format.render(frame.row(rank++, frame.row_width(), scratch), text);
+        if (!text.size())
+          spoke ^= rest & -rest;
+        else if (!text.view().ends_with('\n'))
+          going_on |= rest & -rest;
+      }
+      if (going_on || !open.empty()) {
+        auto found = open.try_emplace({head.launch, head.block_x, head.block_yz, head.warp}).first;
+        if (!(found->second = (found->second & ~spoke) | going_on) || open.size() > most_warps)
+          open.erase(found);
+      }
+      return sequence < at.sequence;
+    });
   }
-  return first_fragment_.value_or(scanned_.sequence);
+  std::vector<Warp> warps;
+  if (sequence == at.sequence)
+    for (auto [warp, lanes] : open) warps.push_back({warp[0], warp[1], warp[2], warp[3], lanes});
+  return warps;
 }
 
 }  // namespace hostcall

@@ -47,6 +47,9 @@ struct Page {
   Cursor next;
 };
 
+// The `launch`, `block_x`, `block_yz`, `warp` and `lanes` of a FrameHead.
+using Warp = std::array<u32, 5>;
+
 class Output {
  public:
   explicit Output(std::shared_ptr<Log> log) : log_(std::move(log)) {}
@@ -59,9 +62,9 @@ class Output {
   Cursor seek_sequence(u64 sequence) const;
   Cursor seek_position(u64 position) const;
 
-  // The number of the first call that may leave its line unfinished, or of the next call to come.
-  // Reading that starts no later than this never starts inside a line.
-  u64 first_fragment();
+  // The threads that are in the middle of a line at the cursor, as far as the log shortly before it
+  // shows.
+  std::vector<Warp> unfinished(Cursor at) const;
 
   // Takes a frame's format from its shared part or from the site table.
   void take_format(StoredFrame& frame, Format& format) const;
@@ -74,10 +77,6 @@ class Output {
   mutable std::shared_mutex formats_mutex_;
   std::unordered_map<u32, std::string> formats_;
   std::atomic<double> growth_ = 4;  // bytes of page for a byte of log, lately
-
-  std::mutex fragment_mutex_;
-  Cursor scanned_;
-  std::optional<u64> first_fragment_;
 };
 
 // Takes the format that a print or failure frame carries.

@@ -1,0 +1,101 @@
+"""Reports as a person reads them, cell by cell: for the commands, and for a notebook."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from hostcall.text import one_line, place
+from hostcall.wire import reports
+
+Row = Mapping[str, object]  # whole numbers are set right, with separators
+
+
+class _Of(Protocol):
+    job: str
+    rank: int | None
+    host: str | None
+
+
+class Leaks(list[reports.Leak]):
+    """A list that a notebook shows as a table."""
+
+    def _repr_html_(self) -> str:
+        if not self:
+            return "<p>no leaks</p>"
+        exact = all(leak.exact for leak in self)
+        return _as_html(leak_cells(self)) + ("" if exact else "<p>Some records are missing.</p>")
+
+
+def cell(value: object) -> str:
+    return f"{value:,}" if isinstance(value, int) else one_line(str(value))
+
+
+def leak_cells(rows: Sequence[reports.Leak]) -> list[Row]:
+    job_of = job_column(rows)
+    return [
+        job_of(row)
+        | {
+            "KERNEL": row.kernel or "?",
+            "SITE": place(row.file, row.line),
+            "BLOCKS": row.blocks,
+            "BYTES": row.bytes,
+            "SIZE": "-".join(f"{size:,}" for size in sorted({row.smallest, row.largest})),
+            "AGE": duration(row.age),
+            "TREND": row.trend,
+            "LAUNCHES": some(map(str, row.launches), row.launch_count, 3),
+            "THREADS": some((thread_text(t.block, t.thread) for t in row.threads), row.blocks, 2),
+        }
+        for row in rows
+    ]
+
+
+def several(rows: Sequence[reports.Row]) -> bool:
+    return any(row.job != rows[0].job for row in rows)
+
+
+def job_column(rows: Sequence[reports.Row]) -> Callable[[reports.Row], dict[str, object]]:
+    many = several(rows)
+    return lambda row: {"JOB": attachment(row)} if many else {}
+
+
+def attachment(row: _Of) -> str:
+    job = f"{row.host} {row.job}" if row.host else row.job
+    return job if row.rank is None else f"{job} rank {row.rank}"
+
+
+def some(samples: Iterable[str], total: int, most: int) -> str:
+    shown = list(samples)[:most]
+    return ", ".join(shown) + (f" +{total - len(shown):,}" if total > len(shown) else "")
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds:.1f}s"
+
+
+def thread_text(block: reports.Index, thread: reports.Index) -> str:
+    return f"b{index_text(block)} t{index_text(thread)}"
+
+
+def index_text(index: reports.Index) -> str:
+    x, y, z = index
+    return f"{x},{y},{z}" if z else f"{x},{y}" if y else str(x)
+
+
+def _as_html(rows: Sequence[Row]) -> str:
+    def line(tag: str, values: Sequence[object]) -> str:
+        cells = (
+            f'<{tag} style="text-align: {"right" if isinstance(value, int) else "left"}">'
+            f"{html.escape(cell(value))}</{tag}>"
+            for value in values
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(line("td", list(row.values())) for row in rows)
+    # The class keeps a notebook from reading dollar signs as mathematics.
+    head = f"<thead>{line('th', [name.capitalize() for name in rows[0]])}</thead>"
+    return f'<table class="tex2jax_ignore mathjax_ignore">{head}<tbody>{body}</tbody></table>'
