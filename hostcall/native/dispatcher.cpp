@@ -11,6 +11,11 @@ namespace hostcall {
 
 using namespace std::chrono_literals;
 
+static void prefetch(const CallPort& port) {
+  __builtin_prefetch(port.head);
+  for (u32 unit = 0; unit < 64; unit += 4) __builtin_prefetch(&port.arguments[unit]);
+}
+
 Dispatcher::Dispatcher(Calls& calls, Clock::duration patience)
     : calls_(calls), patience_(patience), process_(getpid()) {
   thread_ = std::make_unique<std::thread>(&Dispatcher::run, this);
@@ -51,6 +56,9 @@ void Dispatcher::run() {
       std::lock_guard lock(mutex_);
       for (u32 start = 0; start < call_ports; start += 32) {
         if (!std::memcmp(seen_ + start, calls_.tickets + start, 32 * sizeof(u32))) continue;
+        // The device has just written these, so each would otherwise be a cache miss in its turn.
+        for (u32 i = start; i < start + 32; i++)
+          if (calls_.tickets[i] != seen_[i]) prefetch(calls_.ports[i]);
         for (u32 i = start; i < start + 32; i++) {
           u32 ticket = __atomic_load_n(&calls_.tickets[i], __ATOMIC_ACQUIRE);
           if (ticket != seen_[i] && receive(i, ticket)) seen_[i] = ticket, last_call = Clock::now();
@@ -74,8 +82,6 @@ void Dispatcher::run() {
 // False while some of the call's units are still on their way.
 bool Dispatcher::receive(u32 index, u32 ticket) {
   CallPort& port = calls_.ports[index];
-  // The device has just written these, so each would otherwise be a cache miss in its turn.
-  for (u32 unit = 0; unit < 64; unit += 4) __builtin_prefetch(&port.arguments[unit]);
   auto pair = [](const Unit& unit) { return u64(unit.words[1]) << 32 | unit.words[0]; };
   Unit first = load_unit(&port.head[0]), second = load_unit(&port.head[1]);
   if (first.tag != ticket || second.tag != ticket) return false;
@@ -112,7 +118,7 @@ void Dispatcher::route(Request request, u64 name, u64 signature) {
   // The top bit tells a signature of void() from none.
   if (signature != function.signature)
     return fail(CallStatus::mismatch, "the signatures differ", signature | 1ull << 63);
-  for (size_t i = 0; i < request.values.size(); i++)
+  for (size_t i = 0; has_spans(signature) && i < request.values.size(); i++)
     if (u32 at = i % function.arguments + 1; !shared(request.values[i], code_at(signature, at)))
       return fail(CallStatus::mismatch,
                   "argument " + std::to_string(at) +

@@ -9,6 +9,16 @@
 namespace hostcall {
 namespace {
 
+// Well under what the ports hold, so that the device, the dispatcher and the function work at once,
+// and little enough to stay in a core's cache.
+constexpr size_t batch_calls = 4096;
+
+// Its holders never hold it long, and sleeping on it would cost more than a call.
+std::unique_lock<std::mutex> lock_soon(std::mutex& mutex) {
+  while (!mutex.try_lock()) std::this_thread::yield();
+  return {mutex, std::adopt_lock};
+}
+
 bool is_real(u32 code) { return code == 10 || code == 11; }
 
 // On x86-64 and AArch64, integers and reals each fill their own registers in order, integers go on
@@ -79,7 +89,7 @@ void Function::time_out(const Request& request) {
 }
 
 void Function::enqueue(Request request) {
-  std::lock_guard lock(mutex_);
+  auto lock = lock_soon(mutex_);
   if (overdue_ || stopped_) return time_out(request);
   if (!busy_ && queue_.empty()) progress_ = Clock::now();
   queue_.push_back(std::move(request));
@@ -111,18 +121,17 @@ void Function::stop() {
 }
 
 size_t Function::take(std::vector<Value>& values) {
-  std::unique_lock lock(mutex_);
+  auto lock = lock_soon(mutex_);
   busy_ = running_ = overdue_ = false;
   has_work_ = stopped_ || !queue_.empty();
   lock.unlock();
   for (auto start = Clock::now(); !has_work_ && Clock::now() - start < spin_time;)
     std::this_thread::yield();
-  // Sleeping on the lock that the dispatcher is about to let go would cost more than the call.
-  while (!lock.try_lock()) std::this_thread::yield();
+  lock = lock_soon(mutex_);
   arrived_.wait(lock, [&] { return stopped_ || !queue_.empty(); });
   values.clear();
   size_t calls = 0;
-  while (!stopped_ && !queue_.empty() && (batch_ || !calls)) {
+  while (!stopped_ && !queue_.empty() && calls < (batch_ ? batch_calls : 1)) {
     Request& request = taken_.emplace_back(std::move(queue_.front()));
     queue_.pop_front();
     values.insert(values.end(), request.values.begin(), request.values.end());
@@ -133,7 +142,7 @@ size_t Function::take(std::vector<Value>& values) {
 }
 
 bool Function::begin_call() {
-  std::lock_guard lock(mutex_);
+  auto lock = lock_soon(mutex_);
   running_ = true, progress_ = Clock::now();
   return !taken_.empty();
 }
@@ -142,7 +151,7 @@ void Function::finish(std::span<const Answer> answers, const std::string& cause)
   std::lock_guard answering(answering_);
   std::vector<Request> done;
   {
-    std::lock_guard lock(mutex_);
+    auto lock = lock_soon(mutex_);
     auto rest = answers;
     for (const Request& request : taken_) {
       if (rest.size() < request.lanes) throw std::length_error("too few answers");
@@ -155,7 +164,9 @@ void Function::finish(std::span<const Answer> answers, const std::string& cause)
     progress_ = Clock::now();
   }
   // Without the lock, so that the dispatcher can queue the calls that these answers make room for.
-  for (const Request& request : done) {
+  for (size_t at = 0; at < done.size(); at++) {
+    const Request &request = done[at], &later = done[std::min(at + 2, done.size() - 1)];
+    for (u32 i = 0; i < later.lanes; i += 4) __builtin_prefetch(&later.port->answers[i], 1);
     answer(request, answers.data());
     answers = answers.subspan(request.lanes);
   }

@@ -104,7 +104,7 @@ Heap HeapMemory::lay_out(u64 tables, u64& end) const {
   heap.free_pages = words(groups_);
   heap.run_tree = words(tree_upper_words + (1 << 18));
   heap.slab_tree_words = tree_upper_words + groups_;
-  heap.slab_trees = words(u64(class_count + 1) * heap.slab_tree_words);
+  heap.slab_trees = words(u64(spare_tree + 1) * heap.slab_tree_words);
   heap.groups = groups_;
   return heap;
 }

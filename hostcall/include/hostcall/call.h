@@ -57,8 +57,7 @@ HOSTCALL_INLINE u64 take_port(Context& context, Watch& watch) {
 }
 
 HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site, Call& call) {
-  constexpr u64 span_bits = 0x108421084200;  // span_code, in the place of each argument
-  bool spans = call.signature & span_bits;
+  bool spans = has_spans(call.signature);
   if (spans) fence_system(), meet(group.lanes);  // the function must see what the kernel wrote
   Watch watch{context};
   u32 rank = group.rank();

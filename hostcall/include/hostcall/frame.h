@@ -34,6 +34,15 @@ struct Group {
   }
 };
 
+// A group that is known to be the calling lane alone, for which most of the work folds away.
+struct Alone {
+  u32 lanes;
+
+  HOSTCALL_INLINE u32 size() const { return 1; }
+  HOSTCALL_INLINE u32 rank() const { return 0; }
+  HOSTCALL_INLINE u64 from_leader(u64 value) const { return value; }
+};
+
 // Lanes from different sites can meet inside the runtime, so being active together is not enough.
 template <class T>
 HOSTCALL_INLINE Group group_by(T value) {
@@ -69,7 +78,8 @@ struct Frame {
 };
 
 // `rows` is the group's lanes, or none.
-HOSTCALL_INLINE Room reserve_together(Ring& ring, Group group, u32 units, u32 rows) {
+template <class Lanes>
+HOSTCALL_INLINE Room reserve_together(Ring& ring, Lanes group, u32 units, u32 rows) {
   Room room{};
   if (group.rank() == 0) room = reserve(ring, units, count_bits(rows));
   room.at = group.from_leader(room.at);
@@ -77,7 +87,8 @@ HOSTCALL_INLINE Room reserve_together(Ring& ring, Group group, u32 units, u32 ro
 }
 
 // Writes the head. Unless the frame is false, the group must then write each remaining unit.
-HOSTCALL_INLINE Frame begin_frame(Ring& ring, Group group, Room room, FrameKind kind, u32 site,
+template <class Lanes>
+HOSTCALL_INLINE Frame begin_frame(Ring& ring, Lanes group, Room room, FrameKind kind, u32 site,
                                   u32 units, u32 rows) {
   Frame frame{ring.units, room.at, ring.shift};
   if (!frame) return frame;
@@ -110,7 +121,8 @@ HOSTCALL_INLINE Frame begin_frame(Ring& ring, Group group, Room room, FrameKind 
   return frame;
 }
 
-HOSTCALL_INLINE Frame open_frame(Ring& ring, Group group, FrameKind kind, u32 site, u32 units,
+template <class Lanes>
+HOSTCALL_INLINE Frame open_frame(Ring& ring, Lanes group, FrameKind kind, u32 site, u32 units,
                                  u32 rows) {
   return begin_frame(ring, group, reserve_together(ring, group, units, rows), kind, site, units,
                      rows);

@@ -128,8 +128,9 @@ HOSTCALL_INLINE int print(Context& context, u32 site, const char* format, const 
 
 // A call whose format the PTX pass has read: a literal with no strings. `words` has a bit for each
 // word of the buffer that holds an argument rather than padding.
-HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* arguments, u32 words) {
-  Group group = group_by(site);
+template <class Lanes>
+HOSTCALL_INLINE void print_known(Ring& ring, Lanes group, u32 site, const u32* arguments,
+                                 u32 words) {
   u32 units = head_units + units_for(count_bits(words)) * group.size();
   auto next = [&] {
     u32 word = words ? arguments[lowest_bit(words)] : 0;
@@ -137,8 +138,7 @@ HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* argument
     return word;
   };
   u32 a = next(), b = next(), c = next();  // loaded while the reservation is under way
-  Frame frame = open_frame(context.rings[print_ring], group, FrameKind::print_known, site, units,
-                           group.lanes);
+  Frame frame = open_frame(ring, group, FrameKind::print_known, site, units, group.lanes);
   if (!frame) return;
   HOSTCALL_ROLLED
   for (u32 index = head_units + group.rank(); index < units; index += group.size()) {
@@ -146,6 +146,15 @@ HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* argument
     if (!words) break;
     a = next(), b = next(), c = next();
   }
+}
+
+// One thread's time goes into instructions, not into waiting for memory, so it has its own path.
+HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* arguments, u32 words) {
+  Ring& ring = context.rings[print_ring];
+  if (u32 lanes = active_lanes(); lanes & (lanes - 1))
+    print_known(ring, Group{lanes}.sharing(site), site, arguments, words);
+  else
+    print_known(ring, Alone{lanes}, site, arguments, words);
 }
 
 }  // namespace hostcall

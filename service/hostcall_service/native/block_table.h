@@ -87,7 +87,10 @@ class BlockTable {
     std::vector<Slot> slots{2};
     size_t live = 0, touched = 0;
 
-    size_t home(u16 offset) const { return u32(offset / 16 * 0x9e3779b1u) * slots.size() >> 32; }
+    // Blocks are evenly spaced, so folding the offset gives fewer collisions than mixing it would.
+    size_t home(u16 offset) const {
+      return (offset / 16 + (offset / 16 >> std::countr_zero(slots.size()))) & (slots.size() - 1);
+    }
 
     size_t find(u16 offset) const {
       size_t at = home(offset);

@@ -26,6 +26,7 @@ HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 ali
   meet(group.lanes);
   if (group.rank() == 0) store(gate, 0);
   if (page == none) return refused;
+  fence();
   activate(heap, page, large_class, 0, pages);
   return page * page_bytes;
 }

@@ -31,9 +31,29 @@ struct BitTree {
     }
   }
 
+  // The keys share one word.
+  HOSTCALL_INLINE void insert_run(u32 key, u32 count) const {
+    if (fetch_or(word(3, key / 64), ((1ull << count) - 1) << key % 64)) return;
+    fence();  // as in `insert`
+    insert(key / 64, 2);
+  }
+
   // Whether it was there.
   HOSTCALL_INLINE bool remove(u32 key, u32 level = 3) const {
     return fetch_and(word(level, key / 64), ~(1ull << key % 64)) >> key % 64 & 1;
+  }
+
+  // Also clears the bit above if nothing is left below it, which would slow a later search.
+  HOSTCALL_INLINE void erase(u32 key) const {
+    u64 bit = 1ull << key % 64;
+    if (fetch_and(word(3, key / 64), ~bit) == bit) prune(3, key / 64);
+  }
+
+  // For a word that was seen to be empty.
+  HOSTCALL_INLINE void prune(u32 level, u32 index) const {
+    remove(index, level - 1);
+    fence();  // an insert that came before the removal must be seen, and one after sets the bit
+    if (load(word(level, index))) insert(index, level - 1);
   }
 
   // A key under one of the root's bits in `roots`, or `none`. With no salt it is the lowest. Salt
@@ -48,9 +68,7 @@ struct BitTree {
         continue;
       }
       if (level == 0) return none;
-      remove(key, level - 1);
-      fence();  // an insert that came before the removal must be seen, and one after sets the bit
-      if (load(word(level, key))) insert(key, level - 1);
+      prune(level, key);
       level = key = 0;
     }
   }

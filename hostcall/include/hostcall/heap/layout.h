@@ -50,15 +50,31 @@ struct PageBits {
   u64 taken[page_bytes / 16 / 64];
 };
 
+// The slabs to try first: a power of two of them, side by side. A class in great demand gets
+// several at once, since warps wait while they are sought.
+struct Hint {
+  u64 word;
+
+  static constexpr u32 most_slabs = 16;
+
+  HOSTCALL_INLINE static Hint of(u32 first, u32 count) { return {u64(count) << 32 | first}; }
+  HOSTCALL_INLINE u32 first() const { return u32(word); }
+  HOSTCALL_INLINE u32 count() const { return u8(word >> 32); }
+  HOSTCALL_INLINE bool has(u32 page) const { return page - first() < count(); }
+};
+
 // Multiprocessors are spread over shards, so that they do not all wait for one slab.
 constexpr u32 shard_count = 64;
 struct alignas(128) Shard {
-  // For each class, the page to try first plus one, with the latch while a thread seeks another.
+  // For each class, a Hint, with the latch while a thread seeks other slabs.
   // The last is only a latch, which keeps all but one warp from seeking large blocks.
   u64 slabs[class_count + 1];
   u64 group;       // to try first for pages
   u64 live_bytes;  // rounded up as they are stored; only the sum over the shards means anything
 };
+
+// Slabs that may be empty: those that a shard has kept, and those that it made ahead of need.
+constexpr u32 kept_tree = class_count, spare_tree = class_count + 1;
 
 // A BitTree's words above its leaves.
 constexpr u32 tree_upper_words = 1 + 64 + 64 * 64;
@@ -69,7 +85,7 @@ struct Heap {
   u64* states;
   u64* free_pages;
   u64* run_tree;    // groups, by their longest run of free pages
-  u64* slab_trees;  // for each class, slabs with free slots; and then empty slabs that were kept
+  u64* slab_trees;  // for each class, slabs with free slots; and then the two below
   u32 slab_tree_words;
   u32 groups;       // in the range
   u64 limit_pages;  // the job's, like all above

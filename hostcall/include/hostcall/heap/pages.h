@@ -71,16 +71,17 @@ HOSTCALL_INLINE bool retire_slab(Heap& heap, u32 page, PageState state) {
   if (!state.is_slab() || state.used()) return false;
   if (compare_swap(&heap.states[page], state.word, state.word - PageState::active) != state.word)
     return false;
+  slab_tree(heap, state.size_class()).erase(page);  // now, while the page can be nobody else's
   give_pages(heap, page, 1);
   return true;
 }
 
-// Retires the empty slabs that were kept for their shards. Returns whether there were any.
-HOSTCALL_OUTLINE bool reclaim_slabs(Heap& heap) {
-  BitTree kept = slab_tree(heap, class_count);
+// Retires the empty slabs in `kept_tree` or `spare_tree`. Returns whether there were any.
+HOSTCALL_OUTLINE bool reclaim_slabs(Heap& heap, u32 tree) {
+  BitTree slabs = slab_tree(heap, tree);
   bool any = false;
-  for (u32 page; (page = kept.find(~0ull, 0)) != none;)
-    if (kept.remove(page)) any |= retire_slab(heap, page, {load(&heap.states[page])});
+  for (u32 page; (page = slabs.find(~0ull, 0)) != none;)
+    if (slabs.remove(page)) any |= retire_slab(heap, page, {load(&heap.states[page])});
   return any;
 }
 
@@ -170,7 +171,10 @@ HOSTCALL_INLINE bool count_pages(Heap& heap, u32 count) {
 
 // The first of `count` consecutive pages, or `none`.
 HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 alignment) {
-  if (!count_pages(heap, count) && !(reclaim_slabs(heap), count_pages(heap, count))) return none;
+  if (!count_pages(heap, count)) {
+    reclaim_slabs(heap, kept_tree), reclaim_slabs(heap, spare_tree);
+    if (!count_pages(heap, count)) return none;
+  }
   bool in_one_group = count <= group_pages && alignment <= page_bytes;
   for (u32 pause = 500;;) {
     u32 page = in_one_group ? take_run(heap, count) : none;
@@ -180,13 +184,17 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
       continue;
     }
     fence();  // see what the last holder added
-    reclaim_slabs(heap);
+    // A burst makes thousands of spare slabs and soon fills them, so they are left if they can be.
+    reclaim_slabs(heap, kept_tree);
     if (!in_one_group) {
+      reclaim_slabs(heap, spare_tree);
       page = take_groups(context, heap, count, alignment < group_bytes ? group_bytes : alignment);
     } else if ((page = take_run(heap, count)) == none) {
       u32 backed = load(&heap.backed_groups);
       if (grow(context, heap, backed + 1, backed * group_pages))
         page = backed * group_pages, add_free_pages(heap, page + count, group_pages - count);
+      else if (reclaim_slabs(heap, spare_tree))
+        page = take_run(heap, count);
     }
     fence();
     store(&heap.growing, 0);
@@ -195,9 +203,9 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
   }
 }
 
-// Makes a page that the caller has taken a slab with `used` slots promised, or a large block.
+// Makes a page that the caller has taken a slab with `used` slots promised, or a large block. A
+// fence must have come between its last owner and this.
 HOSTCALL_INLINE void activate(Heap& heap, u32 page, u32 size_class, u32 used, u32 pages) {
-  fence();  // after its last owner
   u64 old = load(&heap.states[page]) >> 32 << 32;
   if (!(old & PageState::cleared)) {
     heap.bits[page] = PageBits{};

@@ -1,7 +1,7 @@
 // Small blocks. A warp's lanes get their promises of slots with one add, and then each finds a bit.
 //
-// A slab that has free slots is always some shard's hint or in its class's tree: whoever takes its
-// count below full files it there. Whoever takes its count to zero gives its page back.
+// A slab that has free slots is always in some shard's hint or in its class's tree: whoever takes
+// its count below full files it there. Whoever takes its count to zero gives its page back.
 #pragma once
 
 #include "../frame.h"
@@ -28,52 +28,96 @@ HOSTCALL_OUTLINE void return_slots(Heap& heap, u32 page, u32 count) {
   u32 size_class = after.size_class(), slots = class_slots(size_class);
   if (!after.used()) {
     // A thread that frees and allocates in turn must not make and unmake a slab each time.
-    if (u32(load(&own_shard(heap).slabs[size_class])) == page + 1)
-      slab_tree(heap, class_count).insert(page);
+    if (Hint{load(&own_shard(heap).slabs[size_class])}.has(page))
+      slab_tree(heap, kept_tree).insert(page);
     else if (retire_slab(heap, page, after))
       return;
   }
   if (before.used() >= slots && after.used() < slots) slab_tree(heap, size_class).insert(page);
 }
 
-// The page may be anything by now, or `none`.
-HOSTCALL_INLINE Promise try_slab(Heap& heap, u32 page, u32 size_class, u32 wanted) {
-  u32 slots = class_slots(size_class);
-  auto room = [&](PageState state) {
-    bool fits = state.is_slab() && state.size_class() == size_class && state.used() < slots;
-    return fits ? slots - state.used() : 0;
-  };
-  if (page == none || !room({load(&heap.states[page])})) return {};
-  PageState before{fetch_add(&heap.states[page], wanted)};
-  u32 count = room(before) < wanted ? room(before) : wanted;
-  if (count < wanted) return_slots(heap, page, wanted - count);
-  return {page, u16(before.used()), u16(count)};
+HOSTCALL_INLINE u32 room_in(PageState state, u32 size_class, u32 slots) {
+  bool fits = state.is_slab() && state.size_class() == size_class && state.used() < slots;
+  return fits ? slots - state.used() : 0;
 }
 
-// For the thread that holds its shard's latch: a slab with room, a new one, or another shard's.
-HOSTCALL_OUTLINE Promise seek_slab(Context& context, Heap& heap, u32 page, u32 size_class,
-                                   u32 wanted) {
-  BitTree roomy = slab_tree(heap, size_class);
-  // The hint once more: it may have changed and come back, and we must not drop one that has room.
+// The pages may be anything by now. With no promise, each of them has been seen to have no room.
+HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wanted) {
+  // Warps begin at different slabs, or they would all crowd into the same few slots.
+  u32 slots = class_slots(size_class), start = warp_slot() * 2654435761u >> 16;
+  auto page_at = [&](u32 i) { return hint.first() + ((start + i) & (hint.count() - 1)); };
   HOSTCALL_ROLLED
-  for (;;) {
-    if (Promise found = try_slab(heap, page, size_class, wanted); found.count) return found;
-    do page = roomy.find(~0ull, processor() * 37 % 64);
-    while (page != none && !roomy.remove(page));
-    if (page == none) break;
-    fence();  // if it looks full now, the free that changes that files it again
-  }
-  if ((page = take_pages(context, heap, 1, 1)) != none) {
-    u32 count = class_slots(size_class) < wanted ? class_slots(size_class) : wanted;
-    activate(heap, page, size_class, count, 0);
-    return {page, 0, u16(count)};
-  }
-  HOSTCALL_ROLLED
-  for (Shard& other : heap.shards) {
-    page = u32(load(&other.slabs[size_class])) - 1;
-    if (Promise found = try_slab(heap, page, size_class, wanted); found.count) return found;
+  for (u32 at = 0; at < hint.count(); at += 4) {
+    PageState states[4];  // in one round trip
+    for (u32 i = 0; i < 4; i++)
+      states[i] = {i < hint.count() ? load(&heap.states[page_at(at + i)]) : 0};
+    u32 open = 0;
+    for (u32 i = 0; i < 4; i++) open |= u32(room_in(states[i], size_class, slots) != 0) << i;
+    HOSTCALL_ROLLED
+    for (; open; open &= open - 1) {
+      u32 page = page_at(at + lowest_bit(open));
+      PageState before{fetch_add(&heap.states[page], wanted)};
+      u32 room = room_in(before, size_class, slots), count = room < wanted ? room : wanted;
+      if (count < wanted) return_slots(heap, page, wanted - count);
+      if (count) return {page, u16(before.used()), u16(count)};
+    }
   }
   return {};
+}
+
+// New slabs: twice as many as last time, as long as all shards' spare ones stay a small part of the
+// heap. Only one is worth growing the heap for. Those that stay empty can be reclaimed.
+HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
+  u64 pages = load(&heap.used_pages);
+  u32 count = last ? 2 * last : 1, first = none;
+  while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > 1024 ||
+                       (count - 1) * 512 > pages || pages > heap.limit_pages / 2))
+    count /= 2;
+  if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
+    fetch_add(&heap.used_pages, -u64(count));
+  if (first == none) count = 1, first = take_pages(context, heap, 1, 1);
+  if (first == none) return {};
+  fence();
+  HOSTCALL_ROLLED
+  for (u32 i = 0; i < count; i++) activate(heap, first + i, size_class, i ? 0 : used, 0);
+  if (count > 1) {
+    fence();  // whoever reclaims them must find them active
+    slab_tree(heap, spare_tree).insert_run(first + 1, count - 1);
+  }
+  return Hint::of(first, count);
+}
+
+// For the thread that holds the latch in `own`, which it gives up: a slab with room, new ones, or
+// another shard's.
+HOSTCALL_OUTLINE Promise seek_slabs(Context& context, Heap& heap, u64* own, u32 size_class,
+                                    u32 wanted) {
+  BitTree roomy = slab_tree(heap, size_class);
+  // The hint once more: it may have changed and come back, and we must not drop one that has room.
+  Hint last{load(own) & ~latch}, hint = last;
+  Promise found;
+  HOSTCALL_ROLLED
+  for (u32 other = 0; !(found = try_slabs(heap, hint, size_class, wanted)).count;) {
+    u32 page = none;
+    if (!other) {
+      do page = roomy.find(~0ull, processor() * 37 % 64);
+      while (page != none && !roomy.remove(page));
+    }
+    if (page != none) {
+      fence();  // if it looks full now, the free that changes that files it again
+      hint = Hint::of(page, 1);
+      continue;
+    }
+    u32 count = class_slots(size_class) < wanted ? class_slots(size_class) : wanted;
+    if (!other && (hint = make_slabs(context, heap, size_class, last.count(), count)).count()) {
+      found = {hint.first(), 0, u16(count)};
+      break;
+    }
+    if (other == shard_count) break;
+    hint = {load(&heap.shards[other++].slabs[size_class]) & ~latch};
+  }
+  fence();  // whoever follows the hint must find the slabs active
+  store(own, found.count ? hint.word : last.word);
+  return found;
 }
 
 // At least one slot, unless the heap is full.
@@ -86,13 +130,10 @@ HOSTCALL_INLINE Promise promise_slots(Context& context, Heap& heap, u32 size_cla
       nap(pause), pause += pause < 4000 ? pause / 2 : 0;
       continue;
     }
-    Promise found = try_slab(heap, u32(seen) - 1, size_class, wanted);
+    Promise found = try_slabs(heap, {seen}, size_class, wanted);
     if (found.count) return found;
-    if (compare_swap(hint, seen, seen | latch) != seen) continue;
-    found = seek_slab(context, heap, u32(seen) - 1, size_class, wanted);
-    fence();  // whoever follows the hint must find the slab active
-    store(hint, found.count ? found.page + 1 : seen);
-    return found;
+    if (compare_swap(hint, seen, seen | latch) == seen)
+      return seek_slabs(context, heap, hint, size_class, wanted);
   }
 }
 
