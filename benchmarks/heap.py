@@ -6,6 +6,7 @@ import json
 import re
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,7 @@ extern "C" __global__ void take(void** p, unsigned long long* sizes) {
 extern "C" __global__ void give(void** p) { free(p[blockIdx.x * blockDim.x + threadIdx.x]); }
 """
 MIXED = 0
+BLOCKS, LEDGER = 10_000_128, "ledger, 10 million live blocks:"
 SWEEP = [16, 64, 256, 1 << 10, 4 << 10, 16 << 10, 32 << 10, 48 << 10, 256 << 10, MI]
 Times = tuple[float, float]  # milliseconds to allocate, and to free
 
@@ -103,8 +105,8 @@ def allocator(own: dict[str, Times]) -> list[Result]:
     return results
 
 
-def ledger(client: Client) -> list[Result]:
-    count, status = 10_000_128, Path(f"/proc/{client.status().pid}/status")
+def live_blocks(client: Client) -> list[Result]:
+    count, status = BLOCKS, Path(f"/proc/{client.status().pid}/status")
 
     def daemon_bytes() -> int:
         return int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0]) * 1024
@@ -121,25 +123,35 @@ def ledger(client: Client) -> list[Result]:
         seconds = time.perf_counter() - start
         require((leak.blocks, leak.bytes) == (count, int(sizes.sum())), "the leak report is wrong")
         module["give"]((count // 256,), (256,), (pointers,))
-
-    # The daemon drops a job's books when it ends, so this query goes through every event.
-    start = time.perf_counter()
-    [books] = client.allocs(job.id)
-    rate = 2 * count / (time.perf_counter() - start) / 1e6
-    require((books.frees, books.live_bytes, books.exact) == (count, 0, True), "the books are wrong")
-    work = "ledger, 10 million live blocks:"
     return [
-        Result(f"{work} events", "", "", f"{rate:.0f} M/s", "15 M/s", rate >= 15),
-        Result(f"{work} memory a block", "", "", f"{each:.0f} B", "80 B", each <= 80),
-        Result(f"{work} leak report", "", "", f"{seconds:.2f} s", "1 s", seconds <= 1),
+        Result(f"{LEDGER} memory a block", "", "", f"{each:.0f} B", "80 B", each <= 80),
+        Result(f"{LEDGER} leak report", "", "", f"{seconds:.2f} s", "1 s", seconds <= 1),
     ]
+
+
+def replay(client: Client) -> Result:
+    """For a new daemon, which has to go through every event."""
+    client.status()
+    start = time.perf_counter()
+    [books] = client.allocs("ledger")
+    rate = 2 * BLOCKS / (time.perf_counter() - start) / 1e6
+    require(
+        (books.frees, books.live_bytes, books.exact) == (BLOCKS, 0, True), "the books are wrong"
+    )
+    return Result(f"{LEDGER} events", "", "", f"{rate:.0f} M/s", "15 M/s", rate >= 15)
 
 
 def main() -> int:
     with harness.own_daemon() as scratch:
         results = allocator(harness.in_fresh_process(__file__, "cuda", scratch / "own.txt"))
-    with harness.own_daemon(), Client() as client:  # one whose memory has not been used before
-        results += ledger(client)
+    with tempfile.TemporaryDirectory() as home:
+        with (
+            harness.serving(Path(home)),
+            Client() as client,
+        ):  # whose memory has not been used before
+            results += live_blocks(client)
+        with harness.serving(Path(home)), Client() as client:
+            results.append(replay(client))
     return harness.report(results)
 
 

@@ -183,12 +183,11 @@ def latency(work: str, count: int, microseconds: int) -> Result:
     return Result(work, "", "", figure, "2 ms, 10 ms", bool(p50 <= 2 and p99 <= 10))
 
 
-def silent(client: Client) -> list[Result]:
+def silent(client: Client, theirs: Any) -> list[Result]:
     results = []
     with hostcall.attach("silent", echo=False) as job:
         values = job.xp.random.random(256 * MI, dtype=numpy.float32)
         ours = job.compile(SILENT, options=["-ftz=true"])  # as CuPy compiles
-        theirs = job.xp.RawModule(code=SILENT)
         for name in ("stream", "compute", "shared"):
             kernels = theirs.get_function(name), ours[name]
             times = [
@@ -204,6 +203,10 @@ def silent(client: Client) -> list[Result]:
 
 
 def main() -> int:
+    import cupy
+
+    theirs = cupy.RawModule(code=SILENT)
+    theirs.compile()  # before any attach, after which it would be served too
     with harness.own_daemon() as scratch, Client() as client:
         own = harness.in_fresh_process(__file__, "cuda", scratch / "own.txt")
         printed = (scratch / "own.txt").read_bytes().count(b"\n")
@@ -215,7 +218,7 @@ def main() -> int:
             in_a_file(client, own, scratch / "text.txt"),
             latency("print until a follower has it, a line in 10 to 20 ms", 200, 20_000),
             latency("the same, a line in 0.25 to 0.5 ms", 2000, 500),
-            *silent(client),
+            *silent(client, theirs),
         ]
     return harness.report(results)
 

@@ -25,7 +25,7 @@ def linked(n):
     shout(n)
 
 
-@cuda.jit(lto=False)
+@cuda.jit("void(int64)", lto=False)
 def unoptimized(n):
     shout(n)
 
