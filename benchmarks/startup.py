@@ -14,6 +14,16 @@ from harness import COMMAND, median_of, require
 
 from hostcall import backends
 
+# Starts Pythons that do nothing, by turns with and without what `run` has put on their path.
+PYTHONS = """
+import os, subprocess, sys, time
+plain = os.environ | {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}
+def start(environment):
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", "pass"], env=environment, check=True)
+    return time.perf_counter() - began
+print(f"{sorted(start(os.environ) - start(plain) for _ in range(21))[10] * 1e3:+.1f} ms")
+"""
 CUPY = r"""
 import cupy
 cupy.RawKernel('extern "C" __global__ void k() { printf("x\\n"); }', "k")((1,), (1,), ())
@@ -31,21 +41,23 @@ def seconds(command: Sequence[str]) -> float:
     return time.perf_counter() - start
 
 
-def compare(what: str, command: Sequence[str], runs: int = 3) -> tuple[float, float]:
+def compare(what: str, command: Sequence[str], runs: int = 3) -> None:
     both = (command, [*COMMAND, "run", "--", *command])
     first = [seconds(each) for each in both]
     plain, served = (median_of(runs, functools.partial(seconds, each)) for each in both)
     print(f"{what}: {plain:.3f} s plain, {served:.3f} s under run ({first[1]:.3f} s at first)")
-    return plain, served
 
 
 def main() -> None:
     with harness.own_daemon() as scratch:
         os.environ["HOSTCALL_CACHE"] = str(scratch / "cache")
-        plain, served = compare("a program that does nothing", ["true"], 9)
-        many = 'for i in $(seq 100); do "$0" -c pass; done'
-        more = compare("100 Pythons that do nothing", ["sh", "-c", many, sys.executable])
-        print(f"each Python: {(more[1] - more[0] - served + plain) * 10:+.2f} ms")
+        compare("a program that does nothing", ["true"], 5)
+        timer = [sys.executable, "-P", "-c", PYTHONS]
+        print(
+            "each Python:",
+            subprocess.check_output([*COMMAND, "run", "--quiet", *timer]).decode(),
+            end="",
+        )
         if backends.cuda_obstacle():
             return
         compare("a CuPy kernel that prints", [sys.executable, "-P", "-c", CUPY])

@@ -65,3 +65,12 @@ def test_an_address_given_out_twice_shows_that_a_free_was_missed(client):
     assert [(row.blocks, row.bytes, row.exact) for row in client.leaks(device.id)] == [
         (1, 20, False)
     ]
+
+
+def test_a_slow_leak_is_growing_even_below_an_early_peak(client):
+    with FakeDevice() as device:
+        for launch in range(1, 9):
+            passing = [(1 << 20, 1_000_000 // launch)]
+            device.blocks(MALLOC, [(launch * 64, 8), *passing], launch=launch)
+            device.blocks(FREE, passing, launch=launch)
+    assert [(leak.bytes, leak.trend) for leak in client.leaks(device.id)] == [(64, "growing")]

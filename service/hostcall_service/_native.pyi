@@ -87,7 +87,7 @@ class Leak:
     newest: int
     launches: int
     site_launches: int
-    last_peak_launch: int
+    last_rise: int
     accumulates: bool
     first_launches: list[int]
     callers: list[Caller]

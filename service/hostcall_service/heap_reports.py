@@ -92,8 +92,8 @@ def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) ->
 def _trend(leak: _native.Leak) -> reports.Trend:
     if leak.site_launches == 1:
         return "once"
-    # A site that warms up, or keeps its last few results, reaches its peak early.
-    rising = leak.last_peak_launch * 2 > leak.site_launches
+    # A site that warms up, or keeps its last few results, stops rising early.
+    rising = leak.last_rise * 2 > leak.site_launches
     return "growing" if rising and leak.accumulates else "steady"
 
 

@@ -109,7 +109,7 @@ std::vector<u64> history(const Ledger& ledger) {
     words.insert(words.end(), {a.kernel, a.launch, a.order, a.recent, a.mallocs, a.peak_bytes});
   for (const Leak& leak : ledger.leaks(0, 0))
     words.insert(words.end(),
-                 {leak.launches, leak.site_launches, leak.last_peak_launch, leak.accumulates});
+                 {leak.launches, leak.site_launches, leak.last_rise, leak.accumulates});
   return words;
 }
 

@@ -180,7 +180,7 @@ void bind_ledger(nb::module_& m) {
       .def_ro("first_launches", &Leak::first_launches)
       .def_ro("callers", &Leak::callers)
       .def_ro("site_launches", &Leak::site_launches)
-      .def_ro("last_peak_launch", &Leak::last_peak_launch)
+      .def_ro("last_rise", &Leak::last_rise)
       .def_ro("accumulates", &Leak::accumulates);
   nb::class_<FoundBlock>(m, "FoundBlock")
       .def_ro("address", &FoundBlock::address)

@@ -64,8 +64,13 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
   record(kernel);
   launch.allocate(blocks.size(), origin.bytes);
   SiteAccount& site = sites_[head.site()];
-  if (launch.order > site.last_launch) site.last_launch = launch.order, site.launches++;
-  if (site.allocate(blocks.size(), origin.bytes)) site.last_peak_launch = site.launches;
+  if (launch.order > site.last_launch) {
+    // Between launches, since the peak within one depends on how its warps are scheduled.
+    if (site.live_bytes > site.most_held)
+      site.most_held = site.live_bytes, site.last_rise = site.launches;
+    site.last_launch = launch.order, site.launches++;
+  }
+  site.allocate(blocks.size(), origin.bytes);
 
   u32 lanes = head.lanes;
   for (const Block& block : blocks) {
@@ -155,8 +160,9 @@ std::vector<Leak> Ledger::leaks(u64 position, u64 time) const {
     leak.launches = launches[site].size();
     for (auto [order, launch] : launches[site])
       if (leak.first_launches.size() < leak_samples) leak.first_launches.push_back(launch);
-    leak.site_launches = sites_[site].launches;
-    leak.last_peak_launch = sites_[site].last_peak_launch;
+    const SiteAccount& account = sites_[site];
+    leak.site_launches = account.launches;
+    leak.last_rise = account.live_bytes > account.most_held ? account.launches : account.last_rise;
   }
   std::erase_if(leaks, [](const Leak& leak) { return !leak.blocks; });
   return leaks;

@@ -18,10 +18,9 @@ constexpr size_t leak_samples = 8;
 struct Account {
   u64 mallocs = 0, frees = 0, live_bytes = 0, peak_bytes = 0;
 
-  // Returns whether the peak has risen.
-  bool allocate(u64 count, u64 bytes) {
+  void allocate(u64 count, u64 bytes) {
     mallocs += count, live_bytes += bytes;
-    return live_bytes > peak_bytes ? peak_bytes = live_bytes, true : false;
+    peak_bytes = std::max(peak_bytes, live_bytes);
   }
   void free(u64 count, u64 bytes) { frees += count, live_bytes -= bytes; }
 };
@@ -51,8 +50,8 @@ struct Leak {
   std::vector<u32> first_launches;
   std::vector<Caller> callers;  // a few
   u64 site_launches = 0;        // in which the site has allocated at all
-  u64 last_peak_launch = 0;     // the last of those, counted from 1, that raised its peak
-  bool accumulates = false;     // blocks from before its last launch are still live
+  u64 last_rise = 0;  // the last of those, counted from 1, after which it held more than ever
+  bool accumulates = false;  // blocks from before its last launch are still live
 };
 
 struct FoundBlock {
@@ -111,7 +110,7 @@ class Ledger {
   };
 
   struct SiteAccount : Account {
-    u64 launches = 0, last_launch = 0, last_peak_launch = 0;
+    u64 launches = 0, last_launch = 0, last_rise = 0, most_held = 0;
   };
 
   std::span<Block> read_blocks(StoredFrame& frame, Block* room);
