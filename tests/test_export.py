@@ -321,8 +321,10 @@ def test_a_page_is_self_contained_and_text_stays_text(run, tmp_path):
     assert not parsed.all("aside")
 
 
-def test_a_page_says_what_it_cannot_know(client, job, tmp_path):
-    shown = page_of(client, job.id, tmp_path).text
+def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
+    # In a process of its own, since a job also serves the modules that earlier ones loaded.
+    idle = processes.start("print(hostcall.attach().id, flush=True); input()")
+    shown = page_of(client, idle.stdout.readline().strip(), tmp_path).text
     assert "nothing in it was instrumented; it was still running" in shown
     assert "No errors" not in shown
     with FakeDevice([notes.Site(HOSTILE, f"/no/{HOSTILE}.cu", 1)]) as device:
