@@ -56,7 +56,9 @@ class BaseJob:
             raise unexplained(fault) from None
         where, patience = home.find(), options.patience
         about = (device.backend, device.index, options.shift, device.clock_offset())
-        who = attach.Identity(name, identity.run(), identity.process(), labels, *about)
+        who = attach.Identity(
+            name, identity.run(), identity.process(), labels, *about, identity.under()
+        )
         self._attachment = Attachment(where, who, patience, pid)
         self.id, self._segment = self._attachment.id, self._attachment.segment
         self._functions = Functions(self._segment, patience)
@@ -73,7 +75,7 @@ class BaseJob:
             Connection(where, patience, max(patience, 10.0)), self.id, self._warn
         )
         self._echo = Echo(Connection(where, patience, patience), self.id) if options.echo else None
-        runs.report(runs.Attached(self.id, pid))
+        runs.report(runs.Attached(self.id))
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Waits for all streams, and then until their records are stored and echoed.

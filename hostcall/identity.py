@@ -17,8 +17,8 @@ _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLU
 
 
 def default_name() -> str:
-    under = runs.settings()
-    return under.name if under else name_of_script(sys.argv[0] if sys.argv else "")
+    settings = runs.settings()
+    return settings.name if settings else name_of_script(sys.argv[0] if sys.argv else "")
 
 
 def name_of_script(path: str) -> str:
@@ -33,8 +33,8 @@ def labels(given: Mapping[str, object]) -> dict[str, str]:
         found["rank"] = rank.strip()
     if slurm_job := os.environ.get("SLURM_JOB_ID"):
         found["slurm_job"] = slurm_job
-    if under := runs.settings():
-        found |= under.labels
+    if settings := runs.settings():
+        found |= settings.labels
     return found | {key: str(value) for key, value in given.items()}
 
 
@@ -51,14 +51,25 @@ def check(name: str, labels: Mapping[str, str]) -> None:
 def run() -> str:
     """The same for the processes of one launch, and otherwise for one process alone."""
     environment = os.environ
-    if under := runs.settings():
-        return under.run
+    if settings := runs.settings():
+        return settings.run
     if "TORCHELASTIC_RUN_ID" in environment:
         # The id is "none" unless it was chosen, so the launcher's process tells launches apart.
         return f"torchrun {os.getppid()} {environment['TORCHELASTIC_RUN_ID'][:200]}"
     if "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" in environment:
         return f"slurm {environment['SLURM_JOB_ID']}.{environment['SLURM_STEP_ID']}"
     return process()
+
+
+def under() -> list[str]:
+    settings = runs.settings()
+    return settings.tokens if settings else []
+
+
+def new_run() -> str:
+    """For `hostcall run`. The commands of one shell in a Slurm step are not one launch."""
+    alone = os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1" or "SLURM_PTY_PORT" in os.environ
+    return process() if alone and run().startswith("slurm") and not runs.settings() else run()
 
 
 def process() -> str:

@@ -64,7 +64,7 @@ class Reporter:
 
     def warn_of_failures(self) -> None:
         for group in self._groups():
-            site = (group.kind, group.kernel, group.file, group.line)
+            site = group._key()
             if group.kind not in notes.FATAL_KINDS and site not in self._warned:
                 self._warned.add(site)
                 self._say(str(group))

@@ -102,7 +102,9 @@ def test_nvccs_errors_and_other_modes_pass_through(tmp_path):
     hostcall_command("nvcc", "-ptx", PROGRAMS / "asserts.cu")
     assert "hostcall" not in (tmp_path / "asserts.ptx").read_text()
     done = hostcall_command("nvcc", "-dlto", "-arch=sm_90", "-dc", PROGRAMS / "asserts.cu")
-    assert b"not served: link-time optimization" in done.stderr
+    assert b"asserts.cu: link-time optimization" in done.stderr
+    assert "__hostcall_unit_missed" in plainly("nm", "asserts.o")
+    hostcall_command("nvcc", "-std=c++03", "-c", PROGRAMS / "asserts.cu")
 
 
 TRITON = """

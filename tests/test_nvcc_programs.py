@@ -78,3 +78,13 @@ def test_a_program_that_is_killed_is_lost_and_leaves_no_companion(client, proces
     run.communicate()  # which ends only when the companion has let go of standard error
     info = ended(client, tmp_path.name)
     assert (run.returncode, info.state, info.pid, info.lines) == (-signal.SIGTERM, "lost", pid, 1)
+
+
+def test_what_is_not_served_does_not_pass_a_check(tmp_path):
+    flags = ["--check", "--allow-empty"]
+    program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native")
+    out, err, _ = under_run("env", "HOSTCALL_PYTHON=/nowhere", program, flags=flags, status=2)
+    assert "again 2" in out and "not served: an nvcc program has no companion" in err
+    program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native", "-dlto")
+    out, err, _ = under_run(program, flags=flags, status=2)
+    assert "again 2" in out and "not served: a file of nvcc" in err

@@ -1,6 +1,7 @@
 """What goes when space runs out, and what never does."""
 
 import contextlib
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -186,3 +187,13 @@ def test_a_disk_that_another_program_fills_stalls_no_kernel(home, small_disk, at
         assert items[-1] == "-1"
         assert sum(1 if isinstance(item, str) else -item for item in items) == 200_011
         assert client.ps(old.id)[0].state == "exited"
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_a_job_that_was_deleted_by_hand_holds_no_room(daemon, client):
+    with FakeDevice() as old:
+        old.flood(600)
+    shutil.rmtree(daemon.home / "jobs" / old.id)
+    with FakeDevice() as device:
+        device.flood(600)
+    assert [(job.id, job.evicted) for job in client.ps()] == [(device.id, 0)]

@@ -53,7 +53,7 @@ def test_signals_are_passed_on(processes):
     assert run.wait() == 5
 
 
-def test_ctrl_c_at_a_terminal_arrives_once(processes):
+def test_a_terminals_signals_arrive_once(processes):
     ours, theirs = pty.openpty()
     take_it = f"os.setsid(); os.set_inheritable(os.open({os.ttyname(theirs)!r}, os.O_RDWR), True)"
     start = python(f"import os, sys; {take_it}; os.execv(sys.argv[1], sys.argv[1:])")
@@ -65,9 +65,10 @@ def test_ctrl_c_at_a_terminal_arrives_once(processes):
     run.send_signal(signal.SIGCONT)
     run.send_signal(signal.SIGUSR1)
     assert run.stdout.readline() == "SIGUSR1\n"
+    os.close(ours), os.close(theirs)  # a hangup, which the kernel tells the leader alone
+    assert run.stdout.readline() == "SIGHUP\n"
     run.terminate()
     assert run.communicate()[0] == ""
-    os.close(ours), os.close(theirs)
 
 
 def test_the_users_sitecustomize_runs_and_nothing_of_ours_is_loaded(tmp_path, monkeypatch):
@@ -166,3 +167,30 @@ def test_a_bad_flag_runs_nothing(flag, message):
 )
 def test_default_names(command, name):
     assert default_name(command.split()) == name
+
+
+@pytest.mark.parametrize("between", [["env", "HOSTCALL_REPORT=/nowhere"], [*COMMAND, "run", "--"]])
+def test_a_child_that_does_not_report_is_checked_all_the_same(between):
+    _, err, _ = under_run(*between, *job(CHECK), flags=["--check", "--allow-empty"], status=1)
+    assert "1 error (hostcall errors" in err
+
+
+def test_the_report_may_be_cleaned_away():
+    under_run("sh", "-c", 'rm "$HOSTCALL_REPORT"')
+
+
+def test_runs_in_one_shell_of_a_slurm_step_are_apart(client, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    for tasks, jobs in (("1", 1), ("2", 2)):
+        monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
+        _, _, name = under_run("true")
+        hostcall_command("run", "--name", name, "true")
+        assert len(client.ps(name)) == jobs
+
+
+def test_asserts_are_switched_on_despite_ndebug():
+    source = '__global__ void k() { printf("x"); assert(0); }'
+    code = f"build(hostcall.attach(), {source!r}, options=['-DNDEBUG'])['k']((1,), (1,))"
+    under_run(*python(Processes.PRELUDE + code), flags=["--check"])
+    under_run(*python(Processes.PRELUDE + code), flags=["--check", "--asserts"], status=1)

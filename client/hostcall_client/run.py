@@ -44,20 +44,28 @@ def default_name(command: Sequence[str]) -> str:
 
 def execute(command: Sequence[str], settings: runs.Settings) -> tuple[int, list[runs.Event]]:
     """Returns the program's status, which is negative for a signal, and what was reported."""
-    with tempfile.NamedTemporaryFile(prefix="hostcall-run-") as report:
-        settings = msgspec.structs.replace(settings, report=report.name)
+    descriptor, path = tempfile.mkstemp(prefix="hostcall-run-")
+    with open(descriptor, "rb") as report:
         paths = [str(_PACKAGE / "adapters" / "boot"), os.environ.get("PYTHONPATH")]
         environment = {
             **os.environ,
             runs.VARIABLE: msgspec.json.encode(settings).decode(),
+            runs.REPORT_VARIABLE: path,
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "HOSTCALL_STUB": str(_PACKAGE / "nvcc" / "libhostcall_stub.so"),
             "HOSTCALL_PYTHON": sys.executable,
         }
         if os.environ.get("HOSTCALL_HOME"):  # the program may change its directory
             environment["HOSTCALL_HOME"] = str(home.find().store)
-        status = _supervise(command, environment)
-        return status, runs.read_events(Path(report.name).read_bytes())
+        try:
+            status = _supervise(command, environment)
+        finally:
+            Path(path).unlink(missing_ok=True)  # a cleaner of /tmp may have been there
+        events = runs.read_events(report.read())
+    for event in events:  # to a `hostcall run` around this one
+        if isinstance(event, runs.Missed | runs.Served) and runs.settings():
+            runs.report(event)
+    return status, events
 
 
 def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
@@ -74,7 +82,9 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
     threading.Thread(target=_hold_daemon, daemon=True).start()
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         got = signal.sigwaitinfo(awaited)
-        if got.si_signo != signal.SIGCHLD and got.si_code != _FROM_THE_KERNEL:
+        # A terminal's hangup goes to the session's leader alone.
+        hangup = got.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+        if got.si_signo != signal.SIGCHLD and (got.si_code != _FROM_THE_KERNEL or hangup):
             os.kill(child, got.si_signo)
     while signal.sigtimedwait(awaited, 0):  # those that were meant for the program
         pass

@@ -13,7 +13,7 @@ from hostcall import _native, identity
 from hostcall.attachment import Attachment
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
-from hostcall.wire import attach, home, reports, runs
+from hostcall.wire import attach, control, home, reports, runs
 from hostcall_client import views
 from hostcall_client.client import Client
 
@@ -33,18 +33,19 @@ class Verdict:
         self.leaks: list[reports.Leak] = []
 
     def gather(self, leaks: bool) -> None:
-        if not self._attached:
-            return self._leave_empty_job()
         deadline = time.monotonic() + _ENDING_SECONDS
         with Client() as client:
-            for attached in self._attached:
-                while (job := client.ps(attached.job)[0]).state == "running":
-                    if time.monotonic() > deadline:
-                        break
+            # The daemon knows those that could not report, and the report those in another home.
+            known = client._daemons.find(control.Find(under=self._settings.tokens[-1]))
+            ids = dict.fromkeys([*(e.job for e in self._attached), *(job.id for job in known)])
+            for id in ids:
+                while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
                     time.sleep(0.01)
-                self.errors += client.errors(job.id)
-                self.leaks += client.leaks(job.id) if leaks else []
-                self.jobs += client.ps(job.id)  # last, since those may have found damage
+                self.errors += client.errors(id)
+                self.leaks += client.leaks(id) if leaks else []
+                self.jobs += client.ps(id)  # last, since those may have found damage
+        if not ids:
+            self._leave_empty_job()
 
     def warn(self) -> None:
         for why in self.misses[:_SHOWN_MISSES]:
@@ -65,7 +66,7 @@ class Verdict:
         frameworks = " and ".join(sorted({module.framework for module in served})) or "job.compile"
         kernels = counted(sum(module.kernels for module in served), "kernel")
         sites = counted(sum(module.sites for module in served), "call site")
-        processes = len({attached.pid for attached in self._attached})
+        processes = len({job.pid for job in self.jobs})
         text = (
             f"instrumented {f'{kernels} with {sites}' if served else 'kernels'} from {frameworks}"
         )

@@ -53,7 +53,9 @@ def serve(pid: int, index: int) -> None:
     while job and ended not in select.select([stub.fileno(), ended], [], [])[0]:
         kind, layout, anchor = _THREE_WORDS.unpack(receive(stub, _THREE_WORDS.size))
         with attempt(_NAME, "a file"):
-            if kind == _LOAD and layout != _native.LAYOUT_VERSION:
+            if kind == _LOAD and not anchor:
+                raise HostcallError("`hostcall nvcc` said why as it built it")
+            elif kind == _LOAD and layout != _native.LAYOUT_VERSION:
                 raise HostcallError("another version of hostcall built it: build it again")
             elif kind == _LOAD:
                 job._adopt(_NAME, Unit(device, anchor))

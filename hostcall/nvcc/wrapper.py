@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="hostcall-nvcc-") as scratch:
         debug = {"-G", "--device-debug"} & {*arguments}
         plan = Plan(compiler, [*arguments, *([] if debug else ["-lineinfo"])], scratch)
-        if _can_serve(plan, arguments):
+        if not {"--dryrun", "-dryrun"} & {*arguments} and any(map(_host_code, plan.steps)):
             sys.stderr.write(plan.remarks)
             try:
                 _build(plan, compiler, cache.key(os.getcwd(), [*map(os.fsencode, arguments)]))
@@ -42,17 +42,6 @@ def main(arguments: Sequence[str]) -> int:
                 return failure.status
             return 0
     os.execv(compiler, [compiler, *arguments])
-
-
-def _can_serve(plan: Plan, arguments: Sequence[str]) -> bool:
-    if {"--dryrun", "-dryrun"} & {*arguments} or not any(map(_host_code, plan.steps)):
-        return False
-    if any(
-        step.tool == "cicc" and re.search(r" -o?lto\b| --lto\b", step.text) for step in plan.steps
-    ):
-        remark("not served: link-time optimization leaves no PTX; build without -dlto")
-        return False
-    return True
 
 
 def _host_code(step: Step) -> Path | None:
@@ -83,9 +72,12 @@ class _Unit:
 
     def __init__(self, plan: Plan, compiler: str, source: str, name: str) -> None:
         self._plan, self._compiler, self._source, self._suffix = plan, compiler, source, f"_{name}"
-        self._has_sites = False
+        self._has_sites = self._missed = False
+        self._most_registers = plan.option("-maxrregcount", "--maxrregcount")
 
     def instrument(self, cicc: Step) -> None:
+        if re.search(r" --?o?lto\b", cicc.text):
+            return self._miss("link-time optimization leaves no PTX; build without -dlto")
         path, architecture = Path(cicc.value("-o")), cicc.value("-arch").removeprefix("compute_")
         text = path.read_text("latin-1")
         relocatable = "--device-c" in cicc.words
@@ -97,28 +89,33 @@ class _Unit:
                 return
         except (CompileError, ValueError) as error:
             reason = next((x for x in str(error).splitlines() if "error" in x), str(error))
-            remark(f"not served: {self._source} for sm_{architecture}: {reason}")
+            self._miss(f"for sm_{architecture}: {reason}")
         path.write_text(splice.without_sites(text, self._suffix), "latin-1")
 
     def register(self, stub: Path) -> None:
         """Makes the anchor known to the CUDA runtime, as nvcc does for a __device__ variable."""
-        if not self._has_sites:
+        if not self._has_sites and not self._missed:
             return
         name, host = f'"{splice.anchor(self._suffix)}"', "__hostcall_anchor"
-        added = (
-            rf"\g<0> static char {host}[32]; "
-            rf"__cudaRegisterVar(\1, {host}, (char*){name}, {name}, 0, sizeof {host}, 0, 0); "
-            f"static __hostcall::Registration __hostcall_unit({_native.LAYOUT_VERSION}, {host});"
-        )
+        added, unit = r"\g<0> ", "static __hostcall::Registration __hostcall_unit"
+        if self._missed:  # a unit with no anchor, so that `hostcall run` can say so too
+            added += f"{unit}_missed(0, 0); "
+        if self._has_sites:
+            added += rf"static char {host}[32]; __cudaRegisterVar(\1, {host}, (char*){name}, "
+            added += f"{name}, 0, sizeof {host}, 0, 0); {unit}({_native.LAYOUT_VERSION}, {host});"
         text, count = _CALLBACK.subn(added, stub.read_text("latin-1"), count=1)
         if not count:
-            remark(f"not served: {self._source}: this nvcc does not fit hostcall's wrapper")
+            self._miss("this nvcc does not fit hostcall's wrapper")
         stub.write_text(text, "latin-1")
+
+    def _miss(self, why: str) -> None:
+        self._missed = True
+        remark(f"not served: {self._source}: {why}")
 
     def _spliced(self, text: str, passed: str, architecture: str, relocatable: bool) -> str:
         runtime = self._runtime(architecture)
         counts = self._assemble(text, architecture, relocatable)
-        asked = self._plan.option("-maxrregcount", "--maxrregcount")
+        asked = self._most_registers
         limits = registers.limits(counts, lambda: counts, [int(asked)] if asked else [])
         own_limit = min(registers.lowest_limit(text), int(asked or registers.FREE))
 
@@ -142,7 +139,7 @@ class _Unit:
         path = Path(self._plan.environment["TMPDIR"], "trial.ptx")
         path.write_text(text, "latin-1")
         command = ["ptxas", "-v", f"-arch=sm_{architecture}", str(path), "-o", os.devnull]
-        if asked := self._plan.option("-maxrregcount", "--maxrregcount"):
+        if asked := self._most_registers:
             command.append(f"-maxrregcount={asked}")
         log = self._run(*command, *(["--compile-only"] if relocatable else []))
         used = re.findall(r"entry function '([^']+)'.*?Used (\d+) registers", log, re.S)

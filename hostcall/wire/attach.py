@@ -26,6 +26,7 @@ class Identity(msgspec.Struct):
     shift: int  # the size of the print and heap rings, as in layout.h
     # Nanoseconds from the device's clock to Unix time.
     clock_offset: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    under: Annotated[list[Name], msgspec.Meta(max_length=8)] = []  # the tokens of `hostcall run`
 
 
 class Hello(msgspec.Struct, tag=True):

@@ -35,6 +35,7 @@ class Find(Request):
     rank: int | None = None
     device: int | None = None
     all_users: bool = False
+    under: str | None = None  # only those under the `hostcall run` with this token
     missing_ok: bool = False  # no rows, and no error, if there is no such job
 
 

@@ -70,6 +70,10 @@ class ErrorGroup(Row, kw_only=True):
     time: float | None
     launch: int | None
 
+    def _key(self) -> object:
+        """The same for a group at any later time."""
+        return self.kind, self.kernel, self.file, self.line, self.kind == "assert" and self.message
+
     def __str__(self) -> str:
         where = f" at {place(self.file, self.line)}" if self.file else ""
         text = f"{self.kind} in {self.kernel or 'an unknown kernel'}{where}: {self.message}"

@@ -11,13 +11,13 @@ import msgspec
 
 from hostcall.text import remark
 
-VARIABLE = "HOSTCALL_RUN"
+VARIABLE, REPORT_VARIABLE = "HOSTCALL_RUN", "HOSTCALL_REPORT"
 
 
 class Settings(msgspec.Struct):
     run: str
     name: str
-    report: str  # a path
+    tokens: list[str]  # of each `hostcall run` that the process is under, innermost last
     asserts: bool = False
     labels: dict[str, str] = {}
     options: dict[str, Any] = {}  # of attach
@@ -25,7 +25,6 @@ class Settings(msgspec.Struct):
 
 class Attached(msgspec.Struct, tag=True):
     job: str
-    pid: int
 
 
 class Served(msgspec.Struct, tag=True):
@@ -49,7 +48,7 @@ class Precompiled(msgspec.Struct, tag=True):
 Event = Attached | Served | Missed | Precompiled
 
 _decode = msgspec.json.Decoder(Event).decode
-_said: set[str] = set()
+missed: set[str] = set()  # what this process has said itself
 
 
 @functools.cache
@@ -60,14 +59,15 @@ def settings() -> Settings | None:
 
 def report(event: Event) -> None:
     """With no `hostcall run` in reach, as on another machine, a miss is said here."""
-    if under := settings():
+    if path := os.environ.get(REPORT_VARIABLE):
         with contextlib.suppress(OSError):
-            descriptor = os.open(under.report, os.O_WRONLY | os.O_APPEND)
-            with open(descriptor, "wb", buffering=0) as file:
+            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
                 file.write(msgspec.json.encode(event) + b"\n")
             return
-    if isinstance(event, Missed) and event.why not in _said:
-        _said.add(event.why)
+        if isinstance(event, Attached):
+            remark(f"job {event.job} cannot reach `hostcall run`, whose verdict may leave it out")
+    if isinstance(event, Missed) and event.why not in missed:
+        missed.add(event.why)
         remark(f"not served: {event.why}")
 
 

@@ -19,6 +19,7 @@ from hostcall.errors import HostcallError
 from hostcall.wire import attach
 from hostcall_service import segments
 from hostcall_service.attachments import Attached, Attachments
+from hostcall_service.polling import signals
 
 _USER_CONNECTIONS = 4096  # a job has three, and a client one
 
@@ -98,7 +99,7 @@ class AttachServer:
         _check(hello, descriptors)
         if hello.uuid is not None:
             attached = self._attachments.readmit(hello.uuid, peer.uid, *descriptors)
-        elif _has_left(peer.connection):  # it gave up while its hello waited in the queue
+        elif signals(peer.connection.fileno(), select.POLLHUP):  # it gave up while it was queued
             return self._hang_up(peer)
         else:
             attached = self._attachments.admit(
@@ -138,9 +139,3 @@ def _pid_of(pidfd: int) -> int:
     """Not the peer's, which may be a companion. Zero if it is in a namespace that we cannot see."""
     with open(f"/proc/self/fdinfo/{pidfd}") as about:
         return max([0, *(int(line[4:]) for line in about if line.startswith("Pid:"))])
-
-
-def _has_left(connection: socket.socket) -> bool:
-    poll = select.poll()
-    poll.register(connection, select.POLLHUP)
-    return bool(poll.poll(0))

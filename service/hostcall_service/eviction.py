@@ -15,6 +15,7 @@ from pathlib import Path
 import structlog
 
 from hostcall_service.config import Config
+from hostcall_service.files import Sizes
 from hostcall_service.stored_job import StoredJob
 
 log = structlog.get_logger()
@@ -117,6 +118,9 @@ class _Holder:
         total, spare = job.sizes.total, job.spare_bytes()
         try:
             evict()
+        except FileNotFoundError:  # somebody has deleted its directory
+            job.sizes = Sizes()
+            self._outcome.doomed.append(job)
         except OSError as error:
             log.error("cannot evict", job=job.id, reason=str(error))
         if job.checkpoint_wanted:

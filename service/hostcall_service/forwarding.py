@@ -80,8 +80,7 @@ class Forwarding:
         """A group is sent when it is new, when its count has grown tenfold, and at the end."""
         growth, sent = 10 if job.record.state == "running" else 1, 0
         for group in reports.errors(job):
-            asserted = group.kind == "assert" and group.message
-            key = (group.kind, group.kernel, group.file, group.line, asserted)
+            key = group._key()
             if key in progress.counts and group.count <= progress.counts[key] * growth:
                 continue
             if (sent := sent + 1) > _ERRORS_A_TURN:

@@ -5,11 +5,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import select
 from collections.abc import Callable
 
 from hostcall_service import _native
 
 _MAX_THREADS = 4
+
+
+def signals(descriptor: int, event: int) -> bool:
+    """Now, with no wait."""
+    poll = select.poll()
+    poll.register(descriptor, event)
+    return bool(poll.poll(0))
 
 
 class Polling:

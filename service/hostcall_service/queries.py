@@ -94,7 +94,7 @@ class Queries:
             case control.SetMark():
                 await run(job.add_mark, request.name)
             case control.Remove():
-                await run(shutil.rmtree, self._store.remove(job))
+                await run(shutil.rmtree, self._store.remove(job), True)
                 self._retention.hasten()
                 log.info("job removed", job=job.id, uid=uid)
         return None

@@ -17,7 +17,7 @@ from hostcall.wire import spool
 from hostcall.wire.home import Home
 from hostcall_service import segments
 from hostcall_service.attachments import KEPT_PROCESS, KEPT_SEGMENT, Attachments
-from hostcall_service.polling import Polling
+from hostcall_service.polling import Polling, signals
 from hostcall_service.store import Store
 from hostcall_service.stored_job import StoredJob
 from hostcall_service.systemd import Manager
@@ -58,7 +58,7 @@ class Recovery:
                 continue
             log.info("job taken back from the service manager", job=job.id)
             del kept[KEPT_SEGMENT + job.id], kept[KEPT_PROCESS + job.id]
-            if _has_ended(pidfd):
+            if signals(pidfd, select.POLLIN):
                 dead.append(attached)
         for number, name in list(manager.inherited.items()):
             if name.startswith((KEPT_SEGMENT, KEPT_PROCESS)):
@@ -131,12 +131,6 @@ class Recovery:
         finally:
             os.close(memfd)
         await asyncio.shield(self._attachments.end(attached, detached=True))
-
-
-def _has_ended(pidfd: int) -> bool:
-    poll = select.poll()
-    poll.register(pidfd, select.POLLIN)
-    return bool(poll.poll(0))
 
 
 def _may_be_alive(pid: int) -> bool:

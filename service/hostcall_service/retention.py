@@ -92,7 +92,7 @@ class Retention:
             alarm = written + max(step, 1)
             self._allowances[uid].grant(written + room, outcome.reserve, alarm, hopeless)
         for path in removed:
-            await asyncio.to_thread(shutil.rmtree, path)
+            await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
 
     def close(self) -> None:
         self._loop.remove_reader(self._wake)  # allowances still write to it, so it stays open

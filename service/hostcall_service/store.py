@@ -152,6 +152,7 @@ class Store:
             for job in reversed(pool.values())
             if (run is None or job.run == run)
             and (request.rank is None or request.rank == job.rank)
+            and request.under in (None, *job.record.identity.under)
             and request.device in (None, job.record.identity.device)
         ]
 

@@ -62,7 +62,8 @@ def run(
     name = run.default_name(command) if name is None else name
     labelled = dict(label.split("=", 1) for label in labels)
     identity.check(name, labelled)
-    settings = runs.Settings(identity.run(), name, "", asserts, labelled, options)
+    tokens = [*identity.under()[-7:], identity.process()]
+    settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options)
     status, events = run.execute(command, settings)
 
     from hostcall_client.verdict import Verdict

@@ -16,7 +16,7 @@ def _adapt(module: object) -> None:
 
         why = f"{sys.executable} cannot import hostcall ({error}): install it there too"
         try:
-            with open(json.loads(os.environ["HOSTCALL_RUN"])["report"], "a") as report:
+            with open(os.environ["HOSTCALL_REPORT"], "a") as report:
                 print(json.dumps({"type": "Missed", "why": why}), file=report)
         except (KeyError, OSError):
             print(f"hostcall: not served: {why}", file=sys.stderr)

@@ -90,6 +90,15 @@ void make_calls(int channel) {
   }
 }
 
+// As wire/runs.py would.
+void report_loss() {
+  const char *path = std::getenv("HOSTCALL_REPORT"), *why = "an nvcc program has no companion";
+  int report = path ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
+  if (report < 0) return void(std::fprintf(stderr, "hostcall: not served: %s\n", why));
+  dprintf(report, "{\"type\":\"Missed\",\"why\":\"%s\"}\n", why);
+  close(report);
+}
+
 class Companion {
  public:
   explicit Companion(int device) {
@@ -127,9 +136,10 @@ class Companion {
 
   // If the companion has gone, so has the attachment, and waits on the device end by themselves.
   void tell(Message message) {
-    if (sockets_.empty() || !transfer(sockets_[0], &message, sizeof message, true) ||
-        !transfer(sockets_[0], &last_, sizeof last_, false))
-      last_ = {};
+    if (gone_) return;
+    gone_ = sockets_.empty() || !transfer(sockets_[0], &message, sizeof message, true) ||
+            !transfer(sockets_[0], &last_, sizeof last_, false);
+    if (gone_) last_ = {}, report_loss();
   }
 
   void follow(bool failed) {
@@ -143,6 +153,7 @@ class Companion {
  private:
   std::vector<int> sockets_;  // ours to it, and then the channels of its calls
   Answer last_{};
+  bool gone_ = false;
 };
 
 // Never destroyed, since the program's own destructors may still launch.
@@ -208,8 +219,8 @@ EXPORT void hostcall_launching() {
   for (const HostcallUnit* unit : state->units) {
     auto found = state->companions.find(device);
     if (found != state->companions.end() && found->second.loaded.contains(unit)) continue;
-    void* anchor;
-    if (unit->locate(&anchor, unit->anchor)) continue;  // the linker has dropped it as unused
+    void* anchor = nullptr;
+    if (unit->anchor && unit->locate(&anchor, unit->anchor)) continue;  // dropped as unused
     // Only now, so that it runs before the hooks that CUDA has registered in starting.
     [[maybe_unused]] static int exit_hook = std::atexit(at_exit);
     Companion& companion = state->companions.try_emplace(device, device).first->second;

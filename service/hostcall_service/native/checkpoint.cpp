@@ -98,7 +98,7 @@ void kernel_fields(auto& file, auto& kernel) {
 
 void site_fields(auto& file, auto& site) {
   account_fields(file, site);
-  file(site.launches, site.last_launch, site.last_rise, site.most_held);
+  file(site.launches, site.last_launch, site.last_rise, site.most_held, site.touched_by);
 }
 
 void launch_fields(auto& file, auto& launch) {
@@ -150,7 +150,7 @@ size_t Ledger::saved_bytes() const {
   size_t points = 0;
   for (const History& history : histories_) points += history.points.size();
   return sizeof(u64) *
-         (47 * kernels_.size() + 3 * points + 8 * sites_.size() + 8 * launches_.size() +
+         (47 * kernels_.size() + 3 * points + 9 * sites_.size() + 8 * launches_.size() +
           origins_.size() + 11 * live_origins + 2 * blocks_.size());
 }
 

@@ -13,7 +13,7 @@ std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) {
 
 void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
   Block room[32];
-  time_ = frame.head.time();
+  time_ = frame.head.time(), launch_ = frame.head.launch;
   u32 site = frame.head.site();
   if (frame.head.kind() == FrameKind::malloc)
     add(frame, read_blocks(frame, room), site < kernels.size() ? kernels[site] : 0);
@@ -23,7 +23,7 @@ void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
 
 void Ledger::apply_later(StoredFrame& frame) {
   Block room[32];
-  time_ = frame.head.time();
+  time_ = frame.head.time(), launch_ = frame.head.launch;
   remove(read_blocks(frame, room));
 }
 
@@ -64,12 +64,8 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
   record(kernel);
   launch.allocate(blocks.size(), origin.bytes);
   SiteAccount& site = sites_[head.site()];
-  if (launch.order > site.last_launch) {
-    // Between launches, since the peak within one depends on how its warps are scheduled.
-    if (site.live_bytes > site.most_held)
-      site.most_held = site.live_bytes, site.last_rise = site.launches;
-    site.last_launch = launch.order, site.launches++;
-  }
+  site.touch(launch_);
+  if (launch.order > site.last_launch) site.last_launch = launch.order, site.launches++;
   site.allocate(blocks.size(), origin.bytes);
 
   u32 lanes = head.lanes;
@@ -91,6 +87,7 @@ void Ledger::forget(const Freed& freed) {
   u32 count = std::popcount(freed.lanes);
   kernels_[origin.launch->kernel].free(count, freed.bytes);
   record(origin.launch->kernel);
+  sites_[origin.head.site()].touch(launch_);
   sites_[origin.head.site()].free(count, freed.bytes);
   origin.launch->free(count, freed.bytes);
   origin.bytes -= freed.bytes;

@@ -110,7 +110,14 @@ class Ledger {
   };
 
   struct SiteAccount : Account {
-    u64 launches = 0, last_launch = 0, last_rise = 0, most_held = 0;
+    u64 launches = 0, last_launch = 0, last_rise = 0, most_held = 0, touched_by = 0;
+
+    // Before each change. It looks between launches, since the peak within one depends on how its
+    // warps are scheduled.
+    void touch(u64 launch) {
+      if (std::exchange(touched_by, launch) != launch && live_bytes > most_held)
+        most_held = live_bytes, last_rise = launches;
+    }
   };
 
   std::span<Block> read_blocks(StoredFrame& frame, Block* room);
@@ -130,7 +137,8 @@ class Ledger {
   std::vector<SiteAccount> sites_;
   std::map<std::pair<u32, u32>, LaunchAccount> launches_;
   std::deque<LaunchAccount*> recent_launches_;
-  u64 launch_count_ = 0, time_ = 0;  // of the frame that is being applied
+  u64 launch_count_ = 0;
+  u64 time_ = 0, launch_ = 0;  // of the frame that is being applied
   bool exact_ = true, overfull_ = false;
 };
 

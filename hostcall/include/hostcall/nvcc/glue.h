@@ -2,6 +2,7 @@
 // runtime's launches and synchronizes by the stub, which is loaded only under `hostcall run`.
 //
 // The code that follows has been preprocessed already, so no system header can be included here.
+// It may be as old as C++03.
 #pragma once
 #pragma GCC system_header
 
@@ -32,7 +33,7 @@ struct Stub {
 
   Stub() : add(), remove(), launching(), synchronized(), resetting() {
     const char* path = __hostcall_getenv("HOSTCALL_STUB");
-    void* library = path && __hostcall_dlopen ? __hostcall_dlopen(path, 2) : nullptr;
+    void* library = path && __hostcall_dlopen ? __hostcall_dlopen(path, 2) : 0;
     if (!library) return;
     *(void**)&add = __hostcall_dlsym(library, "hostcall_add");
     *(void**)&remove = __hostcall_dlsym(library, "hostcall_remove");
@@ -55,8 +56,9 @@ inline int locate(void** address, const void* anchor) {
 }
 
 struct Registration : HostcallUnit {
-  Registration(unsigned layout, const void* anchor)
-      : HostcallUnit{layout, anchor, __hostcall_get_device, __hostcall::locate} {
+  Registration(unsigned its_layout, const void* its_anchor) {
+    layout = its_layout, anchor = its_anchor;
+    current_device = __hostcall_get_device, locate = __hostcall::locate;
     if (stub().add) stub().add(this);
   }
   ~Registration() {

@@ -4,7 +4,7 @@
 
 struct HostcallUnit {
   unsigned layout;     // of the runtime that is in it
-  const void* anchor;  // as the CUDA runtime knows it: see instrument/splice.py
+  const void* anchor;  // as the CUDA runtime knows it: see instrument/splice.py. Null: not served.
   int (*current_device)(int* device);
   int (*locate)(void** address, const void* anchor);
 };
