@@ -10,9 +10,11 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, TracebackType
 from typing import Any, TypeVar
 
+import msgspec
 from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native, hooks
+from hostcall.adapters.common import with_asserts
 from hostcall.backends.device import DeviceFault, Loaded, LocalDevice
 from hostcall.backends.program import Source
 from hostcall.base_job import INTERRUPTED_SECONDS, BaseJob
@@ -67,6 +69,7 @@ class Job(BaseJob):
         """Compiles CUDA C++, or takes it from the cache. Raises CompileError."""
         self._require_open()
         request = Source.checked(source, os.fspath(filename), options, name_expressions or ())
+        request = msgspec.structs.replace(request, options=with_asserts(request.options))
         try:
             code = self._device.load(request)
             self._fill(code)

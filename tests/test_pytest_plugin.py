@@ -73,3 +73,25 @@ def test_without_the_flag_it_does_nothing(tmp_path):
 def test_it_says_when_nothing_was_instrumented(tmp_path):
     out, _ = run(tmp_path, "def test_nothing(): pass", "--hostcall", status=0)
     assert "hostcall: nothing was instrumented" in out
+    run(tmp_path, "def test_nothing(): pass", "--hostcall-check", status=1)
+    run(tmp_path, TESTS, "--hostcall-check", "-k", "quiet or allowed", status=0)
+
+
+@pytest.mark.serve("--job-live-blocks=32", "--job-note-bytes=64KiB")
+def test_what_cannot_be_known_does_not_pass(daemon, tmp_path):
+    (tmp_path / "cupy.py").touch()
+    text = """import pytest, hostcall, cupy
+@pytest.mark.limit_device_leaks("4 KiB")
+def test_leaks():
+    with hostcall.attach() as job:
+        job.compile("__global__ void k() { void* volatile p = malloc(64); }")["k"]((1,), (1000,))
+def test_errors():
+    with hostcall.attach() as job:
+        for number in range(300):
+            job.mark(f"mark {number:250}")
+"""
+    out, failed = run(tmp_path, text, "--hostcall", status=1)
+    assert {name: why[:11] for name, why in failed.items()} == dict.fromkeys(
+        ("test_leaks", "test_errors"), "cannot tell"
+    )
+    assert "\nhostcall: not served: cupy" in out.rpartition("warnings summary")[2]

@@ -13,6 +13,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="show each test's device output and errors, and fail it on a device error",
     )
     group.addoption(
+        "--hostcall-check",
+        action="store_true",
+        help="also fail the session if nothing was instrumented, or something was not served",
+    )
+    group.addoption(
         "--hostcall-asserts",
         action="store_true",
         help="also compile asserts that would be left out",
@@ -25,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "allow_device_errors: with --hostcall, show the test's device errors and let it pass",
     ):
         config.addinivalue_line("markers", marker)
-    if config.getoption("hostcall") or config.getoption("hostcall_asserts"):
+    if any(map(config.getoption, ("hostcall", "hostcall_check", "hostcall_asserts"))):
         from hostcall_client.pytest_reports import Reports
 
         config.pluginmanager.register(Reports(config), "hostcall-reports")

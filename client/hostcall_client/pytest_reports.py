@@ -15,8 +15,8 @@ from hostcall import adapters, session
 from hostcall.adapters.common import Everywhere
 from hostcall.errors import HostcallError, KernelError
 from hostcall.job import Job
-from hostcall.text import counted, parse_size, place, printable
-from hostcall.wire import notes
+from hostcall.text import counted, one_line, parse_size, place, printable
+from hostcall.wire import notes, runs
 from hostcall.wire.reports import Leak
 from hostcall_client import views
 from hostcall_client.client import Client
@@ -39,6 +39,7 @@ class Reports:
         self._watched: list[_Watched] = []
         self._lost_in: str | None = None  # the test that lost this process's context
         self._losses: list[str] = []  # of every worker
+        self._missed: set[str] = set()
         self._instrumented = False
         Everywhere.options = {**(Everywhere.options or {}), "echo": False}
         Everywhere.asserts |= config.getoption("hostcall_asserts")
@@ -66,14 +67,20 @@ class Reports:
         if lost_before and report.failed:
             report.sections.append(("device", f"The context was lost in {lost_before}."))
         # Attributes of a report reach the controller of pytest-xdist.
-        report.__dict__["hostcall"] = [self._instrumented, self._lost_in]
+        report.__dict__["hostcall"] = [self._instrumented, self._lost_in, [*runs.missed]]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        instrumented, lost_in = getattr(report, "hostcall", (False, None))
+        instrumented, lost_in, missed = getattr(report, "hostcall", (False, None, ()))
+        self._missed.update(missed)
         self._instrumented |= instrumented
         if lost_in and lost_in not in self._losses:
             self._losses.append(lost_in)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        unknown = self._missed or not self._instrumented
+        if unknown and session.config.getoption("hostcall_check") and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for test in self._losses:
@@ -82,6 +89,8 @@ class Reports:
                 "and later tests of its process cannot use the device",
                 red=True,
             )
+        for why in sorted(self._missed):
+            terminalreporter.write_line(f"hostcall: not served: {one_line(why)}", yellow=True)
         if not self._instrumented:
             terminalreporter.write_line("hostcall: nothing was instrumented", yellow=True)
 
@@ -92,20 +101,22 @@ class Reports:
         """Adds to the report what has happened since the last phase, and returns what fails it."""
         limit = item.get_closest_marker("limit_device_leaks") if when == "call" else None
         output, errors, leaks, exact = "", list[str](), list[Leak](), True
+        unsure = list[str]()
         for watched in list(self._watched):
             job, since = watched.job, _MARK if watched.marked else None
             if not job._closed:
                 with contextlib.suppress(KernelError):
                     job.synchronize()
-            [info] = self._client.ps(job.id)
+            errors += self._new_errors(watched, item)
+            leaks += self._client.leaks(job.id, since=since) if limit else []
+            [info] = self._client.ps(job.id)  # last, since those may have found a gap
+            exact &= info.heap_complete
+            if not info.errors_complete and when == "call":
+                unsure.append(f"cannot tell whether job {job.id} had errors: records are missing")
             self._instrumented |= info.instrumented
             if info.lines + info.dropped > watched.lines:
                 output += self._output(job, since, info.lines + info.dropped - watched.lines)
                 watched.lines = info.lines + info.dropped
-            errors += self._new_errors(watched, item)
-            if limit:
-                leaks += self._client.leaks(job.id, since=since)
-                exact &= info.heap_complete
             if job._closed or job._failure:
                 self._watched.remove(watched)
             else:
@@ -113,7 +124,7 @@ class Reports:
                 watched.marked = True
         item.add_report_section(when, "device output", output)
         item.add_report_section(when, "device errors", "\n".join(errors))
-        faults = [] if item.get_closest_marker("allow_device_errors") else errors
+        faults = [] if item.get_closest_marker("allow_device_errors") else errors or unsure
         return faults + (_judge_leaks(limit, leaks, exact) if limit else [])
 
     def _output(self, job: Job, since: str | None, calls: int) -> str:
@@ -127,8 +138,7 @@ class Reports:
     def _new_errors(self, watched: _Watched, item: pytest.Item) -> list[str]:
         found = []
         for group in self._client.errors(watched.job.id):
-            asserted = group.kind == "assert" and group.message
-            key = (group.kind, group.kernel, group.file, group.line, asserted)
+            key = group._key()
             before, watched.counts[key] = watched.counts.get(key, 0), group.count
             if before and group.count > before:  # only the first few threads are described
                 more = counted(group.count - before, "more thread")

@@ -163,7 +163,7 @@ def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
     rows = client.where(job, **chosen)
     (views.as_json if as_json else views.markers)(rows)
     if not rows:
-        remark("no warp is at a marker or in a call")
+        remark("no warp is at a marker or in a call: a kernel sets one with hc::mark")
 
 
 @click.command()
