@@ -128,6 +128,7 @@ def k(p, q, n):
 def test_triton(tmp_path, monkeypatch, architecture):
     triton = framework("triton")
     from hostcall.adapters.triton import instrumented
+    from hostcall.backends import linker
 
     (path := tmp_path / f"kernel{architecture}.py").write_text(TRITON)
     monkeypatch.syspath_prepend(tmp_path)
@@ -135,7 +136,7 @@ def test_triton(tmp_path, monkeypatch, architecture):
     source = triton.compiler.ASTSource(function, {"p": "*bf16", "q": "*fp32", "n": "i32"})
     target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
     kernel = triton.compile(source, target, {"debug": True, "sanitize_overflow": False})
-    text = redirect.instrument(checks.expand(kernel.asm["ptx"]), {})
+    text = redirect.instrument(checks.expand(linker.within_version(kernel.asm["ptx"])), {})
     assert [(site.kernel, site.file, site.line) for site in sites_of(text)] == [
         ("k", str(path), line) for line in (10, 11, 12, 13)
     ]

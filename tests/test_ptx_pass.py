@@ -173,3 +173,10 @@ def test_all_of_hc_links_with_the_users_lines(architecture):
     sites = sites_of(passed(source, architecture)[1])
     assert b"%d %.9g\n" in [site.format for site in sites]
     assert {(site.file, site.line) for site in sites} == {("k.cu", line) for line in range(4, 9)}
+
+
+def test_ptx_that_only_declares_a_newer_version_is_served():
+    text, _ = passed(EVERYTHING)
+    assert linker.within_version(text) == text
+    newer = re.sub(r"\.version \S+", ".version 99.1", text)
+    assert b"__hostcall_printf" in linker.load(newer, [], {})

@@ -48,11 +48,24 @@ def architecture_of(text: str) -> str:
     return str(re.findall(r"^\s*\.target\s+sm_(\w+)", text, re.M)[0])
 
 
+def within_version(text: str) -> str:
+    """Triton declares the newest PTX version that its own assembler knows, which ours may refuse.
+    An instruction that really needs that version is still refused."""
+    major, minor = nvjitlink.version()
+    newest = (major - 4, minor - 1 if major == 12 and minor >= 6 else minor)
+
+    def lower(found: re.Match[str]) -> str:
+        return ".version {}.{}".format(*min(newest, (int(found[1]), int(found[2]))))
+
+    return re.sub(r"^\.version (\d+)\.(\d+)", lower, text, count=1, flags=re.M)
+
+
 def load(text: str, options: Sequence[str], file_names: Mapping[str, str]) -> bytes:
     """For a framework's PTX, through the cache. Its kernels launch as they are, printf and all."""
 
     def build() -> bytes:
-        return finish(checks.expand(text), architecture_of(text), options, file_names, True)[0]
+        expanded = checks.expand(within_version(text))
+        return finish(expanded, architecture_of(text), options, file_names, True)[0]
 
     key = cache.key(text, options, file_names, versions())
     return cache.fetch(f"{key}.cubin", build).read_bytes()
