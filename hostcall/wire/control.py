@@ -11,7 +11,7 @@ from hostcall.wire.notes import Site
 
 VERSION = 1
 MAX_REQUEST_BYTES = 64 << 10
-MAX_WAIT_SECONDS = 5.0
+MAX_WAIT_SECONDS = 30.0  # each idle job with echo asks again after this, at a cost to the daemon
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Cursor = tuple[Count, Count]  # an offset in the log, and the number of the next record

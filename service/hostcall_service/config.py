@@ -108,7 +108,7 @@ class Config:
     call_text_bytes: int = _bytes(64 << 10, 64, 64 << 10, "the text of one call")
     request_bytes: int = _bytes(64 << 10, 4 << 10, control.MAX_REQUEST_BYTES, "one request")
     reply_bytes: int = _bytes(4 << 20, 512 << 10, 64 << 20, "one reply")
-    long_poll_seconds: float = _seconds(5, 0.1, control.MAX_WAIT_SECONDS, "a follower's wait")
+    long_poll_seconds: float = _seconds(30, 0.1, control.MAX_WAIT_SECONDS, "a follower's wait")
     sync_seconds: float = _seconds(5, 0.1, 60, "between syncs of what was stored")
     metrics_address: remote.Address | None = _setting(None, _address, "HOST:PORT for Prometheus")
     journal_socket: Path | None = _setting(None, _path, "the journal's, if not the usual one")
