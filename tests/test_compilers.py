@@ -33,10 +33,10 @@ def sites_of(text):
     return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", table.value))), type=list[Site])
 
 
-def assemble(text, tmp_path, *flags):
+def assemble(text, tmp_path, *flags, ptxas="ptxas"):
     (tmp_path / "module.ptx").write_text(text)
     target = re.search(r"\.target (sm_\w+)", text)[1]
-    plainly("ptxas", f"-arch={target}", *flags, "module.ptx", "-o", "module.cubin")
+    plainly(ptxas, f"-arch={target}", *flags, "module.ptx", "-o", "module.cubin")
 
 
 def registers(log):
@@ -128,7 +128,6 @@ def k(p, q, n):
 def test_triton(tmp_path, monkeypatch, architecture):
     triton = framework("triton")
     from hostcall.adapters.triton import instrumented
-    from hostcall.backends import linker
 
     (path := tmp_path / f"kernel{architecture}.py").write_text(TRITON)
     monkeypatch.syspath_prepend(tmp_path)
@@ -136,12 +135,13 @@ def test_triton(tmp_path, monkeypatch, architecture):
     source = triton.compiler.ASTSource(function, {"p": "*bf16", "q": "*fp32", "n": "i32"})
     target = triton.backends.compiler.GPUTarget("cuda", architecture, 32)
     kernel = triton.compile(source, target, {"debug": True, "sanitize_overflow": False})
-    text = redirect.instrument(checks.expand(linker.within_version(kernel.asm["ptx"])), {})
+    text = redirect.instrument(checks.expand(kernel.asm["ptx"]), {})
     assert [(site.kernel, site.file, site.line) for site in sites_of(text)] == [
         ("k", str(path), line) for line in (10, 11, 12, 13)
     ]
     assert sites_of(text)[0].format.endswith(b"x: %f\n")
-    assemble(text, tmp_path, "--compile-only")
+    own = importlib.import_module("triton.backends.nvidia.compiler").get_ptxas(architecture).path
+    assemble(text, tmp_path, "--compile-only", ptxas=own)
     assert b"__hostcall_check" in instrumented(kernel)
 
 
