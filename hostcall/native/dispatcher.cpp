@@ -58,7 +58,8 @@ void Dispatcher::run() {
         if (!std::memcmp(seen_ + start, calls_.tickets + start, 32 * sizeof(u32))) continue;
         // The device has just written these, so each would otherwise be a cache miss in its turn.
         for (u32 i = start; i < start + 32; i++)
-          if (calls_.tickets[i] != seen_[i]) prefetch(calls_.ports[i]);
+          if (__atomic_load_n(&calls_.tickets[i], __ATOMIC_RELAXED) != seen_[i])
+            prefetch(calls_.ports[i]);
         for (u32 i = start; i < start + 32; i++) {
           u32 ticket = __atomic_load_n(&calls_.tickets[i], __ATOMIC_ACQUIRE);
           if (ticket != seen_[i] && receive(i, ticket)) seen_[i] = ticket, last_call = Clock::now();

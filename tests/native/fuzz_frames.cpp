@@ -97,7 +97,8 @@ struct Rig {
       CHECK(cursor.sequence == found.size() + lost);
     }
     CHECK(found.size() == totals().records && found.size() + lost == totals().sequence());
-    for (Warp warp : output.unfinished(output.seek_sequence(cursor.sequence / 2))) CHECK(warp[4]);
+    for (Warp warp : output.unfinished(output.seek_sequence(totals().sequence() / 2)))
+      CHECK(warp[4]);
     return found;
   }
 
