@@ -1,12 +1,14 @@
 """The metrics endpoint, and forwarding to the journal."""
 
 import json
+import os
 import shutil
 import socket
 import struct
 import subprocess
 import urllib.parse
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -72,14 +74,21 @@ def test_prometheus_scrapes_the_endpoint(home, tmp_path, processes, attach):
         assert b"cannot listen on metrics_address" in taken.stderr
 
 
-def test_no_port_is_open_by_default(daemon):
-    with open(f"/proc/{daemon.process.pid}/net/unix") as table:
-        local = {f"socket:[{line.split()[6]}]" for line in table}
-    held = subprocess.check_output(
-        ["ls", "-l", f"/proc/{daemon.process.pid}/fd"], text=True
-    ).split()
-    sockets = {word for word in held if word.startswith("socket:")}
-    assert sockets and sockets <= local
+def open_ports(daemon):
+    process = Path(f"/proc/{daemon.process.pid}")
+    with daemon.stopped():  # or its sockets come and go while we look
+        held = {os.readlink(link) for link in process.glob("fd/*")}
+        tables = [path.read_text() for path in process.glob("net/[tu][cd]p*")]  # TCP and UDP
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    return {int(row[1].split(":")[1], 16) for row in rows if f"socket:[{row[9]}]" in held}
+
+
+def test_no_port_is_open_unless_asked_for(home):
+    with Daemon(home) as daemon:
+        assert open_ports(daemon) == set()
+    port = free_port()
+    with Daemon(home, f"--metrics-address=127.0.0.1:{port}") as daemon:
+        assert open_ports(daemon) == {port}
 
 
 @pytest.fixture
