@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 from fake_device import FREE, MALLOC, FakeDevice
 from hostcall import HostcallWarning
 from hostcall_client import Client
+from hostcall_service import record, stored_job
+from hostcall_service.summary import summarize
 from support import Daemon, build_hc, eventually, needs, print_numbers, story
 
 
@@ -22,10 +25,14 @@ def size_of(directory, pattern="*"):
 
 
 def assert_only_the_oldest_went(client, job, lines):
-    gap, *kept = story(client, job)
+    def settled():
+        """Eviction may go on between two queries."""
+        items, [info] = story(client, job), client.ps(job)
+        return items[0] == -info.evicted and (items, info)
+
+    (gap, *kept), info = eventually(settled)
     assert [int(line.split()[0]) for line in kept] == list(range(-gap, lines))
-    [info] = client.ps(job)
-    assert (info.lines, info.evicted, info.dropped) == (lines, -gap, 0)
+    assert (info.lines, info.dropped) == (lines, 0)
 
 
 @pytest.mark.serve("--job-output-bytes=1MiB")
@@ -51,6 +58,33 @@ def test_a_full_store_loses_old_output_and_keeps_errors(daemon, attach, client):
     assert_only_the_oldest_went(client, device.id, 5000)
     assert story(client, old.id) == [-1]
     assert [(group.kernel, group.message) for group in client.errors(old.id)] == [("k", "kept")]
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_output_evicted_just_as_a_job_ends_is_counted(daemon, client, processes, monkeypatch):
+    def overtaken(*arguments):
+        summary = summarize(*arguments)
+        evictor.start()
+        evictor.join(0.2)  # in vain, if it has to wait for the end
+        return summary
+
+    flooder = processes.start("""
+    from fake_device import FakeDevice
+    (device := FakeDevice()).flood(100)
+    print(device.id, flush=True)
+    sys.stdin.read()
+    """)
+    directory = daemon.home / "jobs" / flooder.stdout.readline().strip()
+    daemon.kill()
+    flooder.kill()
+    job = stored_job.StoredJob(directory, record.read(directory), stored_job.Shelf(1000))
+    job.measure()
+    evictor = threading.Thread(target=job.evict_output)
+    monkeypatch.setattr(stored_job, "summarize", overtaken)
+    job.end_unseen()
+    evictor.join()
+    daemon.start()
+    assert 0 < -story(client, job.id)[0] == client.ps(job.id)[0].evicted
 
 
 @pytest.mark.serve("--user-jobs=3")

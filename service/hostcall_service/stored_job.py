@@ -199,10 +199,11 @@ class StoredJob:
             self._save()
 
     def _end(self, state: State, segment: _native.Segment | None) -> None:
-        summary = summarize(self.noted(), segment, state)
+        contents = self.noted()
         with self._lock:
             if self.segment is not segment:  # it has come back after all
                 return
+            summary = summarize(contents, segment, state)  # in the lock, so it misses no eviction
             sequences = tuple(ring.totals().sequence for ring in self.contents.logs)
             self.sizes = files.measure(self.directory)
             self._save(state=state, ended=time.time(), summary=summary, sequences=sequences)
