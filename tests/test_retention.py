@@ -1,6 +1,7 @@
 """What goes when space runs out, and what never does."""
 
 import contextlib
+import json
 import shutil
 import subprocess
 import threading
@@ -11,7 +12,7 @@ import pytest
 from fake_device import FREE, MALLOC, FakeDevice
 from hostcall import HostcallWarning
 from hostcall_client import Client
-from hostcall_service import record, stored_job
+from hostcall_service import record, snapshots, stored_job
 from hostcall_service.summary import summarize
 from support import Daemon, build_hc, eventually, needs, print_numbers, story
 
@@ -60,14 +61,9 @@ def test_a_full_store_loses_old_output_and_keeps_errors(daemon, attach, client):
     assert [(group.kernel, group.message) for group in client.errors(old.id)] == [("k", "kept")]
 
 
-@pytest.mark.serve("--store-bytes=4MiB")
-def test_output_evicted_just_as_a_job_ends_is_counted(daemon, client, processes, monkeypatch):
-    def overtaken(*arguments):
-        summary = summarize(*arguments)
-        evictor.start()
-        evictor.join(0.2)  # in vain, if it has to wait for the end
-        return summary
-
+@pytest.fixture
+def orphan(daemon, processes):
+    """A job that has outlived its daemon, opened here so that a test can time its eviction."""
     flooder = processes.start("""
     from fake_device import FakeDevice
     (device := FakeDevice()).flood(100)
@@ -79,12 +75,36 @@ def test_output_evicted_just_as_a_job_ends_is_counted(daemon, client, processes,
     flooder.kill()
     job = stored_job.StoredJob(directory, record.read(directory), stored_job.Shelf(1000))
     job.measure()
-    evictor = threading.Thread(target=job.evict_output)
+    return job
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_output_evicted_just_as_a_job_ends_is_counted(daemon, orphan, client, monkeypatch):
+    def overtaken(*arguments):
+        summary = summarize(*arguments)
+        evictor.start()
+        evictor.join(0.2)  # in vain, if it has to wait for the end
+        return summary
+
+    evictor = threading.Thread(target=orphan.evict_output)
     monkeypatch.setattr(stored_job, "summarize", overtaken)
-    job.end_unseen()
+    orphan.end_unseen()
     evictor.join()
     daemon.start()
-    assert 0 < -story(client, job.id)[0] == client.ps(job.id)[0].evicted
+    assert 0 < -story(client, orphan.id)[0] == client.ps(orphan.id)[0].evicted
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_output_evicted_just_as_a_copy_begins_is_counted(daemon, orphan, monkeypatch):
+    def overtaken():
+        summary = stored_job.StoredJob.summary(orphan)
+        orphan.evict_output()
+        return summary
+
+    orphan.end_unseen()
+    monkeypatch.setattr(orphan, "summary", overtaken)
+    [copied] = [f.content for f in snapshots.take(orphan, []) if f.name == record.FILE_NAME]
+    assert 0 < orphan.record.summary.evicted == json.loads(copied)["summary"]["evicted"]
 
 
 @pytest.mark.serve("--user-jobs=3")

@@ -51,6 +51,9 @@ def take(job: StoredJob, kin: Sequence[StoredJob]) -> list[control.File]:
         sequences = tuple(totals.sequence for totals, _ in moments)
         # The copy's daemon would otherwise wait for it to attach again.
         stored = replace(stored, state="lost", ended=time.time(), sequences=sequences)
+    # Counted after the listing, since the client notices what goes later.
+    evicted = job.contents.logs[layout.PRINT_RING].evicted()
+    summary = replace(summary, evicted=min(evicted, summary.lines))
     made = {record.FILE_NAME: msgspec.json.encode(replace(stored, summary=summary, sizes=sizes))}
     if last := _markers(job):
         made[markers.FILE_NAME] = last
