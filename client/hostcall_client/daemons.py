@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import msgspec
@@ -59,6 +58,8 @@ class Daemons:
         self._failed.clear()
         if not self.several:
             return self.rows(next(iter(self._connections)), request, reports.JobInfo)
+        from concurrent.futures import ThreadPoolExecutor  # it would slow each command's start
+
         lenient = msgspec.structs.replace(request, missing_ok=True)
         with ThreadPoolExecutor(64) as pool:  # so that those that are down cost one wait together
             asked = {
