@@ -52,7 +52,8 @@ def run(tmp_path_factory):
     source.write_text(SOURCE)
     with Processes() as processes:
         for rank in "01":
-            processes.run(RANK, name, str(source), HOSTILE, RANK=rank, TORCHELASTIC_RUN_ID="export")
+            labels = {"RANK": rank, "TORCHELASTIC_RUN_ID": source.parent.name}  # never reused
+            processes.run(RANK, name, str(source), HOSTILE, **labels)
     return name
 
 

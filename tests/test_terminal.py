@@ -83,7 +83,7 @@ with progress.showing("reading", 4) as bar:
     assert subprocess.run(command, capture_output=True).stderr == b""
 
 
-def test_bash_completes_commands_flags_and_jobs(leaky, tmp_path):
+def test_bash_completes_commands_flags_and_jobs(daemon, leaky, tmp_path):
     with FakeDevice(name="le$(date)"):
         pass
     (tmp_path / "hostcall").write_text(f'#!/bin/sh\nexec {" ".join(COMMAND)} "$@"\n')
