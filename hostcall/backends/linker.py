@@ -11,7 +11,7 @@ from cuda.bindings import nvjitlink
 from hostcall import cache
 from hostcall.backends import nvrtc
 from hostcall.errors import CompileError, HostcallError
-from hostcall.instrument import checks, redirect, registers
+from hostcall.instrument import checks, ptx, redirect, registers
 
 # Options that NVRTC hands to its own assembler, and the spelling that ours takes.
 _ASSEMBLER_OPTIONS = {
@@ -57,7 +57,7 @@ def within_version(text: str) -> str:
     def lower(found: re.Match[str]) -> str:
         return ".version {}.{}".format(*min(newest, (int(found[1]), int(found[2]))))
 
-    return re.sub(r"^\.version (\d+)\.(\d+)", lower, text, count=1, flags=re.M)
+    return ptx.VERSION.sub(lower, text, count=1)
 
 
 def load(text: str, options: Sequence[str], file_names: Mapping[str, str]) -> bytes:

@@ -10,6 +10,7 @@ from functools import cached_property
 from hostcall.instrument.sites import unescape
 
 NAME = r"[A-Za-z_$%][\w$]*"
+VERSION = re.compile(r"^[ \t]*\.version\s+(\d+)\.(\d+)", re.M)
 
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|("(?:[^"\\\n]|\\.)*")', re.S)
 _PREAMBLE = re.compile(r"\A.*?\.address_size\s+\d+", re.S)

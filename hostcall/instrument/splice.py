@@ -14,7 +14,6 @@ from hostcall.instrument import ptx, redirect
 
 _ANCHOR, _CONTEXT = "__hostcall_first_site", "__hostcall_context"
 _LOCAL_LIMITS = (8, 8)  # the first PTX that can limit a function's registers
-_VERSION = re.compile(r"\.version\s+(\d+)\.(\d+)")
 
 
 def anchor(suffix: str) -> str:
@@ -60,7 +59,7 @@ def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | No
         for item in module.items
         if isinstance(item, str) or not (item in ours or _repeats(item, declared))
     ]
-    module.preamble = _VERSION.sub(".version {}.{}".format(*version), module.preamble)
+    module.preamble = ptx.VERSION.sub(".version {}.{}".format(*version), module.preamble)
     added = re.sub(ptx.NAME, lambda name: name[0] + suffix * (name[0] in own), added)
     rest = re.sub(
         r"\b__hostcall_\w+", lambda name: name[0] + suffix, "".join(map(str, module.items))
@@ -77,5 +76,5 @@ def _repeats(item: ptx.Function | ptx.Variable, declared: set[str]) -> bool:
 
 
 def _newest(*modules: ptx.Module) -> tuple[int, int]:
-    versions = (_VERSION.findall(module.preamble)[0] for module in modules)
+    versions = (ptx.VERSION.findall(module.preamble)[0] for module in modules)
     return max((int(major), int(minor)) for major, minor in versions)
