@@ -14,12 +14,12 @@ import msgspec
 from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native, hooks
-from hostcall.adapters.common import with_asserts
 from hostcall.backends.device import DeviceFault, Loaded, LocalDevice
 from hostcall.backends.program import Source
 from hostcall.base_job import INTERRUPTED_SECONDS, BaseJob
 from hostcall.cells import Leaks
 from hostcall.errors import KernelError
+from hostcall.everywhere import with_asserts
 from hostcall.module import Module
 from hostcall.options import Options
 from hostcall.signature import Signature

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import pytest
 
 from hostcall import adapters, session
-from hostcall.adapters.common import Everywhere
 from hostcall.errors import HostcallError, KernelError
+from hostcall.everywhere import Everywhere
 from hostcall.job import Job
 from hostcall.text import counted, one_line, parse_size, place, printable
 from hostcall.wire import notes, runs

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hostcall.errors import HostcallError
+from hostcall.everywhere import Everywhere
 from hostcall.wire import runs
 
 if TYPE_CHECKING:
@@ -22,21 +23,6 @@ if TYPE_CHECKING:
 _SERVICES = re.compile(
     rb"\b(?:vprintf|__assertfail|malloc|free|__cuda_syscall_aligned_malloc|hostcall\.check)\b"
 )
-
-
-class Everywhere:
-    """While there are `options`, a device is attached with them when a kernel first needs it."""
-
-    options: dict[str, Any] | None = None
-    asserts = False
-
-    @classmethod
-    def follow_run(cls) -> None:
-        if under := runs.settings():
-            cls.options, cls.asserts = under.options, under.asserts
-
-
-Everywhere.follow_run()
 
 
 def has_services(image: str | bytes) -> bool:
@@ -129,11 +115,6 @@ def after_synchronize(original: Callable[..., Any], *arguments: Any, **keywords:
         raise
     _synchronized(failed=False)
     return result
-
-
-def with_asserts(options: Sequence[str]) -> tuple[str, ...]:
-    removed = ("-DNDEBUG", "-DNDEBUG=1", "--define-macro=NDEBUG") if Everywhere.asserts else ()
-    return tuple(option for option in options if option not in removed)
 
 
 def _synchronized(failed: bool) -> None:

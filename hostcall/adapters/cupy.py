@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 from hostcall.adapters import common, sources
+from hostcall.everywhere import with_asserts
 
 _NAME = "CuPy"
 _PARAMETERS = ("source", "options", "backend", "name_expressions")
@@ -39,7 +40,7 @@ def adapt(cupy: Any) -> None:
         call = signature.bind(*arguments, **keywords)
         call.apply_defaults()
         given = call.arguments
-        given["options"] = common.with_asserts(given["options"])
+        given["options"] = with_asserts(given["options"])
         module = original(*call.args, **call.kwargs)
         if getattr(module, "to_serve", False):
             with common.attempt(_NAME, sources.describe(given["source"])):

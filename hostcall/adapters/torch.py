@@ -8,6 +8,7 @@ import inspect
 from typing import Any
 
 from hostcall.adapters import common, sources
+from hostcall.everywhere import with_asserts
 from hostcall.wire import runs
 
 _NAME = "PyTorch"
@@ -50,7 +51,7 @@ def _adapt_nvrtc(utils: Any) -> None:
         call = signature.bind(*arguments, **keywords)
         call.apply_defaults()
         given = call.arguments
-        given["nvcc_options"] = list(common.with_asserts(given["nvcc_options"] or ()))
+        given["nvcc_options"] = list(with_asserts(given["nvcc_options"] or ()))
         result = original(*call.args, **call.kwargs)
         with common.attempt(_NAME, f"kernel {given['kernel_name']}"):
             image, symbol = result

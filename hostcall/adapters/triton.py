@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from hostcall.adapters import common
+from hostcall.everywhere import Everywhere
 from hostcall.wire import runs
 
 _NAME = "Triton"
@@ -15,7 +16,7 @@ _NAME = "Triton"
 
 def adapt(triton: Any) -> None:
     replace = common.wrap(triton.compiler.CompiledKernel, "_init_handles")
-    if common.Everywhere.asserts:
+    if Everywhere.asserts:
         backend = importlib.import_module("triton.backends.nvidia.compiler").CUDABackend
         common.wrap(backend, "parse_options")(_with_asserts)
     replace(_load)
