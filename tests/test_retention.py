@@ -90,6 +90,7 @@ def test_output_evicted_just_as_a_job_ends_is_counted(daemon, orphan, client, mo
     monkeypatch.setattr(stored_job, "summarize", overtaken)
     orphan.end_unseen()
     evictor.join()
+    orphan.save_if_unsaved()
     daemon.start()
     assert 0 < -story(client, orphan.id)[0] == client.ps(orphan.id)[0].evicted
 

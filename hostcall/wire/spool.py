@@ -27,6 +27,8 @@ def write(home: Home, unique: str, segment: _native.Segment) -> None:
             for offset, size in segment.unstored():
                 file.seek(offset)
                 file.write((ctypes.c_char * size).from_address(segment.address + offset))
+            file.flush()
+            os.fsync(file.fileno())
         draft.rename(draft.with_name(unique))
     finally:
         draft.unlink(missing_ok=True)

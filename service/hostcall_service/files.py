@@ -42,6 +42,15 @@ def measure(directory: Path) -> Sizes:
     return Sizes(total, output, heap, min(starts), max(starts), checkpoint)
 
 
+def replace(path: Path, content: bytes, synced: bool = True) -> None:
+    """A kill leaves the old content or the new, and with `synced` so does a power cut."""
+    draft = path.with_suffix(".new")
+    draft.write_bytes(content + b"\n")
+    if synced:
+        sync(draft)
+    os.replace(draft, path)
+
+
 def sync(path: Path | str) -> None:
     with contextlib.suppress(FileNotFoundError):
         descriptor = os.open(path, os.O_RDONLY)

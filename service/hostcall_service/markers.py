@@ -9,9 +9,8 @@ import msgspec
 
 from hostcall.errors import HostcallError
 from hostcall.wire.reports import WarpId
-from hostcall_service import _native
+from hostcall_service import _native, files
 from hostcall_service.contents import Contents
-from hostcall_service.record import replace_file
 
 FILE_NAME = "markers.json"
 _KEPT = 16_384  # groups, which is a warp each on the largest GPU
@@ -46,7 +45,7 @@ def encode(last: list[Group]) -> bytes:
 
 def write(directory: Path, last: list[Group]) -> None:
     if last:
-        replace_file(directory / FILE_NAME, encode(last))
+        files.replace(directory / FILE_NAME, encode(last))
 
 
 def groups(segment: _native.Segment, contents: Contents, clock_offset: int) -> list[Group]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 import msgspec
@@ -10,10 +9,11 @@ import msgspec
 from hostcall.wire.attach import Identity
 from hostcall.wire.notes import Mark
 from hostcall.wire.reports import State
+from hostcall_service import files
 from hostcall_service.files import Sizes
 from hostcall_service.summary import Summary
 
-FILE_NAME, DRAFT_NAME = "job.json", "job.new"
+FILE_NAME, _DRAFT_NAME = "job.json", "job.new"
 
 
 class Record(msgspec.Struct):
@@ -40,12 +40,11 @@ def read(directory: Path) -> Record:
         return _decode(file.readall())
 
 
-def write(directory: Path, record: Record) -> None:
-    replace_file(directory / FILE_NAME, msgspec.json.encode(record))
+def write(directory: Path, record: Record, first: bool = False) -> None:
+    """The first has no old content to lose, so an attach does not wait for the disk."""
+    files.replace(directory / FILE_NAME, msgspec.json.encode(record), synced=not first)
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """A kill leaves the old content or the new."""
-    draft = path.with_suffix(".new")
-    draft.write_bytes(content + b"\n")
-    os.replace(draft, path)
+def never_written(directory: Path) -> bool:
+    """Whether a kill or a power cut came while the job was made, and left nothing to read."""
+    return all(file.name == _DRAFT_NAME or not file.stat().st_size for file in directory.iterdir())

@@ -72,6 +72,7 @@ class Retention:
             log.warning(event, used=sum(outcome.used.values()), limit=outcome.limit)
         self.outcome = outcome
         self.evicted_bytes += outcome.evicted_bytes
+        self._upkeep.save()
         for job in outcome.checkpointing:
             self._upkeep.keep(job, self.hasten)
         removed = []

@@ -55,8 +55,8 @@ class Store:
             try:
                 found.append(StoredJob(path, record.read(path), self._shelf))
             except (OSError, ValueError) as error:
-                if path.is_dir() and {file.name for file in path.iterdir()} <= {record.DRAFT_NAME}:
-                    shutil.rmtree(path)  # the daemon died while it made the job
+                if path.is_dir() and record.never_written(path):
+                    shutil.rmtree(path)
                 else:
                     self.problems.append(
                         f"job {path.name} is left out: {record.FILE_NAME}: {error}"
@@ -82,9 +82,12 @@ class Store:
         """Those that run, and those that have just ended."""
         recent = time.time() - _ACTIVE_SECONDS
         for job in list(self._just_ended.values()):
-            if (job.record.ended or 0) < recent and not job.unsaved:
+            if (job.record.ended or 0) < recent:
                 del self._just_ended[job.id]
         return [*self._running.values(), *self._just_ended.values()]
+
+    def unsaved(self) -> list[StoredJob]:
+        return list(self._shelf.unsaved)
 
     def idle_jobs(self) -> list[StoredJob]:
         """The ended jobs whose memory should be freed."""
@@ -112,7 +115,7 @@ class Store:
         made = record.Record(unique, hello.token, hello.identity, pid, uid, name, time.time())
         try:
             path.mkdir()
-            record.write(path, made)
+            record.write(path, made, first=True)
         except OSError as error:
             shutil.rmtree(path, ignore_errors=True)
             raise HostcallError(f"cannot add a job to {self.directory}: {error.strerror}") from None
@@ -194,8 +197,7 @@ class Store:
     @staticmethod
     def _check_version(path: Path) -> None:
         if not path.exists():
-            record.replace_file(path, msgspec.json.encode(_Version(_native.STORE_FORMAT)))
-            files.sync(path)
+            files.replace(path, msgspec.json.encode(_Version(_native.STORE_FORMAT)))
         try:
             found = msgspec.json.decode(path.read_bytes(), type=_Version).format
         except msgspec.DecodeError as error:

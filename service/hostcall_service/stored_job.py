@@ -30,6 +30,7 @@ class Shelf:
 
     live_blocks: int
     opened: dict[StoredJob, float] = field(default_factory=dict)  # with the time of last use
+    unsaved: set[StoredJob] = field(default_factory=set)  # whose job.json is out of date
 
 
 class StoredJob:
@@ -38,11 +39,11 @@ class StoredJob:
         self.id = directory.name
         self.segment: _native.Segment | None = None
         self.sizes = stored.sizes
-        self.unsaved = False  # job.json could not be written
         self.checkpoint_wanted = False
         self.checkpoint_tried = 0  # the offset in the heap log
         self._doubts: dict[str, str | None] = {}
         self._measured: object = None
+        self._save_failed = False
         self._lock = threading.RLock()
         self._contents: Contents | None = None
 
@@ -104,7 +105,7 @@ class StoredJob:
             )
             record.write(self.directory, changed)
             self.record = changed
-        files.sync(self.directory / record.FILE_NAME)
+        files.sync(self.directory)
 
     def summary(self) -> Summary:
         segment, stored = self.segment, self.record
@@ -171,7 +172,7 @@ class StoredJob:
 
     def save_if_unsaved(self) -> None:
         with self._lock:
-            if self.unsaved:
+            if self in self._shelf.unsaved:
                 self._save()
 
     def _checkpoint_may_help(self) -> bool:
@@ -196,7 +197,7 @@ class StoredJob:
     def _remeasure(self) -> None:
         self.sizes = files.measure(self.directory)
         if self.record.state != "running" and self.sizes != self.record.sizes:
-            self._save()
+            self._shelf.unsaved.add(self)  # kernels wait for eviction, and a save for the disk
 
     def _end(self, state: State, segment: _native.Segment | None) -> None:
         contents = self.noted()
@@ -213,8 +214,12 @@ class StoredJob:
         self.record = msgspec.structs.replace(self.record, sizes=self.sizes, **changes)
         try:
             record.write(self.directory, self.record)
-            self.unsaved = False
+        except FileNotFoundError:  # it has been removed
+            pass
         except OSError as error:
-            if not self.unsaved:
+            if not self._save_failed:
                 log.error("cannot save a job's state", job=self.id, reason=str(error))
-            self.unsaved = True
+            self._save_failed = True
+            return self._shelf.unsaved.add(self)
+        self._save_failed = False
+        self._shelf.unsaved.discard(self)

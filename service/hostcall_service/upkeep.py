@@ -23,6 +23,7 @@ class Upkeep:
         self._store, self._workers = store, workers
         self._keeping: dict[StoredJob, asyncio.Task[None]] = {}
         self._synced: dict[StoredJob, tuple[object, float]] = {}  # a stamp, and when
+        self._saving: asyncio.Task[None] | None = None
 
     async def keep_books(self) -> None:
         for job in self._store.running():
@@ -50,25 +51,30 @@ class Upkeep:
         finally:
             del self._keeping[job]
 
+    def save(self) -> None:
+        """Starts to write the records that eviction has changed."""
+        if not self._saving or self._saving.done():
+            self._saving = asyncio.create_task(self._save())
+
+    async def _save(self) -> None:
+        for job in self._store.unsaved():
+            await asyncio.to_thread(job.save_if_unsaved)
+
     async def sync(self) -> None:
         now, before = time.time() - _CLOCK_SLACK, self._synced
         stamps = {job: job.stamp() for job in self._store.active()}
         last = {job: before.get(job, (None, 0.0)) for job in stamps}
-        changed = {
-            job: since
-            for job, (stamp, since) in last.items()
-            if stamp != stamps[job] or job.unsaved
-        }
+        changed = {job: since for job, (stamp, since) in last.items() if stamp != stamps[job]}
         if changed:
             await asyncio.to_thread(self._sync, changed)
         self._synced = {job: (stamp, now) for job, stamp in stamps.items()}
+        await self._save()
         for job in self._store.idle_jobs():
             await asyncio.to_thread(job.release)  # a large ledger takes a while to free
 
     def _sync(self, changed: dict[StoredJob, float]) -> None:
         for job, since in changed.items():
             try:
-                job.save_if_unsaved()
                 files.sync_changes(job.directory, since)
             except OSError as error:
                 log.error("cannot sync a job", job=job.id, reason=str(error))
