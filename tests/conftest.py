@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hostcall
+from exporting import run_two_ranks
 from hostcall import backends
 from hostcall_client import Client
 from support import Daemon, Processes
@@ -114,3 +115,9 @@ def job(attach):
 def processes(client):
     with Processes() as processes:
         yield processes
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """The name of two ranks that have printed, failed, leaked and set a mark."""
+    return run_two_ranks(tmp_path_factory.mktemp("source"))
