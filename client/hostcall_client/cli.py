@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 
 import click
@@ -33,6 +34,7 @@ for command in (
 
 
 def main() -> None:
+    gc.freeze()  # or the collections at exit walk all that was imported
     try:
         app(prog_name="hostcall")
     except (HostcallError, ValueError, OSError) as error:
