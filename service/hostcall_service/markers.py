@@ -19,6 +19,8 @@ _TICK_SHIFT = 20  # as coarse_time in the runtime
 
 
 class Group(msgspec.Struct):
+    """The stored form of `reports.Marker`, which must not change when that row does."""
+
     marker: str
     value: int | None
     kernel: str | None
