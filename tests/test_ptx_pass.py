@@ -31,6 +31,12 @@ template <class T> __global__ void use(Base* b, T, float, Wide) { b->say(); dele
 """
 
 
+def known(*architectures):
+    """CUDA 13 has dropped sm_70, and sm_100 came with 12.8."""
+    supported = nvrtc.nvrtc.nvrtcGetSupportedArchs()[1]
+    return [name for name in architectures if int(name) in supported]
+
+
 def passed(text, architecture="90", **options):
     original, _ = nvrtc.to_ptx(Source(text, "/src/k.cu", **options), architecture)
     return original, redirect.instrument(original, {"/src/k.cu": "k.cu"})
@@ -41,7 +47,7 @@ def sites_of(text):
     return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", values))), type=list[Site])
 
 
-@pytest.mark.parametrize("architecture", ["75", "80", "90", "100", "120"])
+@pytest.mark.parametrize("architecture", known("70", "75", "80", "90", "100", "120"))
 def test_the_runtime_and_a_passed_module_link(architecture):
     source = Source(EVERYTHING, "k.cu", name_expressions=("use<char>",))
     binary = cubins.build(source, architecture)
@@ -52,7 +58,7 @@ def test_the_runtime_and_a_passed_module_link(architecture):
     assert entry.parameters[3] == Parameter(64, "struct")
 
 
-@pytest.mark.parametrize("architecture", ["90", "100"])
+@pytest.mark.parametrize("architecture", known("90", "100"))
 def test_every_call_gets_its_kernel_line_and_literal_format(architecture):
     _, text = passed(EVERYTHING, architecture, name_expressions=("use<char>",))
     assert {(site.kernel, site.line, site.format) for site in sites_of(text)} >= {
@@ -117,6 +123,20 @@ def test_the_runtime_costs_no_occupancy(live, call):
     assert resident_warps(after["k"]) >= resident_warps(before["k"])
 
 
+def test_registers_cover_a_kernels_callees_and_linking_prints_nothing(capfd):
+    source = """extern "C" __device__ __noinline__ void hungry(volatile float* p) {
+      float a[100];
+      _Pragma("unroll") for (int i = 0; i < 100; i++) a[i] = p[i];
+      _Pragma("unroll") for (int i = 0; i < 100; i++) p[i] = a[99 - i];
+    }
+    extern "C" __global__ void calls(float* p) { hungry(p); printf("x"); }
+    extern "C" __global__ void idle() {}"""
+    counts = cubins.build(Source(source, "k.cu", ("-rdc=true",)), "90").registers
+    assert counts.keys() == {"calls", "idle"}
+    assert counts["idle"] <= 8 and counts["calls"] > 100
+    assert capfd.readouterr() == ("", "")
+
+
 def resident_warps(count):
     return min(65536 // 4 // (-(-count // 8) * 8 * 32), 16) * 4
 
@@ -158,7 +178,7 @@ def test_a_new_print_never_takes_a_kernel_past_64_registers(call):
     assert 48 < cubins.build(source, "90").registers["k"] <= 64
 
 
-@pytest.mark.parametrize("architecture", ["75", "90", "120"])
+@pytest.mark.parametrize("architecture", known("75", "90", "120"))
 def test_all_of_hc_links_with_the_users_lines(architecture):
     source = """#include <hostcall.cuh>
     __global__ void k(float* p, int n) {

@@ -11,7 +11,7 @@ from cuda.bindings import nvjitlink
 from hostcall import cache
 from hostcall.backends import nvrtc
 from hostcall.errors import CompileError, HostcallError
-from hostcall.instrument import checks, ptx, redirect, registers
+from hostcall.instrument import checks, elf, ptx, redirect, registers
 
 # Options that NVRTC hands to its own assembler, and the spelling that ours takes.
 _ASSEMBLER_OPTIONS = {
@@ -103,8 +103,7 @@ def link(
     text: str, objects: Sequence[bytes], architecture: str, options: Sequence[str] = ()
 ) -> tuple[bytes, dict[str, int]]:
     """Assembles PTX and links it with relocatable cubins. Returns it, and kernels' registers."""
-    # A result from the linker's own cache would come without its log.
-    options = [f"-arch=sm_{architecture}", "-verbose", "-no-cache", *options]
+    options = [f"-arch=sm_{architecture}", *options]
     try:
         linker = nvjitlink.create(len(options), options)
     except nvjitlink.nvJitLinkError as error:
@@ -115,16 +114,12 @@ def link(
             nvjitlink.add_data(linker, kind, data, len(data), "module")
         nvjitlink.complete(linker)
         cubin = _linker_output(linker, nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
-        log = _linker_output(linker, nvjitlink.get_info_log_size, nvjitlink.get_info_log)
     except nvjitlink.nvJitLinkError as error:
         log = _linker_output(linker, nvjitlink.get_error_log_size, nvjitlink.get_error_log)
         raise CompileError(nvrtc.as_text(log).strip() or str(error)) from None
     finally:
         nvjitlink.destroy(linker)
-    used = re.findall(
-        r"properties for '([^']+)':\s+info\s*: used (\d+) registers", nvrtc.as_text(log)
-    )
-    return cubin, {name: int(count) for name, count in used}
+    return cubin, elf.registers(cubin)
 
 
 def _linker_output(linker: int, get_size: Any, get: Any) -> bytes:
