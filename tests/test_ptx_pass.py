@@ -1,6 +1,8 @@
 """The CUDA toolchain on real PTX. It needs NVRTC and nvJitLink, and no GPU."""
 
+import os
 import re
+import sys
 
 import msgspec
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from hostcall.backends.program import Parameter, Source
 from hostcall.instrument import ptx, redirect, registers
 from hostcall.wire.notes import Site
-from support import near_the_limit
+from support import near_the_limit, plainly
 
 nvrtc = pytest.importorskip("hostcall.backends.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
 cubins = pytest.importorskip("hostcall.backends.cubins")
@@ -200,3 +202,13 @@ def test_ptx_that_only_declares_a_newer_version_is_served():
     assert linker.within_version(text) == text
     newer = re.sub(r"\.version \S+", ".version 99.1", text)
     assert b"__hostcall_printf" in linker.load(newer, [], {})
+
+
+def test_compiling_leaves_the_programs_encoding_alone():
+    program = (
+        "import locale; from hostcall.backends import cubins\n"
+        "cubins.build(cubins.Source('__global__ void k() {}', 'k.cu'), '90')\n"
+        "print(locale.getencoding())"
+    )
+    environment = os.environ | {"LC_ALL": "C.UTF-8"}
+    assert plainly(sys.executable, "-P", "-c", program, env=environment) == "UTF-8\n"

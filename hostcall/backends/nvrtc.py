@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import os
@@ -20,6 +21,7 @@ from hostcall.backends.program import Source
 from hostcall.errors import CompileError, HostcallError
 
 OLDEST = (12, 4)  # for 16-byte stores
+_use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 
 def version() -> tuple[int, int]:
@@ -73,7 +75,7 @@ def _compiled(source: Source) -> Iterator[Any]:
     if not {"-default-device", "--device-as-default-execution-space"} & {*options}:
         options.append("-default-device")
 
-    name = os.fsencode(source.filename)
+    name, locale = os.fsencode(source.filename), _use_locale(None)
     [program] = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), name, 0, [], []))
     try:
         for expression in source.name_expressions:
@@ -85,6 +87,7 @@ def _compiled(source: Source) -> Iterator[Any]:
         yield program
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+        _use_locale(locale)  # before 12.6.2, NVRTC leaves the thread in C's, and `open` on ASCII
 
 
 @functools.cache
