@@ -76,6 +76,7 @@ def test_a_dead_daemon_that_cannot_return_ends_the_kernel(backend, daemon, attac
     job = attach(ring_bytes=64 << 10, patience=0.5)
     (daemon.home / "store.json").write_text('{"format": 999}')
     daemon.kill()
+    eventually(lambda: job._attachment.trouble)  # the next may take longer than patience to fail
     with pytest.warns(HostcallWarning) as warned:
         print_numbers(job, 100_000)
         job.close()
