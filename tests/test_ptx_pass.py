@@ -7,8 +7,9 @@ import sys
 import msgspec
 import pytest
 
+from hostcall import HostcallError
 from hostcall.backends.program import Parameter, Source
-from hostcall.instrument import ptx, redirect, registers
+from hostcall.instrument import ptx, redirect, registers, splice
 from hostcall.wire.notes import Site
 from support import near_the_limit, plainly
 
@@ -202,6 +203,16 @@ def test_ptx_that_only_declares_a_newer_version_is_served():
     assert linker.within_version(text) == text
     newer = re.sub(r"\.version \S+", ".version 99.1", text)
     assert b"__hostcall_printf" in linker.load(newer, [], {})
+
+
+def test_the_compilers_of_cuda_12_4_are_refused(monkeypatch):
+    text = ptx.VERSION.sub(".version 8.4", passed(EVERYTHING)[1])
+    with pytest.raises(ValueError, match=r"needs nvcc 12\.5"):
+        splice.splice(text, ptx.VERSION.sub(".version 8.4", nvrtc.runtime_ptx("90")), "_0", None)
+    linker.require_compilers()
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 4))
+    with pytest.raises(HostcallError, match=r"NVRTC 12\.4 is older than 12\.5"):
+        linker.require_compilers()
 
 
 def test_compiling_leaves_the_programs_encoding_alone():

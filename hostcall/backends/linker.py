@@ -103,7 +103,7 @@ def link(
     text: str, objects: Sequence[bytes], architecture: str, options: Sequence[str] = ()
 ) -> tuple[bytes, dict[str, int]]:
     """Assembles PTX and links it with relocatable cubins. Returns it, and kernels' registers."""
-    options = [f"-arch=sm_{architecture}", *options]
+    options = [f"-arch=sm_{architecture}", "-no-cache", *options]  # we have our own
     try:
         linker = nvjitlink.create(len(options), options)
     except nvjitlink.nvJitLinkError as error:

@@ -20,7 +20,7 @@ from hostcall import cache
 from hostcall.backends.program import Source
 from hostcall.errors import CompileError, HostcallError
 
-OLDEST = (12, 4)  # for 16-byte stores
+OLDEST = (12, 5)  # as 12.4 assembles it, a grid that mallocs and frees mixed sizes can hang
 _use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 

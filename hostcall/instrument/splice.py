@@ -13,6 +13,7 @@ import re
 from hostcall.instrument import ptx, redirect
 
 _ANCHOR, _CONTEXT = "__hostcall_first_site", "__hostcall_context"
+_OLDEST = (8, 5)  # the PTX of nvrtc.OLDEST, which says why
 _LOCAL_LIMITS = (8, 8)  # the first PTX that can limit a function's registers
 
 
@@ -31,6 +32,8 @@ def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | No
     """`passed` is from redirect.instrument, and the runtime is relocatable PTX. With separate
     compilation no kernel's limit reaches the runtime, so it needs `most_registers`."""
     module, runtime = ptx.Module(passed), ptx.Module(runtime_text)
+    if (version := _newest(module, runtime)) < _OLDEST:
+        raise ValueError("it needs nvcc 12.5 or later")
     named = [item for item in module.items if not isinstance(item, str)]
     ours = [item for item in named if item.name.startswith("__hostcall_")]
     needed = runtime.reachable(item.name for item in ours) - {_ANCHOR}
@@ -44,7 +47,6 @@ def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | No
     added = "\n".join(re.sub(r"^\s*\.(?:visible|weak)\s+", "", str(piece)) for piece in pieces)
     added += f"\n.visible .global .align 8 .u64 {_ANCHOR}[4] = {{{words}}};\n"
     functions = [item for item in taken if isinstance(item, ptx.Function)]
-    version = _newest(module, runtime)
     for function in functions:
         if most_registers and function.body is not None and version >= _LOCAL_LIMITS:
             function.head += f"\n.local_maxnreg {most_registers}\n"
