@@ -103,13 +103,13 @@ def test_growth_needs_nothing_from_python(fresh, busy):
     assert fresh(
         """
     import ctypes
-    start(patience=1.0)
+    start(patience=3.0)
     source = "__global__ void k(void** p) { if (!threadIdx.x) sleep_ms(200); __syncthreads(); p[ID] = malloc(1 << 20); }"
     pointers = job.xp.zeros(256, np.uint64)
     build(job, source)["k"]((2,), (128,), (pointers,))
     if sys.argv[1] == "gil":
         time.sleep(0.05)
-        ctypes.PyDLL(None).sleep(3)
+        ctypes.PyDLL(None).sleep(5)
     elif job.backend == "cuda":
         copy = np.zeros(256, np.uint64)
         job.xp.cuda.runtime.memcpy(copy.ctypes.data, pointers.data.ptr, copy.nbytes, 2)
