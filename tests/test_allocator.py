@@ -133,7 +133,7 @@ __global__ void churn(unsigned** blocks, unsigned* sizes, int* wrong, unsigned s
   for (int round = 0; round < rounds; round++) {
     unsigned slot = ID * 2 + next(state) % 2, tag = slot * 2654435761u;
     if (blocks[slot]) {
-      words(blocks[slot], sizes[slot], [&](unsigned& word, unsigned i) { if (word != tag + i) atomicAdd(wrong, 1); });
+      words(blocks[slot], sizes[slot], [&](unsigned& word, unsigned i) { if (word != tag + i) *wrong = 1; });
       free(blocks[slot]);
     }
     unsigned kind = next(state), most = kind % 20000 == 0 ? 12 << 20 : kind % 200 == 0 ? 300000 : scale;
@@ -141,6 +141,7 @@ __global__ void churn(unsigned** blocks, unsigned* sizes, int* wrong, unsigned s
     blocks[slot] = (unsigned*)malloc(sizes[slot]);
     words(blocks[slot], sizes[slot], [&](unsigned& word, unsigned i) { word = tag + i; });
   }
+  __syncthreads();  // a lane that was left waiting for others in malloc is not let go by their exit
 }"""
 
 
@@ -153,6 +154,7 @@ def test_a_long_churn_from_a_full_grid(fresh, backend):
     blocks, sizes, wrong = xp.zeros(grid * 512, "u8"), xp.zeros(grid * 512, "u4"), xp.zeros(1, "i4")
     for seed, scale in enumerate([100, 4000, 300, 12000, 2000, 50, 8000]):
         build(job, sys.argv[1])["churn"]((grid,), (256,), (blocks, sizes, wrong, seed, rounds, scale))
+        job.synchronize(60)
     [row] = job.allocs()
     order = xp.argsort(blocks)[int((blocks == 0).sum()):]
     starts, sizes = blocks[order].astype("i8"), sizes[order].astype("i8")

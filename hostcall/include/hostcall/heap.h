@@ -38,9 +38,9 @@ HOSTCALL_OUTLINE void report_no_room(Context& context, u32 site, u64 size) {
 // For an attached job.
 HOSTCALL_INLINE void* allocate(Context& context, u32 site, u64 size, u64 alignment) {
   Heap* heap = context.chosen_heap;
-  u32 lanes = active_lanes();
+  Group group = group_by(site);
   void* block = heap ? take_block(context, *heap, size, alignment) : native_malloc(size, alignment);
-  meet(lanes);  // so that lanes of different sizes still share a frame
+  meet(group.lanes);  // so that lanes of different sizes still share a frame
   if (block) {
     fence();  // after the position of the free that gave this block back
     record_block(context, FrameKind::malloc, site, block, size, [] {});

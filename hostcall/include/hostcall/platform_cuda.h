@@ -99,10 +99,16 @@ HOSTCALL_INLINE u32 count_bits(u32 bits) { return __popc(bits); }
 HOSTCALL_INLINE u32 lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 HOSTCALL_INLINE u32 lowest_bit64(u64 bits) { return __ffsll(bits) - 1; }
 HOSTCALL_INLINE u32 highest_bit(u32 bits) { return 31 - __clz(bits); }
+// For use at once. A mask that is kept across a wait must come from `lanes_with`.
 HOSTCALL_INLINE u32 active_lanes() { return __activemask(); }
+
+// While lanes wait, others of their warp can run on into a later call, and the two can then reach
+// one `meet` together, with different masks. If the assembler believes that a mask is the same in
+// all lanes, it looks at one lane's, and lets the rest by without their partners, who then wait for
+// ever. The lane's own bit changes nothing, but keeps the assembler from believing that.
 template <class T>
 HOSTCALL_INLINE u32 lanes_with(u32 lanes, T value) {
-  return __match_any_sync(lanes, value);
+  return __match_any_sync(lanes, value) | 1u << lane();
 }
 template <class T>
 HOSTCALL_INLINE T from_lane(u32 lanes, T value, u32 source) {

@@ -35,7 +35,7 @@ HOSTCALL_INLINE bool flush_ring(Ring& ring, u64 patience) {
 }
 
 HOSTCALL_INLINE bool flush(Context& context) {
-  Group group{active_lanes()};
+  Group group = group_by(0u);
   u32 stored = true;
   meet(group.lanes);
   if (group.rank() == 0)

@@ -100,6 +100,7 @@ HC_INLINE result<R> call_warp(detail::Name name, A... arguments) {
 #ifdef __CUDACC__
   unsigned lanes = __activemask(), leader = __ffs(lanes) - 1, lane;
   asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  lanes |= 1u << lane;  // it is kept across a wait: see lanes_with in platform_cuda.h
   result<R> answer{};
   __syncwarp(lanes);  // the function must see what the other lanes wrote
   if (lane == leader) answer = hc::call<R>(name, arguments...);

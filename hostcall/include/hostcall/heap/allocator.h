@@ -15,8 +15,8 @@ HOSTCALL_INLINE u64 stored_bytes(PageState state) {
 }
 
 HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 alignment) {
-  Group group{active_lanes()};
   u64* gate = &own_shard(heap).slabs[large_class];
+  Group group = group_by(reinterpret_cast<u64>(gate));
   if (group.rank() == 0)
     for (u32 pause = 500; load(gate) || exchange(gate, latch);
          pause += pause < 20000 ? pause / 2 : 0)
