@@ -82,9 +82,10 @@ HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site
     store_host(&context.calls->tickets[index], ticket);
     if (!call.posted) answered = await_answer(watch, port.answers, ticket, answer);
   }
-  // The first answer is written last, so the others are there.
+  // The first answer is written last, so the others seldom wait. But nothing orders their loads
+  // after the leader's, so each trusts only the ticket on its own answer.
   answered = group.from_leader(u32(answered));
-  if (answered && rank) answer = load_unit(&port.answers[rank]);
+  if (answered && rank) answered = await_answer(watch, &port.answers[rank], ticket, answer);
   if (spans && answered) fence_system();  // and the kernel what the function wrote
   u32 status = call.posted ? 0 : answered ? answer.words[2] : u32(CallStatus::timeout);
   call.result = u64(answer.words[1]) << 32 | answer.words[0];
