@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import operator
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
+from hostcall.instrument import call_graph
 from hostcall.instrument.sites import SiteTable, unescape
+from hostcall.wire.notes import MAX_SITES
 
 # A library function, and the macro of cpu/sites.h that stands in for it.
 _MACROS = {
@@ -22,6 +28,15 @@ _FILE = re.compile(r'\s+\.file\s+(\d+)\s+(?:"(?:[^"\\]|\\.)*"\s+)?"((?:[^"\\]|\\
 _INLINED = re.compile(r"/include/hostcall/|^/usr/(include|lib)/")  # the caller's line comes before
 _ANNOUNCED = re.compile(r"\s*/\* hostcall line (\d+) \*/")  # see hc/services.h
 _LOC = re.compile(r"\s+\.loc\s+(\d+)\s+(\d+)")
+
+
+class _Call(NamedTuple):
+    """A call in the source, of which the assembly may have many copies."""
+
+    macro: str
+    service: str
+    file: str | None
+    line: int | None
 
 
 def functions(assembly: str) -> set[str]:
@@ -45,11 +60,15 @@ def kernels(assembly: str) -> list[str]:
 
 def instrument(assembly: str, symbols: Sequence[str]) -> tuple[str, str, SiteTable]:
     """Gives each call a function of its own. Returns the assembly, the source of those functions,
-    and the table, in which each site has an entry for each of the kernels in `symbols`."""
-    table, stubs, lines = SiteTable(), {}, []
+    and the table, in which each call has an entry for each kernel in `symbols` that may make it."""
+    graph = call_graph.CallGraph()
+    numbers: dict[_Call, int] = {}
+    callers: dict[_Call, set[str]] = collections.defaultdict(set)
     files: dict[str, str] = {}
     place: tuple[str | None, int | None] = (None, None)
+    lines = []
     for line in assembly.split("\n"):
+        graph.add(line)
         if found := _FILE.match(line):
             files[found[1]] = unescape(found[2]).removeprefix("./")
         elif found := _LOC.match(line):
@@ -61,8 +80,56 @@ def instrument(assembly: str, symbols: Sequence[str]) -> tuple[str, str, SiteTab
             for pattern, macro in _MACROS.items():
                 if re.fullmatch(pattern, found[2]):
                     service = found[2].removeprefix("__hc_") if found[2].startswith("__hc_") else ""
-                    site = table.add(service or macro, symbols or [None], *place)
-                    stubs[site] = f"{macro}({service and service + ', '}{site})\n"
-                    line = f"{found[1]}__hostcall_site_{site}"
+                    call = _Call(macro, service, *place)
+                    callers[call].add(graph.function)
+                    line = f"{found[1]}__hostcall_site_{numbers.setdefault(call, len(numbers))}"
         lines.append(line)
-    return "\n".join(lines), '#include "hostcall/cpu/sites.h"\n' + "".join(stubs.values()), table
+    stubs, table = _stubs(numbers, _owners(callers, graph, symbols), symbols)
+    return "\n".join(lines), stubs, table
+
+
+def _owners(
+    callers: dict[_Call, set[str]], graph: call_graph.CallGraph, symbols: Sequence[str]
+) -> dict[_Call, list[int | None]]:
+    """For each call, the indices of the kernels that get an entry. A last None is for any other."""
+
+    def kernels_of_calls(*, any_pointer: bool) -> dict[_Call, int]:
+        reach = graph.kernels_of(symbols, any_pointer=any_pointer)
+        return {
+            call: functools.reduce(operator.or_, (reach.get(name, 0) for name in names))
+            for call, names in callers.items()
+        }
+
+    possible = kernels_of_calls(any_pointer=True)
+    if sum(kernels.bit_count() or 1 for kernels in possible.values()) <= MAX_SITES:
+        return {call: [*call_graph.members(each)] or [None] for call, each in possible.items()}
+
+    # The calls that the most kernels share go without names, and other modules keep some room.
+    likely = kernels_of_calls(any_pointer=False)
+    room = (MAX_SITES - len(callers)) // 2
+    owners: dict[_Call, list[int | None]] = {}
+    for call in sorted(callers, key=lambda call: likely[call].bit_count()):
+        others = [None] if likely[call] != possible[call] or not likely[call] else []
+        further = likely[call].bit_count() + len(others) - 1
+        if further <= room:
+            owners[call] = [*call_graph.members(likely[call]), *others]
+            room -= further
+        else:
+            owners[call] = [None]
+    return owners
+
+
+def _stubs(
+    numbers: dict[_Call, int], owners: dict[_Call, list[int | None]], symbols: Sequence[str]
+) -> tuple[str, SiteTable]:
+    table = SiteTable()
+    stubs = ['#include "hostcall/cpu/sites.h"']
+    indices: list[int] = []
+    for call, number in numbers.items():
+        names = [None if index is None else symbols[index] for index in owners[call]]
+        first = table.add(call.service or call.macro, names, call.file, call.line)
+        indices += (index or 0 for index in owners[call])
+        site = first | (len(names) - 1) << 16  # see site_id in cpu/runtime.cpp
+        stubs.append(f"{call.macro}({call.service and call.service + ', '}{number}, {site}u)")
+    stubs.append(f"const unsigned hostcall::cpu::site_kernels[] = {{{str([*indices, 0])[1:-1]}}};")
+    return "\n".join(stubs) + "\n", table

@@ -2,6 +2,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include <algorithm>
+
 #include "../call.h"
 #include "../heap.h"
 #include "../progress.h"
@@ -21,8 +23,14 @@ Context* attached() {
   return context && context->attached() ? context : nullptr;
 }
 
-// Every site has an entry for each kernel of the module.
-u32 site_id(u32 site) { return __hostcall_first_site + site + self.kernel; }
+// `site` is an index into the module's table, and above bit 16 the number of further entries. They
+// are in the order of their kernels, and the last is for a kernel that has none of the others.
+u32 site_id(u32 site) {
+  const u32* first = site_kernels + u16(site);
+  const u32* last = first + (site >> 16);
+  const u32* found = std::lower_bound(first, last, self.kernel);
+  return __hostcall_first_site + u32((*found == self.kernel ? found : last) - site_kernels);
+}
 
 }  // namespace
 
