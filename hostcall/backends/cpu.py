@@ -15,7 +15,7 @@ import msgspec
 import numpy
 from numpy.typing import NDArray
 
-from hostcall import _native
+from hostcall import _native, cache
 from hostcall.arguments import ArgumentTable
 from hostcall.backends import cxx
 from hostcall.backends.device import Code, DeviceFault, Dimensions, LocalDevice
@@ -44,6 +44,7 @@ class CpuCode(Code):
             Entry(symbol, tuple(map(_parameter, itertools.takewhile(bool, kernel.parameters))))
             for symbol, kernel in zip(described.symbols, self._table, strict=True)
         ]
+        self._indices = {symbol: index for index, symbol in enumerate(described.symbols)}
         self._launch = library["__hostcall_launch"]
 
     def find_global(self, name: str) -> tuple[int, int] | None:
@@ -67,7 +68,7 @@ class CpuCode(Code):
     ) -> None:
         if shared_mem > MAX_SHARED_BYTES:
             raise ValueError(f"shared_mem is {shared_mem:,}, and a block has {MAX_SHARED_BYTES:,}")
-        device, index = self._device, self.entries.index(entry)
+        device, index = self._device, self._indices[entry.symbol]
         if device.fault:
             raise device.fault
         table = ArgumentTable(arguments)
@@ -147,8 +148,11 @@ class CpuDevice(LocalDevice):
     def _key(self, source: Source) -> str:
         return cxx.key(source)
 
-    def _load(self, source: Source, key: str) -> Code:
-        return CpuCode(self, cxx.load(source, key))
+    def _compile(self, source: Source, key: str) -> cache.Compiled:
+        return cxx.compiled(source, key)
+
+    def _load(self, compiled: cache.Compiled) -> Code:
+        return CpuCode(self, compiled.path)
 
     def _pin(self, segment: _native.Segment, memfd: int) -> int:
         return segment.address

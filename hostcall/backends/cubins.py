@@ -11,6 +11,7 @@ import msgspec
 from hostcall import cache
 from hostcall.backends import linker, nvrtc
 from hostcall.backends.program import Entry, Parameter, Source
+from hostcall.dependencies import Recording
 from hostcall.instrument import ptx
 
 _ARCHITECTURE = re.compile(r"(?:--?arch|--gpu-architecture)[= ](?:sm|compute)_(\w+)")
@@ -24,15 +25,26 @@ class Binary(msgspec.Struct):
 
 
 def key(source: Source, architecture: str) -> str:
-    return source.key(architecture, linker.versions())
+    headers = [*map(os.fsencode, nvrtc.toolkit_headers())]
+    return source.key(architecture, linker.versions(), headers)
 
 
 def load(source: Source, architecture: str, key: str) -> Binary:
-    path = cache.fetch(f"{key}.cuda", lambda: msgspec.msgpack.encode(build(source, architecture)))
-    return msgspec.msgpack.decode(path.read_bytes(), type=Binary)
+    return decode(compiled(source, architecture, key).content)
 
 
-def build(source: Source, architecture: str) -> Binary:
+def compiled(source: Source, architecture: str, key: str) -> cache.Compiled:
+    def encoded(recording: Recording) -> bytes:
+        return msgspec.msgpack.encode(build(source, architecture, recording))
+
+    return cache.compiled(f"{key}.cuda", encoded)
+
+
+def decode(content: bytes) -> Binary:
+    return msgspec.msgpack.decode(content, type=Binary)
+
+
+def build(source: Source, architecture: str, recording: Recording | None = None) -> Binary:
     options = []
     for option in source.options:
         if chosen := _ARCHITECTURE.fullmatch(option):
@@ -42,7 +54,7 @@ def build(source: Source, architecture: str) -> Binary:
     # NVRTC copies the name into the PTX unescaped, where these would not assemble.
     filename = re.sub(r'["\\]|[^ -~]', "_", source.filename)
     changed = msgspec.structs.replace(source, filename=filename, options=tuple(options))
-    text, lowered = nvrtc.to_ptx(changed, architecture)
+    text, lowered = nvrtc.to_ptx(changed, architecture, recording)
     entries = [Entry(kernel.name, _parameters(kernel)) for kernel in ptx.Module(text).kernels]
 
     names = {os.path.join(os.getcwd(), filename): source.filename}

@@ -15,6 +15,7 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
+from hostcall import cache
 from hostcall.arguments import ArgumentTable
 from hostcall.backends import cubins, linker
 from hostcall.backends.device import Code, Dimensions, LocalDevice
@@ -151,8 +152,11 @@ class CudaDevice(GpuDevice, LocalDevice):
     def _key(self, source: Source) -> str:
         return cubins.key(source, self.architecture)
 
-    def _load(self, source: Source, key: str) -> Code:
-        return CudaCode(self, cubins.load(source, self.architecture, key))
+    def _compile(self, source: Source, key: str) -> cache.Compiled:
+        return cubins.compiled(source, self.architecture, key)
+
+    def _load(self, compiled: cache.Compiled) -> Code:
+        return CudaCode(self, cubins.decode(compiled.content))
 
 
 class _Current:

@@ -16,7 +16,9 @@ from typing import Final
 import msgspec
 
 from hostcall import cache
+from hostcall.backends import cxx_headers
 from hostcall.backends.program import Source
+from hostcall.dependencies import Recording
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import assembly
 from hostcall.instrument.sites import kernel_name, signature
@@ -39,6 +41,11 @@ _CUDA_OPTION = re.compile(
 )
 _DYNAMIC_SHARED = re.compile(
     r"\b(?:extern\s+((?:\w+\s+)*?)__shared__|__shared__\s+extern)\b([^;]*?)(\w+)\s*(\[\s*\][^;]*);"
+)
+# Those of the environment that change what GCC or Clang makes of a source.
+_VARIABLES = (
+    *("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "COMPILER_PATH", "GCC_EXEC_PREFIX"),
+    *("CCC_OVERRIDE_OPTIONS", "SOURCE_DATE_EPOCH"),
 )
 _RUNTIME_VARIABLES = {"__hostcall_context": 8, "__hostcall_first_site": 4}
 _HINT = (
@@ -67,27 +74,45 @@ def compiler() -> list[str]:
     return command
 
 
-@functools.cache
 def version(*command: str) -> str:
     return _run([*command, "--version"]).partition("\n")[0]
 
 
 def key(source: Source) -> str:
-    return source.key(version(*compiler()), platform.machine())
+    return source.key(_identity())
 
 
-def load(source: Source, key: str) -> Path:
-    return cache.fetch(f"{key}.so", lambda: _build(source))
+def compiled(source: Source, key: str) -> cache.Compiled:
+    return cache.compiled(f"{key}.so", lambda recording: _build(source, recording))
 
 
-def _build(source: Source) -> bytes:
+def _identity() -> object:
+    """What tells one compiler from another, without running it. CXX may be `ccache g++ -m64`."""
+    command = compiler()
+    programs = [os.stat(path) for word in command if (path := shutil.which(word))]
+    return (
+        [*map(os.fsencode, command)],
+        [(program.st_size, program.st_mtime_ns) for program in programs],
+        [os.environb.get(name.encode()) for name in _VARIABLES],
+        platform.machine(),
+    )
+
+
+def _build(source: Source, recording: Recording) -> bytes:
     options = [option for option in source.options if not _CUDA_OPTION.fullmatch(option)]
     options += [
         f"-iquote{Path(source.filename).parent}",
         f"-I{cache.INCLUDE}",
         f"-I{cache.INCLUDE}/hostcall/cpu/cuda",
     ]
-    to_assembly = [*compiler(), *_COMMON, *_KERNEL, *options, "-S", "-o-", "-xc++", "-"]
+    naming = cxx_headers.record_search([*compiler(), *_COMMON, *options], recording)
+    command = [*compiler(), *_COMMON, *_KERNEL, *options, *naming]
+    recording.given(source.text, source.options)
+
+    def to_assembly(text: str, *more: str) -> str:
+        with cxx_headers.record_files(recording) as listing:
+            return _run([*command, *listing, *more, "-S", "-o-", "-xc++", "-"], text)
+
     text = _DYNAMIC_SHARED.sub(_as_reference, source.text)
     text = f"#line 1 {_quoted(source.filename)}\n{text}\n\n"
 
@@ -97,7 +122,7 @@ def _build(source: Source) -> bytes:
         for i, expression in enumerate(source.name_expressions)
     )
     try:
-        first = _run([*to_assembly, "-O0"], f'{text}#line 1 "name_expressions"\n{wanted}')
+        first = to_assembly(f'{text}#line 1 "name_expressions"\n{wanted}', "-O0")
     except CompileError as error:
         raise CompileError(f"{error.log}\n{_HINT}") from None
     named = dict(re.findall(r"^__hostcall_name_(\d+):\s+\.(?:quad|xword)\s+(\w+)", first, re.M))
@@ -108,7 +133,7 @@ def _build(source: Source) -> bytes:
     expressions |= {symbol: e for e, symbol in lowered.items() if symbol in functions}
     rows = "".join(f"hostcall::cpu::Thunk<{e}>::describe(),\n" for e in expressions.values())
     table = f'extern "C" const hostcall::cpu::Kernel __hostcall_kernels[] = {{{rows}{{}}}};'
-    second = _run(to_assembly, f'{text}#line 1 "kernels"\n{table}\n')
+    second = to_assembly(f'{text}#line 1 "kernels"\n{table}\n')
 
     passed, stubs, sites = assembly.instrument(second, list(expressions))
     described = Description(
@@ -126,22 +151,25 @@ def _build(source: Source) -> bytes:
         code.write_text(passed)
         # -Bsymbolic: a kernel named `step` or `index` is not the C library's.
         link = [*compiler(), *_COMMON, "-shared", "-Wl,-Bsymbolic,-z,defs", f"-o{library}"]
-        _run([*link, str(code), *_runtime(), f"-I{cache.INCLUDE}", "-xc++", "-"], stubs)
+        _run(
+            [*link, str(code), *_runtime(Path(scratch)), f"-I{cache.INCLUDE}", "-xc++", "-"], stubs
+        )
         return library.read_bytes()
 
 
-def _runtime() -> list[str]:
-    def build(name: str) -> bytes:
-        with tempfile.TemporaryDirectory() as scratch:
-            source, output = cache.INCLUDE / "hostcall" / "cpu" / name, Path(scratch, "runtime.o")
-            _run([*compiler(), *_COMMON, "-O2", "-c", str(source), f"-o{output}"])
-            return output.read_bytes()
+def _runtime(scratch: Path) -> list[str]:
+    """Puts its object files there."""
 
-    identity = (version(*compiler()), platform.machine())
-    return [
-        str(cache.fetch(f"{cache.key(name, identity)}.o", functools.partial(build, name)))
-        for name in ("runtime.cpp", "grid.cpp")
-    ]
+    def build(name: str, output: Path) -> bytes:
+        source = cache.INCLUDE / "hostcall" / "cpu" / f"{name}.cpp"
+        _run([*compiler(), *_COMMON, "-O2", "-c", str(source), f"-o{output}"])
+        return output.read_bytes()
+
+    objects = {name: scratch / f"{name}.o" for name in ("runtime", "grid")}
+    for name, output in objects.items():
+        entry = f"{cache.key(name, _identity())}.o"
+        output.write_bytes(cache.read(entry, functools.partial(build, name, output)))
+    return [*map(str, objects.values())]
 
 
 def _as_reference(found: re.Match[str]) -> str:

@@ -14,9 +14,10 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from hostcall import _native
+from hostcall import _native, cache
 from hostcall.backends.heaps import Heaps
 from hostcall.backends.program import Entry, Source
+from hostcall.dependencies import Dependencies
 from hostcall.errors import HostcallError, KernelError
 from hostcall.options import Options
 from hostcall.wire.notes import MAX_SITES, Site
@@ -83,7 +84,7 @@ class Device(abc.ABC):
         self.inherited = False  # from the parent of a fork, and so of no use
         self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
         self._first_sites: dict[tuple[Site, ...], int] = {}
-        self.loaded: dict[str, Code] = {}
+        self.loaded: dict[str, Code] = {}  # by the name of its file in the cache
         self.heaps = Heaps(self)
         self._bound: tuple[_native.Segment, Options] | None = None
         self._loading = threading.Lock()
@@ -180,6 +181,10 @@ class Device(abc.ABC):
 class LocalDevice(Device):
     """One that this process can also compile for and launch on."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest: dict[str, tuple[Code, Dependencies | None]] = {}  # by the source's key
+
     @property
     @abc.abstractmethod
     def xp(self) -> ModuleType: ...
@@ -188,12 +193,16 @@ class LocalDevice(Device):
         """As in CuPy, compiling the same thing again gives the same module."""
         key = self._key(source)
         with self._loading, self.current():
-            if key not in self.loaded:
-                code = self._load(source, key)
-                code.first_site = self._number(code.sites)
-                self.loaded[key] = code
-            self._serve_heap(self.loaded[key].sites)
-            return self.loaded[key]
+            code, dependencies = self._latest.get(key, (None, None))
+            if not (code and dependencies and dependencies.unchanged()):
+                compiled = self._compile(source, key)
+                if not (code := self.loaded.get(compiled.path.name)):
+                    code = self._load(compiled)
+                    code.first_site = self._number(code.sites)
+                    self.loaded[compiled.path.name] = code
+                self._latest[key] = (code, compiled.dependencies)
+            self._serve_heap(code.sites)
+            return code
 
     @abc.abstractmethod
     def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
@@ -207,4 +216,7 @@ class LocalDevice(Device):
     def _key(self, source: Source) -> str: ...
 
     @abc.abstractmethod
-    def _load(self, source: Source, key: str) -> Code: ...
+    def _compile(self, source: Source, key: str) -> cache.Compiled: ...
+
+    @abc.abstractmethod
+    def _load(self, compiled: cache.Compiled) -> Code: ...

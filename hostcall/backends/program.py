@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Literal
 
@@ -34,8 +35,9 @@ class Source(msgspec.Struct, frozen=True):
         return cls(text.removeprefix("\ufeff"), filename, (*options,), (*name_expressions,))
 
     def key(self, *compiler: object) -> str:
-        headers = cache.included_files(self.text, self.filename, self.options)
-        return cache.key(self, headers, compiler)
+        """It leaves out the headers, which only the compiler can name."""
+        arguments = [*map(os.fsencode, (self.filename, str(cache.INCLUDE), *self.options))]
+        return cache.key(self.text, arguments, self.name_expressions, compiler)
 
 
 class Parameter(msgspec.Struct, frozen=True):
