@@ -198,6 +198,11 @@ def test_nvrtc_reports_errors_while_it_lists_headers(compiler):
         compiler.value('#include "v.h"')
 
 
+def test_a_file_name_need_not_be_utf_8(compiler):
+    head = '__device__ void say() { printf("x"); }\n__device__ void (*kept)() = say;\n#define V 1'
+    assert compiler.value(head, filename=os.fsdecode(b"caf\xe9.cu")) == 1
+
+
 SAY = """
 with hostcall.attach() as job:
     job.compile('__global__ void k() { printf("%d", V); }', options=sys.argv[1:])["k"]((1,), (1,))
@@ -218,7 +223,7 @@ def test_a_warm_compile_does_not_run_the_compiler(processes, tmp_path):
 def test_a_truncated_module_is_rebuilt(backend, processes, tmp_path):
     assert processes.run(SAY, "-DV=1", HOSTCALL_CACHE=str(tmp_path))[0] == "1"
     files = [file for file in tmp_path.iterdir() if file.suffix != ".index"]
-    assert {".so", ".o"} == {file.suffix for file in files} or backend == "cuda"
+    assert {"cpu": ".so", "cuda": ".cuda"}[backend] in {file.suffix for file in files}
     for file in files:
         os.truncate(file, file.stat().st_size // 4)
     assert processes.run(SAY, "-DV=1", HOSTCALL_CACHE=str(tmp_path))[0] == "1"

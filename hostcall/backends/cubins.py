@@ -13,6 +13,7 @@ from hostcall.backends import linker, nvrtc
 from hostcall.backends.program import Entry, Parameter, Source
 from hostcall.dependencies import Recording
 from hostcall.instrument import ptx
+from hostcall.text import decode as decode_text
 
 _ARCHITECTURE = re.compile(r"(?:--?arch|--gpu-architecture)[= ](?:sm|compute)_(\w+)")
 
@@ -57,7 +58,7 @@ def build(source: Source, architecture: str, recording: Recording | None = None)
     text, lowered = nvrtc.to_ptx(changed, architecture, recording)
     entries = [Entry(kernel.name, _parameters(kernel)) for kernel in ptx.Module(text).kernels]
 
-    names = {os.path.join(os.getcwd(), filename): source.filename}
+    names = {os.path.join(os.getcwd(), filename): decode_text(os.fsencode(source.filename))}
     cubin, counts = linker.finish(
         text, architecture, linker.assembler_options(options), names, False
     )
