@@ -65,7 +65,9 @@ class Release:
             _check_out(self.commit, source)
             venv.create(self._venv, clear=True, symlinks=True)
             pip = [sys.executable, "-m", "pip", "--python", self._venv / "bin/python"]
-            subprocess.run([*pip, "install", "--quiet", "--no-compile", source, "pytest"], check=True)
+            subprocess.run(
+                [*pip, "install", "--quiet", "--no-compile", source, "pytest"], check=True
+            )
             (self._venv / "complete").touch()
 
 

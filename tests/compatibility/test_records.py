@@ -1,0 +1,49 @@
+"""This tree against the records of its releases. These tests need no install of a release."""
+
+import json
+
+import pytest
+
+from compatibility import homes
+from compatibility.answers import VARIES, ask_again, differences
+from compatibility.installs import TODAY
+from compatibility.releases import RELEASES
+
+
+def test_the_first_release_has_its_record():
+    assert "0.1.0" in map(str, RELEASES)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+@pytest.mark.parametrize("queries", ["client", "commands"])
+def test_a_released_home_gives_the_same_answers(release, queries, home):
+    homes.unpack(release.record / "home.tar.xz", home)
+    with TODAY.serving(home):
+        changed = ask_again(TODAY, release.record / f"{queries}.jsonl")
+    assert not changed, "\n".join(changed)
+    assert not list((home / "spool").iterdir())
+
+
+def test_the_released_surface_is_still_there():
+    today, gone = TODAY.exchange("surface"), []
+    for release in RELEASES:
+        for section, facts in json.loads((release.record / "surface.json").read_text()).items():
+            lost = sorted(set(facts) - set(today[section]))
+            gone += [f"{release}, {section}: no longer true: {fact}" for fact in lost]
+    failed = [f"{name}: {fact}" for name in today for fact in today[name] if "FAILED" in fact]
+    assert not gone, "\n".join(failed + gone)
+
+
+@pytest.mark.parametrize(
+    ("found", "count"),
+    [
+        ([{"a": 1, "b": [2], "c": 3.5}], 0),
+        ([{"a": 1, "b": [2], "c": 9.5, "new": 0}], 0),
+        ([{"a": 1, "b": [2]}], 1),
+        ([{"a": True, "b": [2], "c": 0}], 1),
+        ([{"a": 2, "b": [2, 3], "c": 0}], 2),
+        ([], 1),
+    ],
+)
+def test_an_answer_may_only_gain_keys(found, count):
+    assert len(list(differences([{"a": 1, "b": [2], "c": VARIES}], found))) == count
