@@ -23,7 +23,7 @@ ENDINGS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({*ENDINGS, *(path.stem for path in EXAMPLES.glob("*.py"))}))
 def test_example(processes, name):
     code = "import runpy; runpy.run_path(sys.argv[1], run_name='__main__')"
     out, _ = processes.run(code, str(EXAMPLES / f"{name}.py"))

@@ -169,8 +169,8 @@ def test_a_global_hook_fills_its_global_for_every_job(attach, client, monkeypatc
 
 @pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 def test_a_kernel_near_its_register_limit_still_launches_with_a_print(job, backend):
-    values = job.xp.ones(64, np.float32)
     for call in ("", 'printf("%d %f", j, a[1])', "hc::print(j, a[1])"):
+        values = job.xp.ones(64, np.float32)
         build_hc(job, near_the_limit(call))["k"]((1,), (1024,), (values, 1))
         job.synchronize()
-    assert float(values[0]) != 1
+        assert float(values[0]) != 1

@@ -35,7 +35,7 @@ def books(client, job):
 
 def leaks(client, job, **options):
     rows = client.leaks(job.id, **options)
-    assert all(row.exact for row in rows)
+    assert client.ps(job.id)[0].heap_complete and all(row.exact for row in rows)
     return [(row.kernel, row.file, row.line, row.blocks, row.bytes) for row in rows]
 
 

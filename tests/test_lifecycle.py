@@ -82,9 +82,12 @@ def test_forked_children_leave_the_attachment_alone(backend, processes, client):
         assert os.waitpid(child, 0)[1] == 0
     print_numbers(job, 1, 2)
     job.synchronize()
-    if os.fork() == 0:  # one that outlives its parent
+    def holds_segment():
         held = open("/proc/self/maps").read() + os.popen(f"ls -l /proc/{os.getpid()}/fd").read()
-        print(job.id, "memfd:hostcall" in held, flush=True)
+        return "memfd:hostcall" in held
+    assert holds_segment()
+    if os.fork() == 0:  # one that outlives its parent
+        print(job.id, holds_segment(), flush=True)
         sys.stdin.read()
     os._exit(0)
     """)
@@ -172,7 +175,7 @@ def test_a_stdout_that_blocks_does_not_keep_an_interrupted_job(processes):
     assert "closing before all output is echoed" in err
 
 
-def test_threads_may_synchronize_while_others_launch(backend, attach):
+def test_threads_may_synchronize_while_others_launch(backend, attach, client):
     job = attach(ring_bytes=64 << 10, on_full="drop", patience=5.0)
     kernel = build(job, COUNT)["count"]
 
@@ -186,7 +189,10 @@ def test_threads_may_synchronize_while_others_launch(backend, attach):
         ThreadPoolExecutor() as pool,
     ):
         list(pool.map(work, range(3)))
-    assert not [warning for warning in warned if "stored nothing" in str(warning.message)]
+        job.close()
+    assert [str(w.message) for w in warned if "calls dropped" not in str(w.message)] == []
+    [info] = client.ps(job.id)
+    assert info.lines > 0 and info.lines + info.dropped == 3 * 40 * 10_000
 
 
 def test_a_job_that_closes_as_its_daemon_dies_has_exited(daemon, job, client):

@@ -104,7 +104,8 @@ def test_pieces_are_whole_and_joined_by_thread(job, client):
     assert b"row 63: 630 631" not in raw  # they did interleave
     wanted = [f"row {t}: {t * 10} {t * 10 + 1} {t * 10 + 2}" for t in range(64)]
     assert [line.text for line in client.tail(job.id, sort=True)] == wanted
-    assert {line.text for line in client.tail(job.id, n=3)} < set(wanted)
+    last = {line.text for line in client.tail(job.id, n=3)}
+    assert len(last) == 3 and last < set(wanted)
 
 
 def test_odd_lanes_of_a_partial_warp_choose_their_formats(job, client):
