@@ -151,7 +151,7 @@ def test_an_upgrade_under_a_running_job_loses_nothing(released, ending, home, cl
 
 
 def test_an_upgrade_takes_over_the_descriptor_store(released, home, client, processes, monkeypatch):
-    """The job is killed between the two daemons, so only its segment has its last line."""
+    """The job is killed before the new daemon starts, and only its segment has its line."""
     program = r"""import hostcall, os, sys, time
 job = hostcall.attach(echo=False)
 done = job.shared(1, "int32")
@@ -169,8 +169,11 @@ os.kill(os.getpid(), 9)"""
         job = processes.spawn([released.python, "-P", "-c", program])
         id = job.stdout.readline().strip()
         eventually(lambda: len(manager.store) == 2)
-        manager.stop(signal.SIGTERM)
+        # A job that saw its daemon go would leave its segment in the socket's queue as well.
+        os.kill(manager.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, manager.pid, os.WSTOPPED)
         job.communicate("\n")
+        manager.stop(signal.SIGKILL)
         manager.start()
         assert (ended(client, id).state, numbers(client, id)) == ("lost", [7])
 
