@@ -46,8 +46,23 @@ class Segment:
     def set_closed(self) -> None: ...
     def unmap(self) -> None: ...
 
+class HangWatch:
+    def __init__(
+        self,
+        segment: int,
+        shift: int,
+        seconds: float,
+        process: int,
+        context: int,
+        wait: int,
+        explain: int,
+        command: bytes,
+        /,
+    ) -> None: ...
+
 class Range:
     address: int
+    backed_bytes: int
 
 def reserve_on_cpu(size: int, /) -> Range: ...
 def backed_by(address: int, back: Callable[[int, int], bool], /) -> Range: ...

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-from hostcall import _native, identity
+from hostcall import _native, hang_watch, identity
 from hostcall.attachment import Attachment
 from hostcall.backends.device import Device, DeviceFault, Loaded, unexplained
 from hostcall.echo import Echo
@@ -75,6 +75,8 @@ class BaseJob:
             Connection(where, patience, max(patience, 10.0)), self.id, self._warn
         )
         self._echo = Echo(Connection(where, patience, patience), self.id) if options.echo else None
+        if device.backend == "cuda":
+            hang_watch.start(device, self._attachment, options, pid, self._explain_hang)
         runs.report(runs.Attached(self.id))
 
     def synchronize(self, timeout: float | None = None) -> None:
@@ -83,7 +85,7 @@ class BaseJob:
         Raises KernelError after a fatal failure, and TimeoutError after `timeout` seconds.
         """
         self._require_open()
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = _deadline(timeout)
         fault = None
         try:
             try:
@@ -94,14 +96,34 @@ class BaseJob:
                 self._require_open()
                 self._collect(fault, deadline)
         except TimeoutError:
+            if time.monotonic() < deadline:  # it is the user's own, as from a signal handler
+                raise
             raise TimeoutError(f"job {self.id} is still busy after {timeout:g} s") from None
 
     def close(self) -> None:
         """Synchronizes and detaches. Raises a KernelError that has not been raised yet."""
         self._close(None)
 
+    def _is_open(self) -> bool:
+        """A job ends with its context, which the program may have reset."""
+        if not self._closed and self._device.was_reset():
+            with self._lock:
+                if not self._closed:
+                    self._say_reset()
+                    self._segment.set_context_dead()
+                    self._detach(idle=False)
+        return not self._closed
+
+    def _close_for_reset(self) -> None:
+        if not self._closed and not self._implicit:  # an implicit job has a successor
+            self._say_reset()
+        self._close_at_exit()
+
+    def _say_reset(self) -> None:
+        self._warn(f"job {self.id} ends here, since the program resets its device")
+
     def _require_open(self) -> None:
-        if self._closed:
+        if not self._is_open():
             raise HostcallError(f"job {self.id} is closed in this process: attach again")
 
     def _adopt(self, framework: str, module: Loaded) -> None:
@@ -134,7 +156,7 @@ class BaseJob:
         """After a framework's own synchronize: as ours, but it waits for no kernel, and leaves the
         raising to the framework."""
         with self._lock:
-            if not self._closed and not self._failure:
+            if self._is_open() and not self._failure:
                 try:
                     self._collect(None, math.inf, idle=False)
                 except KernelError as error:
@@ -215,6 +237,13 @@ class BaseJob:
                 return error
         raise AssertionError("a fault is always raised")
 
+    def _explain_hang(self) -> None:
+        """It takes no lock, since the thread that is stuck in the driver may hold it."""
+        fault = DeviceFault("the driver has not reported it", assertion=True)
+        error = self._reporter.kernel_error(fault, self._device.launched, stalled=False)
+        for line in str(error).splitlines():
+            remark(line)
+
     def _close_at_exit(self) -> None:
         try:
             self._close(self._options.patience)
@@ -223,9 +252,10 @@ class BaseJob:
                 remark(line)
 
     def _close(self, timeout: float | None) -> None:
-        if self._closed:
+        if not self._is_open():
             return
         idle = bool(self._failure)
+        deadline = _deadline(timeout)
         try:
             if not self._failure:
                 with contextlib.suppress(DeviceFault):
@@ -233,6 +263,8 @@ class BaseJob:
                 idle = True
                 self.synchronize(timeout)
         except TimeoutError:
+            if time.monotonic() < deadline:  # it is the user's own
+                raise
             self._stalled = idle
             if idle:
                 self._warn(f"closing before all output is echoed: `hostcall tail {self.id}` has it")
@@ -257,7 +289,7 @@ class BaseJob:
             if idle:
                 self._device.unbind()
                 self._functions.release_arrays()
-            else:
+            elif not self._device.lost_by:
                 self._device.turn_away()
 
     def _abandon(self) -> None:
@@ -265,7 +297,11 @@ class BaseJob:
         if not self._closed:
             self._closed = True
             self._attachment.abandon()
-        self._device.inherited = True
+        self._device.lost_by = "a fork"
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout
 
 
 def _in_notes(sites: Sequence[notes.Site]) -> Iterator[list[notes.Site]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -36,8 +38,10 @@ class Kernel:
         shared_mem: int = 0,
     ) -> None:
         device, shape = self._device, check_shape(grid, block)
-        if device.inherited:
-            raise HostcallError(f"{self.name} was compiled before a fork: attach and compile again")
+        if device.lost_by:
+            raise HostcallError(
+                f"{self.name} was compiled before {device.lost_by}: attach and compile again"
+            )
         packed = pack(self.name, self._entry.parameters, args, device.address_of)
         if not 0 <= operator.index(shared_mem) < 1 << 31:
             raise ValueError(f"shared_mem cannot be {shared_mem:,} bytes")
@@ -73,10 +77,20 @@ class Module:
                 raise UnknownName(f"the module has no global named {name!r}")
             return self._code.pointer_to(*found)
 
+    @functools.cached_property
+    def _entries_by_name(self) -> dict[str, list[Entry]]:
+        """A symbol or a signature wins over a plain name that is spelt the same."""
+        exact = collections.defaultdict[str, list[Entry]](list)
+        plain = collections.defaultdict[str, list[Entry]](list)
+        for entry in self._code.entries:
+            plain[kernel_name(entry.symbol)].append(entry)
+            for name in {entry.symbol, signature(entry.symbol)}:
+                exact[name].append(entry)
+        return {**plain, **exact}
+
     def _find(self, name: str) -> Entry:
-        entries, symbol = self._code.entries, self._code.lowered.get(name, name)
-        found = [e for e in entries if symbol in (e.symbol, signature(e.symbol))]
-        found = found or [e for e in entries if kernel_name(e.symbol) == name]
+        entries = self._code.entries
+        found = self._entries_by_name.get(self._code.lowered.get(name, name), [])
         if len(found) > 1:
             choices = ", ".join(sorted(repr(signature(entry.symbol)) for entry in found))
             raise UnknownName(f"several kernels are named {name!r}: ask for one of {choices}")

@@ -69,9 +69,11 @@ def test_a_flood_does_not_crowd_out_a_lone_failure(fail, client):
     assert (groups[1].threads[0].block, groups[1].threads[0].thread) == ((195, 0, 0), (81, 0, 0))
 
 
-def test_a_million_failures_are_counted_and_not_printed(fail):
+def test_a_million_failures_are_counted_and_not_printed(fail, backend):
     report = fail("__global__ void k(int* flags) { assert(flags[0]); }", ("k", 4096, 256))
-    assert report["count"] == 1 << 20
+    # A GPU ends the kernel before the last blocks have started.
+    assert (1 << 20 if backend == "cpu" else 50_000) <= report["count"] <= 1 << 20
+    print("COUNT", report["count"])
     assert report["printed"].count("Assertion") <= 1
 
 
@@ -119,3 +121,21 @@ def test_leaving_the_block_raises_and_leaving_the_interpreter_says_so(processes)
     assert "KernelError: assert in k at test.cu:1" in err
     _, err = processes.run(code, "interpreter")
     assert "hostcall: assert in k at test.cu:1" in err
+
+
+@pytest.mark.parametrize("waiting", ["job.synchronize()", "job.synchronize(30)", "pass"])
+def test_a_timeout_of_the_users_own_stays_theirs(processes, waiting):
+    out, _ = processes.run(f"""
+    import signal
+    def ring(*_):
+        raise TimeoutError("mine")
+    signal.signal(signal.SIGALRM, ring)
+    try:
+        with hostcall.attach() as job:
+            build(job, "__global__ void k() {{ sleep_ms(1500); }}")["k"]((1,), (1,))
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            {waiting}
+    except TimeoutError as error:
+        print(error)
+    """)
+    assert out == "mine\n"

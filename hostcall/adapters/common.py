@@ -29,6 +29,18 @@ def has_services(image: str | bytes) -> bool:
     return bool(_SERVICES.search(image.encode() if isinstance(image, str) else image))
 
 
+def registers_of(image: object) -> dict[str, int]:
+    """Of each kernel in a framework's own binary. Empty if the driver is left to assemble it."""
+    from hostcall.instrument import elf
+
+    return elf.registers(image) if isinstance(image, bytes) and image[:4] == b"\x7fELF" else {}
+
+
+def has_sites(image: object) -> bool:
+    """Whether the pass found anything, which `has_services` only guesses."""
+    return isinstance(image, bytes) and b"__hostcall_sites" in image
+
+
 def to_serve(framework: str, image: str | bytes) -> bool:
     """Whether a module that has been compiled as usual should be replaced."""
     if not has_services(image):
@@ -56,7 +68,7 @@ def device() -> CudaDevice | None:
         raise HostcallError(obstacle)
     from hostcall.backends import cuda
 
-    if Everywhere.options is None and not backends.has_device("cuda", cuda.current_index()):
+    if Everywhere.options is None and not backends.known_device("cuda", cuda.current_index()):
         return None
     with cuda.despite_capture():
         current = backends.get_device("cuda", None)
@@ -78,6 +90,18 @@ def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = 
         units = [gpu.Unit(on, found[0]) for name in anchors if (found := whole.find_global(name))]
         for part in units or (whole,):
             job._adopt(framework, part)
+
+
+def before_reset(index: int) -> None:
+    """Ends the device's job in good order, while its context is still there."""
+    from hostcall import backends, session
+    from hostcall.backends import gpu
+
+    device = backends.known_device("cuda", index)
+    if isinstance(device, gpu.GpuDevice) and not device.was_reset():
+        if job := session.serving(device, None):
+            job._close_for_reset()
+        device.release()
 
 
 def wrap(owner: Any, name: str, parameters: Sequence[str] = ()) -> Callable[[Any], Any]:

@@ -48,13 +48,13 @@ def get_device(backend: str | None, index: int | None) -> LocalDevice:
         index = cuda.current_index()
     elif not 0 <= index < cuda.device_count():
         raise ValueError(f"there is no device {index}: CUDA sees {cuda.device_count()}")
-    if ("cuda", index) not in _devices:
+    if ("cuda", index) not in _devices or _devices["cuda", index].was_reset():
         _devices["cuda", index] = cuda.CudaDevice(index)
     return _devices["cuda", index]
 
 
-def has_device(name: str, index: int) -> bool:
-    return (name, index) in _devices
+def known_device(name: str, index: int) -> LocalDevice | None:
+    return _devices.get((name, index))
 
 
 def driver_version() -> tuple[int, int] | None:

@@ -81,7 +81,7 @@ class Device(abc.ABC):
     def __init__(self) -> None:
         self.sites: list[Site] = []  # of every module so far: a site's id is its index
         self.launched: set[str] = set()  # kernels, since the last synchronize
-        self.inherited = False  # from the parent of a fork, and so of no use
+        self.lost_by: str | None = None  # "a fork" or "a reset", after which it is of no use
         self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
         self._first_sites: dict[tuple[Site, ...], int] = {}
         self.loaded: dict[str, Code] = {}  # by the name of its file in the cache
@@ -131,6 +131,10 @@ class Device(abc.ABC):
         """For a busy device: calls under way keep the segment, and new ones are CUDA's."""
         with contextlib.suppress(DeviceFault):
             self.write(self.context, bytes(8))
+
+    def was_reset(self) -> bool:
+        """Whether the program has destroyed the context, and with it all that we had there."""
+        return False
 
     def _serve_heap(self, sites: Sequence[Site]) -> None:
         """A job that only prints pays nothing for a heap."""

@@ -27,6 +27,7 @@ _CLOCK = b""".version 7.0
 
 # From cuda.h.
 _NON_BLOCKING, _MALLOC_HEAP_SIZE, DEVICEMAP = 1, 2, 2
+_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED = 201, 709
 _ON_DEVICE, _ON_HOST_NODE, _HOST_NUMA_ID, _PINNED, _READ_WRITE = 1, 3, 134, 1, 3
 
 
@@ -70,8 +71,11 @@ class GpuDevice(Device):
         self.driver, self.index = driver, index
         self._waiter = Worker("hostcall-cuda")
         self._has_served = False
+        self._ranges: list[tuple[_native.Range, int]] = []  # of its heaps, with their sizes
         # Every framework uses the primary context too. This reference keeps it for good.
         self.primary = driver.get("cuDevicePrimaryCtxRetain", index)
+        self._context_id = bytearray(8)
+        driver.call("cuCtxGetId", self.primary, self._context_id)
         with self.current():
             # Our copies must not wait for the user's kernels.
             self._stream = driver.get("cuStreamCreate", _NON_BLOCKING)
@@ -144,7 +148,31 @@ class GpuDevice(Device):
         properties = struct.pack("4i16x", _PINNED, 0, *places[0])
         access = b"".join(struct.pack("3i", *place, _READ_WRITE) for place in places)
         address = self.driver.get("cuMemAddressReserve", size, _native.GROUP_BYTES, 0, 0)
-        return self._range(address, properties, access, len(places))
+        reserved = self._range(address, properties, access, len(places))
+        self._ranges.append((reserved, size))
+        return reserved
+
+    def was_reset(self) -> bool:
+        if not self.lost_by:
+            now = bytearray(8)
+            status = self.driver.status("cuCtxGetId", self.primary, now)
+            destroyed = status in (_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED)
+            if destroyed or (not status and now != self._context_id):
+                self.release()
+        return bool(self.lost_by)
+
+    def release(self) -> None:
+        """For a context that is reset: gives back the heaps, whose memory would outlast it.
+
+        After a fault the driver may refuse, and then there is nothing more to be done."""
+        self.lost_by = "a reset"
+        self._waiter.stop()
+        self.heaps.stop()
+        while self._ranges:
+            reserved, size = self._ranges.pop()
+            if reserved.backed_bytes:
+                self.driver.invoke("cuMemUnmap", reserved.address, reserved.backed_bytes)
+            self.driver.invoke("cuMemAddressFree", reserved.address, size)
 
     def _range(self, address: int, properties: bytes, access: bytes, count: int) -> _native.Range:
         return _native.adopt_from_cuda(self.primary, address, properties, access, count)

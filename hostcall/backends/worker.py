@@ -15,7 +15,7 @@ class Worker:
     still takes calls from exit hooks."""
 
     def __init__(self, name: str) -> None:
-        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]
+        self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None]
         self._calls = queue.SimpleQueue()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 
@@ -34,9 +34,14 @@ class Worker:
                 raise TimeoutError
         future.result()
 
+    def stop(self) -> None:
+        """The thread ends after the calls so far."""
+        self._calls.put(None)
+
     def _run(self) -> None:
-        while True:
-            self._finish(*self._calls.get())
+        while work := self._calls.get():
+            self._finish(*work)
+            del work  # its arguments must not outlive the call
 
     @staticmethod
     def _finish(call: Callable[[], None], future: Future[None]) -> None:

@@ -18,6 +18,7 @@
 
 #include "activity.h"
 #include "agent.h"
+#include "hang_watch.h"
 #include "segment.h"
 
 namespace nb = nanobind;
@@ -148,7 +149,9 @@ void bind_heap(nb::module_& m) {
   m.attr("CHOSEN_HEAP_OFFSET") = offset_in_context(&Context::chosen_heap);
   m.attr("KEPT_OFFSET") = offset_in_context(&Context::heaps);
 
-  nb::class_<Range>(m, "Range").def_prop_ro("address", &Range::address);
+  nb::class_<Range>(m, "Range")
+      .def_prop_ro("address", &Range::address)
+      .def_prop_ro("backed_bytes", &Range::backed_bytes);
   m.def("reserve_on_cpu", reserve_on_cpu);
   m.def("backed_by", [](u64 address, std::function<bool(u64, u64)> back) -> std::shared_ptr<Range> {
     return std::make_shared<CallbackRange>(address, std::move(back));
@@ -175,6 +178,18 @@ void bind_heap(nb::module_& m) {
       .def("stop", &Agent::stop, nb::call_guard<nb::gil_scoped_release>());
 }
 
+// The callbacks are addresses of C functions, which a thread can drop without taking the GIL.
+void bind_hang_watch(nb::module_& m) {
+  nb::class_<HangWatch>(m, "HangWatch")
+      .def("__init__", [](HangWatch* self, int segment, u32 shift, double seconds, int process,
+                          u64 context, u64 wait, u64 explain, nb::bytes command) {
+        auto function = [](u64 address) { return reinterpret_cast<void (*)()>(address); };
+        new (self) HangWatch(segment, shift,
+                             {seconds, process, context ? cuda_wait(context) : function(wait),
+                              function(explain), to_string(command)});
+      });
+}
+
 }  // namespace
 
 NB_MODULE(_native, m) {
@@ -182,6 +197,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_heap(m);
   bind_calls(m);
+  bind_hang_watch(m);
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);
   m.attr("PROGRESS_BYTES") = sizeof(Progress);

@@ -1,13 +1,13 @@
 #include "heap.h"
 
-#include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstddef>
-#include <stdexcept>
 #include <system_error>
 #include <utility>
+
+#include "driver.h"
 
 namespace hostcall {
 namespace {
@@ -30,6 +30,10 @@ class CpuRange : public Range {
 };
 
 // Only these calls are served while another thread is blocked in a copy, a free or a module load.
+//
+// Growth assumes that none of them waits for the kernel that has asked. CUDA does not promise that:
+// it says that cuMemSetAccess and cuMemUnmap may synchronize. If one does, the kernel's own
+// deadline in `grow` (heap/pages.h) ends the wait, and that malloc gives null.
 class CudaRange : public Range {
  public:
   CudaRange(u64 context, u64 address, std::string properties, std::string access, size_t accessors)
@@ -41,14 +45,6 @@ class CudaRange : public Range {
   }
 
  private:
-  // Each returns zero for success.
-  template <class... Argument>
-  static auto driver(const char* name) -> int (*)(Argument...) {
-    void* function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
-    if (!function) throw std::runtime_error(std::string("the driver lacks ") + name);
-    return reinterpret_cast<int (*)(Argument...)>(function);
-  }
-
   bool back(u64 address, u64 bytes) override {
     u64 handle;
     if (set_context_(context_) || create_(&handle, bytes, properties_.data(), 0)) return false;
@@ -62,14 +58,14 @@ class CudaRange : public Range {
   u64 context_;
   std::string properties_, access_;
   size_t accessors_;
-  // Looked up now: the loader's lock may be taken while a kernel waits.
-  int (*set_context_)(u64) = driver<u64>("cuCtxSetCurrent");
-  int (*create_)(u64*, u64, const void*, u64) = driver<u64*, u64, const void*, u64>("cuMemCreate");
-  int (*map_)(u64, u64, u64, u64, u64) = driver<u64, u64, u64, u64, u64>("cuMemMap");
-  int (*release_)(u64) = driver<u64>("cuMemRelease");
+  int (*set_context_)(u64) = driver_function<u64>("cuCtxSetCurrent");
+  int (*create_)(u64*, u64, const void*,
+                 u64) = driver_function<u64*, u64, const void*, u64>("cuMemCreate");
+  int (*map_)(u64, u64, u64, u64, u64) = driver_function<u64, u64, u64, u64, u64>("cuMemMap");
+  int (*release_)(u64) = driver_function<u64>("cuMemRelease");
   int (*set_access_)(u64, u64, const void*,
-                     u64) = driver<u64, u64, const void*, u64>("cuMemSetAccess");
-  int (*unmap_)(u64, u64) = driver<u64, u64>("cuMemUnmap");
+                     u64) = driver_function<u64, u64, const void*, u64>("cuMemSetAccess");
+  int (*unmap_)(u64, u64) = driver_function<u64, u64>("cuMemUnmap");
 };
 
 }  // namespace

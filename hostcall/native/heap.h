@@ -8,11 +8,13 @@
 
 namespace hostcall {
 
-// Reserved addresses, backed from their start. They are never given back: blocks outlive jobs.
+// Reserved addresses, backed from their start. They last as long as the device's context, since
+// blocks outlive jobs.
 class Range {
  public:
   virtual ~Range() = default;
   u64 address() const { return address_; }
+  u64 backed_bytes() const { return backed_; }
 
   // False if there is not that much memory.
   bool extend(u64 bytes);

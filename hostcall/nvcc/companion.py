@@ -22,7 +22,7 @@ from hostcall.nvcc.remote import RemoteDevice, RemoteDriver, receive
 from hostcall.options import Options
 from hostcall.wire import runs
 
-_LOAD, _FOLLOW, _CLOSE = range(3)
+_LOAD, _FOLLOW, _CLOSE, _RESET = range(4)
 _THREE_WORDS = struct.Struct("<3Q")  # a Message, and an Answer
 _CHANNELS = range(4, 8)
 _NAME = "nvcc"
@@ -63,10 +63,12 @@ def serve(pid: int, index: int) -> None:
                 job._follow()
             else:
                 job._close_at_exit()
+                if kind == _RESET:
+                    device.release()
         watched = 0 if job._failure else device.header
         activity = 2**64 - 1 if job._activity is None else job._activity
         stub.sendall(_THREE_WORDS.pack(watched, options.shift, activity))
-        if kind == _CLOSE:
+        if kind in (_CLOSE, _RESET):
             return
 
 

@@ -34,7 +34,7 @@ struct Tally {
   u64 key;  // 1 << 63 | site << 32 | Failure::cause; zero while the slot is free
   u64 count;
 };
-constexpr u32 tally_slots = 4096;
+constexpr u32 tally_slots = 4096, tallies_per_bit = 8;
 
 // The part of the context that the job reads at every synchronize.
 struct Progress {
@@ -42,7 +42,10 @@ struct Progress {
   Ring rings[note_ring];
   alignas(128) u64 failures;  // the sum of all tallies
   u64 dying;                  // one thread has taken on ending the kernel
+  u64 describing;             // groups that are writing a failure's frame
+  u64 used_tallies[tally_slots / tallies_per_bit / 64];  // bits that say where to look
 };
+static_assert(sizeof(Progress) == 1792, "programs that were built earlier have this layout");
 
 struct Heap;
 

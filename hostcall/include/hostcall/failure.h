@@ -12,9 +12,11 @@ HOSTCALL_INLINE Tally* find_tally(Context& context, u64 key) {
   u32 start = u32(key * 0x9e3779b97f4a7c15ull >> 40);
   HOSTCALL_ROLLED
   for (u32 i = 0; i < tally_slots; i++) {
-    Tally* tally = &context.tallies[(start + i) % tally_slots];
+    u32 slot = (start + i) % tally_slots, bit = slot / tallies_per_bit;
+    Tally* tally = &context.tallies[slot];
     u64 found = load(&tally->key);
     if (!found) found = compare_swap(&tally->key, 0, key);
+    if (!found) fetch_or(&context.used_tallies[bit / 64], 1ull << bit % 64);
     if (!found || found == key) return tally;
   }
   return nullptr;
@@ -41,7 +43,10 @@ HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 sit
   u64 after = before + group.size();
   if (before == refused || (before >= described_threads && (before ^ after) < before)) return;
   Failure failure{cause, u32(after), u32(after >> 32)};
+  if (group.rank() == 0) fetch_add(&context.describing, 1);
   write_message(ring, group, site, format, static_cast<const char*>(arguments), &failure);
+  meet(group.lanes);
+  if (group.rank() == 0) fence_system(), fetch_add(&context.describing, -1ull);
 }
 
 // `values` is the line, the number of arguments, and then those.
@@ -58,30 +63,48 @@ HOSTCALL_INLINE void report_bounds(Context& context, u32 site, const void* value
                  values);
 }
 
-// How long a kernel goes on after a fatal failure, so that other threads can be counted.
-constexpr u64 counting_quiet = 10000000, counting_limit = 250000000;
+// How long a kernel goes on after a fatal failure, in nanoseconds. Other threads can count
+// themselves until none has failed or printed for `counting_quiet`, within `counting_window`. That
+// is short because, on a GPU that several processes share, the driver can miss a trap that comes
+// more than about 0.1 ms after the GPU took up the work. Only a failure's own frame is waited for
+// longer.
+constexpr u64 counting_quiet = 20000, counting_window = 60000, counting_limit = 250000000;
+
+HOSTCALL_INLINE void let_others_fail(Context& context) {
+  constexpr u64 step = 2000, longest_step = 5000;
+  HOSTCALL_ROLLED
+  for (u64 seen = 0, quiet = 0, total = 0, last = now(); total < counting_limit;) {
+    nap(step);
+    u64 activity = load(&context.failures) + load(&context.rings[print_ring].head);
+    // While another process has the GPU, the clock runs and no thread can count itself.
+    u64 time = now(), passed = time - last < longest_step ? time - last : longest_step;
+    quiet = activity == seen ? quiet + passed : 0;
+    seen = activity, last = time, total += passed;
+    if ((quiet >= counting_quiet || total >= counting_window) && !load(&context.describing)) return;
+  }
+}
+
+HOSTCALL_INLINE void send_count(Context& context, Tally& tally) {
+  u64 key = load(&tally.key);
+  if (!key) return;
+  u64 count = load(&tally.count);
+  Frame frame = open_frame(context.rings[failure_ring], Alone{1u << lane()}, FrameKind::failure,
+                           u16(key >> 32), head_units + 1, 0);
+  if (frame) frame.put(head_units, u32(key), u32(count), u32(count >> 32));
+}
 
 // For the one thread that ends the kernel. The context is unreadable afterwards, so the counts
-// must leave now.
+// must leave now. Reading every tally would take a millisecond.
 HOSTCALL_INLINE void send_last_counts(Context& context) {
-  constexpr u64 step = 100000;
-  for (u64 seen = 0, quiet = 0, total = 0; quiet < counting_quiet && total < counting_limit;) {
-    u64 before = now();
-    nap(step);
-    // While another process has the GPU, the clock runs and no thread can count itself.
-    u64 slept = now() - before < 2 * step ? now() - before : 2 * step;
-    u64 failures = load(&context.failures);
-    quiet = failures == seen ? quiet + slept : 0;
-    seen = failures, total += slept;
-  }
+  let_others_fail(context);
   HOSTCALL_ROLLED
-  for (Tally& tally : context.tallies) {
-    u64 key = load(&tally.key);
-    if (!key) continue;
-    u64 count = load(&tally.count);
-    Frame frame = open_frame(context.rings[failure_ring], Group{1u << lane()}, FrameKind::failure,
-                             u16(key >> 32), head_units + 1, 0);
-    if (frame) frame.put(head_units, u32(key), u32(count), u32(count >> 32));
+  for (u32 word = 0; word < sizeof context.used_tallies / sizeof(u64); word++) {
+    HOSTCALL_ROLLED
+    for (u64 bits = load(&context.used_tallies[word]); bits; bits &= bits - 1) {
+      Tally* first = &context.tallies[(word * 64 + lowest_bit64(bits)) * tallies_per_bit];
+      HOSTCALL_ROLLED
+      for (u32 i = 0; i < tallies_per_bit; i++) send_count(context, first[i]);
+    }
   }
 }
 

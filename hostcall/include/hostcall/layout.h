@@ -23,7 +23,8 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-// Raise this with any change to the header, the rings or the context. Frames are stored as they
+// Raise this if a word of the header, the rings or the context moves or changes its meaning. The
+// daemon and `hostcall run` must then still serve the released layouts. Frames are stored as they
 // are, so a change to them also needs a new store format.
 constexpr u32 layout_version = 1;
 

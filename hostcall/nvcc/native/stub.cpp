@@ -29,7 +29,7 @@ namespace hostcall {
 namespace {
 
 // As in companion.py and remote.py.
-enum class Kind : u64 { load, follow, close };
+enum class Kind : u64 { load, follow, close, reset };
 struct Message {
   Kind kind;
   u64 layout = 0, anchor = 0;
@@ -66,7 +66,6 @@ void* function_named(const std::string& name) {
 }
 
 void make_calls(int channel) {
-  pthread_setname_np(pthread_self(), "hostcall-stub");
   std::map<std::string, void*> functions;
   for (Request request; transfer(channel, &request, sizeof request, false);) {
     std::vector<char> buffers[12];
@@ -88,6 +87,13 @@ void make_calls(int channel) {
       if (request.results >> i & 1)
         transfer(channel, buffers[i].data(), buffers[i].size() - 1, true);
   }
+}
+
+// Until the companion hangs up.
+void serve_channel(int channel) {
+  pthread_setname_np(pthread_self(), "hostcall-stub");
+  make_calls(channel);
+  close(channel);
 }
 
 // As wire/runs.py would.
@@ -130,8 +136,13 @@ class Companion {
     sigset_t all, before;  // the program's signals are for its own threads
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (size_t i = 1; i < sockets_.size(); i++) std::thread(make_calls, sockets_[i]).detach();
+    for (size_t i = 1; i < sockets_.size(); i++) std::thread(serve_channel, sockets_[i]).detach();
     pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  }
+
+  Companion(const Companion&) = delete;
+  ~Companion() {
+    if (!sockets_.empty()) close(sockets_[0]);  // each channel's thread closes its own
   }
 
   // If the companion has gone, so has the attachment, and waits on the device end by themselves.
@@ -167,9 +178,9 @@ struct State {
 };
 State* state = new State;
 
-void close_device(int device) {
+void close_device(int device, Kind why) {
   if (auto found = state->companions.find(device); found != state->companions.end()) {
-    found->second.tell({Kind::close});
+    found->second.tell({why});
     state->companions.erase(found);
   }
   state->ready[device] = false;
@@ -178,7 +189,7 @@ void close_device(int device) {
 void at_exit() {
   std::lock_guard lock(state->mutex);
   state->leaving = true;
-  while (!state->companions.empty()) close_device(state->companions.begin()->first);
+  while (!state->companions.empty()) close_device(state->companions.begin()->first, Kind::close);
 }
 
 void in_child() {
@@ -238,7 +249,7 @@ EXPORT void hostcall_synchronized(int failed) {
 EXPORT void hostcall_resetting() {
   int device = current_device();
   std::lock_guard lock(state->mutex);
-  if (device >= 0) close_device(device);
+  if (device >= 0) close_device(device, Kind::reset);
 }
 
 }  // namespace hostcall
