@@ -1,6 +1,7 @@
 """Real daemons, jobs and commands for the tests."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 import uuid
@@ -237,3 +239,41 @@ def near_the_limit(call):
       }}
       for (int i = 0; i < 50; i++) p[i] = a[i];
     }}"""
+
+
+def trading_registers(small="", large=""):
+    """A Hopper kernel for 384 threads, with a statement for the warps that give up registers and
+    one for those that take them."""
+    return f"""extern "C" __global__ void __launch_bounds__(384, 1) k(float* p, int n) {{
+      if (threadIdx.x < 128) {{
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+        {small};
+      }} else {{
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+        p[threadIdx.x] = n;
+        {large};
+      }}
+    }}"""
+
+
+# A function that is not inlined costs more registers in a link than in a whole program.
+NEAR_THE_LIMIT_UNLESS_LINKED = f"""
+__device__ __noinline__ float apart(float x, float* p) {{ return x / *p; }}
+{near_the_limit("a[1] = apart(a[2], p)").replace("50", "46")}
+extern "C" __global__ void other() {{ printf("other\\n"); }}"""
+
+_HANDSHAKE = """#include <unistd.h>
+extern "C" int handshake(volatile int* flags) {
+  int done_before = flags[1];
+  flags[0] = 1;
+  for (int waited = 0; !flags[1] && waited < 20000; waited++) usleep(1000);
+  return !done_before && flags[1];
+}"""
+
+
+def done_while_the_gil_is_held(flags):
+    """Sets flags[0] for a kernel that awaits it, and says whether that then set flags[1], all in one
+    call that keeps the GIL."""
+    with tempfile.TemporaryDirectory() as scratch:
+        plainly("c++", "-shared", "-fPIC", "-xc++", "-", "-o", f"{scratch}/c.so", input=_HANDSHAKE)
+        return bool(ctypes.PyDLL(f"{scratch}/c.so").handshake(ctypes.c_void_p(flags.ctypes.data)))

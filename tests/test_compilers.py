@@ -9,9 +9,10 @@ import subprocess
 import msgspec
 import pytest
 
-from hostcall.instrument import checks, ptx, redirect, splice
+from hostcall.instrument import checks, elf, ptx, redirect, splice
+from hostcall.instrument.registers import tier, trading_kernels
 from hostcall.wire.notes import Site
-from support import PROGRAMS, hostcall_command, line_of, needs, plainly
+from support import PROGRAMS, hostcall_command, line_of, needs, plainly, trading_registers
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +34,10 @@ def sites_of(text):
     return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", table.value))), type=list[Site])
 
 
-def assemble(text, tmp_path, *flags, ptxas="ptxas"):
+def assemble(text, tmp_path, *flags):
     (tmp_path / "module.ptx").write_text(text)
     target = re.search(r"\.target (sm_\w+)", text)[1]
-    plainly(ptxas, f"-arch={target}", *flags, "module.ptx", "-o", "module.cubin")
+    plainly("ptxas", f"-arch={target}", *flags, "module.ptx", "-o", "module.cubin")
 
 
 def registers(log):
@@ -52,7 +53,9 @@ def test_nvcc_for_two_architectures(tmp_path):
         "arch=compute_100,code=compute_100",
     ]
     done = hostcall_command("nvcc", *codes, "--keep", "-Xptxas", "-v", "-c", source)
-    assert b"not served" not in done.stderr and set(registers(done.stderr)) <= set(range(33))
+    assert b"not served" not in done.stderr
+    counts = registers(done.stderr)
+    assert len(counts) == source.read_text().count("__global__") and max(counts) <= 32
     for architecture in (80, 100):
         text = (tmp_path / f"lists.compute_{architecture}.ptx").read_text()
         assert {(site.kernel, site.file, site.line) for site in sites_of(text)} >= {
@@ -70,9 +73,14 @@ def test_nvcc_with_separate_compilation_links_without_the_wrapper():
             "nvcc", shutil.which("nvcc"), "-arch=sm_90", "-dc", PROGRAMS / "separate" / f"{name}.cu"
         )
     link = ["nvcc", "-arch=sm_90", "-Xnvlink", "-v", "main.o", "library.o", "unused.o"]
-    assert registers(subprocess.run(link, capture_output=True, check=True).stderr) <= [32]
-    # With no GPU it gets as far as CUDA's own error, and with one it prints.
-    assert subprocess.run("./a.out", capture_output=True).returncode >= 0
+    counts = registers(subprocess.run(link, capture_output=True, check=True).stderr)
+    assert counts and max(counts) <= 32
+    # With no GPU both get as far as CUDA's own error, and with one both print.
+    sources = [PROGRAMS / "separate" / f"{name}.cu" for name in ("main", "library")]
+    plainly("nvcc", "-arch=sm_90", "-rdc=true", *sources, "-o", "plain")
+    ours, theirs = (subprocess.run(name, capture_output=True) for name in ("./a.out", "./plain"))
+    assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
+    assert ours.stderr == theirs.stderr
 
 
 @pytest.mark.parametrize("flags", [["-MD", "-MT", "target"], ["-MMD", "-MP"]])
@@ -140,9 +148,88 @@ def test_triton(tmp_path, monkeypatch, architecture):
         ("k", str(path), line) for line in (10, 11, 12, 13)
     ]
     assert sites_of(text)[0].format.endswith(b"x: %f\n")
-    own = importlib.import_module("triton.backends.nvidia.compiler").get_ptxas(architecture).path
-    assemble(text, tmp_path, "--compile-only", ptxas=own)
-    assert b"__hostcall_check" in instrumented(kernel)
+    cubin = instrumented(kernel)
+    assert b"__hostcall_check" in cubin
+    assert elf.registers(cubin)["k"] <= tier(elf.registers(kernel.kernel)["k"])
+
+
+def disassembled(triton, cubin, tmp_path):
+    (tmp_path / "shown.cubin").write_bytes(cubin)
+    return plainly(triton.knobs.nvidia.nvdisasm.path, "-c", "shown.cubin")
+
+
+@pytest.mark.parametrize("site", ["assert", "loader's print"])
+def test_a_warp_specialized_kernel_is_assembled_as_triton_does(tmp_path, monkeypatch, site):
+    triton = framework("triton")
+    from triton.experimental.gluon import language as gl
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    from hostcall.adapters.triton import instrumented
+
+    def descriptor(*shape):
+        layout = gl.NVMMASharedLayout.get_default_for([*shape], gl.float16)
+        return f"tensordesc<fp16{[*shape]},{layout!r}>"
+
+    commands, run = [], subprocess.run
+
+    def noting(command, **options):
+        commands.append([word for word in command if not word.endswith((".ptx", ".ptx.o"))])
+        return run(command, **options)
+
+    monkeypatch.syspath_prepend(PROGRAMS.parent.parent / "benchmarks")
+    monkeypatch.setenv("HOSTCALL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(subprocess, "run", noting)
+    types = {"a": descriptor(128, 64), "b": descriptor(256, 64), "c": "*fp16", "size": "i32"}
+    function = importlib.import_module("hopper_kernels").specialized
+    source = GluonASTSource(function, types | {"SITE": "constexpr"}, {"SITE": site})
+    options = {"debug": True, "sanitize_overflow": False, "num_warps": 8}
+    kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), options)
+    if site != "assert" and ptx.version_of(kernel.asm["ptx"]) < (9, 0):
+        pytest.skip("this Triton's assembler cannot fit a print in 24 registers")
+    cubin = instrumented(kernel)
+
+    plain, *ours = (command for command in commands if "--gpu-name=sm_90a" in command)
+    assert {(*command,) for command in ours} == {(*plain,)}
+    assert elf.registers(cubin) == elf.registers(kernel.kernel) == {"specialized": 168}
+    before, after = (disassembled(triton, image, tmp_path) for image in (kernel.kernel, cubin))
+    assert after.count("USETMAXREG") == before.count("USETMAXREG") > 0
+    assert "__hostcall_" in after
+
+
+@pytest.mark.parametrize("site", ["", 'printf("%s", p)', "assert(n)"])
+def test_cuda_c_keeps_its_setmaxnreg(tmp_path, site):
+    from hostcall.backends import linker, nvrtc
+
+    text, _ = nvrtc.to_ptx(nvrtc.Source(trading_registers(large=site), "k.cu"), "90a")
+    assert trading_kernels(text) == {"k"}
+    assemble(linker.for_the_driver(redirect.instrument(text, {}) or text).decode(), tmp_path)
+    cubin = (tmp_path / "module.cubin").read_bytes()
+    assert disassembled(framework("triton"), cubin, tmp_path).count("USETMAXREG") == 2
+    assert elf.registers(cubin) == {"k": 168}
+    assert (b"__hostcall_sites" in cubin) == bool(site)
+
+
+def test_lanes_that_meet_after_a_wait_may_have_different_masks(tmp_path):
+    """Before each meeting the assembler tests for divergence with BRA.DIV. It is unconditional where
+    the mask is taken to be the same in all lanes, which is safe only as that is made, for a MATCH."""
+    from hostcall.backends import cubins
+
+    source = """#include <hostcall.cuh>
+    __global__ void k(void** p, int n) {
+      for (int i = 0; i < n; i++) {
+        free(p[i]), p[i] = malloc(i + threadIdx.x), printf("%d", i), printf("%s", "");
+        hc::flush(), hc::call_warp<int>("f", i), HC_CHECK(i < 9), hc::first(1);
+      }
+    }"""
+    cubin = cubins.build(cubins.Source(source, "k.cu"), "90").cubin
+    code = disassembled(framework("triton"), cubin, tmp_path)
+    slow_paths = re.findall(r"\*/\s+BRA\.DIV UR\d+, `\((\S+)\)", code)
+    assert len(slow_paths) > 3
+    for label in slow_paths:
+        first = re.search(
+            rf"{re.escape(label)}:.*?WARPSYNC.COLLECTIVE(.*?)ENDCOLLECTIVE", code, re.S
+        )
+        assert "MATCH" in first[1]
 
 
 @pytest.mark.parametrize("debug", [False, True])
@@ -161,5 +248,5 @@ def test_numba(tmp_path, debug):
     site = sites_of(text)[0]
     assert (site.kernel.rpartition("::")[2], site.file) == ("show", __file__)
     assert site.line == show.__code__.co_firstlineno + 1
-    assert b"__hostcall_printf" in linker.load(original, [], {})
+    assert b"__hostcall_printf" in linker.load(original, [], {}, {})
     assemble(splice.splice(text, nvrtc.runtime_ptx("90"), "_0", 32), tmp_path, "--compile-only")

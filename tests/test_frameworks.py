@@ -8,7 +8,16 @@ import sys
 
 import pytest
 
-from support import COMMAND, PROGRAMS, hostcall_command, line_of, plainly, under_run
+from support import (
+    COMMAND,
+    NEAR_THE_LIMIT_UNLESS_LINKED,
+    PROGRAMS,
+    hostcall_command,
+    line_of,
+    plainly,
+    trading_registers,
+    under_run,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
@@ -152,6 +161,64 @@ def test_torchs_compile_kernel(client):
     assert places(lines) == {("ranked", "with_torch_kernel.py", line_of(command[1], "printf"))}
 
 
+def on_hopper():
+    from hostcall.backends import cuda
+
+    if cuda.architecture(0) != "90":
+        pytest.skip("it needs sm_90a")
+
+
+TRADING = {
+    "torch": """x = torch.zeros(384, device="cuda")
+kernel = torch.cuda._compile_kernel(source, "k", compute_capability="90a")
+kernel((1, 1, 1), (384, 1, 1), [x, 5]), torch.cuda.synchronize()
+print(int(x.sum()), end=" ")
+function = kernel.func.value""",
+    "cupy": """x = cupy.zeros(384, "f")
+kernel = cupy.RawKernel(source, "k", ("-arch=sm_90a",))
+kernel((1,), (384,), (x, cupy.int32(5)))
+print(int(x.get().sum()), end=" ")
+function = kernel.kernel.ptr""",
+}
+
+
+@pytest.mark.parametrize("framework", TRADING)
+def test_a_kernel_for_90a_keeps_its_setmaxnreg(client, framework):
+    on_hopper()
+    python("", needs=framework)
+    source = trading_registers(large='if (threadIdx.x == 200) printf("n=%d\\n", n)')
+    code = f"import {framework}\nsource = {source!r}\n{TRADING[framework]}\n"
+    code += "from hostcall.backends.driver import LOCAL\nprint(LOCAL.get('cuFuncGetAttribute', 4, function))"
+    out, err, name = under_run(sys.executable, "-P", "-c", code, flags=["--check"])
+    assert out == "n=5\n1280 168\n", err  # with setmaxnreg dropped it would have far fewer
+    assert [line.kernel for line in client.tail(name)] == ["k"]
+
+
+def test_a_call_that_a_warp_has_no_registers_for_harms_nothing(job, client):
+    on_hopper()
+    source = trading_registers(small='if (threadIdx.x == 3) printf("%s\\n", "small")')
+    x = job.xp.zeros(384, "f")
+    job.compile(source, options=["-arch=sm_90a"])["k"]((1,), (384,), (x, 2))
+    job.synchronize(20)
+    assert (int(x.sum()), [line.text for line in client.tail(job.id)]) == (512, ["small"])
+
+
+def test_a_block_of_1024_threads_still_launches():
+    code = f"""if 1:
+    import cupy
+    module = cupy.RawModule(code={NEAR_THE_LIMIT_UNLESS_LINKED!r})
+    module.get_function("k")((1,), (1024,), (cupy.zeros(64, "f"), cupy.int32(1)))
+    module.get_function("other")((1,), (1,), ())"""
+    out, err, _ = under_run(sys.executable, "-P", "-c", code, flags=["--check"])
+    assert out == "other\n" and "1 printf call" in err
+
+
+def test_torch_compile_on_another_thread_that_asks_for_the_static_launcher(client):
+    command = python("with_torch_compile.py", 3, "static", needs="torch")
+    _, _, name = under_run(*command, flags=["--check"], status=1)
+    assert [(error.kind, error.count) for error in client.errors(name)] == [("assert", 3)]
+
+
 def test_two_processes_under_torchrun(client):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -171,7 +238,8 @@ def test_numba(client, first):
     command = python("with_numba.py", needs="numba_cuda")
     _, lines = same_with_warm_caches(client, command, first)
     kernels = [f"__main__::{name}" for name in ("show", "debugged", "linked")]
-    assert [line.kernel for line in lines[::2]] == [*kernels, None]
+    assert [line.kernel for line in lines[::2]] == [*kernels, None, None]
+    assert lines[-1].text == "from PTX"
     assert lines[2].line == line_of(command[1], '"debugged"')
     if first == "run":  # what Numba has cached from a plain run has no line numbers
         assert (lines[0].file, lines[0].line) == (str(command[1]), line_of(command[1], '"value"'))

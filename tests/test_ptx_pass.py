@@ -9,9 +9,9 @@ import pytest
 
 from hostcall import HostcallError
 from hostcall.backends.program import Parameter, Source
-from hostcall.instrument import ptx, redirect, registers, splice
+from hostcall.instrument import elf, ptx, redirect, registers
 from hostcall.wire.notes import Site
-from support import near_the_limit, plainly
+from support import NEAR_THE_LIMIT_UNLESS_LINKED, near_the_limit, plainly
 
 nvrtc = pytest.importorskip("hostcall.backends.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
 cubins = pytest.importorskip("hostcall.backends.cubins")
@@ -151,7 +151,7 @@ def test_a_tier_is_the_last_count_with_that_occupancy():
         assert tier == 255 or resident_warps(tier + 1) < resident_warps(count)
 
 
-def test_a_hungry_virtual_function_still_links():
+def test_a_hungry_virtual_function_keeps_its_callers_occupancy():
     source = """struct A { __device__ virtual float f(float* p); };
     __device__ float A::f(float* p) {
       float a[40], sum = 0;
@@ -162,7 +162,10 @@ def test_a_hungry_virtual_function_still_links():
     }
     __global__ void make(A** a) { *a = new A; }
     __global__ void use(A* a, float* p) { *p = a->f(p); }"""
-    assert len(cubins.build(Source(source, "k.cu"), "90").registers) == 2
+    _, before = linker.link(passed(source)[0], [], "90")
+    after = cubins.build(Source(source, "k.cu"), "90").registers
+    assert len(after) == 2
+    assert all(resident_warps(after[name]) >= resident_warps(before[name]) for name in after)
 
 
 def test_odd_names_of_files_and_directories(tmp_path, monkeypatch):
@@ -200,19 +203,39 @@ def test_all_of_hc_links_with_the_users_lines(architecture):
 
 def test_ptx_that_only_declares_a_newer_version_is_served():
     text, _ = passed(EVERYTHING)
-    assert linker.within_version(text) == text
+    assert ptx.within_version(text, (99, 0)) == text
     newer = re.sub(r"\.version \S+", ".version 99.1", text)
-    assert b"__hostcall_printf" in linker.load(newer, [], {})
+    assert b"__hostcall_printf" in linker.load(newer, [], {}, {})
 
 
-def test_the_compilers_of_cuda_12_4_are_refused(monkeypatch):
-    text = ptx.VERSION.sub(".version 8.4", passed(EVERYTHING)[1])
-    with pytest.raises(ValueError, match=r"needs nvcc 12\.5"):
-        splice.splice(text, ptx.VERSION.sub(".version 8.4", nvrtc.runtime_ptx("90")), "_0", None)
+def test_compilers_before_cuda_12_4_are_refused(monkeypatch):
+    text = ptx.within_version(passed(EVERYTHING)[1], (8, 3))
+    with pytest.raises(ValueError, match=r"CUDA 12\.4 or later"):
+        linker.with_runtime(text)
     linker.require_compilers()
-    monkeypatch.setattr(nvrtc, "version", lambda: (12, 4))
-    with pytest.raises(HostcallError, match=r"NVRTC 12\.4 is older than 12\.5"):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 3))
+    with pytest.raises(HostcallError, match=r"NVRTC 12\.3 is older than 12\.4"):
         linker.require_compilers()
+
+
+def test_a_kernel_keeps_the_registers_of_the_frameworks_own_binary():
+    source = NEAR_THE_LIMIT_UNLESS_LINKED
+    with nvrtc._compiled(Source(source, "k.cu", ("-arch=sm_90",))) as program:
+        own = nvrtc._output(program, nvrtc.nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtc.nvrtcGetCUBIN)
+    plain, text = elf.registers(own), passed(source)[0]
+    assert plain["k"] <= 64 < linker.link(text, [], "90")[1]["k"]
+    assert elf.registers(linker.load(text, [], {}, plain))["k"] <= 64
+
+
+def test_many_helpers_that_a_few_kernels_each_share():
+    source = "".join(
+        f"""__device__ __noinline__ void say{n}() {{ printf("{n}"); }}
+        __global__ void a{n}() {{ say{n}(); }} __global__ void b{n}() {{ say{n}(); }}"""
+        for n in range(200)
+    )
+    assert [(site.kernel, site.format) for site in sites_of(passed(source)[1])] == [
+        (kernel, b"%d" % n) for n in range(200) for kernel in (f"a{n}", f"b{n}", None)
+    ]
 
 
 def test_compiling_leaves_the_programs_encoding_alone():

@@ -8,6 +8,7 @@ from typing import Any
 
 from hostcall.adapters import common, sources
 from hostcall.everywhere import with_asserts
+from hostcall.wire import runs
 
 _NAME = "CuPy"
 _PARAMETERS = ("source", "options", "backend", "name_expressions")
@@ -29,11 +30,11 @@ def adapt(cupy: Any) -> None:
     class Module(function.Module):  # type: ignore[name-defined,misc]
         """Most of CuPy's kernels have nothing to serve, and their binary shows it."""
 
-        to_serve = False
+        image_to_serve: bytes | None = None
 
         def load(self, image: bytes) -> None:
             super().load(image)
-            self.to_serve = common.to_serve(_NAME, image)
+            self.image_to_serve = image if common.to_serve(_NAME, image) else None
 
     @replace
     def compile(original: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -42,9 +43,9 @@ def adapt(cupy: Any) -> None:
         given = call.arguments
         given["options"] = with_asserts(given["options"])
         module = original(*call.args, **call.kwargs)
-        if getattr(module, "to_serve", False):
+        if image := getattr(module, "image_to_serve", None):
             with common.attempt(_NAME, sources.describe(given["source"])):
-                return _instrumented(compiler, function.Module(), given) or module
+                return _instrumented(compiler, function.Module(), given, image) or module
         return module
 
     compiler.function = types.SimpleNamespace(**vars(function) | {"Module": Module})
@@ -52,20 +53,26 @@ def adapt(cupy: Any) -> None:
         wait(common.after_synchronize)
 
 
-def _instrumented(compiler: Any, module: Any, given: dict[str, Any]) -> Any:
+def _instrumented(compiler: Any, module: Any, given: dict[str, Any], plain: bytes) -> Any:
     if not (device := common.device()):
         return None
     text, options = given["source"], (*given["options"], "-ftz=true")  # as CuPy adds it
+    arch = given.get("arch")
     if given["backend"] == "nvcc":
         from hostcall.backends import linker
 
-        ptx = compiler.compile_using_nvcc(text, (*options, "-lineinfo"), code_type="ptx").decode()
-        cubin = linker.load(ptx, linker.assembler_options(options), {"kern.cu": "cupy.cu"})
-        module.load(cubin)
+        ptx = compiler.compile_using_nvcc(text, (*options, "-lineinfo"), arch, code_type="ptx")
+        assembling, counts = linker.assembler_options(options), common.registers_of(plain)
+        image, lowered = linker.load(ptx.decode(), assembling, {"kern.cu": "cupy.cu"}, counts), {}
     else:
-        binary = sources.build(device, text, "cupy.cu", options, given["name_expressions"] or ())
-        module.load(binary.cubin)
-        if binary.lowered:
-            module._set_mapping(binary.lowered)
+        names = given["name_expressions"] or ()
+        binary = sources.build(device, text, "cupy.cu", options, names, arch, plain)
+        image, lowered = binary.cubin, binary.lowered
+    if not common.has_sites(image):
+        runs.report(runs.Served(_NAME, 0, 0))
+        return None
+    module.load(image)
+    if lowered:
+        module._set_mapping(lowered)
     common.adopt(_NAME, device, module.ptr)
     return module

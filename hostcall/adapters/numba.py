@@ -4,9 +4,11 @@ kernel's PTX is made anyway, so one that has something to serve is linked again 
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import Any
 
 from hostcall.adapters import common
+from hostcall.wire import runs
 
 _NAME = "Numba"
 
@@ -20,6 +22,7 @@ def adapt(_: Any) -> None:
         raise TypeError("it needs numba-cuda 0.30 or later")
     replace_load = common.wrap(codegen.CUDACodeLibrary, "get_cufunc")
     replace_compile = common.wrap(dispatcher._Kernel, "__init__", ("debug", "lineinfo"))
+    replace_reset = common.wrap(driver.Device, "reset")
     waits = [
         common.wrap(driver.Context, "synchronize"),
         common.wrap(driver.Stream, "synchronize"),
@@ -44,6 +47,9 @@ def adapt(_: Any) -> None:
             loaded = library._cufunc_cache
             if not loaded or codegen.devices.get_context().device.id not in loaded:
                 texts, others = inputs(driver, library)
+                if any(common.has_services(other.code) for other in others):
+                    why = f"{_NAME} links a finished object into {library.name}: link its PTX"
+                    runs.report(runs.Missed(why))
                 if common.to_serve(_NAME, "".join(texts)) and (on := common.device()):
                     binary, anchors = instrumented(driver, library, texts, others)
                     # In place of the method, whose result would be pickled into Numba's cache.
@@ -59,6 +65,14 @@ def adapt(_: Any) -> None:
             common.adopt(_NAME, device, module, anchors)
         return function
 
+    @replace_reset
+    def reset(original: Any, device: Any) -> None:
+        """`numba.cuda.close()` comes here."""
+        if "hostcall.session" in sys.modules:  # or nothing has been served
+            with common.attempt(_NAME, "a reset"):
+                common.before_reset(int(device.id))
+        original(device)
+
     for wait in waits:
         wait(common.after_synchronize)
 
@@ -66,11 +80,22 @@ def adapt(_: Any) -> None:
 def inputs(driver: Any, library: Any) -> tuple[list[str], list[Any]]:
     """The PTX that it is linked from, with that of the C++ that it calls, and the other objects."""
     if library._lto and library._linking_files:
-        return [library.get_lto_ptx().rstrip("\0")], []
-    gathering = driver._Linker(cc=library._ensure_cc(None), lto=False)
+        kinds = {code.code_type for code in _objects(driver, library, lto=True)}
+        if not kinds & {"ptx", "cubin", "library"}:  # which the optimizer's PTX would leave out
+            return [library.get_lto_ptx().rstrip("\0")], []
+    objects = _objects(driver, library, lto=False)
+    texts = [_text(code.code) for code in objects if code.code_type == "ptx"]
+    return texts, [code for code in objects if code.code_type != "ptx"]
+
+
+def _objects(driver: Any, library: Any, lto: bool) -> list[Any]:
+    gathering = driver._Linker(cc=library._ensure_cc(None), lto=lto)
     library._link_all(gathering, library._ensure_cc(None))
-    texts = [o.code.decode().rstrip("\0") for o in gathering._object_codes if o.code_type == "ptx"]
-    return texts, [o for o in gathering._object_codes if o.code_type != "ptx"]
+    return list(gathering._object_codes)
+
+
+def _text(code: bytes | str) -> str:
+    return (code if isinstance(code, str) else code.decode()).rstrip("\0")
 
 
 def instrumented(
@@ -78,20 +103,22 @@ def instrumented(
 ) -> tuple[Any, list[str]]:
     """Its binary, and the anchors of the units in it."""
     from hostcall.backends import linker, nvrtc
-    from hostcall.instrument import redirect, registers, splice
+    from hostcall.instrument import ptx, redirect, registers, splice
 
-    most = library._max_registers
+    most, plain = library._max_registers, common.registers_of(library.get_cubin().code)
     if len(texts) == 1 and not others and not library.needs_cudadevrt:
         options = ["-lineinfo", *([f"-maxrregcount={most}"] if most else [])]
-        return driver.ObjectCode.from_cubin(linker.load(texts[0], options, {})), []
+        return driver.ObjectCode.from_cubin(linker.load(texts[0], options, {}, plain)), []
 
+    most = most or registers.tier(plain[library._entry_name])
     theirs = driver._Linker(max_registers=most, cc=library._ensure_cc(None), lto=False)
     anchors = []
     for number, text in enumerate(texts):
         if passed := redirect.instrument(text, {}, relocatable=True):
-            runtime = nvrtc.runtime_ptx(linker.architecture_of(text))
-            text = splice.splice(passed, runtime, f"_{number}", min(most or 255, registers.FREE))
+            runtime = nvrtc.runtime_ptx(ptx.architecture_of(text))
+            text = splice.splice(passed, runtime, f"_{number}", min(most, registers.FREE))
             anchors.append(splice.anchor(f"_{number}"))
         theirs.add_ptx(text.encode())
     theirs._object_codes += others
+    theirs._has_ltoir = any(other.code_type == "ltoir" for other in others)
     return theirs.complete(), anchors

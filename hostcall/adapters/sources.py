@@ -8,6 +8,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hostcall.adapters import common
+
 if TYPE_CHECKING:
     from hostcall.backends.cubins import Binary
     from hostcall.backends.cuda import CudaDevice
@@ -16,15 +18,29 @@ _LIBRARY = re.compile(r"/(?:hostcall|cupyx?|torch)/.*\.pyx?$")
 
 
 def build(
-    on: CudaDevice, text: str, filename: str, options: Sequence[str], names: Sequence[str]
+    on: CudaDevice,
+    text: str,
+    filename: str,
+    options: Sequence[str],
+    names: Sequence[str],
+    architecture: str | None,
+    plain_image: object,
 ) -> Binary:
+    """For the `architecture` that the framework was asked for, if any."""
+    import msgspec
+
     from hostcall.backends import cubins
     from hostcall.backends.program import Source
 
     if place := _place_in_python(text):
         filename, text = place[0], "\n" * (place[1] - 1) + text
-    source = Source.checked(text, filename, options, names)
-    return cubins.load(source, on.architecture, cubins.key(source, on.architecture))
+    source = msgspec.structs.replace(
+        Source.checked(text, filename, options, names),
+        plain_registers=tuple(common.registers_of(plain_image).items()),
+    )
+    architecture = str(architecture or on.architecture)
+    with on.current():
+        return cubins.load(source, architecture, cubins.key(source, architecture))
 
 
 def describe(text: str) -> str:

@@ -37,6 +37,8 @@ def adapt_inductor(config: Any) -> None:
     keys, so a plain run keeps its own entries."""
     if hasattr(config, "use_static_cuda_launcher"):
         config.use_static_cuda_launcher = False
+        # From torch 2.12 that holds for this thread alone, and any caller can patch it back.
+        config._config["use_static_cuda_launcher"].env_value_force = False
     if getattr(config, "cpp_wrapper", False):
         runs.report(runs.Missed("torch.compile with cpp_wrapper loads its kernels past Triton"))
 
@@ -60,14 +62,18 @@ def _adapt_nvrtc(utils: Any) -> None:
                 options = [f"-I{path}" for path in (*paths, *(given["cuda_include_dirs"] or ()))]
                 options += (*given["nvcc_options"], *utils._get_gpu_rtc_compatible_flags())
                 name, text = given["kernel_name"], given["kernel_source"]
-                return sources.build(device, text, f"{name}.cu", options, [name]).cubin, symbol
+                asked = given.get("compute_capability")
+                ours = sources.build(device, text, f"{name}.cu", options, [name], asked, image)
+                if common.has_sites(ours.cubin):
+                    return ours.cubin, symbol
+                runs.report(runs.Served(_NAME, 0, 0))
         return result
 
     @replace_load
     def load(original: Any, image: Any, *arguments: Any, **keywords: Any) -> Any:
         loaded = original(image, *arguments, **keywords)
         with common.attempt(_NAME, "a module"):
-            if isinstance(image, bytes) and b"__hostcall_sites" in image:
+            if common.has_sites(image):
                 many = isinstance(loaded, dict)
                 handle = next(iter(loaded.values())).module if many else loaded._module
                 if device := common.device():

@@ -4,7 +4,9 @@ came, and is loaded by one method."""
 from __future__ import annotations
 
 import importlib
+import inspect
 import re
+import types
 from typing import Any
 
 from hostcall.adapters import common
@@ -53,11 +55,47 @@ def _load(original: Any, kernel: Any) -> None:
 
 
 def instrumented(kernel: Any) -> bytes:
-    from hostcall.backends import linker
+    """Assembled as Triton did: by its ptxas, with its options, and as a whole program. A link would
+    drop setmaxnreg, and save registers around each call."""
+    from hostcall import cache
+    from hostcall.backends import linker, nvrtc
+    from hostcall.instrument import checks, elf, redirect, registers
 
-    options = ["-lineinfo", *([] if kernel.metadata.enable_fp_fusion else ["-Xptxas=--fmad=false"])]
-    options += (f"-Xptxas={o}" for o in (getattr(kernel.metadata, "ptx_options", "") or "").split())
-    return linker.load(kernel.asm["ptx"], options, {})
+    text, plain = kernel.asm["ptx"], kernel.kernel
+
+    def build() -> bytes:
+        if not (passed := redirect.instrument(checks.expand(text), {})):
+            return bytes(plain)
+        most = None
+        try:
+            cubin = _assemble(kernel, linker.with_runtime(passed))
+        except Exception:  # a warp that has given up its registers may have too few for a call
+            if not (most := registers.least_traded(text)):
+                raise
+            cubin = _assemble(kernel, linker.with_runtime(passed, most))
+        limits = {name: registers.tier(count) for name, count in elf.registers(plain).items()}
+        if all(count <= limits[name] for name, count in elf.registers(cubin).items()):
+            return cubin
+        return _assemble(kernel, linker.with_runtime(registers.limit(passed, limits), most))
+
+    return cache.read(f"{cache.key(text, plain, nvrtc.version())}.cubin", build)
+
+
+def _assemble(kernel: Any, text: str) -> bytes:
+    from hostcall.instrument import ptx
+
+    target = kernel.metadata.target
+    step = importlib.import_module("triton.compiler").make_backend(target).make_cubin
+    # When ptxas fails, that prints the whole module on the program's standard output.
+    function = getattr(step, "__func__", step)
+    quiet = types.FunctionType(function.__code__, function.__globals__ | {"print": _say_nothing})
+    itself = [step.__self__] if inspect.ismethod(step) else []
+    architecture = int(ptx.architecture_of(text).rstrip("af"))
+    return bytes(quiet(*itself, text, {}, kernel.metadata, architecture))
+
+
+def _say_nothing(*_: object, **__: object) -> None:
+    pass
 
 
 def _has_asserts(function: Any, seen: set[int]) -> bool:

@@ -19,7 +19,7 @@ _ARCHITECTURE = re.compile(r"(?:--?arch|--gpu-architecture)[= ](?:sm|compute)_(\
 
 
 class Binary(msgspec.Struct):
-    cubin: bytes
+    cubin: bytes  # or PTX, where only the driver can assemble it
     entries: list[Entry]
     lowered: dict[str, str]  # name expression to symbol
     registers: dict[str, int]  # by symbol
@@ -60,9 +60,9 @@ def build(source: Source, architecture: str, recording: Recording | None = None)
 
     names = {os.path.join(os.getcwd(), filename): decode_text(os.fsencode(source.filename))}
     cubin, counts = linker.finish(
-        text, architecture, linker.assembler_options(options), names, False
+        text, architecture, linker.assembler_options(options), names, dict(source.plain_registers)
     )
-    return Binary(cubin, entries, lowered, counts)
+    return Binary(cubin, entries, lowered, dict(counts))
 
 
 def _parameters(kernel: ptx.Function) -> tuple[Parameter, ...]:

@@ -1,7 +1,8 @@
-"""PTX to an instrumented cubin: the pass, and then nvJitLink. It needs no GPU."""
+"""PTX to an instrumented cubin: the pass, and then nvJitLink. Only setmaxnreg needs a GPU."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from cuda.bindings import nvjitlink
 
 from hostcall import cache
-from hostcall.backends import nvrtc
+from hostcall.backends import driver, driver_version, nvrtc
 from hostcall.errors import CompileError, HostcallError
-from hostcall.instrument import checks, elf, ptx, redirect, registers
+from hostcall.instrument import checks, elf, ptx, redirect, registers, splice
+
+Counts = Mapping[str, int]  # registers, by a kernel's symbol
 
 # Options that NVRTC hands to its own assembler, and the spelling that ours takes.
 _ASSEMBLER_OPTIONS = {
@@ -32,7 +35,7 @@ def require_compilers() -> None:
 
 
 def versions() -> object:
-    return nvrtc.version(), nvjitlink.version()
+    return nvrtc.version(), nvjitlink.version(), driver_version()
 
 
 def assembler_options(options: Sequence[str]) -> list[str]:
@@ -44,31 +47,15 @@ def assembler_options(options: Sequence[str]) -> list[str]:
     ]
 
 
-def architecture_of(text: str) -> str:
-    return str(re.findall(r"^\s*\.target\s+sm_(\w+)", text, re.M)[0])
-
-
-def within_version(text: str) -> str:
-    """Triton declares the newest PTX version that its own assembler knows, which ours may refuse.
-    An instruction that really needs that version is still refused."""
-    major, minor = nvjitlink.version()
-    newest = (major - 4, minor - 1 if major == 12 and minor >= 6 else minor)
-
-    def lower(found: re.Match[str]) -> str:
-        return ".version {}.{}".format(*min(newest, (int(found[1]), int(found[2]))))
-
-    return ptx.VERSION.sub(lower, text, count=1)
-
-
-def load(text: str, options: Sequence[str], file_names: Mapping[str, str]) -> bytes:
-    """For a framework's PTX, through the cache. Its kernels launch as they are, printf and all."""
+def load(text: str, options: Sequence[str], file_names: Mapping[str, str], plain: Counts) -> bytes:
+    """For a framework's PTX, through the cache. `plain` is from the framework's own binary."""
 
     def build() -> bytes:
-        expanded = checks.expand(within_version(text))
-        return finish(expanded, architecture_of(text), options, file_names, True)[0]
+        known = ptx.within_version(text, _ptx_version(nvjitlink.version()))
+        expanded = checks.expand(known)
+        return finish(expanded, ptx.architecture_of(text), options, file_names, plain)[0]
 
-    key = cache.key(text, options, file_names, versions())
-    return cache.fetch(f"{key}.cubin", build).read_bytes()
+    return cache.read(f"{cache.key(text, options, file_names, plain, versions())}.cubin", build)
 
 
 def finish(
@@ -76,34 +63,90 @@ def finish(
     architecture: str,
     options: Sequence[str],
     file_names: Mapping[str, str],
-    launches: bool,
-) -> tuple[bytes, dict[str, int]]:
-    """The cubin, and its kernels' registers. `launches` says that CUDA's own calls did not stop
-    that, so the registers that they cost may be kept."""
+    plain: Counts,
+) -> tuple[bytes, Counts]:
+    """The image to load, and its kernels' registers.
 
-    def baseline(*, reports: bool) -> tuple[bytes, dict[str, int]]:
+    Each kernel keeps the occupancy that it has in `plain`, the binary that the program would have
+    run. Where there is none, a link with CUDA's own services stands in for it, but that can need
+    more registers than a compiler that sees the whole program.
+    """
+
+    def baseline(*, reports: bool) -> tuple[bytes, Counts]:
         return link(registers.baseline(text, reports=reports), [], architecture, options)
 
-    cubin, counts = baseline(reports=True)
-    if not (passed := redirect.instrument(text, file_names)):
-        return cubin, counts
-    asked = map(int, re.findall(r"maxrregcount[= ](\d+)", " ".join(options)))
-    limits = registers.limits(
-        counts, lambda: counts if launches else baseline(reports=False)[1], list(asked)
-    )
+    passed = redirect.instrument(text, file_names)
+    trading = registers.trading_kernels(text)
+    if not passed and not trading:
+        return baseline(reports=True)
+    counts = plain or baseline(reports=True)[1]
+    asked = [int(most) for most in re.findall(r"maxrregcount[= ](\d+)", " ".join(options))]
+    limits = registers.limits(counts, lambda: plain or baseline(reports=False)[1], asked)
+    if trading:
+        limited = {kernel: most for kernel, most in limits.items() if kernel not in trading}
+        limited |= dict.fromkeys(trading, min(asked)) if asked else {}
+        image = for_the_driver(registers.limit(passed or text, limited, every_kernel=True))
+        if _driver_assembles(image):
+            return image, counts
+        if plain:
+            raise CompileError("its setmaxnreg leaves too few registers for hostcall's calls")
+    return _link_within(passed, architecture, options, limits) if passed else baseline(reports=True)
 
-    def within(limited: str) -> tuple[bytes, dict[str, int]]:
+
+def for_the_driver(text: str) -> bytes:
+    """nvJitLink makes relocatable code, which drops setmaxnreg. The driver assembles PTX whole."""
+    if redirect.SITES_GLOBAL in text:
+        text = with_runtime(text, registers.least_traded(text))
+    return ptx.within_version(text, _ptx_version(driver_version() or nvjitlink.version())).encode()
+
+
+def _driver_assembles(image: bytes) -> bool:
+    """In the calling thread's context."""
+    module = bytearray(8)
+    if not driver_version() or driver.LOCAL.status("cuModuleLoadData", module, image):
+        return False
+    driver.LOCAL.call("cuModuleUnload", int.from_bytes(module, "little"))
+    return True
+
+
+def with_runtime(passed: str, most_registers: int | None = None) -> str:
+    """One module that needs no link, for whatever assembler takes the PTX that went in."""
+    runtime = nvrtc.runtime_ptx(ptx.architecture_of(passed))
+    runtime = ptx.within_version(runtime, ptx.version_of(passed))
+    return splice.splice(passed, runtime, "", most_registers)
+
+
+def _link_within(
+    passed: str, architecture: str, options: Sequence[str], limits: Counts
+) -> tuple[bytes, Counts]:
+    def with_options(options: Sequence[str], limited: str) -> tuple[bytes, Counts]:
         objects = [nvrtc.runtime(architecture, registers.lowest_limit(limited))]
         return link(limited, objects, architecture, options)
 
-    return registers.assemble_within(passed, limits, within)
+    cubin, counts = registers.assemble_within(
+        passed, limits, functools.partial(with_options, options)
+    )
+    exceeded = [most for kernel, most in limits.items() if counts.get(kernel, 0) > most]
+    if not exceeded or any("maxrregcount" in option for option in options):
+        return cubin, counts
+    # A kernel's limit does not reach a function that it calls by pointer. The module's does.
+    limited = registers.limit(passed, limits, every_kernel=True)
+    return with_options([*options, f"-maxrregcount={min(exceeded)}"], limited)
+
+
+def _ptx_version(cuda: Sequence[int]) -> tuple[int, int]:
+    """The newest that this version of CUDA knows."""
+    major, minor = cuda
+    return major - 4, minor - 1 if major == 12 and minor >= 6 else minor
 
 
 def link(
     text: str, objects: Sequence[bytes], architecture: str, options: Sequence[str] = ()
 ) -> tuple[bytes, dict[str, int]]:
     """Assembles PTX and links it with relocatable cubins. Returns it, and kernels' registers."""
-    options = [f"-arch=sm_{architecture}", "-no-cache", *options]  # we have our own
+    options = [f"-arch=sm_{architecture}", *options]
+    if tuple(nvjitlink.version()) >= (12, 5):  # the first with a cache, and we have our own
+        options.append("-no-cache")
     try:
         linker = nvjitlink.create(len(options), options)
     except nvjitlink.nvJitLinkError as error:

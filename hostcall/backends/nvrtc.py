@@ -22,7 +22,7 @@ from hostcall.backends.program import Source
 from hostcall.dependencies import Recording
 from hostcall.errors import CompileError, HostcallError
 
-OLDEST = (12, 5)  # as 12.4 assembles it, a grid that mallocs and frees mixed sizes can hang
+OLDEST = (12, 4)  # for 16-byte stores
 _use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))
 
 _LIST_HEADERS = "-Xcudafe=--trace_includes"

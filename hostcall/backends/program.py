@@ -17,6 +17,7 @@ class Source(msgspec.Struct, frozen=True):
     filename: str
     options: tuple[str, ...] = ()
     name_expressions: tuple[str, ...] = ()
+    plain_registers: tuple[tuple[str, int], ...] = ()  # by symbol, if a framework has compiled it
 
     @classmethod
     def checked(
@@ -37,7 +38,9 @@ class Source(msgspec.Struct, frozen=True):
     def key(self, *compiler: object) -> str:
         """It leaves out the headers, which only the compiler can name."""
         arguments = [*map(os.fsencode, (self.filename, str(cache.INCLUDE), *self.options))]
-        return cache.key(self.text, arguments, self.name_expressions, compiler)
+        return cache.key(
+            self.text, arguments, self.name_expressions, self.plain_registers, compiler
+        )
 
 
 class Parameter(msgspec.Struct, frozen=True):

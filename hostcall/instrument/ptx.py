@@ -41,6 +41,21 @@ _CALL_OR_LOC = re.compile(f"{_CALL}|{_LOC}")
 _DESTINATION = re.compile(r"(?<![\w$.%])([a-z][\w.:]*)\s+(%\w+|\{[^{};]*\})\s*,([^;]*);")
 
 
+def version_of(text: str) -> tuple[int, int]:
+    major, minor = VERSION.findall(text)[0]
+    return int(major), int(minor)
+
+
+def within_version(text: str, newest: tuple[int, int]) -> str:
+    """Compilers declare the newest version that they know, which an older assembler refuses. An
+    instruction that really needs that version is still refused."""
+    return VERSION.sub(".version {}.{}".format(*min(version_of(text), newest)), text, count=1)
+
+
+def architecture_of(text: str) -> str:
+    return str(re.findall(r"^\s*\.target\s+sm_(\w+)", text, re.M)[0])
+
+
 @dataclass(frozen=True)
 class Call:
     start: int  # offsets into the body

@@ -39,6 +39,7 @@ _SIGNATURES = {
     "__hostcall_leave": (0, []),
 }
 _RUNNING = "__hostcall_running"
+_ROWS = "__hostcall_rows"
 _RUNNING_SLOTS = 64  # as in runtime.cu
 _COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/|/hostcall/hc/")
 # NVRTC's and nvcc's, hc::print's, Triton's and Numba's. Other arrays could change.
@@ -64,11 +65,14 @@ def instrument(text: str, file_names: Mapping[str, str], relocatable: bool = Fal
 
     table = msgspec.msgpack.encode(redirect.table.sites)
     slots = max(len(redirect.sharing) * _RUNNING_SLOTS, 1)
+    rows = [redirect.rows.get(site, 0) for site in range(len(redirect.table.sites))]
     module.remove_functions("__hc_.*")
     module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
         "{" + ",".join(map(str, table)) + "};\n",
         f".visible .global .align 4 .b8 {_RUNNING}[{slots * 4}];\n",
+        f".visible .global .align 2 .u16 {_ROWS}[{len(rows)}] = ",
+        "{" + ",".join(map(str, rows)) + "};\n",
         *map(_declaration, sorted(redirect.used)),
     ]
     return str(module)
@@ -85,6 +89,7 @@ class _Redirect:
         }
         self.table = SiteTable()
         self.used: set[str] = set()
+        self.rows: dict[int, int] = {}  # of each shared site's kernel, in the table of running ones
 
         reach = {k.name: module.reachable([k.name]) for k in module.kernels}
         # For each function with a site, the kernels that may run it.
@@ -98,7 +103,8 @@ class _Redirect:
         self.shared = {
             n for n, kernels in self.kernels_of.items() if len(kernels) > 1 or n in reached
         }
-        self.sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
+        sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
+        self.sharing = {kernel: row for row, kernel in enumerate(sharing)}
         self.marking = {kernel for kernel, names in reach.items() if "__hc_mark" in names}
         waiting = {n for n, f in module.functions.items() if _WAITS_FOR_OTHERS.search(f.body or "")}
         self.may_exit = {kernel: not (names & waiting) for kernel, names in reach.items()}
@@ -113,7 +119,7 @@ class _Redirect:
                 pieces += [function.body[at : call.start], self._replacement(function, call)]
                 at = call.end
             elif function.name in self.sharing and self._may_reach_shared_site(call):
-                row = self.sharing.index(function.name)
+                row = self.sharing[function.name]
                 pieces += [function.body[at : call.start], _announcement(row)]
                 at = call.start
         function.body = "".join(pieces) + function.body[at:]
@@ -143,10 +149,11 @@ class _Redirect:
             after = f"{call.guard}trap;"
 
         shared = function.name in self.shared
-        owners: list[str | None] = [*self.sharing, None] if shared else [*kernels]
+        owners: list[str | None] = [*kernels, None] if shared else [*kernels]
         site = self.table.add(call.callee, owners or [None], *self._place(call), format)
         if shared:
-            site |= len(self.sharing) << 16
+            self.rows.update(enumerate((self.sharing[kernel] for kernel in kernels), site))
+            site |= len(kernels) << 16
 
         self.used.add(callee)
         names = [f"hostcall_{i}" for i in range(1 + len(extra))]

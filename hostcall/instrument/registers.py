@@ -56,15 +56,31 @@ def assemble_within(text: str, limits: Mapping[str, int], assemble: Callable[[st
     return assemble_within(text, {k: v for k, v in limits.items() if k not in over}, assemble)
 
 
-def limit(text: str, limits: Mapping[str, int]) -> str:
+def limit(text: str, limits: Mapping[str, int], *, every_kernel: bool = False) -> str:
     """Limits the kernels that call the runtime, unless they have a limit of their own."""
     module = ptx.Module(text)
     for kernel in module.kernels:
         if kernel.name not in limits or ".maxnreg" in kernel.head:
             continue
-        if any(name.startswith("__hostcall_") for name in module.reachable([kernel.name])):
+        reached = module.reachable([kernel.name])
+        if every_kernel or any(name.startswith("__hostcall_") for name in reached):
             kernel.head += f"\n.maxnreg {limits[kernel.name]}\n"
     return str(module)
+
+
+def trading_kernels(text: str) -> set[str]:
+    """Those whose warps trade registers with setmaxnreg. They must start with just the number that
+    their launch bounds give them, or a warp waits for ever for registers that nobody has."""
+    if "setmaxnreg" not in text:
+        return set()
+    module = ptx.Module(text)
+    trading = {name for name, f in module.functions.items() if "setmaxnreg" in (f.body or "")}
+    return {kernel.name for kernel in module.kernels if trading & module.reachable([kernel.name])}
+
+
+def least_traded(text: str) -> int | None:
+    """The fewest registers that setmaxnreg leaves any warp."""
+    return min(map(int, re.findall(r"setmaxnreg\.\S+\s+(\d+)", text)), default=None)
 
 
 def baseline(text: str, *, reports: bool) -> str:

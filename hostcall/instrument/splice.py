@@ -3,7 +3,8 @@
 Each such *unit* has its own copy, under names with its own suffix, so that any number can be linked
 together. Its *anchor* is four words: the first site's id, and then the address of the context's
 pointer, the address of the site table, and the table's size. The runtime reads the anchor, so a
-linker that drops unused variables keeps the rest as well.
+linker that drops unused variables keeps the rest as well. A unit that is a whole module needs no
+suffix, and then has the same globals as a linked one.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import re
 from hostcall.instrument import ptx, redirect
 
 _ANCHOR, _CONTEXT = "__hostcall_first_site", "__hostcall_context"
-_OLDEST = (8, 5)  # the PTX of nvrtc.OLDEST, which says why
+_OLDEST = (8, 4)  # the PTX of nvrtc.OLDEST, which says why
 _LOCAL_LIMITS = (8, 8)  # the first PTX that can limit a function's registers
 
 
@@ -33,7 +34,7 @@ def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | No
     compilation no kernel's limit reaches the runtime, so it needs `most_registers`."""
     module, runtime = ptx.Module(passed), ptx.Module(runtime_text)
     if (version := _newest(module, runtime)) < _OLDEST:
-        raise ValueError("it needs nvcc 12.5 or later")
+        raise ValueError("it needs the compilers of CUDA 12.4 or later")
     named = [item for item in module.items if not isinstance(item, str)]
     ours = [item for item in named if item.name.startswith("__hostcall_")]
     needed = runtime.reachable(item.name for item in ours) - {_ANCHOR}
@@ -62,7 +63,9 @@ def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | No
         if isinstance(item, str) or not (item in ours or _repeats(item, declared))
     ]
     module.preamble = ptx.VERSION.sub(".version {}.{}".format(*version), module.preamble)
-    added = re.sub(ptx.NAME, lambda name: name[0] + suffix * (name[0] in own), added)
+    # The runtime's literals have the same names as the module's.
+    renamed = {n: n + suffix if n.startswith("__hostcall_") else f"{n}_rt{suffix}" for n in own}
+    added = re.sub(ptx.NAME, lambda name: renamed.get(name[0], name[0]), added)
     rest = re.sub(
         r"\b__hostcall_\w+", lambda name: name[0] + suffix, "".join(map(str, module.items))
     )
@@ -78,5 +81,4 @@ def _repeats(item: ptx.Function | ptx.Variable, declared: set[str]) -> bool:
 
 
 def _newest(*modules: ptx.Module) -> tuple[int, int]:
-    versions = (ptx.VERSION.findall(module.preamble)[0] for module in modules)
-    return max((int(major), int(minor)) for major, minor in versions)
+    return max(ptx.version_of(module.preamble) for module in modules)

@@ -9,6 +9,25 @@ HELPER = r"""extern "C" __device__ int shout(int* result, int n) {
 }"""
 shout = cuda.declare_device("shout", "int32(int32)", link=cuda.CUSource(HELPER))
 
+PTX = """.version 8.0
+.target sm_75
+.address_size 64
+.extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);
+.global .align 1 .b8 $str[10] = {102, 114, 111, 109, 32, 80, 84, 88, 10, 0};
+.visible .func (.param .b32 status) whisper(.param .b64 result) {
+  .reg .b64 %text;
+  cvta.global.u64 %text, $str;
+  {
+  .param .b64 a; .param .b64 b; .param .b32 r;
+  st.param.b64 [a], %text;
+  st.param.b64 [b], 0;
+  call.uni (r), vprintf, (a, b);
+  }
+  st.param.b32 [status], 0;
+  ret;
+}"""
+whisper = cuda.declare_device("whisper", "void()", link=cuda.PTXSource(PTX.encode()))
+
 
 @cuda.jit(cache=True)
 def show(x):
@@ -31,6 +50,11 @@ def unoptimized(n):
 
 
 @cuda.jit
+def with_ptx(n):
+    whisper()
+
+
+@cuda.jit
 def silent(x):
     x[0] = 9
 
@@ -41,6 +65,7 @@ for kernel, argument in (
     (debugged, 3),
     (linked, 4),
     (unoptimized, 5),
+    (with_ptx, 6),
     (silent, values),
 ):
     kernel[1, 2](argument)

@@ -1,4 +1,4 @@
-// The runtime's view of an NVIDIA GPU, from sm_70 and PTX 8.5.
+// The runtime's view of an NVIDIA GPU, from sm_70 and PTX 8.4.
 #pragma once
 
 #include "layout.h"

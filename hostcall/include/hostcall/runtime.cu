@@ -12,10 +12,11 @@ extern "C" {
 __device__ Context* __hostcall_context;
 __device__ u32 __hostcall_first_site;
 
-// The pass defines this. A kernel that shares sites with others has a row, and before a call that
+// The pass defines these. A kernel that shares sites with others has a row, and before a call that
 // may reach one writes its launch id plus one into the slot that the id selects.
 constexpr u32 running_slots = 64;
 extern __device__ u32 __hostcall_running[][running_slots];
+extern __device__ u16 __hostcall_rows[];  // of each site's kernel
 }
 
 HOSTCALL_INLINE Context* attached() {
@@ -27,11 +28,12 @@ HOSTCALL_INLINE Context* attached() {
 // `site` is an index into the module's table, and above bit 16 the number of kernels that share it.
 // A shared site has an entry for each of them, and a last one for an unknown kernel.
 HOSTCALL_INLINE u32 site_id(u32 site) {
-  u32 kernel = 0, launch = launch_id();
+  u32 entry = u16(site), last = entry + (site >> 16), launch = launch_id();
   HOSTCALL_ROLLED
-  while (kernel < site >> 16 && __hostcall_running[kernel][launch % running_slots] != launch + 1)
-    kernel++;
-  return __hostcall_first_site + u16(site) + kernel;
+  while (entry < last &&
+         __hostcall_running[__hostcall_rows[entry]][launch % running_slots] != launch + 1)
+    entry++;
+  return __hostcall_first_site + entry;
 }
 
 // Returns in the one thread that is to end the kernel after a fatal failure.
@@ -47,7 +49,7 @@ HOSTCALL_OUTLINE void await_the_end(Context& context, u32 may_exit) {
     asm volatile("exit;");
   } else {
     u64 deadline = now() + 40 * counting_limit + context.rings[failure_ring].patience;
-    while (now() < deadline) nap(1000000);
+    while (now() < deadline) nap(10000);
   }
 }
 
