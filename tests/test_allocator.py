@@ -98,26 +98,47 @@ def test_freed_memory_serves_every_other_size(fresh):
     assert min(counts) >= 56 * MIB, counts
 
 
+GROW = """__global__ void k(void** p, volatile int* flags, int pause) {
+  if (!threadIdx.x) await(flags, 1), sleep_ms(pause);
+  __syncthreads();
+  p[ID] = malloc(1 << 20);
+  __syncthreads();
+  flags[1] = 1;
+}"""
+
+
 @pytest.mark.parametrize("busy", ["copy", "gil"])
-def test_growth_needs_nothing_from_python(fresh, busy):
+def test_growth_needs_nothing_from_python(fresh, backend, busy):
+    if (backend, busy) == ("cpu", "copy"):
+        pytest.skip("only the driver has a copy that blocks")
     assert fresh(
         """
-    import ctypes
+    from support import done_while_the_gil_is_held
     start(patience=3.0)
-    source = "__global__ void k(void** p) { if (!threadIdx.x) sleep_ms(200); __syncthreads(); p[ID] = malloc(1 << 20); }"
-    pointers = job.xp.zeros(256, np.uint64)
-    build(job, source)["k"]((2,), (128,), (pointers,))
+    pointers, flags = job.xp.zeros(256, np.uint64), job.shared(2, np.int32)
+    build(job, sys.argv[2])["k"]((1,), (256,), (pointers, flags, 500 * (sys.argv[1] == "copy")))
     if sys.argv[1] == "gil":
-        time.sleep(0.05)
-        ctypes.PyDLL(None).sleep(5)
-    elif job.backend == "cuda":
-        copy = np.zeros(256, np.uint64)
+        during = done_while_the_gil_is_held(flags)
+    else:
+        copy, flags[0] = np.zeros(256, np.uint64), 1
+        begun = not flags[1]
         job.xp.cuda.runtime.memcpy(copy.ctypes.data, pointers.data.ptr, copy.nbytes, 2)
+        during = begun and bool(copy.all())
     job.synchronize()
-    report(got(pointers))
+    report(during, got(pointers))
     """,
         busy,
-    ) == [256]
+        GROW,
+    ) == [True, 256]
+
+
+def test_growth_that_gets_no_answer_ends_with_null(fresh):
+    """As it would if the driver made the job's call wait for the kernel."""
+    assert fresh("""
+    start(patience=0.5)
+    job._device.heaps.stop()
+    report(got(take(64, 1 << 20)), [(group.kind, group.count) for group in job.errors()])
+    """) == [0, [["out_of_memory", 64]]]
 
 
 CHURN = """

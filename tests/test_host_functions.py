@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from hostcall import HostcallWarning
-from support import build_hc, eventually, numbers
+from support import build_hc, done_while_the_gil_is_held, eventually, numbers
 
 pytestmark = pytest.mark.usefixtures("backend")
 cuda_only = pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)  # fmt: skip
@@ -87,17 +87,16 @@ def test_a_c_function_is_served_while_the_gil_is_held(attach):
     job.function("float64(float64, int32)")(libm.ldexp)
     job.function("float32(float32, float32)")(libm.powf)
     job.function("float64(int32, float64)", name="f")(lambda i, x: 1.0)
-    source = """__global__ void k(double* out) {
-      sleep_ms(200);
+    source = """__global__ void k(double* out, volatile int* flags) {
+      await(flags, 1);
       out[0] = hc::call<double>("ldexp", 1.5, -2).value;
       out[1] = hc::call<float>("powf", 2.f, 3.f).value;
       out[2] = int(hc::call<double>("f", 1, 1.).status);
-      printf("7\\n");
+      flags[1] = 1;
     }"""
-    out = job.shared(3, np.float64)
-    build_hc(job, source)["k"]((1,), (1,), (out,))
-    time.sleep(0.05)
-    ctypes.PyDLL(None).sleep(3)
+    out, flags = job.shared(3, np.float64), job.shared(2, np.int32)
+    build_hc(job, source)["k"]((1,), (1,), (out, flags))
+    assert done_while_the_gil_is_held(flags)
     with pytest.warns(HostcallWarning, match="'f' did not answer in time: .* holds the GIL"):
         job.synchronize()
     assert out.tolist() == [0.375, 8, TIMEOUT]
@@ -244,3 +243,23 @@ def test_bad_registrations(job):
         job.function("void(int8[])", batch=True)(print)
     with pytest.raises(ValueError, match="1 to 63 bytes"):
         job.function("void()", name="x" * 64)(print)
+
+
+@cuda_only
+def test_a_lane_waits_for_its_own_answer_whichever_it_sees_first(attach, backend):
+    job = attach(ring_bytes=64 << 10)
+    out, status = job.shared(32, np.float64), job.shared(32, np.int32)
+    kernel = build_hc(job, ASK)["ask"]
+    job._functions._dispatcher.stop()  # the test answers in its place, at the offsets of layout.h
+    calls = job._segment.address + 4096 + 16 * (2 * 2**12 + 2**16 + 2**18)
+    tickets = np.ctypeslib.as_array((ctypes.c_uint32 * 1024).from_address(calls))
+    kernel((1,), (32,), (out, status))
+    [port] = eventually(lambda: tickets.nonzero()[0].tolist())
+    answers = (ctypes.c_uint32 * 128).from_address(calls + 4224 + 4736 * port + 4224)
+    for lane, unit in enumerate(np.ctypeslib.as_array(answers).reshape(32, 4)):
+        unit[:2] = np.array([lane + 0.5]).view(np.uint32)
+        unit[3] = tickets[port]
+        time.sleep(0 if lane else 0.3)
+    job._device.wait(20)
+    assert out.tolist() == [lane + 0.5 for lane in range(32)] and not status.any()
+    job._functions._dispatcher = None
