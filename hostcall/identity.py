@@ -8,12 +8,25 @@ import sys
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
+from hostcall.text import encodable
 from hostcall.wire import attach, runs
 
+T = TypeVar("T")
+
+_NAME_CHARACTERS = 256
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+def as_stored(name: T) -> T | str:
+    """A name or label as the daemon knows it, with escapes for bytes that are not UTF-8. One that
+    only its escapes make too long is cut. What is no name at all is left for `check` to refuse."""
+    if not isinstance(name, str):
+        return name
+    return encodable(name)[: max(len(name), _NAME_CHARACTERS)]
 
 
 def default_name() -> str:
@@ -24,7 +37,7 @@ def default_name() -> str:
 def name_of_script(path: str) -> str:
     script = Path(path)
     name = script.parent.name if script.stem == "__main__" else script.stem
-    return "python" if name in ("", "-", "-c") else name
+    return "python" if name in ("", "-", "-c") else as_stored(name)
 
 
 def labels(given: Mapping[str, object]) -> dict[str, str]:
@@ -35,7 +48,11 @@ def labels(given: Mapping[str, object]) -> dict[str, str]:
         found["slurm_job"] = slurm_job
     if settings := runs.settings():
         found |= settings.labels
-    return found | {key: str(value) for key, value in given.items()}
+    return stored_labels({**found, **given})
+
+
+def stored_labels(given: Mapping[str, object]) -> dict[str, str]:
+    return {as_stored(key): as_stored(str(value)) for key, value in given.items()}
 
 
 def check(name: str, labels: Mapping[str, str]) -> None:
@@ -55,9 +72,9 @@ def run() -> str:
         return settings.run
     if "TORCHELASTIC_RUN_ID" in environment:
         # The id is "none" unless it was chosen, so the launcher's process tells launches apart.
-        return f"torchrun {os.getppid()} {environment['TORCHELASTIC_RUN_ID'][:200]}"
+        return as_stored(f"torchrun {os.getppid()} {environment['TORCHELASTIC_RUN_ID'][:200]}")
     if "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" in environment:
-        return f"slurm {environment['SLURM_JOB_ID']}.{environment['SLURM_STEP_ID']}"
+        return as_stored(f"slurm {environment['SLURM_JOB_ID']}.{environment['SLURM_STEP_ID']}")
     return process()
 
 

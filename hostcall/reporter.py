@@ -13,7 +13,7 @@ import msgspec
 from hostcall import _native
 from hostcall.backends.device import DeviceFault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
-from hostcall.text import counted, one_line
+from hostcall.text import counted, indented
 from hostcall.wire import control, notes
 from hostcall.wire.connection import Connection
 from hostcall.wire.reports import ErrorGroup
@@ -32,7 +32,7 @@ def warn(text: str) -> None:
     level, frame = 1, inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(one_line(text), HostcallWarning, stacklevel=level)
+    warnings.warn(indented(text), HostcallWarning, stacklevel=level)
 
 
 class Reporter:
@@ -83,10 +83,10 @@ class Reporter:
         fatal = [] if stalled else [g for g in self._groups() if g.kind in notes.FATAL_KINDS]
         if not fatal:
             note = self.fault_note(fault, launched)
-            return KernelError(one_line(f"{note.kind}: {note.message}"), note.kind, note.kernel)
+            return KernelError(indented(f"{note.kind}: {note.message}"), note.kind, note.kernel)
         first = fatal[0]
         block, thread = msgspec.structs.astuple(first.threads[0]) if first.threads else (None, None)
-        text = "\n".join(one_line(str(group)) for group in fatal[:10])
+        text = "\n".join(indented(str(group)) for group in fatal[:10])
         where = (first.kernel, first.file, first.line)
         return KernelError(text, first.kind, *where, block, thread, first.count)
 

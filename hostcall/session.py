@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import atexit
 import os
-import sys
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hostcall import adapters, backends, identity
+from hostcall import adapters, backends, exits, identity, streams
 from hostcall.backends.device import LocalDevice
 from hostcall.errors import HostcallError, KernelError
 from hostcall.job import Job
 from hostcall.options import Options
-from hostcall.text import remark
+from hostcall.text import remark_indented
 
 watchers: list[Callable[[Job], None]] = []  # of each new job
 
@@ -45,16 +44,17 @@ def attach(
     options = Options(
         echo, ring_bytes, on_full, patience, heap, heap_limit, heap_reserve, boundscheck
     )
-    name = identity.default_name() if name is None else name
+    name = identity.default_name() if name is None else identity.as_stored(name)
     all_labels = identity.labels(labels or {})
     identity.check(name, all_labels)
+    streams.fill_closed_descriptors()
     with _attaching:
         chosen = backends.get_device(backend, device)
         if earlier := _jobs.get(chosen):
             try:
                 earlier.close()
             except KernelError as error:
-                remark(f"the earlier job {earlier.id} had failed: {error}")
+                remark_indented(f"the earlier job {earlier.id} had failed: {error}")
         job = _open(chosen, name, all_labels, options, implicit=False)
     if job.backend == "cuda":
         adapters.install()
@@ -69,6 +69,7 @@ def serving(device: LocalDevice, options: Mapping[str, Any] | None) -> Job | Non
             return job
         if device not in _refused:  # a daemon that is away must not cost a wait for each kernel
             try:
+                streams.fill_closed_descriptors()
                 name, labels = identity.default_name(), identity.labels({})
                 return _open(device, name, labels, Options(**options), implicit=True)
             except HostcallError as error:
@@ -84,9 +85,8 @@ def _open(
     device: LocalDevice, name: str, labels: dict[str, str], options: Options, implicit: bool
 ) -> Job:
     job = _jobs[device] = Job(device, name, labels, options, implicit)
-    # A worker of multiprocessing may leave by os._exit, and runs only its own exit hooks.
-    if (util := sys.modules.get("multiprocessing.util")) and util.process.parent_process():
-        util.Finalize(None, _close_all, exitpriority=0)
+    # The device, the echo and the daemon may each take `patience` to close.
+    exits.call_as_child_leaves(_close_all, 3 * options.patience)
     for watcher in watchers:
         watcher(job)
     return job

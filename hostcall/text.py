@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import decimal
 import re
 import sys
@@ -10,6 +11,8 @@ from typing import TextIO
 
 # Control codes other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_INDENT = "    "
 _PREFIXES = "kmgtp"
 _SAFE_ASCII = b"\t\n" + bytes(range(0x20, 0x7F))
 
@@ -17,6 +20,17 @@ _SAFE_ASCII = b"\t\n" + bytes(range(0x20, 0x7F))
 def decode(data: bytes) -> str:
     """UTF-8, with every other byte as an escape such as \\xff."""
     return data.decode(errors="backslashreplace")
+
+
+def encodable(text: str) -> str:
+    """Text that UTF-8 can hold. Python keeps the other bytes of a file's name, an argument or a
+    variable as lone surrogates, and those become escapes such as \\xe9."""
+
+    def escape(found: re.Match[str]) -> str:
+        code = ord(found[0])
+        return f"\\x{code & 0xFF:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
+
+    return _SURROGATE.sub(escape, text)
 
 
 def stream_decoder() -> codecs.IncrementalDecoder:
@@ -40,9 +54,41 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def indented(text: str) -> str:
+    """For a text that may have lines, as a traceback has. All but the first are indented, so that
+    none can pass for a line of ours."""
+    shown = printable(text).replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+    return shown.replace("\n", f"\n{_INDENT}")
+
+
+def abridged(text: str) -> str:
+    """The first line and the last, where a traceback has its error, as one line."""
+    first, *others = text.rstrip("\n").split("\n")
+    return one_line(f"{first} … {others[-1]}" if others else first)
+
+
 def remark(text: str) -> None:
-    """hostcall's own words, which never mix with results."""
-    print(f"hostcall: {one_line(text)}", file=sys.stderr, flush=True)
+    """Says one line of hostcall's own, which never mixes with results."""
+    _say(one_line(text))
+
+
+def remark_indented(text: str) -> None:
+    """As `remark`, for a text that may have lines."""
+    _say(indented(text))
+
+
+def remark_each(texts: str) -> None:
+    """Remarks on each of several `indented` texts that newlines join, as in a KernelError."""
+    for text in re.split(f"\n(?!{_INDENT})", texts):
+        _say(printable(text))
+
+
+def _say(shown: str) -> None:
+    # With standard error closed, print would fall back on standard output.
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError, ValueError):  # there is nowhere left to complain
+            write(sys.stderr, f"hostcall: {shown}\n")
+            sys.stderr.flush()
 
 
 def counted(count: int, noun: str) -> str:

@@ -95,3 +95,18 @@ def test_errors():
         ("test_leaks", "test_errors"), "cannot tell"
     )
     assert "\nhostcall: not served: cupy" in out.rpartition("warnings summary")[2]
+
+
+def test_a_host_functions_traceback_is_indented(tmp_path):
+    text = r"""import hostcall
+def test_call():
+    with hostcall.attach() as job:
+        @job.function("int32()")
+        def fail(): raise ValueError("first\nPASSED")
+        source = '#include <hostcall.cuh>\n__global__ void k() { hc::call<int>("fail"); }'
+        job.compile(source)["k"]((1,), (1,))
+"""
+    _, failed = run(tmp_path, text, "--hostcall", status=1)
+    assert (
+        "last):\n      File" in failed["test_call"] and "first\n    PASSED" in failed["test_call"]
+    )

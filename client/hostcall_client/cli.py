@@ -2,23 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import click
 
 import hostcall
+from hostcall import streams
 from hostcall.errors import HostcallError
-from hostcall.text import remark
+from hostcall.text import one_line, remark
 from hostcall_client.commands import operating, queries, running, viewing
 
 
-class _InOrder(click.Group):
+class _Commands(click.Group):
+    """Lists the commands in our order, and escapes what usage errors repeat of the arguments."""
+
     def list_commands(self, context: click.Context) -> list[str]:
         return list(self.commands)
 
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        # With no arguments, the error's message is the help.
+        with _escaping_usage_errors() if arguments else contextlib.nullcontext():
+            return super().parse_args(context, arguments)
 
-@click.group(cls=_InOrder, context_settings={"help_option_names": ["-h", "--help"]})
+    def invoke(self, context: click.Context) -> Any:
+        with _escaping_usage_errors():
+            return super().invoke(context)
+
+
+@contextlib.contextmanager
+def _escaping_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except click.ClickException as error:
+        error.message = one_line(error.message)  # type: ignore[misc]
+        raise
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(hostcall.__version__, message="hostcall %(version)s")
 def app() -> None:
     """Host services for GPU kernels: printf, exceptions and heap books."""
@@ -35,6 +59,7 @@ for command in (
 
 def main() -> None:
     gc.freeze()  # or the collections at exit walk all that was imported
+    streams.discard_closed_output()
     try:
         app(prog_name="hostcall")
     except (HostcallError, ValueError, OSError) as error:

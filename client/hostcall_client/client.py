@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 from hostcall.cells import Leaks
 from hostcall.errors import HostcallError
-from hostcall.text import remark
+from hostcall.identity import as_stored
+from hostcall.text import encodable, remark
 from hostcall.wire import control, reports
 from hostcall.wire import since as times
 from hostcall_client.daemons import Daemons
@@ -57,7 +58,9 @@ class Client:
         self, job: str | None = None, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.JobInfo]:
         """Newest first: all jobs, or the attachments that `job` means."""
-        request = control.Find(job=job, rank=rank, device=device, all_users=self._all_users)
+        request = control.Find(
+            job=as_stored(job), rank=rank, device=device, all_users=self._all_users
+        )
         return self._daemons.find(request)
 
     def tail(self, job: str | None = None, **options: Any) -> Iterator[Item]:
@@ -134,7 +137,7 @@ class Client:
         self, job: str, name: str, *, rank: int | None = None, device: int | None = None
     ) -> None:
         """Names this moment, as far as the daemon has stored."""
-        times.check_mark_name(name)
+        name = times.check_mark_name(name)
         for found in self._attachments(job, rank, device):
             self._daemons.of(found).one(control.SetMark(job=found.id, name=name), type(None))
 
@@ -168,12 +171,17 @@ class Client:
         """The daemon's last log entries, each with `time`, `level` and `event`."""
         return self._daemons.only().rows(control.GetLogs(count=n), dict[str, Any])
 
-    def _attachments(
+    def _attachments(self, job: str, rank: int | None, device: int | None) -> list[reports.JobInfo]:
+        """Oldest first."""
+        if job is None:  # which the daemon would take for the newest
+            raise TypeError("job must be a job's id or name, not None")
+        return self._named_or_newest(job, rank, device)
+
+    def _named_or_newest(
         self, job: str | None, rank: int | None, device: int | None
     ) -> list[reports.JobInfo]:
-        """Oldest first."""
         request = control.Find(
-            job=job, newest=True, rank=rank, device=device, all_users=self._all_users
+            job=as_stored(job), newest=True, rank=rank, device=device, all_users=self._all_users
         )
         if jobs := self._daemons.find(request):
             return jobs[::-1]
@@ -217,12 +225,12 @@ class Client:
         request = control.Read(
             job="",
             records=True,
-            kernel=kernel,
+            kernel=kernel and encodable(kernel),
             block=_coordinates("block", block),
             thread=_coordinates("thread", thread),
             since=times.resolve(since),
         )
-        jobs = self._attachments(job, rank, device)
+        jobs = self._named_or_newest(job, rank, device)
 
         def find_again() -> list[reports.JobInfo]:
             if job == jobs[0].id:

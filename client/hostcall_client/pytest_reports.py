@@ -6,6 +6,7 @@ import collections
 import contextlib
 import io
 import itertools
+import os
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
@@ -15,7 +16,7 @@ from hostcall import adapters, session
 from hostcall.errors import HostcallError, KernelError
 from hostcall.everywhere import Everywhere
 from hostcall.job import Job
-from hostcall.text import counted, one_line, parse_size, place, printable
+from hostcall.text import counted, indented, one_line, parse_size, place
 from hostcall.wire import notes, runs
 from hostcall.wire.reports import Leak
 from hostcall_client import views
@@ -28,6 +29,7 @@ _MARK = "test"
 @dataclass
 class _Watched:
     job: Job
+    pid: int = field(default_factory=os.getpid)  # of the process that attached it
     marked: bool = False  # or else all that it has is this phase's
     lines: int = 0
     counts: dict[object, int] = field(default_factory=dict)  # of its errors so far
@@ -35,7 +37,7 @@ class _Watched:
 
 class Reports:
     def __init__(self, config: pytest.Config) -> None:
-        self._client = Client()
+        self._clients = {os.getpid(): Client()}
         self._watched: list[_Watched] = []
         self._lost_in: str | None = None  # the test that lost this process's context
         self._losses: list[str] = []  # of every worker
@@ -58,7 +60,7 @@ class Reports:
         try:
             faults = self._examine(item, call.when)
         except (HostcallError, ValueError) as error:
-            faults = [f"hostcall cannot check this test: {error}"]
+            faults = [f"hostcall cannot check this test: {one_line(str(error))}"]
         if faults and call.excinfo is None:  # so that xfail and the like see it
             call.excinfo = pytest.CallInfo.from_call(
                 lambda: pytest.fail("\n".join(faults), pytrace=False), call.when
@@ -94,6 +96,13 @@ class Reports:
         if not self._instrumented:
             terminalreporter.write_line("hostcall: nothing was instrumented", yellow=True)
 
+    @property
+    def _client(self) -> Client:
+        """A test may run in a forked child, which cannot use its parent's connection."""
+        if (pid := os.getpid()) not in self._clients:
+            self._clients[pid] = Client()
+        return self._clients[pid]
+
     def _watch(self, job: Job) -> None:
         self._watched.append(_Watched(job))
 
@@ -102,7 +111,7 @@ class Reports:
         limit = item.get_closest_marker("limit_device_leaks") if when == "call" else None
         output, errors, leaks, exact = "", list[str](), list[Leak](), True
         unsure = list[str]()
-        for watched in list(self._watched):
+        for watched in [each for each in self._watched if each.pid == os.getpid()]:
             job, since = watched.job, _MARK if watched.marked else None
             if not job._closed:
                 with contextlib.suppress(KernelError):
@@ -143,9 +152,9 @@ class Reports:
             if before and group.count > before:  # only the first few threads are described
                 more = counted(group.count - before, "more thread")
                 where = f"{group.kernel} at {place(group.file, group.line)}"
-                found.append(printable(f"{group.kind} in {where}: {more}, as in an earlier test"))
+                found.append(one_line(f"{group.kind} in {where}: {more}, as in an earlier test"))
             elif not before and group.count:
-                found.append(printable(str(group)))
+                found.append(indented(str(group)))
                 if group.kind in notes.FATAL_KINDS and watched.job.backend == "cuda":
                     self._lost_in = self._lost_in or item.nodeid
                     found.append("The device context is lost.")
@@ -158,7 +167,7 @@ def _judge_leaks(marker: pytest.Mark, leaks: list[Leak], exact: bool) -> list[st
         return ["cannot tell whether the test leaked: some heap records are missing"]
     sites = collections.Counter[str]()
     for leak in leaks:
-        sites[printable(f"{leak.kernel} at {place(leak.file, leak.line)}")] += leak.bytes
+        sites[one_line(f"{leak.kernel} at {place(leak.file, leak.line)}")] += leak.bytes
     if sites.total() <= allowed:
         return []
     return [

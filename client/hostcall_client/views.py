@@ -80,7 +80,7 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
 def errors(rows: Sequence[reports.ErrorGroup]) -> None:
     many = cells.several(rows)
     texts = (f"{cells.attachment(row)} {row}" if many else str(row) for row in rows)
-    write(printable(shown).replace("\n", "\n    ") for shown in texts)  # a traceback has lines
+    write(map(text.indented, texts))
 
 
 def allocs(rows: Sequence[reports.Allocs]) -> None:

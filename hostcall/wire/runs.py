@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from hostcall.text import remark
+from hostcall.text import encodable, remark
 
 VARIABLE, REPORT_VARIABLE = "HOSTCALL_RUN", "HOSTCALL_REPORT"
 
@@ -39,6 +39,9 @@ class Missed(msgspec.Struct, tag=True):
     """Something that may print, assert or allocate is not served."""
 
     why: str
+
+    def __post_init__(self) -> None:
+        self.why = encodable(self.why)  # it may name a file
 
 
 class Precompiled(msgspec.Struct, tag=True):

@@ -6,6 +6,7 @@ import datetime
 import re
 import time
 
+from hostcall.identity import as_stored
 from hostcall.wire import attach, control
 
 Since = str | float | datetime.datetime | datetime.timedelta | None
@@ -40,10 +41,13 @@ def resolve(since: Since) -> control.Since:
             return moment.timestamp()
     except ValueError:
         pass
-    return since
+    return as_stored(since)
 
 
-def check_mark_name(name: str) -> None:
+def check_mark_name(name: str) -> str:
+    """Returns the name as the daemon is to store it."""
+    name = as_stored(name)
     attach.check_name("a mark's name", name)
     if not isinstance(resolve(name), str):
         raise ValueError(f"--since would read {name!r} as a time: give the mark another name")
+    return name

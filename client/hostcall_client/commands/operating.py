@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from hostcall.errors import HostcallError
-from hostcall.text import remark
+from hostcall.text import one_line, remark
 from hostcall.wire import launcher, remote
 from hostcall_client import views
 from hostcall_client.commands import shared
@@ -29,7 +29,7 @@ def install(user: bool, root: Path) -> None:
     """Write the systemd units and sample settings."""
     from hostcall_client import install
 
-    views.write(install.write(user, root))
+    views.write(map(one_line, install.write(user, root)))
     remark(f"now run: {install.USER_STEPS if user else install.SYSTEM_STEPS}")
 
 

@@ -59,8 +59,8 @@ def run(
     options = dataclasses.asdict(Options(**chosen))
     if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
-    name = run.default_name(command) if name is None else name
-    labelled = dict(label.split("=", 1) for label in labels)
+    name = identity.as_stored(run.default_name(command) if name is None else name)
+    labelled = identity.stored_labels(dict(label.split("=", 1) for label in labels))
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
     settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options)

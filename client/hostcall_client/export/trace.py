@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from hostcall.text import counted, one_line, place, printable, remark
+from hostcall.text import abridged, counted, one_line, place, printable, remark
 from hostcall.wire import reports
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
@@ -151,7 +151,7 @@ class _Process:
             "count": error.count,
             "when": "not known" if error.time is None else "its first failure",
         }
-        self._instant("errors", one_line(shortened(str(error), _MOST_CHARACTERS)), time, facts)
+        self._instant("errors", shortened(abridged(str(error)), _MOST_CHARACTERS), time, facts)
 
     def _write_counter(self, history: reports.HeapHistory) -> None:
         name, previous = one_line(f"heap {history.kernel or '?'}"), 0

@@ -7,7 +7,7 @@ import itertools
 from rich.text import Text
 
 from hostcall.cells import duration
-from hostcall.text import counted, one_line, size
+from hostcall.text import abridged, counted, one_line, size
 from hostcall.wire.reports import Allocs
 from hostcall_client.top import plot
 from hostcall_client.top.detail_feed import Detail
@@ -51,7 +51,7 @@ class ErrorPane(Pane):
         groups = self.detail.errors if self.detail else []
         rows = []
         for group in groups[:height]:
-            row = Text(one_line(str(group)))
+            row = Text(abridged(str(group)))
             row.stylize("bold red", 0, len(group.kind))
             rows.append(row[self.column :] if self.column < len(row) else Text())
         hidden = f"the first {len(rows)} of {len(groups):,}" if len(groups) > height else ""
