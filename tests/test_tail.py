@@ -6,6 +6,7 @@ import re
 import struct
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -85,6 +86,8 @@ def test_only_raw_passes_control_codes(printed):
         ("--block x", "--block takes x, x,y or x,y,z"),
         ("--thread 1,2,3,4", "a thread is x, x,y or x,y,z"),
         ("--grep (", "not a regular expression"),
+        ("--grep a{99999999999}", "not a regular expression"),
+        pytest.param("--grep " + "(" * 2000 + ")" * 2000, "nested too deeply", id="nested"),
         ("--since yesterday", "has no mark 'yesterday'"),
         ("--rank 3", "has no rank 3"),
         ("-n -1", "cannot show the last -1"),
@@ -216,6 +219,7 @@ def test_the_last_lines_are_the_end_of_all_lines_however_they_are_pieced(client)
         "",
         r"^1 ",
         r"4\s*+$",
+        r"^31\d+|no.*e",
     ],
 )
 def test_grep_finds_what_a_search_of_each_line_finds(client, pattern):
@@ -225,3 +229,20 @@ def test_grep_finds_what_a_search_of_each_line_finds(client, pattern):
         device.print(b"none\n\n1 9 x\n")
     wanted = [line for line in client.tail(device.id) if re.search(pattern, line.text)]
     assert wanted and list(client.tail(device.id, grep=pattern)) == wanted
+
+
+def test_a_pattern_that_backtracks_without_end_is_refused_on_any_thread(client):
+    with FakeDevice() as device:
+        device.print(b"a" * 60 + b"!\n")
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(list, client.tail(device.id, grep="(a+)+$"))
+        done = hostcall_command("tail", device.id, "--grep", "(a+)+$", status=2, timeout=120)
+        assert b"backtracks" in done.stderr and done.stderr.count(b"\n") == 1
+        with pytest.raises(ValueError, match="backtracks"):
+            reading.result()
+
+
+def test_a_pattern_that_is_slow_only_across_lines_finds_its_lines(client):
+    with FakeDevice() as device:
+        device.print(b"aa\n" * 60 + b"ab\n" + b"aa\n" * 60 + b"!\n")
+    assert [line.text for line in client.tail(device.id, grep=r"(a+\s?)+b")] == ["ab"]

@@ -16,16 +16,23 @@ from hostcall.errors import HostcallError
 from hostcall.wire import control
 from hostcall.wire.pages import Page, PageReader
 from hostcall.wire.reports import JobInfo
+from hostcall_client import arranging
 from hostcall_client.daemons import Daemons
 from hostcall_client.grep import Grep
-from hostcall_client.lines import Collapser, Gap, Item, Joiner, Line, in_grid_order
+from hostcall_client.joining import AMPLE_MEMORY, Joiner
+from hostcall_client.lines import Gap, Item, Line, in_batches
 from hostcall_client.progress import Progress
+from hostcall_client.scratch import Queue, Scratch
 
 _QUIET_SECONDS = 1.0  # after which a follower shows what it has held back, and looks for new ranks
 _HOLD_SECONDS = 5.0  # the longest that it holds collapsed lines while output flows
 _TURN_SECONDS = 0.05
 _HELD_LINES = 500_000  # behind an unfinished one, to keep their order
-_CHUNK = 4096
+
+# Sorting and collapsing stay under 400 MB. These are the shares that arranging.py does not set.
+_JOINING_BYTES = 96 << 20
+_LAST_LINES_BYTES = 16 << 20
+_READ_TOGETHER = 4  # attachments, each of which holds a page or two
 
 
 @dataclass
@@ -50,6 +57,7 @@ class Tail:
     collapse: bool = False
     sort: bool = False
     progress: Progress = field(default_factory=lambda: Progress(None))  # in calls
+    _scratch: Scratch = field(default_factory=Scratch, init=False)
 
     def raw(self) -> Iterator[bytes | memoryview | Gap]:
         """The bytes as they were printed. Pieces are only joined where an option needs lines."""
@@ -72,23 +80,36 @@ class Tail:
 
     def batches(self) -> Iterator[list[Item]]:
         """Lines and gaps, in lists that are each worth a write."""
-        if self.sort:
-            yield self._last(in_grid_order(itertools.chain.from_iterable(self._unsorted(None))))
-        else:
-            yield from filter(None, self._unsorted(self.last))
+        try:
+            if self.sort:
+                unsorted = itertools.chain.from_iterable(self._unsorted(None))
+                yield from in_batches(self._last(arranging.in_grid_order(unsorted, self._scratch)))
+            else:
+                for items in self._unsorted(self.last):
+                    yield from in_batches(items)
+        finally:
+            self._scratch.close()
+            if self.grep:
+                self.grep.close()
 
-    def _unsorted(self, last: int | None) -> Iterator[list[Item]]:
+    @property
+    def _reads_all(self) -> bool:
+        """Whether lines are gathered before they are shown, which must not take much memory."""
+        return self.sort or self.collapse
+
+    def _unsorted(self, last: int | None) -> Iterator[Iterable[Item]]:
+        """Stretches of output. There may be a long wait after each, so it is to be shown whole."""
         if last is not None:
             sources, items = self._window(last)
             yield items
         else:
             sources = [self._open(job, None) for job in self.jobs]
             if not self.follow:
-                yield from self._history(sources)
+                yield self._combined([self._stored_items(source) for source in sources])
         if self.follow:
             yield from self._live(sources)
 
-    def _window(self, last: int) -> tuple[list[Source], list[Item]]:
+    def _window(self, last: int) -> tuple[list[Source], Iterable[Item]]:
         """Filters may pass few lines, so it reads ever further back until it has enough."""
         records: int | None = None if self.collapse else last
         while True:
@@ -105,30 +126,23 @@ class Tail:
                 return sources, items
             records = records and max(records * 16, 4096)
 
-    def _last(self, items: Iterable[Item]) -> list[Item]:
-        """The last lines, with the gaps among and just before them."""
+    def _last(self, items: Iterable[Item]) -> Iterable[Item]:
         if self.last is None:
-            return list(items)
-        kept, lines = collections.deque[Item](), 0
-        for item in items:
-            kept.append(item)
-            lines += isinstance(item, Line)
-            while lines > self.last:
-                lines -= isinstance(kept.popleft(), Line)
-        return list(kept)
+            return items
+        memory = _LAST_LINES_BYTES if self._reads_all else AMPLE_MEMORY // 2
+        return arranging.last_lines(items, self.last, Queue(self._scratch, memory))
 
-    def _history(self, sources: list[Source]) -> Iterator[list[Item]]:
-        items = self._combined([self._stored_items(source) for source in sources])
-        while chunk := list(itertools.islice(items, _CHUNK)):
-            yield chunk
-
-    def _combined(self, streams: list[Iterator[Item]]) -> Iterator[Item]:
-        items = heapq.merge(*streams, key=lambda item: getattr(item, "time", 0))
+    def _combined(self, streams: list[Iterator[Item]]) -> Iterable[Item]:
+        items: Iterable[Item]
+        if self._reads_all and len(streams) > _READ_TOGETHER:
+            items = arranging.merged_by_time(streams, self._scratch)
+        else:
+            items = heapq.merge(*streams, key=arranging.time_of)
         if not self.collapse:
-            return iter(items)
-        collapser = Collapser()
+            return items
+        collapser = arranging.Collapser(self._scratch)
         collapser.feed(items)
-        return iter(collapser.flush())
+        return collapser.flush()
 
     def _stored_items(self, source: Source) -> Iterator[Item]:
         for page in self._stored(source):
@@ -136,12 +150,14 @@ class Tail:
         if not self.follow or source.reader.ended:
             yield from self._matching(source.joiner.flush())
 
-    def _live(self, sources: list[Source]) -> Iterator[list[Item]]:
-        collapser, shown = Collapser(), time.monotonic()
+    def _live(self, sources: list[Source]) -> Iterator[Iterable[Item]]:
+        collapser, shown = arranging.Collapser(self._scratch), time.monotonic()
         for source, page in self._followed(sources):
-            items = source.joiner.feed(page) if page else []
+            if self._reads_all and len(sources) > _READ_TOGETHER:
+                source.reader.close()  # or each would hold the page that it has asked for ahead
+            items: Iterable[Item] = source.joiner.feed(page) if page else ()
             if not page or page.head.ended:
-                items += source.joiner.flush()
+                items = itertools.chain(items, source.joiner.flush())
             if not self.collapse:
                 yield self._matching(items)
                 continue
@@ -151,24 +167,23 @@ class Tail:
                 shown = time.monotonic()
         yield collapser.flush()
 
-    def _matching(self, items: list[Item]) -> list[Item]:
-        if not self.grep:
-            return items
-        return [item for item in items if isinstance(item, Gap) or self.grep.search(item.text)]
+    def _matching(self, items: Iterable[Item]) -> Iterable[Item]:
+        return self.grep.matching(items) if self.grep else items
 
-    def _open(self, job: JobInfo, last: int | None) -> Source:
+    def _open(self, job: JobInfo, last: int | None, among: int = 0) -> Source:
+        """`among` counts the attachments that share the memory, if more have come since."""
         seek = control.Seek(job=job.id, since=self.request.since, last=last)
         sought = self.daemons.of(job).one(seek, control.Sought)
         request = msgspec.structs.replace(self.request, job=job.id, cursor=sought.cursor)
         self.progress.total = (self.progress.total or 0) + sought.end - sought.cursor[1]
         reader = PageReader(self.daemons.of(job), request)
-        return Source(
-            job,
-            reader,
-            Joiner(job, 0 if self.follow else _HELD_LINES, sought.unfinished, self.grep),
-            sought.end,
-            sought.earliest,
-        )
+        patience = 0 if self.follow else _HELD_LINES
+        sharing = among or len(self.jobs)
+        if not self.follow:
+            sharing = min(sharing, _READ_TOGETHER)
+        memory = _JOINING_BYTES // sharing if self._reads_all else AMPLE_MEMORY
+        joiner = Joiner(job, patience, sought.unfinished, self._scratch, self.grep, memory)
+        return Source(job, reader, joiner, sought.end, sought.earliest)
 
     def _read(self, source: Source, wait: float = 0.0, others: Iterable[Source] = ()) -> Page:
         watched = {other.job.id: other.reader.cursor[1] for other in others if other is not source}
@@ -222,9 +237,8 @@ class Tail:
                         yield source, None
                 if not live or time.monotonic() - looked > _QUIET_SECONDS:
                     looked = time.monotonic()
-                    added = [
-                        self._open_late(job) for job in self.find_again() if job.id not in heard
-                    ]
+                    late = [job for job in self.find_again() if job.id not in heard]
+                    added = [self._open_late(job, len(sources) + len(late)) for job in late]
                     heard |= {source.job.id: looked for source in added}
                     sources += added
                     if not live and not added:
@@ -233,8 +247,8 @@ class Tail:
             for source in sources:
                 source.reader.close()
 
-    def _open_late(self, job: JobInfo) -> Source:
+    def _open_late(self, job: JobInfo, among: int) -> Source:
         """An attachment that began after we did has nothing from before any mark."""
         if isinstance(self.request.since, str):
             self.request = msgspec.structs.replace(self.request, since=None)
-        return self._open(job, None)
+        return self._open(job, None, among)

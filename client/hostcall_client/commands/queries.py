@@ -73,12 +73,13 @@ def tail(
                     sys.stdout.buffer.flush()
             return
         name_jobs = len(reading.jobs) > 1 or reading.jobs[0].rank is not None
-        for items in reading.batches():
+        for number, items in enumerate(reading.batches()):
             reading.progress.make_way()
             if as_json:
                 views.as_json(map(views.line_fields, items))
             else:
-                name_jobs |= any(item.job != reading.jobs[0].id for item in items[:1])
+                if not (number and reading.sort):  # sorted lines all have one form
+                    name_jobs |= items[0].job != reading.jobs[0].id
                 views.lines(items, name_jobs and not bare, bare)
 
 

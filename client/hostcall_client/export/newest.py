@@ -10,7 +10,9 @@ from hostcall.wire import control
 from hostcall.wire.connection import Connection
 from hostcall.wire.pages import PageReader
 from hostcall.wire.reports import JobInfo
-from hostcall_client.lines import Item, Joiner, Line
+from hostcall_client.joining import Joiner
+from hostcall_client.lines import Item, Line
+from hostcall_client.scratch import Scratch
 
 
 class Newest:
@@ -37,11 +39,12 @@ class Newest:
 
     def _read(self) -> Iterator[Item]:
         request = control.Read(job=self._job.id, cursor=self._sought.cursor, records=True)
-        joiner = Joiner(self._job, 0, self._sought.unfinished, None)
-        with contextlib.closing(PageReader(self._connection, request)) as reader:
+        reader = PageReader(self._connection, request)
+        with contextlib.closing(reader), contextlib.closing(Scratch()) as scratch:
+            joiner = Joiner(self._job, 0, self._sought.unfinished, scratch)
             while True:
                 page = reader.read()
                 yield from joiner.feed(page)
                 if not page.head.more or reader.cursor[1] >= self._sought.end:
                     break
-        yield from joiner.flush()
+            yield from joiner.flush()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from hostcall.cells import thread_text
@@ -12,7 +12,9 @@ from hostcall.text import counted, decode, one_line, place, printable
 from hostcall.wire import control
 from hostcall.wire.pages import PageReader
 from hostcall.wire.reports import JobInfo
-from hostcall_client.lines import Gap, Item, Joiner, Line
+from hostcall_client.joining import Joiner
+from hostcall_client.lines import Gap, Item, Line
+from hostcall_client.scratch import Scratch
 from hostcall_client.top.feed import Feed, key
 
 KEPT_LINES = 500
@@ -54,20 +56,21 @@ class OutputFeed(Feed[tuple[JobInfo | None, str], Output]):
                 self.latest = Output(job, needle, list(map(_shown, kept)), whole, sought.end)
                 return
 
-    def _pages(self, job: JobInfo, sought: control.Sought) -> Iterator[list[Item]]:
+    def _pages(self, job: JobInfo, sought: control.Sought) -> Iterator[Iterable[Item]]:
         """Up to where the job was at the seek, since it may print faster than we read."""
         request = control.Read(job=job.id, cursor=sought.cursor, records=True)
-        joiner = Joiner(job, KEPT_LINES, sought.unfinished, None)
-        with contextlib.closing(PageReader(self._daemons.of(job), request)) as reader:
+        reader = PageReader(self._daemons.of(job), request)
+        with contextlib.closing(reader), contextlib.closing(Scratch()) as scratch:
+            joiner = Joiner(job, KEPT_LINES, sought.unfinished, scratch)
             while True:
                 page = reader.read()
                 yield joiner.feed(page)
                 if not page.head.more or reader.cursor[1] >= sought.end:
                     break
-        yield joiner.flush()
+            yield joiner.flush()
 
 
-def _matching(items: list[Item], needle: str) -> list[Item]:
+def _matching(items: Iterable[Item], needle: str) -> list[Item]:
     """Capitals matter only in a filter that has some."""
     fold = str.lower if needle == needle.lower() else str
     return [
