@@ -20,7 +20,7 @@ import hostcall
 
 MOST_GROWTH = 15  # in time, for ten times the work
 MOST_MEGABYTES = 400
-THREADS = 100
+THREADS = 100  # in a block
 WIDE = 500_000  # bytes in a wide line
 
 SOURCE = r"""
@@ -72,7 +72,7 @@ CASES = [
     Case("numbers", 200_000, "--bare --sort", each(b"line %d\n")),
     Case("numbers", 200_000, "--raw --sort -f -n 1000000000", each(b"line %d\n")),
     Case("pairs", 200_000, "--bare --collapse --sort", each(b"pair %d  (x2)\n", 2)),
-    Case("unended", 100_000, "--raw --sort", each(b"%d,")),
+    Case("unended", 200_000, "--raw --sort", each(b"%d,")),
     Case("wide", 100, "--bare --collapse --sort -n 1000000000", wide),
 ]
 

@@ -8,25 +8,13 @@ import sys
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
-from hostcall.text import encodable
+from hostcall.text import as_stored
 from hostcall.wire import attach, runs
 
-T = TypeVar("T")
-
-_NAME_CHARACTERS = 256
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
-
-
-def as_stored(name: T) -> T | str:
-    """A name or label as the daemon knows it, with escapes for bytes that are not UTF-8. One that
-    only its escapes make too long is cut. What is no name at all is left for `check` to refuse."""
-    if not isinstance(name, str):
-        return name
-    return encodable(name)[: max(len(name), _NAME_CHARACTERS)]
 
 
 def default_name() -> str:

@@ -13,7 +13,7 @@ from hostcall.backends.device import LocalDevice
 from hostcall.errors import HostcallError, KernelError
 from hostcall.job import Job
 from hostcall.options import Options
-from hostcall.text import remark_indented
+from hostcall.text import as_stored, remark_indented
 
 watchers: list[Callable[[Job], None]] = []  # of each new job
 
@@ -44,7 +44,7 @@ def attach(
     options = Options(
         echo, ring_bytes, on_full, patience, heap, heap_limit, heap_reserve, boundscheck
     )
-    name = identity.default_name() if name is None else identity.as_stored(name)
+    name = identity.default_name() if name is None else as_stored(name)
     all_labels = identity.labels(labels or {})
     identity.check(name, all_labels)
     streams.fill_closed_descriptors()

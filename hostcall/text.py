@@ -7,12 +7,15 @@ import contextlib
 import decimal
 import re
 import sys
-from typing import TextIO
+from typing import TextIO, TypeVar
+
+T = TypeVar("T")
 
 # Control codes other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _INDENT = "    "
+_NAME_CHARACTERS = 256  # as Name in wire/attach.py
 _PREFIXES = "kmgtp"
 _SAFE_ASCII = b"\t\n" + bytes(range(0x20, 0x7F))
 
@@ -31,6 +34,14 @@ def encodable(text: str) -> str:
         return f"\\x{code & 0xFF:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
 
     return _SURROGATE.sub(escape, text)
+
+
+def as_stored(name: T) -> T | str:
+    """A name or label as the daemon knows it, with escapes for bytes that are not UTF-8. One that
+    only its escapes make too long is cut. What is no name at all is left for a check to refuse."""
+    if not isinstance(name, str):
+        return name
+    return encodable(name)[: max(len(name), _NAME_CHARACTERS)]
 
 
 def stream_decoder() -> codecs.IncrementalDecoder:

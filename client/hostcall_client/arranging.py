@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import struct
 from collections.abc import Iterable, Iterator
@@ -97,6 +96,8 @@ class Collapser:
 
 def _short_key(key: object) -> bytes:
     """It begins with the job, launch and block, so that neighbours share pages of the index."""
+    import hashlib  # it would slow each command's start
+
     encoded = msgspec.msgpack.encode(key)
     return encoded[:24] + hashlib.blake2b(encoded, digest_size=16).digest()
 

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 from hostcall.cells import Leaks
 from hostcall.errors import HostcallError
-from hostcall.identity import as_stored
-from hostcall.text import encodable, remark
+from hostcall.text import as_stored, encodable, remark
 from hostcall.wire import control, reports
 from hostcall.wire import since as times
 from hostcall_client.daemons import Daemons

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import re
 import socket
@@ -22,6 +23,7 @@ _NEEDS_LINES = re.compile(
 )
 # A short pattern with no repeat and no alternative cannot backtrack.
 _HARMLESS = re.compile(r"[^*+?{|]{0,256}")
+_DENSE = 8  # past one match in so many calls, narrowing does not pay
 
 
 class Grep:
@@ -58,14 +60,14 @@ class Grep:
             return text, records
         ends = records.cast("I")[2 :: RECORD.size // 4]
         try:
-            indices = self._ask("calls", text, ends.tobytes())
+            offsets = self._ask("page", text, len(ends) // _DENSE)
         except EOFError:  # the pattern may yet be quick enough on single lines
             self._searches_pages = False
             return text, records
-        if indices is None:
+        if offsets is None:
             return text, records
         kept, kept_records = bytearray(), bytearray()
-        for index in indices:
+        for index in dict.fromkeys(bisect.bisect_right(ends, offset) for offset in offsets):
             kept += text[ends[index - 1] if index else 0 : ends[index]]
             time, _, *rest = RECORD.unpack_from(records, index * RECORD.size)
             kept_records += RECORD.pack(time, len(kept), *rest)

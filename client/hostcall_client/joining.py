@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from hostcall.wire.pages import RECORD, Page
@@ -41,7 +42,7 @@ class Joiner:
         # Whole lines and the numbers of drafts, from the first unfinished line on.
         self._waiting = Queue[Line | int](scratch, memory // 6)
         self._passed = 0  # drafts up to this number have left the queue
-        self._overtaken_from: int | None = None  # the lowest number that an overtaken draft has
+        self._overtaken = 0  # how many of those are still unfinished
 
     def feed(self, page: Page) -> Iterator[Item]:
         if page.head.lost:  # pieces on its two sides may not belong together
@@ -53,13 +54,12 @@ class Joiner:
 
     def flush(self) -> Iterator[Line]:
         """All that is held, with the lines that have no newline yet."""
-        if self._overtaken_from is not None:
-            numbers = range(self._overtaken_from, self._passed + 1)
-            yield from filter(None, map(self._drafts.take, numbers))
-            self._overtaken_from = None
+        drafted = self._drafts.take_all()
+        yield from itertools.islice(drafted, self._overtaken)
+        self._overtaken = 0
         for entry in self._waiting.drain():
-            if line := self._drafts.take(entry) if isinstance(entry, int) else entry:
-                yield line
+            yield next(drafted) if isinstance(entry, int) else entry
+        next(drafted, None)  # at whose end the drafts are forgotten
 
     def _release(self, patience: int | None) -> Iterator[Line]:
         """The lines up to an unfinished one that may keep its place, as any may for None."""
@@ -75,10 +75,10 @@ class Joiner:
                 return
             waiting.pop()
             self._passed = entry
-            if finished and (line := drafts.take(entry)):
-                yield line
-            elif self._overtaken_from is None:
-                self._overtaken_from = entry
+            if finished:
+                yield drafts.take(entry)
+            else:
+                self._overtaken += 1
 
     def _join(self, page: Page) -> Iterator[Line]:
         text, records = bytes(page.text), page.records
@@ -100,6 +100,7 @@ class Joiner:
                 if drafts.unfinished and (draft := drafts.of_thread((launch, block, thread))):
                     drafts.extend(draft, piece)
                     if draft.number <= self._passed:
+                        self._overtaken -= 1
                         waiting.append(drafts.move_to_end(draft))
                     if stop or draft.size > _MAX_LINE_BYTES:
                         drafts.finish(draft)

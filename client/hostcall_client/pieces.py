@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import marshal
 import struct
+from collections.abc import Iterator
 
 import msgspec
 
@@ -83,21 +84,31 @@ class Drafts:
         asked = f"SELECT thread FROM {self._table} WHERE number = ?"
         return self._scratch.run(asked, number)[0][0] is None
 
-    def take(self, number: int) -> Line | None:
-        """Removes a draft, finished or not, and returns its line. None if it has gone already."""
-        draft = self._by_number.get(number)
-        if not draft and not (self._stored and (draft := self._load("number", number))):
-            return None
-        self.finish(draft)
+    def take(self, number: int) -> Line:
+        """Removes a finished draft, and returns its line."""
+        draft = self._by_number.get(number) or self._load("number", number)
+        assert draft is not None
         del self._by_number[number]
         self._held_bytes -= _DRAFT_BYTES + len(draft.text)
-        draft.line.raw = b"".join([*map(self._take_part, draft.parts), draft.text])
-        return draft.line
+        return self._line_of(draft)
+
+    def take_all(self) -> Iterator[Line]:
+        """The lines of all drafts, finished or not, by number."""
+        if self._stored:
+            self._store()
+            for row in self._scratch.rows(f"SELECT * FROM {self._table} ORDER BY number"):
+                yield self._line_of(self._from_row(*row))
+            self._scratch.run(f"DELETE FROM {self._table}")
+        yield from map(self._line_of, self._by_number.values())
+        self._forget()
+        self._stored = self.unfinished = 0
 
     def make_room(self) -> None:
         """A draft that the caller holds is not to be used after this."""
-        if self._held_bytes <= self._memory:
-            return
+        if self._held_bytes > self._memory:
+            self._store()
+
+    def _store(self) -> None:
         scratch = self._scratch
         if not self._table:
             self._table = scratch.table("number INTEGER PRIMARY KEY, thread UNIQUE, draft")
@@ -110,6 +121,9 @@ class Drafts:
         rows = map(self._row, self._by_number.values())
         scratch.run_for_each(f"INSERT INTO {self._table} VALUES (?, ?, ?)", rows)
         self._stored += len(self._by_number)
+        self._forget()
+
+    def _forget(self) -> None:
         self._by_number.clear()
         self._by_thread.clear()
         self._held_bytes = 0
@@ -124,19 +138,27 @@ class Drafts:
         rest = (self._scratch.pack(draft.line), bytes(draft.text), draft.size, draft.parts)
         return draft.number, _key(draft.thread) if draft.thread else None, marshal.dumps(rest)
 
+    def _from_row(self, number: int, thread_key: bytes | None, rest: bytes) -> Draft:
+        packed, text, size, parts = marshal.loads(rest)
+        line = self._scratch.unpack(packed)
+        thread = (line.launch, line.block, line.thread) if thread_key else None
+        return Draft(line, thread, number, bytearray(text), size, parts)
+
     def _load(self, column: str, value: object) -> Draft | None:
         rows = self._scratch.run(f"SELECT * FROM {self._table} WHERE {column} = ?", value)
         if not rows:
             return None
-        [(number, is_unfinished, rest)] = rows
-        self._scratch.run(f"DELETE FROM {self._table} WHERE number = ?", number)
+        draft = self._from_row(*rows[0])
+        self._scratch.run(f"DELETE FROM {self._table} WHERE number = ?", draft.number)
         self._stored -= 1
-        packed, text, size, parts = marshal.loads(rest)
-        line = self._scratch.unpack(packed)
-        thread = (line.launch, line.block, line.thread) if is_unfinished else None
-        draft = Draft(line, thread, number, bytearray(text), size, parts)
         self._hold(draft)
         return draft
+
+    def _line_of(self, draft: Draft) -> Line:
+        """The text moves to the line, so that it is not held twice."""
+        draft.line.raw = b"".join([*map(self._take_part, draft.parts), draft.text])
+        draft.text.clear()
+        return draft.line
 
     def _take_part(self, row: int) -> bytes:
         where = f"FROM {self._parts_table} WHERE rowid = ?"

@@ -7,7 +7,6 @@ This file is that process's script, and imports nothing of hostcall's so that it
 
 from __future__ import annotations
 
-import bisect
 import marshal
 import re
 import resource
@@ -19,7 +18,6 @@ LINE_SECONDS = 5  # of processor time, for one long line or for about a hundred 
 MEMORY_BYTES = 1 << 30
 _PAGE_SECONDS = 1  # after which making the page's lines is the lesser cost
 _GROUP_BYTES = 16_000  # of the lines that share their time, with 100 more counted for each
-_DENSE = 8  # past one match in so many calls, a search of the page does not pay
 
 
 class Searcher:
@@ -43,19 +41,18 @@ class Searcher:
             matches.append(self._in_line(text) is not None)
         return matches
 
-    def calls(self, text: bytes, packed_ends: bytes) -> list[int] | None:
-        """The indices of a page's calls that may match, or None if there are many."""
+    def page(self, text: bytes, most: int) -> list[int] | None:
+        """For ASCII text: an offset in each line that may match, or None if over `most` may."""
         self._allow(_PAGE_SECONDS)
         page = text.decode()
-        ends = memoryview(packed_ends).cast("I")
-        indices: list[int] = []
+        offsets: list[int] = []
         at = 0
         while (found := self._in_page(page, at)) and found.start() < len(page):
-            if len(indices) * _DENSE > len(ends):
+            if len(offsets) > most:
                 return None
-            indices.append(bisect.bisect_right(ends, found.start()))
-            at = ends[indices[-1]]
-        return indices
+            offsets.append(found.start())
+            at = page.find("\n", found.start()) + 1 or len(page)
+        return offsets
 
 
 def send(stream: BufferedIOBase, message: object) -> None:

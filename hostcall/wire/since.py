@@ -6,7 +6,7 @@ import datetime
 import re
 import time
 
-from hostcall.identity import as_stored
+from hostcall.text import as_stored
 from hostcall.wire import attach, control
 
 Since = str | float | datetime.datetime | datetime.timedelta | None

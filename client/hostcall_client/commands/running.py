@@ -10,7 +10,7 @@ import click
 
 from hostcall.errors import HostcallError
 from hostcall.options import HEAPS, Options
-from hostcall.text import parse_size, remark
+from hostcall.text import as_stored, parse_size, remark
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 
@@ -59,7 +59,7 @@ def run(
     options = dataclasses.asdict(Options(**chosen))
     if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
-    name = identity.as_stored(run.default_name(command) if name is None else name)
+    name = as_stored(run.default_name(command) if name is None else name)
     labelled = identity.stored_labels(dict(label.split("=", 1) for label in labels))
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
