@@ -27,6 +27,9 @@ spec:
             - {name: HOSTCALL_SERVE_METRICS_ADDRESS, value: "0.0.0.0:9470"}
           ports:
             - {name: metrics, containerPort: 9470}
+          resources:
+            requests: {memory: 256Mi}
+            limits: {memory: 16Gi}  # for the heap books of eight jobs at job_live_blocks
           livenessProbe:
             httpGet: {path: /metrics, port: metrics}
             timeoutSeconds: 10

@@ -5,16 +5,19 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
+import re
 import socket
 import threading
 import time
 import uuid
 
+import msgspec
+
 from hostcall import _native
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import attach, launcher, notes, spool
-from hostcall.wire.home import Home
+from hostcall.wire.home import Home, is_replaced
 
 _HANDSHAKE_SECONDS = 10.0
 
@@ -35,7 +38,16 @@ class Attachment:
         except BaseException:
             os.close(self._descriptors[0])
             raise
-        self.segment = _native.Segment(self._descriptors[1], identity.shift)
+        try:
+            self.segment = self._map_segment()
+        except BaseException:
+            with contextlib.suppress(OSError):  # or it would be running until this process ends
+                self._socket.send(attach.encode(attach.Detach()))
+            self._close_descriptors()
+            raise
+        self._spool_at_start: os.stat_result | None = None
+        with contextlib.suppress(OSError):  # a container may not have it
+            self._spool_at_start = spool.directory(home).stat()
         threading.Thread(target=self._keep, name="hostcall-keeper", daemon=True).start()
 
     def note(self, note: notes.Note) -> None:
@@ -71,10 +83,17 @@ class Attachment:
             try:
                 spool.write(self._home, self._uuid, self.segment)
             except OSError as error:
+                why = self.home_trouble() or error.strerror
                 remark(
                     f"job {self.id} ends with no daemon and cannot write to "
-                    f"{spool.directory(self._home)} ({error.strerror}): records may be lost"
+                    f"{spool.directory(self._home)} ({why}): records may be lost"
                 )
+
+    def home_trouble(self) -> str | None:
+        """Says so if the home is gone, which is then why nothing can be stored."""
+        if self._spool_at_start and is_replaced(spool.directory(self._home), self._spool_at_start):
+            return f"the home {self._home} was deleted or moved"
+        return None
 
     @property
     def memfd(self) -> int:
@@ -84,6 +103,11 @@ class Attachment:
         """For the child of a fork, whose copies must not keep the parent's segment alive."""
         self._close_descriptors()
         self.segment.unmap()
+
+    def _map_segment(self) -> _native.Segment:
+        if len(self._descriptors) < 2:  # the kernel leaves out one that it has no room for
+            raise HostcallError("cannot attach: this process is at its limit of open files")
+        return _native.Segment(self.memfd, self._identity.shift)
 
     def _send_notes(self) -> bool:
         with self._lock:
@@ -109,9 +133,9 @@ class Attachment:
                 data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 1)
                 if not data:
                     continue
-                answer = attach.decode_answer(data)
+                answer = _decode_answer(data)
                 if isinstance(answer, attach.Refusal):
-                    raise HostcallError(f"the daemon refused the job: {answer.reason}")
+                    raise HostcallError(f"the daemon refused the job: {_explained(answer.reason)}")
                 if isinstance(answer, attach.Goodbye):
                     self._seen_off = True
                     raise HostcallError("the daemon has ended the job")
@@ -136,7 +160,7 @@ class Attachment:
             try:
                 connection = self._introduce()
             except (HostcallError, OSError) as error:
-                self.trouble = str(error)
+                self.trouble = self.home_trouble() or str(error)
                 if self._seen_off or self._leaving.wait(1.0):
                     break
                 continue
@@ -154,3 +178,19 @@ class Attachment:
         self._socket.close()
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+
+def _decode_answer(data: bytes) -> attach.Welcome | attach.Goodbye | attach.Refusal:
+    try:
+        answer: attach.Welcome | attach.Goodbye | attach.Refusal = attach.decode_answer(data)
+    except msgspec.DecodeError as error:
+        raise HostcallError(
+            f"cannot read the daemon's answer ({error}): upgrade the job's hostcall"
+        ) from None
+    return answer
+
+
+def _explained(reason: str) -> str:
+    """An old daemon names both layouts, and does not say which side to upgrade."""
+    found = re.match(r"the job has segment layout (\d+) and the daemon (\d+):", reason)
+    return attach.layouts_differ(int(found[1]), int(found[2])) if found else reason

@@ -39,12 +39,18 @@ class FakeManager:
         for each in (*self._sockets, self._notify):
             each.close()
 
-    def start(self):
+    def start(self, command=None):
         passed = [("hostcall.socket", s.fileno()) for s in self._sockets] + [*self.store.items()]
         copies = [fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 500) for _, descriptor in passed]
         actions = [(os.POSIX_SPAWN_DUP2, copy, 3 + index) for index, copy in enumerate(copies)]
         names = {"LISTEN_FDS": str(len(passed)), "LISTEN_FDNAMES": ":".join(n for n, _ in passed)}
-        command = ["sh", "-c", 'LISTEN_PID=$$ exec "$@"', "sh", *launcher.daemon_command()]
+        command = [
+            "sh",
+            "-c",
+            'LISTEN_PID=$$ exec "$@"',
+            "sh",
+            *(command or launcher.daemon_command()),
+        ]
         ready = self.messages.count("READY=1")
         self.pid = os.posix_spawnp("sh", command, self._environment | names, file_actions=actions)
         for copy in copies:

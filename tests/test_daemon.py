@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -47,6 +48,54 @@ def test_a_home_that_cannot_be_used(tmp_path):
         Client(tmp_path / "file" / "home").ps()
 
 
+@pytest.mark.parametrize(
+    ("command", "variable"),
+    [
+        (["ps"], "HOSTCALL_HOME"),
+        (["serve"], "HOSTCALL_HOME"),
+        (["run", "--", "true"], "HOSTCALL_HOME"),
+        (["serve", "--home=~nouser/x"], "UNUSED"),
+        (["serve", "--journal-socket=~nouser/x"], "UNUSED"),
+        (["serve"], "HOSTCALL_SERVE_TCP_KEY_FILE"),
+        (["key"], "HOSTCALL_KEY_FILE"),
+    ],
+)
+def test_a_path_in_the_directory_of_no_user(command, variable):
+    done = hostcall_command(*command, status=2, env=os.environ | {variable: "~nouser/x"})
+    [line] = done.stderr.splitlines()
+    assert b"~nouser is no user's directory" in line
+
+
+def test_a_home_of_no_user_from_python(monkeypatch):
+    monkeypatch.setenv("HOSTCALL_HOME", "~nouser/x")
+    for use in (Client, hostcall.attach):
+        with pytest.raises(hostcall.HostcallError, match="~nouser is no user's directory"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("answer", "advice"),
+    [
+        (attach.Refusal("the job has segment layout 2 and the daemon 1: install"), "the daemon's"),
+        ({"type": "FromTheFuture"}, "the job's"),
+    ],
+)
+def test_a_job_is_told_which_side_to_upgrade(tmp_path, monkeypatch, answer, advice):
+    def answer_once():
+        with listener.accept()[0] as connection:
+            connection.recv(attach.MAX_MESSAGE_BYTES)
+            connection.send(encode(answer))
+
+    monkeypatch.setenv("HOSTCALL_HOME", str(tmp_path))
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        with contextlib.closing(homes.SocketDirectory(homes.find())) as directory:
+            listener.bind(directory.address(homes.ATTACH_SOCKET))
+        listener.listen()
+        threading.Thread(target=answer_once, daemon=True).start()
+        with pytest.raises(hostcall.HostcallError, match=f"upgrade {advice} hostcall"):
+            hostcall.attach()
+
+
 def test_the_system_service_is_waited_for_and_never_started(tmp_path):
     start = time.monotonic()
     with pytest.raises(hostcall.HostcallError, match=r"no daemon answers .*its operator"):
@@ -76,7 +125,11 @@ def request(body, version=control.VERSION):
         ([request({"type": "Read", "job": "x", "cursor": [-1, 0]})], "cursor"),
         ([request({"type": "Read", "job": "x", "wait": 1e9})], "wait"),
         ([request({"type": "Find", "colour": 1})], "colour"),
-        ([request({"type": "Find"}, version=99)], "version 99"),
+        (
+            [request({"type": "Find"}, version=99)],
+            "version 99 and the daemon 1: upgrade the daemon",
+        ),
+        ([request({"type": "Find"}, version=0)], "upgrade the client"),
         ([request({"type": "Find"}), b"more"], "one frame"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -114,7 +167,8 @@ def hello(layout=_native.LAYOUT_VERSION, shift=12, uuid=None):
     ("message", "descriptors", "reason"),
     [
         (b"garbage", "", "Expected `object`"),
-        (hello(layout=99), "p", "segment layout 99"),
+        (hello(layout=99), "p", "upgrade the daemon's hostcall"),
+        (hello(layout=0), "p", "upgrade the job's hostcall"),
         (hello(shift=60), "p", "out of range"),
         (hello(), "", "wrong descriptors"),
         (hello(), "m", "no pidfd"),

@@ -74,6 +74,17 @@ def test_prometheus_scrapes_the_endpoint(home, tmp_path, processes, attach):
         assert b"cannot listen on metrics_address" in taken.stderr
 
 
+def test_a_jobs_name_cannot_drive_the_terminal_of_whoever_reads_the_metrics(home):
+    port = free_port()
+    with (
+        Daemon(home, f"--metrics-address=127.0.0.1:{port}"),
+        FakeDevice(name="a\x1b[2J\r\x9b\u202e"),
+    ):
+        text = get(port, "/metrics").decode()
+    assert r'name="a\\x1b[2J\\r\\x9b\\u202e"' in text
+    assert text.replace("\n", "").isprintable()
+
+
 def open_ports(daemon):
     process = Path(f"/proc/{daemon.process.pid}")
     with daemon.stopped():  # or its sockets come and go while we look

@@ -1,18 +1,33 @@
 """The units, checked by systemd's own tools, and the daemon's side of its protocols."""
 
+import json
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
+import urllib.request
+from pathlib import Path
 
 import pytest
 
 from fake_device import FakeDevice
 from fake_manager import FakeManager
-from hostcall.wire import launcher
-from support import ended, eventually, hostcall_command, needs, numbers, print_numbers, story
+from hostcall.wire import launcher, remote
+from hostcall_client import Client
+from hostcall_service import config
+from support import (
+    ended,
+    eventually,
+    free_port,
+    hostcall_command,
+    needs,
+    numbers,
+    print_numbers,
+    story,
+)
 
 
 def tool(name):
@@ -30,6 +45,7 @@ def test_the_system_units_are_sound_and_tight(tmp_path):
     hostcall_command("install", "--root", tmp_path)
     service = tmp_path / "etc/systemd/system/hostcall.service"
     assert f'ExecStart="{sys.executable}" ' in service.read_text()
+    assert "\nMemoryMax=" in service.read_text()
     assert "hostcall" not in analyze("verify", service, service.with_suffix(".socket")).stderr
     report = analyze("security", "--offline=true", service).stdout
     assert float(re.search(r"exposure level for hostcall.service: ([\d.]+)", report)[1]) <= 2.0
@@ -40,9 +56,75 @@ def test_the_user_units_are_sound(tmp_path):
     hostcall_command("install", "--user", env=os.environ | places)
     service = tmp_path / "systemd/user/hostcall.service"
     assert '"--home=/tmp/100%% sure/hostcall/%H"' in service.read_text()
+    assert "\nMemoryMax=" in service.read_text()
     units = (service, service.with_suffix(".socket"))
     done = analyze("--user", "verify", *units, XDG_RUNTIME_DIR=str(tmp_path), **places)
     assert "hostcall" not in done.stderr
+
+
+def test_every_setting_works_under_the_units_restrictions(home, tmp_path, monkeypatch, attach):
+    needs(os.getuid() == 0, "root, to make a mount namespace")
+    tool("systemd-analyze")
+    hostcall_command("install", "--root", tmp_path)
+    inside, metrics, tcp = Path("/var/lib/hostcall"), free_port(), free_port()
+    monkeypatch.setenv("HOSTCALL_KEY_FILE", str(home / "key"))
+    with (
+        FakeManager(home, WATCHDOG_USEC="30000000") as manager,
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal,
+    ):
+        key = remote.public_key(remote.ensure_secret(home / "key")).hex()
+        journal.bind(str(home / "journal"))
+        journal.settimeout(60)
+        settings = {
+            "metrics_address": f"127.0.0.1:{metrics}",
+            "tcp_address": f"localhost:{tcp}",
+            "tcp_key_file": f"{inside}/key",
+            "tcp_allow": f"root:{key}",
+            "journal_socket": f"{inside}/journal",
+            "forward_lines": 1,
+        }
+        # The others are numbers and switches, which are in use whatever their value.
+        assert {name for name in config.SETTINGS if not getattr(config.Config, name)} == {*settings}
+        (home / "settings").write_text(
+            "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items())
+        )
+        unit = tmp_path / "etc/systemd/system/hostcall.service"
+        restrict = [
+            sys.executable,
+            str(Path(__file__).with_name("restricted.py")),
+            str(unit),
+            str(home),
+        ]
+        manager.start([*restrict, f"--config={inside}/settings"])
+        status = Path(f"/proc/{manager.pid}/status").read_text()
+        assert "Seccomp:\t2" in status and "CapEff:\t0000000000000000" in status
+
+        with attach() as job:
+            print_numbers(job, 100)
+        with Client(connect=[f"{key}@localhost:{tcp}"]) as client:
+            assert numbers(client, job) == list(range(100))
+            assert client.ps(job.id)[0].user == "root"
+            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+            scraped = direct.open(f"http://127.0.0.1:{metrics}/metrics").read()
+            assert job.id.encode() in scraped and b"process_open_fds" in scraped
+            while b"device output" not in journal.recv(1 << 20):
+                pass
+            assert [entry for entry in client.logs() if entry["level"] != "info"] == []
+        assert manager.stop(signal.SIGTERM) == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--tcp-key-file=/home/ada/key", b"hides /home"),
+        ("--journal-socket=/var/tmp/journal", b"hides /var/tmp"),
+        ("--metrics-address=127.0.0.1:80", b"no port below 1024"),
+    ],
+)
+def test_a_check_names_what_the_unit_forbids(flag, advice):
+    check = ("serve", "--check", f"--config={os.devnull}", flag)
+    assert advice in hostcall_command(*check, "--system").stderr
+    assert hostcall_command(*check).stderr == b""
 
 
 def test_installing_again_keeps_the_settings(tmp_path):

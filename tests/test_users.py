@@ -181,9 +181,10 @@ def envelope(request):
 def stall(job):
     """Asks for gigabytes, and reads none of it."""
     _held.append(stack := contextlib.ExitStack())
-    client = stack.enter_context(dealer())
-    for _ in range(300):
-        client.send(envelope(control.Read(job=job)))
+    for _ in range(80):
+        client = stack.enter_context(dealer())
+        for _ in range(4):
+            client.send(envelope(control.Read(job=job)))
 
 
 def unstall():

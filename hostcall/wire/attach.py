@@ -63,6 +63,14 @@ class Refusal(msgspec.Struct, tag=True):
     reason: str
 
 
+def layouts_differ(job: int, daemon: int) -> str:
+    older = "job" if job < daemon else "daemon"
+    return (
+        f"the job has segment layout {job} and the daemon {daemon}: "
+        f"upgrade the {older}'s hostcall, or give the job a HOSTCALL_HOME of its own"
+    )
+
+
 def check_name(what: str, name: str) -> None:
     try:
         msgspec.convert(name, Name)

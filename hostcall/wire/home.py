@@ -9,6 +9,8 @@ from pathlib import Path
 
 import platformdirs
 
+from hostcall.errors import HostcallError
+
 ATTACH_SOCKET = "attach.sock"
 CONTROL_SOCKET = "control.sock"
 SHARED_SIGN = "shared"  # a file in a home that `serve --shared` has opened to every user
@@ -29,7 +31,12 @@ SYSTEM = Home(Path("/run/hostcall"), Path("/var/lib/hostcall"), system=True)
 
 def find(directory: str | os.PathLike[str] | None = None) -> Home:
     if chosen := directory or os.environ.get("HOSTCALL_HOME"):
-        path = Path(chosen).expanduser().absolute()
+        try:
+            path = expand_user(chosen).absolute()
+        except FileNotFoundError:
+            raise HostcallError(
+                f"cannot find the home {chosen}: the current directory has been deleted"
+            ) from None
     elif SYSTEM.sockets.exists() or SYSTEM.store.exists():
         return SYSTEM
     else:
@@ -40,6 +47,23 @@ def find(directory: str | os.PathLike[str] | None = None) -> Home:
 def own_homes() -> Path:
     """The machines of a cluster share a user's directories, and each has a home in here."""
     return platformdirs.user_state_path("hostcall")
+
+
+def expand_user(path: str | os.PathLike[str]) -> Path:
+    """Replaces a leading `~` or `~USER` with that user's directory."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        start = Path(path).parts[0]
+        raise HostcallError(f"cannot expand {path}: {start} is no user's directory") from None
+
+
+def is_replaced(path: Path, original: os.stat_result) -> bool:
+    """Whether what was at `path` has been deleted or moved, with or without a successor."""
+    try:
+        return not os.path.samestat(original, os.stat(path))
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 class SocketDirectory:

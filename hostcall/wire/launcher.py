@@ -30,6 +30,8 @@ def dial(home: Home, patience: float) -> socket.socket:
     started: _Started | None = None
     while not (connection := _try_connect(home, patience)):
         if time.monotonic() > deadline:
+            if home.system and home != SYSTEM and not os.path.exists(home.store):
+                raise HostcallError(f"no daemon answers at {home}, which has been deleted or moved")
             command = "systemctl start hostcall" if home == SYSTEM else "hostcall serve"
             advice = f"its operator starts it with `{command}`; or " if home.system else ""
             raise HostcallError(

@@ -14,6 +14,7 @@ import zmq
 from zmq.utils import z85
 
 from hostcall.errors import HostcallError
+from hostcall.wire.home import expand_user
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,14 @@ class Address:
             raise ValueError("must be HOST:PORT, such as 127.0.0.1:9470")
         return cls(found[1] or found[2], int(found[3]))
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        """A host name means IPv4, to the daemon and its clients alike."""
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
     def resolved(self) -> Address:
-        """ZeroMQ binds to no host name, and would try to connect to an unknown one for ever."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        return Address(str(socket.getaddrinfo(self.host, None, family)[0][4][0]), self.port)
+        """ZeroMQ would try to connect to an unknown host name for ever."""
+        return Address(str(socket.getaddrinfo(self.host, None, self.family)[0][4][0]), self.port)
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -100,16 +105,15 @@ def parse_key(text: str) -> bytes:
 
 def own_key_file() -> Path:
     usual = platformdirs.user_config_path("hostcall") / "key"
-    return Path(os.environ.get("HOSTCALL_KEY_FILE") or usual).expanduser()
+    return expand_user(os.environ.get("HOSTCALL_KEY_FILE") or usual)
 
 
 def read_secret(path: Path) -> bytes:
     try:
         return parse_key(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise HostcallError(
-            f"cannot read the key {path}: {error.strerror}; `hostcall key` makes one"
-        ) from None
+        advice = "; `hostcall key` makes one" if isinstance(error, FileNotFoundError) else ""
+        raise HostcallError(f"cannot read the key {path}: {error.strerror}{advice}") from None
     except ValueError:
         raise HostcallError(f"{path} is not a key from `hostcall key`") from None
 

@@ -11,8 +11,9 @@ import sys
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import home, launcher
-from hostcall_service import config
+from hostcall_service import config, sandbox
 from hostcall_service.daemon import AlreadyServed, serve
+from hostcall_service.presence import HomeDeleted
 
 
 def _parse() -> argparse.Namespace:
@@ -36,25 +37,36 @@ def _parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> int:
-    arguments = _parse()
+def _run(arguments: argparse.Namespace) -> None:
     where = home.SYSTEM if arguments.system else home.find(arguments.home)
     where = dataclasses.replace(where, system=where.system or arguments.shared)
     flags = {name: getattr(arguments, name) for name in config.SETTINGS}
+    given = {name: value for name, value in flags.items() if value is not None}
     try:
-        given = {name: value for name, value in flags.items() if value is not None}
         settings = config.load(arguments.config, where == home.SYSTEM, given)
+        # systemd sets INVOCATION_ID for each service.
+        if where == home.SYSTEM and (arguments.check or "INVOCATION_ID" in os.environ):
+            for obstacle in sandbox.obstacles(settings):
+                remark(obstacle)
         if not arguments.check:
             os.chdir("/")  # so that the starter's directory can be unmounted
             asyncio.run(serve(where, settings, arguments.on_demand))
+    except OSError as error:
+        raise HostcallError(f"cannot serve {where}: {error}") from None
+
+
+def main() -> int:
+    arguments = _parse()
+    try:
+        _run(arguments)
     except AlreadyServed as error:
         remark(str(error))
         return launcher.EXIT_ALREADY_SERVED if arguments.on_demand else 2
+    except HomeDeleted as error:
+        remark(str(error))
+        return 1  # not 2, since a restart mends it
     except HostcallError as error:
         remark(str(error))
-        return 2
-    except OSError as error:
-        remark(f"cannot serve {where}: {error}")
         return 2
     return 0
 

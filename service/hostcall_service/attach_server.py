@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import collections
 import contextlib
+import errno
 import os
 import select
 import socket
-import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import structlog
@@ -17,63 +16,55 @@ import structlog
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire import attach
-from hostcall_service import segments
+from hostcall_service import acceptor, segments
 from hostcall_service.attachments import Attached, Attachments
 from hostcall_service.polling import signals
+from hostcall_service.presence import Presence
 
-_USER_CONNECTIONS = 4096  # a job has three, and a client one
+_MOST_DESCRIPTORS = 2
 
 log = structlog.get_logger()
 
 
 @dataclass
 class _Peer:
+    """One connection: a job's, or a client's, which says nothing and only watches for our end."""
+
     connection: socket.socket
     uid: int
+    refusal: str | None  # the answer to whatever it says
     attached: Attached | None = None
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AttachServer:
-    def __init__(self, listener: socket.socket, attachments: Attachments) -> None:
-        self._listener, self._attachments = listener, attachments
+    """Answers the messages of the attach socket's connections."""
+
+    def __init__(self, attachments: Attachments, presence: Presence) -> None:
+        self._attachments = attachments
+        self._presence = presence
         self._loop = asyncio.get_running_loop()
-        self._peers: dict[socket.socket, _Peer] = {}
-        self._counts = collections.Counter[int]()
-        self._listen()
 
-    def close(self) -> None:
-        self._loop.remove_reader(self._listener)
-        for peer in list(self._peers.values()):
-            self._hang_up(peer)
-
-    def _listen(self) -> None:
-        if self._listener.fileno() >= 0:
-            self._loop.add_reader(self._listener, self._accept)
-
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:  # out of descriptors, and the socket stays readable
-            log.error("cannot accept a connection", reason=str(error))
-            self._loop.remove_reader(self._listener)
-            self._loop.call_later(1.0, self._listen)
-            return
-        connection.setblocking(False)
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        peer = self._peers[connection] = _Peer(connection, *struct.unpack("4xI4x", credentials))
-        self._counts[peer.uid] += 1
+    async def serve(self, connection: socket.socket, refusal: str | None) -> None:
+        peer = _Peer(connection, acceptor.credentials(connection)[1], refusal)
         self._loop.add_reader(connection, self._receive, peer)
-        if self._counts[peer.uid] > _USER_CONNECTIONS:
-            self._answer(peer, attach.Refusal(f"you have {_USER_CONNECTIONS:,} connections open"))
+        try:
+            await peer.finished.wait()
+        finally:
+            self._hang_up(peer)
 
     def _receive(self, peer: _Peer) -> None:
         descriptors: list[int] = []
         try:
-            data, descriptors, _, _ = socket.recv_fds(peer.connection, attach.MAX_MESSAGE_BYTES, 2)
+            data, descriptors, flags, _ = socket.recv_fds(
+                peer.connection, attach.MAX_MESSAGE_BYTES, _MOST_DESCRIPTORS
+            )
             if not data:
                 return self._hang_up(peer)
+            if peer.refusal:
+                return self._answer(peer, attach.Refusal(peer.refusal))
+            if flags & socket.MSG_CTRUNC and len(descriptors) < _MOST_DESCRIPTORS:
+                raise HostcallError(acceptor.out_of_descriptors())
             version = attach.decode_layout(data).layout
             if version not in (None, layout.LAYOUT_VERSION):
                 raise segments.UnknownLayout(version or 0)
@@ -88,15 +79,20 @@ class AttachServer:
             pass
         except ConnectionError:
             self._hang_up(peer)
-        except (HostcallError, msgspec.DecodeError, UnicodeError, OSError, RuntimeError) as error:
-            log.warning("attach refused", uid=peer.uid, reason=str(error)[:1000])
-            self._answer(peer, attach.Refusal(str(error)[:1000]))
+        except (HostcallError, msgspec.DecodeError, UnicodeError, RuntimeError) as error:
+            self._refuse(peer, str(error))
+        except OSError as error:
+            exhausted = error.errno == errno.EMFILE
+            self._refuse(peer, acceptor.out_of_descriptors() if exhausted else str(error))
+        except MemoryError:
+            self._refuse(peer, "the daemon is out of memory")
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
 
     def _welcome(self, peer: _Peer, hello: attach.Hello, descriptors: list[int]) -> None:
         _check(hello, descriptors)
+        self._presence.check()
         if hello.uuid is not None:
             attached = self._attachments.readmit(hello.uuid, peer.uid, *descriptors)
         elif signals(peer.connection.fileno(), select.POLLHUP):  # it gave up while it was queued
@@ -109,7 +105,16 @@ class AttachServer:
             return self._answer(peer, attach.Goodbye())
         peer.attached, attached.farewell = attached, lambda: self._answer(peer, attach.Goodbye())
         welcome = attach.encode(attach.Welcome(attached.job.id, attached.job.record.uuid))
-        socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [attached.memfd])
+        try:
+            socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [attached.memfd])
+        except OSError:
+            self._attachments.withdraw(attached)
+            raise
+        attached.unused = False
+
+    def _refuse(self, peer: _Peer, reason: str) -> None:
+        log.warning("attach refused", uid=peer.uid, reason=reason[:1000])
+        self._answer(peer, attach.Refusal(reason[:1000]))
 
     def _answer(self, peer: _Peer, last: attach.Goodbye | attach.Refusal) -> None:
         with contextlib.suppress(OSError):
@@ -117,10 +122,9 @@ class AttachServer:
         self._hang_up(peer)
 
     def _hang_up(self, peer: _Peer) -> None:
-        if self._peers.pop(peer.connection, None):
-            self._counts[peer.uid] -= 1
+        if not peer.finished.is_set():
+            peer.finished.set()
             self._loop.remove_reader(peer.connection)
-            peer.connection.close()
             peer.attached = None
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import msgspec
 import structlog
 
 from hostcall.errors import HostcallError
@@ -29,12 +32,15 @@ log = structlog.get_logger()
 
 @dataclass
 class Attached:
+    """A job whose segment is being drained."""
+
     job: StoredJob
     segment: _native.Segment
     memfd: int
     pidfd: int | None  # the job's life is its process's: forked children may keep a socket open
     ending: asyncio.Task[None] | None = None
     farewell: Callable[[], None] = field(default=lambda: None)
+    unused: bool = False  # it is new, and its process has not been sent the segment
 
 
 class Attachments:
@@ -65,17 +71,33 @@ class Attachments:
         self._check_room(uid, shift)
         memfd = segments.create(shift)
         try:
-            job = job or self._store.create(hello, pid, uid)
-            log.info("job attached", job=job.id, name=hello.identity.name, pid=pid, uid=uid)
-            return self.begin(job, memfd, pidfd)
+            if job:
+                attached = self.begin(job, memfd, pidfd)
+            else:
+                attached = self._begin_new(self._store.create(hello, pid, uid), memfd, pidfd)
+            log.info(
+                "job attached", job=attached.job.id, name=hello.identity.name, pid=pid, uid=uid
+            )
+            return attached
         finally:
             os.close(memfd)
+
+    def withdraw(self, attached: Attached) -> None:
+        """Undoes the admission of a new job that could not be welcomed."""
+        if attached.unused:
+            self._unwatch(attached)
+            self._polling.remove(attached.segment)
+            self._release(attached)
+            self._discard(attached.job)
 
     def readmit(self, unique: str, uid: int, pidfd: int, memfd: int) -> Attached | None:
         """None if the job has been seen to its end already."""
         job = self._store.with_uuid(unique)
         if not job or job.record.uid != uid:
-            raise HostcallError("the store does not have this job")
+            raise HostcallError(
+                f"the store does not have this job: it or the home {self._store.directory} "
+                "has been deleted"
+            )
         if (attached := self.get(job)) or job.record.state == "exited":
             return attached
         segments.check(memfd, job.record.identity.shift)
@@ -87,13 +109,19 @@ class Attachments:
     def begin(self, job: StoredJob, memfd: int, pidfd: int | None, kept: bool = False) -> Attached:
         """Copies the descriptors. `kept` says that the service manager has them already."""
         allowance = self._retention.allowance(job.record.uid)
-        segment = job.begin_draining(memfd, self._limits, allowance)
+        with contextlib.ExitStack() as undo:  # all that can fail comes before the job's state
+            memfd = os.dup(memfd)
+            undo.callback(os.close, memfd)
+            if pidfd is not None:
+                pidfd = os.dup(pidfd)
+                undo.callback(os.close, pidfd)
+            segment = job.begin_draining(memfd, self._limits, allowance)
+            undo.pop_all()
         self._store.set_running(job)
-        attached = self._attached[job.id] = Attached(job, segment, os.dup(memfd), None)
+        attached = self._attached[job.id] = Attached(job, segment, memfd, pidfd)
         self._polling.add(segment)
         if pidfd is not None:
-            attached.pidfd = os.dup(pidfd)
-            self._loop.add_reader(attached.pidfd, self.end, attached, False)
+            self._loop.add_reader(pidfd, self.end, attached, False)
             if not kept:
                 self._manager.keep(KEPT_SEGMENT + job.id, memfd)
                 self._manager.keep(KEPT_PROCESS + job.id, pidfd)
@@ -117,6 +145,28 @@ class Attachments:
         await asyncio.gather(
             *(asyncio.to_thread(attached.segment.catch_up) for attached in self._attached.values())
         )
+
+    def _begin_new(self, job: StoredJob, memfd: int, pidfd: int) -> Attached:
+        try:
+            attached = self.begin(job, memfd, pidfd)
+        except Exception:
+            self._discard(job)
+            raise
+        attached.unused = True
+        return attached
+
+    def _discard(self, job: StoredJob) -> None:
+        """Takes a job that never began out of the store. It needs no descriptor and no space."""
+        job.segment = None
+        job.record = msgspec.structs.replace(job.record, state="lost")
+        self._store.set_ended(job)
+        shutil.rmtree(self._store.remove(job), ignore_errors=True)
+
+    def _release(self, attached: Attached) -> None:
+        del self._attached[attached.job.id]
+        os.close(attached.memfd)
+        for name in (KEPT_SEGMENT, KEPT_PROCESS):
+            self._manager.drop(name + attached.job.id)
 
     def _check_room(self, uid: int, shift: int) -> None:
         held = [a.job.record for a in self._attached.values() if a.job.record.uid == uid]
@@ -147,11 +197,8 @@ class Attachments:
         except Exception:
             log.exception("cannot end a job", job=job.id)
         finally:
-            del self._attached[job.id]
-            os.close(attached.memfd)
+            self._release(attached)
             self._store.set_ended(job)
             self._retention.hasten()
-            for name in (KEPT_SEGMENT, KEPT_PROCESS):
-                self._manager.drop(name + job.id)
             attached.farewell()
             self._polling.recheck()

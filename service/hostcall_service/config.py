@@ -17,6 +17,7 @@ import platformdirs
 from hostcall.errors import HostcallError
 from hostcall.text import parse_size, size
 from hostcall.wire import control, notes, remote
+from hostcall.wire.home import expand_user
 from hostcall_service import users
 
 T = TypeVar("T")
@@ -74,9 +75,9 @@ def _address(value: object) -> remote.Address | None:
 
 
 def _path(value: object) -> Path | None:
-    if not isinstance(value, str) or (value and not Path(value).expanduser().is_absolute()):
+    if not isinstance(value, str) or (value and not expand_user(value).is_absolute()):
         raise ValueError("must be an absolute path")
-    return Path(value).expanduser() if value else None
+    return expand_user(value) if value else None
 
 
 def _allowed(value: object) -> tuple[tuple[bytes, int], ...]:
@@ -167,5 +168,5 @@ def _parsed(origin: str, key: str, value: object) -> dict[str, Any]:
         raise HostcallError(f"{origin} is not a setting: {advice}")
     try:
         return {name: SETTINGS[name]["parse"](value)}
-    except ValueError as error:
+    except (ValueError, HostcallError) as error:
         raise HostcallError(f"{origin} = {value!r}: {error}") from None

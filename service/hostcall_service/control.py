@@ -1,29 +1,33 @@
-"""The control sockets: ZeroMQ ROUTERs that decode requests and encode their answers."""
+"""The control sockets: decoding requests, encoding their answers, and what a client may hold."""
 
 from __future__ import annotations
 
 import asyncio
 import collections
-import os
+import contextlib
 import socket
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import msgspec
 import structlog
-import zmq
 
 from hostcall.errors import HostcallError
 from hostcall.text import size
 from hostcall.wire import control
-from hostcall_service import gate
 from hostcall_service.config import Config
+from hostcall_service.followers import Followers
+from hostcall_service.presence import Presence
 from hostcall_service.queries import Queries
 
-_QUEUED_REPLIES = 1024  # for one client; a client that reads none loses the rest
-_OPEN_REQUESTS = 1024  # of one user
-_UNREAD_BYTES = 256 << 20  # of replies that one user's clients have not taken
-_TRACKED_BYTES = 16 << 10  # tracking a smaller reply would cost more than it
+# An open request counts as its length and this much more, for the task that answers it.
+_TASK_BYTES = 2 << 10
+_CONNECTION_REQUEST_BYTES = 1 << 20  # past it, the connection's further requests wait unread
+_USER_REQUEST_BYTES = 4 << 20  # past it, they are refused
+_CONNECTION_REPLIES = 2  # that are being made or sent at one time
+_USER_UNREAD_BYTES = 256 << 20  # of replies that the user's clients have not taken
+_SMALL_BYTES = 4 << 10  # a reply that is sent all the same
 _decode_envelope = msgspec.msgpack.Decoder(control.Envelope).decode
 _decode_request = msgspec.msgpack.Decoder(control.AnyRequest).decode
 _encode = msgspec.msgpack.encode
@@ -31,46 +35,67 @@ _encode = msgspec.msgpack.encode
 log = structlog.get_logger()
 
 
-class _Caller:
+class Link(Protocol):
+    """A client's connection, as messages. Both methods raise OSError once it has ended."""
+
+    async def receive(self) -> tuple[int, bytes | None]:
+        """The sender's uid and the next message, which is None if it had several frames."""
+
+    async def send(self, frames: Sequence[bytes]) -> None:
+        """Waits while the client does not read."""
+
+
+@dataclass
+class _User:
     """What one user's clients hold of the daemon."""
 
-    def __init__(self) -> None:
-        self.requests = 0
-        self.replies: list[tuple[zmq.MessageTracker, int]] = []
+    request_bytes: int = 0
+    unread_bytes: int = 0
 
-    def check(self) -> None:
-        if self.requests > _OPEN_REQUESTS:
-            raise HostcallError(f"you have over {_OPEN_REQUESTS:,} requests open")
 
-    def check_unread(self) -> None:
-        self.replies = [reply for reply in self.replies if not reply[0].done]
-        if sum(size for _, size in self.replies) > _UNREAD_BYTES:
-            raise HostcallError(
-                f"your clients have left {size(_UNREAD_BYTES)} unread: end the one that is stopped"
-            )
+class _Client:
+    """What one connection holds of the daemon."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.request_bytes = 0
+        self.answered = asyncio.Event()
+        self.reply_slots = asyncio.Semaphore(_CONNECTION_REPLIES)
 
 
 class ControlServer:
-    def __init__(self, queries: Queries, config: Config) -> None:
-        self._queries, self._config = queries, config
-        self._context = zmq.Context()
-        self._sockets: list[zmq.Socket[bytes]] = []
+    """Answers the requests that come over links."""
+
+    def __init__(
+        self, queries: Queries, followers: Followers, config: Config, presence: Presence
+    ) -> None:
+        self._queries = queries
+        self._followers = followers
+        self._config = config
+        self._presence = presence
         self._used = False
         self._answering: set[asyncio.Task[None]] = set()
-        self._callers = collections.defaultdict[int, _Caller](_Caller)
-        self._loop = asyncio.get_running_loop()
+        self._users = collections.defaultdict[int, _User](_User)
 
-    def serve_ipc(self, listener: socket.socket) -> None:
-        router = self._router(_peer_uid)
-        router.set(zmq.USE_FD, os.dup(listener.fileno()))
-        router.bind("ipc://control")  # with a descriptor, the name is not used
-
-    def serve_tcp(self) -> None:
-        handler = self._context.socket(zmq.REP)
-        handler.bind(gate.ENDPOINT)  # first, or every key would be let in
-        allowed = dict(self._config.tcp_allow)
-        self._listen(handler, lambda frames: gate.answer(handler, frames, allowed))
-        gate.bind(self._router(gate.uid_of), self._config)
+    async def serve(
+        self,
+        open_link: Callable[[socket.socket], contextlib.AbstractAsyncContextManager[Link]],
+        connection: socket.socket,
+        refusal: str | None,
+    ) -> None:
+        """Until the connection ends. With a `refusal`, that is the answer to every request."""
+        async with open_link(connection) as link:
+            client = _Client(link)
+            while True:
+                uid, message = await link.receive()
+                self._used = True
+                if reason := refusal or self._obstacle(uid):
+                    await link.send(_failure(_ticket(message), reason))
+                else:
+                    self._start(client, uid, message)
+                while client.request_bytes > _CONNECTION_REQUEST_BYTES:
+                    client.answered.clear()
+                    await client.answered.wait()
 
     def used(self) -> bool:
         """Whether a request has been open since the last call."""
@@ -78,89 +103,112 @@ class ControlServer:
         return used or self._used
 
     def close(self) -> None:
-        for listening in self._sockets:
-            self._loop.remove_reader(listening.fileno())
         for task in self._answering:
             task.cancel()
-        self._context.destroy(linger=0)
 
-    def _router(self, identify: Callable[[Any], int]) -> zmq.Socket[bytes]:
-        router = self._context.socket(zmq.ROUTER)
-        router.set(zmq.MAXMSGSIZE, control.MAX_REQUEST_BYTES)
-        router.set(zmq.SNDHWM, _QUEUED_REPLIES)
-        router.set(zmq.RCVHWM, 64)
+    def _obstacle(self, uid: int) -> str | None:
+        if self._users[uid].request_bytes > _USER_REQUEST_BYTES:
+            return "you have too many requests open: end some clients"
+        return None
 
-        def take(frames: list[zmq.Frame]) -> None:
-            self._used = True
-            task = asyncio.create_task(self._answer(router, frames, identify(frames[1])))
-            self._answering.add(task)
-            task.add_done_callback(self._answering.discard)
-            task.add_done_callback(lambda _: look())
+    def _start(self, client: _Client, uid: int, message: bytes | None) -> None:
+        """The task outlives its connection, since a worker's thread cannot be called back."""
+        user = self._users[uid]
+        cost = len(message or b"") + _TASK_BYTES
 
-        look = self._listen(router, take)
-        return router
+        def finish(task: asyncio.Task[None]) -> None:
+            self._answering.remove(task)
+            user.request_bytes -= cost
+            client.request_bytes -= cost
+            client.answered.set()
 
-    def _listen(
-        self, source: zmq.Socket[bytes], take: Callable[[list[zmq.Frame]], None]
-    ) -> Callable[[], None]:
-        """The descriptor only signals a change, so what this returns must follow every use of the
-        socket. It takes one message at a time, so that a flood cannot hold up the answers."""
+        user.request_bytes += cost
+        client.request_bytes += cost
+        task = asyncio.create_task(self._answer(client, uid, message))
+        task.add_done_callback(finish)
+        self._answering.add(task)
 
-        def look() -> None:
-            if not source.closed and int(source.get(zmq.EVENTS)) & zmq.POLLIN:
-                self._loop.call_soon(look)
-                take(source.recv_multipart(copy=False))
-
-        self._sockets.append(source)
-        self._loop.add_reader(source.fileno(), look)
-        self._loop.call_soon(look)
-        return look
-
-    async def _answer(self, router: zmq.Socket[bytes], frames: list[zmq.Frame], uid: int) -> None:
-        caller, ticket, error, extra = self._callers[uid], 0, None, list[bytes]()
-        caller.requests += 1
+    async def _answer(self, client: _Client, uid: int, message: bytes | None) -> None:
+        ticket = 0
         try:
-            if len(frames) != 2:
+            if message is None:
                 raise HostcallError("a request is one frame")
-            envelope = _decode_envelope(frames[1].bytes)
+            envelope = _decode_envelope(message)
             ticket = envelope.id
-            caller.check()
-            self._check(envelope, len(frames[1]))
-            body = await self._queries.answer(_decode_request(envelope.request), uid, envelope.skip)
-            if isinstance(body, tuple):
-                body, *extra = body
-            encoded = _encode(body)
-            if len(encoded) + sum(map(len, extra)) >= _TRACKED_BYTES:
-                caller.check_unread()
+            self._check(envelope, len(message))
+            return await self._reply(client, uid, envelope)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as problem:
-            error = f"the request is malformed: {problem}"
+            error = (
+                f"the request is malformed: {problem}; if the client is newer, upgrade the daemon"
+            )
         except HostcallError as problem:
             error = str(problem)
         except Exception as problem:
             log.exception("request failed")
             error = f"the daemon failed ({problem}): `hostcall logs` has the details"
-        finally:
-            caller.requests -= 1
-        if error is not None:
-            encoded, extra, error = _encode(None), [], error[:2000]
-        parts: list[Any] = [_encode(control.Reply(ticket, error, msgspec.Raw(encoded))), *extra]
-        if (total := sum(map(len, parts))) >= _TRACKED_BYTES:
-            largest = max(range(len(parts)), key=lambda index: len(parts[index]))
-            parts[largest] = zmq.Frame(parts[largest], copy=False, track=True)
-            caller.replies.append((parts[largest].tracker, total))
-        router.send_multipart([frames[0], *parts], copy=False)  # a ROUTER never blocks
+        with contextlib.suppress(OSError):
+            await client.link.send(_failure(ticket, error))
 
     def _check(self, envelope: control.Envelope, length: int) -> None:
         if envelope.version != control.VERSION:
+            older = "client" if envelope.version < control.VERSION else "daemon"
             raise HostcallError(
                 f"the client speaks version {envelope.version} and the daemon "
-                f"{control.VERSION}: install the same hostcall for both"
+                f"{control.VERSION}: upgrade the {older}'s hostcall"
             )
         if length > self._config.request_bytes:
             limit = size(self._config.request_bytes)
             raise HostcallError(f"the request is over {limit}, the daemon's request_bytes")
 
+    async def _reply(self, client: _Client, uid: int, envelope: control.Envelope) -> None:
+        request = _decode_request(envelope.request)
+        # A follower waits without a slot, so that it holds up no other request.
+        if (
+            isinstance(request, control.Read)
+            and request.wait
+            and not await self._followers.wait(request, uid)
+        ):
+            request = msgspec.structs.replace(request, wait=0.0)
+        async with client.reply_slots:
+            await self._send(client, uid, await self._make(uid, envelope, request))
 
-def _peer_uid(frame: Any) -> int:
-    """On ipc, ZeroMQ ends the address with the peer's uid, gid and pid."""
-    return int(frame.get("Peer-Address").split(":")[-3])
+    async def _make(
+        self, uid: int, envelope: control.Envelope, request: control.AnyRequest
+    ) -> list[bytes]:
+        try:
+            body = await self._queries.answer(request, uid, envelope.skip)
+        except Exception:
+            self._presence.check()  # which would be the real cause
+            raise
+        if not isinstance(request, control.Read):  # a job's echo must still pass its gaps
+            self._presence.check()
+        extra: list[bytes] = []
+        if isinstance(body, tuple):
+            body, *extra = body
+        return [_encode(control.Reply(envelope.id, None, msgspec.Raw(_encode(body)))), *extra]
+
+    async def _send(self, client: _Client, uid: int, frames: list[bytes]) -> None:
+        user = self._users[uid]
+        total = sum(map(len, frames))
+        if total > _SMALL_BYTES and user.unread_bytes > _USER_UNREAD_BYTES:
+            raise HostcallError(
+                f"your clients have left {size(_USER_UNREAD_BYTES)} unread: "
+                "end those that are stopped"
+            )
+        user.unread_bytes += total
+        try:
+            with contextlib.suppress(OSError):  # the client has gone
+                await client.link.send(frames)
+        finally:
+            user.unread_bytes -= total
+
+
+def _ticket(message: bytes | None) -> int:
+    try:
+        return _decode_envelope(message or b"").id
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return 0
+
+
+def _failure(ticket: int, error: str) -> list[bytes]:
+    return [_encode(control.Reply(ticket, error[:2000], msgspec.Raw(_encode(None))))]

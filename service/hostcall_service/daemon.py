@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import fcntl
+import functools
 import os
 import resource
 import signal
@@ -18,15 +19,17 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import home as homes
 from hostcall.wire.home import Home
-from hostcall_service import _native, logbook
+from hostcall_service import _native, listeners, logbook
+from hostcall_service.acceptor import USER_CONNECTIONS, Acceptor
 from hostcall_service.attach_server import AttachServer
 from hostcall_service.attachments import Attachments
 from hostcall_service.chores import Pace, repeat
 from hostcall_service.config import Config
 from hostcall_service.control import ControlServer
+from hostcall_service.followers import Followers
 from hostcall_service.forwarding import Forwarding
-from hostcall_service.listeners import listening
 from hostcall_service.polling import Polling
+from hostcall_service.presence import Presence
 from hostcall_service.queries import Queries
 from hostcall_service.recovery import Recovery
 from hostcall_service.retention import Retention
@@ -34,6 +37,7 @@ from hostcall_service.store import Store
 from hostcall_service.systemd import Manager
 from hostcall_service.upkeep import Upkeep
 from hostcall_service.workers import Workers
+from hostcall_service.zmtp import UnixLink
 
 IDLE_SECONDS = 10.0
 _TICK_SECONDS = 0.5
@@ -75,20 +79,25 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         await recovery.start(manager)
 
         queries = Queries(store, config, polling, retention, workers, on_demand)
-        control = stack.enter_context(contextlib.closing(ControlServer(queries, config)))
+        presence = stack.enter_context(contextlib.closing(Presence(home, store.jobs_directory)))
+        control = ControlServer(queries, Followers(store, polling, config), config, presence)
+        stack.callback(control.close)
         if config.metrics_address and not on_demand:
             from hostcall_service import metrics  # its library takes memory
 
             stack.enter_context(metrics.serving(config.metrics_address, store, retention))
         if config.tcp_address and not on_demand:
-            control.serve_tcp()
+            from hostcall_service import gate
+
+            stack.enter_context(gate.serving(config, control))
         # In this order, since clients take an attach socket that answers to mean that both do.
-        control.serve_ipc(
-            stack.enter_context(listening(home, manager, homes.CONTROL_SOCKET, socket.SOCK_STREAM))
-        )
-        listener = listening(home, manager, homes.ATTACH_SOCKET, socket.SOCK_SEQPACKET)
-        server = AttachServer(stack.enter_context(listener), attachments)
-        stack.callback(server.close)
+        answer_requests = functools.partial(control.serve, UnixLink.open)
+        for name, kind, handler in (
+            (homes.CONTROL_SOCKET, socket.SOCK_STREAM, answer_requests),
+            (homes.ATTACH_SOCKET, socket.SOCK_SEQPACKET, AttachServer(attachments, presence).serve),
+        ):
+            listener = stack.enter_context(listeners.listening(home, manager, name, kind))
+            stack.callback(Acceptor(listener, handler, USER_CONNECTIONS).close)
         stack.push_async_callback(attachments.finish_endings)
 
         def pace(seconds: float) -> Callable[[], Awaitable[None]]:
@@ -107,10 +116,13 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         log.info("serving", home=str(home), pid=os.getpid(), version=hostcall.__version__)
         manager.tell("READY=1")
 
-        if on_demand:
-            await _until_idle(stop, lambda: control.used() or bool(store.running()))
-        else:
-            await stop.wait()
+        def busy() -> bool:
+            """Raises if the home is gone. That waits for the jobs, whose kernels would stall."""
+            if not (running := store.running()):
+                presence.check()
+            return control.used() or bool(running) or not on_demand
+
+        await _until_idle(stop, busy)
         manager.tell("STOPPING=1")
         log.info("stopping", reason="signal" if stop.is_set() else "idle")
 

@@ -1,4 +1,4 @@
-"""The daemon's two Unix sockets, from the service manager or else bound here."""
+"""The daemon's listening sockets. The two Unix ones may come from the service manager."""
 
 from __future__ import annotations
 
@@ -8,8 +8,26 @@ import socket
 import stat
 from collections.abc import Iterator
 
+from hostcall.errors import HostcallError
 from hostcall.wire.home import Home, SocketDirectory
+from hostcall.wire.remote import Address
 from hostcall_service.systemd import Manager
+
+_BACKLOG = 1024
+
+
+def on_tcp(setting: str, address: Address, family: int = socket.AF_UNSPEC) -> socket.socket:
+    """Listens at the first address that the host has in `family`."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, family, socket.SOCK_STREAM)
+        family, _, _, _, place = found[0]
+        listener = socket.create_server(
+            place, family=family, backlog=_BACKLOG, dualstack_ipv6=family == socket.AF_INET6
+        )
+    except (OSError, ValueError) as error:
+        raise HostcallError(f"cannot listen on {setting} {address}: {error}") from None
+    listener.setblocking(False)
+    return listener
 
 
 @contextlib.contextmanager
@@ -33,7 +51,7 @@ def listening(home: Home, manager: Manager, name: str, kind: int) -> Iterator[so
         listener.bind(address)
         os.chmod(address, 0o666 if home.system else 0o600)
         bound = os.stat(address)
-        listener.listen(1024)
+        listener.listen(_BACKLOG)
         listener.setblocking(False)
         try:
             yield listener

@@ -5,21 +5,28 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import functools
+import socket
 from collections.abc import Iterator
+from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 import hostcall
-from hostcall.errors import HostcallError
+from hostcall.text import printable
 from hostcall.wire.remote import Address
-from hostcall_service import logbook, reports, users
+from hostcall_service import listeners, logbook, reports, users
+from hostcall_service.acceptor import Acceptor
 from hostcall_service.retention import Retention
 from hostcall_service.store import Store
 from hostcall_service.stored_job import StoredJob
 
 _JOB = ["id", "name", "user", "rank", "device"]  # `job` is Prometheus's own label
+_HOST_CONNECTIONS = 8
+_CONNECTIONS = 32
+_SCRAPE_SECONDS = 30.0
 
 
 @contextlib.contextmanager
@@ -27,19 +34,36 @@ def serving(address: Address, store: Store, retention: Retention) -> Iterator[No
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Figures(store, retention))
-    try:
-        server, _ = start_http_server(address.port, address.host, registry)
-    except OSError as error:
-        raise HostcallError(f"cannot listen on metrics_address {address}: {error}") from None
-    try:
+    handler = functools.partial(_serve, MetricsHandler.factory(registry))
+    with (
+        listeners.on_tcp("metrics_address", address) as listener,
+        contextlib.closing(Acceptor(listener, handler, _HOST_CONNECTIONS, _CONNECTIONS)),
+    ):
         yield
+
+
+async def _serve(respond: Any, connection: socket.socket, refusal: str | None) -> None:
+    """Answers one HTTP request, with `respond` on a thread."""
+    if refusal:
+        loop = asyncio.get_running_loop()
+        await loop.sock_recv(connection, 8192)  # closing with input unread would lose the answer
+        answer = f"HTTP/1.0 503 Service Unavailable\r\n\r\n{refusal}\n"
+        return await loop.sock_sendall(connection, answer.encode())
+
+    def respond_and_close(own: socket.socket) -> None:
+        with own:
+            own.setblocking(True)
+            respond(own, own.getpeername(), None)
+
+    try:
+        async with asyncio.timeout(_SCRAPE_SECONDS):
+            await asyncio.to_thread(respond_and_close, connection.dup())
     finally:
-        server.shutdown()
-        server.server_close()
+        connection.shutdown(socket.SHUT_RDWR)  # which wakes the thread, if it still waits
 
 
 class _Figures(Collector):
-    """`collect` runs on the HTTP server's threads."""
+    """`collect` runs on a worker's thread."""
 
     def __init__(self, store: Store, retention: Retention) -> None:
         self._store, self._retention = store, retention
@@ -63,7 +87,7 @@ class _Figures(Collector):
             states.add_metric([state], counts[state])
         used = GaugeMetricFamily("hostcall_store_bytes", "What a user holds.", labels=["user"])
         for uid, size in outcome.used.items():
-            used.add_metric([users.name_of(uid)], size)
+            used.add_metric([printable(users.name_of(uid))], size)
         yield from (info, states, used)
         yield GaugeMetricFamily(
             "hostcall_store_limit_bytes", "What output may fill.", outcome.limit
@@ -87,11 +111,11 @@ def _of_jobs(jobs: list[StoredJob]) -> Iterator[Metric]:
         with contextlib.suppress(FileNotFoundError):  # it has been removed since
             info, activity = reports.job_info(job), reports.activity(job)
             rank = "" if info.rank is None else str(info.rank)
-            labels = [info.id, info.name, info.user, rank, str(info.device)]
+            labels = [info.id, printable(info.name), printable(info.user), rank, str(info.device)]
             lines.add_metric(labels, info.lines)
             dropped.add_metric(labels, info.dropped)
             for kind, count in activity.errors.items():
-                errors.add_metric([*labels, kind], count)
+                errors.add_metric([*labels, printable(kind)], count)
             if info.state == "running":
                 heap.add_metric(labels, activity.live_bytes)
                 fill.add_metric(labels, activity.ring_fill)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
+from hostcall.wire import attach
 from hostcall_service import _native
 
 # A segment that shrank under the daemon would kill it with SIGBUS.
@@ -19,10 +20,7 @@ _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 class UnknownLayout(HostcallError):
     def __init__(self, version: int) -> None:
-        super().__init__(
-            f"the job has segment layout {version} and the daemon {layout.LAYOUT_VERSION}: "
-            "install the same hostcall for both, or give the job a HOSTCALL_HOME of its own"
-        )
+        super().__init__(attach.layouts_differ(version, layout.LAYOUT_VERSION))
 
 
 def create(shift: int) -> int:
