@@ -208,7 +208,7 @@ def test_a_stalled_client_holds_up_nobody_and_little_memory(daemon, users, attac
     assert numbers(client, job) == list(range(100_000))
     eventually(lambda: not users(BOB, can_read, his))
     status = Path(f"/proc/{daemon.process.pid}/status").read_text()
-    assert int(status.split("VmHWM:")[1].split()[0]) < 700_000  # kB, of 1,100,000 asked for
+    assert int(status.split("VmHWM:")[1].split()[0]) < 700_000  # kB, of 1,200,000 asked for
     users(BOB, unstall)
     eventually(lambda: users(BOB, can_read, his))
 

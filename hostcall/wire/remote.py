@@ -91,7 +91,7 @@ def connect(
         case zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             why = f"does not allow your key: its tcp_allow needs USER:{public_key(secret).hex()}"
         case zmq.EVENT_DISCONNECTED:
-            why = "hung up: see whether that is its public key"
+            why = "hung up: see whether that is its public key, or else its log"
         case _:
             why = "does not answer: see whether it runs, with that tcp_address"
     raise HostcallError(f"the daemon at {remote} {why}")

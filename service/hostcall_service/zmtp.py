@@ -81,10 +81,9 @@ class UnixLink:
     async def _read(self, size: int) -> bytes:
         while (missing := size - len(self._input)) > 0:
             await asyncio.sleep(0)  # or a client that never pauses would keep the loop to itself
-            data = await self._loop.sock_recv(self._connection, max(missing, _READ_BYTES))
-            if not data:
+            self._input += await self._loop.sock_recv(self._connection, max(missing, _READ_BYTES))
+            if size - len(self._input) == missing:
                 raise ConnectionError("the client has hung up")
-            self._input += data
         taken = bytes(self._input[:size])
         del self._input[:size]
         return taken
