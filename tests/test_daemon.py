@@ -195,6 +195,7 @@ def test_ended_jobs_leave_no_descriptors_or_segments_behind(daemon, client):
     client.status()
     most = len(os.listdir(process / "fd"))  # may count a connection that is about to close
     for _ in range(5):
-        hostcall.attach().close()
+        with hostcall.attach():
+            assert "memfd:hostcall" in (process / "maps").read_text()
     eventually(lambda: len(os.listdir(process / "fd")) <= most)
     eventually(lambda: "memfd:hostcall" not in (process / "maps").read_text())

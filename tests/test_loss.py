@@ -22,6 +22,7 @@ def test_dropping_counts_every_line(backend, attach, client):
     items = story(client, job.id)
     delivered = [int(item) for item in items if isinstance(item, str)]
     dropped = -sum(item for item in items if isinstance(item, int))
+    assert delivered and dropped
     assert len(set(delivered)) == len(delivered) == 1_000_000 - dropped
     [info] = client.ps(job.id)
     assert (info.lines, info.dropped, info.dropped_exact) == (len(delivered), dropped, True)

@@ -154,10 +154,10 @@ def test_the_cache_serves_a_second_process_and_sees_an_edited_header(backend, pr
     code = """
     from hostcall.backends import cxx
     if sys.argv[2] == "cached":
-        cxx._build = None
+        del cxx._build
         if os.environ["HOSTCALL_BACKEND"] == "cuda":
             from hostcall.backends import cubins
-            cubins.build = None
+            del cubins.build
     with hostcall.attach() as job:
         source = '#include "outer.h"\\n__global__ void k() { printf("%d", VALUE * BY); }'
         job.compile(source, options=[f"-I{sys.argv[1]}", "-DBY=2", "--use_fast_math"])["k"]((1,), (1,))

@@ -1,11 +1,13 @@
 """The metrics endpoint, and forwarding to the journal."""
 
+import fcntl
 import json
 import os
 import shutil
 import socket
 import struct
 import subprocess
+import termios
 import urllib.parse
 import urllib.request
 from pathlib import Path
@@ -173,9 +175,16 @@ def test_in_the_foreground_they_go_to_standard_error(home, attach):
 
 def test_a_log_that_nobody_reads_stalls_nothing(home, client):
     with Daemon(home, "--forward-lines=1000", stderr=subprocess.PIPE) as daemon:
+
+        def unread():
+            return struct.unpack(
+                "i", fcntl.ioctl(daemon.process.stderr, termios.FIONREAD, bytes(4))
+            )[0]
+
         for _ in range(3):
             with FakeDevice() as device:
                 device.flood(100)
             assert client.ps(device.id)[0].lines == 100
+            eventually(lambda: unread() > 30_000)  # of the first 400,000 bytes
         assert daemon.stop() == 0
         daemon.process.stderr.close()

@@ -37,6 +37,7 @@ template <class T> __global__ void use(Base* b, T, float, Wide) { b->say(); dele
 def known(*architectures):
     """CUDA 13 has dropped sm_70, and sm_100 came with 12.8."""
     supported = nvrtc.nvrtc.nvrtcGetSupportedArchs()[1]
+    assert 90 in supported
     return [name for name in architectures if int(name) in supported]
 
 
@@ -71,7 +72,7 @@ def test_every_call_gets_its_kernel_line_and_literal_format(architecture):
     }
     assert {site.file for site in sites_of(text) if site.line} == {"k.cu"}
     called = {call.callee for f in ptx.Module(text).functions.values() for call in f.calls}
-    assert not called & redirect.REPLACEMENTS.keys()
+    assert called and not called & redirect.REPLACEMENTS.keys()
 
 
 @pytest.mark.parametrize("option", ["-G", "--maxrregcount=24", "-arch=sm_90a", "--use_fast_math"])

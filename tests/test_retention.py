@@ -32,7 +32,7 @@ def assert_only_the_oldest_went(client, job, lines):
         return items[0] == -info.evicted and (items, info)
 
     (gap, *kept), info = eventually(settled)
-    assert [int(line.split()[0]) for line in kept] == list(range(-gap, lines))
+    assert kept and [int(line.split()[0]) for line in kept] == list(range(-gap, lines))
     assert (info.lines, info.dropped) == (lines, 0)
 
 
@@ -164,7 +164,7 @@ def test_heap_frames_go_only_below_a_checkpoint(daemon, client):
     [checkpoint] = directory.glob("books.*")
     checkpoint.write_bytes(checkpoint.read_bytes()[:-1])
     daemon.start()
-    assert not any(row.exact for row in client.allocs(device.id))
+    assert [row.exact for row in client.allocs(device.id)] == [False]
     assert not client.ps(device.id)[0].heap_complete
 
 

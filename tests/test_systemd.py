@@ -188,9 +188,12 @@ def test_the_descriptor_store_keeps_what_a_job_wrote_before_both_died(manager, p
     """)
     job = process.stdout.readline().strip()
     eventually(lambda: len(manager.store) == 2)
+    # A job that saw its daemon go would leave its segment in the socket's queue as well.
+    os.kill(manager.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, manager.pid, os.WSTOPPED)
+    process.communicate("\n")
     manager.stop(signal.SIGKILL)
     manager.store["segment-unknown"] = os.memfd_create("stale")
-    process.communicate("\n")
     manager.start()
     info = ended(client, job)
     assert (info.state, info.dropped, info.dropped_exact) == ("lost", 0, True)

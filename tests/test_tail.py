@@ -162,7 +162,7 @@ def test_a_closed_pipe_ends_it_quietly(job):
     with subprocess.Popen([*COMMAND, "tail", job.id], **pipes) as tail:
         assert tail.stdout.readline()
         tail.stdout.close()
-        assert tail.stderr.read() == b""
+        assert (tail.stderr.read(), tail.wait()) == (b"", 0)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +202,7 @@ def test_the_last_lines_are_the_end_of_all_lines_however_they_are_pieced(client)
             shape = 1 << 10 | 1 << 20  # blocks of 2 by 2 by 1
             device.print(format, *rows, lanes=lanes, warp=shape, block=chance.randrange(40))
     everything = list(client.tail(device.id))
+    assert len(everything) > 1000
     for n in (1, 2, 10, 300, 1000, 10_000):
         assert list(client.tail(device.id, n=n)) == everything[-n:]
 

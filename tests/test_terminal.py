@@ -34,13 +34,14 @@ def at_a_terminal(columns, command, **environment):
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
     kept = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "NO_COLOR")}
     environment = kept | {"TERM": "xterm"} | environment
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment):
+    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
         shown = b""
         with contextlib.suppress(OSError):
             while data := os.read(ours, 1 << 16):
                 shown += data
     os.close(ours)
+    assert process.returncode == 0, shown
     return shown.decode()
 
 

@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import functools
 import re
+import signal
 import struct
 import threading
 import time
@@ -159,7 +160,7 @@ async def test_a_flood_shows_its_newest_lines(job):
             flooding.join()
         print_numbers(job, 1, start=-456)
         await top.sees(r"\| -456")
-        assert len(top.pilot.app.feeds[-1].latest.lines) <= output_feed.KEPT_LINES
+        assert 0 < len(top.pilot.app.feeds[-1].latest.lines) <= output_feed.KEPT_LINES
 
 
 @piloted
@@ -176,7 +177,7 @@ async def test_it_outlasts_its_daemon(daemon, job, monkeypatch):
             daemon.kill()
         print_numbers(job, 1, start=222)
         await top.sees("running +2 ", r"\| 111", r"\| 222", without="away")
-        assert serving_pid(daemon.home) != daemon.process.pid
+        assert serving_pid(daemon.home) not in (None, daemon.process.pid)
 
 
 @piloted
@@ -184,9 +185,10 @@ async def test_a_silent_daemon_does_not_hide_another(daemon, tmp_path):
     with FakeDevice() as device:
         device.print(b"%d\n", struct.pack("<i", 42))
     with Daemon(tmp_path / "other") as other:
+        other.process.send_signal(signal.SIGSTOP)
         async with watching(daemon.home, other.home) as top:
-            with other.stopped():
-                await top.sees("HOST", "fake +exited", r"\| 42")
+            await top.sees("HOST", "fake +exited", r"\| 42")
+            other.process.send_signal(signal.SIGCONT)
 
 
 def test_the_plot_keeps_a_spike_and_holds_a_level():

@@ -126,6 +126,7 @@ struct Job {
     CHECK(totals.dropped == context->rings[print_ring].dropped);
     CHECK(bool(totals.dropped) == (loss == Loss::dropped));
     CHECK(bool(totals.discarded) == (loss == Loss::discarded));
+    CHECK(bool(logs[print_ring]->evicted()) == (loss == Loss::evicted));
     // In pages so large that several threads format them.
     CHECK(follow(4 << 20) + logs[print_ring]->evicted() == totals.records);
 
