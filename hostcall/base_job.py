@@ -16,7 +16,7 @@ from hostcall.errors import HostcallError, KernelError
 from hostcall.functions import Functions
 from hostcall.options import Options
 from hostcall.reporter import Reporter, warn
-from hostcall.text import remark
+from hostcall.text import remark, remark_each, remark_indented
 from hostcall.wire import attach, home, notes, runs
 from hostcall.wire.connection import Connection
 
@@ -42,7 +42,7 @@ class BaseJob:
     ) -> None:
         self.name, self.backend, self.device = name, device.backend, device.index
         self._device, self._options, self._implicit = device, options, implicit
-        self._warn = remark if implicit else warn
+        self._warn = remark_indented if implicit else warn
         self._lock = threading.RLock()
         self._closed = False
         self._failure: KernelError | None = None
@@ -160,8 +160,7 @@ class BaseJob:
                 try:
                     self._collect(None, math.inf, idle=False)
                 except KernelError as error:
-                    for line in str(error).splitlines():
-                        remark(line)
+                    remark_each(str(error))
 
     def _note_sites(self) -> None:
         with self._lock:
@@ -203,7 +202,7 @@ class BaseJob:
                 self._reporter.unechoed(segment, self._echo.lost)
         if self._stalled:
             self._reporter.stall(self._options.patience, self._attachment.trouble)
-        self._reporter.losses(segment)
+        self._reporter.losses(segment, self._attachment.home_trouble)
         if fault:
             self._failure = self._reporter.kernel_error(fault, device.launched, self._stalled)
             raise self._failure
@@ -241,15 +240,15 @@ class BaseJob:
         """It takes no lock, since the thread that is stuck in the driver may hold it."""
         fault = DeviceFault("the driver has not reported it", assertion=True)
         error = self._reporter.kernel_error(fault, self._device.launched, stalled=False)
-        for line in str(error).splitlines():
-            remark(line)
+        remark_each(str(error))
 
     def _close_at_exit(self) -> None:
         try:
             self._close(self._options.patience)
+        except KernelError as error:
+            remark_each(str(error))
         except HostcallError as error:
-            for line in str(error).splitlines():
-                remark(line)
+            remark(str(error))
 
     def _close(self, timeout: float | None) -> None:
         if not self._is_open():

@@ -101,7 +101,7 @@ class Job(BaseJob):
 
     def mark(self, name: str) -> None:
         """Names the moment after all work launched so far, which it waits for."""
-        times.check_mark_name(name)
+        name = times.check_mark_name(name)
         self.synchronize()
         printed, allocated = map(self._segment.head, (_native.PRINT_RING, _native.HEAP_RING))
         self._attachment.note(notes.Mark(name, printed, allocated, time.time()))

@@ -48,19 +48,25 @@ class Reporter:
             "records wait for it in the rings, and what does not fit there is dropped"
         )
 
-    def losses(self, segment: _native.Segment) -> None:
+    def losses(self, segment: _native.Segment, home_trouble: Callable[[], str | None]) -> None:
         for ring, noun in _RECORDS.items():
             self._lost(noun, "dropped, because the ring was full", segment.dropped(ring))
-            self._lost(noun, "dropped, because the store has no room", segment.discarded(ring))
+            if newly := self._newly_lost(noun, "discarded", segment.discarded(ring)):
+                why = home_trouble() or "the store has no room"
+                self._say(f"{counted(newly, noun)} dropped, because {why}")
 
     def unechoed(self, segment: _native.Segment, skipped: int) -> None:
         known = segment.dropped(_native.PRINT_RING) + segment.discarded(_native.PRINT_RING)
         self._lost("printf call", "evicted from the store before the echo came", skipped - known)
 
     def _lost(self, noun: str, how: str, total: int) -> None:
-        if (newly := total - self._told[noun, how]) > 0:
-            self._told[noun, how] = total
+        if newly := self._newly_lost(noun, how, total):
             self._say(f"{counted(newly, noun)} {how}")
+
+    def _newly_lost(self, noun: str, how: str, total: int) -> int:
+        newly = max(total - self._told[noun, how], 0)
+        self._told[noun, how] += newly
+        return newly
 
     def warn_of_failures(self) -> None:
         for group in self._groups():
