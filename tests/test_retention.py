@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import subprocess
 import threading
@@ -10,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from fake_device import FREE, MALLOC, FakeDevice
-from hostcall import HostcallWarning
+from hostcall import HostcallError, HostcallWarning
+from hostcall.wire import notes
 from hostcall_client import Client
 from hostcall_service import record, snapshots, stored_job
+from hostcall_service.siblings import Siblings
 from hostcall_service.summary import summarize
 from support import Daemon, build_hc, eventually, needs, print_numbers, story
 
@@ -104,7 +107,9 @@ def test_output_evicted_just_as_a_copy_begins_is_counted(daemon, orphan, monkeyp
 
     orphan.end_unseen()
     monkeypatch.setattr(orphan, "summary", overtaken)
-    [copied] = [f.content for f in snapshots.take(orphan, []) if f.name == record.FILE_NAME]
+    [copied] = [
+        f.content for f in snapshots.take(orphan, Siblings({})) if f.name == record.FILE_NAME
+    ]
     assert 0 < orphan.record.summary.evicted == json.loads(copied)["summary"]["evicted"]
 
 
@@ -252,3 +257,36 @@ def test_a_job_that_was_deleted_by_hand_holds_no_room(daemon, client):
     with FakeDevice() as device:
         device.flood(600)
     assert [(job.id, job.evicted) for job in client.ps()] == [(device.id, 0)]
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_running_jobs_give_up_even_the_chunks_that_they_are_writing(daemon, client):
+    with contextlib.ExitStack() as stack:
+        devices = [stack.enter_context(FakeDevice()) for _ in range(70)]
+        for device in devices:
+            device.flood(14)  # less than a chunk
+        assert [job.dropped for job in client.ps()] == [0] * 70
+        daemon.kill()
+        daemon.start()
+        for device in devices:
+            device.print(b"14\n")
+    assert sum(job.evicted for job in client.ps()) > 0
+    for job in client.ps():  # but for those that have been deleted whole since
+        with contextlib.suppress(HostcallError):
+            items = story(client, job.id)
+            assert sum(-item if isinstance(item, int) else 1 for item in items) == 15
+            assert (job.lines, job.dropped) == (15, 0)
+
+
+@pytest.mark.serve("--store-bytes=4MiB")
+def test_a_store_that_is_full_on_a_roomy_disk_does_not_blame_the_disk(daemon, client):
+    with FakeDevice(patience=0.1) as hoarder, FakeDevice() as device:
+        for number in range(11_000):  # which cannot be evicted
+            hoarder.attachment.note(notes.Mark(f"{number:256}", 0, 0))
+        eventually(lambda: hoarder.attachment.wait_until_stored(math.inf))
+        eventually(lambda: client.status().problems)
+        eventually(lambda: device.flood(10) or client.ps(device.id)[0].dropped)
+        assert client.ps(device.id)[0].problems == [
+            "cannot store the print ring: the store has reached the daemon's store_bytes, "
+            "and nothing more can be evicted"
+        ]

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import time
 import weakref
+import zlib
 from typing import TypeVar
 
 import msgspec
@@ -18,6 +19,7 @@ from hostcall.wire.home import CONTROL_SOCKET, Home, SocketDirectory
 T = TypeVar("T")
 
 _MAX_RESTARTS = 3  # for one request, which may itself be what kills the daemon
+_LISTING_ATTEMPTS = 5
 _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
 
 
@@ -38,12 +40,10 @@ class Connection:
         return msgspec.msgpack.decode(body, type=kind)
 
     def rows(self, request: control.Request, kind: type[T]) -> list[T]:
-        rows: list[T] = []
-        while True:
-            piece = self.one(request, control.Rows, len(rows))
-            rows += (msgspec.msgpack.decode(row, type=kind) for row in piece.rows)
-            if not piece.more:
+        for _ in range(_LISTING_ATTEMPTS):
+            if (rows := self._rows_of_one_moment(request, kind)) is not None:
                 return rows
+        raise HostcallError("the list keeps changing while it is read: ask for a shorter one")
 
     def send(self, request: control.Request, skip: int = 0) -> int:
         """Returns a ticket for `receive` or `forget`."""
@@ -80,6 +80,20 @@ class Connection:
         if self._resources is not None:
             self._resources()
             self._resources = None
+
+    def _rows_of_one_moment(self, request: control.Request, kind: type[T]) -> list[T] | None:
+        """None if the daemon has made the list anew, and it begins differently."""
+        rows: list[T] = []
+        crc = 0
+        while True:
+            piece = self.one(request, control.Rows, len(rows))
+            if piece.skipped_crc not in (None, crc):
+                return None
+            rows += (msgspec.msgpack.decode(row, type=kind) for row in piece.rows)
+            if not piece.more:
+                return rows
+            for row in piece.rows:
+                crc = zlib.crc32(row, crc)
 
     def _await(self, ticket: int, timeout: float) -> None:
         deadline, restarts = time.monotonic() + timeout, 0

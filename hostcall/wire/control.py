@@ -151,8 +151,11 @@ class PageHead(msgspec.Struct):
 
 
 class Rows(msgspec.Struct):
+    """A piece of a list. The daemon keeps the rest for a while, and otherwise makes it anew."""
+
     rows: list[msgspec.Raw]
     more: bool  # ask again, skipping these
+    skipped_crc: int | None = None  # CRC-32 of the rows before these; not from every daemon
 
 
 AnyRequest = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,31 +13,39 @@ import structlog
 from hostcall.wire.notes import Site
 from hostcall_service import _native, files
 
-_Place = tuple[int, int, int]  # of a Replay: offset, sequence and missing
+Place = tuple[int, int, int]  # of a Replay: offset, sequence and missing
 
 log = structlog.get_logger()
+
+
+class Handover(msgspec.Struct):
+    """Says that earlier attachments need no frame of this one's heap log before `place`."""
+
+    place: Place = (0, 0, 0)
+    # Those whose blocks such frames have freed, and how far their own checkpoints had read by then.
+    saved: dict[str, int] = {}
 
 
 class _Label(msgspec.Struct):
     """What a checkpoint has besides the ledger."""
 
     kernels: list[str | None]
-    own: _Place
-    later: dict[str, _Place]
+    own: Place
+    later: dict[str, Place]
+    handover: Handover = msgspec.field(default_factory=Handover)
 
 
 class Books:
-    """Hold `lock` to use it."""
+    """A job's ledger, and how far it has read. Hold `lock` to use it."""
 
     kernels: list[str | None]  # by account
     _accounts: dict[str | None, int]
     _replay: _native.Replay
 
     def __init__(self, directory: Path, heap: _native.Log, limit: int) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self._directory, self._heap, self._limit = directory, heap, limit
         self._site_accounts: list[int] = []
-        self._later: dict[str, _native.Replay] = {}
         self._opened = False
         self._start(_native.Ledger(limit), _Label([None], (0, 0, 0), {}))
 
@@ -60,21 +68,52 @@ class Books:
         self._replay.into(self.ledger, self._site_accounts, min(end, self.offset + most))
         self.live_bytes = sum(kernel.live_bytes for kernel in self.ledger.kernels())
 
-    def follow(self, job: str, heap: _native.Log) -> None:
-        """Takes off the blocks that a later attachment has freed."""
-        replay = self._later[job] = _native.Replay(heap, *self._places().get(job, (0, 0, 0)))
+    def follow(self, job: str, heap: _native.Log, start: Place) -> None:
+        """Takes off the blocks that a later attachment has freed. It reads no frame twice, and
+        none before `start`."""
+        reached = self._later.get(job, start)
+        replay = _native.Replay(heap, *max(reached[:2], start[:2]), reached[2])
         replay.against(self.ledger)
+        self._later[job] = place_of(replay)
 
-    def follows(self, job: str) -> bool:
-        return job in self._places()
+    def take(self, job: str, frees: _native.LaterFrees, place: Place) -> None:
+        """As `follow`, for frees that were gathered from that attachment's log up to `place`."""
+        if self._later.get(job, (0, 0, 0)) < place:
+            frees.against(self.ledger)
+            self._later[job] = place
+
+    def followed(self) -> Collection[str]:
+        return self._later.keys()
+
+    def saved_offset(self, job: str) -> int:
+        """How far the checkpoint has read a later attachment's log."""
+        return self._saved_later.get(job, (0, 0, 0))[0]
+
+    def lacks_later_frees(self) -> bool:
+        """Whether following has changed the books since their checkpoint."""
+        return self._later != self._saved_later and self._state() != self._saved_state
+
+    def handover(self) -> Handover:
+        if not self._opened:
+            self._resume()
+        return self._handover
+
+    def hand_over(self, handover: Handover) -> None:
+        self._handover = handover
+
+    def start_for(self, earlier: str, saved_offset: int) -> Place:
+        """Where an earlier attachment may begin to read this one's log. If it has lost the
+        checkpoint that it had, that is the start, where it will find what is missing."""
+        handover = self.handover()
+        return handover.place if saved_offset >= handover.saved.get(earlier, 0) else (0, 0, 0)
 
     def exact(self) -> bool:
-        missing = self._replay.missing or any(place[2] for place in self._places().values())
+        missing = self._replay.missing or any(place[2] for place in self._later.values())
         return self.ledger.exact() and not missing
 
     def save(self) -> None:
         """The file has its name only once it is on the disk, so frames below it may then go."""
-        label = _Label(self.kernels, _place(self._replay), self._places())
+        label = _Label(self.kernels, place_of(self._replay), self._later, self._handover)
         draft = self._directory / "draft"
         path = self._directory / f"{files.CHECKPOINT}{self.offset:016x}"
         try:
@@ -85,6 +124,7 @@ class Books:
         files.sync(self._directory)
         for older in self._checkpoints()[:-1]:
             older.unlink()
+        self._note_saved()
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self._directory.glob(f"{files.CHECKPOINT}*"))
@@ -103,11 +143,17 @@ class Books:
         self.kernels = label.kernels
         self._accounts = {kernel: index for index, kernel in enumerate(label.kernels)}
         self._replay = _native.Replay(self._heap, *label.own)
-        self._saved_places = label.later
+        self._later = label.later
+        self._handover = label.handover
+        self._note_saved()
 
-    def _places(self) -> dict[str, _Place]:
-        return self._saved_places | {job: _place(replay) for job, replay in self._later.items()}
+    def _note_saved(self) -> None:
+        self._saved_later = self._later.copy()
+        self._saved_state = self._state()
+
+    def _state(self) -> object:
+        return self.offset, self.ledger.live_blocks(), self.exact()
 
 
-def _place(replay: _native.Replay) -> _Place:
+def place_of(replay: _native.Replay) -> Place:
     return replay.offset, replay.sequence, replay.missing

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 
 from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
 from hostcall_service import _native, bookkeeping, marks
 from hostcall_service.failures import SAMPLE_THREADS, as_index
 from hostcall_service.reports import about, device_time, place, unix_time
+from hostcall_service.siblings import Siblings
 from hostcall_service.stored_job import StoredJob
 
 
-def allocs(job: StoredJob, kin: Sequence[StoredJob], by_launch: bool) -> list[reports.Allocs]:
-    books, summary = bookkeeping.update(job, kin), job.summary()
+def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.Allocs]:
+    books, summary = bookkeeping.update(job, siblings), job.summary()
 
     def row(
         kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
@@ -40,8 +40,8 @@ def allocs(job: StoredJob, kin: Sequence[StoredJob], by_launch: bool) -> list[re
     return sorted(rows, key=reports.Allocs.order)
 
 
-def history(job: StoredJob, kin: Sequence[StoredJob]) -> list[reports.HeapHistory]:
-    books = bookkeeping.update(job, kin)
+def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
+    books = bookkeeping.update(job, siblings)
     with books.lock:
         series = [books.ledger.history(i) for i in range(len(books.ledger.kernels()))]
     return [
@@ -55,9 +55,9 @@ def history(job: StoredJob, kin: Sequence[StoredJob]) -> list[reports.HeapHistor
     ]
 
 
-def leaks(job: StoredJob, kin: Sequence[StoredJob], since: control.Since) -> list[reports.Leak]:
-    position = marks.find(job, kin, since).heap_position if isinstance(since, str) else 0
-    books, exact = bookkeeping.update(job, kin), job.summary().heap_complete
+def leaks(job: StoredJob, siblings: Siblings, since: control.Since) -> list[reports.Leak]:
+    position = marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
+    books, exact = bookkeeping.update(job, siblings), job.summary().heap_complete
     with books.lock:
         found = books.ledger.leaks(position, device_time(job, since))
     # Modules compiled from the same file share places, and so do `new` and an aligned `new`.
@@ -97,8 +97,8 @@ def _trend(leak: _native.Leak) -> reports.Trend:
     return "growing" if rising and leak.accumulates else "steady"
 
 
-def block(job: StoredJob, kin: Sequence[StoredJob], address: int) -> list[reports.Block]:
-    books = bookkeeping.update(job, kin)
+def block(job: StoredJob, siblings: Siblings, address: int) -> list[reports.Block]:
+    books = bookkeeping.update(job, siblings)
     with books.lock:
         found = books.ledger.block_holding(address)
     if found is None:

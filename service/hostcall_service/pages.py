@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from hostcall import _native as layout
 from hostcall.wire import control
 from hostcall.wire.notes import Site
 from hostcall_service import _native, marks
 from hostcall_service.reports import device_time
+from hostcall_service.siblings import Siblings
 from hostcall_service.stored_job import StoredJob
 
 _SLACK_BYTES = 256 << 10  # of a reply, for the last call's text and for the page's sites
@@ -26,11 +25,11 @@ def is_short(job: StoredJob, cursor: control.Cursor) -> bool:
     return not segment.fill(layout.NOTE_RING) and not job.contents.has_unread_notes()
 
 
-def seek(job: StoredJob, kin: Sequence[StoredJob], request: control.Seek) -> control.Sought:
+def seek(job: StoredJob, siblings: Siblings, request: control.Seek) -> control.Sought:
     end, output = _log(job).totals().sequence, job.noted().output
     first = (0, 0)
     if isinstance(request.since, str):
-        first = output.seek_position(marks.find(job, kin, request.since).print_position)
+        first = output.seek_position(marks.find(job, siblings, request.since).print_position)
     if request.last is not None and end - request.last > first[1]:
         start = output.seek_sequence(end - request.last)
         return control.Sought(start, False, end, output.unfinished(start) if request.last else [])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -15,7 +15,16 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import control
 from hostcall.wire.reports import Status
-from hostcall_service import _native, heap_reports, logbook, pages, reports, snapshots, users
+from hostcall_service import (
+    _native,
+    heap_reports,
+    listings,
+    logbook,
+    pages,
+    reports,
+    snapshots,
+    users,
+)
 from hostcall_service.config import Config
 from hostcall_service.polling import Polling
 from hostcall_service.read_ahead import ReadAhead
@@ -28,6 +37,8 @@ log = structlog.get_logger()
 
 
 class Queries:
+    """Answers the requests of clients."""
+
     def __init__(
         self,
         store: Store,
@@ -40,14 +51,33 @@ class Queries:
         self._store, self._config, self._polling = store, config, polling
         self._retention, self._workers, self._on_demand = retention, workers, on_demand
         self._pages = ReadAhead(workers, config.reply_bytes)
+        self._listings = listings.Listings()
         self._started = time.time()
 
-    async def answer(self, request: control.AnyRequest, uid: int, skip: int) -> object:
-        """A struct, the rows after `skip` that fit a reply, a page as a tuple, or None."""
+    async def answer(
+        self, request: control.AnyRequest, uid: int, skip: int, connection: bytes = b""
+    ) -> object:
+        """A struct, the rows after `skip` that fit a reply, a page as a tuple, or None.
+
+        `connection` tells apart a user's clients that ask for the same list at once.
+        """
+        reader = listings.Reader(uid, connection, msgspec.msgpack.encode(request))
+        pieces = self._listings.take(reader, skip) if skip else []
+        result = pieces or await self._answer(request, uid, skip)
+        if not isinstance(result, list):
+            return result
+        first, *rest = result
+        self._listings.keep(reader, rest)
+        return first.body
+
+    async def _answer(self, request: control.AnyRequest, uid: int, skip: int) -> object:
+        """As `answer`, but rows come as a list of pieces."""
 
         def answer(function: Callable[..., object], *arguments: Any) -> object:
             result = function(*arguments)
-            return self._rows(result[skip:]) if isinstance(result, list) else result
+            if isinstance(result, list | map):
+                return listings.cut(result, skip, self._config.reply_bytes)
+            return result
 
         async def run(function: Callable[..., object], *arguments: Any) -> object:
             return await self._workers.run(("query", uid), answer, function, *arguments)
@@ -55,22 +85,22 @@ class Queries:
         match request:
             case control.Find():
                 jobs = self._store.find(request, uid)
-                return await run(self._rows, map(reports.job_info, jobs[skip:]))
+                return await run(map, reports.job_info, jobs)
             case control.GetStatus():
                 return await run(self._status, self._store.jobs())
             case control.GetLogs():
                 if not users.is_admin(uid):
                     raise HostcallError(f"the log is for root and the group {users.ADMIN_GROUP}")
                 return await run(logbook.last_entries, self._store.directory, request.count)
-        job, kin = self._store.get(request.job, uid), self._store.kin
+        job = self._store.get(request.job, uid)
+        siblings = self._store.siblings(job)
         match request:
             case control.Read():
                 if request.wait and await self._await_news(job, request, uid):
                     return pages.read(job, request, self._config.reply_bytes)
                 return await self._pages.read(job, request, uid)
             case control.Seek():
-                marked = isinstance(request.since, str)
-                return await run(pages.seek, job, kin(job) if marked else [], request)
+                return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
                 return await run(reports.errors, job)
             case control.GetMarkers():
@@ -80,19 +110,20 @@ class Queries:
             case control.GetMarks():
                 return await run(reports.moments, job)
             case control.GetHistory():
-                return await run(heap_reports.history, job, kin(job))
+                return await run(heap_reports.history, job, siblings)
             case control.GetFiles():
-                return await run(snapshots.take, job, kin(job))
+                return await run(snapshots.take, job, siblings)
             case control.ReadFile():
                 return await run(snapshots.read, job, request, self._config.reply_bytes - 1024)
             case control.GetAllocs():
-                return await run(heap_reports.allocs, job, kin(job), request.by_launch)
+                return await run(heap_reports.allocs, job, siblings, request.by_launch)
             case control.GetLeaks():
-                return await run(heap_reports.leaks, job, kin(job), request.since)
+                return await run(heap_reports.leaks, job, siblings, request.since)
             case control.GetBlock():
-                return await run(heap_reports.block, job, kin(job), request.address)
+                return await run(heap_reports.block, job, siblings, request.address)
             case control.SetMark():
                 await run(job.add_mark, request.name)
+                siblings.note_change(job)
             case control.Remove():
                 await run(shutil.rmtree, self._store.remove(job), True)
                 self._retention.hasten()
@@ -106,14 +137,6 @@ class Queries:
         seconds = min(request.wait, self._config.long_poll_seconds)
         await self._polling.until(lambda: any(pages.has_news(*w) for w in watched), seconds)
         return pages.is_short(job, request.cursor)
-
-    def _rows(self, rows: Iterable[object]) -> control.Rows:
-        taken, total = list[msgspec.Raw](), 1024
-        for data in map(msgspec.msgpack.encode, rows):
-            if (total := total + len(data)) > self._config.reply_bytes and taken:
-                return control.Rows(taken, more=True)
-            taken.append(msgspec.Raw(data))
-        return control.Rows(taken, more=False)
 
     def _status(self, jobs: list[StoredJob]) -> Status:
         running = [job for job in jobs if job.record.state == "running"]

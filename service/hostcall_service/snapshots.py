@@ -7,7 +7,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -19,15 +19,16 @@ from hostcall.wire import control
 from hostcall_service import _native, bookkeeping, files, markers, record
 from hostcall_service.books import Books
 from hostcall_service.contents import LOG_NAMES
+from hostcall_service.siblings import Siblings
 from hostcall_service.stored_job import StoredJob
 
 _CHUNK = re.compile(rf"({'|'.join(LOG_NAMES)}|books)\.([0-9a-f]{{16}})")
 
 
-def take(job: StoredJob, kin: Sequence[StoredJob]) -> list[control.File]:
-    books = bookkeeping.update(job, kin)
-    with books.lock:  # under which no checkpoint is made
-        saved = _save_later_frees(books, kin)
+def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
+    books = bookkeeping.update(job, siblings)
+    with siblings.lock, books.lock:  # under which no checkpoint is made
+        saved = _save_later_frees(job, books, siblings)
         stored, summary = job.record, job.summary()
         moments = [_moment(ring) for ring in job.contents.logs]
         # Last, to have the sites of all those frames.
@@ -69,11 +70,11 @@ def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
     return b""
 
 
-def _save_later_frees(books: Books, kin: Sequence[StoredJob]) -> bool:
+def _save_later_frees(job: StoredJob, books: Books, siblings: Siblings) -> bool:
     """The copy may lack the later attachments that have freed the job's blocks."""
     try:
-        if any(books.follows(other.id) for other in kin):
-            books.save()
+        if books.lacks_later_frees():
+            bookkeeping.save(job, books, siblings)
     except OSError:  # a full disk is a good reason to copy a job
         return False
     return True

@@ -7,6 +7,7 @@ import gc
 import shutil
 import time
 import uuid
+from collections.abc import Hashable
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,7 @@ from hostcall.wire import attach, control
 from hostcall.wire.home import Home
 from hostcall_service import _native, files, record, users
 from hostcall_service.config import Config
+from hostcall_service.siblings import Siblings
 from hostcall_service.stored_job import Shelf, StoredJob
 
 _ID_LENGTH = 8
@@ -45,6 +47,8 @@ class Store:
         self._running: _Jobs = {}
         self._just_ended: _Jobs = {}
         self._by_user = collections.defaultdict[int, _Jobs](dict)
+        self._siblings: dict[Hashable, Siblings] = {}
+        self._siblings_in_use: dict[Siblings, float] = {}
         self._check_version(self.directory / "store.json")
         self.jobs_directory.mkdir(exist_ok=True)
 
@@ -98,15 +102,23 @@ class Store:
         old = time.monotonic() - _OPEN_SECONDS
         return [job for at, (job, used) in enumerate(opened) if used < old or at >= _OPEN_JOBS]
 
+    def idle_siblings(self) -> list[Siblings]:
+        old = time.monotonic() - _OPEN_SECONDS
+        return [siblings for siblings, used in self._siblings_in_use.copy().items() if used < old]
+
     def set_running(self, job: StoredJob) -> None:
         self.changes += 1
+        if job.id not in self._running:  # it was given up too soon, and may have more blocks now
+            self.siblings(job).release()
         self._running[job.id] = job
         self._just_ended.pop(job.id, None)
+        self.siblings(job).note_change(job)
 
     def set_ended(self, job: StoredJob) -> None:
         self.changes += 1
         if self._running.pop(job.id, None):
             self._just_ended[job.id] = job
+            self.siblings(job).note_change(job)
 
     def create(self, hello: attach.Hello, pid: int, uid: int) -> StoredJob:
         while (path := self.jobs_directory / (unique := uuid.uuid4().hex)[:_ID_LENGTH]).exists():
@@ -159,15 +171,9 @@ class Store:
             and request.device in (None, job.record.identity.device)
         ]
 
-    def kin(self, job: StoredJob) -> list[StoredJob]:
-        """The attachments that the job's process has made on its device, with the job itself."""
-        own = job.record.identity
-        return [
-            other
-            for other in self._by_user[job.record.uid].values()
-            if (identity := other.record.identity).process == own.process
-            and (identity.backend, identity.device) == (own.backend, own.device)
-        ]
+    def siblings(self, job: StoredJob) -> Siblings:
+        """The job is among them, unless it has been removed."""
+        return self._siblings.get(_heap_of(job)) or Siblings(self._siblings_in_use)
 
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""
@@ -182,12 +188,17 @@ class Store:
         for jobs in (self._jobs, self._running, self._just_ended, self._by_user[job.record.uid]):
             jobs.pop(job.id, None)
         self._shelf.opened.pop(job, None)
+        siblings = self.siblings(job)
+        siblings.remove(job)
+        if not siblings.jobs:
+            del self._siblings[_heap_of(job)]
         return removed
 
     def _add(self, job: StoredJob) -> StoredJob:
         self._jobs[job.id] = self._by_user[job.record.uid][job.id] = job
         if job.record.state == "running":
             self._running[job.id] = job
+        self._siblings.setdefault(_heap_of(job), self.siblings(job)).add(job)
         return job
 
     def _visible(self, job_id: str | None, uid: int) -> StoredJob | None:
@@ -209,3 +220,8 @@ class Store:
                 f"the store in {path.parent} has format {found}, and this hostcall reads "
                 f"{_native.STORE_FORMAT}: upgrade hostcall, or use another home"
             )
+
+
+def _heap_of(job: StoredJob) -> Hashable:
+    identity = job.record.identity
+    return job.record.uid, identity.process, identity.backend, identity.device

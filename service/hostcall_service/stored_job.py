@@ -20,6 +20,7 @@ from hostcall_service.contents import Contents
 from hostcall_service.summary import Summary, summarize
 
 _MAX_CLIENT_MARKS = 1024
+_LEAST_CHUNK_BYTES = 8 << 10  # ending a smaller one early would free nothing
 
 log = structlog.get_logger()
 
@@ -44,7 +45,8 @@ class StoredJob:
         self._doubts: dict[str, str | None] = {}
         self._measured: object = None
         self._save_failed = False
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # never held through a sync, since eviction waits for it
+        self._saving = threading.Lock()  # over job.json, and taken before the other
         self._contents: Contents | None = None
 
     @property
@@ -94,17 +96,16 @@ class StoredJob:
         self._doubts = self._doubts | {flag: problem or self._doubts.get(flag)}
 
     def add_mark(self, name: str) -> None:
-        with self._lock:
+        with self._saving:
             marks = [mark for mark in self.record.marks if mark.name != name]
             if len(marks) >= _MAX_CLIENT_MARKS:
                 raise HostcallError(f"job {self.id} has {_MAX_CLIENT_MARKS} marks: reuse a name")
             logs = self.contents.logs
             positions = logs[layout.PRINT_RING].position(), logs[layout.HEAP_RING].position()
-            changed = msgspec.structs.replace(
-                self.record, marks=[*marks, Mark(name, *positions, time.time())]
-            )
-            record.write(self.directory, changed)
-            self.record = changed
+            marks.append(Mark(name, *positions, time.time()))
+            record.write(self.directory, msgspec.structs.replace(self.record, marks=marks))
+            with self._lock:
+                self._change(marks=marks)
         files.sync(self.directory)
 
     def summary(self) -> Summary:
@@ -128,10 +129,13 @@ class StoredJob:
     ) -> _native.Segment:
         with self._lock:
             shift = self.record.identity.shift
-            self.segment = _native.Segment(memfd, shift, limits, self.contents.logs, allowance)
-            if self.record.state != "running":  # it was given up too soon
-                self._save(state="running", ended=None)
-            return self.segment
+            segment = _native.Segment(memfd, shift, limits, self.contents.logs, allowance)
+            self.segment = segment
+            given_up = self.record.state != "running"  # too soon
+            self._change(state="running", ended=None)
+        if given_up:
+            self._save()
+        return segment
 
     def end(self, detached: bool) -> None:
         assert self.segment is not None
@@ -154,45 +158,56 @@ class StoredJob:
     def spare_bytes(self) -> int:
         """What eviction could take, now or after a checkpoint."""
         sizes = self.sizes
-        heap = sizes.heap and (sizes.heap_start < sizes.checkpoint or self._checkpoint_may_help())
+        covered = sizes.heap_start < sizes.checkpoint
+        heap = sizes.heap and (covered or self.checkpoint_wanted or self._checkpoint_may_help())
         return sizes.output + (sizes.heap if heap else 0)
 
-    def evict_output(self, keep: int | None = None) -> None:
-        """Deletes the oldest chunk, or as many as leave `keep` bytes."""
-        if self.sizes.output:
-            self._evict(layout.PRINT_RING, 1 << 62, 1 if keep is None else self.sizes.output - keep)
+    def evict_output(self) -> int:
+        """Deletes the oldest chunk, and returns its size."""
+        return self._evict(layout.PRINT_RING, 1 << 62) if self.sizes.output else 0
 
-    def evict_heap(self) -> None:
-        """Deletes the chunks that a checkpoint covers, or else asks for a checkpoint."""
-        before = self.sizes
-        if before.heap_start < before.checkpoint:
-            self._evict(layout.HEAP_RING, before.checkpoint, before.heap)
-        if self.sizes.heap >= before.heap > 0 and self._checkpoint_may_help():
+    def evict_heap(self) -> int:
+        """Deletes a chunk that a checkpoint covers and returns its size, or asks for one."""
+        sizes = self.sizes
+        covered = sizes.heap_start < sizes.checkpoint
+        freed = self._evict(layout.HEAP_RING, sizes.checkpoint) if covered else 0
+        if not freed and sizes.heap and self._checkpoint_may_help():
             self.checkpoint_wanted = True
+        return freed
+
+    def evict_newest(self) -> int:
+        """A running job keeps the chunks that it is writing, so this begins new ones first."""
+        if not (segment := self.segment):
+            return 0
+        self.measure()
+        sizes = self.sizes
+        if sizes.output > _LEAST_CHUNK_BYTES and segment.start_chunk(layout.PRINT_RING):
+            return self.evict_output()
+        writing = sizes.heap_end - sizes.heap_last
+        if writing > _LEAST_CHUNK_BYTES and not self.checkpoint_wanted:
+            segment.start_chunk(layout.HEAP_RING)
+            self.measure()
+        return self.evict_heap()
 
     def save_if_unsaved(self) -> None:
-        with self._lock:
-            if self in self._shelf.unsaved:
-                self._save()
+        if self in self._shelf.unsaved:
+            self._save()
 
     def _checkpoint_may_help(self) -> bool:
         sizes = self.sizes
         evictable = sizes.heap_last if self.record.state == "running" else sizes.heap_end
         return evictable > max(self.checkpoint_tried, sizes.checkpoint)
 
-    def _evict(self, ring: int, end: int, wanted: int) -> None:
+    def _evict(self, ring: int, end: int) -> int:
         with self._lock:
-            evicting, finished = self.contents.logs[ring], self.record.state == "exited"
-            finished |= self.record.state == "lost" and not self.segment
-            while wanted > 0 and (freed := evicting.evict(end, finished)):
-                wanted -= freed
+            evicting, finished = self.contents.logs[ring], self.record.state != "running"
+            freed = evicting.evict(end, finished)
             if finished and ring == layout.PRINT_RING:
                 summary = self.record.summary
                 evicted = min(evicting.evicted(), summary.lines)
-                self.record = msgspec.structs.replace(
-                    self.record, summary=msgspec.structs.replace(summary, evicted=evicted)
-                )
+                self._change(summary=msgspec.structs.replace(summary, evicted=evicted))
             self._remeasure()
+            return freed
 
     def _remeasure(self) -> None:
         self.sizes = files.measure(self.directory)
@@ -207,19 +222,26 @@ class StoredJob:
             summary = summarize(contents, segment, state)  # in the lock, so it misses no eviction
             sequences = tuple(ring.totals().sequence for ring in self.contents.logs)
             self.sizes = files.measure(self.directory)
-            self._save(state=state, ended=time.time(), summary=summary, sequences=sequences)
+            self._change(state=state, ended=time.time(), summary=summary, sequences=sequences)
             self.segment = None
+        self._save()
 
-    def _save(self, **changes: object) -> None:
-        self.record = msgspec.structs.replace(self.record, sizes=self.sizes, **changes)
-        try:
-            record.write(self.directory, self.record)
-        except FileNotFoundError:  # it has been removed
-            pass
-        except OSError as error:
-            if not self._save_failed:
-                log.error("cannot save a job's state", job=self.id, reason=str(error))
-            self._save_failed = True
-            return self._shelf.unsaved.add(self)
-        self._save_failed = False
-        self._shelf.unsaved.discard(self)
+    def _change(self, **changes: object) -> None:
+        """Hold the lock."""
+        self.record = msgspec.structs.replace(self.record, **changes)
+
+    def _save(self) -> None:
+        with self._saving:
+            with self._lock:
+                self._shelf.unsaved.discard(self)  # first, so that a later change is saved too
+                self._change(sizes=self.sizes)
+            try:
+                record.write(self.directory, self.record)
+            except FileNotFoundError:  # it has been removed
+                pass
+            except OSError as error:
+                if not self._save_failed:
+                    log.error("cannot save a job's state", job=self.id, reason=str(error))
+                self._save_failed = True
+                return self._shelf.unsaved.add(self)
+            self._save_failed = False

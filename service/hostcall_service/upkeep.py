@@ -24,18 +24,19 @@ class Upkeep:
         self._keeping: dict[StoredJob, asyncio.Task[None]] = {}
         self._synced: dict[StoredJob, tuple[object, float]] = {}  # a stamp, and when
         self._saving: asyncio.Task[None] | None = None
+        self.on_checkpoint: Callable[[], None] = lambda: None
 
     async def keep_books(self) -> None:
         for job in self._store.running():
             if job.segment and job.contents.books.behind():
                 self.keep(job)
 
-    def keep(self, job: StoredJob, checkpointed: Callable[[], None] = lambda: None) -> None:
+    def keep(self, job: StoredJob) -> None:
         """Starts on the job's books, with a checkpoint if eviction has asked for one."""
         if job not in self._keeping:
-            self._keeping[job] = asyncio.create_task(self._keep(job, checkpointed))
+            self._keeping[job] = asyncio.create_task(self._keep(job))
 
-    async def _keep(self, job: StoredJob, checkpointed: Callable[[], None]) -> None:
+    async def _keep(self, job: StoredJob) -> None:
         lane = ("books", job.record.uid)
         try:
             while not job.checkpoint_wanted and await self._workers.run(
@@ -43,8 +44,9 @@ class Upkeep:
             ):
                 pass
             if job.checkpoint_wanted:
-                await self._workers.run(lane, bookkeeping.checkpoint, job, self._store.kin(job))
-                checkpointed()
+                siblings = self._store.siblings(job)
+                await self._workers.run(lane, bookkeeping.checkpoint, job, siblings)
+                self.on_checkpoint()
         except Exception:
             if self._store.with_uuid(job.record.uuid):
                 log.exception("cannot keep a job's books", job=job.id)
@@ -71,6 +73,8 @@ class Upkeep:
         await self._save()
         for job in self._store.idle_jobs():
             await asyncio.to_thread(job.release)  # a large ledger takes a while to free
+        for siblings in self._store.idle_siblings():
+            await asyncio.to_thread(siblings.release)
 
     def _sync(self, changed: dict[StoredJob, float]) -> None:
         for job, since in changed.items():

@@ -144,7 +144,7 @@ int main() {
   int wake = eventfd(0, EFD_NONBLOCK);
   auto granted = std::make_shared<Allowance>(wake, 16 << 10, endless);
   auto spent = std::make_shared<Allowance>(wake, 16 << 10, endless);
-  spent->grant(64 << 10, 0, 0, true);
+  spent->grant(0, 64 << 10, 0, 0, 0);
   Job jobs[] = {{"whole", Loss::none, granted},
                 {"dropping", Loss::dropped, granted},
                 {"evicted", Loss::evicted, granted},
@@ -163,7 +163,8 @@ int main() {
     for (eventfd_t count; !done; nap(500000)) {
       eventfd_read(wake, &count);
       u64 written = granted->written();
-      granted->grant(written + (32 << 10), 4096, written + (16 << 10), false);
+      granted->grant(written, 32 << 10, 4096, 16 << 10, 0);
+      spent->grant(spent->written(), (64 << 10) - long(spent->written()), 0, 0, over_store_bytes);
       CHECK(!granted->take_refusal());
       poller.arm(), poller.working();
       for (Job& job : jobs) job.inspect();

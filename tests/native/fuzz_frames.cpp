@@ -36,7 +36,7 @@ struct Rig {
     for (u32 id = 0; id < ring_count; id++)
       logs[id] = std::make_shared<Log>(std::string("logs/") + log_names[id], 0);
     auto allowance = std::make_shared<Allowance>(-1, 32 << 10, 1 << 30);
-    allowance->grant(1l << 40, 0, ~0ull, false);
+    allowance->grant(0, 1l << 40, 0, 1l << 40, 0);
     segment = std::make_unique<Segment>(file, min_shift, job_limits, logs, allowance);
   }
 

@@ -8,6 +8,9 @@
 
 namespace hostcall {
 
+// A cause of lost records, besides those that have an errno.
+constexpr int over_store_bytes = -3;
+
 class Allowance {
  public:
   // Writes to the eventfd `wake` when a new grant is due.
@@ -19,25 +22,31 @@ class Allowance {
 
   u64 written() const { return written_; }
 
-  // Print frames may take `written` up to `ceiling`, heap frames half of `reserve` further, and
-  // the others all of it. `hopeless` says that waiting will bring no more.
-  void grant(long ceiling, long reserve, u64 alarm, bool hopeless) {
-    ceiling_ = ceiling, reserve_ = reserve, hopeless_ = hopeless, alarm_ = alarm;
+  // From the moment at which `written` was `measured`, print frames may take `room` more, heap
+  // frames half of `reserve` beyond that, and the others all of it. A new grant is due after
+  // `step`. `full` is zero, or else nothing more can be evicted and it says what is full.
+  void grant(u64 measured, long room, long reserve, u64 step, int full) {
+    for (u32 ring = 0; ring < ring_count; ring++) {
+      long own = room + (ring == print_ring ? 0 : ring == heap_ring ? reserve / 2 : reserve);
+      ceilings_[ring] = long(measured) + own;
+      // What a ring writes after this grant may be evictable, so it must wait for the next.
+      hopeless_[ring] = own <= 0 ? full : 0;
+    }
+    alarm_ = measured + step;
   }
 
-  bool admits(RingId ring) const {
-    long reserve = ring == print_ring ? 0 : ring == heap_ring ? reserve_ / 2 : reserve_.load();
-    return long(written_) < ceiling_ + reserve;
-  }
-  bool hopeless() const { return hopeless_; }
+  bool admits(RingId ring) const { return long(written_) < ceilings_[ring]; }
+
+  // Zero, or the reason why waiting will bring the ring no room.
+  int hopeless(RingId ring) const { return hopeless_[ring]; }
 
   void spend(u64 bytes) {
     if ((written_ += bytes) >= alarm_) ask();
   }
 
   // The file system had no room. With a quota, nothing else would show that.
-  void note_refusal() { refused_ = true; }
-  bool take_refusal() { return refused_.exchange(false); }
+  void note_refusal(int error) { refusal_ = error; }
+  int take_refusal() { return refusal_.exchange(0); }
 
   // Once for each grant.
   void ask() {
@@ -49,8 +58,8 @@ class Allowance {
 
   const int wake_;
   std::atomic<u64> written_ = 0, alarm_ = 0;
-  std::atomic<long> ceiling_ = 0, reserve_ = 0;
-  std::atomic<bool> hopeless_ = false, refused_ = false;
+  std::atomic<long> ceilings_[ring_count] = {};
+  std::atomic<int> hopeless_[ring_count] = {}, refusal_ = 0;
 };
 
 }  // namespace hostcall

@@ -12,6 +12,7 @@
 
 #include "ledger.h"
 #include "output.h"
+#include "owners.h"
 #include "poller.h"
 
 namespace nb = nanobind;
@@ -210,10 +211,17 @@ void bind_ledger(nb::module_& m) {
       .def("leaks", &Ledger::leaks, NoGil())
       .def("block_holding", &Ledger::block_holding, NoGil())
       .def("exact", &Ledger::exact);
+  nb::class_<LaterFrees>(m, "LaterFrees").def("against", &LaterFrees::against, NoGil());
+  nb::class_<Owners>(m, "Owners")
+      .def(nb::init<>())
+      .def("live_blocks", &Owners::live_blocks)
+      .def("add", &Owners::add, NoGil())
+      .def("read", &Owners::read, NoGil());
 }
 
 void bind_draining(nb::module_& m) {
   using Logs = std::array<std::shared_ptr<Log>, ring_count>;
+  m.attr("OVER_STORE_BYTES") = over_store_bytes;
   m.def("segment_bytes", segment_bytes);
   nb::class_<JobLimits>(m, "JobLimits").def(nb::init<u32, u32, u32>());
   nb::class_<Allowance>(m, "Allowance")
@@ -224,6 +232,7 @@ void bind_draining(nb::module_& m) {
   nb::class_<Segment>(m, "Segment")
       .def(nb::init<int, u32, JobLimits, const Logs&, std::shared_ptr<Allowance>>())
       .def("catch_up", &Segment::catch_up, NoGil())
+      .def("start_chunk", &Segment::start_chunk, NoGil())
       .def("set_aside", &Segment::set_aside)
       .def("fill", &Segment::fill)
       .def("catch_up_notes", &Segment::catch_up_notes, NoGil())

@@ -16,6 +16,13 @@ constexpr u32 buffer_words = batch_head_words + batch_words + 4096 * unit_words 
 constexpr const char* ring_names[] = {"print", "heap", "failure", "note"};
 constexpr int garbage = -1, too_many_notes = -2;
 
+// A job takes a tail that stands still for a dead daemon, and drops. So a ring that waits for
+// eviction stores a single frame now and then, unless that takes so long that the disk must be
+// hung.
+constexpr std::chrono::milliseconds heartbeat_period{250}, longest_wait{60'000};
+
+bool disk_is_full(int error) { return error == ENOSPC || error == EDQUOT; }
+
 u64 load(const u64& word) { return __atomic_load_n(&word, __ATOMIC_ACQUIRE); }
 void release(u64& word, u64 value) { __atomic_store_n(&word, value, __ATOMIC_RELEASE); }
 
@@ -76,6 +83,15 @@ RingDrain::Found RingDrain::copy_frame(u32* out, FrameHead& head) const {
   return Found::frame;
 }
 
+bool RingDrain::heartbeat_due() {
+  auto now = Clock::now();
+  if (!waiting_since_) waiting_since_ = last_heartbeat_ = now;
+  if (now - last_heartbeat_ < heartbeat_period || now - *waiting_since_ > longest_wait)
+    return false;
+  last_heartbeat_ = now;
+  return true;
+}
+
 bool RingDrain::pass() {
   if (ended_) return false;
   if (!written(position_)) {
@@ -85,10 +101,26 @@ bool RingDrain::pass() {
     return loss_unstored_ && store_loss();
   }
 
+  u32 enough_words = batch_words;
+  int refusal = 0;
+  if (hurried_ || allowance_.admits(id_)) {
+    waiting_since_.reset();
+  } else {
+    allowance_.ask();
+    refusal = allowance_.hopeless(id_);
+    if (refusal) {
+      waiting_since_.reset();
+      if (id_ >= failure_ring && !past_note_limit()) return false;
+    } else {
+      if (!heartbeat_due()) return false;
+      enough_words = batch_head_words + 1;
+    }
+  }
+
   static thread_local std::vector<u32> buffer(buffer_words);
   u32 *words = buffer.data(), used = batch_head_words, count = 0;
   u64 begin = position_;
-  for (FrameHead head; used < batch_words;) {
+  for (FrameHead head; used < enough_words;) {
     Found found = copy_frame(words + used, head);
     if (found == Found::garbage) {
       trouble_ = garbage;
@@ -104,33 +136,34 @@ bool RingDrain::pass() {
     count += std::popcount(head.lanes);
     position_ += head.units();
   }
-  bool stored = position_ != begin && store({words, used}, begin, count);
+  bool stored = position_ != begin && store({words, used}, begin, count, refusal);
   if (ended_) totals_.torn++, store_loss();
   return stored;
 }
 
-int RingDrain::append(std::span<u32> words, u64 begin, u32 count) {
-  bool has_frames = words.size() > batch_head_words;
-  if (has_frames && id_ >= failure_ring && log_->end() >= allowance_.note_bytes)
-    return too_many_notes;
-  if (has_frames && !hurried_ && !allowance_.admits(id_)) return ENOSPC;
-  int error = log_->append(words, begin, count, totals_, allowance_.chunk_bytes);
-  if (!error) allowance_.spend(words.size_bytes());
-  if (error != EDQUOT && error != ENOSPC) return error;
-  allowance_.note_refusal();
-  return ENOSPC;
+bool RingDrain::past_note_limit() const {
+  return id_ >= failure_ring && log_->end() >= allowance_.note_bytes;
 }
 
-bool RingDrain::store(std::span<u32> words, u64 begin, u32 count) {
+int RingDrain::append(std::span<u32> words, u64 begin, u32 count, u64 chunk_bytes) {
+  int error = log_->append(words, begin, count, totals_, chunk_bytes);
+  if (!error) allowance_.spend(words.size_bytes());
+  if (disk_is_full(error)) allowance_.note_refusal(error), allowance_.ask();
+  return error;
+}
+
+// `refusal` is zero, or the reason why the frames may not be written.
+bool RingDrain::store(std::span<u32> words, u64 begin, u32 count, int refusal) {
+  if (words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
   totals_.records += count;
-  int error = append(words, begin, count);
+  int error = refusal ? refusal : append(words, begin, count, allowance_.chunk_bytes);
   loss_unstored_ &= error != 0;
   if (error) {
     totals_.records -= count;
-    if (error == ENOSPC) allowance_.ask();
     // Notes and failures are few, and can wait. The others must stall no kernel for long.
     bool few = id_ >= failure_ring;
-    bool waits = few ? error != too_many_notes : error == ENOSPC && !allowance_.hopeless();
+    bool eviction_may_help = !refusal && disk_is_full(error) && !allowance_.hopeless(id_);
+    bool waits = few ? error != too_many_notes : eviction_may_help;
     if (waits && !hurried_ && !ended_) return position_ = begin, false;
     if (position_ != begin && !ended_) trouble_ = error;
     totals_.discarded += count;
@@ -144,6 +177,11 @@ bool RingDrain::store(std::span<u32> words, u64 begin, u32 count) {
 bool RingDrain::store_loss() {
   u32 head[batch_head_words];
   return store(head, position_, 0);
+}
+
+bool RingDrain::start_chunk() {
+  u32 head[batch_head_words];
+  return !append(head, position_, 0, 0);
 }
 
 // The tail goes last: a job that sees it reads the others.
@@ -208,6 +246,9 @@ std::string RingDrain::problem() const {
     case 0: return {};
     case garbage: return ring + " holds garbage, and is set aside";
     case too_many_notes: return "cannot store " + ring + ": it is past the daemon's job_note_bytes";
+    case over_store_bytes:
+      return "cannot store " + ring +
+             ": the store has reached the daemon's store_bytes, and nothing more can be evicted";
     default: return "cannot store " + ring + ": " + std::generic_category().message(trouble);
   }
 }
@@ -257,6 +298,11 @@ void Segment::catch_up_notes() {
 void Segment::catch_up() {
   std::lock_guard lock(mutex_);
   for (u32 id = ring_count; id-- && !finished_;) rings_[id].catch_up();
+}
+
+bool Segment::start_chunk(u32 ring) {
+  std::lock_guard lock(mutex_);
+  return !finished_ && rings_.at(ring).start_chunk();
 }
 
 void Segment::sweep() {

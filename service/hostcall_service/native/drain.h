@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <memory>
 #include <string>
@@ -31,6 +32,9 @@ class RingDrain {
   // From now on it neither heeds the allowance nor waits for room: there will be no later chance.
   void hurry() { hurried_ = true; }
 
+  // Begins a new chunk of the log, so that all before it can be evicted. Returns whether it did.
+  bool start_chunk();
+
   // The share of the ring that waits to be stored.
   double fill() const;
 
@@ -44,7 +48,9 @@ class RingDrain {
 
  private:
   enum class Found { frame, incomplete, garbage };
+  using Clock = std::chrono::steady_clock;
 
+  bool heartbeat_due();
   Found copy_frame(u32* out, FrameHead& head) const;
   bool plausible(const FrameHead& head) const;
   const Unit& unit(u64 position) const { return units_[position & (capacity_ - 1)]; }
@@ -56,8 +62,9 @@ class RingDrain {
     return tag(position) == (lap_tag(position, shift_) | frame_start);
   }
   bool skip_torn(u64 limit);
-  bool store(std::span<u32> words, u64 begin, u32 count);
-  int append(std::span<u32> words, u64 begin, u32 count);
+  bool store(std::span<u32> words, u64 begin, u32 count, int refusal = 0);
+  bool past_note_limit() const;
+  int append(std::span<u32> words, u64 begin, u32 count, u64 chunk_bytes);
   bool store_loss();
   void publish();
 
@@ -71,6 +78,8 @@ class RingDrain {
   u64 position_;
   Totals totals_;
   bool loss_unstored_ = false;
+  std::optional<Clock::time_point> waiting_since_;  // for a grant
+  Clock::time_point last_heartbeat_;
   std::atomic<int> trouble_ = 0;  // an errno, or one of drain.cpp's own; read with no lock
   bool ended_ = false, hurried_ = false;
 };
@@ -92,6 +101,9 @@ class Segment {
 
   // Stores what is in the rings now, for a daemon that is stopping.
   void catch_up();
+
+  // As RingDrain's.
+  bool start_chunk(u32 ring);
 
   // Stores the rest, when the job has detached or ended.
   void finish();

@@ -23,8 +23,12 @@ void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
 
 void Ledger::apply_later(StoredFrame& frame) {
   Block room[32];
-  time_ = frame.head.time(), launch_ = frame.head.launch;
-  remove(read_blocks(frame, room));
+  apply_later(frame.head.time(), frame.head.launch, read_blocks(frame, room));
+}
+
+void Ledger::apply_later(u64 time, u32 launch, std::span<const Block> blocks) {
+  time_ = time, launch_ = launch;
+  remove(blocks);
 }
 
 // A block that we never saw is older than the attachment, or from code that keeps no books.

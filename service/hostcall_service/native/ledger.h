@@ -77,6 +77,10 @@ class Ledger {
   // no longer a block of ours.
   void apply_later(StoredFrame& frame);
 
+  // The same for the addresses of one such frame.
+  void apply_later(u64 time, u32 launch, std::span<const Block> blocks);
+
+  const BlockTable& blocks() const { return blocks_; }
   size_t live_blocks() const { return blocks_.size(); }
   const std::vector<KernelAccount>& kernels() const { return kernels_; }
   const std::vector<History>& histories() const { return histories_; }  // as the kernels

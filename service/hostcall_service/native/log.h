@@ -30,7 +30,8 @@ struct Totals {
   u64 sequence() const { return records + dropped + torn + discarded; }
 };
 
-// A batch is consecutive frames with no loss between them. An empty one records a loss.
+// A batch is consecutive frames with no loss between them. An empty one records a loss, or
+// begins a chunk early.
 struct BatchHead {
   u32 magic;
   u32 head_checksum;  // of the rest of the head, seeded with its offset
