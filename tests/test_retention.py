@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fake_device import FREE, MALLOC, FakeDevice
-from hostcall import HostcallError, HostcallWarning
+from hostcall import HostcallWarning
 from hostcall.wire import notes
 from hostcall_client import Client
 from hostcall_service import record, snapshots, stored_job
@@ -266,16 +266,15 @@ def test_running_jobs_give_up_even_the_chunks_that_they_are_writing(daemon, clie
         for device in devices:
             device.flood(14)  # less than a chunk
         assert [job.dropped for job in client.ps()] == [0] * 70
-        daemon.kill()
+        assert sum(job.evicted for job in client.ps()) > 0
+        daemon.kill()  # the next resumes from chunks that have no frames
         daemon.start()
         for device in devices:
             device.print(b"14\n")
-    assert sum(job.evicted for job in client.ps()) > 0
-    for job in client.ps():  # but for those that have been deleted whole since
-        with contextlib.suppress(HostcallError):
-            items = story(client, job.id)
+            device.wait()
+            items = story(client, device.id)
             assert sum(-item if isinstance(item, int) else 1 for item in items) == 15
-            assert (job.lines, job.dropped) == (15, 0)
+            assert items[-1] == "14"
 
 
 @pytest.mark.serve("--store-bytes=4MiB")

@@ -42,12 +42,17 @@ def disk(home, library, tmp_path):
         disk.recover()
 
 
-def test_a_job_that_outgrows_each_eviction_drops_nothing(disk):
-    disk.delay("unlink", 30)
+def said_full(client):
+    return any(entry["event"] == "the store is full" for entry in client.logs(1000))
+
+
+def test_a_job_that_writes_more_than_is_evicted_meanwhile_can_still_give(disk):
+    disk.delay("unlink", 100)
     with FakeDevice() as device, Client() as client:
-        device.flood(2000)
+        device.flood(1000)
         disk.recover()
-        assert_only_the_oldest_went(client, device.id, 2000)
+        assert_only_the_oldest_went(client, device.id, 1000)
+        assert not said_full(client)
 
 
 def test_eviction_does_not_wait_for_a_sync(disk, home):
@@ -74,15 +79,15 @@ def test_an_eviction_that_takes_longer_than_a_jobs_patience_drops_nothing(disk, 
 
 
 def test_output_goes_on_while_whole_jobs_are_deleted(disk):
-    for _ in range(200):
+    for _ in range(150):
         with FakeDevice():
             pass
-    disk.delay("unlink", 20)
+    disk.delay("unlink", 100)
     with FakeDevice(patience=1.5) as device, Client() as client:
-        device.flood(600)
+        device.flood(400)
         disk.recover()
-        assert_only_the_oldest_went(client, device.id, 600)
-        assert len(client.ps()) < 200
+        assert_only_the_oldest_went(client, device.id, 400)
+        assert len(client.ps()) < 150
 
 
 def test_a_slow_checkpoint_leaves_the_books_exact(disk):
@@ -91,4 +96,4 @@ def test_a_slow_checkpoint_leaves_the_books_exact(disk):
         churn(device, 5000)
         disk.recover()
         assert [(leak.blocks, leak.exact) for leak in client.leaks(device.id)] == [(100, True)]
-        assert [entry for entry in client.logs() if entry["event"] == "the store is full"] == []
+        assert not said_full(client)

@@ -13,11 +13,6 @@ using Clock = std::chrono::steady_clock;
 // A job that has just spoken will often speak again, and an idle daemon must cost next to nothing.
 constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us;
 
-// A yield that takes this long has given the core away. The scheduler then puts the thread behind
-// all others that can run, which may be hundreds that only wait for it, whereas one that sleeps
-// keeps its claim. So for a while it sleeps between rounds.
-constexpr Clock::duration slow_yield = 500us, crowded_time = 1s;
-
 // A round takes time for each job, so with many there are fewer rounds.
 static Clock::duration idle_sleep(size_t jobs) {
   return 1ms * std::clamp<size_t>((jobs + 7) / 8, 1, 8);
@@ -83,7 +78,6 @@ bool Poller::working() {
 void Poller::run(Thread& self) {
   pthread_setname_np(pthread_self(), "hostcall-poll");
   std::map<const void*, Turns> users;
-  Clock::time_point crowded_until;
   for (auto last_work = Clock::now();;) {
     if (self.changed) {
       users.clear();
@@ -101,14 +95,12 @@ void Poller::run(Thread& self) {
     }
     self.went_round.store(true, std::memory_order_relaxed);
     auto now = Clock::now();
-    if (worked) {
+    if (worked)
       last_work = now;
-    } else if (now - last_work < spin_time && now > crowded_until) {
+    else if (now - last_work < spin_time)
       std::this_thread::yield();
-      if (Clock::now() - now > slow_yield) crowded_until = Clock::now() + crowded_time;
-    } else {
+    else
       std::this_thread::sleep_for(now - last_work < alert_time ? alert_sleep : idle_sleep(count_));
-    }
   }
 }
 
