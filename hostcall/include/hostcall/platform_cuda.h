@@ -87,6 +87,8 @@ HOSTCALL_INLINE u64 now() {
   return nanoseconds;
 }
 HOSTCALL_INLINE void nap(u32 nanoseconds) { __nanosleep(nanoseconds); }
+// A waiting warp takes no core from the daemon, so its naps need not grow.
+HOSTCALL_INLINE u32 back_off(u64) { return 0; }
 
 // ---- The warp
 

@@ -108,7 +108,7 @@ HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
       if (limit != seen || !ring.patience) continue;
     }
     u64 behind = (end - seen) / 2;  // further back in the queue, a longer sleep
-    nap(500 + u32(behind < 100000 ? behind : 100000));
+    nap(500 + u32(behind < 100000 ? behind : 100000) + back_off(since));
   }
 }
 

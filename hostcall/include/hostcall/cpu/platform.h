@@ -52,6 +52,13 @@ inline void nap(u32 nanoseconds) {
   nanosleep(&time, nullptr);
 }
 
+// What to add to a nap in a wait that began at `since`. Threads that keep waking take the cores
+// from the daemon that they are waiting for.
+inline u32 back_off(u64 since) {
+  u64 half = (now() - since) / 2;
+  return half < 20000000 ? half : 20000000;
+}
+
 inline u32 lane() { return 0; }
 inline u32 count_bits(u32 bits) { return __builtin_popcount(bits); }
 inline u32 lowest_bit(u32 bits) { return __builtin_ctz(bits); }
