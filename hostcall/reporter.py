@@ -19,6 +19,7 @@ from hostcall.wire.connection import Connection
 from hostcall.wire.reports import ErrorGroup
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_UNWRITABLE = "the store has no room or cannot be written: `hostcall ps` says which"
 _RECORDS = {
     _native.PRINT_RING: "printf call",
     _native.HEAP_RING: "heap record",
@@ -52,7 +53,7 @@ class Reporter:
         for ring, noun in _RECORDS.items():
             self._lost(noun, "dropped, because the ring was full", segment.dropped(ring))
             if newly := self._newly_lost(noun, "discarded", segment.discarded(ring)):
-                why = home_trouble() or "the store has no room"
+                why = home_trouble() or _UNWRITABLE
                 self._say(f"{counted(newly, noun)} dropped, because {why}")
 
     def unechoed(self, segment: _native.Segment, skipped: int) -> None:

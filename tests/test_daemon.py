@@ -199,3 +199,13 @@ def test_ended_jobs_leave_no_descriptors_or_segments_behind(daemon, client):
             assert "memfd:hostcall" in (process / "maps").read_text()
     eventually(lambda: len(os.listdir(process / "fd")) <= most)
     eventually(lambda: "memfd:hostcall" not in (process / "maps").read_text())
+
+
+def test_a_usage_error_of_the_daemon_cannot_drive_the_terminal():
+    assert b"--\\x1b[2J" in hostcall_command("serve", "--\x1b[2J", status=2).stderr
+
+
+def test_a_home_whose_name_is_not_utf_8(tmp_path):
+    home = tmp_path / os.fsdecode(b"caf\xe9")
+    with Daemon(home), Client(home) as client:
+        assert client.status().home == f"{tmp_path}/caf\\xe9"

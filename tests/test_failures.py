@@ -71,9 +71,8 @@ def test_a_flood_does_not_crowd_out_a_lone_failure(fail, client):
 
 def test_a_million_failures_are_counted_and_not_printed(fail, backend):
     report = fail("__global__ void k(int* flags) { assert(flags[0]); }", ("k", 4096, 256))
-    # A GPU ends the kernel before the last blocks have started.
+    # A GPU may end the kernel before the last blocks have started.
     assert (1 << 20 if backend == "cpu" else 50_000) <= report["count"] <= 1 << 20
-    print("COUNT", report["count"])
     assert report["printed"].count("Assertion") <= 1
 
 

@@ -86,14 +86,14 @@ def test_what_is_kept_is_bounded_and_the_greediest_user_loses_it():
     async def fill():
         kept = listings.Listings()
         pieces = listings.cut([bytes(1 << 20)] * 100, 0, 4 << 20)[1:]
-        modest = listings.Reader(1, b"", b"")
+        modest = listings.Reader(1, 0, b"")
         kept.keep(modest, pieces[:1])
         for number in range(10):
-            kept.keep(listings.Reader(2, bytes([number]), b""), pieces)
+            kept.keep(listings.Reader(2, number, b""), pieces)
             assert 50 << 20 < kept.size() <= listings.KEPT_BYTES
         for number in range(1000):
-            kept.keep(listings.Reader(3, b"", b"%d" % number), listings.cut([1], 0, 4096))
-        readers = [listings.Reader(3, b"", b"%d" % number) for number in range(1000)]
+            kept.keep(listings.Reader(3, 0, b"%d" % number), listings.cut([1], 0, 4096))
+        readers = [listings.Reader(3, 0, b"%d" % number) for number in range(1000)]
         assert 0 < sum(bool(kept.take(reader, 0)) for reader in readers) <= listings.KEPT_LISTS
         assert kept.take(modest, pieces[0].skip) == pieces[:1]
 

@@ -56,7 +56,7 @@ def test_an_nvcc_program_loses_nothing_by_resets(client, tmp_path):
 def test_numba_closes_its_context_and_goes_on(client):
     needs(importlib.util.find_spec("numba_cuda"), "numba-cuda")
     out, err, name = under_run(sys.executable, PROGRAMS / "with_numba_close.py", flags=["--check"])
-    assert out == "round 0\nclosed\nround 1\nclosed\n"
+    assert out == "round 0\nclosed 0\nround 1\nclosed 0\n"
     assert [(job.state, job.lines) for job in client.ps(name)] == [("exited", 1)] * 2
     assert err.count("hostcall:") == 1, err
 

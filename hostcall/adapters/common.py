@@ -99,9 +99,11 @@ def before_reset(index: int) -> None:
 
     device = backends.known_device("cuda", index)
     if isinstance(device, gpu.GpuDevice) and not device.was_reset():
+        before = device.driver.get("cuCtxGetCurrent")
         if job := session.serving(device, None):
             job._close_for_reset()
         device.release()
+        device.driver.call("cuCtxSetCurrent", before)  # or the dead one would stay current
 
 
 def wrap(owner: Any, name: str, parameters: Sequence[str] = ()) -> Callable[[Any], Any]:

@@ -7,17 +7,25 @@ import asyncio
 import dataclasses
 import os
 import sys
+from typing import NoReturn
 
 from hostcall.errors import HostcallError
-from hostcall.text import remark
+from hostcall.text import one_line, remark
 from hostcall.wire import home, launcher
 from hostcall_service import config, sandbox
 from hostcall_service.daemon import AlreadyServed, serve
 from hostcall_service.presence import HomeDeleted
 
 
+class _Parser(argparse.ArgumentParser):
+    """Its errors quote what was typed, which must not drive the terminal."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(one_line(message))
+
+
 def _parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="hostcall serve",
         description="Run the daemon in the foreground.",
         epilog=f"A setting such as --store-bytes is store_bytes in the file, and "

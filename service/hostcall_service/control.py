@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import collections
 import contextlib
+import itertools
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,8 +57,9 @@ class _User:
 class _Client:
     """What one connection holds of the daemon."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, number: int) -> None:
         self.link = link
+        self.number = number
         self.request_bytes = 0
         self.answered = asyncio.Event()
         self.reply_slots = asyncio.Semaphore(_CONNECTION_REPLIES)
@@ -74,6 +76,7 @@ class ControlServer:
         self._config = config
         self._presence = presence
         self._used = False
+        self._numbers = itertools.count()
         self._answering: set[asyncio.Task[None]] = set()
         self._users = collections.defaultdict[int, _User](_User)
 
@@ -85,7 +88,7 @@ class ControlServer:
     ) -> None:
         """Until the connection ends. With a `refusal`, that is the answer to every request."""
         async with open_link(connection) as link:
-            client = _Client(link)
+            client = _Client(link, next(self._numbers))
             while True:
                 uid, message = await link.receive()
                 self._used = True
@@ -170,13 +173,13 @@ class ControlServer:
         ):
             request = msgspec.structs.replace(request, wait=0.0)
         async with client.reply_slots:
-            await self._send(client, uid, await self._make(uid, envelope, request))
+            await self._send(client, uid, await self._make(client, uid, envelope, request))
 
     async def _make(
-        self, uid: int, envelope: control.Envelope, request: control.AnyRequest
+        self, client: _Client, uid: int, envelope: control.Envelope, request: control.AnyRequest
     ) -> list[bytes]:
         try:
-            body = await self._queries.answer(request, uid, envelope.skip)
+            body = await self._queries.answer(request, uid, envelope.skip, client.number)
         except Exception:
             self._presence.check()  # which would be the real cause
             raise

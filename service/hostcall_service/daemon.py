@@ -78,7 +78,7 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         recovery = Recovery(home, store, attachments, polling, workers)
         await recovery.start(manager)
 
-        queries = Queries(store, config, polling, retention, workers, on_demand)
+        queries = Queries(store, config, retention, workers, on_demand)
         presence = stack.enter_context(contextlib.closing(Presence(home, store.jobs_directory)))
         control = ControlServer(queries, Followers(store, polling, config), config, presence)
         stack.callback(control.close)

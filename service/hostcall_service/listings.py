@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 class Reader(NamedTuple):
     uid: int
-    connection: bytes
+    connection: int
     request: bytes
 
 

@@ -13,6 +13,7 @@ import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
+from hostcall.text import encodable
 from hostcall.wire import control
 from hostcall.wire.reports import Status
 from hostcall_service import (
@@ -26,7 +27,6 @@ from hostcall_service import (
     users,
 )
 from hostcall_service.config import Config
-from hostcall_service.polling import Polling
 from hostcall_service.read_ahead import ReadAhead
 from hostcall_service.retention import Retention
 from hostcall_service.store import Store
@@ -43,19 +43,18 @@ class Queries:
         self,
         store: Store,
         config: Config,
-        polling: Polling,
         retention: Retention,
         workers: Workers,
         on_demand: bool,
     ) -> None:
-        self._store, self._config, self._polling = store, config, polling
+        self._store, self._config = store, config
         self._retention, self._workers, self._on_demand = retention, workers, on_demand
         self._pages = ReadAhead(workers, config.reply_bytes)
         self._listings = listings.Listings()
         self._started = time.time()
 
     async def answer(
-        self, request: control.AnyRequest, uid: int, skip: int, connection: bytes = b""
+        self, request: control.AnyRequest, uid: int, skip: int, connection: int
     ) -> object:
         """A struct, the rows after `skip` that fit a reply, a page as a tuple, or None.
 
@@ -96,7 +95,7 @@ class Queries:
         siblings = self._store.siblings(job)
         match request:
             case control.Read():
-                if request.wait and await self._await_news(job, request, uid):
+                if request.wait and pages.is_short(job, request.cursor):  # a follower with news
                     return pages.read(job, request, self._config.reply_bytes)
                 return await self._pages.read(job, request, uid)
             case control.Seek():
@@ -130,14 +129,6 @@ class Queries:
                 log.info("job removed", job=job.id, uid=uid)
         return None
 
-    async def _await_news(self, job: StoredJob, request: control.Read, uid: int) -> bool:
-        """Returns whether the page is short."""
-        watched = [(job, request.cursor[1])]
-        watched += ((self._store.get(other, uid), at) for other, at in request.others.items())
-        seconds = min(request.wait, self._config.long_poll_seconds)
-        await self._polling.until(lambda: any(pages.has_news(*w) for w in watched), seconds)
-        return pages.is_short(job, request.cursor)
-
     def _status(self, jobs: list[StoredJob]) -> Status:
         running = [job for job in jobs if job.record.state == "running"]
         for job in running:
@@ -148,7 +139,7 @@ class Queries:
         return Status(
             pid=os.getpid(),
             version=hostcall.__version__,
-            home=str(self._store.directory),
+            home=encodable(str(self._store.directory)),
             started=self._started,
             on_demand=self._on_demand,
             jobs=len(jobs),

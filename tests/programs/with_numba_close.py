@@ -1,4 +1,5 @@
 import numpy
+from cuda.bindings import driver
 from numba import cuda
 
 numpy.row_stack = numpy.vstack  # numba-cuda 0.30 needs it, and numpy 2.5 has dropped it
@@ -12,4 +13,5 @@ for round in range(2):
     say[1, 1](round)
     cuda.synchronize()
     cuda.close()
-    print("closed", flush=True)
+    print("closed", int(driver.cuCtxGetCurrent()[1]), flush=True)
+    driver.cuDevicePrimaryCtxRetain(0)  # which makes the next context
