@@ -15,8 +15,8 @@ import numpy
 from harness import MI, Result, kernel_ms, median_of, require
 
 import hostcall
-from hostcall.backends import cubins, cxx
-from hostcall.backends.program import Source
+from hostcall.compile import cubins, cxx
+from hostcall.compile.program import Source
 
 HOST = """
 extern "C" int successor(int n) { return n + 1; }

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from hostcall.errors import CompileError, HostcallError, HostcallWarning, KernelError
 
 if TYPE_CHECKING:
-    from hostcall.hooks import global_hook
-    from hostcall.job import Job
-    from hostcall.module import Kernel, Module
-    from hostcall.session import attach
+    from hostcall.api.hooks import global_hook
+    from hostcall.api.job import Job
+    from hostcall.api.module import Kernel, Module
+    from hostcall.api.session import attach
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,11 +28,11 @@ __all__ = [
 
 # Loaded on first use: the daemon and the commands import this package, and need no numpy.
 _LAZY = {
-    "attach": "session",
-    "global_hook": "hooks",
-    "Job": "job",
-    "Kernel": "module",
-    "Module": "module",
+    "attach": "api.session",
+    "global_hook": "api.hooks",
+    "Job": "api.job",
+    "Kernel": "api.module",
+    "Module": "api.module",
 }
 
 

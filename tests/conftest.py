@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import hostcall
 from exporting import run_two_ranks
-from hostcall import backends
+from hostcall import devices
 from hostcall_client import Client
 from support import Daemon, Processes
 
@@ -39,7 +39,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (obstacle := backends.cuda_obstacle()):
+    if item.get_closest_marker("gpu") and (obstacle := devices.cuda_obstacle()):
         pytest.skip(obstacle)
 
 

@@ -7,7 +7,7 @@ import os
 import struct
 import uuid
 
-from hostcall.attachment import Attachment
+from hostcall.core.attachment import Attachment
 from hostcall.wire import attach, home, notes
 
 PRINT, PRINT_KNOWN, MALLOC, FREE = range(4)

@@ -10,9 +10,8 @@ from pathlib import Path
 import pytest
 
 import hostcall
-from hostcall import cache
-from hostcall.backends import cxx
-from hostcall.backends.program import Source
+from hostcall.compile import cache, cxx
+from hostcall.compile.program import Source
 from support import plainly
 
 KERNEL = """
@@ -30,7 +29,7 @@ class Compiler:
         self._unique = f"// {uuid.uuid4().hex}"
         self._job = None if kind == "nvrtc" else request.getfixturevalue("attach")(backend=kind)
         if kind != "cpu":
-            self._cubins = pytest.importorskip("hostcall.backends.cubins")
+            self._cubins = pytest.importorskip("hostcall.compile.cubins")
         module, name = (cxx, "_build") if kind == "cpu" else (self._cubins, "build")
         build = getattr(module, name)
 
@@ -185,7 +184,7 @@ def test_an_edit_while_the_compiler_runs_is_seen_next_time(compiler, edited):
 
 @only_nvrtc
 def test_nothing_is_reused_if_nvrtc_will_not_list_headers(compiler, monkeypatch):
-    monkeypatch.setattr("hostcall.backends.nvrtc._LIST_HEADERS", "--no-such-option")
+    monkeypatch.setattr("hostcall.compile.nvrtc._LIST_HEADERS", "--no-such-option")
     for value in (1, 2):
         define("v.h", value)
         assert compiler.value('#include "v.h"') == value
@@ -291,7 +290,7 @@ def test_processes_that_trim_at_once_keep_what_the_others_were_given(directory, 
     monkeypatch.setenv("HOSTCALL_CACHE_BYTES", "0")
     program = """if True:
         import sys, time
-        from hostcall import cache
+        from hostcall.compile import cache
         first, start = int(sys.argv[1]), float(sys.argv[2])
         time.sleep(max(start - time.time(), 0))
         numbers = range(first, first + 20)
@@ -312,7 +311,7 @@ def test_a_limit_that_is_no_size_is_refused(directory, monkeypatch):
         cache.fetch("a.o", lambda: b"")
 
 
-@pytest.mark.parametrize("name", ["text.py", "backends/cxx.py", "include/hostcall/nvrtc/cassert"])
+@pytest.mark.parametrize("name", ["text.py", "compile/cxx.py", "include/hostcall/nvrtc/cassert"])
 def test_a_change_to_hostcall_itself_changes_every_key(name, tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "PACKAGE", tmp_path)
     monkeypatch.setattr(cache, "INCLUDE", tmp_path / "include")

@@ -9,7 +9,7 @@ import pytest
 
 import hostcall
 from fake_device import MALLOC, FakeDevice
-from hostcall_client import doctor
+from hostcall_client.machine import doctor
 from support import build, ended, hostcall_command, json_rows
 
 SOURCE = """__global__ void leak(void** p) { p[ID] = malloc(100); }

@@ -198,7 +198,7 @@ def test_a_warp_specialized_kernel_is_assembled_as_triton_does(tmp_path, monkeyp
 
 @pytest.mark.parametrize("site", ["", 'printf("%s", p)', "assert(n)"])
 def test_cuda_c_keeps_its_setmaxnreg(tmp_path, site):
-    from hostcall.backends import linker, nvrtc
+    from hostcall.compile import linker, nvrtc
 
     text, _ = nvrtc.to_ptx(nvrtc.Source(trading_registers(large=site), "k.cu"), "90a")
     assert trading_kernels(text) == {"k"}
@@ -212,7 +212,7 @@ def test_cuda_c_keeps_its_setmaxnreg(tmp_path, site):
 def test_lanes_that_meet_after_a_wait_may_have_different_masks(tmp_path):
     """Before each meeting the assembler tests for divergence with BRA.DIV. It is unconditional where
     the mask is taken to be the same in all lanes, which is safe only as that is made, for a MATCH."""
-    from hostcall.backends import cubins
+    from hostcall.compile import cubins
 
     source = """#include <hostcall.cuh>
     __global__ void k(void** p, int n) {
@@ -237,7 +237,7 @@ def test_numba(tmp_path, debug):
     framework("numba_cuda")
     from numba import cuda
 
-    from hostcall.backends import linker, nvrtc
+    from hostcall.compile import linker, nvrtc
 
     def show(x):
         print("value", x[cuda.threadIdx.x])

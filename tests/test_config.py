@@ -8,7 +8,7 @@ import pytest
 import hostcall
 from fake_device import FakeDevice
 from hostcall import HostcallError
-from hostcall_service import config
+from hostcall_service.system import config
 from support import COUNT, build, hostcall_command, output, print_numbers
 
 KEY = "ab" * 32

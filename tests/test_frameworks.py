@@ -162,7 +162,7 @@ def test_torchs_compile_kernel(client):
 
 
 def on_hopper():
-    from hostcall.backends import cuda
+    from hostcall.devices import cuda
 
     if cuda.architecture(0) != "90":
         pytest.skip("it needs sm_90a")
@@ -188,7 +188,7 @@ def test_a_kernel_for_90a_keeps_its_setmaxnreg(client, framework):
     python("", needs=framework)
     source = trading_registers(large='if (threadIdx.x == 200) printf("n=%d\\n", n)')
     code = f"import {framework}\nsource = {source!r}\n{TRADING[framework]}\n"
-    code += "from hostcall.backends.driver import LOCAL\nprint(LOCAL.get('cuFuncGetAttribute', 4, function))"
+    code += "from hostcall.driver import LOCAL\nprint(LOCAL.get('cuFuncGetAttribute', 4, function))"
     out, err, name = under_run(sys.executable, "-P", "-c", code, flags=["--check"])
     assert out == "n=5\n1280 168\n", err  # with setmaxnreg dropped it would have far fewer
     assert [line.kernel for line in client.tail(name)] == ["k"]

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from hostcall.cache import INCLUDE
+from hostcall.paths import INCLUDE
 from support import PROGRAMS, ended, hostcall_command, needs, under_run
 
 JOB = """
 import ctypes
-from hostcall import hang_watch
+from hostcall.core import hang_watch
 job = hostcall.attach(sys.argv[1], patience=1.0)
 if job.backend == "cpu":  # which has no driver, and so no watch of its own
     hang_watch.start(job._device, job._attachment, job._options, os.getpid(), job._explain_hang)

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import hostcall
-from hostcall import HostcallWarning, hooks
+from hostcall import HostcallWarning
+from hostcall.api import hooks
 from support import (
     build,
     build_hc,

@@ -10,7 +10,7 @@ from fake_device import MALLOC, FakeDevice
 from hostcall.wire import control, notes, reports
 from hostcall.wire import home as homes
 from hostcall.wire.connection import Connection
-from hostcall_service import listings
+from hostcall_service.query import listings
 
 pytestmark = pytest.mark.serve("--reply-bytes=512KiB")
 

@@ -152,11 +152,11 @@ def test_source_as_windows_saves_it(backend, job, client, saved):
 
 def test_the_cache_serves_a_second_process_and_sees_an_edited_header(backend, processes, tmp_path):
     code = """
-    from hostcall.backends import cxx
+    from hostcall.compile import cxx
     if sys.argv[2] == "cached":
         del cxx._build
         if os.environ["HOSTCALL_BACKEND"] == "cuda":
-            from hostcall.backends import cubins
+            from hostcall.compile import cubins
             del cubins.build
     with hostcall.attach() as job:
         source = '#include "outer.h"\\n__global__ void k() { printf("%d", VALUE * BY); }'

@@ -8,13 +8,13 @@ import msgspec
 import pytest
 
 from hostcall import HostcallError
-from hostcall.backends.program import Parameter, Source
+from hostcall.compile.program import Parameter, Source
 from hostcall.instrument import elf, ptx, redirect, registers
 from hostcall.wire.notes import Site
 from support import NEAR_THE_LIMIT_UNLESS_LINKED, near_the_limit, plainly
 
-nvrtc = pytest.importorskip("hostcall.backends.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
-cubins = pytest.importorskip("hostcall.backends.cubins")
+nvrtc = pytest.importorskip("hostcall.compile.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
+cubins = pytest.importorskip("hostcall.compile.cubins")
 linker = cubins.linker
 
 EVERYTHING = r"""#include <cassert>
@@ -241,7 +241,7 @@ def test_many_helpers_that_a_few_kernels_each_share():
 
 def test_compiling_leaves_the_programs_encoding_alone():
     program = (
-        "import locale; from hostcall.backends import cubins\n"
+        "import locale; from hostcall.compile import cubins\n"
         "cubins.build(cubins.Source('__global__ void k() {}', 'k.cu'), '90')\n"
         "print(locale.getencoding())"
     )

@@ -4,11 +4,10 @@ import importlib.util
 import os
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
-import hostcall
+from hostcall.paths import NVCC_STUB
 from support import PROGRAMS, hostcall_command, needs, plainly, under_run
 
 STUB_USER = """
@@ -32,9 +31,8 @@ print(count() - before)
 
 
 def test_the_stub_keeps_no_descriptor_of_a_companion_that_has_ended():
-    stub = Path(hostcall.__file__).parent / "nvcc" / "libhostcall_stub.so"
     environment = os.environ | {"HOSTCALL_PYTHON": shutil.which("true")}
-    assert plainly(sys.executable, "-c", STUB_USER, stub, env=environment) == "0\n"
+    assert plainly(sys.executable, "-c", STUB_USER, NVCC_STUB, env=environment) == "0\n"
 
 
 @pytest.mark.gpu

@@ -14,9 +14,10 @@ from fake_device import FREE, MALLOC, FakeDevice
 from hostcall import HostcallWarning
 from hostcall.wire import notes
 from hostcall_client import Client
-from hostcall_service import record, snapshots, stored_job
-from hostcall_service.siblings import Siblings
-from hostcall_service.summary import summarize
+from hostcall_service.query import snapshots
+from hostcall_service.store import record, stored_job
+from hostcall_service.store.siblings import Siblings
+from hostcall_service.store.summary import summarize
 from support import Daemon, build_hc, eventually, needs, print_numbers, story
 
 

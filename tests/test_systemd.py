@@ -17,7 +17,7 @@ from fake_device import FakeDevice
 from fake_manager import FakeManager
 from hostcall.wire import launcher, remote
 from hostcall_client import Client
-from hostcall_service import config
+from hostcall_service.system import config
 from support import (
     ended,
     eventually,

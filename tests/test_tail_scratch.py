@@ -10,7 +10,8 @@ import pytest
 
 from fake_device import FakeDevice, text
 from hostcall.wire.notes import Site
-from hostcall_client import Gap, Line, arranging, scratch, tail
+from hostcall_client import Gap, Line
+from hostcall_client.output import arranging, scratch, tail
 from support import COMMAND, build, hostcall_command, plainly
 
 SITES = [Site("k", "k.cu", 1), Site("other", "k.cu", 2)]

@@ -2,7 +2,7 @@
 
 from hostcall.wire.reports import Allocs, Block, ErrorGroup, JobInfo, Leak, Marker, Status
 from hostcall_client.client import Client
-from hostcall_client.lines import Gap, Line
+from hostcall_client.output.lines import Gap, Line
 
 __all__ = [
     "Allocs",

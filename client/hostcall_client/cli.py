@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import hostcall
-from hostcall import streams
+from hostcall.core import streams
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall_client.commands import operating, queries, running, viewing

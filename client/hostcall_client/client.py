@@ -14,9 +14,9 @@ from hostcall.text import as_stored, encodable, remark
 from hostcall.wire import control, reports
 from hostcall.wire import since as times
 from hostcall_client.daemons import Daemons
-from hostcall_client.grep import Grep
-from hostcall_client.lines import Gap, Item
-from hostcall_client.tail import Tail
+from hostcall_client.output.grep import Grep
+from hostcall_client.output.lines import Gap, Item
+from hostcall_client.output.tail import Tail
 
 R = TypeVar("R", bound=reports.Row)
 Coordinates = int | Sequence[int] | None

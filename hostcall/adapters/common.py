@@ -12,12 +12,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hostcall.core.everywhere import Everywhere
 from hostcall.errors import HostcallError
-from hostcall.everywhere import Everywhere
 from hostcall.wire import runs
 
 if TYPE_CHECKING:
-    from hostcall.backends.cuda import CudaDevice
+    from hostcall.devices.cuda import CudaDevice
 
 # In PTX, or in a cubin's symbols. A false match only costs a compilation.
 _SERVICES = re.compile(
@@ -62,16 +62,17 @@ def attempt(framework: str, what: str) -> Iterator[None]:
 
 def device() -> CudaDevice | None:
     """The current device, if its kernels are to be served."""
-    from hostcall import backends, session
+    from hostcall import devices
+    from hostcall.api import session
 
-    if obstacle := backends.cuda_obstacle():
+    if obstacle := devices.cuda_obstacle():
         raise HostcallError(obstacle)
-    from hostcall.backends import cuda
+    from hostcall.devices import cuda
 
-    if Everywhere.options is None and not backends.known_device("cuda", cuda.current_index()):
+    if Everywhere.options is None and not devices.known_device("cuda", cuda.current_index()):
         return None
     with cuda.despite_capture():
-        current = backends.get_device("cuda", None)
+        current = devices.get_device("cuda", None)
         assert isinstance(current, cuda.CudaDevice)
         if current.driver.get("cuCtxGetCurrent") not in (0, current.primary):
             raise HostcallError("it is not in its device's primary context")
@@ -80,8 +81,8 @@ def device() -> CudaDevice | None:
 
 def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = ()) -> None:
     """Connects a CUmodule that has just been loaded, or the units of it that have these anchors."""
-    from hostcall import session
-    from hostcall.backends import cuda, gpu
+    from hostcall.api import session
+    from hostcall.devices import cuda, gpu
 
     with cuda.despite_capture(), on.current():
         job = session.serving(on, None)
@@ -94,10 +95,11 @@ def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = 
 
 def before_reset(index: int) -> None:
     """Ends the device's job in good order, while its context is still there."""
-    from hostcall import backends, session
-    from hostcall.backends import gpu
+    from hostcall import devices
+    from hostcall.api import session
+    from hostcall.devices import gpu
 
-    device = backends.known_device("cuda", index)
+    device = devices.known_device("cuda", index)
     if isinstance(device, gpu.GpuDevice) and not device.was_reset():
         before = device.driver.get("cuCtxGetCurrent")
         if job := session.serving(device, None):
@@ -145,10 +147,10 @@ def after_synchronize(original: Callable[..., Any], *arguments: Any, **keywords:
 
 def _synchronized(failed: bool) -> None:
     # Another thread may be in the middle of importing it.
-    if open_jobs := getattr(sys.modules.get("hostcall.session"), "open_jobs", None):
+    if open_jobs := getattr(sys.modules.get("hostcall.api.session"), "open_jobs", None):
         for job in open_jobs():
             if job.backend == "cuda" and (failed or job._has_news()):
-                from hostcall.backends import cuda
+                from hostcall.devices import cuda
 
                 with cuda.despite_capture():
                     job._follow()

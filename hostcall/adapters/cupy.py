@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from hostcall.adapters import common, sources
-from hostcall.everywhere import with_asserts
+from hostcall.core.everywhere import with_asserts
 from hostcall.wire import runs
 
 _NAME = "CuPy"
@@ -59,7 +59,7 @@ def _instrumented(compiler: Any, module: Any, given: dict[str, Any], plain: byte
     text, options = given["source"], (*given["options"], "-ftz=true")  # as CuPy adds it
     arch = given.get("arch")
     if given["backend"] == "nvcc":
-        from hostcall.backends import linker
+        from hostcall.compile import linker
 
         ptx = compiler.compile_using_nvcc(text, (*options, "-lineinfo"), arch, code_type="ptx")
         assembling, counts = linker.assembler_options(options), common.registers_of(plain)

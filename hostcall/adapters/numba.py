@@ -68,7 +68,7 @@ def adapt(_: Any) -> None:
     @replace_reset
     def reset(original: Any, device: Any) -> None:
         """`numba.cuda.close()` comes here."""
-        if "hostcall.session" in sys.modules:  # or nothing has been served
+        if "hostcall.api.session" in sys.modules:  # or nothing has been served
             with common.attempt(_NAME, "a reset"):
                 common.before_reset(int(device.id))
         original(device)
@@ -102,7 +102,7 @@ def instrumented(
     driver: Any, library: Any, texts: list[str], others: list[Any]
 ) -> tuple[Any, list[str]]:
     """Its binary, and the anchors of the units in it."""
-    from hostcall.backends import linker, nvrtc
+    from hostcall.compile import linker, nvrtc
     from hostcall.instrument import ptx, redirect, registers, splice
 
     most, plain = library._max_registers, common.registers_of(library.get_cubin().code)

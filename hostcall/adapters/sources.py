@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from hostcall.adapters import common
 
 if TYPE_CHECKING:
-    from hostcall.backends.cubins import Binary
-    from hostcall.backends.cuda import CudaDevice
+    from hostcall.compile.cubins import Binary
+    from hostcall.devices.cuda import CudaDevice
 
 _LIBRARY = re.compile(r"/(?:hostcall|cupyx?|torch)/.*\.pyx?$")
 
@@ -29,8 +29,8 @@ def build(
     """For the `architecture` that the framework was asked for, if any."""
     import msgspec
 
-    from hostcall.backends import cubins
-    from hostcall.backends.program import Source
+    from hostcall.compile import cubins
+    from hostcall.compile.program import Source
 
     if place := _place_in_python(text):
         filename, text = place[0], "\n" * (place[1] - 1) + text

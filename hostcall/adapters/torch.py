@@ -8,7 +8,7 @@ import inspect
 from typing import Any
 
 from hostcall.adapters import common, sources
-from hostcall.everywhere import with_asserts
+from hostcall.core.everywhere import with_asserts
 from hostcall.wire import runs
 
 _NAME = "PyTorch"

@@ -10,7 +10,7 @@ import types
 from typing import Any
 
 from hostcall.adapters import common
-from hostcall.everywhere import Everywhere
+from hostcall.core.everywhere import Everywhere
 from hostcall.wire import runs
 
 _NAME = "Triton"
@@ -57,8 +57,7 @@ def _load(original: Any, kernel: Any) -> None:
 def instrumented(kernel: Any) -> bytes:
     """Assembled as Triton did: by its ptxas, with its options, and as a whole program. A link would
     drop setmaxnreg, and save registers around each call."""
-    from hostcall import cache
-    from hostcall.backends import linker, nvrtc
+    from hostcall.compile import cache, linker, nvrtc
     from hostcall.instrument import checks, elf, redirect, registers
 
     text, plain = kernel.asm["ptx"], kernel.kernel

@@ -13,10 +13,11 @@ import socket
 import struct
 import sys
 
-from hostcall import _native, identity
+from hostcall import _native
 from hostcall.adapters.common import attempt
-from hostcall.backends.gpu import Unit
-from hostcall.base_job import BaseJob
+from hostcall.core import identity
+from hostcall.core.base_job import BaseJob
+from hostcall.devices.gpu import Unit
 from hostcall.errors import HostcallError
 from hostcall.nvcc.remote import RemoteDevice, RemoteDriver, receive
 from hostcall.options import Options

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 from hostcall import _native
-from hostcall.backends.driver import RELAXED_CAPTURE, Argument, Driver
-from hostcall.backends.gpu import GpuDevice
+from hostcall.devices.gpu import GpuDevice
+from hostcall.driver import RELAXED_CAPTURE, Argument, Driver
 from hostcall.errors import HostcallError
 
 _REQUEST = struct.Struct("<64s12QII")

@@ -13,13 +13,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hostcall import _native, cache
+from hostcall import _native, paths
+from hostcall.compile import cache
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import redirect, registers, splice
 from hostcall.nvcc.steps import Failed, Plan, Step
 from hostcall.text import remark
 
-_GLUE = cache.INCLUDE / "hostcall" / "nvcc" / "glue.h"
+_GLUE = paths.INCLUDE / "hostcall" / "nvcc" / "glue.h"
 _CALLBACK = re.compile(r"__nv_save_fatbinhandle_for_managed_rt\((__T\d+)\);")
 
 
@@ -151,7 +152,7 @@ class _Unit:
             options = ["-ptx", "-rdc=true", "-std=c++17", f"-arch=compute_{architecture}"]
             if host := self._plan.option("-ccbin", "--compiler-bindir"):
                 options += ["-ccbin", host]
-            source = str(cache.INCLUDE / "hostcall" / "runtime.cu")
+            source = str(paths.INCLUDE / "hostcall" / "runtime.cu")
             self._run(
                 self._compiler, *options, "-allow-unsupported-compiler", source, "-o", str(path)
             )

@@ -12,9 +12,9 @@ from typing import NoReturn
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall.wire import home, launcher
-from hostcall_service import config, sandbox
 from hostcall_service.daemon import AlreadyServed, serve
-from hostcall_service.presence import HomeDeleted
+from hostcall_service.system import config, sandbox
+from hostcall_service.system.presence import HomeDeleted
 
 
 class _Parser(argparse.ArgumentParser):

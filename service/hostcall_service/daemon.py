@@ -19,25 +19,27 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.wire import home as homes
 from hostcall.wire.home import Home
-from hostcall_service import _native, listeners, logbook
-from hostcall_service.acceptor import USER_CONNECTIONS, Acceptor
-from hostcall_service.attach_server import AttachServer
-from hostcall_service.attachments import Attachments
-from hostcall_service.chores import Pace, repeat
-from hostcall_service.config import Config
-from hostcall_service.control import ControlServer
-from hostcall_service.followers import Followers
-from hostcall_service.forwarding import Forwarding
-from hostcall_service.polling import Polling
-from hostcall_service.presence import Presence
-from hostcall_service.queries import Queries
-from hostcall_service.recovery import Recovery
-from hostcall_service.retention import Retention
-from hostcall_service.store import Store
-from hostcall_service.systemd import Manager
-from hostcall_service.upkeep import Upkeep
-from hostcall_service.workers import Workers
-from hostcall_service.zmtp import UnixLink
+from hostcall_service import _native
+from hostcall_service.ingest.attach_server import AttachServer
+from hostcall_service.ingest.attachments import Attachments
+from hostcall_service.ingest.polling import Polling
+from hostcall_service.ingest.recovery import Recovery
+from hostcall_service.query.control import ControlServer
+from hostcall_service.query.followers import Followers
+from hostcall_service.query.queries import Queries
+from hostcall_service.query.zmtp import UnixLink
+from hostcall_service.retention.retention import Retention
+from hostcall_service.retention.upkeep import Upkeep
+from hostcall_service.store.store import Store
+from hostcall_service.system import listeners
+from hostcall_service.system.acceptor import USER_CONNECTIONS, Acceptor
+from hostcall_service.system.chores import Pace, repeat
+from hostcall_service.system.config import Config
+from hostcall_service.system.presence import Presence
+from hostcall_service.system.systemd import Manager
+from hostcall_service.system.workers import Workers
+from hostcall_service.telemetry import logbook
+from hostcall_service.telemetry.forwarding import Forwarding
 
 IDLE_SECONDS = 10.0
 _TICK_SECONDS = 0.5
@@ -83,11 +85,11 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         control = ControlServer(queries, Followers(store, polling, config), config, presence)
         stack.callback(control.close)
         if config.metrics_address and not on_demand:
-            from hostcall_service import metrics  # its library takes memory
+            from hostcall_service.telemetry import metrics  # its library takes memory
 
             stack.enter_context(metrics.serving(config.metrics_address, store, retention))
         if config.tcp_address and not on_demand:
-            from hostcall_service import gate
+            from hostcall_service.query import gate
 
             stack.enter_context(gate.serving(config, control))
         # In this order, since clients take an attach socket that answers to mean that both do.

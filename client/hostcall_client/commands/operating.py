@@ -10,8 +10,8 @@ import click
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall.wire import launcher, remote
-from hostcall_client import views
 from hostcall_client.commands import shared
+from hostcall_client.render import views
 
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)
@@ -27,7 +27,7 @@ def serve(context: click.Context) -> None:
 @click.option("--root", type=click.Path(path_type=Path), default="/", help="Write under this.")
 def install(user: bool, root: Path) -> None:
     """Write the systemd units and sample settings."""
-    from hostcall_client import install
+    from hostcall_client.machine import install
 
     views.write(map(one_line, install.write(user, root)))
     remark(f"now run: {install.USER_STEPS if user else install.SYSTEM_STEPS}")
@@ -60,7 +60,7 @@ def completion(context: click.Context, shell: str) -> None:
 @click.command()
 def demo() -> None:
     """Run a job that prints, leaks and asserts."""
-    from hostcall_client.demo import run
+    from hostcall_client.machine.demo import run
 
     run()
 
@@ -69,7 +69,7 @@ def demo() -> None:
 @shared.as_json
 def doctor(as_json: bool) -> None:
     """Say what this machine has, and try a round trip."""
-    from hostcall_client.doctor import examine
+    from hostcall_client.machine.doctor import examine
 
     findings, trouble = examine()
     if as_json:

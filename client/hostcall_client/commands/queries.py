@@ -9,11 +9,12 @@ import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
-from hostcall_client import checks, progress, views
+from hostcall_client import checks
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
-from hostcall_client.lines import Gap
+from hostcall_client.output.lines import Gap
+from hostcall_client.render import progress, views
 
 _BOOKS = "reading the books"
 

@@ -51,9 +51,9 @@ def run(
     **given: Any,
 ) -> None:
     """Serve the kernels of an unchanged program."""
-    from hostcall import identity
+    from hostcall.core import identity
     from hostcall.wire import runs
-    from hostcall_client import run
+    from hostcall_client.run import run
 
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
     options = dataclasses.asdict(Options(**chosen))
@@ -66,7 +66,7 @@ def run(
     settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options)
     status, events = run.execute(command, settings)
 
-    from hostcall_client.verdict import Verdict
+    from hostcall_client.run.verdict import Verdict
 
     verdict = Verdict(settings, events)
     verdict.warn()

@@ -14,9 +14,9 @@ from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import control, reports
 from hostcall.wire.connection import Connection
-from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import drafts
+from hostcall_client.render import progress
 
 _PLAIN_NAME = re.compile(r"[0-9a-z]{1,32}(\.[0-9a-z]{1,32})?")
 _RECORD = "job.json"

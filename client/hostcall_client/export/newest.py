@@ -10,9 +10,9 @@ from hostcall.wire import control
 from hostcall.wire.connection import Connection
 from hostcall.wire.pages import PageReader
 from hostcall.wire.reports import JobInfo
-from hostcall_client.joining import Joiner
-from hostcall_client.lines import Item, Line
-from hostcall_client.scratch import Scratch
+from hostcall_client.output.joining import Joiner
+from hostcall_client.output.lines import Item, Line
+from hostcall_client.output.scratch import Scratch
 
 
 class Newest:

@@ -13,12 +13,12 @@ from pathlib import Path
 import hostcall
 from hostcall.text import counted, place, size
 from hostcall.wire import control, reports
-from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import drafts, plot
 from hostcall_client.export.findings import Findings, attachment, shortened
 from hostcall_client.export.markup import Content, Markup, tag
 from hostcall_client.export.sources import Sources
+from hostcall_client.render import progress
 
 MOST_SITES = 500  # of errors, and of leaks
 _MOST_MESSAGE, _MOST_LINE = 4000, 300  # characters

@@ -10,12 +10,12 @@ from typing import TextIO
 
 from hostcall.text import abridged, counted, one_line, place, printable, remark
 from hostcall.wire import reports
-from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import drafts
 from hostcall_client.export.findings import Findings, attachment, shortened
 from hostcall_client.export.newest import Newest
-from hostcall_client.lines import Gap, Item, Line
+from hostcall_client.output.lines import Gap, Item, Line
+from hostcall_client.render import progress
 
 MOST_LINES = 500_000  # of a run, since Perfetto holds a whole trace in a browser's memory
 _MOST_CHARACTERS = 1000  # of a line

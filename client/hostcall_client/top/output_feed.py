@@ -12,9 +12,9 @@ from hostcall.text import counted, decode, one_line, place, printable
 from hostcall.wire import control
 from hostcall.wire.pages import PageReader
 from hostcall.wire.reports import JobInfo
-from hostcall_client.joining import Joiner
-from hostcall_client.lines import Gap, Item, Line
-from hostcall_client.scratch import Scratch
+from hostcall_client.output.joining import Joiner
+from hostcall_client.output.lines import Gap, Item, Line
+from hostcall_client.output.scratch import Scratch
 from hostcall_client.top.feed import Feed, key
 
 KEPT_LINES = 500

@@ -8,7 +8,7 @@ namespace hostcall {
 enum class CallStatus : u32 { ok, unknown, mismatch, raised, timeout };
 
 // A signature has the code of its result in its lowest bits, and then that of each argument. The
-// codes are the indices of TYPES in hostcall/signature.py.
+// codes are the indices of TYPES in hostcall/calls/signature.py.
 constexpr u32 code_bits = 5, span_code = 16;
 
 HOSTCALL_INLINE u32 code_at(u64 signature, u32 index) {

@@ -155,7 +155,7 @@ u64 usable_cores() {
 }  // namespace
 
 void* dynamic_shared() {
-  alignas(128) static thread_local char bytes[256 << 10];  // MAX_SHARED_BYTES in backends/cpu.py
+  alignas(128) static thread_local char bytes[256 << 10];  // MAX_SHARED_BYTES in devices/cpu.py
   return bytes;
 }
 

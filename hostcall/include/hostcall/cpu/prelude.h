@@ -183,7 +183,7 @@ struct Thunk<kernel> {
   }
   static void run(void** arguments) { call(arguments, std::index_sequence_for<Parameter...>{}); }
 
-  // For each, its size times four plus its kind in KINDS of hostcall/backends/cxx.py. Then zero.
+  // For each, its size times four plus its kind in KINDS of hostcall/compile/cxx.py. Then zero.
   static constexpr unsigned parameters[] = {
       sizeof(Parameter) * 4 + (std::is_floating_point_v<Parameter> ? 1
                                : std::is_scalar_v<Parameter>       ? 0

@@ -20,7 +20,7 @@ struct Kernel {
   const unsigned* parameters;
 };
 
-// In the order of OUTCOMES in hostcall/backends/cpu.py.
+// In the order of OUTCOMES in hostcall/devices/cpu.py.
 enum class Outcome : int { done, assertion, trap, no_stacks };
 
 // Ends the calling kernel thread, and soon the launch. The thread never arrives at a barrier.

@@ -1,0 +1,1 @@
+"""Setting this machine up and trying it: `install`, `doctor` and `demo`."""

@@ -1,0 +1,36 @@
+"""`hostcall demo`: a job that prints, leaks and asserts, and then its three reports."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+import numpy
+
+import hostcall
+from hostcall.text import remark
+from hostcall_client.client import Client
+from hostcall_client.render import views
+
+_GRID, _BLOCK, _CELLS = (4,), (256,), 990
+
+
+def run() -> None:
+    source = Path(__file__).with_name("demo.cu").read_text()
+    job = hostcall.attach("demo", echo=False)
+    remark(f"job {job.id} runs on the {job.backend} backend, and will fail an assert on purpose")
+    with contextlib.suppress(hostcall.KernelError), job:
+        module = job.compile(source, filename="demo.cu")
+        trails, cells = job.xp.zeros(1024, numpy.uint64), job.xp.zeros(1024, numpy.int32)
+        grid = job.xp.zeros(_CELLS, numpy.float32)
+        module["seed"](_GRID, _BLOCK, (trails, cells))
+        module["retire"](_GRID, _BLOCK, (trails,))
+        module["deposit"](_GRID, _BLOCK, (cells, grid, _CELLS))
+
+    with Client() as client:
+        views.write(["$ hostcall tail demo --sort"])
+        views.lines(list(client.tail(job.id, sort=True)), name_jobs=False, bare=False)
+        views.write(["", "$ hostcall leaks demo"])
+        views.leaks(client.leaks(job.id))
+        views.write(["", "$ hostcall errors demo"])
+        views.errors(client.errors(job.id))

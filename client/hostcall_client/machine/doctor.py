@@ -1,0 +1,95 @@
+"""`hostcall doctor`: what this machine has, what hostcall will use, and whether that works."""
+
+from __future__ import annotations
+
+import platform
+import secrets
+from collections.abc import Callable
+
+import hostcall
+from hostcall import devices
+from hostcall.compile import cxx
+from hostcall.errors import HostcallError
+from hostcall_client.client import Client
+from hostcall_client.machine import stacks
+
+_KERNEL = 'extern "C" __global__ void ping(int n) { printf("%d %s\\n", n, "pong"); }'
+
+
+def examine() -> tuple[dict[str, str], str | None]:
+    """The findings by name, and the first thing that does not work."""
+    driver = devices.driver_version()
+    findings = {
+        "os": f"{platform.system()} {platform.release()}",
+        "architecture": platform.machine(),
+        "python": platform.python_version(),
+        "gpu_stacks": describe_stacks(stacks.present()),
+        "driver": (stacks.nvidia_driver() or "unknown") if driver else "none",
+        "cuda": f"{driver[0]}.{driver[1]}" if driver else "none",
+        "extra": devices.extra_for(driver) if driver else "none needed",
+    }
+    trouble = None
+    trials: dict[str, Callable[[], str]] = {
+        "backend": _backend,
+        "compiler": _compiler,
+        "daemon": _daemon,
+        "round_trip": _round_trip,
+    }
+    for name, trial in trials.items():
+        try:
+            findings[name] = trial()
+        except (HostcallError, ValueError, OSError) as error:
+            findings[name] = f"FAILED: {error}"
+            trouble = trouble or str(error)
+    return findings, trouble
+
+
+def describe_stacks(present: list[str]) -> str:
+    others = [name for name in present if name != "NVIDIA"]
+    note = f"; only NVIDIA on Linux is served on the device, not {' or '.join(others)}"
+    return (", ".join(present) or "none") + (note if others else "")
+
+
+def _uses_cuda() -> bool:
+    return devices.requested(None) != "cpu" and not devices.cuda_obstacle()
+
+
+def _backend() -> str:
+    wanted = devices.requested(None)
+    if wanted == "cpu":
+        return "cpu, because HOSTCALL_BACKEND says so"
+    if obstacle := devices.cuda_obstacle():
+        if wanted == "cuda":
+            raise HostcallError(f"HOSTCALL_BACKEND is cuda, but {obstacle}")
+        return f"cpu, because {obstacle}"
+    from hostcall.devices import cuda
+
+    index = cuda.current_index()
+    return f"cuda, because the driver finds {cuda.card_name(index)} (sm_{cuda.architecture(index)})"
+
+
+def _compiler() -> str:
+    if not _uses_cuda():
+        return cxx.version(*cxx.compiler())
+    from hostcall.compile import nvrtc
+
+    return "NVRTC {}.{}".format(*nvrtc.version())
+
+
+def _daemon() -> str:
+    with Client() as client:
+        status = client.status()
+    return f"version {status.version}, pid {status.pid}, in {status.home}"
+
+
+def _round_trip() -> str:
+    number = secrets.randbelow(2**31)
+    backend = "cuda" if _uses_cuda() else "auto"
+    with hostcall.attach("doctor", backend=backend, echo=False, ring_bytes=64 << 10) as job:
+        job.compile(_KERNEL, filename="doctor.cu")["ping"]((1,), (1,), (number,))
+    with Client() as client:
+        heard = list(client.raw(job.id))
+        client.rm(job.id)
+    if heard != [b"%d pong\n" % number]:
+        raise HostcallError(f"a kernel printed '{number} pong', and the daemon has {heard}")
+    return f"ok: a line went from a {job.backend} kernel through the ring and the store to a client"

@@ -1,0 +1,1 @@
+"""Reading a job's printed output, and making lines of it."""

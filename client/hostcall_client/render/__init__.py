@@ -1,0 +1,1 @@
+"""Showing results on a terminal, or as JSON."""

@@ -1,0 +1,190 @@
+"""Results as a person reads them, or as JSON. All text from jobs is escaped here."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import math
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from hostcall import cells, text
+from hostcall.text import counted, one_line, place, printable
+from hostcall.wire import reports
+from hostcall_client.output.lines import Gap, Item
+from hostcall_client.render import tables
+
+
+def write(lines: Iterable[str]) -> None:
+    text.write(sys.stdout, "".join(f"{line}\n" for line in lines))
+    sys.stdout.flush()
+
+
+def as_json(rows: Iterable[object]) -> None:
+    # The standard encoder escapes all but ASCII, and so the C1 control codes too.
+    write(json.dumps(msgspec.to_builtins(row)).replace("\x7f", "\\u007f") for row in rows)
+
+
+def line_fields(item: Item) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(item)
+    if not isinstance(item, Gap):
+        del fields["raw"]
+        fields["text"] = item.text
+    return fields
+
+
+def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
+    shown = []
+    sites: dict[object, str] = {}
+    for item in items:
+        who = f"{cells.attachment(item)} " if name_jobs else ""
+        if isinstance(item, Gap):
+            shown.append(f"{who}--- {counted(item.dropped, 'printf call')} lost ---")
+            continue
+        repeats = f"  (x{item.count})" if item.count > 1 else ""
+        if bare:
+            shown.append(item.text + repeats)
+            continue
+        key = (item.kernel, item.file, item.line)
+        if key not in sites:
+            sites[key] = one_line(f"{item.kernel or '?'} {place(item.file, item.line)}")
+        where = cells.thread_text(item.block, item.thread)
+        shown.append(f"{who}{sites[key]} {where} | {item.text}{repeats}")
+    if shown:
+        write([printable("\n".join(shown))])
+
+
+def jobs(rows: Sequence[reports.JobInfo]) -> None:
+    table: Iterable[cells.Row] = (
+        ({"HOST": job.host} if job.host else {})
+        | {
+            "ID": job.id,
+            "NAME": job.name,
+            "STATE": job.state,
+            "STARTED": _clock(job.started),
+            "USER": job.user,
+            "PID": str(job.pid),
+            "DEVICE": f"{job.backend}:{job.device}",
+            "LINES": job.lines,
+            "DROPPED": job.dropped if job.dropped_exact else f">={job.dropped:,}",
+            "LABELS": " ".join(f"{key}={value}" for key, value in job.labels.items()),
+        }
+        for job in rows
+    )
+    _table(table, "PID", "USER", "DEVICE", "LABELS", "STARTED")
+
+
+def errors(rows: Sequence[reports.ErrorGroup]) -> None:
+    many = cells.several(rows)
+    texts = (f"{cells.attachment(row)} {row}" if many else str(row) for row in rows)
+    write(map(text.indented, texts))
+
+
+def allocs(rows: Sequence[reports.Allocs]) -> None:
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
+        | {"KERNEL": row.kernel or "?"}
+        | ({} if row.launch is None else {"LAUNCH": str(row.launch)})
+        | {
+            "MALLOCS": row.mallocs,
+            "FREES": row.frees,
+            "LIVE BLOCKS": row.live_blocks,
+            "LIVE BYTES": row.live_bytes,
+            "PEAK BYTES": row.peak_bytes,
+        }
+        for row in rows
+    )
+    _table(table, "FREES")
+    for job, reserved in {
+        row.job: row.reserved_bytes for row in rows if row.reserved_bytes
+    }.items():
+        live = sum(row.live_bytes for row in rows if row.job == job)
+        write([f"job {job} uses {live:,} of {reserved:,} reserved bytes ({live / reserved:.0%})"])
+
+
+def sizes(rows: Sequence[reports.Allocs]) -> None:
+    job_of = cells.job_column(rows)
+    _table(
+        job_of(row)
+        | {
+            "KERNEL": row.kernel or "?",
+            "BYTES UP TO": size.up_to,
+            "MALLOCS": size.mallocs,
+            "SHARE": "#" * math.ceil(30 * size.mallocs / row.mallocs),
+        }
+        for row in rows
+        for size in row.sizes
+    )
+
+
+def leaks(rows: Sequence[reports.Leak]) -> None:
+    _table(cells.leak_cells(rows), "THREADS", "LAUNCHES", "SIZE", "AGE")
+
+
+def markers(rows: Sequence[reports.Marker]) -> None:
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
+        | {
+            "WARPS": row.warps,
+            "MARKER": row.marker,
+            "VALUE": "" if row.value is None else str(row.value),
+            "AGE": cells.duration(row.age),
+            "KERNEL": row.kernel or "?",
+            "SITE": place(row.file, row.line),
+            "WHO": cells.some((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
+        }
+        for row in rows
+    )
+    _table(table, "KERNEL")
+
+
+def blocks(rows: Sequence[reports.Block], address: int) -> None:
+    write(
+        one_line(
+            f"{address:#x} is {counted(address - row.address, 'byte')} into a block of "
+            f"{counted(row.bytes, 'byte')} at {row.address:#x}, allocated by {row.kernel} at "
+            f"{place(row.file, row.line)} (job {row.job}, launch {row.launch}, "
+            f"block {list(row.block)}, thread {list(row.thread)}, {_clock(row.time)})"
+        )
+        for row in rows
+    )
+
+
+def status(state: reports.Status) -> None:
+    facts(
+        {
+            "pid": f"{state.pid}{' (started on demand)' if state.on_demand else ''}",
+            "version": state.version,
+            "started": _clock(state.started),
+            "home": state.home,
+            "jobs": f"{state.jobs:,}, of which {state.running:,} running",
+            "store": f"{text.size(state.store_bytes)} of {text.size(state.store_limit)}, "
+            f"format {state.store_format}",
+        }
+    )
+
+
+def log_entries(entries: Iterable[Mapping[str, Any]]) -> None:
+    def shown(entry: dict[str, Any]) -> str:
+        start = f"{_clock(entry.pop('time'))} {entry.pop('level'):7} {entry.pop('event')}"
+        return one_line(" ".join([start, *(f"{k}={json.dumps(v)}" for k, v in entry.items())]))
+
+    write(shown(dict(entry)) for entry in entries)
+
+
+def facts(named: Mapping[str, str]) -> None:
+    width = max(map(len, named))
+    write(f"{name:{width}}  {one_line(value)}" for name, value in named.items())
+
+
+def _table(rows: Iterable[cells.Row], *expendable: str) -> None:
+    write(tables.as_lines(list(rows), expendable))
+
+
+def _clock(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")

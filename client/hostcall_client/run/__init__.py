@@ -1,0 +1,1 @@
+"""`hostcall run`: starting the program, and saying what came of it."""

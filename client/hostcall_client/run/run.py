@@ -1,0 +1,108 @@
+"""`hostcall run`: starts a program with our adapters in reach, and says what came of it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import re
+import resource
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from hostcall import paths
+from hostcall.core import identity
+from hostcall.errors import HostcallError
+from hostcall.wire import home, launcher, runs
+
+_PASSED_ON = {
+    *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM),
+}
+_FROM_THE_KERNEL = 0x80  # as a terminal's signals are, which the program has had too
+_LAUNCHERS = re.compile(r"(python|pypy)[\d.]*|torchrun|accelerate|deepspeed")
+
+
+def default_name(command: Sequence[str]) -> str:
+    """The script's, if an interpreter is given one."""
+    program = os.path.basename(command[0])
+    if _LAUNCHERS.fullmatch(program):
+        for before, word in itertools.pairwise(command):
+            if word.endswith(".py"):
+                return identity.name_of_script(word)
+            if before == "-m" and not word.startswith("torch.distributed"):
+                return word
+    return program[:256] or "run"
+
+
+def execute(command: Sequence[str], settings: runs.Settings) -> tuple[int, list[runs.Event]]:
+    """Returns the program's status, which is negative for a signal, and what was reported."""
+    descriptor, path = tempfile.mkstemp(prefix="hostcall-run-")
+    with open(descriptor, "rb") as report:
+        python_path = [str(paths.BOOT), os.environ.get("PYTHONPATH")]
+        environment = {
+            **os.environ,
+            runs.VARIABLE: msgspec.json.encode(settings).decode(),
+            runs.REPORT_VARIABLE: path,
+            "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
+            "HOSTCALL_STUB": str(paths.NVCC_STUB),
+            "HOSTCALL_PYTHON": sys.executable,
+        }
+        if os.environ.get("HOSTCALL_HOME"):  # the program may change its directory
+            environment["HOSTCALL_HOME"] = str(home.find().store)
+        try:
+            status = _supervise(command, environment)
+        finally:
+            Path(path).unlink(missing_ok=True)  # a cleaner of /tmp may have been there
+        events = runs.read_events(report.read())
+    for event in events:  # to a `hostcall run` around this one
+        if isinstance(event, runs.Missed | runs.Served) and runs.settings():
+            runs.report(event)
+    return status, events
+
+
+def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+    awaited = {*_PASSED_ON, signal.SIGCHLD}
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, there would be no status
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    try:
+        pythons_own = (signal.SIGPIPE, signal.SIGXFSZ)
+        child = os.posix_spawnp(
+            command[0], [*command], environment, setsigmask=before, setsigdef=pythons_own
+        )
+    except OSError as error:
+        raise HostcallError(f"cannot run {command[0]}: {error.strerror}") from None
+    threading.Thread(target=_hold_daemon, daemon=True).start()
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        got = signal.sigwaitinfo(awaited)
+        # A terminal's hangup goes to the session's leader alone.
+        hangup = got.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+        if got.si_signo != signal.SIGCHLD and (got.si_code != _FROM_THE_KERNEL or hangup):
+            os.kill(child, got.si_signo)
+    while signal.sigtimedwait(awaited, 0):  # those that were meant for the program
+        pass
+    signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _hold_daemon() -> None:
+    """Starts it while the program starts. Whoever needs it will say if that has failed."""
+    with contextlib.suppress(HostcallError):
+        launcher.dial(home.find(), 1.0).close()
+
+
+def leave_as(status: int) -> None:
+    """Ends as the program did, by the same signal too."""
+    if status < 0:
+        sys.stdout.flush()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(128 - status if status < 0 else status)

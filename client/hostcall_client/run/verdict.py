@@ -1,0 +1,116 @@
+"""The end of `hostcall run`: what was served, what was not, and what `--check` makes of it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+
+from hostcall import _native
+from hostcall.core import identity
+from hostcall.core.attachment import Attachment
+from hostcall.errors import HostcallError
+from hostcall.text import counted, remark
+from hostcall.wire import attach, control, home, reports, runs
+from hostcall_client.client import Client
+from hostcall_client.render import views
+
+_ENDING_SECONDS = 2.0  # for the daemon to see that a process has died
+_SHOWN_MISSES = 10
+
+
+class Verdict:
+    def __init__(self, settings: runs.Settings, events: Sequence[runs.Event]) -> None:
+        self._settings = settings
+        self._served = [event for event in events if isinstance(event, runs.Served)]
+        self._precompiled = sorted({e.library for e in events if isinstance(e, runs.Precompiled)})
+        self._attached = [event for event in events if isinstance(event, runs.Attached)]
+        self.misses = list(dict.fromkeys(e.why for e in events if isinstance(e, runs.Missed)))
+        self.jobs: list[reports.JobInfo] = []
+        self.errors: list[reports.ErrorGroup] = []
+        self.leaks: list[reports.Leak] = []
+
+    def gather(self, leaks: bool) -> None:
+        deadline = time.monotonic() + _ENDING_SECONDS
+        with Client() as client:
+            # The daemon knows those that could not report, and the report those in another home.
+            known = client._daemons.find(control.Find(under=self._settings.tokens[-1]))
+            ids = dict.fromkeys([*(e.job for e in self._attached), *(job.id for job in known)])
+            for id in ids:
+                while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
+                    time.sleep(0.01)
+                self.errors += client.errors(id)
+                self.leaks += client.leaks(id) if leaks else []
+                self.jobs += client.ps(id)  # last, since those may have found damage
+        if not ids:
+            self._leave_empty_job()
+
+    def warn(self) -> None:
+        for why in self.misses[:_SHOWN_MISSES]:
+            remark(f"not served: {why}")
+        if (more := len(self.misses) - _SHOWN_MISSES) > 0:
+            remark(f"not served: {more:,} more")
+
+    def coverage(self) -> str:
+        served = [module for module in self._served if module.sites]
+        beyond = "".join(f"; {name}'s own kernels are out of reach" for name in self._precompiled)
+        if not self._instrumented():
+            if self._served:
+                return f"nothing was instrumented: no kernel prints, asserts or allocates{beyond}"
+            return (
+                "nothing was instrumented: no kernel came from CuPy, Triton, Numba, torch's "
+                f"compilers or `hostcall nvcc`{beyond}"
+            )
+        frameworks = " and ".join(sorted({module.framework for module in served})) or "job.compile"
+        kernels = counted(sum(module.kernels for module in served), "kernel")
+        sites = counted(sum(module.sites for module in served), "call site")
+        processes = len({job.pid for job in self.jobs})
+        text = (
+            f"instrumented {f'{kernels} with {sites}' if served else 'kernels'} from {frameworks}"
+        )
+        text += f" in {processes} processes" if processes > 1 else ""
+        figures = [counted(sum(job.lines for job in self.jobs), "printf call")]
+        if dropped := sum(job.dropped for job in self.jobs):
+            figures.append(f"{dropped:,} lost")
+        figures.append(counted(len(self.errors), "error"))
+        name = shlex.quote(self.jobs[0].name if self.jobs else self._settings.name)
+        command = f"hostcall {'errors' if self.errors else 'tail'} {name}"
+        return f"{text}{beyond}: {', '.join(figures)} ({command})"
+
+    def check(self, leaks: bool, allow_empty: bool) -> int:
+        """Shows the findings, and returns the status."""
+        certain = [leak for leak in self.leaks if leak.exact]
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
+            views.errors(self.errors)
+            views.leaks(certain)
+        if self.errors or certain:
+            return 1
+        if self.misses:
+            doubt = "not everything was served"
+        elif not all(j.errors_complete and (j.heap_complete or not leaks) for j in self.jobs):
+            doubt = "some records are missing"
+        elif any(job.state == "running" for job in self.jobs):
+            doubt = "some of its processes are still running"
+        elif not allow_empty and not self._instrumented():
+            doubt = "nothing was instrumented (--allow-empty lets that pass)"
+        else:
+            return 0
+        remark(f"cannot tell whether the run was clean: {doubt}")
+        return 2
+
+    def _instrumented(self) -> bool:
+        return any(job.instrumented for job in self.jobs) or any(m.sites for m in self._served)
+
+    def _leave_empty_job(self) -> None:
+        """Otherwise its name would still mean the run before it, and pass for this one."""
+        under, labels = self._settings, identity.labels(self._settings.labels)
+        who = (under.name, under.run, identity.process(), labels, "none", 0, _native.MIN_SHIFT, 0)
+        try:
+            attachment = Attachment(home.find(), attach.Identity(*who), 1.0, os.getpid())
+        except HostcallError as error:
+            return remark(f"the run is not recorded: {error}")
+        attachment.segment.set_closed()
+        attachment.detach(wait=True)

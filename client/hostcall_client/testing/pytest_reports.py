@@ -1,0 +1,177 @@
+"""What `pytest --hostcall` does around each test."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import io
+import itertools
+import os
+from collections.abc import Generator
+from dataclasses import dataclass, field
+
+import pytest
+
+from hostcall import adapters
+from hostcall.api import session
+from hostcall.api.job import Job
+from hostcall.core.everywhere import Everywhere
+from hostcall.errors import HostcallError, KernelError
+from hostcall.text import counted, indented, one_line, parse_size, place
+from hostcall.wire import notes, runs
+from hostcall.wire.reports import Leak
+from hostcall_client.client import Client
+from hostcall_client.render import views
+
+_SHOWN_LINES = 1000  # the last of a test's; the store has them all
+_MARK = "test"
+
+
+@dataclass
+class _Watched:
+    job: Job
+    pid: int = field(default_factory=os.getpid)  # of the process that attached it
+    marked: bool = False  # or else all that it has is this phase's
+    lines: int = 0
+    counts: dict[object, int] = field(default_factory=dict)  # of its errors so far
+
+
+class Reports:
+    def __init__(self, config: pytest.Config) -> None:
+        self._clients = {os.getpid(): Client()}
+        self._watched: list[_Watched] = []
+        self._lost_in: str | None = None  # the test that lost this process's context
+        self._losses: list[str] = []  # of every worker
+        self._missed: set[str] = set()
+        self._instrumented = False
+        Everywhere.options = {**(Everywhere.options or {}), "echo": False}
+        Everywhere.asserts |= config.getoption("hostcall_asserts")
+        session.watchers.append(self._watch)
+        adapters.install()
+
+    def pytest_unconfigure(self) -> None:
+        session.watchers.remove(self._watch)
+        self._client.close()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        lost_before = self._lost_in
+        try:
+            faults = self._examine(item, call.when)
+        except (HostcallError, ValueError) as error:
+            faults = [f"hostcall cannot check this test: {one_line(str(error))}"]
+        if faults and call.excinfo is None:  # so that xfail and the like see it
+            call.excinfo = pytest.CallInfo.from_call(
+                lambda: pytest.fail("\n".join(faults), pytrace=False), call.when
+            ).excinfo
+        report = yield
+        if lost_before and report.failed:
+            report.sections.append(("device", f"The context was lost in {lost_before}."))
+        # Attributes of a report reach the controller of pytest-xdist.
+        report.__dict__["hostcall"] = [self._instrumented, self._lost_in, [*runs.missed]]
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        instrumented, lost_in, missed = getattr(report, "hostcall", (False, None, ()))
+        self._missed.update(missed)
+        self._instrumented |= instrumented
+        if lost_in and lost_in not in self._losses:
+            self._losses.append(lost_in)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        unknown = self._missed or not self._instrumented
+        if unknown and session.config.getoption("hostcall_check") and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for test in self._losses:
+            terminalreporter.write_line(
+                f"hostcall: the device context was lost in {test}, "
+                "and later tests of its process cannot use the device",
+                red=True,
+            )
+        for why in sorted(self._missed):
+            terminalreporter.write_line(f"hostcall: not served: {one_line(why)}", yellow=True)
+        if not self._instrumented:
+            terminalreporter.write_line("hostcall: nothing was instrumented", yellow=True)
+
+    @property
+    def _client(self) -> Client:
+        """A test may run in a forked child, which cannot use its parent's connection."""
+        if (pid := os.getpid()) not in self._clients:
+            self._clients[pid] = Client()
+        return self._clients[pid]
+
+    def _watch(self, job: Job) -> None:
+        self._watched.append(_Watched(job))
+
+    def _examine(self, item: pytest.Item, when: str) -> list[str]:
+        """Adds to the report what has happened since the last phase, and returns what fails it."""
+        limit = item.get_closest_marker("limit_device_leaks") if when == "call" else None
+        output, errors, leaks, exact = "", list[str](), list[Leak](), True
+        unsure = list[str]()
+        for watched in [each for each in self._watched if each.pid == os.getpid()]:
+            job, since = watched.job, _MARK if watched.marked else None
+            if not job._closed:
+                with contextlib.suppress(KernelError):
+                    job.synchronize()
+            errors += self._new_errors(watched, item)
+            leaks += self._client.leaks(job.id, since=since) if limit else []
+            [info] = self._client.ps(job.id)  # last, since those may have found a gap
+            exact &= info.heap_complete
+            if not info.errors_complete and when == "call":
+                unsure.append(f"cannot tell whether job {job.id} had errors: records are missing")
+            self._instrumented |= info.instrumented
+            if info.lines + info.dropped > watched.lines:
+                output += self._output(job, since, info.lines + info.dropped - watched.lines)
+                watched.lines = info.lines + info.dropped
+            if job._closed or job._failure:
+                self._watched.remove(watched)
+            else:
+                self._client.mark(job.id, _MARK)
+                watched.marked = True
+        item.add_report_section(when, "device output", output)
+        item.add_report_section(when, "device errors", "\n".join(errors))
+        faults = [] if item.get_closest_marker("allow_device_errors") else errors or unsure
+        return faults + (_judge_leaks(limit, leaks, exact) if limit else [])
+
+    def _output(self, job: Job, since: str | None, calls: int) -> str:
+        items = list(self._client.tail(job.id, since=since, n=_SHOWN_LINES))
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            if calls > _SHOWN_LINES:
+                print(f"(the last lines of {counted(calls, 'call')}: hostcall tail {job.id})")
+            views.lines(items, name_jobs=False, bare=False)
+        return text.getvalue()
+
+    def _new_errors(self, watched: _Watched, item: pytest.Item) -> list[str]:
+        found = []
+        for group in self._client.errors(watched.job.id):
+            key = group._key()
+            before, watched.counts[key] = watched.counts.get(key, 0), group.count
+            if before and group.count > before:  # only the first few threads are described
+                more = counted(group.count - before, "more thread")
+                where = f"{group.kernel} at {place(group.file, group.line)}"
+                found.append(one_line(f"{group.kind} in {where}: {more}, as in an earlier test"))
+            elif not before and group.count:
+                found.append(indented(str(group)))
+                if group.kind in notes.FATAL_KINDS and watched.job.backend == "cuda":
+                    self._lost_in = self._lost_in or item.nodeid
+                    found.append("The device context is lost.")
+        return found
+
+
+def _judge_leaks(marker: pytest.Mark, leaks: list[Leak], exact: bool) -> list[str]:
+    allowed = parse_size(str(next(itertools.chain(marker.args, marker.kwargs.values()), 0)))
+    if not exact:
+        return ["cannot tell whether the test leaked: some heap records are missing"]
+    sites = collections.Counter[str]()
+    for leak in leaks:
+        sites[one_line(f"{leak.kernel} at {place(leak.file, leak.line)}")] += leak.bytes
+    if sites.total() <= allowed:
+        return []
+    return [
+        f"the test left {counted(sites.total(), 'byte')} on the heap, and may leave {allowed:,}",
+        *(f"  {counted(size, 'byte')} from {site}" for site, size in sites.most_common(10)),
+    ]

@@ -1,0 +1,1 @@
+"""Host functions: the Python and C that kernels call."""

@@ -1,0 +1,1 @@
+"""Compilers, and the cache of what they make. Nothing here runs a kernel."""

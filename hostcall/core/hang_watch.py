@@ -1,0 +1,82 @@
+"""Ending a program whose kernel has failed for good, when the driver never tells it.
+
+On a GPU that several processes share, the driver now and then misses a kernel's trap. The program
+would then wait in its next synchronize for ever, with or without hostcall.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import shlex
+import sys
+from collections.abc import Callable
+
+from hostcall import _native
+from hostcall.core.attachment import Attachment
+from hostcall.devices.device import Device, DeviceFault
+from hostcall.devices.gpu import GpuDevice
+from hostcall.options import Options
+from hostcall.text import remark
+from hostcall.wire import home
+
+_ENDING_SECONDS = 3.0  # that native/hang_watch.cpp may take to explain and to exit
+_LEAST_SECONDS = 2.0  # a crowded driver needs a while even when all goes well
+# With these, the user has asked the driver to take its time after a failure.
+_DEBUGGING = (
+    "CUDA_DEVICE_WAITS_ON_EXCEPTION",
+    "CUDA_ENABLE_COREDUMP_ON_EXCEPTION",
+    "CUDA_COREDUMP_FILE",
+)
+
+_Callback = ctypes.CFUNCTYPE(None)
+# A watch outlasts a job that closes under a running kernel, until the device has another.
+_watches: dict[Device, tuple[_native.HangWatch, object]] = {}
+
+
+def start(
+    device: Device,
+    attachment: Attachment,
+    options: Options,
+    pid: int,
+    explain: Callable[[], None],
+) -> None:
+    """`explain` prints the failure. `pid` is the program's, of which we may be the companion."""
+    if any(os.environ.get(name, "") not in ("", "0") for name in _DEBUGGING):
+        return
+    seconds = max(options.patience - _ENDING_SECONDS, _LEAST_SECONDS)
+    verdict = f"ending the program: a kernel failed {seconds:g} s ago, and the GPU driver hangs"
+
+    def await_device() -> None:
+        with contextlib.suppress(DeviceFault):
+            device.wait(None)
+
+    def take_leave() -> None:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it is None, or closed
+            sys.stdout.flush()
+        explain()
+        remark(verdict)
+        attachment.segment.set_context_dead()
+        if isinstance(device, GpuDevice) and pid != os.getpid():
+            device.driver.invoke("fflush", 0)
+            device.driver.invoke("_exit", 1)
+
+    callbacks = [_Callback(await_device), _Callback(take_leave)]
+    wait, leave = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in callbacks)
+    # A context of this process is waited for without Python.
+    context = device.primary if isinstance(device, GpuDevice) and pid == os.getpid() else 0
+    command = _command_without_python(verdict, attachment.id)
+    watch = _native.HangWatch(
+        attachment.memfd, options.shift, seconds, pid, context, wait, leave, command
+    )
+    _watches[device] = (watch, callbacks)
+
+
+def _command_without_python(verdict: str, job: str) -> bytes:
+    """For a shell, in case the program holds the GIL as it waits."""
+    errors = ["env", "-u", "HOSTCALL_CONNECT"]
+    if (where := home.find()) != home.SYSTEM:
+        errors.append(f"HOSTCALL_HOME={where.store}")
+    errors += [sys.executable, "-P", "-m", "hostcall_client", "errors", job]
+    return os.fsencode(f"echo {shlex.quote(f'hostcall: {verdict}')} >&2; {shlex.join(errors)} >&2")

@@ -1,0 +1,227 @@
+"""What the backends have in common. A device is set up once, and outlives its attachments."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import MappingProxyType, ModuleType
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+from hostcall import _native
+from hostcall.compile import cache
+from hostcall.compile.dependencies import Dependencies
+from hostcall.compile.program import Entry, Source
+from hostcall.devices.heaps import Heaps
+from hostcall.errors import HostcallError, KernelError
+from hostcall.options import Options
+from hostcall.wire.notes import MAX_SITES, Site
+
+Dimensions = tuple[int, int, int]
+
+
+class DeviceFault(Exception):
+    """The context has a sticky error."""
+
+    def __init__(self, message: str, *, assertion: bool) -> None:
+        super().__init__(message)
+        self.assertion = assertion
+
+
+def unexplained(fault: DeviceFault) -> KernelError:
+    kind = "assert" if fault.assertion else "fault"
+    return KernelError(f"an earlier kernel failed, and the device is lost: {fault}", kind)
+
+
+class Loaded(abc.ABC):
+    """A module on a device, whoever loaded it."""
+
+    sites: list[Site]
+    first_site: int  # the id of sites[0] on its device
+    lowered: Mapping[str, str] = MappingProxyType({})  # name expression to symbol
+
+    @abc.abstractmethod
+    def find_global(self, name: str) -> tuple[int, int] | None:
+        """Its address on the device, and its size."""
+
+
+class Code(Loaded):
+    """A module of our own. It is never unloaded, since a captured graph may still launch it."""
+
+    entries: list[Entry]
+
+    @abc.abstractmethod
+    def pointer_to(self, address: int, size: int) -> Any:
+        """What `Module.get_global` returns."""
+
+    @abc.abstractmethod
+    def launch(
+        self,
+        entry: Entry,
+        shape: tuple[Dimensions, Dimensions],
+        arguments: Sequence[bytes],
+        shared_mem: int,
+        stream: object,
+        owners: object,
+    ) -> None:
+        """Starts a kernel. `owners` are the objects whose memory the arguments point into."""
+
+
+class Device(abc.ABC):
+    backend: str
+    index: int
+    context: int  # the address of the Context in context.h
+    readable_after_fault: bool
+
+    def __init__(self) -> None:
+        self.sites: list[Site] = []  # of every module so far: a site's id is its index
+        self.launched: set[str] = set()  # kernels, since the last synchronize
+        self.lost_by: str | None = None  # "a fork" or "a reset", after which it is of no use
+        self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
+        self._first_sites: dict[tuple[Site, ...], int] = {}
+        self.loaded: dict[str, Code] = {}  # by the name of its file in the cache
+        self.heaps = Heaps(self)
+        self._bound: tuple[_native.Segment, Options] | None = None
+        self._loading = threading.Lock()
+
+    def adopt(self, module: Loaded) -> None:
+        """Numbers the sites of a module that a framework has loaded, and may unload."""
+        with self._loading, self.current():
+            module.first_site = self._number(module.sites)
+            self._serve_heap(module.sites)
+
+    def _number(self, sites: list[Site]) -> int:
+        table = tuple(sites)
+        if table not in self._first_sites:
+            limit = self._bound[0].site_limit if self._bound else MAX_SITES
+            if table and len(self.sites) + len(table) > limit:
+                raise HostcallError(
+                    f"this process has loaded over {limit:,} call sites on one device, "
+                    "which is the daemon's job_sites"
+                )
+            self._first_sites[table] = len(self.sites)
+            self.sites += table
+        return self._first_sites[table]
+
+    def bind(self, segment: _native.Segment, memfd: int, options: Options) -> None:
+        """Points the idle device at a segment, which it then owns."""
+        self.unbind()
+        with self._loading, self.current():
+            address, patience = self._pin(segment, memfd), int(options.patience * 1e9)
+            self._bound = (segment, options)
+            self.write(self.context, segment.context(address, patience, options.on_full == "drop"))
+            self._serve_heap(self.sites)
+
+    def unbind(self) -> None:
+        """Empties the idle device's context, so that its kernels call CUDA's originals."""
+        if self._bound is not None:
+            self.heaps.stop()
+            with self.current():
+                self.write(self.context, bytes(_native.KEPT_OFFSET))
+                self._unpin(self._bound[0])
+            self._bound[0].unmap()
+            self._bound = None
+
+    def turn_away(self) -> None:
+        """For a busy device: calls under way keep the segment, and new ones are CUDA's."""
+        with contextlib.suppress(DeviceFault):
+            self.write(self.context, bytes(8))
+
+    def was_reset(self) -> bool:
+        """Whether the program has destroyed the context, and with it all that we had there."""
+        return False
+
+    def _serve_heap(self, sites: Sequence[Site]) -> None:
+        """A job that only prints pays nothing for a heap."""
+        if self._bound and self._bound[1].heap != "cuda" and any(site.heap for site in sites):
+            self.heaps.serve(*self._bound)
+
+    @abc.abstractmethod
+    def current(self) -> AbstractContextManager[object]:
+        """Makes this the calling thread's device."""
+
+    @abc.abstractmethod
+    def prepare(self, heap_limit: int | None) -> None:
+        """Waits for the device and readies it for an attachment. The limit is for CUDA's heap."""
+
+    @abc.abstractmethod
+    def wait(self, timeout: float | None) -> None:
+        """Waits for all streams. Raises DeviceFault, or TimeoutError."""
+
+    @abc.abstractmethod
+    def clock_offset(self) -> int:
+        """Nanoseconds to add to the device's clock to get Unix time."""
+
+    @abc.abstractmethod
+    def read(self, address: int, size: int) -> bytes: ...
+
+    @abc.abstractmethod
+    def write(self, address: int, data: bytes) -> None: ...
+
+    @abc.abstractmethod
+    def zeros(self, size: int) -> int:
+        """The address of zeroed memory that is kept for good."""
+
+    @abc.abstractmethod
+    def reserve(self, size: int, on_host: bool) -> _native.Range:
+        """Addresses for a heap, starting at a multiple of its group size."""
+
+    def memory_bytes(self, on_host: bool) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    @abc.abstractmethod
+    def _pin(self, segment: _native.Segment, memfd: int) -> int:
+        """Returns the segment's address on the device."""
+
+    @abc.abstractmethod
+    def _unpin(self, segment: _native.Segment) -> None: ...
+
+
+class LocalDevice(Device):
+    """One that this process can also compile for and launch on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest: dict[str, tuple[Code, Dependencies | None]] = {}  # by the source's key
+
+    @property
+    @abc.abstractmethod
+    def xp(self) -> ModuleType: ...
+
+    def load(self, source: Source) -> Code:
+        """As in CuPy, compiling the same thing again gives the same module."""
+        key = self._key(source)
+        with self._loading, self.current():
+            code, dependencies = self._latest.get(key, (None, None))
+            if not (code and dependencies and dependencies.unchanged()):
+                compiled = self._compile(source, key)
+                if not (code := self.loaded.get(compiled.path.name)):
+                    code = self._load(compiled)
+                    code.first_site = self._number(code.sites)
+                    self.loaded[compiled.path.name] = code
+                self._latest[key] = (code, compiled.dependencies)
+            self._serve_heap(code.sites)
+            return code
+
+    @abc.abstractmethod
+    def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
+        """Zeroed host memory that kernels reach at the same address."""
+
+    @abc.abstractmethod
+    def address_of(self, array: object) -> int | None:
+        """None if it is no array. Raises TypeError for one that kernels cannot reach."""
+
+    @abc.abstractmethod
+    def _key(self, source: Source) -> str: ...
+
+    @abc.abstractmethod
+    def _compile(self, source: Source, key: str) -> cache.Compiled: ...
+
+    @abc.abstractmethod
+    def _load(self, compiled: cache.Compiled) -> Code: ...

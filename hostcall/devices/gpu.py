@@ -1,0 +1,193 @@
+"""A GPU as the driver alone shows it: the context, its memory, and modules that others loaded."""
+
+from __future__ import annotations
+
+import struct
+import time
+
+import msgspec
+
+from hostcall import _native
+from hostcall.devices.device import Device, Loaded
+from hostcall.devices.worker import Worker
+from hostcall.driver import Driver
+from hostcall.errors import HostcallError
+from hostcall.instrument import redirect
+from hostcall.wire.notes import Site
+
+_CLOCK = b""".version 7.0
+.target sm_70
+.address_size 64
+.visible .global .u64 reading;
+.visible .entry read_clock() {
+  .reg .u64 %now;
+  mov.u64 %now, %globaltimer;
+  st.global.u64 [reading], %now;
+}"""
+
+# From cuda.h.
+_NON_BLOCKING, _MALLOC_HEAP_SIZE, DEVICEMAP = 1, 2, 2
+_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED = 201, 709
+_ON_DEVICE, _ON_HOST_NODE, _HOST_NUMA_ID, _PINNED, _READ_WRITE = 1, 3, 134, 1, 3
+
+
+class GpuModule(Loaded):
+    def __init__(self, device: GpuDevice, handle: int) -> None:
+        self._device, self.handle = device, handle
+        table = self.find_global(redirect.SITES_GLOBAL)
+        self.sites = _read_sites(device, *table) if table else []
+
+    def find_global(self, name: str) -> tuple[int, int] | None:
+        address, size = bytearray(8), bytearray(8)
+        if self._device.driver.status(
+            "cuModuleGetGlobal_v2", address, size, self.handle, name.encode()
+        ):
+            return None
+        return int.from_bytes(address, "little"), int.from_bytes(size, "little")
+
+
+class Unit(Loaded):
+    """A part of a module that has a runtime of its own, by its anchor: see instrument/splice.py."""
+
+    def __init__(self, device: GpuDevice, anchor: int) -> None:
+        context, table, size = struct.unpack("8x3Q", device.read(anchor, 32))
+        self._globals = {"__hostcall_first_site": (anchor, 4), "__hostcall_context": (context, 8)}
+        self.sites = _read_sites(device, table, size) if size else []
+
+    def find_global(self, name: str) -> tuple[int, int] | None:
+        return self._globals.get(name) if self.sites else None
+
+
+def _read_sites(device: Device, address: int, size: int) -> list[Site]:
+    return msgspec.msgpack.decode(device.read(address, size), type=list[Site])
+
+
+class GpuDevice(Device):
+    backend = "cuda"
+    readable_after_fault = False
+
+    def __init__(self, driver: Driver, index: int) -> None:
+        super().__init__()
+        self.driver, self.index = driver, index
+        self._waiter = Worker("hostcall-cuda")
+        self._has_served = False
+        self._ranges: list[tuple[_native.Range, int]] = []  # of its heaps, with their sizes
+        # Every framework uses the primary context too. This reference keeps it for good.
+        self.primary = driver.get("cuDevicePrimaryCtxRetain", index)
+        self._context_id = bytearray(8)
+        driver.call("cuCtxGetId", self.primary, self._context_id)
+        with self.current():
+            # Our copies must not wait for the user's kernels.
+            self._stream = driver.get("cuStreamCreate", _NON_BLOCKING)
+            self.context = self.zeros(_native.CONTEXT_BYTES)
+            self._clock = GpuModule(self, driver.get("cuModuleLoadData", _CLOCK))
+
+    def prepare(self, heap_limit: int | None) -> None:
+        # Before the first attachment, no kernel that runs can have our context.
+        if self._has_served:
+            self.wait(None)
+        self._has_served = True
+        with self.current():
+            if heap_limit in (None, self.driver.get("cuCtxGetLimit", _MALLOC_HEAP_SIZE)):
+                return
+            try:
+                self.driver.call("cuCtxSetLimit", _MALLOC_HEAP_SIZE, heap_limit or 0)
+            except HostcallError as error:
+                raise HostcallError(
+                    f"cannot give CUDA's heap {heap_limit:,} bytes ({error}): it must fit the "
+                    "card, and its size is fixed once a kernel that calls malloc has run"
+                ) from None
+
+    def wait(self, timeout: float | None) -> None:
+        # On another thread, since the driver's wait takes neither a timeout nor Ctrl-C.
+        self._waiter.call(self._synchronize, timeout)
+
+    def _synchronize(self) -> None:
+        self.driver.call("cuCtxSetCurrent", self.primary)
+        self.driver.call("cuCtxSynchronize")
+
+    def clock_offset(self) -> int:
+        driver, samples = self.driver, []
+        with self.current():
+            kernel = driver.get("cuModuleGetFunction", self._clock.handle, b"read_clock")
+            reading = self._clock.find_global("reading")
+            assert reading is not None
+            for _ in range(5):
+                before = time.time_ns()
+                driver.call("cuLaunchKernel", kernel, *(1,) * 6, 0, self._stream, 0, 0)
+                driver.call("cuStreamSynchronize", self._stream)
+                after = time.time_ns()
+                clock = int.from_bytes(self.read(*reading), "little")
+                samples.append((after - before, after - clock))
+        return min(samples)[1]
+
+    def read(self, address: int, size: int) -> bytes:
+        data = bytearray(size)
+        self._on_stream("cuMemcpyDtoHAsync_v2", data, address, size)
+        return bytes(data)
+
+    def write(self, address: int, data: bytes) -> None:
+        self._on_stream("cuMemcpyHtoDAsync_v2", address, data, len(data))
+
+    def zeros(self, size: int) -> int:
+        address = self.driver.get("cuMemAlloc_v2", size)
+        self._on_stream("cuMemsetD8Async", address, 0, size)
+        return address
+
+    def _on_stream(self, name: str, *arguments: int | bytes | bytearray) -> None:
+        with self.current():
+            self.driver.call(name, *arguments, self._stream)
+            self.driver.call("cuStreamSynchronize", self._stream)
+
+    def reserve(self, size: int, on_host: bool) -> _native.Range:
+        places = [(_ON_DEVICE, self.index)]
+        if on_host:
+            node = self.driver.get("cuDeviceGetAttribute", _HOST_NUMA_ID, self.index)
+            places.insert(0, (_ON_HOST_NODE, node if node < 2**31 else 0))
+        # CUmemAllocationProp and CUmemAccessDesc
+        properties = struct.pack("4i16x", _PINNED, 0, *places[0])
+        access = b"".join(struct.pack("3i", *place, _READ_WRITE) for place in places)
+        address = self.driver.get("cuMemAddressReserve", size, _native.GROUP_BYTES, 0, 0)
+        reserved = self._range(address, properties, access, len(places))
+        self._ranges.append((reserved, size))
+        return reserved
+
+    def was_reset(self) -> bool:
+        if not self.lost_by:
+            now = bytearray(8)
+            status = self.driver.status("cuCtxGetId", self.primary, now)
+            destroyed = status in (_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED)
+            if destroyed or (not status and now != self._context_id):
+                self.release()
+        return bool(self.lost_by)
+
+    def release(self) -> None:
+        """For a context that is reset: gives back the heaps, whose memory would outlast it.
+
+        After a fault the driver may refuse, and then there is nothing more to be done."""
+        self.lost_by = "a reset"
+        self._waiter.stop()
+        self.heaps.stop()
+        while self._ranges:
+            reserved, size = self._ranges.pop()
+            if reserved.backed_bytes:
+                self.driver.invoke("cuMemUnmap", reserved.address, reserved.backed_bytes)
+            self.driver.invoke("cuMemAddressFree", reserved.address, size)
+
+    def _range(self, address: int, properties: bytes, access: bytes, count: int) -> _native.Range:
+        return _native.adopt_from_cuda(self.primary, address, properties, access, count)
+
+    def memory_bytes(self, on_host: bool) -> int:
+        if on_host:
+            return super().memory_bytes(on_host)
+        return self.driver.get("cuDeviceTotalMem_v2", self.index)
+
+    def _pin(self, segment: _native.Segment, memfd: int) -> int:
+        return self._register(segment.address, segment.size)
+
+    def _register(self, address: int, size: int) -> int:
+        self.driver.call("cuMemHostRegister_v2", address, size, DEVICEMAP)
+        return self.driver.get("cuMemHostGetDevicePointer_v2", address, 0)
+
+    def _unpin(self, segment: _native.Segment) -> None:
+        self.driver.call("cuMemHostUnregister", segment.address)

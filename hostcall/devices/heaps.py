@@ -1,0 +1,75 @@
+"""A device's own heaps. Each is set up when a module that allocates first needs it, and is kept."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy
+from numpy.typing import DTypeLike, NDArray
+
+from hostcall import _native
+from hostcall.errors import HostcallError
+from hostcall.options import Options
+
+if TYPE_CHECKING:
+    from hostcall.devices.device import Device
+
+KINDS = ("device", "host")  # in the order of Context::heaps
+
+
+@dataclass
+class Heap:
+    memory: _native.HeapMemory
+    base: int
+    tables: int  # the address of its Heap in heap/layout.h
+
+
+class Heaps:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._heaps: dict[str, Heap] = {}
+        self._agent: _native.Agent | None = None
+
+    def serve(self, segment: _native.Segment, options: Options) -> None:
+        """Has malloc use the chosen heap until `stop`. No kernel that allocates may be running."""
+        if self._agent is None:
+            kind, limit = options.heap, options.heap_limit
+            heap = self._heaps[kind] = self._heaps.get(kind) or self._make(kind)
+            groups = -(-options.heap_reserve // _native.GROUP_BYTES)
+            if heap.memory.grow(groups, groups) < groups:
+                raise HostcallError(f"no memory for heap_reserve={options.heap_reserve:,} bytes")
+            self._device.write(heap.tables, heap.memory.image(heap.tables, limit or 2**63))
+            self._agent = _native.Agent(segment, heap.memory)
+            tables = [self._heaps[k].tables if k in self._heaps else 0 for k in KINDS]
+            pointers = struct.pack("3Q", heap.tables, *tables)
+            self._device.write(self._device.context + _native.CHOSEN_HEAP_OFFSET, pointers)
+
+    def stop(self) -> None:
+        if self._agent is not None:
+            self._agent.stop()
+            self._agent = None
+
+    def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        heap = self._heaps.get("host")
+        if heap is None:
+            raise ValueError('only blocks of heap="host" can be seen from the host')
+        end = heap.base + heap.memory.backed_bytes
+        if not heap.base <= address < end:
+            raise ValueError(f"{address:#x} is not in the host heap")
+        memory = (ctypes.c_char * (end - address)).from_address(address)
+        try:
+            return numpy.ndarray(shape, dtype, memoryview(memory))
+        except TypeError as error:
+            raise ValueError(f"no array of {shape} {dtype} fits at {address:#x}: {error}") from None
+
+    def _make(self, kind: str) -> Heap:
+        device, on_host = self._device, kind == "host"
+        groups = min(device.memory_bytes(on_host) // _native.GROUP_BYTES, _native.MAX_GROUPS)
+        blocks = device.reserve(groups * _native.GROUP_BYTES, on_host)
+        bits = device.reserve(_native.HeapMemory.bits_bytes(groups), False)
+        memory = _native.HeapMemory(blocks, bits, groups)
+        return Heap(memory, blocks.address, device.zeros(memory.table_bytes))

@@ -1,0 +1,1 @@
+"""The way in: jobs attach, and their rings are drained into the store."""

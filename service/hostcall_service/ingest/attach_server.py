@@ -1,0 +1,146 @@
+"""The attach socket: hands out segments, and says goodbye when a job's records are all stored."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import select
+import socket
+from dataclasses import dataclass, field
+
+import msgspec
+import structlog
+
+from hostcall import _native as layout
+from hostcall.errors import HostcallError
+from hostcall.wire import attach
+from hostcall_service.ingest import segments
+from hostcall_service.ingest.attachments import Attached, Attachments
+from hostcall_service.ingest.polling import signals
+from hostcall_service.system import acceptor
+from hostcall_service.system.presence import Presence
+
+_MOST_DESCRIPTORS = 2
+
+log = structlog.get_logger()
+
+
+@dataclass
+class _Peer:
+    """One connection: a job's, or a client's, which says nothing and only watches for our end."""
+
+    connection: socket.socket
+    uid: int
+    refusal: str | None  # the answer to whatever it says
+    attached: Attached | None = None
+    finished: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class AttachServer:
+    """Answers the messages of the attach socket's connections."""
+
+    def __init__(self, attachments: Attachments, presence: Presence) -> None:
+        self._attachments = attachments
+        self._presence = presence
+        self._loop = asyncio.get_running_loop()
+
+    async def serve(self, connection: socket.socket, refusal: str | None) -> None:
+        peer = _Peer(connection, acceptor.credentials(connection)[1], refusal)
+        self._loop.add_reader(connection, self._receive, peer)
+        try:
+            await peer.finished.wait()
+        finally:
+            self._hang_up(peer)
+
+    def _receive(self, peer: _Peer) -> None:
+        descriptors: list[int] = []
+        try:
+            data, descriptors, flags, _ = socket.recv_fds(
+                peer.connection, attach.MAX_MESSAGE_BYTES, _MOST_DESCRIPTORS
+            )
+            if not data:
+                return self._hang_up(peer)
+            if peer.refusal:
+                return self._answer(peer, attach.Refusal(peer.refusal))
+            if flags & socket.MSG_CTRUNC and len(descriptors) < _MOST_DESCRIPTORS:
+                raise HostcallError(acceptor.out_of_descriptors())
+            version = attach.decode_layout(data).layout
+            if version not in (None, layout.LAYOUT_VERSION):
+                raise segments.UnknownLayout(version or 0)
+            message = attach.decode_request(data)
+            if isinstance(message, attach.Hello) and not peer.attached:
+                self._welcome(peer, message, descriptors)
+            elif isinstance(message, attach.Detach) and peer.attached:
+                self._attachments.end(peer.attached, detached=True)
+            else:
+                raise HostcallError(f"{type(message).__name__} is out of turn")
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._hang_up(peer)
+        except (HostcallError, msgspec.DecodeError, UnicodeError, RuntimeError) as error:
+            self._refuse(peer, str(error))
+        except OSError as error:
+            exhausted = error.errno == errno.EMFILE
+            self._refuse(peer, acceptor.out_of_descriptors() if exhausted else str(error))
+        except MemoryError:
+            self._refuse(peer, "the daemon is out of memory")
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def _welcome(self, peer: _Peer, hello: attach.Hello, descriptors: list[int]) -> None:
+        _check(hello, descriptors)
+        self._presence.check()
+        if hello.uuid is not None:
+            attached = self._attachments.readmit(hello.uuid, peer.uid, *descriptors)
+        elif signals(peer.connection.fileno(), select.POLLHUP):  # it gave up while it was queued
+            return self._hang_up(peer)
+        else:
+            attached = self._attachments.admit(
+                hello, _pid_of(descriptors[0]), peer.uid, descriptors[0]
+            )
+        if attached is None:
+            return self._answer(peer, attach.Goodbye())
+        peer.attached, attached.farewell = attached, lambda: self._answer(peer, attach.Goodbye())
+        welcome = attach.encode(attach.Welcome(attached.job.id, attached.job.record.uuid))
+        try:
+            socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [attached.memfd])
+        except OSError:
+            self._attachments.withdraw(attached)
+            raise
+        attached.unused = False
+
+    def _refuse(self, peer: _Peer, reason: str) -> None:
+        log.warning("attach refused", uid=peer.uid, reason=reason[:1000])
+        self._answer(peer, attach.Refusal(reason[:1000]))
+
+    def _answer(self, peer: _Peer, last: attach.Goodbye | attach.Refusal) -> None:
+        with contextlib.suppress(OSError):
+            peer.connection.send(attach.encode(last))
+        self._hang_up(peer)
+
+    def _hang_up(self, peer: _Peer) -> None:
+        if not peer.finished.is_set():
+            peer.finished.set()
+            self._loop.remove_reader(peer.connection)
+            peer.attached = None
+
+
+def _check(hello: attach.Hello, descriptors: list[int]) -> None:
+    if not layout.MIN_SHIFT <= hello.identity.shift <= layout.MAX_SHIFT:
+        raise HostcallError("the ring size is out of range")
+    if len(descriptors) != (1 if hello.uuid is None else 2):
+        raise HostcallError("the job sent the wrong descriptors")
+    if not os.readlink(f"/proc/self/fd/{descriptors[0]}").startswith(
+        ("anon_inode:[pidfd", "pidfd")
+    ):
+        raise HostcallError("the job sent no pidfd")
+
+
+def _pid_of(pidfd: int) -> int:
+    """Not the peer's, which may be a companion. Zero if it is in a namespace that we cannot see."""
+    with open(f"/proc/self/fdinfo/{pidfd}") as about:
+        return max([0, *(int(line[4:]) for line in about if line.startswith("Pid:"))])

@@ -1,0 +1,145 @@
+"""The jobs that an earlier daemon left running. Each comes back in one of three ways: from the
+service manager's descriptor store, by attaching again, or as a spool file. Otherwise it is lost."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import select
+import time
+from pathlib import Path
+
+import structlog
+
+from hostcall.errors import HostcallError
+from hostcall.wire import spool
+from hostcall.wire.home import Home
+from hostcall_service.ingest import segments
+from hostcall_service.ingest.attachments import KEPT_PROCESS, KEPT_SEGMENT, Attachments
+from hostcall_service.ingest.polling import Polling, signals
+from hostcall_service.store.store import Store
+from hostcall_service.store.stored_job import StoredJob
+from hostcall_service.system.systemd import Manager
+from hostcall_service.system.workers import Workers
+
+_REATTACH_SECONDS = 10.0
+_DRAFT_SECONDS = 3600.0  # after which a spool file that was never finished is deleted
+
+log = structlog.get_logger()
+
+
+class Recovery:
+    def __init__(
+        self, home: Home, store: Store, attachments: Attachments, polling: Polling, workers: Workers
+    ) -> None:
+        self._store, self._attachments = store, attachments
+        self._polling, self._workers = polling, workers
+        self._started = time.monotonic()
+        self._awaited = store.running()
+        self._unreadable: set[str] = set()  # spool files that a later hostcall may read
+        self._spool = spool.directory(home)
+        self._spool.mkdir(exist_ok=True)
+        # Users may add files, and neither list nor delete each other's.
+        self._spool.chmod(0o1733 if home.system else 0o700)
+
+    async def start(self, manager: Manager) -> None:
+        kept = {name: number for number, name in manager.inherited.items()}
+        dead = []
+        for job in self._awaited:
+            memfd, pidfd = kept.get(KEPT_SEGMENT + job.id), kept.get(KEPT_PROCESS + job.id)
+            if memfd is None or pidfd is None:
+                continue
+            try:
+                segments.check(memfd, job.record.identity.shift)
+                attached = self._attachments.begin(job, memfd, pidfd, kept=True)
+            except (HostcallError, OSError) as error:
+                log.error("cannot take a job back", job=job.id, reason=str(error))
+                continue
+            log.info("job taken back from the service manager", job=job.id)
+            del kept[KEPT_SEGMENT + job.id], kept[KEPT_PROCESS + job.id]
+            if signals(pidfd, select.POLLIN):
+                dead.append(attached)
+        for number, name in list(manager.inherited.items()):
+            if name.startswith((KEPT_SEGMENT, KEPT_PROCESS)):
+                del manager.inherited[number]
+                os.close(number)
+                if kept.pop(name, None):
+                    manager.drop(name)
+        # A spool file says that its job detached, which a dead process alone does not.
+        detached = set(os.listdir(self._spool))
+        for attached in dead:
+            self._attachments.end(attached, attached.job.record.uuid in detached)
+        await self.tend()
+        await self._attachments.finish_endings()
+
+    async def tend(self) -> None:
+        # Judged first: a process that is gone has written its spool file by now.
+        late = time.monotonic() - self._started > _REATTACH_SECONDS
+        gone = [job for job in self._awaited if late or not _may_be_alive(job.record.pid)]
+        for name in await asyncio.to_thread(self._spooled):
+            await self._take(self._spool / name)
+        for job in gone:
+            self._awaited.remove(job)
+            if job.record.state == "running" and not self._attachments.get(job):
+                await self._give_up(job)
+
+    async def _give_up(self, job: StoredJob) -> None:
+        await self._workers.run(("end", job.record.uid), job.end_unseen)
+        if job.record.state != "running":
+            self._store.set_ended(job)
+            log.warning("job lost while no daemon ran", job=job.id)
+            self._polling.recheck()
+
+    def _spooled(self) -> list[str]:
+        """Deletes the files that are no job's, and returns the others."""
+        found = []
+        for name in set(os.listdir(self._spool)) - self._unreadable:
+            path = self._spool / name
+            if self._store.with_uuid(name):
+                found.append(name)
+                continue
+            with contextlib.suppress(OSError):
+                unique = name.removesuffix(spool.DRAFT)
+                fresh = abs(time.time() - path.lstat().st_mtime) < _DRAFT_SECONDS
+                if not (fresh and self._store.with_uuid(unique)):
+                    path.unlink()
+        return found
+
+    async def _take(self, path: Path) -> None:
+        job = self._store.with_uuid(path.name)
+        try:
+            if job and job.record.state != "exited":
+                await self._replay(job, path)
+            path.unlink(missing_ok=True)
+        except (HostcallError, OSError) as error:
+            self._unreadable.add(path.name)
+            log.error("cannot read a spool file", path=str(path), reason=str(error))
+
+    async def _replay(self, job: StoredJob, path: Path) -> None:
+        record = job.record
+        memfd = await asyncio.to_thread(
+            segments.from_spool, path, record.uid, record.identity.shift
+        )
+        try:
+            # It may have come back another way in the meantime.
+            if not (attached := self._attachments.get(job)):
+                if job.record.state == "exited" or not self._store.with_uuid(record.uuid):
+                    return
+                attached = self._attachments.begin(job, memfd, None)
+                log.info("job taken from its spool file", job=job.id)
+        finally:
+            os.close(memfd)
+        await asyncio.shield(self._attachments.end(attached, detached=True))
+
+
+def _may_be_alive(pid: int) -> bool:
+    """Pid 0 is a process in a namespace that we cannot see into."""
+    try:
+        if pid:
+            os.kill(pid, 0)
+    except PermissionError:
+        pass
+    except ProcessLookupError:
+        return False
+    return True

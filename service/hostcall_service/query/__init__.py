@@ -1,0 +1,1 @@
+"""The way out: clients' requests, and their answers."""

@@ -1,0 +1,120 @@
+"""The reports on one job's heap. They read files, so they run off the event loop."""
+
+from __future__ import annotations
+
+import time
+
+from hostcall.wire import control, reports
+from hostcall.wire.notes import Site
+from hostcall_service import _native
+from hostcall_service.query import marks
+from hostcall_service.query.reports import about, device_time, place, unix_time
+from hostcall_service.store import bookkeeping
+from hostcall_service.store.failures import SAMPLE_THREADS, as_index
+from hostcall_service.store.siblings import Siblings
+from hostcall_service.store.stored_job import StoredJob
+
+
+def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.Allocs]:
+    books, summary = bookkeeping.update(job, siblings), job.summary()
+
+    def row(
+        kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
+    ) -> reports.Allocs:
+        return reports.Allocs(
+            **about(job),
+            kernel=books.kernels[kernel],
+            launch=launch,
+            mallocs=account.mallocs,
+            frees=account.frees,
+            live_blocks=account.mallocs - account.frees,
+            live_bytes=account.live_bytes,
+            peak_bytes=account.peak_bytes,
+            sizes=[reports.SizeBin(1 << power, n) for power, n in enumerate(sizes) if n],
+            reserved_bytes=summary.reserved_bytes,
+            exact=summary.heap_complete,
+        )
+
+    with books.lock:
+        if by_launch:
+            return [row(a.kernel, a, a.launch, []) for a in books.ledger.launches()]
+        rows = [row(i, a, None, a.sizes) for i, a in enumerate(books.ledger.kernels()) if a.mallocs]
+    return sorted(rows, key=reports.Allocs.order)
+
+
+def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
+    books = bookkeeping.update(job, siblings)
+    with books.lock:
+        series = [books.ledger.history(i) for i in range(len(books.ledger.kernels()))]
+    return [
+        reports.HeapHistory(
+            **about(job),
+            kernel=kernel,
+            points=[(unix_time(job, time), live, peak) for time, live, peak in points],
+        )
+        for kernel, points in zip(books.kernels, series, strict=False)
+        if points
+    ]
+
+
+def leaks(job: StoredJob, siblings: Siblings, since: control.Since) -> list[reports.Leak]:
+    position = marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
+    books, exact = bookkeeping.update(job, siblings), job.summary().heap_complete
+    with books.lock:
+        found = books.ledger.leaks(position, device_time(job, since))
+    # Modules compiled from the same file share places, and so do `new` and an aligned `new`.
+    contents, by_place = job.noted(), dict[Site, list[_native.Leak]]()
+    for leak in found:
+        by_place.setdefault(contents.site(leak.site), []).append(leak)
+    rows = [_leak(job, site, parts, exact) for site, parts in by_place.items()]
+    return sorted(rows, key=reports.Leak.order)
+
+
+def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) -> reports.Leak:
+    oldest = unix_time(job, min(part.oldest for part in parts))
+    callers = [caller for part in parts for caller in part.callers][:SAMPLE_THREADS]
+    return reports.Leak(
+        **about(job),
+        **place(site),
+        blocks=sum(part.blocks for part in parts),
+        bytes=sum(part.bytes for part in parts),
+        exact=exact,
+        smallest=min(part.smallest for part in parts),
+        largest=max(part.largest for part in parts),
+        oldest=oldest,
+        newest=unix_time(job, max(part.newest for part in parts)),
+        age=max((job.record.ended or time.time()) - oldest, 0.0),
+        trend=_trend(max(parts, key=lambda part: part.bytes)),
+        launch_count=sum(part.launches for part in parts),
+        launches=[launch for part in parts for launch in part.first_launches][:SAMPLE_THREADS],
+        threads=[reports.ThreadId(as_index(c.block), as_index(c.thread)) for c in callers],
+    )
+
+
+def _trend(leak: _native.Leak) -> reports.Trend:
+    if leak.site_launches == 1:
+        return "once"
+    # A site that warms up, or keeps its last few results, stops rising early.
+    rising = leak.last_rise * 2 > leak.site_launches
+    return "growing" if rising and leak.accumulates else "steady"
+
+
+def block(job: StoredJob, siblings: Siblings, address: int) -> list[reports.Block]:
+    books = bookkeeping.update(job, siblings)
+    with books.lock:
+        found = books.ledger.block_holding(address)
+    if found is None:
+        return []
+    caller = found.caller
+    return [
+        reports.Block(
+            **about(job),
+            **place(job.noted().site(caller.site)),
+            address=found.address,
+            bytes=found.size,
+            launch=caller.launch,
+            block=as_index(caller.block),
+            thread=as_index(caller.thread),
+            time=unix_time(job, caller.time),
+        )
+    ]

@@ -1,0 +1,39 @@
+"""Finding a mark, which may have been set under another attachment of the same device."""
+
+from __future__ import annotations
+
+from hostcall.errors import HostcallError
+from hostcall.wire.notes import Mark
+from hostcall_service.store.siblings import Siblings
+from hostcall_service.store.stored_job import StoredJob
+
+_END = 2**63
+
+
+def find(job: StoredJob, siblings: Siblings, name: str) -> Mark:
+    """Where the latest mark of that name falls in the job."""
+    if marks := _named(job, name):
+        return max(marks, key=lambda mark: (mark.print_position, mark.heap_position))
+    running = [other for other in siblings.running if _named(other, name)]
+    if holders := [*running, *filter(None, [_newest_holder(siblings, name)])]:
+        later = any(other.record.started > job.record.started for other in holders)
+        return Mark(name, _END, _END) if later else Mark(name, 0, 0)
+    raise HostcallError(
+        f"job {job.id} has no mark {name!r}: --since takes a mark, a duration such as 5m, "
+        "or a time such as 2026-01-31T14:00"
+    )
+
+
+def _newest_holder(siblings: Siblings, name: str) -> StoredJob | None:
+    """Of a mark of that name. The answer is kept, so it may miss a running job's latest marks."""
+    version, last = siblings.version, siblings.last_mark
+    if last and last[:2] == (name, version):
+        return last[2]
+    holder = next((other for other in reversed(siblings.jobs) if _named(other, name)), None)
+    siblings.last_mark = name, version, holder
+    return holder
+
+
+def _named(job: StoredJob, name: str) -> list[Mark]:
+    own = job.noted().marks.get(name)
+    return [mark for mark in (own, *job.record.marks) if mark and mark.name == name]

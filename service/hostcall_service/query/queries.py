@@ -1,0 +1,145 @@
+"""What each control request does."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import structlog
+
+import hostcall
+from hostcall.errors import HostcallError
+from hostcall.text import encodable
+from hostcall.wire import control
+from hostcall.wire.reports import Status
+from hostcall_service import _native
+from hostcall_service.query import heap_reports, listings, pages, reports, snapshots
+from hostcall_service.query.read_ahead import ReadAhead
+from hostcall_service.retention.retention import Retention
+from hostcall_service.store.store import Store
+from hostcall_service.store.stored_job import StoredJob
+from hostcall_service.system import users
+from hostcall_service.system.config import Config
+from hostcall_service.system.workers import Workers
+from hostcall_service.telemetry import logbook
+
+log = structlog.get_logger()
+
+
+class Queries:
+    """Answers the requests of clients."""
+
+    def __init__(
+        self,
+        store: Store,
+        config: Config,
+        retention: Retention,
+        workers: Workers,
+        on_demand: bool,
+    ) -> None:
+        self._store, self._config = store, config
+        self._retention, self._workers, self._on_demand = retention, workers, on_demand
+        self._pages = ReadAhead(workers, config.reply_bytes)
+        self._listings = listings.Listings()
+        self._started = time.time()
+
+    async def answer(
+        self, request: control.AnyRequest, uid: int, skip: int, connection: int
+    ) -> object:
+        """A struct, the rows after `skip` that fit a reply, a page as a tuple, or None.
+
+        `connection` tells apart a user's clients that ask for the same list at once.
+        """
+        reader = listings.Reader(uid, connection, msgspec.msgpack.encode(request))
+        pieces = self._listings.take(reader, skip) if skip else []
+        result = pieces or await self._answer(request, uid, skip)
+        if not isinstance(result, list):
+            return result
+        first, *rest = result
+        self._listings.keep(reader, rest)
+        return first.body
+
+    async def _answer(self, request: control.AnyRequest, uid: int, skip: int) -> object:
+        """As `answer`, but rows come as a list of pieces."""
+
+        def answer(function: Callable[..., object], *arguments: Any) -> object:
+            result = function(*arguments)
+            if isinstance(result, list | map):
+                return listings.cut(result, skip, self._config.reply_bytes)
+            return result
+
+        async def run(function: Callable[..., object], *arguments: Any) -> object:
+            return await self._workers.run(("query", uid), answer, function, *arguments)
+
+        match request:
+            case control.Find():
+                jobs = self._store.find(request, uid)
+                return await run(map, reports.job_info, jobs)
+            case control.GetStatus():
+                return await run(self._status, self._store.jobs())
+            case control.GetLogs():
+                if not users.is_admin(uid):
+                    raise HostcallError(f"the log is for root and the group {users.ADMIN_GROUP}")
+                return await run(logbook.last_entries, self._store.directory, request.count)
+        job = self._store.get(request.job, uid)
+        siblings = self._store.siblings(job)
+        match request:
+            case control.Read():
+                if request.wait and pages.is_short(job, request.cursor):  # a follower with news
+                    return pages.read(job, request, self._config.reply_bytes)
+                return await self._pages.read(job, request, uid)
+            case control.Seek():
+                return await run(pages.seek, job, siblings, request)
+            case control.GetErrors():
+                return await run(reports.errors, job)
+            case control.GetMarkers():
+                return await run(reports.where, job)
+            case control.GetActivity():
+                return await run(lambda: [reports.activity(job)])
+            case control.GetMarks():
+                return await run(reports.moments, job)
+            case control.GetHistory():
+                return await run(heap_reports.history, job, siblings)
+            case control.GetFiles():
+                return await run(snapshots.take, job, siblings)
+            case control.ReadFile():
+                return await run(snapshots.read, job, request, self._config.reply_bytes - 1024)
+            case control.GetAllocs():
+                return await run(heap_reports.allocs, job, siblings, request.by_launch)
+            case control.GetLeaks():
+                return await run(heap_reports.leaks, job, siblings, request.since)
+            case control.GetBlock():
+                return await run(heap_reports.block, job, siblings, request.address)
+            case control.SetMark():
+                await run(job.add_mark, request.name)
+                siblings.note_change(job)
+            case control.Remove():
+                await run(shutil.rmtree, self._store.remove(job), True)
+                self._retention.hasten()
+                log.info("job removed", job=job.id, uid=uid)
+        return None
+
+    def _status(self, jobs: list[StoredJob]) -> Status:
+        running = [job for job in jobs if job.record.state == "running"]
+        for job in running:
+            job.measure()
+        problems = self._store.problems[:100]
+        if self._retention.outcome.stuck:
+            problems.append("the store is full, and nothing more can be evicted")
+        return Status(
+            pid=os.getpid(),
+            version=hostcall.__version__,
+            home=encodable(str(self._store.directory)),
+            started=self._started,
+            on_demand=self._on_demand,
+            jobs=len(jobs),
+            running=len(running),
+            store_format=_native.STORE_FORMAT,
+            store_bytes=sum(job.sizes.total for job in jobs),
+            store_limit=self._config.store_bytes,
+            problems=problems,
+        )

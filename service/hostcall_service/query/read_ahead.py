@@ -1,0 +1,40 @@
+"""Making a reader's next page while the last is still on its way."""
+
+from __future__ import annotations
+
+import asyncio
+
+import msgspec
+
+from hostcall.wire import control
+from hostcall_service.query import pages
+from hostcall_service.store.stored_job import StoredJob
+from hostcall_service.system.workers import Workers
+
+_Page = tuple[control.PageHead, bytes, bytes]
+
+_KEPT_PAGES, _KEPT_SECONDS = 8, 2.0
+
+
+class ReadAhead:
+    def __init__(self, workers: Workers, reply_bytes: int) -> None:
+        self._workers, self._reply_bytes = workers, reply_bytes
+        self._ahead: dict[bytes, asyncio.Task[_Page]] = {}
+
+    async def read(self, job: StoredJob, request: control.Read, uid: int) -> _Page:
+        request = msgspec.structs.replace(request, wait=0.0, others={})
+        page = await (self._ahead.pop(_key(request), None) or self._make(job, request, uid))
+        following = msgspec.structs.replace(request, cursor=page[0].cursor)
+        key = _key(following)
+        if page[0].more and len(self._ahead) < _KEPT_PAGES and key not in self._ahead:
+            task = self._ahead[key] = asyncio.create_task(self._make(job, following, uid))
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._ahead.pop, key, None)
+        return page
+
+    async def _make(self, job: StoredJob, request: control.Read, uid: int) -> _Page:
+        return await self._workers.run(("query", uid), pages.read, job, request, self._reply_bytes)
+
+
+def _key(request: control.Read) -> bytes:
+    return msgspec.msgpack.encode(request)

@@ -1,0 +1,109 @@
+"""A job's files as they stand at one moment, for `hostcall export`. Logs only grow, so a moment is
+a size for each file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from hostcall import _native as layout
+from hostcall.errors import HostcallError
+from hostcall.wire import control
+from hostcall_service import _native
+from hostcall_service.store import bookkeeping, files, markers, record
+from hostcall_service.store.books import Books
+from hostcall_service.store.contents import LOG_NAMES
+from hostcall_service.store.siblings import Siblings
+from hostcall_service.store.stored_job import StoredJob
+
+_CHUNK = re.compile(rf"({'|'.join(LOG_NAMES)}|books)\.([0-9a-f]{{16}})")
+
+
+def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
+    books = bookkeeping.update(job, siblings)
+    with siblings.lock, books.lock:  # under which no checkpoint is made
+        saved = _save_later_frees(job, books, siblings)
+        stored, summary = job.record, job.summary()
+        moments = [_moment(ring) for ring in job.contents.logs]
+        # Last, to have the sites of all those frames.
+        moments[layout.NOTE_RING] = _moment(job.noted().logs[layout.NOTE_RING])
+        ends = {name: end for name, (_, end) in zip(LOG_NAMES, moments, strict=True)}
+        chunks, sizes = list(_chunks(job.directory, ends)), files.measure(job.directory)
+    job.measure()
+
+    if not saved:
+        summary = replace(summary, heap_complete=False)
+    if stored.state == "running":
+        printed, _ = moments[layout.PRINT_RING]
+        summary = replace(
+            summary,
+            lines=printed.records,
+            dropped=printed.lost,
+            torn=printed.torn,
+            errors_complete=False,
+            problems=[*summary.problems, "it was copied while it ran"],
+        )
+        sequences = tuple(totals.sequence for totals, _ in moments)
+        # The copy's daemon would otherwise wait for it to attach again.
+        stored = replace(stored, state="lost", ended=time.time(), sequences=sequences)
+    # Counted after the listing, since the client notices what goes later.
+    evicted = job.contents.logs[layout.PRINT_RING].evicted()
+    summary = replace(summary, evicted=min(evicted, summary.lines))
+    made = {record.FILE_NAME: msgspec.json.encode(replace(stored, summary=summary, sizes=sizes))}
+    if last := _markers(job):
+        made[markers.FILE_NAME] = last
+    return chunks + [control.File(name, len(data), data) for name, data in made.items()]
+
+
+def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
+    """Nothing, if the file has been evicted since."""
+    if not _CHUNK.fullmatch(request.name):
+        raise HostcallError(f"a job has no file such as {request.name!r}")
+    with contextlib.suppress(FileNotFoundError), open(job.directory / request.name, "rb") as file:
+        return os.pread(file.fileno(), most, min(request.offset, 1 << 40))
+    return b""
+
+
+def _save_later_frees(job: StoredJob, books: Books, siblings: Siblings) -> bool:
+    """The copy may lack the later attachments that have freed the job's blocks."""
+    try:
+        if books.lacks_later_frees():
+            bookkeeping.save(job, books, siblings)
+    except OSError:  # a full disk is a good reason to copy a job
+        return False
+    return True
+
+
+def _moment(ring: _native.Log) -> tuple[_native.Totals, int]:
+    """The totals, and the end that they belong to."""
+    while True:
+        end, totals = ring.end(), ring.totals()
+        if ring.end() == end:
+            return totals, end
+
+
+def _chunks(directory: Path, ends: Mapping[str, int]) -> Iterator[control.File]:
+    for name in sorted(os.listdir(directory)):
+        if chunk := _CHUNK.fullmatch(name):
+            with contextlib.suppress(FileNotFoundError):
+                size = (directory / name).stat().st_size
+                if chunk[1] in ends:
+                    size = min(size, ends[chunk[1]] - int(chunk[2], 16))
+                if size > 0:
+                    yield control.File(name, size)
+
+
+def _markers(job: StoredJob) -> bytes | None:
+    """An ended job's are not decoded, so that damage to them does not prevent a copy."""
+    if job.segment:
+        return markers.encode(last) if (last := job.where()) else None
+    with contextlib.suppress(FileNotFoundError):
+        return (job.directory / markers.FILE_NAME).read_bytes()
+    return None

@@ -1,0 +1,1 @@
+"""Keeping the store within its limits, and getting it to the disk."""

@@ -1,0 +1,1 @@
+"""The jobs on disk, and what is rebuilt from their logs."""

@@ -1,0 +1,66 @@
+"""What is derived from a job's logs. The files are the truth, and this is rebuilt from them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from hostcall import _native as layout
+from hostcall.wire import notes
+from hostcall_service import _native
+from hostcall_service.store.books import Books
+from hostcall_service.store.failures import Failures
+
+LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
+UNKNOWN_SITE = notes.Site()
+_KEPT_MARKS = 65_536
+
+
+class Contents:
+    def __init__(self, directory: Path, sequences: Sequence[int], live_blocks: int) -> None:
+        ends = zip(LOG_NAMES, sequences, strict=True)
+        self.logs = [_native.Log(directory / name, sequence) for name, sequence in ends]
+        self.output = _native.Output(self.logs[layout.PRINT_RING])
+        self.sites: list[notes.Site] = []
+        self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
+        self.failures = Failures(self.logs[layout.FAILURE_RING])
+        self.lock = threading.RLock()  # over the above, but for the logs and the output
+        self.books = Books(directory, self.logs[layout.HEAP_RING], live_blocks)
+        self._noted = -1  # the record of the note log up to which all is taken in
+        self._notes = _native.Replay(self.logs[layout.NOTE_RING])
+
+    def site(self, index: int) -> notes.Site:
+        return self.sites[index] if index < len(self.sites) else UNKNOWN_SITE
+
+    def has_unread_notes(self) -> bool:
+        return self._noted < self.logs[layout.NOTE_RING].totals().sequence
+
+    def read_notes(self) -> bool:
+        """Returns whether none are missing."""
+        last = self.logs[layout.NOTE_RING].totals().sequence
+        while self._noted < last:
+            with self.lock:
+                for data in self._notes.notes():
+                    # A job that writes garbage loses its own sites.
+                    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+                        self._take(notes.decode(data))
+                self._noted = self._notes.sequence
+        return not self._notes.missing
+
+    def _take(self, note: notes.Note) -> None:
+        if isinstance(note, notes.Mark):
+            self.marks.pop(note.name, None)
+            self.marks[note.name] = note
+            if len(self.marks) > _KEPT_MARKS:
+                del self.marks[next(iter(self.marks))]
+        elif not isinstance(note, notes.Sites):
+            self.failures.take(note)
+        elif len(self.sites) <= note.first <= notes.MAX_SITES - len(note.sites):
+            for index, site in enumerate(note.sites, note.first):
+                if site.format is not None:
+                    self.output.set_format(index, site.format)
+            self.sites += [UNKNOWN_SITE] * (note.first - len(self.sites)) + note.sites

@@ -1,0 +1,124 @@
+"""Blocks outlive their attachment, so a later one of the same process may free them."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass
+
+from hostcall import _native as layout
+from hostcall_service import _native
+from hostcall_service.store.books import Books, Place, place_of
+from hostcall_service.store.stored_job import StoredJob
+
+
+@dataclass
+class _Step:
+    """Something that an earlier attachment's books must take in from `later`."""
+
+    later: StoredJob
+    frees: _native.LaterFrees | None = None  # without them, the books read its log themselves
+    place: Place = (0, 0, 0)  # up to which `frees` were gathered
+
+
+class FreeIndex:
+    """Which attachments have freed whose blocks. It reads each heap log once, oldest first, where
+    every job's books would otherwise read the logs of all the later ones."""
+
+    def __init__(self, jobs: list[StoredJob]) -> None:
+        self.jobs = jobs  # oldest first, and only ever appended to
+        self._owners = _native.Owners()  # with the blocks of the first `_done` jobs
+        self._done = 0
+        self._numbers: dict[str, int] = {}  # by id, of the jobs whose logs have been begun
+        self._replays: dict[StoredJob, _native.Replay] = {}
+        self._with_gaps: dict[StoredJob, None] = {}  # whose logs lack records
+        self._steps = collections.defaultdict[StoredJob, list[_Step]](list)  # by owner
+        # By the later job's id, the earlier jobs whose books depend on its log.
+        self._dependents = collections.defaultdict[str, set[StoredJob]](set)
+
+    def catch_up(self) -> None:
+        while self._done < len(self.jobs):
+            job = self.jobs[self._done]
+            ended = job.record.state != "running"  # first, or its last frames could be missed
+            self._read(job)
+            if not ended or job is self.jobs[-1]:
+                return
+            self._add_blocks(job)
+            self._done += 1
+
+    def apply(self, job: StoredJob, books: Books) -> None:
+        """Takes off an ended job's books what later attachments have freed."""
+        # Nothing says whose blocks are in a gap, or in a log that waits behind a running job's.
+        unknown = [*(self._with_gaps if books.exact() else ()), *self.jobs[self._done + 1 :]]
+        steps = [_Step(later) for later in unknown if later.record.started > job.record.started]
+        steps += self._steps.get(job, ())
+        for step in sorted(steps, key=lambda step: step.later.record.started):
+            later = step.later
+            if not books.ledger.live_blocks():
+                return
+            if step.frees and later not in self._with_gaps:
+                books.take(later.id, step.frees, step.place)
+            elif books.exact() or later not in self._with_gaps or self._depends(job, later):
+                contents = later.contents
+                with contents.books.lock:
+                    start = contents.books.start_for(job.id, books.saved_offset(later.id))
+                books.follow(later.id, contents.logs[layout.HEAP_RING], start)
+
+    def dependents(self, job: StoredJob) -> list[StoredJob]:
+        """The earlier attachments whose books may need frames of the job's log."""
+        if job.id in self._numbers and job not in self._with_gaps:
+            return list(self._dependents.get(job.id, ()))
+        return [other for other in self.jobs if other.record.started < job.record.started]
+
+    def place(self, job: StoredJob) -> Place | None:
+        """Up to where the job's log has been read, if `dependents` are known to need no more."""
+        replay = self._replays.get(job)
+        return place_of(replay) if replay and job not in self._with_gaps else None
+
+    def _depends(self, job: StoredJob, later: StoredJob) -> bool:
+        return job in self._dependents.get(later.id, ())
+
+    def _read(self, job: StoredJob) -> None:
+        if job.id not in self._numbers:
+            self._begin(job)
+        if not (replay := self._replays.get(job)):
+            return
+        found = self._owners.read(replay)
+        for number, frees in found.items():
+            self._depend(self.jobs[number], _Step(job, frees, place_of(replay)))
+        if replay.missing:
+            self._with_gaps[job] = None
+
+    def _begin(self, job: StoredJob) -> None:
+        earlier = self._dependents.get(job.id, set()).copy()
+        if self._owners.live_blocks() and _may_use_heap(job):
+            contents = job.contents
+            with contents.books.lock:
+                handover = contents.books.handover()
+            self._replays[job] = _native.Replay(contents.logs[layout.HEAP_RING], *handover.place)
+            earlier |= {
+                self.jobs[self._numbers[id]] for id in handover.saved if id in self._numbers
+            }
+        for owner in earlier:
+            self._depend(owner, _Step(job))
+        self._numbers[job.id] = self._done
+
+    def _add_blocks(self, job: StoredJob) -> None:
+        if not _may_use_heap(job):
+            return
+        contents = job.noted()
+        books = contents.books
+        with books.lock:
+            books.update(contents.sites, contents.logs[layout.HEAP_RING].end())
+            self._owners.add(books.ledger, self._done)
+            # Blocks that these have freed are gone from the books, so `_read` cannot find them.
+            for later in books.followed():
+                self._dependents[later].add(job)
+
+    def _depend(self, owner: StoredJob, step: _Step) -> None:
+        self._steps[owner].append(step)
+        self._dependents[step.later.id].add(owner)
+
+
+def _may_use_heap(job: StoredJob) -> bool:
+    stored = job.record
+    return stored.state == "running" or stored.sequences[layout.HEAP_RING] > 0

@@ -1,0 +1,74 @@
+"""Where a job's warps stand: their markers and the calls that they wait in, grouped."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+import msgspec
+
+from hostcall.errors import HostcallError
+from hostcall.wire.reports import WarpId
+from hostcall_service import _native
+from hostcall_service.store import files
+from hostcall_service.store.contents import Contents
+
+FILE_NAME = "markers.json"
+_KEPT = 16_384  # groups, which is a warp each on the largest GPU
+_SAMPLES = 8
+_TICK_SHIFT = 20  # as coarse_time in the runtime
+
+
+class Group(msgspec.Struct):
+    """The stored form of `reports.Marker`, which must not change when that row does."""
+
+    marker: str
+    value: int | None
+    kernel: str | None
+    file: str | None
+    line: int | None
+    warps: int
+    age: float
+    samples: list[WarpId]
+
+
+def read(directory: Path) -> list[Group]:
+    """As they were at the job's end."""
+    try:
+        return msgspec.json.decode((directory / FILE_NAME).read_bytes(), type=list[Group])
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise HostcallError(f"the job's {FILE_NAME} is damaged: {error}") from None
+
+
+def encode(last: list[Group]) -> bytes:
+    return msgspec.json.encode(last[:_KEPT])
+
+
+def write(directory: Path, last: list[Group]) -> None:
+    if last:
+        files.replace(directory / FILE_NAME, encode(last))
+
+
+def groups(segment: _native.Segment, contents: Contents, clock_offset: int) -> list[Group]:
+    """Smallest first, and among equals the oldest: that is where a stuck warp is."""
+    markers, calls = segment.markers(), segment.waiting_calls()
+    with contents.lock:
+        contents.failures.read_frames()
+        names = dict(contents.failures.marker_names)
+    now = (time.time_ns() - clock_offset) >> _TICK_SHIFT
+    found: dict[object, Group] = {}
+    for is_call, units in ((False, markers), (True, calls)):
+        for label, value, block, ticks in units:
+            site = contents.site(label & 0xFFFF)
+            name = "hc::call" if is_call else names.get((label & 0xFFFF, label >> 21), "?")
+            signed = None if is_call else value - (value >> 31 << 32)
+            empty = Group(name, signed, site.kernel, site.file, site.line, 0, 0.0, [])
+            group = found.setdefault((name, signed, site), empty)
+            behind = (now - ticks + 2**31) % 2**32 - 2**31
+            group.warps += 1
+            group.age = max(group.age, (behind << _TICK_SHIFT) / 1e9)
+            if len(group.samples) < _SAMPLES:
+                group.samples.append(WarpId(block, label >> 16 & 31))
+    return sorted(found.values(), key=lambda group: (group.warps, -group.age))

@@ -1,0 +1,1 @@
+"""What the daemon tells its operator: its log, the journal and metrics."""

@@ -1,0 +1,120 @@
+"""Passing device errors, and output if asked, to the log that the operator's shipper reads."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+import structlog
+
+from hostcall import _native as layout
+from hostcall.text import counted, decode
+from hostcall.wire import control
+from hostcall.wire.pages import RECORD
+from hostcall_service import _native
+from hostcall_service.query import reports
+from hostcall_service.store.store import Store
+from hostcall_service.store.stored_job import StoredJob
+from hostcall_service.system.config import Config
+from hostcall_service.system.workers import Workers
+from hostcall_service.telemetry import logbook
+
+_ERRORS_A_TURN = 20  # of one job. The rest wait for the next turn.
+_LINE_BYTES = 1024  # on average, which bounds a turn's text
+
+log = structlog.get_logger()
+forwarded = structlog.get_logger(logbook.FORWARDED)
+
+
+@dataclass
+class _Progress:
+    cursor: control.Cursor
+    stamp: object = None  # the job's, when nothing was left to send
+    counts: dict[object, int] = field(default_factory=dict)  # as last sent, by error group
+
+
+class Forwarding:
+    def __init__(self, store: Store, config: Config, workers: Workers, wanted: bool) -> None:
+        self._store, self._workers = store, workers
+        self._errors = wanted and config.forward_errors
+        self._lines = config.forward_lines if wanted else 0
+        self._turns: dict[StoredJob, asyncio.Task[None]] = {}
+        self._progress: dict[StoredJob, _Progress] = {}
+        for job in store.running() if self._lines else ():  # an earlier daemon has seen to those
+            printed = job.contents.logs[layout.PRINT_RING]
+            self._progress[job] = _Progress((printed.end(), printed.totals().sequence))
+
+    async def forward(self) -> None:
+        """Gives each job a turn. Call it once a second."""
+        active = self._store.active() if self._errors or self._lines else []
+        self._progress = {job: self._progress.get(job) or _Progress((0, 0)) for job in active}
+        for job, progress in self._progress.items():
+            if job not in self._turns and progress.stamp != job.stamp():
+                self._turns[job] = asyncio.create_task(self._turn(job, progress))
+
+    async def finish(self) -> None:
+        await asyncio.gather(*self._turns.values())
+        await self.forward()
+        await asyncio.gather(*self._turns.values())
+
+    async def _turn(self, job: StoredJob, progress: _Progress) -> None:
+        stamp = job.stamp()
+        try:
+            if await self._workers.run(("forward", job.record.uid), self._send, job, progress):
+                progress.stamp = stamp
+        except Exception:
+            progress.stamp = stamp
+            if self._store.with_uuid(job.record.uuid):
+                log.exception("cannot forward a job's records", job=job.id)
+        finally:
+            del self._turns[job]
+
+    def _send(self, job: StoredJob, progress: _Progress) -> bool:
+        """Returns whether it has sent all."""
+        stored = job.record
+        about = {**reports.about(job), "name": stored.identity.name, "user": stored.user}
+        if self._lines:
+            self._send_lines(job, progress, about)
+        return not self._errors or self._send_errors(job, progress, about)
+
+    def _send_errors(self, job: StoredJob, progress: _Progress, about: dict[str, Any]) -> bool:
+        """A group is sent when it is new, when its count has grown tenfold, and at the end."""
+        growth, sent = 10 if job.record.state == "running" else 1, 0
+        for group in reports.errors(job):
+            key = group._key()
+            if key in progress.counts and group.count <= progress.counts[key] * growth:
+                continue
+            if (sent := sent + 1) > _ERRORS_A_TURN:
+                return False
+            progress.counts[key] = group.count
+            fields = {name: getattr(group, name) for name in ("kind", "kernel", "file", "line")}
+            message = f"job {job.id} ({about['name']}): {group}"
+            forwarded.error("device error", message=message, count=group.count, **fields, **about)
+        return True
+
+    def _send_lines(self, job: StoredJob, progress: _Progress, about: dict[str, Any]) -> None:
+        """Sends the first calls that are new, and skips the rest."""
+        printed = job.contents.logs[layout.PRINT_RING]
+        last, end = printed.totals().sequence, printed.end()
+        contents, first, sent = job.noted(), progress.cursor[1], 0
+        cursor, everything = progress.cursor, _native.Filter(None, [], [], 0)
+        budget = self._lines * _LINE_BYTES
+        while cursor[1] < last and sent < self._lines and budget > 0:
+            _, text, records, _, after, _ = contents.output.read(
+                cursor, end, everything, True, budget
+            )
+            if after == cursor:
+                break
+            cursor, start, budget = after, 0, budget - len(text)
+            for _, stop, *_, index in RECORD.iter_unpack(
+                records[: (self._lines - sent) * RECORD.size]
+            ):
+                line = decode(text[start:stop]).removesuffix("\n")
+                place = reports.place(contents.site(index))
+                forwarded.info("device output", message=line or " ", **place, **about)
+                start, sent = stop, sent + 1
+        progress.cursor = cursor if cursor[1] >= last else contents.output.seek_sequence(last)
+        if skipped := progress.cursor[1] - first - sent:
+            message = f"job {job.id}: {counted(skipped, 'printf call')} not forwarded"
+            forwarded.warning("output skipped", message=message, count=skipped, **about)
