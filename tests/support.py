@@ -108,7 +108,9 @@ def json_rows(*arguments, **options):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-PROGRAMS = Path(__file__).parent / "programs"
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+PROGRAMS = TESTS / "programs"
 
 
 def under_run(*command, flags=(), status=0, **options):

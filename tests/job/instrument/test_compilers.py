@@ -12,7 +12,7 @@ import pytest
 from hostcall.instrument import checks, elf, ptx, redirect, splice
 from hostcall.instrument.registers import tier, trading_kernels
 from hostcall.wire.notes import Site
-from support import PROGRAMS, hostcall_command, line_of, needs, plainly, trading_registers
+from support import PROGRAMS, ROOT, hostcall_command, line_of, needs, plainly, trading_registers
 
 
 @pytest.fixture(autouse=True)
@@ -176,7 +176,7 @@ def test_a_warp_specialized_kernel_is_assembled_as_triton_does(tmp_path, monkeyp
         commands.append([word for word in command if not word.endswith((".ptx", ".ptx.o"))])
         return run(command, **options)
 
-    monkeypatch.syspath_prepend(PROGRAMS.parent.parent / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setenv("HOSTCALL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(subprocess, "run", noting)
     types = {"a": descriptor(128, 64), "b": descriptor(256, 64), "c": "*fp16", "size": "i32"}

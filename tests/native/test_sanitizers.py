@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-PROGRAMS = Path(__file__).parent / "native"
-ROOT = Path(__file__).parent.parent
+from support import ROOT
+
+PROGRAMS = Path(__file__).parent
 DAEMON = ROOT / "service/hostcall_service/native"
 JOB = ROOT / "hostcall/native"
 

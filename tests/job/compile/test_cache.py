@@ -1,6 +1,7 @@
 """The compile cache: it never serves stale or damaged code, and it keeps to its size."""
 
 import concurrent.futures
+import importlib
 import os
 import sys
 import time
@@ -29,7 +30,8 @@ class Compiler:
         self._unique = f"// {uuid.uuid4().hex}"
         self._job = None if kind == "nvrtc" else request.getfixturevalue("attach")(backend=kind)
         if kind != "cpu":
-            self._cubins = pytest.importorskip("hostcall.compile.cubins")
+            pytest.importorskip("cuda.bindings")
+            self._cubins = importlib.import_module("hostcall.compile.cubins")
         module, name = (cxx, "_build") if kind == "cpu" else (self._cubins, "build")
         build = getattr(module, name)
 

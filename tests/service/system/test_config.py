@@ -1,7 +1,6 @@
 """Settings: where they come from, and the limits that they set."""
 
 import re
-from pathlib import Path
 
 import pytest
 
@@ -9,7 +8,7 @@ import hostcall
 from fake_device import FakeDevice
 from hostcall import HostcallError
 from hostcall_service.system import config
-from support import COUNT, build, hostcall_command, output, print_numbers
+from support import COUNT, ROOT, build, hostcall_command, output, print_numbers
 
 KEY = "ab" * 32
 
@@ -20,7 +19,7 @@ def load(tmp_path, text, **flags):
 
 
 def test_the_sample_has_every_setting_at_its_default(tmp_path):
-    sample = (Path(__file__).parent.parent / "deploy" / "hostcall.toml").read_text()
+    sample = (ROOT / "deploy" / "hostcall.toml").read_text()
     assert set(re.findall(r"^#(\w+) =", sample, re.M)) == set(config.SETTINGS)
     assert load(tmp_path, re.sub(r"(?m)^#(?=\w)", "", sample)) == config.Config()
 

@@ -19,6 +19,7 @@ from hostcall.wire import launcher, remote
 from hostcall_client import Client
 from hostcall_service.system import config
 from support import (
+    TESTS,
     ended,
     eventually,
     free_port,
@@ -91,7 +92,7 @@ def test_every_setting_works_under_the_units_restrictions(home, tmp_path, monkey
         unit = tmp_path / "etc/systemd/system/hostcall.service"
         restrict = [
             sys.executable,
-            str(Path(__file__).with_name("restricted.py")),
+            str(TESTS / "restricted.py"),
             str(unit),
             str(home),
         ]

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+from test_retention import churn
 
 from fake_device import FREE, MALLOC, FakeDevice
 from hostcall.wire import notes
 from hostcall_client import Client
 from support import Daemon, eventually
-from test_retention import churn
 
 
 def sibling():

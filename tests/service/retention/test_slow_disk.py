@@ -2,14 +2,13 @@
 
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
+from test_retention import assert_only_the_oldest_went, churn, size_of
 
 from fake_device import FakeDevice
 from hostcall_client import Client
-from support import Daemon, eventually, print_numbers
-from test_retention import assert_only_the_oldest_went, churn, size_of
+from support import TESTS, Daemon, eventually, print_numbers
 
 FOR_EVER = 600_000
 
@@ -17,7 +16,7 @@ FOR_EVER = 600_000
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("slow") / "slow_disk.so"
-    source = Path(__file__).parent / "native" / "slow_disk.c"
+    source = TESTS / "native" / "slow_disk.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", path, "-ldl"], check=True)
     return path
 

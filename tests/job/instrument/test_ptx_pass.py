@@ -1,5 +1,6 @@
 """The CUDA toolchain on real PTX. It needs NVRTC and nvJitLink, and no GPU."""
 
+import importlib
 import os
 import re
 import sys
@@ -13,8 +14,9 @@ from hostcall.instrument import elf, ptx, redirect, registers
 from hostcall.wire.notes import Site
 from support import NEAR_THE_LIMIT_UNLESS_LINKED, near_the_limit, plainly
 
-nvrtc = pytest.importorskip("hostcall.compile.nvrtc", reason="needs the nvrtc12 or nvrtc13 extra")
-cubins = pytest.importorskip("hostcall.compile.cubins")
+pytest.importorskip("cuda.bindings", reason="needs the nvrtc12 or nvrtc13 extra")
+nvrtc = importlib.import_module("hostcall.compile.nvrtc")
+cubins = importlib.import_module("hostcall.compile.cubins")
 linker = cubins.linker
 
 EVERYTHING = r"""#include <cassert>
