@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.19)
 project(hostcall LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -8,9 +8,15 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
+# The driver's types and numbers. Nothing links to CUDA, so the package runs without it.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+  OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
+find_path(CUDA_HEADERS cuda.h HINTS ${python_path} PATH_SUFFIXES nvidia/cu13/include REQUIRED)
+
 # Builds DIRECTORY/native/*.cpp as the module PACKAGE._native.
 function(native_module package directory)
-  file(GLOB sources CONFIGURE_DEPENDS ${directory}/native/*.cpp)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${directory}/native/*.cpp)
   nanobind_add_module(${package} NOMINSIZE ${sources})
   target_include_directories(${package} PRIVATE hostcall/include)
   target_compile_options(${package} PRIVATE -Wall -Wextra)
@@ -21,11 +27,13 @@ function(native_module package directory)
 endfunction()
 
 native_module(hostcall hostcall)
+target_include_directories(hostcall SYSTEM PRIVATE ${CUDA_HEADERS})
 native_module(hostcall_service service/hostcall_service)
 
 # What a program from `hostcall nvcc` loads under `hostcall run`.
 add_library(hostcall_stub MODULE hostcall/nvcc/native/stub.cpp)
 target_include_directories(hostcall_stub PRIVATE hostcall/include hostcall/native)
+target_include_directories(hostcall_stub SYSTEM PRIVATE ${CUDA_HEADERS})
 target_compile_options(hostcall_stub PRIVATE -Wall -Wextra -fvisibility=hidden)
 target_link_libraries(hostcall_stub PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS hostcall_stub LIBRARY DESTINATION hostcall/nvcc)

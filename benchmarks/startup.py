@@ -37,7 +37,7 @@ int main() { k<<<1, 1>>>(); return cudaDeviceSynchronize(); }"""
 def seconds(command: Sequence[str]) -> float:
     start = time.perf_counter()
     done = subprocess.run(command, capture_output=True)
-    require(done.returncode == 0 and b"not served" not in done.stderr, done.stderr.decode())
+    require(done.returncode == 0 and b"not instrumented" not in done.stderr, done.stderr.decode())
     return time.perf_counter() - start
 
 

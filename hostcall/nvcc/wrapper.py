@@ -111,7 +111,7 @@ class _Unit:
 
     def _miss(self, why: str) -> None:
         self._missed = True
-        remark(f"not served: {self._source}: {why}")
+        remark(f"not instrumented: {self._source}: {why}")
 
     def _spliced(self, text: str, passed: str, architecture: str, relocatable: bool) -> str:
         runtime = self._runtime(architecture)

@@ -71,7 +71,7 @@ def report(event: Event) -> None:
             remark(f"job {event.job} cannot reach `hostcall run`, whose verdict may leave it out")
     if isinstance(event, Missed) and event.why not in missed:
         missed.add(event.why)
-        remark(f"not served: {event.why}")
+        remark(f"not instrumented: {event.why}")
 
 
 def read_events(data: bytes) -> list[Event]:

@@ -186,7 +186,7 @@ def test_a_program_from_the_released_nvcc_is_served(released, client, tmp_path):
         plainly(*released.command("nvcc", "-arch=native", source, "-o", tmp_path / source.stem))
 
     out, err, name = under_run(tmp_path / "lists", flags=["--check"])
-    assert "not served" not in err
+    assert "not instrumented" not in err
     assert sorted(out.splitlines()) == sorted(plainly(tmp_path / "lists").splitlines())
     assert [line.kernel for line in client.tail(name)] == ["use"] * 5 + ["again"] * 3
     assert [(x.kernel, x.mallocs, x.frees) for x in client.allocs(name)] == [("make", 4096, 4096)]

@@ -50,9 +50,9 @@ class Verdict:
 
     def warn(self) -> None:
         for why in self.misses[:_SHOWN_MISSES]:
-            remark(f"not served: {why}")
+            remark(f"not instrumented: {why}")
         if (more := len(self.misses) - _SHOWN_MISSES) > 0:
-            remark(f"not served: {more:,} more")
+            remark(f"not instrumented: {more:,} more")
 
     def coverage(self) -> str:
         served = [module for module in self._served if module.sites]

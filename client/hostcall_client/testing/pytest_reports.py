@@ -93,7 +93,7 @@ class Reports:
                 red=True,
             )
         for why in sorted(self._missed):
-            terminalreporter.write_line(f"hostcall: not served: {one_line(why)}", yellow=True)
+            terminalreporter.write_line(f"hostcall: not instrumented: {one_line(why)}", yellow=True)
         if not self._instrumented:
             terminalreporter.write_line("hostcall: nothing was instrumented", yellow=True)
 

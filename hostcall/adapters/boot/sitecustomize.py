@@ -19,7 +19,7 @@ def _adapt(module: object) -> None:
             with open(os.environ["HOSTCALL_REPORT"], "a") as report:
                 print(json.dumps({"type": "Missed", "why": why}), file=report)
         except (KeyError, OSError):
-            print(f"hostcall: not served: {why}", file=sys.stderr)
+            print(f"hostcall: not instrumented: {why}", file=sys.stderr)
     else:
         adapters.adapt(module)  # type: ignore[arg-type]
 

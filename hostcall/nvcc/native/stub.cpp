@@ -100,7 +100,7 @@ void serve_channel(int channel) {
 void report_loss() {
   const char *path = std::getenv("HOSTCALL_REPORT"), *why = "an nvcc program has no companion";
   int report = path ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
-  if (report < 0) return void(std::fprintf(stderr, "hostcall: not served: %s\n", why));
+  if (report < 0) return void(std::fprintf(stderr, "hostcall: not instrumented: %s\n", why));
   dprintf(report, "{\"type\":\"Missed\",\"why\":\"%s\"}\n", why);
   close(report);
 }

@@ -86,7 +86,7 @@ def test_a_framework_that_does_not_fit_is_named_and_left_alone(tmp_path, monkeyp
     code = "import cupy; print(cupy.answer, type(cupy.__loader__).__name__)"
     out, err, _ = under_run(*python(code), flags=["--check", "--allow-empty"], status=2)
     assert out == "42 SourceFileLoader\n"
-    assert "not served: cupy 99.0 does not fit" in err and "not everything was served" in err
+    assert "not instrumented: cupy 99.0 does not fit" in err and "not everything was served" in err
 
 
 def test_a_python_without_hostcall_is_named(tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ def test_errors():
     assert {name: why[:11] for name, why in failed.items()} == dict.fromkeys(
         ("test_leaks", "test_errors"), "cannot tell"
     )
-    assert "\nhostcall: not served: cupy" in out.rpartition("warnings summary")[2]
+    assert "\nhostcall: not instrumented: cupy" in out.rpartition("warnings summary")[2]
 
 
 def test_a_host_functions_traceback_is_indented(tmp_path):

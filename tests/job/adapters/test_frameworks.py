@@ -62,7 +62,7 @@ def same_with_warm_caches(client, command, first, flags=()):
             assert {job.id for job in client.ps()} == jobs
         else:
             out, err, name = under_run(*command, flags=flags)
-            assert "not served" not in err and "hostcall: instrumented" in err, err
+            assert "not instrumented" not in err and "hostcall: instrumented" in err, err
             outputs.append(out)
     assert stages(outputs[0]) == stages(outputs[1])
     lines = list(client.tail(name))

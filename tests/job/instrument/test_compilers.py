@@ -53,7 +53,7 @@ def test_nvcc_for_two_architectures(tmp_path):
         "arch=compute_100,code=compute_100",
     ]
     done = hostcall_command("nvcc", *codes, "--keep", "-Xptxas", "-v", "-c", source)
-    assert b"not served" not in done.stderr
+    assert b"not instrumented" not in done.stderr
     counts = registers(done.stderr)
     assert len(counts) == source.read_text().count("__global__") and max(counts) <= 32
     for architecture in (80, 100):

@@ -84,7 +84,7 @@ def test_what_is_not_served_does_not_pass_a_check(tmp_path):
     flags = ["--check", "--allow-empty"]
     program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native")
     out, err, _ = under_run("env", "HOSTCALL_PYTHON=/nowhere", program, flags=flags, status=2)
-    assert "again 2" in out and "not served: an nvcc program has no companion" in err
+    assert "again 2" in out and "not instrumented: an nvcc program has no companion" in err
     program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native", "-dlto")
     out, err, _ = under_run(program, flags=flags, status=2)
-    assert "again 2" in out and "not served: a file of nvcc" in err
+    assert "again 2" in out and "not instrumented: a file of nvcc" in err
