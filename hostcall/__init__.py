@@ -1,4 +1,4 @@
-"""Host services for GPU kernels: printf, exceptions and heap books, served by a daemon."""
+"""Host services for GPU kernels: printf, errors and heap reports, through a daemon."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from hostcall.errors import CompileError, HostcallError, HostcallWarning, KernelError
 
 if TYPE_CHECKING:
+    from hostcall.api.attaching import attach
     from hostcall.api.hooks import global_hook
     from hostcall.api.job import Job
     from hostcall.api.module import Kernel, Module
-    from hostcall.api.session import attach
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 
 # Loaded on first use: the daemon and the commands import this package, and need no numpy.
 _LAZY = {
-    "attach": "api.session",
+    "attach": "api.attaching",
     "global_hook": "api.hooks",
     "Job": "api.job",
     "Kernel": "api.module",

@@ -18,6 +18,25 @@ CHOSEN_HEAP_OFFSET: int
 KEPT_OFFSET: int
 MAX_ARGUMENTS: int
 
+# From cuda.h.
+CUDA_ERROR_CONTEXT_IS_DESTROYED: int
+CUDA_ERROR_INVALID_CONTEXT: int
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: int
+CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: int
+CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID: int
+CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: int
+CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: int
+CU_LIMIT_MALLOC_HEAP_SIZE: int
+CU_MEMHOSTALLOC_DEVICEMAP: int
+CU_MEMHOSTREGISTER_DEVICEMAP: int
+CU_MEM_LOCATION_TYPE_DEVICE: int
+CU_MEM_LOCATION_TYPE_HOST_NUMA: int
+CU_STREAM_CAPTURE_MODE_RELAXED: int
+CU_STREAM_NON_BLOCKING: int
+CUDA_FAULTS: list[int]
+
+def allocation_properties(location_type: int, id: int, /) -> bytes: ...
+def access_descriptor(location_type: int, id: int, /) -> bytes: ...
 def demangle(symbol: str, /) -> str: ...
 def known_format(format: bytes, /) -> tuple[int, int] | None: ...
 def tallies(context: bytes, /) -> list[tuple[int, int, int]]: ...

@@ -1,5 +1,5 @@
 """Calls of the CUDA driver. Every argument is a word or a buffer, so that they can also be made in
-another process."""
+another process. The numbers to pass are in `_native`, which has them from cuda.h."""
 
 from __future__ import annotations
 
@@ -7,24 +7,18 @@ import ctypes
 import functools
 from collections.abc import Callable
 
-from hostcall.devices.device import DeviceFault
+from hostcall import _native
 from hostcall.errors import HostcallError
+from hostcall.faults import DeviceFault, Fault
 
 Argument = int | bytes | bytearray  # the call may write to a bytearray
 
-RELAXED_CAPTURE = (2).to_bytes(4, "little")  # a CUstreamCaptureMode
-
-_STICKY = {
-    f"CUDA_ERROR_{name}"
-    for name in (
-        *("ASSERT", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "INVALID_PC"),
-        *("INVALID_ADDRESS_SPACE", "HARDWARE_STACK_ERROR", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"),
-        *("ECC_UNCORRECTABLE", "TENSOR_MEMORY_LEAK", "CONTAINED"),
-    )
-}
+RELAXED_CAPTURE = _native.CU_STREAM_CAPTURE_MODE_RELAXED.to_bytes(4, "little")
 
 
 class Driver:
+    """This process's driver. A subclass makes the calls elsewhere by replacing `invoke`."""
+
     def invoke(self, name: str, *arguments: Argument) -> int:
         """The word that the function returns."""
         return _function(name)(*map(_for_ctypes, arguments))
@@ -33,12 +27,13 @@ class Driver:
         return self.invoke(name, *arguments) & 0xFFFFFFFF
 
     def call(self, name: str, *arguments: Argument) -> None:
+        """Raises DeviceFault if the context is lost, and HostcallError for any other error."""
         if status := self.status(name, *arguments):
             text = ctypes.c_char_p()
             _function("cuGetErrorName")(status, ctypes.byref(text))
             error = (text.value or b"error %d" % status).decode()
-            if error in _STICKY:
-                raise DeviceFault(error, assertion=error == "CUDA_ERROR_ASSERT")
+            if status in _native.CUDA_FAULTS:
+                raise DeviceFault(Fault(error.removeprefix("CUDA_ERROR_").lower(), error))
             raise HostcallError(f"{name.removesuffix('_v2')} failed with {error}")
 
     def get(self, name: str, *arguments: Argument) -> int:
@@ -49,6 +44,17 @@ class Driver:
 
 
 LOCAL = Driver()
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The CUDA version that the NVIDIA driver supports, if there is a driver."""
+    version = bytearray(4)
+    try:
+        LOCAL.invoke("cuDriverGetVersion", version)
+    except OSError:
+        return None
+    major, rest = divmod(int.from_bytes(version, "little"), 1000)
+    return major, rest // 10
 
 
 @functools.cache

@@ -16,6 +16,8 @@ MAX_PATIENCE = 86_400.0
 
 @dataclass(frozen=True)
 class Options:
+    """A job's settings, as docs/python.md describes them for `attach`."""
+
     echo: bool = True
     ring_bytes: int = 32 << 20
     on_full: str = "wait"

@@ -1,5 +1,11 @@
-"""Serving the kernels that other frameworks compile. Each adapter swaps a kernel's binary as it is
-loaded, so the frameworks' own caches never hold an instrumented one."""
+"""Instrumenting the kernels that frameworks compile. Each adapter swaps a kernel's binary as it is
+loaded, so the frameworks' own caches never hold an instrumented one.
+
+To add a framework, write a module here with a function that patches it, as triton.py does, and name
+both in WATCHED in boot/_hostcall_watch.py. Its tests go in tests/job/adapters.
+
+A released `hostcall run` calls `adapt` in whatever hostcall the program has, so that name stays.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +20,13 @@ _adapted: set[str] = set()
 
 
 def install() -> None:
-    """For the frameworks that are imported, and those that will be."""
+    """Adapts the frameworks that are imported, and those that will be."""
     _hostcall_watch.install(adapt)
 
 
 def adapt(module: ModuleType) -> None:
-    """An adapter looks up all that it needs before it changes anything."""
+    """Patches a framework that has just been imported. One that does not fit is left as it was,
+    since an adapter looks up all that it needs before it changes anything."""
     if module.__name__ in _adapted:
         return
     _adapted.add(module.__name__)

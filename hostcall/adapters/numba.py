@@ -1,13 +1,13 @@
 """Numba, as numba-cuda has it. Its link-time optimization leaves no PTX in the binary, but every
-kernel's PTX is made anyway, so one that has something to serve is linked again from that."""
+kernel's PTX is made anyway, so one that prints or allocates is linked again from that."""
 
 from __future__ import annotations
 
 import importlib
-import sys
 from typing import Any
 
-from hostcall.adapters import common
+from hostcall.adapters import connecting, images, patching
+from hostcall.core.attempt import attempt
 from hostcall.wire import runs
 
 _NAME = "Numba"
@@ -20,61 +20,63 @@ def adapt(_: Any) -> None:
     )
     if not hasattr(codegen.CUDACodeLibrary, "get_asm_strs"):
         raise TypeError("it needs numba-cuda 0.30 or later")
-    replace_load = common.wrap(codegen.CUDACodeLibrary, "get_cufunc")
-    replace_compile = common.wrap(dispatcher._Kernel, "__init__", ("debug", "lineinfo"))
-    replace_reset = common.wrap(driver.Device, "reset")
+    replace_load = patching.wrap(codegen.CUDACodeLibrary, "get_cufunc")
+    replace_compile = patching.wrap(dispatcher._Kernel, "__init__", ("debug", "lineinfo"))
+    replace_reset = patching.wrap(driver.Device, "reset")
     waits = [
-        common.wrap(driver.Context, "synchronize"),
-        common.wrap(driver.Stream, "synchronize"),
-        common.wrap(driver.Event, "synchronize"),
-        common.wrap(driver, "device_to_host"),
+        patching.wrap(driver.Context, "synchronize"),
+        patching.wrap(driver.Stream, "synchronize"),
+        patching.wrap(driver.Event, "synchronize"),
+        patching.wrap(driver, "device_to_host"),
     ]
 
     @replace_compile
     def compile(original: Any, kernel: Any, *arguments: Any, **keywords: Any) -> None:
         """Again with line numbers, if they are of use. They can break a link with other code."""
         original(kernel, *arguments, **keywords)
-        with common.attempt(_NAME, "a kernel's line numbers"):
+        with attempt(_NAME, "a kernel's line numbers"):
             library = kernel._codelibrary
             bare = not (kernel.debug or kernel.lineinfo or library._linking_files)
-            if bare and common.has_services(library.get_asm_str()):
+            if bare and images.has_services(library.get_asm_str()):
                 original(kernel, *arguments, **keywords | {"lineinfo": True})
 
     @replace_load
     def load(original: Any, library: Any) -> Any:
-        device, anchors = None, list[str]()
-        with common.attempt(_NAME, "a kernel"):
+        device = None
+        anchors = list[str]()
+        with attempt(_NAME, "a kernel"):
             loaded = library._cufunc_cache
             if not loaded or codegen.devices.get_context().device.id not in loaded:
                 texts, others = inputs(driver, library)
-                if any(common.has_services(other.code) for other in others):
+                if any(images.has_services(other.code) for other in others):
                     why = f"{_NAME} links a finished object into {library.name}: link its PTX"
                     runs.report(runs.Missed(why))
-                if common.to_serve(_NAME, "".join(texts)) and (on := common.device()):
+                needed = images.needs_instrumenting(_NAME, "".join(texts))
+                if needed and (on := connecting.device()):
                     binary, anchors = instrumented(driver, library, texts, others)
                     # In place of the method, whose result would be pickled into Numba's cache.
-                    library.get_cubin, device = lambda cc=None: binary, on
+                    library.get_cubin = lambda cc=None: binary
+                    device = on
         if not device:
             return original(library)
         try:
             function = original(library)
         finally:
             del library.get_cubin
-        with common.attempt(_NAME, "a kernel"):
+        with attempt(_NAME, "a kernel"):
             module = device.driver.get("cuLibraryGetModule", int(function.module.handle))
-            common.adopt(_NAME, device, module, anchors)
+            connecting.adopt(_NAME, device, module, anchors)
         return function
 
     @replace_reset
     def reset(original: Any, device: Any) -> None:
         """`numba.cuda.close()` comes here."""
-        if "hostcall.api.session" in sys.modules:  # or nothing has been served
-            with common.attempt(_NAME, "a reset"):
-                common.before_reset(int(device.id))
+        with attempt(_NAME, "a reset"):
+            connecting.before_reset(int(device.id))
         original(device)
 
     for wait in waits:
-        wait(common.after_synchronize)
+        wait(connecting.after_synchronize)
 
 
 def inputs(driver: Any, library: Any) -> tuple[list[str], list[Any]]:
@@ -105,7 +107,8 @@ def instrumented(
     from hostcall.compile import linker, nvrtc
     from hostcall.instrument import ptx, redirect, registers, splice
 
-    most, plain = library._max_registers, common.registers_of(library.get_cubin().code)
+    most = library._max_registers
+    plain = images.registers_of(library.get_cubin().code)
     if len(texts) == 1 and not others and not library.needs_cudadevrt:
         options = ["-lineinfo", *([f"-maxrregcount={most}"] if most else [])]
         return driver.ObjectCode.from_cubin(linker.load(texts[0], options, {}, plain)), []

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hostcall.adapters import common
+from hostcall.adapters import images
 
 if TYPE_CHECKING:
     from hostcall.compile.cubins import Binary
@@ -33,10 +33,11 @@ def build(
     from hostcall.compile.program import Source
 
     if place := _place_in_python(text):
-        filename, text = place[0], "\n" * (place[1] - 1) + text
+        filename = place[0]
+        text = "\n" * (place[1] - 1) + text
     source = msgspec.structs.replace(
         Source.checked(text, filename, options, names),
-        plain_registers=tuple(common.registers_of(plain_image).items()),
+        plain_registers=tuple(images.registers_of(plain_image).items()),
     )
     architecture = str(architecture or on.architecture)
     with on.current():

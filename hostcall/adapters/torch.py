@@ -7,8 +7,9 @@ import importlib
 import inspect
 from typing import Any
 
-from hostcall.adapters import common, sources
-from hostcall.core.everywhere import with_asserts
+from hostcall.adapters import connecting, images, patching, sources
+from hostcall.core.attempt import attempt
+from hostcall.core.run_settings import requested
 from hostcall.wire import runs
 
 _NAME = "PyTorch"
@@ -20,16 +21,16 @@ def adapt(torch: Any) -> None:
         return
     runs.report(runs.Precompiled(_NAME))
     waits = [
-        common.wrap(torch._C, "_cuda_synchronize"),
-        common.wrap(torch.cuda.Stream, "synchronize"),
-        common.wrap(torch.cuda.Event, "synchronize"),
+        patching.wrap(torch._C, "_cuda_synchronize"),
+        patching.wrap(torch.cuda.Stream, "synchronize"),
+        patching.wrap(torch.cuda.Event, "synchronize"),
     ]
     if hasattr(torch._C, "_accelerator_synchronizeDevice"):
-        waits.append(common.wrap(torch._C, "_accelerator_synchronizeDevice"))
+        waits.append(patching.wrap(torch._C, "_accelerator_synchronizeDevice"))
     if hasattr(torch.cuda, "_compile_kernel"):
         _adapt_nvrtc(importlib.import_module("torch.cuda._utils"))
     for wait in waits:
-        wait(common.after_synchronize)
+        wait(connecting.after_synchronize)
 
 
 def adapt_inductor(config: Any) -> None:
@@ -44,8 +45,8 @@ def adapt_inductor(config: Any) -> None:
 
 
 def _adapt_nvrtc(utils: Any) -> None:
-    replace_compile = common.wrap(utils, "_nvrtc_compile", _PARAMETERS)
-    replace_load = common.wrap(utils, "_cuda_load_module")
+    replace_compile = patching.wrap(utils, "_nvrtc_compile", _PARAMETERS)
+    replace_load = patching.wrap(utils, "_cuda_load_module")
     signature = inspect.signature(utils._nvrtc_compile)
 
     @replace_compile
@@ -53,18 +54,19 @@ def _adapt_nvrtc(utils: Any) -> None:
         call = signature.bind(*arguments, **keywords)
         call.apply_defaults()
         given = call.arguments
-        given["nvcc_options"] = list(with_asserts(given["nvcc_options"] or ()))
+        given["nvcc_options"] = list(requested.compiler_options(given["nvcc_options"] or ()))
         result = original(*call.args, **call.kwargs)
-        with common.attempt(_NAME, f"kernel {given['kernel_name']}"):
+        with attempt(_NAME, f"kernel {given['kernel_name']}"):
             image, symbol = result
-            if common.to_serve(_NAME, image) and (device := common.device()):
+            if images.needs_instrumenting(_NAME, image) and (device := connecting.device()):
                 paths = importlib.import_module("torch.utils.cpp_extension").include_paths("cuda")
                 options = [f"-I{path}" for path in (*paths, *(given["cuda_include_dirs"] or ()))]
                 options += (*given["nvcc_options"], *utils._get_gpu_rtc_compatible_flags())
-                name, text = given["kernel_name"], given["kernel_source"]
+                name = given["kernel_name"]
+                text = given["kernel_source"]
                 asked = given.get("compute_capability")
                 ours = sources.build(device, text, f"{name}.cu", options, [name], asked, image)
-                if common.has_sites(ours.cubin):
+                if images.has_sites(ours.cubin):
                     return ours.cubin, symbol
                 runs.report(runs.Served(_NAME, 0, 0))
         return result
@@ -72,10 +74,10 @@ def _adapt_nvrtc(utils: Any) -> None:
     @replace_load
     def load(original: Any, image: Any, *arguments: Any, **keywords: Any) -> Any:
         loaded = original(image, *arguments, **keywords)
-        with common.attempt(_NAME, "a module"):
-            if common.has_sites(image):
+        with attempt(_NAME, "a module"):
+            if images.has_sites(image):
                 many = isinstance(loaded, dict)
                 handle = next(iter(loaded.values())).module if many else loaded._module
-                if device := common.device():
-                    common.adopt(_NAME, device, handle.value)
+                if device := connecting.device():
+                    connecting.adopt(_NAME, device, handle.value)
         return loaded

@@ -9,18 +9,19 @@ import re
 import types
 from typing import Any
 
-from hostcall.adapters import common
-from hostcall.core.everywhere import Everywhere
+from hostcall.adapters import connecting, images, patching
+from hostcall.core.attempt import attempt
+from hostcall.core.run_settings import requested
 from hostcall.wire import runs
 
 _NAME = "Triton"
 
 
 def adapt(triton: Any) -> None:
-    replace = common.wrap(triton.compiler.CompiledKernel, "_init_handles")
-    if Everywhere.asserts:
+    replace = patching.wrap(triton.compiler.CompiledKernel, "_init_handles")
+    if requested.asserts:
         backend = importlib.import_module("triton.backends.nvidia.compiler").CUDABackend
-        common.wrap(backend, "parse_options")(_with_asserts)
+        patching.wrap(backend, "parse_options")(_with_asserts)
     replace(_load)
 
 
@@ -35,23 +36,24 @@ def _load(original: Any, kernel: Any) -> None:
     if getattr(kernel, "module", None) is not None:  # as at every launch
         return
     device = plain = None
-    with common.attempt(_NAME, what := f"kernel {getattr(kernel, 'name', '?')}"):
+    with attempt(_NAME, what := f"kernel {getattr(kernel, 'name', '?')}"):
         if kernel.metadata.target.backend != "cuda":
             raise ValueError("it is not for an NVIDIA GPU")
         if not kernel.metadata.debug and _has_asserts(getattr(kernel.src, "fn", None), set()):
             runs.report(runs.Missed(f"the asserts in {what} are compiled out: add --asserts"))
         if "ptx" not in kernel.asm:
             raise ValueError("its PTX was not kept: unset TRITON_STORE_BINARY_ONLY")
-        if common.to_serve(_NAME, kernel.asm["ptx"]) and (device := common.device()):
-            plain, kernel.kernel = kernel.kernel, instrumented(kernel)
+        if images.needs_instrumenting(_NAME, kernel.asm["ptx"]) and (device := connecting.device()):
+            plain = kernel.kernel
+            kernel.kernel = instrumented(kernel)
     try:
         original(kernel)
     finally:
         if plain is not None:  # inductor may pickle it into a cache
             kernel.kernel = plain
     if device and plain is not None:
-        with common.attempt(_NAME, what):
-            common.adopt(_NAME, device, kernel.module)
+        with attempt(_NAME, what):
+            connecting.adopt(_NAME, device, kernel.module)
 
 
 def instrumented(kernel: Any) -> bytes:
@@ -60,7 +62,8 @@ def instrumented(kernel: Any) -> bytes:
     from hostcall.compile import cache, linker, nvrtc
     from hostcall.instrument import checks, elf, redirect, registers
 
-    text, plain = kernel.asm["ptx"], kernel.kernel
+    text = kernel.asm["ptx"]
+    plain = kernel.kernel
 
     def build() -> bytes:
         if not (passed := redirect.instrument(checks.expand(text), {})):

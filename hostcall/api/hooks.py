@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import numpy
 
-if TYPE_CHECKING:
-    from hostcall.api.job import Job
-    from hostcall.devices.device import Loaded
+from hostcall.api.job import Job, job_for
+from hostcall.core.job import JobCore, on_module
+from hostcall.devices.device import Loaded
 
-Hook = TypeVar("Hook", bound=Callable[["Job"], object])
+Hook = TypeVar("Hook", bound=Callable[[Job], object])
 
 _HOOKS: dict[str, Callable[[Job], object]] = {}
 
@@ -33,18 +33,22 @@ def global_hook(name: str) -> Callable[[Hook], Hook]:
     return register
 
 
-def fill(job: Job, code: Loaded) -> None:
+def _fill_globals(job: JobCore, code: Loaded) -> None:
     for name, hook in list(_HOOKS.items()):
-        with job._device.current():
+        with job.device.current():
             found = code.find_global(code.lowered.get(name, name))
         if not found:
             continue
-        value = hook(job)
+        address, size = found
+        value = hook(job_for(job))
         if not isinstance(value, bytes | numpy.generic | numpy.ndarray):
             raise TypeError(
                 f"the hook for {name} must return bytes or a numpy value, not {value!r}"
             )
         data = value if isinstance(value, bytes) else value.tobytes()
-        if len(data) != found[1]:
-            raise ValueError(f"the hook for {name} gave {len(data)} bytes, and it has {found[1]}")
-        job._device.write(found[0], data)
+        if len(data) != size:
+            raise ValueError(f"the hook for {name} gave {len(data)} bytes, and it has {size}")
+        job.device.write(address, data)
+
+
+on_module.append(_fill_globals)

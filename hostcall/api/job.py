@@ -14,49 +14,49 @@ import msgspec
 from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native
-from hostcall.api import hooks
 from hostcall.api.module import Module
 from hostcall.calls.signature import Signature
 from hostcall.cells import Leaks
 from hostcall.compile.program import Source
-from hostcall.core.base_job import INTERRUPTED_SECONDS, BaseJob
-from hostcall.core.everywhere import with_asserts
-from hostcall.devices.device import DeviceFault, Loaded, LocalDevice
+from hostcall.core.job import INTERRUPTED_SECONDS, JobCore
+from hostcall.core.run_settings import requested
+from hostcall.devices.device import LocalDevice
 from hostcall.errors import KernelError
-from hostcall.options import Options
+from hostcall.faults import DeviceFault
 from hostcall.wire import control, notes, reports
 from hostcall.wire import since as times
 from hostcall.wire.connection import Connection
 
 T = TypeVar("T")
 
-_REPORT_SECONDS = 120.0  # the books can be hundreds of millions of records behind
+_REPORT_SECONDS = 120.0  # the ledger can be hundreds of millions of records behind
 
 
-class Job(BaseJob):
-    """Made by `hostcall.attach`."""
+def job_for(core: JobCore) -> Job:
+    """The same object each time, so that a hook gets the one that `attach` returns."""
+    if not isinstance(core.public, Job):
+        core.public = Job(core)
+    return core.public
 
-    _device: LocalDevice
 
-    def __init__(
-        self,
-        device: LocalDevice,
-        name: str,
-        labels: dict[str, str],
-        options: Options,
-        implicit: bool,
-    ) -> None:
-        super().__init__(device, name, labels, options, implicit, os.getpid())
-        self._blocks: list[contextlib.ExitStack] = []
-        try:
-            for code in list(device.loaded.values()):
-                self._fill(code)
-        except BaseException:  # a hook of the user's
-            self.close()
-            raise
+class Job:
+    """Compiles kernels for one device, and reports on them. `hostcall.attach` makes it."""
+
+    id: str
+
+    def __init__(self, core: JobCore) -> None:
+        assert isinstance(core.device, LocalDevice)
+        self.id = core.id
+        self.name = core.name
+        self.backend = core.device.backend
+        self.device = core.device.index
+        self._core = core
+        self._device = core.device
+        self._open_blocks: list[contextlib.ExitStack] = []
 
     @property
     def xp(self) -> ModuleType:
+        """The array library for this device: cupy, or numpy on the CPU."""
         return self._device.xp
 
     def compile(
@@ -68,44 +68,52 @@ class Job(BaseJob):
         name_expressions: Sequence[str] | None = None,
     ) -> Module:
         """Compiles CUDA C++, or takes it from the cache. Raises CompileError."""
-        self._require_open()
+        self._core.require_open()
         request = Source.checked(source, os.fspath(filename), options, name_expressions or ())
-        request = msgspec.structs.replace(request, options=with_asserts(request.options))
+        compiler_options = requested.compiler_options(request.options)
         try:
-            code = self._device.load(request)
-            self._fill(code)
-        except DeviceFault as fault:
-            raise self._explain(fault) from None
-        self._note_sites()
+            code = self._device.load(msgspec.structs.replace(request, options=compiler_options))
+            self._core.connect(code)
+        except DeviceFault as error:
+            raise self._core.explain(error.fault) from None
         return Module(self._device, code)
 
     def function(
         self, signature: str, *, name: str | None = None, batch: bool = False
     ) -> Callable[[T], T]:
         """A decorator that lets kernels call a Python or C function, by its name or by `name`."""
-        self._require_open()
+        self._core.require_open()
         parsed = Signature.parse(signature)
 
         def register(function: T) -> T:
-            self._require_open()
+            self._core.require_open()
             if not (chosen := name or getattr(function, "__name__", None)):
                 raise ValueError("the function has no name of its own: give it one with name=")
-            self._functions.register(chosen, parsed, function, batch)
+            self._core.functions.register(chosen, parsed, function, batch)
             return function
 
         return register
 
     def shared(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A zeroed numpy array that kernels use in place, and may pass to host functions."""
-        self._require_open()
-        return self._functions.shared(self._device, shape, dtype)
+        self._core.require_open()
+        return self._core.functions.shared(self._device, shape, dtype)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Waits for all streams, and then until their records are stored and echoed.
+
+        Raises KernelError after a fatal failure, and TimeoutError after `timeout` seconds.
+        """
+        self._core.synchronize(timeout)
 
     def mark(self, name: str) -> None:
         """Names the moment after all work launched so far, which it waits for."""
         name = times.check_mark_name(name)
         self.synchronize()
-        printed, allocated = map(self._segment.head, (_native.PRINT_RING, _native.HEAP_RING))
-        self._attachment.note(notes.Mark(name, printed, allocated, time.time()))
+        link = self._core.link
+        printed = link.segment.head(_native.PRINT_RING)
+        allocated = link.segment.head(_native.HEAP_RING)
+        link.notes.write(notes.Mark(name, printed, allocated, time.time()))
 
     def errors(self) -> list[reports.ErrorGroup]:
         """Synchronizes, and returns this job's failures, fatal or not."""
@@ -114,25 +122,28 @@ class Job(BaseJob):
         return self._ask(control.GetErrors(job=self.id), reports.ErrorGroup)
 
     def allocs(self, *, launches: bool = False) -> list[reports.Allocs]:
-        """Synchronizes, and returns the books of each kernel, or of each launch."""
+        """Synchronizes, and returns the heap use of each kernel, or of each launch."""
         self.synchronize()
         return self._ask(control.GetAllocs(job=self.id, by_launch=launches), reports.Allocs)
 
     def leaks(self, *, since: times.Since = None) -> list[reports.Leak]:
         """Synchronizes, and returns the live blocks by site, largest first."""
         self.synchronize()
-        return Leaks(
-            self._ask(control.GetLeaks(job=self.id, since=times.resolve(since)), reports.Leak)
-        )
+        request = control.GetLeaks(job=self.id, since=times.resolve(since))
+        return Leaks(self._ask(request, reports.Leak))
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A block of heap="host" as a numpy array, in place. It is valid until the block's free."""
         return self._device.heaps.view(operator.index(address), shape, dtype)
 
+    def close(self) -> None:
+        """Synchronizes and detaches. Raises a KernelError that has not been raised yet."""
+        self._core.close()
+
     def __enter__(self) -> Job:
-        self._require_open()
-        self._blocks.append(contextlib.ExitStack())
-        self._blocks[-1].enter_context(self._device.current())
+        self._core.require_open()
+        self._open_blocks.append(contextlib.ExitStack())
+        self._open_blocks[-1].enter_context(self._device.current())
         return self
 
     def __exit__(
@@ -141,22 +152,19 @@ class Job(BaseJob):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        with self._blocks.pop():
+        with self._open_blocks.pop():
             if kind is None:
-                self._close(None)
+                self._core.close()
             else:  # the block may be leaving because a kernel will not end
                 hurried = issubclass(kind, KeyboardInterrupt | TimeoutError)
-                self._close(INTERRUPTED_SECONDS if hurried else self._options.patience)
+                self._core.close(INTERRUPTED_SECONDS if hurried else self._core.options.patience)
 
     def __repr__(self) -> str:
-        state = "closed" if self._closed else f"on {self.backend}:{self.device}"
+        state = "closed" if self._core.closed else f"on {self.backend}:{self.device}"
         return f"<hostcall job {self.id} {self.name!r}, {state}>"
 
     def _ask(self, request: control.Request, kind: type[T]) -> list[T]:
-        place, patience = self._reporter.connection.place, self._options.patience
-        with contextlib.closing(Connection(place, patience, max(patience, _REPORT_SECONDS))) as own:
-            return own.rows(request, kind)
-
-    def _fill(self, module: Loaded) -> None:
-        super()._fill(module)
-        hooks.fill(self, module)
+        patience = self._core.options.patience
+        connection = Connection(self._core.link.home, patience, max(patience, _REPORT_SECONDS))
+        with contextlib.closing(connection):
+            return connection.rows(request, kind)

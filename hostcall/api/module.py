@@ -10,8 +10,9 @@ from typing import Any
 
 from hostcall.compile.program import Entry
 from hostcall.devices.arguments import check_shape, pack
-from hostcall.devices.device import Code, DeviceFault, LocalDevice
+from hostcall.devices.device import Code, LocalDevice
 from hostcall.errors import HostcallError
+from hostcall.faults import DeviceFault
 from hostcall.instrument.sites import kernel_name, signature
 
 
@@ -22,11 +23,13 @@ class UnknownName(HostcallError, KeyError):
 
 
 class Kernel:
-    """Called as CuPy's RawKernel is."""
+    """A compiled kernel. Calling it launches it, as with CuPy's RawKernel."""
 
     def __init__(self, device: LocalDevice, code: Code, entry: Entry) -> None:
         self.name = kernel_name(entry.symbol)
-        self._device, self._code, self._entry = device, code, entry
+        self._device = device
+        self._code = code
+        self._entry = entry
 
     def __call__(
         self,
@@ -37,7 +40,8 @@ class Kernel:
         stream: object = None,
         shared_mem: int = 0,
     ) -> None:
-        device, shape = self._device, check_shape(grid, block)
+        device = self._device
+        shape = check_shape(grid, block)
         if device.lost_by:
             raise HostcallError(
                 f"{self.name} was compiled before {device.lost_by}: attach and compile again"
@@ -48,8 +52,8 @@ class Kernel:
         try:
             with device.current():
                 self._code.launch(self._entry, shape, packed, shared_mem, stream, tuple(args))
-        except DeviceFault as fault:
-            raise device.explain(fault) from None
+        except DeviceFault as error:
+            raise device.explain(error.fault) from None
         device.launched.add(self.name)
 
     def __repr__(self) -> str:
@@ -57,8 +61,11 @@ class Kernel:
 
 
 class Module:
+    """The kernels and globals of one compiled source. `Job.compile` makes it."""
+
     def __init__(self, device: LocalDevice, code: Code) -> None:
-        self._device, self._code = device, code
+        self._device = device
+        self._code = code
         self._kernels: dict[str, Kernel] = {}
 
     def __getitem__(self, name: str) -> Kernel:

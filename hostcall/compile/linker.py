@@ -11,7 +11,7 @@ from cuda.bindings import nvjitlink
 
 from hostcall import driver
 from hostcall.compile import cache, nvrtc
-from hostcall.devices import driver_version
+from hostcall.driver import driver_version
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import checks, elf, ptx, redirect, registers, splice
 

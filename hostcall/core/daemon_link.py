@@ -1,8 +1,7 @@
-"""A job's hold on the daemon: the segment, the notes that go through it, and reattaching."""
+"""A job's hold on the daemon: the segment, and attaching again when the daemon restarts."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import os
 import re
@@ -14,27 +13,32 @@ import uuid
 import msgspec
 
 from hostcall import _native
+from hostcall.core.note_ring import NoteRing
 from hostcall.errors import HostcallError
 from hostcall.text import remark
-from hostcall.wire import attach, launcher, notes, spool
+from hostcall.wire import attach, launcher, spool
 from hostcall.wire.home import Home, is_replaced
 
 _HANDSHAKE_SECONDS = 10.0
 
 
-class Attachment:
+class DaemonLink:
+    """A job's connection to the attach socket, and the segment that it was given there."""
+
     def __init__(self, home: Home, identity: attach.Identity, patience: float, pid: int) -> None:
-        self._home, self._identity, self._patience = home, identity, patience
-        self._token, self._uuid = uuid.uuid4().hex, ""
+        self.home = home
+        self._identity = identity
+        self._patience = patience
+        self._token = uuid.uuid4().hex
+        self._uuid = ""
         self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
-        self._unsent: collections.deque[bytes] = collections.deque()
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
-        self._given_up = self._seen_off = False
+        self._stopped_waiting = self._heard_goodbye = False
         try:
-            self._socket = self._introduce()
+            self._socket = self._say_hello()
         except BaseException:
             os.close(self._descriptors[0])
             raise
@@ -45,20 +49,17 @@ class Attachment:
                 self._socket.send(attach.encode(attach.Detach()))
             self._close_descriptors()
             raise
+        self.notes = NoteRing(self.segment)
         self._spool_at_start: os.stat_result | None = None
         with contextlib.suppress(OSError):  # a container may not have it
             self._spool_at_start = spool.directory(home).stat()
-        threading.Thread(target=self._keep, name="hostcall-keeper", daemon=True).start()
-
-    def note(self, note: notes.Note) -> None:
-        """Never waits. What does not fit in the ring yet is kept for later."""
-        self._unsent.append(notes.encode(note))
-        self._send_notes()
+        threading.Thread(target=self._reattach_as_needed, name="hostcall-link", daemon=True).start()
 
     def wait_until_stored(self, deadline: float) -> bool:
         """False if the daemon stores nothing for `patience` seconds. Raises TimeoutError."""
-        progress, moved = -1, 0.0
-        while not (self._send_notes() and self.segment.stored()):
+        progress = -1
+        moved = 0.0
+        while not (self.notes.flush() and self.segment.stored()):
             now = time.monotonic()
             if progress != (progress := self.segment.progress()):
                 moved = now
@@ -76,31 +77,31 @@ class Attachment:
         with self._lock, contextlib.suppress(OSError):
             self._socket.send(attach.encode(attach.Detach()))
         self._gone.wait(self._patience if wait else 0)
-        self._given_up = True
+        self._stopped_waiting = True
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        if not self._seen_off:
+        if not self._heard_goodbye:
             try:
-                spool.write(self._home, self._uuid, self.segment)
+                spool.write(self.home, self._uuid, self.segment)
             except OSError as error:
                 why = self.home_trouble() or error.strerror
                 remark(
                     f"job {self.id} ends with no daemon and cannot write to "
-                    f"{spool.directory(self._home)} ({why}): records may be lost"
+                    f"{spool.directory(self.home)} ({why}): records may be lost"
                 )
 
     def home_trouble(self) -> str | None:
         """Says so if the home is gone, which is then why nothing can be stored."""
-        if self._spool_at_start and is_replaced(spool.directory(self._home), self._spool_at_start):
-            return f"the home {self._home} was deleted or moved"
+        if self._spool_at_start and is_replaced(spool.directory(self.home), self._spool_at_start):
+            return f"the home {self.home} was deleted or moved"
         return None
 
     @property
     def memfd(self) -> int:
         return self._descriptors[1]
 
-    def abandon(self) -> None:
-        """For the child of a fork, whose copies must not keep the parent's segment alive."""
+    def drop_after_fork(self) -> None:
+        """Closes the child's copies, which must not keep the parent's segment alive."""
         self._close_descriptors()
         self.segment.unmap()
 
@@ -109,13 +110,7 @@ class Attachment:
             raise HostcallError("cannot attach: this process is at its limit of open files")
         return _native.Segment(self.memfd, self._identity.shift)
 
-    def _send_notes(self) -> bool:
-        with self._lock:
-            while self._unsent and self.segment.write_note(self._unsent[0]):
-                self._unsent.popleft()
-            return not self._unsent
-
-    def _introduce(self) -> socket.socket:
+    def _say_hello(self) -> socket.socket:
         hello = attach.encode(
             attach.Hello(_native.LAYOUT_VERSION, self._identity, self._token, self._uuid or None)
         )
@@ -127,7 +122,7 @@ class Attachment:
                 contextlib.ExitStack() as stack,
                 contextlib.suppress(ConnectionError, TimeoutError),
             ):
-                connection = stack.enter_context(launcher.dial(self._home, self._patience))
+                connection = stack.enter_context(launcher.dial(self.home, self._patience))
                 connection.settimeout(seconds)
                 socket.send_fds(connection, [hello], self._descriptors)
                 data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 1)
@@ -137,31 +132,31 @@ class Attachment:
                 if isinstance(answer, attach.Refusal):
                     raise HostcallError(f"the daemon refused the job: {_explained(answer.reason)}")
                 if isinstance(answer, attach.Goodbye):
-                    self._seen_off = True
+                    self._heard_goodbye = True
                     raise HostcallError("the daemon has ended the job")
                 for descriptor in descriptors:
                     os.set_inheritable(descriptor, False)
                 self._descriptors += descriptors
-                self.id, self._uuid = answer.id, answer.uuid
+                self.id = answer.id
+                self._uuid = answer.uuid
                 connection.settimeout(None)
                 stack.pop_all()
                 return connection
-        raise HostcallError(
-            f"the daemon at {self._home} does not answer: see whether it is stopped"
-        )
+        raise HostcallError(f"the daemon at {self.home} does not answer: see whether it is stopped")
 
-    def _keep(self) -> None:
-        """After its welcome the daemon says only goodbye. Any other end of a read is its death."""
+    def _reattach_as_needed(self) -> None:
+        """Attaches again whenever the daemon dies. After its welcome it says only goodbye, so any
+        other end of a read is its death."""
         while True:
             with contextlib.suppress(OSError):
-                self._seen_off = bool(self._socket.recv(attach.MAX_MESSAGE_BYTES))
-            if self._given_up or self._seen_off:
+                self._heard_goodbye = bool(self._socket.recv(attach.MAX_MESSAGE_BYTES))
+            if self._stopped_waiting or self._heard_goodbye:
                 break
             try:
-                connection = self._introduce()
+                connection = self._say_hello()
             except (HostcallError, OSError) as error:
                 self.trouble = self.home_trouble() or str(error)
-                if self._seen_off or self._leaving.wait(1.0):
+                if self._heard_goodbye or self._leaving.wait(1.0):
                     break
                 continue
             self.trouble = None

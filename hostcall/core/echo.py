@@ -14,6 +14,8 @@ from hostcall.wire.pages import Page, PageReader
 
 
 class Echo:
+    """A thread that follows the job's output, as `tail -f` would."""
+
     def __init__(self, connection: Connection, job: str) -> None:
         self._connection = connection
         self._reader = PageReader(connection, control.Read(job=job))

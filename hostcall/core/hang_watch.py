@@ -14,9 +14,10 @@ import sys
 from collections.abc import Callable
 
 from hostcall import _native
-from hostcall.core.attachment import Attachment
-from hostcall.devices.device import Device, DeviceFault
+from hostcall.core.daemon_link import DaemonLink
+from hostcall.devices.device import Device
 from hostcall.devices.gpu import GpuDevice
+from hostcall.faults import DeviceFault
 from hostcall.options import Options
 from hostcall.text import remark
 from hostcall.wire import home
@@ -37,7 +38,7 @@ _watches: dict[Device, tuple[_native.HangWatch, object]] = {}
 
 def start(
     device: Device,
-    attachment: Attachment,
+    link: DaemonLink,
     options: Options,
     pid: int,
     explain: Callable[[], None],
@@ -52,31 +53,29 @@ def start(
         with contextlib.suppress(DeviceFault):
             device.wait(None)
 
-    def take_leave() -> None:
+    def explain_and_end() -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # it is None, or closed
             sys.stdout.flush()
         explain()
         remark(verdict)
-        attachment.segment.set_context_dead()
+        link.segment.set_context_dead()
         if isinstance(device, GpuDevice) and pid != os.getpid():
             device.driver.invoke("fflush", 0)
             device.driver.invoke("_exit", 1)
 
-    callbacks = [_Callback(await_device), _Callback(take_leave)]
-    wait, leave = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in callbacks)
+    callbacks = [_Callback(await_device), _Callback(explain_and_end)]
+    wait, end = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in callbacks)
     # A context of this process is waited for without Python.
-    context = device.primary if isinstance(device, GpuDevice) and pid == os.getpid() else 0
-    command = _command_without_python(verdict, attachment.id)
-    watch = _native.HangWatch(
-        attachment.memfd, options.shift, seconds, pid, context, wait, leave, command
-    )
+    context = device.cuda_context if isinstance(device, GpuDevice) and pid == os.getpid() else 0
+    command = _command_without_python(verdict, link)
+    watch = _native.HangWatch(link.memfd, options.shift, seconds, pid, context, wait, end, command)
     _watches[device] = (watch, callbacks)
 
 
-def _command_without_python(verdict: str, job: str) -> bytes:
+def _command_without_python(verdict: str, link: DaemonLink) -> bytes:
     """For a shell, in case the program holds the GIL as it waits."""
     errors = ["env", "-u", "HOSTCALL_CONNECT"]
-    if (where := home.find()) != home.SYSTEM:
-        errors.append(f"HOSTCALL_HOME={where.store}")
-    errors += [sys.executable, "-P", "-m", "hostcall_client", "errors", job]
+    if link.home != home.SYSTEM:
+        errors.append(f"HOSTCALL_HOME={link.home.store}")
+    errors += [sys.executable, "-P", "-m", "hostcall_client", "errors", link.id]
     return os.fsencode(f"echo {shlex.quote(f'hostcall: {verdict}')} >&2; {shlex.join(errors)} >&2")

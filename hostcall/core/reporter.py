@@ -6,13 +6,12 @@ import collections
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Collection
-
-import msgspec
+from collections.abc import Callable
 
 from hostcall import _native, paths
-from hostcall.devices.device import DeviceFault
+from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
+from hostcall.faults import Fault
 from hostcall.text import counted, indented
 from hostcall.wire import control, notes
 from hostcall.wire.connection import Connection
@@ -30,79 +29,82 @@ _RECORDS = {
 
 def warn(text: str) -> None:
     """Warns at the user's line that called into hostcall."""
-    level, frame = 1, inspect.currentframe()
+    level = 1
+    frame = inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
+        level += 1
+        frame = frame.f_back
     warnings.warn(indented(text), HostcallWarning, stacklevel=level)
 
 
 class Reporter:
-    def __init__(self, connection: Connection, job: str, say: Callable[[str], None]) -> None:
-        self.connection, self._job, self._say = connection, job, say
-        self._told = collections.Counter[tuple[str, str]]()
-        self._warned: set[object] = set()
+    """Words a job's failures and losses, and remembers which it has told of."""
 
-    def stall(self, patience: float, trouble: str | None) -> None:
-        why = f" ({trouble})" if trouble else ""
+    def __init__(self, link: DaemonLink, patience: float, say: Callable[[str], None]) -> None:
+        self._link = link
+        self._patience = patience
+        self._say = say
+        self._connection = Connection(link.home, patience, max(patience, 10.0))
+        self._losses_told = collections.Counter[object]()
+        self._failures_told: set[object] = set()
+
+    def warn_of_stall(self) -> None:
+        why = f" ({self._link.trouble})" if self._link.trouble else ""
         self._say(
-            f"the daemon has stored nothing for {patience:g} s{why}: "
+            f"the daemon has stored nothing for {self._patience:g} s{why}: "
             "records wait for it in the rings, and what does not fit there is dropped"
         )
 
-    def losses(self, segment: _native.Segment, home_trouble: Callable[[], str | None]) -> None:
+    def warn_of_no_echo(self) -> None:
+        self._say(f"the daemon is not echoing: `hostcall tail {self._link.id}` has the output")
+
+    def warn_of_losses(self) -> None:
+        segment = self._link.segment
         for ring, noun in _RECORDS.items():
-            self._lost(noun, "dropped, because the ring was full", segment.dropped(ring))
-            if newly := self._newly_lost(noun, "discarded", segment.discarded(ring)):
-                why = home_trouble() or _UNWRITABLE
+            if newly := self._newly_lost((ring, "dropped"), segment.dropped(ring)):
+                self._say(f"{counted(newly, noun)} dropped, because the ring was full")
+            if newly := self._newly_lost((ring, "discarded"), segment.discarded(ring)):
+                why = self._link.home_trouble() or _UNWRITABLE
                 self._say(f"{counted(newly, noun)} dropped, because {why}")
 
-    def unechoed(self, segment: _native.Segment, skipped: int) -> None:
+    def warn_of_unechoed(self, skipped: int) -> None:
+        segment = self._link.segment
         known = segment.dropped(_native.PRINT_RING) + segment.discarded(_native.PRINT_RING)
-        self._lost("printf call", "evicted from the store before the echo came", skipped - known)
-
-    def _lost(self, noun: str, how: str, total: int) -> None:
-        if newly := self._newly_lost(noun, how, total):
-            self._say(f"{counted(newly, noun)} {how}")
-
-    def _newly_lost(self, noun: str, how: str, total: int) -> int:
-        newly = max(total - self._told[noun, how], 0)
-        self._told[noun, how] += newly
-        return newly
+        if newly := self._newly_lost("evicted", skipped - known):
+            calls = counted(newly, "printf call")
+            self._say(f"{calls} evicted from the store before the echo came")
 
     def warn_of_failures(self) -> None:
         for group in self._groups():
             site = group._key()
-            if group.kind not in notes.FATAL_KINDS and site not in self._warned:
-                self._warned.add(site)
+            if group.kind not in notes.FATAL_KINDS and site not in self._failures_told:
+                self._failures_told.add(site)
                 self._say(str(group))
 
-    def fault_note(self, fault: DeviceFault, launched: Collection[str]) -> notes.Fault:
-        names = sorted(launched)
-        message = str(fault)
-        if names:
-            message += f"; launched since the last synchronize: {', '.join(names)}"
-        kernel = names[0][:1000] if len(names) == 1 else None
-        return notes.Fault("assert" if fault.assertion else "fault", message[:4000], kernel)
-
-    def kernel_error(
-        self, fault: DeviceFault, launched: Collection[str], stalled: bool
-    ) -> KernelError:
-        fatal = [] if stalled else [g for g in self._groups() if g.kind in notes.FATAL_KINDS]
+    def kernel_error(self, fault: Fault, daemon_stalled: bool) -> KernelError:
+        """From the failures that the device described, or else from the fault alone."""
+        groups = [] if daemon_stalled else self._groups()
+        fatal = [group for group in groups if group.kind in notes.FATAL_KINDS]
         if not fatal:
-            note = self.fault_note(fault, launched)
-            return KernelError(indented(f"{note.kind}: {note.message}"), note.kind, note.kernel)
+            return KernelError(indented(f"{fault.kind}: {fault}"), fault.kind, fault.kernel)
         first = fatal[0]
-        block, thread = msgspec.structs.astuple(first.threads[0]) if first.threads else (None, None)
         text = "\n".join(indented(str(group)) for group in fatal[:10])
+        block = first.threads[0].block if first.threads else None
+        thread = first.threads[0].thread if first.threads else None
         where = (first.kernel, first.file, first.line)
         return KernelError(text, first.kind, *where, block, thread, first.count)
 
     def close(self) -> None:
-        self.connection.close()
+        self._connection.close()
+
+    def _newly_lost(self, how: object, total: int) -> int:
+        newly = max(total - self._losses_told[how], 0)
+        self._losses_told[how] += newly
+        return newly
 
     def _groups(self) -> list[ErrorGroup]:
         try:
-            return self.connection.rows(control.GetErrors(job=self._job), ErrorGroup)
+            return self._connection.rows(control.GetErrors(job=self._link.id), ErrorGroup)
         except HostcallError as error:
             self._say(f"a kernel has failed, and the daemon cannot say how: {error}")
             return []

@@ -63,11 +63,13 @@ def pack(
 def _pack_one(
     parameter: Parameter, value: Any, address_of: Callable[[object], int | None]
 ) -> bytes:
-    size, kind = parameter.size, parameter.kind
+    size = parameter.size
+    kind = parameter.kind
     if kind == "struct" and isinstance(value, numpy.ndarray) and value.nbytes == size:
         return value.tobytes()
     if isinstance(value, numpy.generic):
-        data, given = value.tobytes(), str(value.dtype)
+        data = value.tobytes()
+        given = str(value.dtype)
         fits = kind in ("struct", "any") or (kind == "float") == (value.dtype.kind == "f")
     elif isinstance(value, int | float):
         # A Python number has no width, so it takes the parameter's.
@@ -80,7 +82,8 @@ def _pack_one(
         return value.to_bytes(size, "little", signed=value < 0)
     else:
         address = 0 if value is None else address_of(value)
-        data, given = (address or 0).to_bytes(8, "little"), type(value).__name__
+        data = (address or 0).to_bytes(8, "little")
+        given = type(value).__name__
         fits = address is not None and kind != "float"
     if not fits or len(data) != size:
         raise TypeError(f"{_describe(parameter)} is wanted, not {given}")

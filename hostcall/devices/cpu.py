@@ -19,26 +19,39 @@ from hostcall import _native
 from hostcall.compile import cache, cxx
 from hostcall.compile.program import Entry, Parameter, Source
 from hostcall.devices.arguments import ArgumentTable
-from hostcall.devices.device import Code, DeviceFault, Dimensions, LocalDevice
+from hostcall.devices.device import Code, Dimensions, LocalDevice
 from hostcall.devices.worker import Worker
+from hostcall.faults import DeviceFault, Fault
 
 MAX_SHARED_BYTES = 256 << 10
-OUTCOMES = (None, "an assertion failed", "a thread trapped", "no memory for the threads' stacks")
+# By Outcome in cpu/thread.h.
+_FAULTS = (
+    None,
+    Fault("assert", "an assertion failed"),
+    Fault("trap", "a thread trapped"),
+    Fault("out_of_memory", "no memory for the threads' stacks"),
+)
 
 
 class _Kernel(ctypes.Structure):
+    """Kernel in cpu/thread.h."""
+
     _fields_ = (("run", ctypes.c_void_p), ("parameters", ctypes.POINTER(ctypes.c_uint)))
 
 
 class CpuCode(Code):
+    """A module that was compiled to a shared library."""
+
     def __init__(self, device: CpuDevice, path: Path) -> None:
         self._device = device
         self._library = library = ctypes.CDLL(str(path))
         size = ctypes.c_uint.in_dll(library, "__hostcall_description_size").value
         data = bytes((ctypes.c_ubyte * size).in_dll(library, "__hostcall_description"))
         described = msgspec.msgpack.decode(data, type=cxx.Description)
-        self.lowered, self.sites = described.lowered, described.sites
-        self._barriers, self._variables = described.barriers, described.variables
+        self.lowered = described.lowered
+        self.sites = described.sites
+        self._barriers = described.barriers
+        self._variables = described.variables
         self._table = (_Kernel * len(described.symbols)).in_dll(library, "__hostcall_kernels")
         self.entries = [
             Entry(symbol, tuple(map(_parameter, itertools.takewhile(bool, kernel.parameters))))
@@ -68,9 +81,10 @@ class CpuCode(Code):
     ) -> None:
         if shared_mem > MAX_SHARED_BYTES:
             raise ValueError(f"shared_mem is {shared_mem:,}, and a block has {MAX_SHARED_BYTES:,}")
-        device, index = self._device, self._indices[entry.symbol]
+        device = self._device
+        index = self._indices[entry.symbol]
         if device.fault:
-            raise device.fault
+            raise DeviceFault(device.fault)
         table = ArgumentTable(arguments)
         sizes = (ctypes.c_uint * 6)(*shape[0], *shape[1])
         launch_id = next(device.launch_ids)
@@ -80,14 +94,13 @@ class CpuCode(Code):
                 return
             pointers = ctypes.c_void_p(table.address)
             outcome = self._launch(self._table, index, pointers, sizes, launch_id, self._barriers)
-            if message := OUTCOMES[outcome]:
-                device.fault = DeviceFault(message, assertion=outcome == 1)
+            device.fault = _FAULTS[outcome]
 
         device.stream.submit(run)
 
 
 class CpuDevice(LocalDevice):
-    """It has one stream, and a fault lasts until the next attach."""
+    """CPU threads as a device. It has one stream, and a fault lasts until the next attach."""
 
     backend = "cpu"
     index = 0
@@ -96,11 +109,11 @@ class CpuDevice(LocalDevice):
 
     def __init__(self) -> None:
         super().__init__()
-        self.fault: DeviceFault | None = None
+        self.fault: Fault | None = None
         self.launch_ids = itertools.count(1)
         self.stream = Worker("hostcall-cpu")
         self._memory: list[mmap.mmap] = []
-        self.context = self.zeros(_native.CONTEXT_BYTES)
+        self.runtime_context = self.zeros(_native.CONTEXT_BYTES)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -115,7 +128,7 @@ class CpuDevice(LocalDevice):
     def wait(self, timeout: float | None) -> None:
         self.stream.call(lambda: None, timeout)
         if self.fault:
-            raise self.fault
+            raise DeviceFault(self.fault)
 
     def clock_offset(self) -> int:
         return time.time_ns() - time.monotonic_ns()

@@ -15,18 +15,17 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
+from hostcall import _native
 from hostcall.compile import cache, cubins, linker
 from hostcall.compile.program import Entry, Source
 from hostcall.devices.arguments import ArgumentTable
 from hostcall.devices.device import Code, Dimensions, LocalDevice
-from hostcall.devices.gpu import DEVICEMAP, GpuDevice, GpuModule
+from hostcall.devices.gpu import GpuDevice, GpuModule
 from hostcall.driver import LOCAL as driver
 from hostcall.driver import RELAXED_CAPTURE
 from hostcall.errors import HostcallError
 
 _DEFAULT_SHARED_BYTES = 48 << 10
-# From cuda.h.
-_MAX_THREADS, _MAX_DYNAMIC_SHARED, _MAJOR, _MINOR = 0, 8, 75, 76
 
 
 def require() -> None:
@@ -38,7 +37,9 @@ def require() -> None:
 
 
 def architecture(index: int) -> str:
-    return "".join(str(driver.get("cuDeviceGetAttribute", key, index)) for key in (_MAJOR, _MINOR))
+    major = _native.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+    minor = _native.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+    return "".join(str(driver.get("cuDeviceGetAttribute", key, index)) for key in (major, minor))
 
 
 def card_name(index: int) -> str:
@@ -57,11 +58,14 @@ def device_count() -> int:
 
 
 class CudaCode(GpuModule, Code):
+    """A module that `Job.compile` has loaded on a GPU."""
+
     _device: CudaDevice
 
     def __init__(self, device: CudaDevice, binary: cubins.Binary) -> None:
         super().__init__(device, driver.get("cuModuleLoadData", binary.cubin))
-        self.entries, self.lowered = binary.entries, binary.lowered
+        self.entries = binary.entries
+        self.lowered = binary.lowered
         # All at once: loading one at its first launch would wait for the kernels that are running.
         self._functions = {
             entry.symbol: driver.get("cuModuleGetFunction", self.handle, entry.symbol.encode())
@@ -81,14 +85,17 @@ class CudaCode(GpuModule, Code):
         stream: object,
         owners: object,
     ) -> None:
-        function, table = self._functions[entry.symbol], ArgumentTable(arguments)
+        function = self._functions[entry.symbol]
+        table = ArgumentTable(arguments)
         try:
             if shared_mem > _DEFAULT_SHARED_BYTES:
-                driver.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_mem)
+                attribute = _native.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.call("cuFuncSetAttribute", function, attribute, shared_mem)
             where = (*shape[0], *shape[1], shared_mem, _stream_handle(stream))
             driver.call("cuLaunchKernel", function, *where, table.address, 0)
         except HostcallError as error:
-            most = driver.get("cuFuncGetAttribute", _MAX_THREADS, function)
+            attribute = _native.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+            most = driver.get("cuFuncGetAttribute", attribute, function)
             raise ValueError(
                 f"{error}, for block {shape[1]} and shared_mem={shared_mem}; the kernel takes "
                 f"up to {most} threads a block"
@@ -96,6 +103,8 @@ class CudaCode(GpuModule, Code):
 
 
 class CudaDevice(GpuDevice, LocalDevice):
+    """A GPU that this process compiles for and launches on."""
+
     def __init__(self, index: int) -> None:
         super().__init__(driver, index)
         self.architecture = architecture(index)
@@ -111,7 +120,7 @@ class CudaDevice(GpuDevice, LocalDevice):
             ) from None
 
     def current(self) -> AbstractContextManager[object]:
-        return _Current(self.index, self.primary)
+        return _Current(self.index, self.cuda_context)
 
     def prepare(self, heap_limit: int | None) -> None:
         super().prepare(heap_limit)
@@ -124,7 +133,7 @@ class CudaDevice(GpuDevice, LocalDevice):
 
     def shared_memory(self, size: int) -> NDArray[numpy.uint8]:
         with self.current():
-            address = driver.get("cuMemHostAlloc", size, DEVICEMAP)
+            address = driver.get("cuMemHostAlloc", size, _native.CU_MEMHOSTALLOC_DEVICEMAP)
         ctypes.memset(address, 0, size)
         memory = (ctypes.c_uint8 * size).from_address(address)
         self._shared[address] = (size, weakref.ref(memory))
@@ -159,8 +168,11 @@ class CudaDevice(GpuDevice, LocalDevice):
 
 
 class _Current:
+    """Makes a context the calling thread's for a block."""
+
     def __init__(self, index: int, context: int) -> None:
-        self._index, self._context = index, context
+        self._index = index
+        self._context = context
 
     def __enter__(self) -> None:
         self._before = driver.get("cuCtxGetCurrent")

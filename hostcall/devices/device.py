@@ -1,4 +1,4 @@
-"""What the backends have in common. A device is set up once, and outlives its attachments."""
+"""What the backends have in common. A device is set up once, and outlives its jobs."""
 
 from __future__ import annotations
 
@@ -20,23 +20,11 @@ from hostcall.compile.dependencies import Dependencies
 from hostcall.compile.program import Entry, Source
 from hostcall.devices.heaps import Heaps
 from hostcall.errors import HostcallError, KernelError
+from hostcall.faults import DeviceFault, Fault, unexplained
 from hostcall.options import Options
 from hostcall.wire.notes import MAX_SITES, Site
 
 Dimensions = tuple[int, int, int]
-
-
-class DeviceFault(Exception):
-    """The context has a sticky error."""
-
-    def __init__(self, message: str, *, assertion: bool) -> None:
-        super().__init__(message)
-        self.assertion = assertion
-
-
-def unexplained(fault: DeviceFault) -> KernelError:
-    kind = "assert" if fault.assertion else "fault"
-    return KernelError(f"an earlier kernel failed, and the device is lost: {fault}", kind)
 
 
 class Loaded(abc.ABC):
@@ -74,16 +62,18 @@ class Code(Loaded):
 
 
 class Device(abc.ABC):
+    """One context of a GPU, or the CPU: its runtime context, sites, heaps and current segment."""
+
     backend: str
     index: int
-    context: int  # the address of the Context in context.h
+    runtime_context: int  # the address of the Context in context.h
     readable_after_fault: bool
 
     def __init__(self) -> None:
         self.sites: list[Site] = []  # of every module so far: a site's id is its index
         self.launched: set[str] = set()  # kernels, since the last synchronize
         self.lost_by: str | None = None  # "a fork" or "a reset", after which it is of no use
-        self.explain: Callable[[DeviceFault], KernelError] = unexplained  # the job's, if any
+        self.explain: Callable[[Fault], KernelError] = unexplained  # the job's, if any
         self._first_sites: dict[tuple[Site, ...], int] = {}
         self.loaded: dict[str, Code] = {}  # by the name of its file in the cache
         self.heaps = Heaps(self)
@@ -94,7 +84,7 @@ class Device(abc.ABC):
         """Numbers the sites of a module that a framework has loaded, and may unload."""
         with self._loading, self.current():
             module.first_site = self._number(module.sites)
-            self._serve_heap(module.sites)
+            self._start_heap(module.sites)
 
     def _number(self, sites: list[Site]) -> int:
         table = tuple(sites)
@@ -113,34 +103,36 @@ class Device(abc.ABC):
         """Points the idle device at a segment, which it then owns."""
         self.unbind()
         with self._loading, self.current():
-            address, patience = self._pin(segment, memfd), int(options.patience * 1e9)
+            address = self._pin(segment, memfd)
+            patience = int(options.patience * 1e9)
             self._bound = (segment, options)
-            self.write(self.context, segment.context(address, patience, options.on_full == "drop"))
-            self._serve_heap(self.sites)
+            drop = options.on_full == "drop"
+            self.write(self.runtime_context, segment.context(address, patience, drop))
+            self._start_heap(self.sites)
 
     def unbind(self) -> None:
         """Empties the idle device's context, so that its kernels call CUDA's originals."""
         if self._bound is not None:
             self.heaps.stop()
             with self.current():
-                self.write(self.context, bytes(_native.KEPT_OFFSET))
+                self.write(self.runtime_context, bytes(_native.KEPT_OFFSET))
                 self._unpin(self._bound[0])
             self._bound[0].unmap()
             self._bound = None
 
-    def turn_away(self) -> None:
-        """For a busy device: calls under way keep the segment, and new ones are CUDA's."""
+    def reject_new_calls(self) -> None:
+        """Sends a busy device's new calls to CUDA's originals. Those under way keep the segment."""
         with contextlib.suppress(DeviceFault):
-            self.write(self.context, bytes(8))
+            self.write(self.runtime_context, bytes(8))
 
     def was_reset(self) -> bool:
         """Whether the program has destroyed the context, and with it all that we had there."""
         return False
 
-    def _serve_heap(self, sites: Sequence[Site]) -> None:
-        """A job that only prints pays nothing for a heap."""
+    def _start_heap(self, sites: Sequence[Site]) -> None:
+        """Starts the heap if a site allocates, so that a job that only prints pays nothing."""
         if self._bound and self._bound[1].heap != "cuda" and any(site.heap for site in sites):
-            self.heaps.serve(*self._bound)
+            self.heaps.start(*self._bound)
 
     @abc.abstractmethod
     def current(self) -> AbstractContextManager[object]:
@@ -148,7 +140,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self, heap_limit: int | None) -> None:
-        """Waits for the device and readies it for an attachment. The limit is for CUDA's heap."""
+        """Waits for the device and readies it for a job. The limit is for CUDA's heap."""
 
     @abc.abstractmethod
     def wait(self, timeout: float | None) -> None:
@@ -195,7 +187,7 @@ class LocalDevice(Device):
     def xp(self) -> ModuleType: ...
 
     def load(self, source: Source) -> Code:
-        """As in CuPy, compiling the same thing again gives the same module."""
+        """Compiles and loads. As in CuPy, the same source again gives the same module."""
         key = self._key(source)
         with self._loading, self.current():
             code, dependencies = self._latest.get(key, (None, None))
@@ -206,7 +198,7 @@ class LocalDevice(Device):
                     code.first_site = self._number(code.sites)
                     self.loaded[compiled.path.name] = code
                 self._latest[key] = (code, compiled.dependencies)
-            self._serve_heap(code.sites)
+            self._start_heap(code.sites)
             return code
 
     @abc.abstractmethod

@@ -24,21 +24,21 @@ _CLOCK = b""".version 7.0
   mov.u64 %now, %globaltimer;
   st.global.u64 [reading], %now;
 }"""
-
-# From cuda.h.
-_NON_BLOCKING, _MALLOC_HEAP_SIZE, DEVICEMAP = 1, 2, 2
-_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED = 201, 709
-_ON_DEVICE, _ON_HOST_NODE, _HOST_NUMA_ID, _PINNED, _READ_WRITE = 1, 3, 134, 1, 3
+_DESTROYED = (_native.CUDA_ERROR_INVALID_CONTEXT, _native.CUDA_ERROR_CONTEXT_IS_DESTROYED)
 
 
 class GpuModule(Loaded):
+    """A CUmodule."""
+
     def __init__(self, device: GpuDevice, handle: int) -> None:
-        self._device, self.handle = device, handle
+        self._device = device
+        self.handle = handle
         table = self.find_global(redirect.SITES_GLOBAL)
         self.sites = _read_sites(device, *table) if table else []
 
     def find_global(self, name: str) -> tuple[int, int] | None:
-        address, size = bytearray(8), bytearray(8)
+        address = bytearray(8)
+        size = bytearray(8)
         if self._device.driver.status(
             "cuModuleGetGlobal_v2", address, size, self.handle, name.encode()
         ):
@@ -63,35 +63,39 @@ def _read_sites(device: Device, address: int, size: int) -> list[Site]:
 
 
 class GpuDevice(Device):
+    """A GPU's primary context, in this process or in the one that `driver` reaches."""
+
     backend = "cuda"
     readable_after_fault = False
 
     def __init__(self, driver: Driver, index: int) -> None:
         super().__init__()
-        self.driver, self.index = driver, index
+        self.driver = driver
+        self.index = index
         self._waiter = Worker("hostcall-cuda")
-        self._has_served = False
+        self._has_had_a_job = False
         self._ranges: list[tuple[_native.Range, int]] = []  # of its heaps, with their sizes
         # Every framework uses the primary context too. This reference keeps it for good.
-        self.primary = driver.get("cuDevicePrimaryCtxRetain", index)
+        self.cuda_context = driver.get("cuDevicePrimaryCtxRetain", index)
         self._context_id = bytearray(8)
-        driver.call("cuCtxGetId", self.primary, self._context_id)
+        driver.call("cuCtxGetId", self.cuda_context, self._context_id)
         with self.current():
             # Our copies must not wait for the user's kernels.
-            self._stream = driver.get("cuStreamCreate", _NON_BLOCKING)
-            self.context = self.zeros(_native.CONTEXT_BYTES)
+            self._stream = driver.get("cuStreamCreate", _native.CU_STREAM_NON_BLOCKING)
+            self.runtime_context = self.zeros(_native.CONTEXT_BYTES)
             self._clock = GpuModule(self, driver.get("cuModuleLoadData", _CLOCK))
 
     def prepare(self, heap_limit: int | None) -> None:
-        # Before the first attachment, no kernel that runs can have our context.
-        if self._has_served:
+        # Before the first job, no kernel that runs can have our context.
+        if self._has_had_a_job:
             self.wait(None)
-        self._has_served = True
+        self._has_had_a_job = True
         with self.current():
-            if heap_limit in (None, self.driver.get("cuCtxGetLimit", _MALLOC_HEAP_SIZE)):
+            setting = _native.CU_LIMIT_MALLOC_HEAP_SIZE
+            if heap_limit in (None, self.driver.get("cuCtxGetLimit", setting)):
                 return
             try:
-                self.driver.call("cuCtxSetLimit", _MALLOC_HEAP_SIZE, heap_limit or 0)
+                self.driver.call("cuCtxSetLimit", setting, heap_limit or 0)
             except HostcallError as error:
                 raise HostcallError(
                     f"cannot give CUDA's heap {heap_limit:,} bytes ({error}): it must fit the "
@@ -103,11 +107,12 @@ class GpuDevice(Device):
         self._waiter.call(self._synchronize, timeout)
 
     def _synchronize(self) -> None:
-        self.driver.call("cuCtxSetCurrent", self.primary)
+        self.driver.call("cuCtxSetCurrent", self.cuda_context)
         self.driver.call("cuCtxSynchronize")
 
     def clock_offset(self) -> int:
-        driver, samples = self.driver, []
+        driver = self.driver
+        samples = []
         with self.current():
             kernel = driver.get("cuModuleGetFunction", self._clock.handle, b"read_clock")
             reading = self._clock.find_global("reading")
@@ -140,13 +145,13 @@ class GpuDevice(Device):
             self.driver.call("cuStreamSynchronize", self._stream)
 
     def reserve(self, size: int, on_host: bool) -> _native.Range:
-        places = [(_ON_DEVICE, self.index)]
+        places = [(_native.CU_MEM_LOCATION_TYPE_DEVICE, self.index)]
         if on_host:
-            node = self.driver.get("cuDeviceGetAttribute", _HOST_NUMA_ID, self.index)
-            places.insert(0, (_ON_HOST_NODE, node if node < 2**31 else 0))
-        # CUmemAllocationProp and CUmemAccessDesc
-        properties = struct.pack("4i16x", _PINNED, 0, *places[0])
-        access = b"".join(struct.pack("3i", *place, _READ_WRITE) for place in places)
+            attribute = _native.CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID
+            node = self.driver.get("cuDeviceGetAttribute", attribute, self.index)
+            places.insert(0, (_native.CU_MEM_LOCATION_TYPE_HOST_NUMA, node if node < 2**31 else 0))
+        properties = _native.allocation_properties(*places[0])
+        access = b"".join(_native.access_descriptor(*place) for place in places)
         address = self.driver.get("cuMemAddressReserve", size, _native.GROUP_BYTES, 0, 0)
         reserved = self._range(address, properties, access, len(places))
         self._ranges.append((reserved, size))
@@ -155,9 +160,8 @@ class GpuDevice(Device):
     def was_reset(self) -> bool:
         if not self.lost_by:
             now = bytearray(8)
-            status = self.driver.status("cuCtxGetId", self.primary, now)
-            destroyed = status in (_INVALID_CONTEXT, _CONTEXT_IS_DESTROYED)
-            if destroyed or (not status and now != self._context_id):
+            status = self.driver.status("cuCtxGetId", self.cuda_context, now)
+            if status in _DESTROYED or (not status and now != self._context_id):
                 self.release()
         return bool(self.lost_by)
 
@@ -175,7 +179,7 @@ class GpuDevice(Device):
             self.driver.invoke("cuMemAddressFree", reserved.address, size)
 
     def _range(self, address: int, properties: bytes, access: bytes, count: int) -> _native.Range:
-        return _native.adopt_from_cuda(self.primary, address, properties, access, count)
+        return _native.adopt_from_cuda(self.cuda_context, address, properties, access, count)
 
     def memory_bytes(self, on_host: bool) -> int:
         if on_host:
@@ -186,7 +190,8 @@ class GpuDevice(Device):
         return self._register(segment.address, segment.size)
 
     def _register(self, address: int, size: int) -> int:
-        self.driver.call("cuMemHostRegister_v2", address, size, DEVICEMAP)
+        flags = _native.CU_MEMHOSTREGISTER_DEVICEMAP
+        self.driver.call("cuMemHostRegister_v2", address, size, flags)
         return self.driver.get("cuMemHostGetDevicePointer_v2", address, 0)
 
     def _unpin(self, segment: _native.Segment) -> None:

@@ -6,7 +6,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy
 from numpy.typing import DTypeLike, NDArray
@@ -15,29 +15,42 @@ from hostcall import _native
 from hostcall.errors import HostcallError
 from hostcall.options import Options
 
-if TYPE_CHECKING:
-    from hostcall.devices.device import Device
-
 KINDS = ("device", "host")  # in the order of Context::heaps
+
+
+class HeapHost(Protocol):
+    """What heaps need of their device."""
+
+    runtime_context: int
+
+    def write(self, address: int, data: bytes) -> None: ...
+    def zeros(self, size: int) -> int: ...
+    def reserve(self, size: int, on_host: bool) -> _native.Range: ...
+    def memory_bytes(self, on_host: bool) -> int: ...
 
 
 @dataclass
 class Heap:
+    """A range of addresses for blocks, and the allocator's tables for it."""
+
     memory: _native.HeapMemory
     base: int
     tables: int  # the address of its Heap in heap/layout.h
 
 
 class Heaps:
-    def __init__(self, device: Device) -> None:
+    """A device's heaps by kind, and the thread that grows the one in use."""
+
+    def __init__(self, device: HeapHost) -> None:
         self._device = device
         self._heaps: dict[str, Heap] = {}
         self._agent: _native.Agent | None = None
 
-    def serve(self, segment: _native.Segment, options: Options) -> None:
+    def start(self, segment: _native.Segment, options: Options) -> None:
         """Has malloc use the chosen heap until `stop`. No kernel that allocates may be running."""
         if self._agent is None:
-            kind, limit = options.heap, options.heap_limit
+            kind = options.heap
+            limit = options.heap_limit
             heap = self._heaps[kind] = self._heaps.get(kind) or self._make(kind)
             groups = -(-options.heap_reserve // _native.GROUP_BYTES)
             if heap.memory.grow(groups, groups) < groups:
@@ -46,7 +59,7 @@ class Heaps:
             self._agent = _native.Agent(segment, heap.memory)
             tables = [self._heaps[k].tables if k in self._heaps else 0 for k in KINDS]
             pointers = struct.pack("3Q", heap.tables, *tables)
-            self._device.write(self._device.context + _native.CHOSEN_HEAP_OFFSET, pointers)
+            self._device.write(self._device.runtime_context + _native.CHOSEN_HEAP_OFFSET, pointers)
 
     def stop(self) -> None:
         if self._agent is not None:
@@ -67,7 +80,8 @@ class Heaps:
             raise ValueError(f"no array of {shape} {dtype} fits at {address:#x}: {error}") from None
 
     def _make(self, kind: str) -> Heap:
-        device, on_host = self._device, kind == "host"
+        device = self._device
+        on_host = kind == "host"
         groups = min(device.memory_bytes(on_host) // _native.GROUP_BYTES, _native.MAX_GROUPS)
         blocks = device.reserve(groups * _native.GROUP_BYTES, on_host)
         bits = device.reserve(_native.HeapMemory.bits_bytes(groups), False)

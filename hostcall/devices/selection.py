@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import os
 
 from hostcall.devices.device import LocalDevice
+from hostcall.driver import driver_version
 from hostcall.errors import HostcallError
 from hostcall.text import remark
 
@@ -57,17 +57,6 @@ def known_device(name: str, index: int) -> LocalDevice | None:
     return _devices.get((name, index))
 
 
-def driver_version() -> tuple[int, int] | None:
-    """The CUDA version that the NVIDIA driver supports, if there is a driver."""
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return None
-    version = ctypes.c_int()
-    library.cuDriverGetVersion(ctypes.byref(version))
-    return version.value // 1000, version.value % 1000 // 10
-
-
 def extra_for(driver: tuple[int, int]) -> str:
     return "cuda13" if driver >= (13, 0) else "cuda12"
 
@@ -79,7 +68,7 @@ def cuda_obstacle() -> str | None:
     if driver is None:
         return "there is no NVIDIA driver"
     if driver < (12, 0):
-        return f"the NVIDIA driver is for CUDA {driver[0]}.{driver[1]}, and 12 is the oldest served"
+        return f"the NVIDIA driver is for CUDA {driver[0]}.{driver[1]}, and hostcall needs 12"
     try:
         from hostcall.devices import cuda
 

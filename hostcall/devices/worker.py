@@ -11,8 +11,8 @@ from concurrent.futures import Future, wait
 
 
 class Worker:
-    """Unlike ThreadPoolExecutor, it lets the interpreter exit under a kernel that never ends, and
-    still takes calls from exit hooks."""
+    """A thread with a queue. Unlike ThreadPoolExecutor, it lets the interpreter exit under a kernel
+    that never ends, and still takes calls from exit hooks."""
 
     def __init__(self, name: str) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], None], Future[None]] | None]

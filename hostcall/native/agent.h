@@ -1,5 +1,5 @@
 // The agent: a thread in the job that answers the device's ports. It never takes the GIL, so a
-// kernel is served whatever the job's Python threads are doing.
+// kernel is answered whatever the job's Python threads are doing.
 #pragma once
 
 #include <condition_variable>
@@ -10,6 +10,7 @@
 
 namespace hostcall {
 
+// Owns that thread.
 class Agent {
  public:
   // The segment must stay mapped until `stop`.
@@ -18,6 +19,7 @@ class Agent {
   void stop();
 
  private:
+  // Kept apart, so that the child of a fork can drop it untouched.
   struct Shared {
     std::mutex mutex;
     std::condition_variable wake;

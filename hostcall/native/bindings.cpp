@@ -26,7 +26,8 @@ using namespace hostcall;
 
 namespace hostcall {
 void bind_calls(nb::module_& m);
-}
+void bind_cuda(nb::module_& m);
+}  // namespace hostcall
 
 namespace {
 
@@ -70,6 +71,7 @@ struct Tallied : Progress {
   alignas(128) Tally tallies[tally_slots];
 };
 
+// A range that Python backs, for a GPU of another process.
 class CallbackRange : public Range {
  public:
   CallbackRange(u64 address, std::function<bool(u64, u64)> back) : back_(std::move(back)) {
@@ -197,6 +199,7 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);
   bind_heap(m);
   bind_calls(m);
+  bind_cuda(m);
   bind_hang_watch(m);
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);

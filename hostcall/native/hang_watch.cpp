@@ -11,7 +11,6 @@
 #include <future>
 #include <thread>
 
-#include "driver.h"
 #include "segment.h"
 
 namespace hostcall {
@@ -94,14 +93,6 @@ HangWatch::HangWatch(int descriptor, u32 shift, Plan plan) {
     pthread_setname_np(pthread_self(), "hostcall-watch");
     watch(*segment, plan, *stopped);
   }).detach();
-}
-
-std::function<void()> cuda_wait(u64 context) {
-  auto set_context = driver_function<u64>("cuCtxSetCurrent");
-  auto synchronize = driver_function<>("cuCtxSynchronize");
-  return [=] {
-    if (!set_context(context)) synchronize();
-  };
 }
 
 }  // namespace hostcall

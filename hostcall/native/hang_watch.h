@@ -11,8 +11,10 @@
 
 namespace hostcall {
 
+// Owns that thread.
 class HangWatch {
  public:
+  // What the thread does once a kernel has failed.
   struct Plan {
     double seconds;                      // that the driver is given
     int process;                         // the program's

@@ -7,13 +7,12 @@
 #include <system_error>
 #include <utility>
 
-#include "driver.h"
-
 namespace hostcall {
 namespace {
 
 constexpr u64 granule = 2 << 20;  // what the driver maps at a time
 
+// A range of this process's own addresses.
 class CpuRange : public Range {
  public:
   explicit CpuRange(u64 bytes) {
@@ -29,45 +28,6 @@ class CpuRange : public Range {
   }
 };
 
-// Only these calls are served while another thread is blocked in a copy, a free or a module load.
-//
-// Growth assumes that none of them waits for the kernel that has asked. CUDA does not promise that:
-// it says that cuMemSetAccess and cuMemUnmap may synchronize. If one does, the kernel's own
-// deadline in `grow` (heap/pages.h) ends the wait, and that malloc gives null.
-class CudaRange : public Range {
- public:
-  CudaRange(u64 context, u64 address, std::string properties, std::string access, size_t accessors)
-      : context_(context),
-        properties_(std::move(properties)),
-        access_(std::move(access)),
-        accessors_(accessors) {
-    address_ = address;
-  }
-
- private:
-  bool back(u64 address, u64 bytes) override {
-    u64 handle;
-    if (set_context_(context_) || create_(&handle, bytes, properties_.data(), 0)) return false;
-    bool mapped = !map_(address, bytes, 0, handle, 0);
-    release_(handle);  // the mapping keeps the memory
-    if (mapped && !set_access_(address, bytes, access_.data(), accessors_)) return true;
-    if (mapped) unmap_(address, bytes);
-    return false;
-  }
-
-  u64 context_;
-  std::string properties_, access_;
-  size_t accessors_;
-  int (*set_context_)(u64) = driver_function<u64>("cuCtxSetCurrent");
-  int (*create_)(u64*, u64, const void*,
-                 u64) = driver_function<u64*, u64, const void*, u64>("cuMemCreate");
-  int (*map_)(u64, u64, u64, u64, u64) = driver_function<u64, u64, u64, u64, u64>("cuMemMap");
-  int (*release_)(u64) = driver_function<u64>("cuMemRelease");
-  int (*set_access_)(u64, u64, const void*,
-                     u64) = driver_function<u64, u64, const void*, u64>("cuMemSetAccess");
-  int (*unmap_)(u64, u64) = driver_function<u64, u64>("cuMemUnmap");
-};
-
 }  // namespace
 
 bool Range::extend(u64 bytes) {
@@ -77,12 +37,6 @@ bool Range::extend(u64 bytes) {
 }
 
 std::shared_ptr<Range> reserve_on_cpu(u64 bytes) { return std::make_shared<CpuRange>(bytes); }
-
-std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 address, std::string properties,
-                                       std::string access, size_t accessors) {
-  return std::make_shared<CudaRange>(context, address, std::move(properties), std::move(access),
-                                     accessors);
-}
 
 u64 HeapMemory::bits_bytes(u32 groups) {
   return (u64(groups) * group_pages * sizeof(PageBits) + granule - 1) & -granule;

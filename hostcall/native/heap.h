@@ -35,6 +35,7 @@ std::shared_ptr<Range> reserve_on_cpu(u64 bytes);
 std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 address, std::string properties,
                                        std::string access, size_t accessors);
 
+// A heap's two ranges: that of its blocks, and that of the bits which describe them.
 class HeapMemory {
  public:
   HeapMemory(std::shared_ptr<Range> blocks, std::shared_ptr<Range> bits, u32 groups)

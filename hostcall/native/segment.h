@@ -15,6 +15,7 @@ size_t offset_in_context(Member Context::* member) {
   return reinterpret_cast<const char*>(&(sample.*member)) - reinterpret_cast<const char*>(&sample);
 }
 
+// A mapping of the segment, as the job uses it.
 class JobSegment {
  public:
   JobSegment(int descriptor, u32 shift);

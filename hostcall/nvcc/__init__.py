@@ -1,1 +1,1 @@
-"""Programs that nvcc builds: the wrapper around it, and what serves them as they run."""
+"""Programs that nvcc builds: the wrapper around it, and their jobs as they run."""

@@ -14,14 +14,13 @@ import struct
 import sys
 
 from hostcall import _native
-from hostcall.adapters.common import attempt
-from hostcall.core import identity
-from hostcall.core.base_job import BaseJob
+from hostcall.core.attempt import attempt
+from hostcall.core.job import JobCore
+from hostcall.core.run_settings import requested
 from hostcall.devices.gpu import Unit
 from hostcall.errors import HostcallError
-from hostcall.nvcc.remote import RemoteDevice, RemoteDriver, receive
+from hostcall.nvcc.remote_device import RemoteDevice, RemoteDriver, receive
 from hostcall.options import Options
-from hostcall.wire import runs
 
 _LOAD, _FOLLOW, _CLOSE, _RESET = range(4)
 _THREE_WORDS = struct.Struct("<3Q")  # a Message, and an Answer
@@ -30,6 +29,8 @@ _NAME = "nvcc"
 
 
 class _Output(io.TextIOBase):
+    """The program's standard output, through its own buffer."""
+
     def __init__(self, driver: RemoteDriver) -> None:
         self._driver = driver
 
@@ -41,36 +42,41 @@ class _Output(io.TextIOBase):
 
 
 def serve(pid: int, index: int) -> None:
-    stub, ended = socket.socket(fileno=3), _native.pidfd(pid)
+    stub = socket.socket(fileno=3)
+    ended = _native.pidfd(pid)
     driver = RemoteDriver([socket.socket(fileno=number) for number in _CHANNELS])
     sys.stdout = _Output(driver)
-    under, job = runs.settings(), None
-    options = Options(**under.options) if under else Options()
+    options = Options(**requested.options or {})
+    job = None
     with attempt(_NAME, "a program"):
         device = RemoteDevice(driver, index)
-        job = BaseJob(device, identity.default_name(), identity.labels({}), options, True, pid)
+        job = JobCore.for_program(device, options, pid)
 
     # Children of the program may keep the socket open.
     while job and ended not in select.select([stub.fileno(), ended], [], [])[0]:
         kind, layout, anchor = _THREE_WORDS.unpack(receive(stub, _THREE_WORDS.size))
         with attempt(_NAME, "a file"):
-            if kind == _LOAD and not anchor:
-                raise HostcallError("`hostcall nvcc` said why as it built it")
-            elif kind == _LOAD and layout != _native.LAYOUT_VERSION:
-                raise HostcallError("another version of hostcall built it: build it again")
-            elif kind == _LOAD:
-                job._adopt(_NAME, Unit(device, anchor))
+            if kind == _LOAD:
+                job.adopt(_NAME, _unit(device, layout, anchor))
             elif kind == _FOLLOW:
-                job._follow()
+                job.catch_up()
             else:
-                job._close_at_exit()
+                job.close_with_remarks()
                 if kind == _RESET:
                     device.release()
-        watched = 0 if job._failure else device.header
-        activity = 2**64 - 1 if job._activity is None else job._activity
+        watched = 0 if job.failure else device.header
+        activity = 2**64 - 1 if job.collector.activity is None else job.collector.activity
         stub.sendall(_THREE_WORDS.pack(watched, options.shift, activity))
         if kind in (_CLOSE, _RESET):
             return
+
+
+def _unit(device: RemoteDevice, layout: int, anchor: int) -> Unit:
+    if not anchor:
+        raise HostcallError("`hostcall nvcc` said why as it built it")
+    if layout != _native.LAYOUT_VERSION:
+        raise HostcallError("another version of hostcall built it: build it again")
+    return Unit(device, anchor)
 
 
 if __name__ == "__main__":

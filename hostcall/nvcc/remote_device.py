@@ -29,7 +29,8 @@ def receive(channel: socket.socket, size: int) -> bytes:
 
 
 class RemoteDriver(Driver):
-    """Each channel has a thread there, so one call that blocks does not hold up the others."""
+    """The program's driver. Each channel has a thread there, so a call that blocks holds up no
+    other."""
 
     def __init__(self, channels: Sequence[socket.socket]) -> None:
         self._channels = channels
@@ -64,6 +65,8 @@ def _invoke(channel: socket.socket, name: str, arguments: Sequence[Argument]) ->
 
 
 class RemoteDevice(GpuDevice):
+    """The program's GPU, as its companion uses it."""
+
     def __init__(self, driver: RemoteDriver, index: int) -> None:
         self.header = 0  # the segment's address there
         driver.invoke_on_all("cuCtxSetCurrent", driver.get("cuDevicePrimaryCtxRetain", index))
@@ -90,7 +93,7 @@ class RemoteDevice(GpuDevice):
         self.header = 0
 
     def _range(self, address: int, properties: bytes, access: bytes, count: int) -> _native.Range:
-        """As CudaRange in native/heap.cpp, which cannot run there."""
+        """As CudaRange in native/cuda/heap_range.cpp, which cannot run there."""
         status = self.driver.status
 
         def back(at: int, size: int) -> bool:

@@ -24,6 +24,8 @@ class Failed(Exception):
 
 @dataclass
 class Step:
+    """One command of nvcc's."""
+
     text: str  # for a shell
 
     @property
@@ -39,6 +41,8 @@ class Step:
 
 
 class Plan:
+    """The commands that nvcc would run for some arguments, and their environment."""
+
     def __init__(self, compiler: str, arguments: Sequence[str], scratch: str) -> None:
         self._arguments = arguments
         self.environment = {**os.environ, "TMPDIR": scratch}

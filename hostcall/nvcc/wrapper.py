@@ -72,14 +72,18 @@ class _Unit:
     """One CUDA file, for all its architectures."""
 
     def __init__(self, plan: Plan, compiler: str, source: str, name: str) -> None:
-        self._plan, self._compiler, self._source, self._suffix = plan, compiler, source, f"_{name}"
+        self._plan = plan
+        self._compiler = compiler
+        self._source = source
+        self._suffix = f"_{name}"
         self._has_sites = self._missed = False
         self._most_registers = plan.option("-maxrregcount", "--maxrregcount")
 
     def instrument(self, cicc: Step) -> None:
         if re.search(r" --?o?lto\b", cicc.text):
             return self._miss("link-time optimization leaves no PTX; build without -dlto")
-        path, architecture = Path(cicc.value("-o")), cicc.value("-arch").removeprefix("compute_")
+        path = Path(cicc.value("-o"))
+        architecture = cicc.value("-arch").removeprefix("compute_")
         text = path.read_text("latin-1")
         relocatable = "--device-c" in cicc.words
         try:
@@ -97,8 +101,10 @@ class _Unit:
         """Makes the anchor known to the CUDA runtime, as nvcc does for a __device__ variable."""
         if not self._has_sites and not self._missed:
             return
-        name, host = f'"{splice.anchor(self._suffix)}"', "__hostcall_anchor"
-        added, unit = r"\g<0> ", "static __hostcall::Registration __hostcall_unit"
+        name = f'"{splice.anchor(self._suffix)}"'
+        host = "__hostcall_anchor"
+        added = r"\g<0> "
+        unit = "static __hostcall::Registration __hostcall_unit"
         if self._missed:  # a unit with no anchor, so that `hostcall run` can say so too
             added += f"{unit}_missed(0, 0); "
         if self._has_sites:

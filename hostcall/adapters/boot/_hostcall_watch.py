@@ -34,6 +34,8 @@ def install(adapt: Callable[[ModuleType], None]) -> None:
 
 
 class _Watcher:
+    """An import finder that finds nothing itself, and wraps the loader of a watched module."""
+
     def __init__(self, adapt: Callable[[ModuleType], None]) -> None:
         self._adapt = adapt
         self._finding: set[str] = set()  # Numba's finder asks all the others, and so us again
@@ -55,8 +57,11 @@ class _Watcher:
 
 
 class _Loader:
+    """Runs a module as its own loader does, and then adapts it."""
+
     def __init__(self, loader: Any, adapt: Callable[[ModuleType], None]) -> None:
-        self._loader, self._adapt = loader, adapt
+        self._loader = loader
+        self._adapt = adapt
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)

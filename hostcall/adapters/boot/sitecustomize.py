@@ -25,7 +25,8 @@ def _adapt(module: object) -> None:
 
 
 def _make_way() -> None:
-    ours, here = sys.modules.pop(__name__), os.path.dirname(__file__)
+    ours = sys.modules.pop(__name__)
+    here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     try:
         __import__(__name__)

@@ -1,6 +1,7 @@
 // The stub: what a program from `hostcall nvcc` loads under `hostcall run`. For each device that
 // the program uses it starts a companion, nvcc/companion.py, which is the job. The stub only tells
 // it of launches and synchronizes, and makes the calls that it asks for.
+#include <cuda.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <hostcall/nvcc/unit.h>
@@ -28,7 +29,7 @@
 namespace hostcall {
 namespace {
 
-// As in companion.py and remote.py.
+// As in companion.py and remote_device.py.
 enum class Kind : u64 { load, follow, close, reset };
 struct Message {
   Kind kind;
@@ -79,7 +80,7 @@ void make_calls(int channel) {
     void*& function = functions[request.name];
     if (!function) function = function_named(request.name);
     using Any = u64(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64);
-    u64 result = !function ? 500  // CUDA_ERROR_NOT_FOUND
+    u64 result = !function ? u64(CUDA_ERROR_NOT_FOUND)
                            : reinterpret_cast<Any*>(function)(w[0], w[1], w[2], w[3], w[4], w[5],
                                                               w[6], w[7], w[8], w[9], w[10], w[11]);
     transfer(channel, &result, sizeof result, true);
@@ -105,6 +106,7 @@ void report_loss() {
   close(report);
 }
 
+// A companion process, and the threads that make its calls.
 class Companion {
  public:
   explicit Companion(int device) {
@@ -150,7 +152,9 @@ class Companion {
     if (gone_) return;
     gone_ = sockets_.empty() || !transfer(sockets_[0], &message, sizeof message, true) ||
             !transfer(sockets_[0], &last_, sizeof last_, false);
-    if (gone_) last_ = {}, report_loss();
+    if (!gone_) return;
+    last_ = {};
+    report_loss();
   }
 
   void follow(bool failed) {
@@ -167,7 +171,8 @@ class Companion {
   bool gone_ = false;
 };
 
-// Never destroyed, since the program's own destructors may still launch.
+// All that the stub knows. It is never destroyed, since the program's own destructors may still
+// launch.
 struct State {
   std::mutex mutex;
   std::set<const HostcallUnit*> units;
@@ -194,7 +199,8 @@ void at_exit() {
 
 void in_child() {
   auto* fresh = new State;
-  fresh->units = state->units, fresh->current_device = state->current_device.load();
+  fresh->units = state->units;
+  fresh->current_device = state->current_device.load();
   state = fresh;
 }
 const int fork_hook = pthread_atfork(nullptr, nullptr, in_child);

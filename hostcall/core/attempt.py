@@ -1,0 +1,20 @@
+"""Doing hostcall's work in a program that must go on whatever happens."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from hostcall.wire import runs
+
+
+@contextlib.contextmanager
+def attempt(framework: str, what: str) -> Iterator[None]:
+    """Whatever goes wrong in here is reported as `what` not being instrumented, and goes no
+    further."""
+    try:
+        yield
+    except Exception as error:
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        reason = next((line for line in lines if "error" in line), lines[0])
+        runs.report(runs.Missed(f"{what} of {framework}: {reason[:500]}"))

@@ -1,0 +1,132 @@
+"""What follows a synchronize: bringing the store, the echo and the user up to date."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+from hostcall import _native
+from hostcall.calls.functions import Functions
+from hostcall.core.daemon_link import DaemonLink
+from hostcall.core.echo import Echo
+from hostcall.core.reporter import Reporter
+from hostcall.devices.device import Device
+from hostcall.errors import KernelError
+from hostcall.faults import DeviceFault, Fault
+from hostcall.options import Options
+from hostcall.text import remark_each
+from hostcall.wire import notes
+from hostcall.wire.connection import Connection
+
+_BUSY_SECONDS = 0.1
+_KERNEL_CHARACTERS = 1000
+_MESSAGE_CHARACTERS = 4000
+
+
+class Collector:
+    """Gathers what a job's kernels have left. For one thread at a time."""
+
+    def __init__(
+        self,
+        device: Device,
+        link: DaemonLink,
+        functions: Functions,
+        options: Options,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.failure: KernelError | None = None
+        self.faulted = False  # even if explaining it was interrupted
+        self.daemon_stalled = False
+        self.activity: int | None = 0  # the segment's, when all had been echoed
+        self._device = device
+        self._link = link
+        self._functions = functions
+        self._patience = patience = options.patience
+        self._failures_seen = 0
+        self._reporter = Reporter(link, patience, warn)
+        self._echo = None
+        if options.echo:
+            self._echo = Echo(Connection(link.home, patience, patience), link.id)
+
+    def collect(self, fault: Fault | None, deadline: float, idle: bool = True) -> None:
+        """Raises KernelError after a fault. `idle` says that the device has been waited for."""
+        if self.failure:
+            raise self.failure.with_traceback(None)
+        failures = self._failures_seen
+        if fault is None or self._device.readable_after_fault:
+            try:
+                failures = self._send_counts(deadline, idle)
+            except DeviceFault as late:  # from a kernel that another thread has launched since
+                fault = late.fault
+        if fault:  # a host call may have been cut short, so none is waited for
+            fault = self._with_candidates(fault)
+            self._send_fault(fault)
+            self._await_daemon(deadline)
+            self.failure = self._reporter.kernel_error(fault, self.daemon_stalled)
+            raise self.failure
+
+        failed_calls = self._functions.wait(deadline)
+        for note in failed_calls:
+            self._link.notes.write(note)
+        self._await_daemon(deadline)
+        if (failed_calls or failures != self._failures_seen) and not self.daemon_stalled:
+            self._failures_seen = failures
+            self._reporter.warn_of_failures()
+        self._device.launched.clear()
+
+    def explain_hang(self) -> None:
+        """Prints the failure that the driver has missed. Any thread may call it, since the one that
+        collects is stuck."""
+        fault = self._with_candidates(Fault("assert", "the driver has not reported it"))
+        remark_each(str(self._reporter.kernel_error(fault, daemon_stalled=False)))
+
+    def close(self, echo_seconds: float) -> None:
+        if self._echo:
+            self._echo.stop(0 if self.daemon_stalled else echo_seconds)
+        self._reporter.close()
+
+    def _with_candidates(self, fault: Fault) -> Fault:
+        return dataclasses.replace(fault, candidates=tuple(sorted(self._device.launched)))
+
+    def _send_counts(self, deadline: float, idle: bool) -> int:
+        """Tells the daemon the device's counts, and returns that of failures."""
+        device = self._device
+        began = time.monotonic()
+        while True:
+            progress = device.read(device.runtime_context, _native.PROGRESS_BYTES)
+            failures = self._link.segment.settle(progress)
+            if failures is not None:
+                break
+            # A kernel on another stream or from another thread is waiting for room.
+            if idle:
+                device.wait(deadline - time.monotonic())
+            elif time.monotonic() - began > _BUSY_SECONDS:
+                return self._failures_seen
+        if failures != self._failures_seen:
+            tallied = device.read(device.runtime_context, _native.TALLIED_BYTES)
+            for tally in _native.tallies(tallied):
+                self._link.notes.write(notes.Tally(*tally))
+        return failures
+
+    def _send_fault(self, fault: Fault) -> None:
+        self.faulted = True
+        kernel = fault.kernel and fault.kernel[:_KERNEL_CHARACTERS]
+        self._link.notes.write(notes.Fault(fault.kind, str(fault)[:_MESSAGE_CHARACTERS], kernel))
+        if not self._device.readable_after_fault:
+            self._link.segment.set_context_dead()
+
+    def _await_daemon(self, deadline: float) -> None:
+        """Waits until all is stored and echoed, and warns of what will not be."""
+        segment = self._link.segment
+        self.daemon_stalled = not self._link.wait_until_stored(deadline)
+        self.activity = segment.activity()
+        if self.daemon_stalled:
+            self._reporter.warn_of_stall()
+        elif self._echo:
+            printed = segment.sequence(_native.PRINT_RING)
+            if not self._echo.wait_for(printed, self._patience, deadline):
+                self._reporter.warn_of_no_echo()
+            elif not self.faulted:
+                self._reporter.warn_of_unechoed(self._echo.lost)
+        self._reporter.warn_of_losses()

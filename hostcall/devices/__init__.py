@@ -1,0 +1,1 @@
+"""What runs kernels: a GPU, or the CPU backend. selection.py chooses one."""

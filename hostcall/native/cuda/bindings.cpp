@@ -1,0 +1,63 @@
+// The numbers and structures of cuda.h that Python passes to the driver.
+#include <cuda.h>
+#include <nanobind/nanobind.h>
+
+namespace nb = nanobind;
+
+namespace hostcall {
+namespace {
+
+template <class T>
+nb::bytes bytes_of(const T& value) {
+  return nb::bytes(&value, sizeof value);
+}
+
+nb::bytes allocation_properties(int location_type, int id) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CUmemLocationType(location_type);
+  properties.location.id = id;
+  return bytes_of(properties);
+}
+
+nb::bytes access_descriptor(int location_type, int id) {
+  CUmemAccessDesc access{};
+  access.location.type = CUmemLocationType(location_type);
+  access.location.id = id;
+  access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+  return bytes_of(access);
+}
+
+}  // namespace
+
+void bind_cuda(nb::module_& m) {
+  m.def("allocation_properties", allocation_properties);
+  m.def("access_descriptor", access_descriptor);
+
+#define NUMBER(name) m.attr(#name) = int(name)
+  NUMBER(CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  NUMBER(CUDA_ERROR_INVALID_CONTEXT);
+  NUMBER(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+  NUMBER(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  NUMBER(CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
+  NUMBER(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+  NUMBER(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+  NUMBER(CU_LIMIT_MALLOC_HEAP_SIZE);
+  NUMBER(CU_MEMHOSTALLOC_DEVICEMAP);
+  NUMBER(CU_MEMHOSTREGISTER_DEVICEMAP);
+  NUMBER(CU_MEM_LOCATION_TYPE_DEVICE);
+  NUMBER(CU_MEM_LOCATION_TYPE_HOST_NUMA);
+  NUMBER(CU_STREAM_CAPTURE_MODE_RELAXED);
+  NUMBER(CU_STREAM_NON_BLOCKING);
+
+  nb::list faults;  // the errors after which a context can do no more work
+  for (int error :
+       {CUDA_ERROR_ASSERT, CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_ILLEGAL_INSTRUCTION,
+        CUDA_ERROR_MISALIGNED_ADDRESS, CUDA_ERROR_INVALID_PC, CUDA_ERROR_INVALID_ADDRESS_SPACE,
+        CUDA_ERROR_HARDWARE_STACK_ERROR, CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_LAUNCH_TIMEOUT,
+        CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_TENSOR_MEMORY_LEAK, CUDA_ERROR_CONTAINED})
+    faults.append(error);
+  m.attr("CUDA_FAULTS") = faults;
+}
+
+}  // namespace hostcall
