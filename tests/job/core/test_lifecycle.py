@@ -190,7 +190,7 @@ def test_threads_may_synchronize_while_others_launch(backend, attach, client):
     ):
         list(pool.map(work, range(3)))
         job.close()
-    assert [str(w.message) for w in warned if "calls dropped" not in str(w.message)] == []
+    assert [str(w.message) for w in warned if "dropped, because" not in str(w.message)] == []
     [info] = client.ps(job.id)
     assert info.lines > 0 and info.lines + info.dropped == 3 * 40 * 10_000
 
