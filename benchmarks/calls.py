@@ -66,13 +66,15 @@ TRIPS = 20_000
 
 
 def round_trips(job: hostcall.Job, module: hostcall.Module, host: ctypes.CDLL) -> list[Result]:
-    box, starts = job.shared(64, numpy.int32), iter(range(0, 5 * TRIPS, TRIPS))
+    box = job.shared(64, numpy.int32)
+    starts = iter(range(0, 5 * TRIPS, TRIPS))
     echo = threading.Thread(target=host.echo, args=(ctypes.c_void_p(box.ctypes.data),))
     echo.start()
     bare = median_of(
         5, lambda: kernel_ms(lambda: module["bare"]((1,), (1,), (box, next(starts), TRIPS)))
     )
-    reached, box[0] = box[0], -1
+    reached = box[0]
+    box[0] = -1
     echo.join()
     require(reached == 5 * TRIPS, "the bare round trips did not finish")
 
@@ -130,7 +132,8 @@ def main() -> int:
         library = Path(scratch, "host.so")
         command = [*cxx.compiler(), "-O2", "-shared", "-fPIC", "-xc++", "-", f"-o{library}"]
         subprocess.run(command, input=HOST.encode(), check=True)
-        host, module = ctypes.CDLL(str(library)), job.compile(SOURCE)
+        host = ctypes.CDLL(str(library))
+        module = job.compile(SOURCE)
         job.function("int32(int32)")(host.successor)
         job.function("int32(int32)", name="python")(lambda n: n + 1)
         job.function("float64(int32, float64)", name="scale", batch=True)(lambda i, x: i * x)

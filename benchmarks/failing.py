@@ -27,7 +27,8 @@ int main(int, char** argv) {
   for (int i = 0; i < 30; i++) healthy<<<1, 32>>>(p);
   return cudaDeviceSynchronize() == cudaErrorAssert ? 7 : 4;
 }"""
-AT_ONCE, PATIENCE = 8, 6
+AT_ONCE = 8
+PATIENCE = 6
 LATE_CYCLES = 5_000_000  # about 3 ms
 
 
@@ -49,7 +50,8 @@ def many(work: str, program: Path, cycles: int, runs: int) -> Result:
     with ThreadPoolExecutor(AT_ONCE) as pool:
         outcomes = list(pool.map(lambda _: once(program, cycles), range(runs)))
     ends = collections.Counter(end for end, _, _ in outcomes)
-    counted, longest = sum(exact for _, exact, _ in outcomes), max(s for _, _, s in outcomes)
+    counted = sum(exact for _, exact, _ in outcomes)
+    longest = max(s for _, _, s in outcomes)
     # A late failure can hang the driver whoever reports it, and then it must only end.
     bad = ends["killed"] + (0 if cycles else ends["ended by hostcall"])
     return Result(

@@ -25,6 +25,8 @@ MI = 1 << 20
 
 @dataclass
 class Result:
+    """A row of a benchmark's table."""
+
     work: str
     baseline: str
     ours: str
@@ -97,7 +99,8 @@ def kernel_ms(launch: Callable[[], object]) -> float:
     is not timed."""
     import cupy
 
-    start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+    start = cupy.cuda.Event()
+    stop = cupy.cuda.Event()
     busy = 'extern "C" __global__ void busy() { for (int i = 0; i < 3; i++) __nanosleep(100000); }'
     cupy.RawKernel(busy, "busy")((1,), (1,), ())
     start.record()

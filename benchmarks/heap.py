@@ -27,7 +27,8 @@ extern "C" __global__ void take(void** p, unsigned long long* sizes) {
 extern "C" __global__ void give(void** p) { free(p[blockIdx.x * blockDim.x + threadIdx.x]); }
 """
 MIXED = 0
-BLOCKS, LEDGER = 10_000_128, "ledger, 10 million live blocks:"
+BLOCKS = 10_000_128
+LEDGER = "ledger, 10 million live blocks:"
 SWEEP = [16, 64, 256, 1 << 10, 4 << 10, 16 << 10, 32 << 10, 48 << 10, 256 << 10, MI]
 Times = tuple[float, float]  # milliseconds to allocate, and to free
 
@@ -42,8 +43,10 @@ def cycle(
     """Allocates and frees `count` blocks, and checks that none is null or overlaps another."""
     index = cupy.arange(count, dtype=cupy.uint64)
     sizes = cupy.full_like(index, size) if size else 16 + (index * 2654435761 % 2**32 >> 20)
-    pointers, shape = cupy.zeros_like(index), ((count // 256,), (256,))
-    take, give = kernel("take"), kernel("give")
+    pointers = cupy.zeros_like(index)
+    shape = ((count // 256,), (256,))
+    take = kernel("take")
+    give = kernel("give")
     settle()
     taking = kernel_ms(lambda: take(*shape, (pointers, sizes)))
     order = cupy.argsort(pointers)
@@ -61,7 +64,8 @@ def median_times(cycles: list[Times]) -> Times:
 
 def cudas_own() -> None:
     cupy.cuda.runtime.deviceSetLimit(cupy.cuda.runtime.cudaLimitMallocHeapSize, 8 << 30)
-    kernel, settle = cupy.RawModule(code=SOURCE).get_function, cupy.cuda.runtime.deviceSynchronize
+    kernel = cupy.RawModule(code=SOURCE).get_function
+    settle = cupy.cuda.runtime.deviceSynchronize
     cycle(kernel, settle, 256, 64)
     times = {"64": median_times([cycle(kernel, settle, MI, 64) for _ in range(3)])}
     times |= {f"sweep {size}": cycle(kernel, settle, sweep_count(size), size) for size in SWEEP}
@@ -84,7 +88,8 @@ def allocator(own: dict[str, Times]) -> list[Result]:
             )
             return first, median_times(rest)
 
-        (first, small), (first_mixed, mixed) = ours(MI, 64), ours(MI, MIXED)
+        first, small = ours(MI, 64)
+        first_mixed, mixed = ours(MI, MIXED)
         results = [
             row("1 Mi malloc(64)", own["64"][0], small[0], 100),
             row("  the first time, growing", own["64"][0], first[0], 0),
@@ -94,26 +99,29 @@ def allocator(own: dict[str, Times]) -> list[Result]:
             row("1 Mi frees of 16 to 4111 bytes", own["mixed"][1], mixed[1], 0),
         ]
         for size in SWEEP:
-            count, theirs = sweep_count(size), own[f"sweep {size}"]
+            count = sweep_count(size)
+            theirs = own[f"sweep {size}"]
             for verb, before, after in zip(
                 ("mallocs", "frees"), theirs, ours(count, size)[1], strict=True
             ):
                 results.append(row(f"{count:,} {verb} of {size:,} bytes", before, after, 1))
-        [books] = job.allocs()
-        require(books.exact and books.mallocs == books.frees, "the books do not balance")
-        require(books.live_bytes == 0 and not job.errors(), "bytes are left, or a call failed")
+        [totals] = job.allocs()
+        require(totals.exact and totals.mallocs == totals.frees, "the ledger does not balance")
+        require(totals.live_bytes == 0 and not job.errors(), "bytes are left, or a call failed")
     return results
 
 
 def live_blocks(client: Client) -> list[Result]:
-    count, status = BLOCKS, Path(f"/proc/{client.status().pid}/status")
+    count = BLOCKS
+    status = Path(f"/proc/{client.status().pid}/status")
 
     def daemon_bytes() -> int:
         return int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0]) * 1024
 
     before = daemon_bytes()
     with hostcall.attach("ledger", echo=False) as job:
-        module, pointers = job.compile(SOURCE), cupy.zeros(count, cupy.uint64)
+        module = job.compile(SOURCE)
+        pointers = cupy.zeros(count, cupy.uint64)
         sizes = 16 + cupy.arange(count, dtype=cupy.uint64) % 100
         module["take"]((count // 256,), (256,), (pointers, sizes))
         job.allocs()
@@ -133,10 +141,10 @@ def replay(client: Client) -> Result:
     """For a new daemon, which has to go through every event."""
     client.status()
     start = time.perf_counter()
-    [books] = client.allocs("ledger")
+    [totals] = client.allocs("ledger")
     rate = 2 * BLOCKS / (time.perf_counter() - start) / 1e6
     require(
-        (books.frees, books.live_bytes, books.exact) == (BLOCKS, 0, True), "the books are wrong"
+        (totals.frees, totals.live_bytes, totals.exact) == (BLOCKS, 0, True), "the ledger is wrong"
     )
     return Result(f"{LEDGER} events", "", "", f"{rate:.0f} M/s", "15 M/s", rate >= 15)
 

@@ -16,7 +16,8 @@ _copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # b
 
 @triton.jit
 def pipelined(a, b, c, size, SITE: tl.constexpr):
-    rows, columns = tl.program_id(0) * 128, tl.program_id(1) * 256
+    rows = tl.program_id(0) * 128
+    columns = tl.program_id(1) * 256
     total = tl.zeros((128, 256), tl.float32)
     for k in range(0, size, 64):
         if SITE == "assert":
@@ -31,7 +32,8 @@ def pipelined(a, b, c, size, SITE: tl.constexpr):
 
 @gluon.jit
 def _load(a, b, a_tiles, b_tiles, full, empty, size, SITE: gl.constexpr):
-    rows, columns = gl.program_id(0) * 128, gl.program_id(1) * 256
+    rows = gl.program_id(0) * 128
+    columns = gl.program_id(1) * 256
     if SITE == "loader's print" and rows > size:
         gl.device_print("rows", rows, columns)
     for step in range(size // 64):
@@ -44,7 +46,8 @@ def _load(a, b, a_tiles, b_tiles, full, empty, size, SITE: gl.constexpr):
 
 @gluon.jit
 def _multiply(c, a_tiles, b_tiles, full, empty, size, SITE: gl.constexpr):
-    rows, columns = gl.program_id(0) * 128, gl.program_id(1) * 256
+    rows = gl.program_id(0) * 128
+    columns = gl.program_id(1) * 256
     if SITE == "assert":
         gl.device_assert(rows < size, "out of range")
     if SITE == "print" and rows > size:

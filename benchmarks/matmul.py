@@ -13,7 +13,9 @@ from harness import Result, require
 
 import hostcall
 
-SIZE, ROUNDS, LAUNCHES = 8192, 15, 10
+SIZE = 8192
+ROUNDS = 15
+LAUNCHES = 10
 CASES = (
     ("pipelined", "assert"),
     ("pipelined", "print"),
@@ -26,7 +28,7 @@ torch: Any = importlib.import_module("torch")
 
 
 def loaded(name: str, site: str, a: Any, b: Any) -> tuple[Callable[[], object], Any]:
-    """A launch of a new copy of the kernel, which is served if a job is attached, and that copy."""
+    """A launch of a new copy of the kernel, and that copy. It is instrumented under a job."""
     kernels = importlib.reload(importlib.import_module("hopper_kernels"))
     c = torch.zeros_like(a)
     tiles = ((a, [128, 64]), (b, [256, 64]), (c, [128, 256]))
@@ -65,14 +67,16 @@ def main() -> int:
     with harness.own_daemon(), hostcall.attach("matmul") as job:
         for case, (theirs, their_kernel) in zip(CASES, plain, strict=True):
             ours, our_kernel = loaded(*case, a, b)
-            served = [
+            instrumented = [
                 job._device.driver.status(  # type: ignore[attr-defined]
                     "cuModuleGetGlobal_v2", bytearray(8), 0, kernel.module, b"__hostcall_sites"
                 )
                 == 0
                 for kernel in (their_kernel, our_kernel)
             ]
-            require(served == [False, True], f"{case} is not served, or its baseline is")
+            require(
+                instrumented == [False, True], f"{case} is not instrumented, or its baseline is"
+            )
             # In turns, since the card's clock drifts as it warms.
             times = [(milliseconds(theirs), milliseconds(ours)) for _ in range(ROUNDS)]
             before, after = map(statistics.median, zip(*times, strict=True))

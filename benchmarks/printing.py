@@ -72,7 +72,9 @@ def cudas_own() -> None:
 
     cupy.cuda.runtime.deviceSetLimit(cupy.cuda.runtime.cudaLimitPrintfFifoSize, 1 << 30)
     module = cupy.RawModule(code=SOURCE)
-    lines, kernel, whole = module.get_function("lines"), [], []
+    lines = module.get_function("lines")
+    kernel = []
+    whole = []
     for _ in range(3):
         start = time.perf_counter()
         kernel.append(kernel_ms(lambda: lines((4096,), (256,), ())))
@@ -87,7 +89,8 @@ def cudas_own() -> None:
 
 def check_lines(text: bytes, count: int, times: int = 1) -> None:
     values = numpy.fromstring(text.translate(None, b"ix=."), numpy.int64, sep=" ")
-    i, x = values[0::2], values[1::2]
+    i = values[0::2]
+    x = values[1::2]
     require((x == i * 500_000).all(), "a line has the wrong value")
     require((numpy.bincount(i, minlength=count) == times).all(), "lines are missing or repeated")
 
@@ -109,7 +112,8 @@ def burst(client: Client, own: dict[str, Any]) -> Result:
 
 def one_thread(client: Client, own: dict[str, Any]) -> Result:
     with hostcall.attach("alone", echo=False) as job:
-        alone, out = job.compile(SOURCE)["alone"], job.xp.zeros(1, numpy.int64)
+        alone = job.compile(SOURCE)["alone"]
+        out = job.xp.zeros(1, numpy.int64)
 
         def once() -> float:
             alone((1,), (1,), (out,))
@@ -195,7 +199,8 @@ def silent(client: Client, theirs: Any) -> list[Result]:
                 for _ in range(21)
             ]
             own, ms = numpy.median(times, axis=0)
-            work, figure = f"sites that never fire: {name}", f"{ms / own - 1:+.1%}"
+            work = f"sites that never fire: {name}"
+            figure = f"{ms / own - 1:+.1%}"
             times_shown = f"{own:.3f} ms", f"{ms:.3f} ms"
             results.append(Result(work, *times_shown, figure, "+3%", bool(ms <= own * 1.03)))
     require(client.ps(job.id)[0].lines == 0, "a site fired")
@@ -206,7 +211,7 @@ def main() -> int:
     import cupy
 
     theirs = cupy.RawModule(code=SILENT)
-    theirs.compile()  # before any attach, after which it would be served too
+    theirs.compile()  # before any attach, after which it would be instrumented too
     with harness.own_daemon() as scratch, Client() as client:
         own = harness.in_fresh_process(__file__, "cuda", scratch / "own.txt")
         printed = (scratch / "own.txt").read_bytes().count(b"\n")

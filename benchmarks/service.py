@@ -61,7 +61,8 @@ def idle() -> int:
     with harness.own_daemon(), Client() as client, jobs(0):
         pid = client.status().pid
         time.sleep(15)
-        began, before = time.monotonic(), harness.cpu_seconds(pid)
+        began = time.monotonic()
+        before = harness.cpu_seconds(pid)
         time.sleep(30)
         share = (harness.cpu_seconds(pid) - before) / (time.monotonic() - began)
         megabytes = harness.megabytes(pid)
@@ -74,7 +75,8 @@ def soak(minutes: int) -> int:
     """The store is small, so that eviction, checkpoints and deletion all go on throughout."""
     flags = ("--store-bytes=256MiB", "--user-jobs=100")
     with harness.own_daemon(*flags), Client() as client, jobs(0.5):
-        pid, seen = client.status().pid, dict[str, JobInfo]()
+        pid = client.status().pid
+        seen = dict[str, JobInfo]()
         print("minute  MB  descriptors  store MB  jobs so far  lines so far")
         for minute in range(1, minutes + 1):
             for _ in range(12):

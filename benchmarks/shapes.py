@@ -40,9 +40,11 @@ def shape(
     client: Client, work: str, kernel: str, threads: int, lines: int, size: int = 0
 ) -> Result:
     with hostcall.attach("shape", echo=False) as job:
-        launch, text = job.compile(SOURCE)[kernel], job.xp.zeros(size + 1, "uint8")
+        launch = job.compile(SOURCE)[kernel]
+        text = job.xp.zeros(size + 1, "uint8")
         text[:size] = ord("x")
-        times, start = [], time.perf_counter()
+        times = []
+        start = time.perf_counter()
         for _ in range(3):
             times.append(kernel_ms(lambda: launch((threads // 256,), (256,), (text,))))
             job.synchronize()

@@ -44,8 +44,8 @@ def seconds(command: Sequence[str]) -> float:
 def compare(what: str, command: Sequence[str], runs: int = 3) -> None:
     both = (command, [*COMMAND, "run", "--", *command])
     first = [seconds(each) for each in both]
-    plain, served = (median_of(runs, functools.partial(seconds, each)) for each in both)
-    print(f"{what}: {plain:.3f} s plain, {served:.3f} s under run ({first[1]:.3f} s at first)")
+    plain, with_run = (median_of(runs, functools.partial(seconds, each)) for each in both)
+    print(f"{what}: {plain:.3f} s plain, {with_run:.3f} s under run ({first[1]:.3f} s at first)")
 
 
 def main() -> None:
