@@ -11,7 +11,7 @@ from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall.wire import launcher, remote
 from hostcall_client.commands import shared
-from hostcall_client.render import views
+from hostcall_client.render import show
 
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)
@@ -29,7 +29,7 @@ def install(user: bool, root: Path) -> None:
     """Write the systemd units and sample settings."""
     from hostcall_client.machine import install
 
-    views.write(map(one_line, install.write(user, root)))
+    show.write(map(one_line, install.write(user, root)))
     remark(f"now run: {install.USER_STEPS if user else install.SYSTEM_STEPS}")
 
 
@@ -40,7 +40,7 @@ def key(file: Path | None) -> None:
 
     FILE has its secret, and is made if it is not there. The default is your own.
     """
-    views.write([remote.public_key(remote.ensure_secret(file or remote.own_key_file())).hex()])
+    show.write([remote.public_key(remote.ensure_secret(file or remote.own_key_file())).hex()])
 
 
 @click.command()
@@ -73,9 +73,9 @@ def doctor(as_json: bool) -> None:
 
     findings, trouble = examine()
     if as_json:
-        views.as_json([findings])
+        show.as_json([findings])
     else:
-        views.facts({name.replace("_", " "): value for name, value in findings.items()})
+        show.facts({name.replace("_", " "): value for name, value in findings.items()})
     if trouble:
         raise HostcallError(trouble)
 
@@ -87,7 +87,7 @@ def status(as_json: bool, connect: tuple[str, ...]) -> None:
     """Show the daemon's state."""
     with shared.asking(connect) as client:
         state = client.status()
-        views.as_json([state]) if as_json else views.status(state)
+        show.as_json([state]) if as_json else show.status(state)
     for problem in state.problems:
         remark(problem)
 
@@ -99,4 +99,4 @@ def status(as_json: bool, connect: tuple[str, ...]) -> None:
 def logs(n: int, as_json: bool, connect: tuple[str, ...]) -> None:
     """Show the daemon's own log."""
     with shared.asking(connect) as client:
-        (views.as_json if as_json else views.log_entries)(client.logs(n))
+        (show.as_json if as_json else show.log_entries)(client.logs(n))

@@ -9,12 +9,12 @@ import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
-from hostcall_client import checks
+from hostcall_client import checks, progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 from hostcall_client.output.lines import Gap
-from hostcall_client.render import progress, views
+from hostcall_client.render import show
 
 _BOOKS = "reading the books"
 
@@ -26,7 +26,7 @@ _BOOKS = "reading the books"
 def ps(client: Client, job: str | None, as_json: bool, **chosen: Any) -> None:
     """List jobs, newest first."""
     jobs = client.ps(job, **chosen)
-    (views.as_json if as_json else views.jobs)(jobs)
+    (show.as_json if as_json else show.jobs)(jobs)
     if not jobs:
         remark("no jobs")
     for found in jobs:
@@ -77,11 +77,11 @@ def tail(
         for number, items in enumerate(reading.batches()):
             reading.progress.make_way()
             if as_json:
-                views.as_json(map(views.line_fields, items))
+                show.as_json(map(show.line_fields, items))
             else:
                 if not (number and reading.sort):  # sorted lines all have one form
                     name_jobs |= items[0].job != reading.jobs[0].id
-                views.lines(items, name_jobs and not bare, bare)
+                show.lines(items, name_jobs and not bare, bare)
 
 
 @click.command()
@@ -95,7 +95,7 @@ def errors(
 ) -> int:
     """Show a job's failures by site, first fault first."""
     groups, jobs = client.errors(job, **chosen), client.ps(job, **chosen)
-    (views.as_json if as_json else views.errors)(groups)
+    (show.as_json if as_json else show.errors)(groups)
     complete = all(found.errors_complete for found in jobs)
     return checks.conclude("errors", jobs, bool(groups), complete, check, allow_empty)
 
@@ -123,10 +123,10 @@ def allocs(
         wanted = _address(address)
         if not (blocks := client.blocks_at(job, wanted, **chosen)):
             raise HostcallError(f"no live block holds {wanted:#x}")
-        return views.as_json(blocks) if as_json else views.blocks(blocks, wanted)
+        return show.as_json(blocks) if as_json else show.blocks(blocks, wanted)
     with progress.showing(_BOOKS):
         rows, jobs = client.allocs(job, launches=launches, **chosen), client.ps(job, **chosen)
-    (views.as_json if as_json else views.sizes if sizes else views.allocs)(rows)
+    (show.as_json if as_json else show.sizes if sizes else show.allocs)(rows)
     checks.conclude("allocations", jobs, bool(rows), all(found.heap_complete for found in jobs))
 
 
@@ -149,7 +149,7 @@ def leaks(
     """Show live heap blocks by the site that allocated them."""
     with progress.showing(_BOOKS):
         rows, jobs = client.leaks(job, since=since, **chosen), client.ps(job, **chosen)
-    (views.as_json if as_json else views.leaks)(rows)
+    (show.as_json if as_json else show.leaks)(rows)
     complete = all(found.heap_complete for found in jobs)
     # With records missing, a block that looks live may have been freed.
     found = bool(rows) and (complete or not check)
@@ -163,7 +163,7 @@ def leaks(
 def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
     """Show warps by their latest marker, smallest group first."""
     rows = client.where(job, **chosen)
-    (views.as_json if as_json else views.markers)(rows)
+    (show.as_json if as_json else show.markers)(rows)
     if not rows:
         remark("no warp is at a marker or in a call: a kernel sets one with hc::mark")
 

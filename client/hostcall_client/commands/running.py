@@ -53,18 +53,18 @@ def run(
     """Serve the kernels of an unchanged program."""
     from hostcall.core import identity
     from hostcall.wire import runs
-    from hostcall_client.run import run
+    from hostcall_client.run import supervisor
 
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
     options = dataclasses.asdict(Options(**chosen))
     if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
-    name = as_stored(run.default_name(command) if name is None else name)
+    name = as_stored(supervisor.default_name(command) if name is None else name)
     labelled = identity.stored_labels(dict(label.split("=", 1) for label in labels))
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
     settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options)
-    status, events = run.execute(command, settings)
+    status, events = supervisor.execute(command, settings)
 
     from hostcall_client.run.verdict import Verdict
 
@@ -74,11 +74,11 @@ def run(
         verdict.gather(check and not no_leaks)
     except HostcallError as error:
         remark(f"cannot read the run's records: {error}")
-        return run.leave_as(status or 2 * check)
+        return supervisor.leave_as(status or 2 * check)
     found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
         remark(verdict.coverage())
-    run.leave_as(status or found)
+    supervisor.leave_as(status or found)
 
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)

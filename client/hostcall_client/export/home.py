@@ -14,9 +14,9 @@ from hostcall.errors import HostcallError
 from hostcall.text import remark
 from hostcall.wire import control, reports
 from hostcall.wire.connection import Connection
+from hostcall_client import progress
 from hostcall_client.daemons import Daemons
-from hostcall_client.export import drafts
-from hostcall_client.render import progress
+from hostcall_client.export import atomic
 
 _PLAIN_NAME = re.compile(r"[0-9a-z]{1,32}(\.[0-9a-z]{1,32})?")
 _RECORD = "job.json"
@@ -32,7 +32,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
     if len(formats) > 1:
         raise HostcallError("the daemons' stores differ in format: export them one at a time")
     remarks = []
-    with drafts.directory(path) as draft:
+    with atomic.directory(path) as draft:
         (draft / "store.json").write_text(json.dumps({"format": formats.pop()}) + "\n")
         # Oldest first, so that no job's books have read more of a later one than is copied.
         for number, job in enumerate(jobs, 1):

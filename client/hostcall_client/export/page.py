@@ -13,19 +13,19 @@ from pathlib import Path
 import hostcall
 from hostcall.text import counted, place, size
 from hostcall.wire import control, reports
+from hostcall_client import progress
 from hostcall_client.daemons import Daemons
-from hostcall_client.export import drafts, plot
+from hostcall_client.export import atomic, plot
 from hostcall_client.export.findings import Findings, attachment, shortened
 from hostcall_client.export.markup import Content, Markup, tag
 from hostcall_client.export.sources import Sources
-from hostcall_client.render import progress
 
 MOST_SITES = 500  # of errors, and of leaks
 _MOST_MESSAGE, _MOST_LINE = 4000, 300  # characters
 
 
 def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
-    with drafts.text_file(path) as file, progress.showing("Reading the run", len(jobs)) as bar:
+    with atomic.text_file(path) as file, progress.showing("Reading the run", len(jobs)) as bar:
         found, leaks = [], list[reports.Leak]()
         for job in jobs:
             leaks += daemons.rows(job.host, control.GetLeaks(job=job.id), reports.Leak)

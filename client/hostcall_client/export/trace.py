@@ -10,12 +10,12 @@ from typing import TextIO
 
 from hostcall.text import abridged, counted, one_line, place, printable, remark
 from hostcall.wire import reports
+from hostcall_client import progress
 from hostcall_client.daemons import Daemons
-from hostcall_client.export import drafts
+from hostcall_client.export import atomic
 from hostcall_client.export.findings import Findings, attachment, shortened
 from hostcall_client.export.newest import Newest
 from hostcall_client.output.lines import Gap, Item, Line
-from hostcall_client.render import progress
 
 MOST_LINES = 500_000  # of a run, since Perfetto holds a whole trace in a browser's memory
 _MOST_CHARACTERS = 1000  # of a line
@@ -29,7 +29,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
     limit = f"a trace holds {MOST_LINES:,} lines at most"
     remarks, room = [], MOST_LINES
     total = min(room, sum(job.lines - job.evicted for job in jobs))
-    with drafts.text_file(path) as file, progress.showing("Writing the trace", total) as bar:
+    with atomic.text_file(path) as file, progress.showing("Writing the trace", total) as bar:
         events = _Events(file, min(job.started for job in jobs), len(jobs))
         # The quietest first, so that what they leave of their shares goes to the others.
         queue = sorted(enumerate(jobs, 1), key=lambda each: each[1].lines - each[1].evicted)

@@ -10,7 +10,7 @@ import numpy
 import hostcall
 from hostcall.text import remark
 from hostcall_client.client import Client
-from hostcall_client.render import views
+from hostcall_client.render import show
 
 _GRID, _BLOCK, _CELLS = (4,), (256,), 990
 
@@ -28,9 +28,9 @@ def run() -> None:
         module["deposit"](_GRID, _BLOCK, (cells, grid, _CELLS))
 
     with Client() as client:
-        views.write(["$ hostcall tail demo --sort"])
-        views.lines(list(client.tail(job.id, sort=True)), name_jobs=False, bare=False)
-        views.write(["", "$ hostcall leaks demo"])
-        views.leaks(client.leaks(job.id))
-        views.write(["", "$ hostcall errors demo"])
-        views.errors(client.errors(job.id))
+        show.write(["$ hostcall tail demo --sort"])
+        show.lines(list(client.tail(job.id, sort=True)), name_jobs=False, bare=False)
+        show.write(["", "$ hostcall leaks demo"])
+        show.leaks(client.leaks(job.id))
+        show.write(["", "$ hostcall errors demo"])
+        show.errors(client.errors(job.id))

@@ -13,7 +13,7 @@ from typing import Any
 
 from hostcall.errors import HostcallError
 from hostcall.wire.pages import RECORD
-from hostcall_client.output import searching
+from hostcall_client.output import search_process
 from hostcall_client.output.lines import Gap, Item, Line, in_batches
 
 # What could match in a line alone and not among its neighbours, or run on over many lines: anchors
@@ -31,7 +31,7 @@ class Grep:
 
     def __init__(self, pattern: str) -> None:
         try:
-            searcher = searching.Searcher(pattern)
+            searcher = search_process.Searcher(pattern)
         except (re.error, OverflowError, RecursionError, ValueError) as error:
             reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise ValueError(f"{pattern!r} is not a regular expression: {reason}") from None
@@ -49,7 +49,7 @@ class Grep:
             except EOFError:
                 raise ValueError(
                     f"{self._pattern!r} backtracks too much: a search took over "
-                    f"{searching.LINE_SECONDS} s or {searching.MEMORY_BYTES >> 30} GiB. "
+                    f"{search_process.LINE_SECONDS} s or {search_process.MEMORY_BYTES >> 30} GiB. "
                     "Leave out a leading .* and repeats within repeats, such as (a+)+"
                 ) from None
             yield from (item for item in batch if isinstance(item, Gap) or next(found))
@@ -91,7 +91,7 @@ class Grep:
 
 
 class _SearchProcess:
-    """The process of searching.py."""
+    """The process of search_process.py."""
 
     def __init__(self, pattern: str) -> None:
         ours, theirs = socket.socketpair()
@@ -101,7 +101,7 @@ class _SearchProcess:
             self._stream = stack.enter_context(ours.makefile("rwb"))
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-S", searching.__file__],
+                    [sys.executable, "-P", "-S", search_process.__file__],
                     stdin=theirs.fileno(),
                     stdout=theirs.fileno(),
                     stderr=subprocess.DEVNULL,
@@ -117,8 +117,8 @@ class _SearchProcess:
 
     def ask(self, request: object) -> Any:
         try:
-            searching.send(self._stream, request)
-            return searching.receive(self._stream)
+            search_process.send(self._stream, request)
+            return search_process.receive(self._stream)
         except ConnectionError:
             raise EOFError("it has ended") from None
 

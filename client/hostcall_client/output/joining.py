@@ -9,7 +9,7 @@ from hostcall.wire.pages import RECORD, Page
 from hostcall.wire.reports import JobInfo
 from hostcall_client.output.grep import Grep
 from hostcall_client.output.lines import Gap, Item, Line
-from hostcall_client.output.pieces import Drafts, Thread
+from hostcall_client.output.partial_lines import Drafts, Thread
 from hostcall_client.output.scratch import Queue, Scratch
 
 AMPLE_MEMORY = 1 << 30  # enough for every thread of a full GPU to be in the middle of a line

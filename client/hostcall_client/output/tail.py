@@ -22,7 +22,7 @@ from hostcall_client.output.grep import Grep
 from hostcall_client.output.joining import AMPLE_MEMORY, Joiner
 from hostcall_client.output.lines import Gap, Item, Line, in_batches
 from hostcall_client.output.scratch import Queue, Scratch
-from hostcall_client.render.progress import Progress
+from hostcall_client.progress import Progress
 
 _QUIET_SECONDS = 1.0  # after which a follower shows what it has held back, and looks for new ranks
 _HOLD_SECONDS = 5.0  # the longest that it holds collapsed lines while output flows

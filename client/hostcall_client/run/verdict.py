@@ -16,7 +16,7 @@ from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
 from hostcall.wire import attach, control, home, reports, runs
 from hostcall_client.client import Client
-from hostcall_client.render import views
+from hostcall_client.render import show
 
 _ENDING_SECONDS = 2.0  # for the daemon to see that a process has died
 _SHOWN_MISSES = 10
@@ -84,8 +84,8 @@ class Verdict:
         """Shows the findings, and returns the status."""
         certain = [leak for leak in self.leaks if leak.exact]
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-            views.errors(self.errors)
-            views.leaks(certain)
+            show.errors(self.errors)
+            show.leaks(certain)
         if self.errors or certain:
             return 1
         if self.misses:

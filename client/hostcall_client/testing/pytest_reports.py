@@ -21,7 +21,7 @@ from hostcall.text import counted, indented, one_line, parse_size, place
 from hostcall.wire import notes, runs
 from hostcall.wire.reports import Leak
 from hostcall_client.client import Client
-from hostcall_client.render import views
+from hostcall_client.render import show
 
 _SHOWN_LINES = 1000  # the last of a test's; the store has them all
 _MARK = "test"
@@ -142,7 +142,7 @@ class Reports:
         with contextlib.redirect_stdout(io.StringIO()) as text:
             if calls > _SHOWN_LINES:
                 print(f"(the last lines of {counted(calls, 'call')}: hostcall tail {job.id})")
-            views.lines(items, name_jobs=False, bare=False)
+            show.lines(items, name_jobs=False, bare=False)
         return text.getvalue()
 
     def _new_errors(self, watched: _Watched, item: pytest.Item) -> list[str]:

@@ -73,7 +73,7 @@ def test_a_reader_that_has_gone_ends_it_quietly(leaky, query, status):
 
 def test_long_work_shows_progress_at_a_terminal_alone():
     code = """import sys, time
-from hostcall_client.render import progress
+from hostcall_client import progress
 with progress.showing("reading", 4) as bar:
     bar.done = 1
     while sys.stderr.isatty() and "rich.progress" not in sys.modules:

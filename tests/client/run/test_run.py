@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from hostcall_client.run.run import default_name
+from hostcall_client.run.supervisor import default_name
 from support import COMMAND, Processes, hostcall_command, under_run
 
 
