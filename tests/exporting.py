@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from hostcall.wire import control, reports
 from hostcall.wire.connection import Connection
 from hostcall_client import Client
+from hostcall_client.daemons import Daemons
 from support import Daemon, Processes
 
 HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="y">&amp;\'\x1b[2J\u202e'
@@ -51,7 +52,8 @@ def opened(home):
 
 
 def history(client, job):
-    return client._daemons.rows(None, control.GetHistory(job=job), reports.HeapHistory)
+    with contextlib.closing(Daemons(client.status().home)) as daemons:
+        return daemons.rows(None, control.GetHistory(job=job), reports.HeapHistory)
 
 
 def meddle(monkeypatch, change):

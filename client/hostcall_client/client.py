@@ -10,23 +10,21 @@ from typing import Any, TypeVar
 
 from hostcall.cells import Leaks
 from hostcall.errors import HostcallError
-from hostcall.text import as_stored, encodable, remark
+from hostcall.text import as_stored
 from hostcall.wire import control, reports
 from hostcall.wire import since as times
 from hostcall_client.daemons import Daemons
-from hostcall_client.output.grep import Grep
 from hostcall_client.output.lines import Gap, Item
 from hostcall_client.output.tail import Tail
 
 R = TypeVar("R", bound=reports.Row)
-Coordinates = int | Sequence[int] | None
 
 
 class Client:
     """A connection to a home's daemon, for one thread at a time.
 
     `job` is an id, or a name that means the newest run of that name. `rank` and `device` choose
-    among a run's attachments. Whatever cannot be done raises hostcall.HostcallError.
+    among a run's jobs. Whatever cannot be done raises hostcall.HostcallError.
 
     `connect` names other daemons, as --connect does, and their answers are merged. With `on_error`,
     the failure of one of several goes to that function, and the query goes on without it.
@@ -41,8 +39,9 @@ class Client:
         connect: Sequence[str] = (),
         on_error: Callable[[HostcallError], None] | None = None,
     ) -> None:
-        self._daemons = Daemons(home, connect, timeout, on_error)
-        self._all_users = all_users
+        self._daemons = Daemons(
+            home, all_users=all_users, timeout=timeout, connect=connect, on_error=on_error
+        )
 
     def __enter__(self) -> Client:
         return self
@@ -56,9 +55,9 @@ class Client:
     def ps(
         self, job: str | None = None, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.JobInfo]:
-        """Newest first: all jobs, or the attachments that `job` means."""
+        """Newest first: all jobs, or those that `job` means."""
         request = control.Find(
-            job=as_stored(job), rank=rank, device=device, all_users=self._all_users
+            job=as_stored(job), rank=rank, device=device, all_users=self._daemons.all_users
         )
         return self._daemons.find(request)
 
@@ -68,21 +67,21 @@ class Client:
         The options are follow, n, kernel, block, thread, grep, since, collapse, sort, rank and
         device, as for the command.
         """
-        return itertools.chain.from_iterable(self._tail(job, **options).batches())
+        return itertools.chain.from_iterable(Tail(self._daemons, job, **options).batches())
 
     def raw(self, job: str | None = None, **options: Any) -> Iterator[bytes | Gap]:
         """As `tail`, but the exact bytes, in chunks. It is many times faster."""
-        chunks = self._tail(job, **options).raw()
+        chunks = Tail(self._daemons, job, **options).raw()
         return (chunk if isinstance(chunk, Gap) else bytes(chunk) for chunk in chunks)
 
     def errors(
         self, job: str, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.ErrorGroup]:
         """Failures by site, first fault first."""
-        rows = self._each(
+        rows = self._ask_each(
             job, rank, device, lambda id: control.GetErrors(job=id), reports.ErrorGroup
         )
-        return sorted(rows, key=lambda row: float("inf") if row.time is None else row.time)
+        return reports.earliest_first(rows)
 
     def allocs(
         self,
@@ -92,8 +91,8 @@ class Client:
         rank: int | None = None,
         device: int | None = None,
     ) -> list[reports.Allocs]:
-        """The books of each kernel, most live bytes first, or of each launch, oldest first."""
-        rows = self._each(
+        """Heap use for each kernel, most live bytes first, or for each launch, oldest first."""
+        rows = self._ask_each(
             job,
             rank,
             device,
@@ -105,8 +104,8 @@ class Client:
     def blocks_at(
         self, job: str, address: int, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.Block]:
-        """The live block that holds the address, in each attachment that has one."""
-        return self._each(
+        """The live block that holds the address, in each job that has one."""
+        return self._ask_each(
             job, rank, device, lambda id: control.GetBlock(job=id, address=address), reports.Block
         )
 
@@ -120,7 +119,7 @@ class Client:
     ) -> list[reports.Leak]:
         """Live blocks by the kernel and site that allocated them, largest first."""
         start = times.resolve(since)
-        rows = self._each(
+        rows = self._ask_each(
             job, rank, device, lambda id: control.GetLeaks(job=id, since=start), reports.Leak
         )
         return Leaks(sorted(rows, key=reports.Leak.order))
@@ -129,24 +128,28 @@ class Client:
         self, job: str, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.Marker]:
         """Warps by their latest marker, and calls that wait. The smallest groups come first."""
-        rows = self._each(job, rank, device, lambda id: control.GetMarkers(job=id), reports.Marker)
+        rows = self._ask_each(
+            job, rank, device, lambda id: control.GetMarkers(job=id), reports.Marker
+        )
         return sorted(rows, key=lambda row: (row.warps, -row.age))
 
     def mark(
         self, job: str, name: str, *, rank: int | None = None, device: int | None = None
     ) -> None:
-        """Names this moment, as far as the daemon has stored."""
+        """Sets a time mark for `since`, after all that the daemon has stored so far."""
         name = times.check_mark_name(name)
-        for found in self._attachments(job, rank, device):
-            self._daemons.of(found).one(control.SetMark(job=found.id, name=name), type(None))
+        for found in self._jobs(job, rank, device):
+            self._daemons.connection_to(found).one(
+                control.SetMark(job=found.id, name=name), type(None)
+            )
 
     def rm(self, job: str, *, rank: int | None = None, device: int | None = None) -> list[str]:
-        """Deletes a job that has ended, and returns the ids of its attachments."""
-        jobs = self._attachments(job, rank, device)
+        """Deletes a job or a run that has ended, and returns the ids of the jobs."""
+        jobs = self._jobs(job, rank, device)
         if running := [found.id for found in jobs if found.state == "running"]:
             raise HostcallError(f"job {running[0]} is running: end it first")
         for found in jobs:
-            self._daemons.of(found).one(control.Remove(job=found.id), type(None))
+            self._daemons.connection_to(found).one(control.Remove(job=found.id), type(None))
         return [found.id for found in jobs]
 
     def export(
@@ -159,37 +162,24 @@ class Client:
         device: int | None = None,
     ) -> None:
         """Writes a "home", a "trace" or an "html" page."""
-        from hostcall_client import export
+        from hostcall_client import export  # it would slow each command's start
 
-        export.write(self, self._attachments(job, rank, device), format, Path(path))
+        export.write(self._daemons, self._jobs(job, rank, device), format, Path(path))
 
     def status(self) -> reports.Status:
-        return self._daemons.only().one(control.GetStatus(), reports.Status)
+        return self._daemons.only_connection().one(control.GetStatus(), reports.Status)
 
     def logs(self, n: int = 100) -> list[dict[str, Any]]:
         """The daemon's last log entries, each with `time`, `level` and `event`."""
-        return self._daemons.only().rows(control.GetLogs(count=n), dict[str, Any])
+        return self._daemons.only_connection().rows(control.GetLogs(count=n), dict[str, Any])
 
-    def _attachments(self, job: str, rank: int | None, device: int | None) -> list[reports.JobInfo]:
+    def _jobs(self, job: str, rank: int | None, device: int | None) -> list[reports.JobInfo]:
         """Oldest first."""
         if job is None:  # which the daemon would take for the newest
             raise TypeError("job must be a job's id or name, not None")
-        return self._named_or_newest(job, rank, device)
+        return self._daemons.named_or_newest(job, rank, device)
 
-    def _named_or_newest(
-        self, job: str | None, rank: int | None, device: int | None
-    ) -> list[reports.JobInfo]:
-        request = control.Find(
-            job=as_stored(job), newest=True, rank=rank, device=device, all_users=self._all_users
-        )
-        if jobs := self._daemons.find(request):
-            return jobs[::-1]
-        chosen = [f"{k} {v}" for k, v in (("rank", rank), ("device", device)) if v is not None]
-        raise HostcallError(
-            f"the job has no {' and '.join(chosen)}: `hostcall ps` shows what it has"
-        )
-
-    def _each(
+    def _ask_each(
         self,
         job: str,
         rank: int | None,
@@ -197,60 +187,7 @@ class Client:
         request: Callable[[str], control.Request],
         kind: type[R],
     ) -> list[R]:
-        jobs = self._attachments(job, rank, device)
+        jobs = self._jobs(job, rank, device)
         return [
             row for found in jobs for row in self._daemons.rows(found.host, request(found.id), kind)
         ]
-
-    def _tail(
-        self,
-        job: str | None,
-        *,
-        follow: bool = False,
-        n: int | None = None,
-        kernel: str | None = None,
-        block: Coordinates = None,
-        thread: Coordinates = None,
-        grep: str | None = None,
-        since: times.Since = None,
-        collapse: bool = False,
-        sort: bool = False,
-        rank: int | None = None,
-        device: int | None = None,
-    ) -> Tail:
-        if n is not None and n < 0:
-            raise ValueError(f"cannot show the last {n} lines")
-        pattern = None if grep is None else Grep(grep)
-        request = control.Read(
-            job="",
-            records=True,
-            kernel=kernel and encodable(kernel),
-            block=_coordinates("block", block),
-            thread=_coordinates("thread", thread),
-            since=times.resolve(since),
-        )
-        jobs = self._named_or_newest(job, rank, device)
-
-        def find_again() -> list[reports.JobInfo]:
-            if job == jobs[0].id:
-                return []
-            found = []
-            for host, first in {each.host: each.id for each in jobs}.items():
-                again = control.Find(
-                    job=first, whole_run=True, rank=rank, device=device, all_users=self._all_users
-                )
-                try:
-                    found += self._daemons.rows(host, again, reports.JobInfo)
-                except HostcallError as error:
-                    self._daemons.fail(host, error)
-            return found
-
-        views = (follow, n, pattern, collapse, sort)
-        return Tail(self._daemons, jobs, find_again, request, remark, *views)
-
-
-def _coordinates(name: str, given: Coordinates) -> list[int]:
-    values = [] if given is None else [given] if isinstance(given, int) else list(given)
-    if len(values) > 3 or not all(0 <= value < 2**32 for value in values):
-        raise ValueError(f"a {name} is x, x,y or x,y,z, counted from 0")
-    return values

@@ -9,22 +9,31 @@ from typing import TypeVar
 import msgspec
 
 from hostcall.errors import HostcallError
+from hostcall.text import as_stored
 from hostcall.wire import control, remote, reports
 from hostcall.wire import home as homes
 from hostcall.wire.connection import Connection
 
 R = TypeVar("R", bound=reports.Row)
 
-_DAEMON_SECONDS = 10.0
+_CONNECT_SECONDS = 10.0
 
 
 class Daemons:
+    """Sends requests to one daemon or several, and notes on each row which daemon gave it.
+
+    `Client` is its public face, and explains the arguments. The package's own code uses this
+    class for the requests that `Client` does not offer.
+    """
+
     def __init__(
         self,
-        home: str | os.PathLike[str] | None,
-        connect: Sequence[str],
-        timeout: float,
-        on_error: Callable[[HostcallError], None] | None,
+        home: str | os.PathLike[str] | None = None,
+        *,
+        all_users: bool = False,
+        timeout: float = 60.0,
+        connect: Sequence[str] = (),
+        on_error: Callable[[HostcallError], None] | None = None,
     ) -> None:
         if isinstance(connect, str):
             raise TypeError("connect must be a sequence of strings")
@@ -35,9 +44,10 @@ class Daemons:
             place = _place(given)
             places[str(place)] = place
         self._connections = {
-            host: Connection(place, min(timeout, _DAEMON_SECONDS), timeout)
+            host: Connection(place, min(timeout, _CONNECT_SECONDS), timeout)
             for host, place in (places or {None: homes.find(home)}).items()
         }
+        self.all_users = all_users
         self._on_error = on_error
         self._failed: set[str | None] = set()
 
@@ -45,12 +55,12 @@ class Daemons:
     def several(self) -> bool:
         return len(self._connections) > 1
 
-    def only(self) -> Connection:
+    def only_connection(self) -> Connection:
         if self.several:
             raise ValueError("that is a question for one daemon at a time")
         return next(iter(self._connections.values()))
 
-    def of(self, job: reports.Row) -> Connection:
+    def connection_to(self, job: reports.Row) -> Connection:
         return self._connections[job.host]
 
     def find(self, request: control.Find) -> list[reports.JobInfo]:
@@ -75,6 +85,20 @@ class Daemons:
         if not jobs and not narrowed and (request.job is not None or request.newest):
             raise HostcallError(control.no_such_job(request.job))
         return sorted(jobs, key=lambda job: -job.started)
+
+    def named_or_newest(
+        self, job: str | None, rank: int | None, device: int | None
+    ) -> list[reports.JobInfo]:
+        """The jobs that an id or name means, or else those of the newest run. Oldest first."""
+        request = control.Find(
+            job=as_stored(job), newest=True, rank=rank, device=device, all_users=self.all_users
+        )
+        if jobs := self.find(request):
+            return jobs[::-1]
+        chosen = [f"{k} {v}" for k, v in (("rank", rank), ("device", device)) if v is not None]
+        raise HostcallError(
+            f"the job has no {' and '.join(chosen)}: `hostcall ps` shows what it has"
+        )
 
     def rows(self, host: str | None, request: control.Request, kind: type[R]) -> list[R]:
         rows = [] if host in self._failed else self._connections[host].rows(request, kind)

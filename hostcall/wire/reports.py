@@ -5,6 +5,8 @@ Times are Unix seconds.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -84,6 +86,11 @@ class ErrorGroup(Row, kw_only=True):
             f"{text} ({counted(self.count, 'thread')}, "
             f"first in block {list(first.block)}, thread {list(first.thread)})"
         )
+
+
+def earliest_first(groups: Iterable[ErrorGroup]) -> list[ErrorGroup]:
+    """Sorts errors by their first failure, which is the likeliest cause of the others."""
+    return sorted(groups, key=lambda group: math.inf if group.time is None else group.time)
 
 
 class WarpId(msgspec.Struct):

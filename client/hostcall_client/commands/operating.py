@@ -10,6 +10,7 @@ import click
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall.wire import launcher, remote
+from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.render import show
 
@@ -85,7 +86,7 @@ def doctor(as_json: bool) -> None:
 @shared.connect
 def status(as_json: bool, connect: tuple[str, ...]) -> None:
     """Show the daemon's state."""
-    with shared.asking(connect) as client:
+    with shared.asking(Client, connect) as client:
         state = client.status()
         show.as_json([state]) if as_json else show.status(state)
     for problem in state.problems:
@@ -98,5 +99,5 @@ def status(as_json: bool, connect: tuple[str, ...]) -> None:
 @shared.connect
 def logs(n: int, as_json: bool, connect: tuple[str, ...]) -> None:
     """Show the daemon's own log."""
-    with shared.asking(connect) as client:
+    with shared.asking(Client, connect) as client:
         (show.as_json if as_json else show.log_entries)(client.logs(n))

@@ -13,14 +13,16 @@ from hostcall_client import checks, progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
+from hostcall_client.daemons import Daemons
 from hostcall_client.output.lines import Gap
+from hostcall_client.output.tail import Tail
 from hostcall_client.render import show
 
 _BOOKS = "reading the books"
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.optional_job
 @shared.as_json
 def ps(client: Client, job: str | None, as_json: bool, **chosen: Any) -> None:
@@ -42,7 +44,7 @@ def _coordinates(_: click.Context, option: click.Parameter, given: str | None) -
 
 
 @click.command()
-@shared.querying
+@shared.querying(Daemons)
 @shared.optional_job
 @flag("--follow", "-f", help="Until the job ends.")
 @click.option("--lines", "-n", "n", type=int, help="The last N lines.", metavar="N")
@@ -57,12 +59,12 @@ def _coordinates(_: click.Context, option: click.Parameter, given: str | None) -
 @flag("--sort", help="By launch, block and thread.")
 @shared.as_json
 def tail(
-    client: Client, job: str | None, raw: bool, bare: bool, as_json: bool, **options: Any
+    daemons: Daemons, job: str | None, raw: bool, bare: bool, as_json: bool, **options: Any
 ) -> None:
     """Show a job's output, by default the newest job's."""
     if raw and (as_json or options["collapse"]):
         raise ValueError("--raw is the exact bytes, so it goes with neither --json nor --collapse")
-    reading = client._tail(job, **options)
+    reading = Tail(daemons, job, **options)
     with progress.showing("reading", wanted=not options["follow"]) as reading.progress:
         if raw:
             for chunk in reading.raw():
@@ -79,13 +81,13 @@ def tail(
             if as_json:
                 show.as_json(map(show.line_fields, items))
             else:
-                if not (number and reading.sort):  # sorted lines all have one form
+                if not (number and options["sort"]):  # sorted lines all have one form
                     name_jobs |= items[0].job != reading.jobs[0].id
                 show.lines(items, name_jobs and not bare, bare)
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 @shared.check
 @shared.allow_empty
@@ -101,7 +103,7 @@ def errors(
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 @click.option("--address", metavar="A", help="Show the block that holds it.")
 @flag("--launches", help="A row for each launch.")
@@ -131,7 +133,7 @@ def allocs(
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 @shared.since
 @shared.check
@@ -157,7 +159,7 @@ def leaks(
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 @shared.as_json
 def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
@@ -169,7 +171,7 @@ def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 @click.argument("name")
 def mark(client: Client, job: str, name: str, **chosen: Any) -> None:
@@ -178,7 +180,7 @@ def mark(client: Client, job: str, name: str, **chosen: Any) -> None:
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 def rm(client: Client, job: str, **chosen: Any) -> None:
     """Delete a job that has ended."""

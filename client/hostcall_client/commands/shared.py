@@ -7,15 +7,17 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import counted, printable, remark
 from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
 
 Function = Callable[..., Any]
+Asker = TypeVar("Asker", Client, Daemons)
 # For a command whose flags and help are another program's.
 PASSING = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -52,27 +54,32 @@ connect = click.option(
 )
 
 
-def querying(function: Function) -> Function:
-    """Gives the command a client first, and `rank` and `device`. Its result is the exit status."""
+def querying(kind: type[Asker]) -> Callable[[Function], Function]:
+    """Adds the options that choose daemons and jobs. The command gets a connected `kind` as its
+    first argument and `rank` and `device` as keywords, and it returns the exit status."""
 
-    @click.option("--rank", type=int, help="Only this rank.")
-    @click.option("--device", type=int, help="Only this device.")
-    @all_users
-    @connect
-    @functools.wraps(function)
-    def command(connect: tuple[str, ...], all_users: bool, **arguments: Any) -> None:
-        with asking(connect, all_users, arguments.get("check", False)) as client:
-            status = function(client, **arguments)
-        sys.exit(status)
+    def decorate(function: Function) -> Function:
+        @click.option("--rank", type=int, help="Only this rank.")
+        @click.option("--device", type=int, help="Only this device.")
+        @all_users
+        @connect
+        @functools.wraps(function)
+        def command(connect: tuple[str, ...], all_users: bool, **arguments: Any) -> None:
+            with asking(kind, connect, all_users, arguments.get("check", False)) as asker:
+                status = function(asker, **arguments)
+            sys.exit(status)
 
-    return command
+        return command
+
+    return decorate
 
 
 @contextlib.contextmanager
 def asking(
-    connect: tuple[str, ...], all_users: bool = False, check: bool = False
-) -> Iterator[Client]:
-    """A daemon that cannot be reached does not hide the others' answers, but fails the command."""
+    kind: type[Asker], connect: tuple[str, ...], all_users: bool = False, check: bool = False
+) -> Iterator[Asker]:
+    """Connects for the length of a command. A daemon that cannot be reached does not hide the
+    others' answers, but fails the command."""
     missed: set[str] = set()
 
     def note(error: HostcallError) -> None:
@@ -81,8 +88,8 @@ def asking(
             remark(str(error))
 
     try:
-        with Client(connect=connect, all_users=all_users, on_error=note) as client:
-            yield client
+        with contextlib.closing(kind(connect=connect, all_users=all_users, on_error=note)) as asker:
+            yield asker
     except BrokenPipeError:  # the reader has all it wants, as `head` has
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(int(check))  # which had rows to show

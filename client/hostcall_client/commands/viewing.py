@@ -21,7 +21,7 @@ def top(all_users: bool, connect: tuple[str, ...]) -> None:
 
 
 @click.command()
-@shared.querying
+@shared.querying(Client)
 @shared.job
 @click.option(
     "--format", type=click.Choice(["home", "trace", "html"], case_sensitive=False), required=True

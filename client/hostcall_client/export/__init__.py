@@ -6,17 +6,17 @@ from pathlib import Path
 
 from hostcall.errors import HostcallError
 from hostcall.wire.reports import JobInfo
-from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
 from hostcall_client.export import home, page, trace
 
 _WRITERS = {"home": home.write, "trace": trace.write, "html": page.write}
 
 
-def write(client: Client, jobs: list[JobInfo], format: str, path: Path) -> None:
-    """`jobs` are a run's attachments, oldest first."""
+def write(daemons: Daemons, jobs: list[JobInfo], format: str, path: Path) -> None:
+    """Exports a run's `jobs`, which are given oldest first."""
     if format not in _WRITERS:
         raise ValueError(f"there is no format {format!r}: choose from {', '.join(_WRITERS)}")
     try:
-        _WRITERS[format](client._daemons, jobs, path)
+        _WRITERS[format](daemons, jobs, path)
     except OSError as error:
         raise HostcallError(f"cannot write {path}: {error.strerror or error}") from None

@@ -27,7 +27,7 @@ _ATTEMPTS = 3
 def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
     if len({job.id for job in jobs}) < len(jobs):
         raise HostcallError("two daemons have a job of the same id: export them one at a time")
-    connections = {daemons.of(job) for job in jobs}
+    connections = {daemons.connection_to(job) for job in jobs}
     formats = {each.one(control.GetStatus(), reports.Status).store_format for each in connections}
     if len(formats) > 1:
         raise HostcallError("the daemons' stores differ in format: export them one at a time")
@@ -37,7 +37,9 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
         # Oldest first, so that no job's books have read more of a later one than is copied.
         for number, job in enumerate(jobs, 1):
             with progress.showing(f"Copying job {number} of {len(jobs)}") as bar:
-                copy = _Copy(daemons.of(job), job.id, draft / "jobs" / _plain(job.id), bar)
+                copy = _Copy(
+                    daemons.connection_to(job), job.id, draft / "jobs" / _plain(job.id), bar
+                )
                 remarks += [f"job {job.id}: {problem}" for problem in copy.make()]
     for text in remarks:
         remark(text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import base64
 import datetime
 import hashlib
-import math
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
@@ -52,10 +51,7 @@ class _Page:
         self._jobs = {(each.job.host, each.job.id): each.job for each in found}
         self._start = min(each.job.started for each in found)
         self._leaks = sorted(leaks, key=reports.Leak.order)
-        self._errors = sorted(
-            (error for each in found for error in each.errors),
-            key=lambda error: math.inf if error.time is None else error.time,
-        )
+        self._errors = reports.earliest_first(error for each in found for error in each.errors)
 
     def body(self) -> Markup:
         jobs = self._jobs.values()

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -14,11 +15,14 @@ from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic
 from hostcall_client.export.findings import Findings, attachment, shortened
-from hostcall_client.export.newest import Newest
+from hostcall_client.output import last_lines
+from hostcall_client.output.job_reader import JobReader
 from hostcall_client.output.lines import Gap, Item, Line
+from hostcall_client.output.scratch import Scratch
 
 MOST_LINES = 500_000  # of a run, since Perfetto holds a whole trace in a browser's memory
 _MOST_CHARACTERS = 1000  # of a line
+_MOST_BYTES = 4 * (_MOST_CHARACTERS + 1)  # in UTF-8, with one more to show that a line is cut
 _RECENT_TIMES = 4096
 
 # Perfetto refuses a whole trace for one escaped surrogate pair.
@@ -27,25 +31,47 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
     limit = f"a trace holds {MOST_LINES:,} lines at most"
-    remarks, room = [], MOST_LINES
+    remarks = []
+    room = MOST_LINES
     total = min(room, sum(job.lines - job.evicted for job in jobs))
     with atomic.text_file(path) as file, progress.showing("Writing the trace", total) as bar:
         events = _Events(file, min(job.started for job in jobs), len(jobs))
         # The quietest first, so that what they leave of their shares goes to the others.
         queue = sorted(enumerate(jobs, 1), key=lambda each: each[1].lines - each[1].evicted)
         for done, (pid, job) in enumerate(queue):
-            newest = Newest(daemons.of(job), job, room // (len(jobs) - done))
-            room -= newest.count
-            process = _Process(events, pid, Findings.of(daemons, job))
-            process.write_findings()
-            omission = None
-            if newest.left_out:
-                omission = f"older lines are left out, before the newest {newest.count:,}: {limit}"
-                remarks.append(f"job {attachment(job)}: {omission}")
-            process.write_lines(newest, omission, bar)
+            share = room // (len(jobs) - done)
+            with contextlib.closing(Scratch()) as scratch:
+                last = _last_lines(daemons, job, share + 1, scratch)  # one more tells of older ones
+                items = iter(last)
+                omission = None
+                if last.count > share:
+                    next(item for item in items if isinstance(item, Line))  # drops that one
+                    omission = f"older lines are left out, before the newest {share:,}: {limit}"
+                    remarks.append(f"job {attachment(job)}: {omission}")
+                process = _Process(events, pid, Findings.of(daemons, job))
+                process.write_findings()
+                process.write_lines(items, omission, bar)
+            room -= min(last.count, share)
         events.finish()
     for text in remarks:
         remark(text)
+
+
+def _last_lines(
+    daemons: Daemons, job: reports.JobInfo, most: int, scratch: Scratch
+) -> last_lines.LastLines:
+    def open_reader(calls: int) -> list[JobReader]:
+        return [JobReader(daemons, job, calls, scratch, select=_clipped)]
+
+    return last_lines.read(open_reader, most, scratch)[0]
+
+
+def _clipped(items: Iterable[Item]) -> Iterator[Item]:
+    """Drops the text that the trace would not show, so that it takes no temporary space."""
+    for item in items:
+        if isinstance(item, Line):
+            item.raw = item.raw[:_MOST_BYTES]
+        yield item
 
 
 class _Events:

@@ -1,4 +1,4 @@
-"""The views that must see all lines before they show one. None keeps many in memory."""
+"""Collapsing, sorting and merging, which see all lines before they give one, in little memory."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 
 from hostcall_client.output.lines import Gap, Item, Line, weight
-from hostcall_client.output.scratch import Queue, Scratch
+from hostcall_client.output.scratch import Scratch
 
 _COLLAPSER_BYTES = 32 << 20
 _KEY_BYTES = 200  # in the collapser's memory, beside each line
@@ -19,17 +19,6 @@ _REMEMBERED_LAUNCHES = 50_000
 _LAUNCH = struct.Struct(">IQQ")  # the rank, the device and the launch's number
 _THREAD = struct.Struct(">HHIHHH")  # z, y and x of the block, and then of the thread
 _AFTER_ALL_LINES = b"\xff"
-
-
-def last_lines(items: Iterable[Item], count: int, kept: Queue[Item]) -> Iterator[Item]:
-    """The last lines, with the gaps among and just before them. All items are read at once."""
-    lines = 0
-    for item in items:
-        kept.append(item)
-        lines += isinstance(item, Line)
-        while lines > count:
-            lines -= isinstance(kept.pop(), Line)
-    return kept.drain()
 
 
 class Collapser:
@@ -155,7 +144,8 @@ def _packed_rows(
         size += len(packed)
         if size > 1 << 18:
             yield rows
-            rows, size = [], 0
+            rows = []
+            size = 0
     yield rows
 
 
@@ -174,8 +164,8 @@ class _Launches:
             return known
         if len(self._recent) > _REMEMBERED_LAUNCHES:
             self._recent.clear()
-        run, table = self._scratch.run, self._table
-        run(f"INSERT OR IGNORE INTO {table} VALUES (?, ?)", *launch)
-        [(number,)] = run(f"SELECT rowid FROM {table} WHERE job = ? AND launch = ?", *launch)
+        run = self._scratch.run
+        run(f"INSERT OR IGNORE INTO {self._table} VALUES (?, ?)", *launch)
+        [(number,)] = run(f"SELECT rowid FROM {self._table} WHERE job = ? AND launch = ?", *launch)
         key = self._recent[launch] = _LAUNCH.pack(line.rank or 0, line.device, number)
         return key

@@ -16,6 +16,7 @@ from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
 from hostcall.wire import attach, control, home, reports, runs
 from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
 
 _ENDING_SECONDS = 2.0  # for the daemon to see that a process has died
@@ -34,11 +35,13 @@ class Verdict:
         self.leaks: list[reports.Leak] = []
 
     def gather(self, leaks: bool) -> None:
+        """Asks the daemon for the run's jobs and their errors, and their leaks if wanted."""
         deadline = time.monotonic() + _ENDING_SECONDS
-        with Client() as client:
+        with contextlib.closing(Daemons()) as daemons:
             # The daemon knows those that could not report, and the report those in another home.
-            known = client._daemons.find(control.Find(under=self._settings.tokens[-1]))
-            ids = dict.fromkeys([*(e.job for e in self._attached), *(job.id for job in known)])
+            known = daemons.find(control.Find(under=self._settings.tokens[-1]))
+        ids = dict.fromkeys([*(e.job for e in self._attached), *(job.id for job in known)])
+        with Client() as client:
             for id in ids:
                 while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
                     time.sleep(0.01)

@@ -11,7 +11,7 @@ from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.widgets import Footer, Input, Static
 
-from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
 from hostcall_client.top.detail_feed import DetailFeed
 from hostcall_client.top.detail_panes import ErrorPane, HeapPane
 from hostcall_client.top.feed import Feed, Key, key
@@ -64,8 +64,8 @@ class Top(App[None]):
         super().__init__(ansi_color=True)
         places: Sequence[str | None] = connect or [None]
         self._job_feeds = [JobFeed(place, all_users) for place in dict.fromkeys(places)]
-        self._detail_feed = DetailFeed(Client(connect=connect), None)
-        self._output_feed = OutputFeed(Client(connect=connect), (None, ""))
+        self._detail_feed = DetailFeed(Daemons(connect=connect), None)
+        self._output_feed = OutputFeed(Daemons(connect=connect), (None, ""))
         self.feeds: list[Feed[Any, Any]] = [*self._job_feeds, self._detail_feed, self._output_feed]
         self._banner = Static()
         self._jobs, self._heap = JobPane(), HeapPane()

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from hostcall.wire import control
-from hostcall.wire.reports import Allocs, ErrorGroup, HeapHistory, JobInfo
+from hostcall.wire.reports import Allocs, ErrorGroup, HeapHistory, JobInfo, earliest_first
 from hostcall_client.top import plot
 from hostcall_client.top.feed import Feed
 
@@ -26,8 +26,7 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
         if job is None or (job.state != "running" and self.latest and self.latest.job == job):
             return
         rows = self._daemons.rows
-        errors = rows(job.host, control.GetErrors(job=job.id), ErrorGroup)
-        errors.sort(key=lambda group: float("inf") if group.time is None else group.time)
+        errors = earliest_first(rows(job.host, control.GetErrors(job=job.id), ErrorGroup))
         kernels = rows(job.host, control.GetAllocs(job=job.id), Allocs)
         kernels.sort(key=Allocs.order)
         histories = rows(job.host, control.GetHistory(job=job.id), HeapHistory)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
 from typing import Generic, TypeVar
 
 from hostcall.errors import HostcallError
 from hostcall.wire.reports import JobInfo
-from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
 
 W = TypeVar("W")
 T = TypeVar("T")
@@ -26,14 +27,15 @@ class Feed(threading.Thread, Generic[W, T]):
     """The screen says what it wants, and reads `latest` when it draws. Nothing is queued either
     way, so neither can fall behind. A wait in a query does not delay the program's exit."""
 
-    def __init__(self, client: Client, wanted: W) -> None:
+    def __init__(self, daemons: Daemons, wanted: W) -> None:
         super().__init__(name=f"hostcall-{type(self).__name__}", daemon=True)
         self.latest: T | None = None  # replaced, and never changed in place
         self.trouble: str | None = None  # why the last query failed
         self.bug: Exception | None = None
-        self._client, self._daemons = client, client._daemons
+        self._daemons = daemons
         self._wanted = wanted
-        self._woken, self._closed = threading.Event(), False
+        self._woken = threading.Event()
+        self._closed = False
 
     def want(self, wanted: W, *, urgent: bool) -> None:
         self._wanted = wanted
@@ -45,7 +47,7 @@ class Feed(threading.Thread, Generic[W, T]):
         self._woken.set()
 
     def run(self) -> None:
-        with self._client:
+        with contextlib.closing(self._daemons):
             while not self._closed:
                 began = time.monotonic()
                 try:
@@ -60,10 +62,6 @@ class Feed(threading.Thread, Generic[W, T]):
                 rest = min(3 * (time.monotonic() - began), _LONGEST_REST_SECONDS)
                 if self._woken.wait(max(rest, _PERIOD_SECONDS)):
                     self._woken.clear()
-
-    def _overtaken(self) -> bool:
-        """Whether the question in hand is no longer worth finishing."""
-        return self._woken.is_set()
 
     def _ask(self, wanted: W) -> None:
         raise NotImplementedError

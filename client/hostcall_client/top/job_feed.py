@@ -10,7 +10,7 @@ from hostcall.errors import HostcallError
 from hostcall.text import one_line
 from hostcall.wire import control
 from hostcall.wire.reports import Activity, JobInfo
-from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
 from hostcall_client.top.feed import Feed, Key, key
 
 _RATE_SECONDS = 3.0
@@ -32,10 +32,9 @@ class JobFeed(Feed[frozenset[Key], list[JobRow]]):
     """It is told which jobs are on the screen."""
 
     def __init__(self, place: str | None, all_users: bool) -> None:
-        client = Client(connect=[place] if place else [], all_users=all_users)
-        super().__init__(client, frozenset())
-        self._all_users = all_users
-        self._name = f"The daemon at {self._daemons.only().place}" if place else "The daemon"
+        daemons = Daemons(connect=[place] if place else [], all_users=all_users)
+        super().__init__(daemons, frozenset())
+        self._name = f"The daemon at {daemons.only_connection().place}" if place else "The daemon"
         self._rows: dict[Key, JobRow] = {}
         self._counts: dict[Key, collections.deque[tuple[float, int]]] = {}
         self._list_at = 0.0
@@ -67,14 +66,14 @@ class JobFeed(Feed[frozenset[Key], list[JobRow]]):
 
     def _list_all(self) -> None:
         began = time.monotonic()
-        jobs = self._client.ps()
+        jobs = self._daemons.find(control.Find(all_users=self._daemons.all_users))
         now = time.monotonic()
         self._rows = {key(job): self._row(job, now) for job in jobs}
         self._list_at = now + min((now - began) / _LISTING_SHARE, 10.0)
 
     def _list_running(self) -> None:
         for was in [row.info for row in self._rows.values() if row.info.state == "running"]:
-            request = control.Find(job=was.id, all_users=self._all_users, missing_ok=True)
+            request = control.Find(job=was.id, all_users=self._daemons.all_users, missing_ok=True)
             for job in self._daemons.rows(was.host, request, JobInfo):
                 self._rows[key(job)] = self._row(job, time.monotonic())
             self._heard = time.monotonic()

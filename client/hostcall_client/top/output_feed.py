@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hostcall.cells import thread_text
 from hostcall.text import counted, decode, one_line, place, printable
 from hostcall.wire import control
-from hostcall.wire.pages import PageReader
 from hostcall.wire.reports import JobInfo
-from hostcall_client.output.joining import Joiner
+from hostcall_client.output import last_lines
+from hostcall_client.output.job_reader import JobReader
+from hostcall_client.output.joining import AMPLE_MEMORY
 from hostcall_client.output.lines import Gap, Item, Line
 from hostcall_client.output.scratch import Scratch
-from hostcall_client.top.feed import Feed, key
+from hostcall_client.top.feed import Feed
 
 KEPT_LINES = 500
 WIDEST = 1000  # bytes of a line that are kept
-REACHES = (KEPT_LINES, 10_000, 100_000)  # printf calls from the end, tried in turn
+SEARCHED_CALLS = 100_000  # the newest printf calls, which are all that the filter looks at
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,10 @@ class Output:
     end: int  # the number of the record after the last
 
 
+class _NoLongerWantedError(Exception):
+    """The screen has asked for something else in the middle of a reading."""
+
+
 class OutputFeed(Feed[tuple[JobInfo | None, str], Output]):
     """The filter is plain text. A regular expression that backtracks would hold the GIL, and so
     freeze the screen, for as long as it liked."""
@@ -40,34 +44,33 @@ class OutputFeed(Feed[tuple[JobInfo | None, str], Output]):
         if job is None:
             return
         old = self.latest
-        if old and (key(old.job), old.needle) != (key(job), needle):
-            old = None
-        for reach in REACHES:
-            sought = self._daemons.of(job).one(control.Seek(job=job.id, last=reach), control.Sought)
-            if old and (old.job, old.end) == (job, sought.end):
-                return
-            kept = collections.deque[Item](maxlen=KEPT_LINES)
-            for items in self._pages(job, sought):
-                if self._overtaken():
-                    return
-                kept += _matching(items, needle) if needle else items
-            whole = sought.earliest or len(kept) == KEPT_LINES
-            if whole or reach == REACHES[-1]:
-                self.latest = Output(job, needle, list(map(_shown, kept)), whole, sought.end)
-                return
+        if old and (old.job, old.needle) == wanted and old.end == self._end_of(job):
+            return
+        with contextlib.suppress(_NoLongerWantedError), contextlib.closing(Scratch()) as scratch:
+            self.latest = self._read(job, needle, scratch)
 
-    def _pages(self, job: JobInfo, sought: control.Sought) -> Iterator[Iterable[Item]]:
-        """Up to where the job was at the seek, since it may print faster than we read."""
-        request = control.Read(job=job.id, cursor=sought.cursor, records=True)
-        reader = PageReader(self._daemons.of(job), request)
-        with contextlib.closing(reader), contextlib.closing(Scratch()) as scratch:
-            joiner = Joiner(job, KEPT_LINES, sought.unfinished, scratch)
-            while True:
-                page = reader.read()
-                yield joiner.feed(page)
-                if not page.head.more or reader.cursor[1] >= sought.end:
-                    break
-            yield joiner.flush()
+    def _end_of(self, job: JobInfo) -> int:
+        seek = control.Seek(job=job.id, last=0)
+        return self._daemons.connection_to(job).one(seek, control.Sought).end
+
+    def _read(self, job: JobInfo, needle: str, scratch: Scratch) -> Output:
+        def select(items: Iterable[Item]) -> Iterable[Item]:
+            if self._woken.is_set():
+                raise _NoLongerWantedError
+            return _matching(items, needle) if needle else items
+
+        def open_reader(calls: int) -> list[JobReader]:
+            return [
+                JobReader(
+                    self._daemons, job, calls, scratch, select=select, most_waiting=KEPT_LINES
+                )
+            ]
+
+        last, [reader] = last_lines.read(
+            open_reader, KEPT_LINES, scratch, memory=AMPLE_MEMORY, most_calls=SEARCHED_CALLS
+        )
+        whole = reader.from_start or last.count == KEPT_LINES
+        return Output(job, needle, list(map(_shown, last)), whole, reader.end)
 
 
 def _matching(items: Iterable[Item], needle: str) -> list[Item]:

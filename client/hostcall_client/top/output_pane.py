@@ -7,7 +7,7 @@ import re
 from rich.text import Text
 
 from hostcall.text import one_line
-from hostcall_client.top.output_feed import REACHES, Output
+from hostcall_client.top.output_feed import SEARCHED_CALLS, Output
 from hostcall_client.top.pane import Pane, heading
 
 
@@ -44,7 +44,7 @@ class OutputPane(Pane):
             "Output",
             one_line(self.job_name)[:30],
             f'with "{one_line(self.needle)}"' if self.needle else "",
-            f"of the newest {REACHES[-1]:,}" if output and not output.whole else "",
+            f"of the newest {SEARCHED_CALLS:,}" if output and not output.whole else "",
         )
         if self._back is not None:
             title += Text.assemble(" · ", ("paused", "bold yellow"))

@@ -1,6 +1,7 @@
 """`hostcall export --format home`: a copy that gives the same reports."""
 
 import os
+from contextlib import closing
 
 import msgspec
 import pytest
@@ -9,6 +10,7 @@ from exporting import history, meddle, opened
 from fake_device import FREE, MALLOC, FakeDevice
 from hostcall import HostcallError
 from hostcall.wire import control
+from hostcall_client.daemons import Daemons
 from support import eventually, hostcall_command, story
 
 
@@ -119,5 +121,5 @@ def test_a_daemon_cannot_name_a_file_outside_the_copy(
 
 def test_a_daemon_serves_only_a_jobs_own_files(exported, client):
     request = control.ReadFile(job=client.ps(exported)[0].id, name="../../store.json")
-    with pytest.raises(HostcallError, match="no file such as"):
-        client._daemons.only().one(request, bytes)
+    with closing(Daemons()) as daemons, pytest.raises(HostcallError, match="no file such as"):
+        daemons.only_connection().one(request, bytes)

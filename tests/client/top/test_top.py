@@ -146,7 +146,7 @@ async def test_a_flood_shows_its_newest_lines(job):
             print_numbers(job, 50_000)
 
     print_numbers(job, 1, start=-123)
-    print_numbers(job, 2 * output_feed.REACHES[-1])
+    print_numbers(job, 2 * output_feed.SEARCHED_CALLS)
     flooding = threading.Thread(target=flood)
     async with watching() as top:
         flooding.start()
