@@ -1,31 +1,47 @@
-"""What a report's silence means, and the exit status of `--check`."""
+"""Whether a check passes: for `errors`, `leaks` and `run` with `--check`, and for pytest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import msgspec
 
-from hostcall.errors import HostcallError
-from hostcall.text import remark
-from hostcall.wire.reports import JobInfo
+PASSED, FOUND, UNKNOWN = range(3)  # the exit statuses of --check
+
+_NOT_INSTRUMENTED = "nothing was instrumented"
 
 
-def conclude(
-    what: str,
-    jobs: Sequence[JobInfo],
-    found: bool,
-    complete: bool,
-    check: bool = False,
-    allow_empty: bool = False,
-) -> int:
-    """Says what the rows alone do not. Raises if `check` is set and the answer is not known."""
-    doubt = None
-    if not complete:
-        doubt = "some of the job's records are missing, so this report is not exact"
-    elif not allow_empty and not any(job.instrumented for job in jobs):
-        doubt = "nothing in the job was instrumented"
-        doubt += " (--allow-empty lets that pass)" if check else ""
-    if doubt and check and not found:
-        raise HostcallError(f"cannot tell whether there are {what}: {doubt}")
-    if doubt or not found:
-        remark(doubt or f"no {what}")
-    return int(check and found)
+class Check(msgspec.Struct, kw_only=True):
+    """What a search for errors or leaks came to, and how much it could see.
+
+    Finding nothing is a pass only if nothing can have gone unseen. A caller leaves out the facts
+    that its check does not depend on.
+    """
+
+    found: bool = False  # something that is certainly wrong
+    complete: bool = True  # no record is missing
+    missed: bool = False  # some kernel could not be instrumented
+    running: bool = False  # some job may yet report more
+    instrumented: bool = True  # at least one site was
+    allow_empty: bool = False  # the user accepts that none was
+
+    def status(self) -> int:
+        if self.found:
+            return FOUND
+        return UNKNOWN if self.incomplete_reason() else PASSED
+
+    def incomplete_reason(self) -> str | None:
+        """Why there may be more than was found."""
+        if self.missed:
+            return "not every kernel was instrumented"
+        if not self.complete:
+            return "some records are missing, so the result is not exact"
+        if self.running:
+            return "some of its processes are still running"
+        if not self.instrumented and not self.allow_empty:
+            return _NOT_INSTRUMENTED
+        return None
+
+    def cannot_tell(self, question: str) -> str:
+        """The message for a status of UNKNOWN."""
+        reason = self.incomplete_reason()
+        hint = " (--allow-empty lets that pass)" if reason == _NOT_INSTRUMENTED else ""
+        return f"cannot tell whether {question}: {reason}{hint}"

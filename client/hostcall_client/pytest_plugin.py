@@ -31,6 +31,6 @@ def pytest_configure(config: pytest.Config) -> None:
     ):
         config.addinivalue_line("markers", marker)
     if any(map(config.getoption, ("hostcall", "hostcall_check", "hostcall_asserts"))):
-        from hostcall_client.testing.pytest_reports import Reports
+        from hostcall_client.testing.pytest_reports import DeviceReports
 
-        config.pluginmanager.register(Reports(config), "hostcall-reports")
+        config.pluginmanager.register(DeviceReports(config), "hostcall-reports")

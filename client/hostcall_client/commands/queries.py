@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
+from hostcall.wire.reports import JobInfo
 from hostcall_client import checks, progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
@@ -18,7 +20,7 @@ from hostcall_client.output.lines import Gap
 from hostcall_client.output.tail import Tail
 from hostcall_client.render import show
 
-_BOOKS = "reading the books"
+_READING_HEAP = "reading the heap's records"
 
 
 @click.command()
@@ -96,10 +98,11 @@ def errors(
     client: Client, job: str, check: bool, allow_empty: bool, as_json: bool, **chosen: Any
 ) -> int:
     """Show a job's failures by site, first fault first."""
-    groups, jobs = client.errors(job, **chosen), client.ps(job, **chosen)
+    groups = client.errors(job, **chosen)
+    jobs = client.ps(job, **chosen)
     (show.as_json if as_json else show.errors)(groups)
     complete = all(found.errors_complete for found in jobs)
-    return checks.conclude("errors", jobs, bool(groups), complete, check, allow_empty)
+    return _conclude("errors", jobs, bool(groups), complete, check, allow_empty)
 
 
 @click.command()
@@ -126,10 +129,11 @@ def allocs(
         if not (blocks := client.blocks_at(job, wanted, **chosen)):
             raise HostcallError(f"no live block holds {wanted:#x}")
         return show.as_json(blocks) if as_json else show.blocks(blocks, wanted)
-    with progress.showing(_BOOKS):
-        rows, jobs = client.allocs(job, launches=launches, **chosen), client.ps(job, **chosen)
+    with progress.showing(_READING_HEAP):
+        rows = client.allocs(job, launches=launches, **chosen)
+        jobs = client.ps(job, **chosen)
     (show.as_json if as_json else show.sizes if sizes else show.allocs)(rows)
-    checks.conclude("allocations", jobs, bool(rows), all(found.heap_complete for found in jobs))
+    _conclude("allocations", jobs, bool(rows), all(found.heap_complete for found in jobs))
 
 
 @click.command()
@@ -149,13 +153,14 @@ def leaks(
     **chosen: Any,
 ) -> int:
     """Show live heap blocks by the site that allocated them."""
-    with progress.showing(_BOOKS):
-        rows, jobs = client.leaks(job, since=since, **chosen), client.ps(job, **chosen)
+    with progress.showing(_READING_HEAP):
+        rows = client.leaks(job, since=since, **chosen)
+        jobs = client.ps(job, **chosen)
     (show.as_json if as_json else show.leaks)(rows)
     complete = all(found.heap_complete for found in jobs)
     # With records missing, a block that looks live may have been freed.
     found = bool(rows) and (complete or not check)
-    return checks.conclude("leaks", jobs, found, complete, check, allow_empty)
+    return _conclude("leaks", jobs, found, complete, check, allow_empty)
 
 
 @click.command()
@@ -185,6 +190,28 @@ def mark(client: Client, job: str, name: str, **chosen: Any) -> None:
 def rm(client: Client, job: str, **chosen: Any) -> None:
     """Delete a job that has ended."""
     remark(f"deleted {', '.join(client.rm(job, **chosen))}")
+
+
+def _conclude(
+    what: str,
+    jobs: Sequence[JobInfo],
+    found: bool,
+    complete: bool,
+    check: bool = False,
+    allow_empty: bool = False,
+) -> int:
+    """Remarks on a report that is empty or may lack rows, and returns the exit status."""
+    instrumented = any(job.instrumented for job in jobs)
+    result = checks.Check(
+        found=found, complete=complete, instrumented=instrumented, allow_empty=allow_empty
+    )
+    if check and result.status() == checks.UNKNOWN:
+        raise HostcallError(result.cannot_tell(f"there are {what}"))
+    if reason := result.incomplete_reason():
+        remark(reason)
+    elif not found:
+        remark(f"no {what}")
+    return result.status() if check else 0
 
 
 def _address(given: str) -> int:

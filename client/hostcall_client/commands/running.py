@@ -11,6 +11,7 @@ import click
 from hostcall.errors import HostcallError
 from hostcall.options import HEAPS, Options
 from hostcall.text import as_stored, parse_size, remark
+from hostcall_client import checks
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 
@@ -74,10 +75,10 @@ def run(
         verdict.gather(check and not no_leaks)
     except HostcallError as error:
         remark(f"cannot read the run's records: {error}")
-        return supervisor.leave_as(status or 2 * check)
+        return supervisor.leave_as(status or (checks.UNKNOWN if check else 0))
     found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
-        remark(verdict.coverage())
+        remark(verdict.summary())
     supervisor.leave_as(status or found)
 
 

@@ -1,4 +1,4 @@
-"""The end of `hostcall run`: what was served, what was not, and what `--check` makes of it."""
+"""The end of `hostcall run`: what was instrumented, what was not, and what `--check` makes of it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from hostcall.core.attachment import Attachment
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
 from hostcall.wire import attach, control, home, reports, runs
+from hostcall_client import checks
 from hostcall_client.client import Client
 from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
@@ -24,15 +25,17 @@ _SHOWN_MISSES = 10
 
 
 class Verdict:
+    """What came of a run, from its processes' `events` and from the daemon."""
+
     def __init__(self, settings: runs.Settings, events: Sequence[runs.Event]) -> None:
         self._settings = settings
-        self._served = [event for event in events if isinstance(event, runs.Served)]
+        self._modules = [event for event in events if isinstance(event, runs.Served)]
         self._precompiled = sorted({e.library for e in events if isinstance(e, runs.Precompiled)})
         self._attached = [event for event in events if isinstance(event, runs.Attached)]
-        self.misses = list(dict.fromkeys(e.why for e in events if isinstance(e, runs.Missed)))
-        self.jobs: list[reports.JobInfo] = []
-        self.errors: list[reports.ErrorGroup] = []
-        self.leaks: list[reports.Leak] = []
+        self._misses = list(dict.fromkeys(e.why for e in events if isinstance(e, runs.Missed)))
+        self._jobs: list[reports.JobInfo] = []
+        self._errors: list[reports.ErrorGroup] = []
+        self._leaks: list[reports.Leak] = []
 
     def gather(self, leaks: bool) -> None:
         """Asks the daemon for the run's jobs and their errors, and their leaks if wanted."""
@@ -45,70 +48,69 @@ class Verdict:
             for id in ids:
                 while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
                     time.sleep(0.01)
-                self.errors += client.errors(id)
-                self.leaks += client.leaks(id) if leaks else []
-                self.jobs += client.ps(id)  # last, since those may have found damage
+                self._errors += client.errors(id)
+                self._leaks += client.leaks(id) if leaks else []
+                self._jobs += client.ps(id)  # last, since those may have found damage
         if not ids:
             self._leave_empty_job()
 
     def warn(self) -> None:
-        for why in self.misses[:_SHOWN_MISSES]:
+        """Names what could not be instrumented."""
+        for why in self._misses[:_SHOWN_MISSES]:
             remark(f"not instrumented: {why}")
-        if (more := len(self.misses) - _SHOWN_MISSES) > 0:
+        if (more := len(self._misses) - _SHOWN_MISSES) > 0:
             remark(f"not instrumented: {more:,} more")
 
-    def coverage(self) -> str:
-        served = [module for module in self._served if module.sites]
+    def summary(self) -> str:
+        """The closing line: what was instrumented, what it reported, and where to see more."""
+        with_sites = [module for module in self._modules if module.sites]
         beyond = "".join(f"; {name}'s own kernels are out of reach" for name in self._precompiled)
         if not self._instrumented():
-            if self._served:
+            if self._modules:
                 return f"nothing was instrumented: no kernel prints, asserts or allocates{beyond}"
             return (
                 "nothing was instrumented: no kernel came from CuPy, Triton, Numba, torch's "
                 f"compilers or `hostcall nvcc`{beyond}"
             )
-        frameworks = " and ".join(sorted({module.framework for module in served})) or "job.compile"
-        kernels = counted(sum(module.kernels for module in served), "kernel")
-        sites = counted(sum(module.sites for module in served), "call site")
-        processes = len({job.pid for job in self.jobs})
-        text = (
-            f"instrumented {f'{kernels} with {sites}' if served else 'kernels'} from {frameworks}"
+        frameworks = (
+            " and ".join(sorted({module.framework for module in with_sites})) or "job.compile"
         )
+        kernels = counted(sum(module.kernels for module in with_sites), "kernel")
+        sites = counted(sum(module.sites for module in with_sites), "call site")
+        processes = len({job.pid for job in self._jobs})
+        text = f"instrumented {f'{kernels} with {sites}' if with_sites else 'kernels'} from {frameworks}"
         text += f" in {processes} processes" if processes > 1 else ""
-        figures = [counted(sum(job.lines for job in self.jobs), "printf call")]
-        if dropped := sum(job.dropped for job in self.jobs):
+        figures = [counted(sum(job.lines for job in self._jobs), "printf call")]
+        if dropped := sum(job.dropped for job in self._jobs):
             figures.append(f"{dropped:,} lost")
-        figures.append(counted(len(self.errors), "error"))
-        name = shlex.quote(self.jobs[0].name if self.jobs else self._settings.name)
-        command = f"hostcall {'errors' if self.errors else 'tail'} {name}"
+        figures.append(counted(len(self._errors), "error"))
+        name = shlex.quote(self._jobs[0].name if self._jobs else self._settings.name)
+        command = f"hostcall {'errors' if self._errors else 'tail'} {name}"
         return f"{text}{beyond}: {', '.join(figures)} ({command})"
 
     def check(self, leaks: bool, allow_empty: bool) -> int:
         """Shows the findings, and returns the status."""
-        certain = [leak for leak in self.leaks if leak.exact]
+        certain = [leak for leak in self._leaks if leak.exact]
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-            show.errors(self.errors)
+            show.errors(self._errors)
             show.leaks(certain)
-        if self.errors or certain:
-            return 1
-        if self.misses:
-            doubt = "not everything was served"
-        elif not all(j.errors_complete and (j.heap_complete or not leaks) for j in self.jobs):
-            doubt = "some records are missing"
-        elif any(job.state == "running" for job in self.jobs):
-            doubt = "some of its processes are still running"
-        elif not allow_empty and not self._instrumented():
-            doubt = "nothing was instrumented (--allow-empty lets that pass)"
-        else:
-            return 0
-        remark(f"cannot tell whether the run was clean: {doubt}")
-        return 2
+        result = checks.Check(
+            found=bool(self._errors or certain),
+            complete=all(j.errors_complete and (j.heap_complete or not leaks) for j in self._jobs),
+            missed=bool(self._misses),
+            running=any(job.state == "running" for job in self._jobs),
+            instrumented=self._instrumented(),
+            allow_empty=allow_empty,
+        )
+        if result.status() == checks.UNKNOWN:
+            remark(result.cannot_tell("the run was clean"))
+        return result.status()
 
     def _instrumented(self) -> bool:
-        return any(job.instrumented for job in self.jobs) or any(m.sites for m in self._served)
+        return any(job.instrumented for job in self._jobs) or any(m.sites for m in self._modules)
 
     def _leave_empty_job(self) -> None:
-        """Otherwise its name would still mean the run before it, and pass for this one."""
+        """Records a job with no device, or the run's name would still mean the run before it."""
         under, labels = self._settings, identity.labels(self._settings.labels)
         who = (under.name, under.run, identity.process(), labels, "none", 0, _native.MIN_SHIFT, 0)
         try:

@@ -20,6 +20,7 @@ from hostcall.errors import HostcallError, KernelError
 from hostcall.text import counted, indented, one_line, parse_size, place
 from hostcall.wire import notes, runs
 from hostcall.wire.reports import Leak
+from hostcall_client import checks
 from hostcall_client.client import Client
 from hostcall_client.render import show
 
@@ -29,6 +30,8 @@ _MARK = "test"
 
 @dataclass
 class _Watched:
+    """A job of the tests' process, and how much of it earlier reports have shown."""
+
     job: Job
     pid: int = field(default_factory=os.getpid)  # of the process that attached it
     marked: bool = False  # or else all that it has is this phase's
@@ -36,12 +39,14 @@ class _Watched:
     counts: dict[object, int] = field(default_factory=dict)  # of its errors so far
 
 
-class Reports:
+class DeviceReports:
+    """The plugin that adds device output and errors to each test's report, and fails on them."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._clients = {os.getpid(): Client()}
         self._watched: list[_Watched] = []
         self._lost_in: str | None = None  # the test that lost this process's context
-        self._losses: list[str] = []  # of every worker
+        self._all_lost_in: list[str] = []  # the same, of every pytest-xdist worker
         self._missed: set[str] = set()
         self._instrumented = False
         Everywhere.options = {**(Everywhere.options or {}), "echo": False}
@@ -59,12 +64,12 @@ class Reports:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         lost_before = self._lost_in
         try:
-            faults = self._examine(item, call.when)
+            failures = self._examine(item, call.when)
         except (HostcallError, ValueError) as error:
-            faults = [f"hostcall cannot check this test: {one_line(str(error))}"]
-        if faults and call.excinfo is None:  # so that xfail and the like see it
+            failures = [f"hostcall cannot check this test: {one_line(str(error))}"]
+        if failures and call.excinfo is None:  # so that xfail and the like see it
             call.excinfo = pytest.CallInfo.from_call(
-                lambda: pytest.fail("\n".join(faults), pytrace=False), call.when
+                lambda: pytest.fail("\n".join(failures), pytrace=False), call.when
             ).excinfo
         report = yield
         if lost_before and report.failed:
@@ -77,16 +82,17 @@ class Reports:
         instrumented, lost_in, missed = getattr(report, "hostcall", (False, None, ()))
         self._missed.update(missed)
         self._instrumented |= instrumented
-        if lost_in and lost_in not in self._losses:
-            self._losses.append(lost_in)
+        if lost_in and lost_in not in self._all_lost_in:
+            self._all_lost_in.append(lost_in)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        unknown = self._missed or not self._instrumented
-        if unknown and session.config.getoption("hostcall_check") and not session.exitstatus:
+        result = checks.Check(missed=bool(self._missed), instrumented=self._instrumented)
+        passed = result.status() == checks.PASSED
+        if not passed and session.config.getoption("hostcall_check") and not session.exitstatus:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        for test in self._losses:
+        for test in self._all_lost_in:
             terminalreporter.write_line(
                 f"hostcall: the device context was lost in {test}, "
                 "and later tests of its process cannot use the device",
@@ -110,19 +116,23 @@ class Reports:
     def _examine(self, item: pytest.Item, when: str) -> list[str]:
         """Adds to the report what has happened since the last phase, and returns what fails it."""
         limit = item.get_closest_marker("limit_device_leaks") if when == "call" else None
-        output, errors, leaks, exact = "", list[str](), list[Leak](), True
-        unsure = list[str]()
+        output = ""
+        errors: list[str] = []
+        leaks: list[Leak] = []
+        heap_complete = True
+        incomplete: list[str] = []  # the jobs that may have had more errors
         for watched in [each for each in self._watched if each.pid == os.getpid()]:
-            job, since = watched.job, _MARK if watched.marked else None
+            job = watched.job
+            since = _MARK if watched.marked else None
             if not job._closed:
                 with contextlib.suppress(KernelError):
                     job.synchronize()
             errors += self._new_errors(watched, item)
             leaks += self._client.leaks(job.id, since=since) if limit else []
             [info] = self._client.ps(job.id)  # last, since those may have found a gap
-            exact &= info.heap_complete
+            heap_complete &= info.heap_complete
             if not info.errors_complete and when == "call":
-                unsure.append(f"cannot tell whether job {job.id} had errors: records are missing")
+                incomplete.append(f"job {job.id}")
             self._instrumented |= info.instrumented
             if info.lines + info.dropped > watched.lines:
                 output += self._output(job, since, info.lines + info.dropped - watched.lines)
@@ -134,8 +144,13 @@ class Reports:
                 watched.marked = True
         item.add_report_section(when, "device output", output)
         item.add_report_section(when, "device errors", "\n".join(errors))
-        faults = [] if item.get_closest_marker("allow_device_errors") else errors or unsure
-        return faults + (_judge_leaks(limit, leaks, exact) if limit else [])
+        failures = []
+        if not item.get_closest_marker("allow_device_errors"):
+            result = checks.Check(found=bool(errors), complete=not incomplete)
+            failures += _failures(result, errors, f"{' or '.join(incomplete)} had errors")
+        if limit:
+            failures += _judge_leaks(limit, leaks, heap_complete)
+        return failures
 
     def _output(self, job: Job, since: str | None, calls: int) -> str:
         items = list(self._client.tail(job.id, since=since, n=_SHOWN_LINES))
@@ -149,7 +164,8 @@ class Reports:
         found = []
         for group in self._client.errors(watched.job.id):
             key = group._key()
-            before, watched.counts[key] = watched.counts.get(key, 0), group.count
+            before = watched.counts.get(key, 0)
+            watched.counts[key] = group.count
             if before and group.count > before:  # only the first few threads are described
                 more = counted(group.count - before, "more thread")
                 where = f"{group.kernel} at {place(group.file, group.line)}"
@@ -162,16 +178,22 @@ class Reports:
         return found
 
 
-def _judge_leaks(marker: pytest.Mark, leaks: list[Leak], exact: bool) -> list[str]:
+def _judge_leaks(marker: pytest.Mark, leaks: list[Leak], complete: bool) -> list[str]:
     allowed = parse_size(str(next(itertools.chain(marker.args, marker.kwargs.values()), 0)))
-    if not exact:
-        return ["cannot tell whether the test leaked: some heap records are missing"]
     sites = collections.Counter[str]()
     for leak in leaks:
         sites[one_line(f"{leak.kernel} at {place(leak.file, leak.line)}")] += leak.bytes
-    if sites.total() <= allowed:
-        return []
-    return [
+    findings = [
         f"the test left {counted(sites.total(), 'byte')} on the heap, and may leave {allowed:,}",
         *(f"  {counted(size, 'byte')} from {site}" for site, size in sites.most_common(10)),
     ]
+    # With records missing, a block that looks live may have been freed.
+    result = checks.Check(found=complete and sites.total() > allowed, complete=complete)
+    return _failures(result, findings, "the test leaked")
+
+
+def _failures(result: checks.Check, findings: list[str], question: str) -> list[str]:
+    """The lines with which a check fails a test, or none if it passes."""
+    if result.status() == checks.UNKNOWN:
+        return [result.cannot_tell(question)]
+    return findings if result.status() == checks.FOUND else []

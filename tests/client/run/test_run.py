@@ -86,7 +86,10 @@ def test_a_framework_that_does_not_fit_is_named_and_left_alone(tmp_path, monkeyp
     code = "import cupy; print(cupy.answer, type(cupy.__loader__).__name__)"
     out, err, _ = under_run(*python(code), flags=["--check", "--allow-empty"], status=2)
     assert out == "42 SourceFileLoader\n"
-    assert "not instrumented: cupy 99.0 does not fit" in err and "not everything was served" in err
+    assert (
+        "not instrumented: cupy 99.0 does not fit" in err
+        and "not every kernel was instrumented" in err
+    )
 
 
 def test_a_python_without_hostcall_is_named(tmp_path, monkeypatch):
@@ -135,8 +138,7 @@ def test_a_run_with_nothing_in_it_does_not_pass_for_the_one_before(client):
     hostcall_command("errors", name, "--check")
     hostcall_command("run", "--name", name, "true")
     assert (
-        b"nothing in the job was instrumented"
-        in hostcall_command("errors", name, "--check", status=2).stderr
+        b"nothing was instrumented" in hostcall_command("errors", name, "--check", status=2).stderr
     )
 
 
