@@ -90,7 +90,8 @@ def run_job(kernel: str, count: int) -> str:
 def measure(job: str, flags: str, expected: Iterable[bytes]) -> tuple[float, float]:
     """Returns the command's seconds and megabytes."""
     command = [sys.executable, "-S", "-c", MEASURE, *harness.COMMAND, "tail", job, *flags.split()]
-    shown, wanted = hashlib.sha256(), hashlib.sha256()
+    shown = hashlib.sha256()
+    wanted = hashlib.sha256()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout and process.stderr
         while chunk := process.stdout.read(harness.MI):

@@ -6,13 +6,16 @@ import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
+from hostcall.kernel_names import short_name
 from hostcall.text import one_line, place
 from hostcall.wire import reports
 
 Row = Mapping[str, object]  # whole numbers are set right, with separators
 
 
-class _Of(Protocol):
+class _OfJob(Protocol):
+    """Anything that says which job it is of: a report's row, a line or a gap."""
+
     job: str
     rank: int | None
     host: str | None
@@ -37,35 +40,48 @@ def leak_cells(rows: Sequence[reports.Leak]) -> list[Row]:
     return [
         job_of(row)
         | {
-            "KERNEL": row.kernel or "?",
+            "KERNEL": short_name(row.kernel),
             "SITE": place(row.file, row.line),
             "BLOCKS": row.blocks,
             "BYTES": row.bytes,
             "SIZE": "-".join(f"{size:,}" for size in sorted({row.smallest, row.largest})),
             "AGE": duration(row.age),
             "TREND": row.trend,
-            "LAUNCHES": some(map(str, row.launches), row.launch_count, 3),
-            "THREADS": some((thread_text(t.block, t.thread) for t in row.threads), row.blocks, 2),
+            "LAUNCHES": first_few(map(str, row.launches), row.launch_count, 3),
+            "THREADS": first_few(
+                (thread_text(t.block, t.thread) for t in row.threads), row.blocks, 2
+            ),
         }
         for row in rows
     ]
 
 
-def several(rows: Sequence[reports.Row]) -> bool:
+def of_several_jobs(rows: Sequence[reports.Row]) -> bool:
     return any(row.job != rows[0].job for row in rows)
 
 
 def job_column(rows: Sequence[reports.Row]) -> Callable[[reports.Row], dict[str, object]]:
-    many = several(rows)
-    return lambda row: {"JOB": attachment(row)} if many else {}
+    """Returns a function that gives a row's JOB cell, or none if all rows are of one job."""
+    many = of_several_jobs(rows)
+    return lambda row: {"JOB": job_text(row)} if many else {}
 
 
-def attachment(row: _Of) -> str:
+def job_text(row: _OfJob) -> str:
     job = f"{row.host} {row.job}" if row.host else row.job
     return job if row.rank is None else f"{job} rank {row.rank}"
 
 
-def some(samples: Iterable[str], total: int, most: int) -> str:
+def device_text(job: reports.JobInfo) -> str:
+    """Such as `cuda:0`. A run in which no kernel was instrumented has no device, and gets `-`."""
+    return "-" if job.backend == "none" else f"{job.backend}:{job.device}"
+
+
+def labels_text(job: reports.JobInfo) -> str:
+    return " ".join(f"{key}={value}" for key, value in job.labels.items())
+
+
+def first_few(samples: Iterable[str], total: int, most: int) -> str:
+    """Up to `most` samples, and how many of `total` that leaves out, as in `1, 2 +7`."""
     shown = list(samples)[:most]
     return ", ".join(shown) + (f" +{total - len(shown):,}" if total > len(shown) else "")
 

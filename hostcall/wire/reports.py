@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 
+from hostcall.kernel_names import short_name
 from hostcall.text import counted, place
 
 Index = tuple[int, int, int]
@@ -19,7 +20,7 @@ Trend = Literal["once", "steady", "growing"]
 
 
 class Row(msgspec.Struct, kw_only=True):
-    """Something about one attachment."""
+    """What every row about a job has: which job it is."""
 
     job: str
     rank: int | None
@@ -28,6 +29,8 @@ class Row(msgspec.Struct, kw_only=True):
 
 
 class JobInfo(Row, kw_only=True):
+    """A job, as `hostcall ps` lists it."""
+
     id: str
     name: str
     pid: int
@@ -50,17 +53,23 @@ class JobInfo(Row, kw_only=True):
 
 
 class Activity(Row, kw_only=True):
+    """A job's present figures, for `hostcall top`."""
+
     errors: dict[str, int]  # failing threads, by kind
-    live_bytes: int  # as far as the books have come
+    live_bytes: int  # as far as the ledger has come
     ring_fill: float  # the share of the print or heap ring that waits to be stored
 
 
 class ThreadId(msgspec.Struct):
+    """A thread, by its block in the grid and its index in that block."""
+
     block: Index
     thread: Index
 
 
 class ErrorGroup(Row, kw_only=True):
+    """The failures of one kind at one site. `str` gives them as a line for people."""
+
     kind: str
     kernel: str | None
     file: str | None
@@ -73,12 +82,13 @@ class ErrorGroup(Row, kw_only=True):
     launch: int | None
 
     def _key(self) -> object:
-        """The same for a group at any later time."""
+        """What identifies a group from one report to the next, while its count grows."""
         return self.kind, self.kernel, self.file, self.line, self.kind == "assert" and self.message
 
     def __str__(self) -> str:
         where = f" at {place(self.file, self.line)}" if self.file else ""
-        text = f"{self.kind} in {self.kernel or 'an unknown kernel'}{where}: {self.message}"
+        kernel = short_name(self.kernel or "an unknown kernel")
+        text = f"{self.kind} in {kernel}{where}: {self.message}"
         if not self.threads:
             return text
         first = self.threads[0]
@@ -94,6 +104,8 @@ def earliest_first(groups: Iterable[ErrorGroup]) -> list[ErrorGroup]:
 
 
 class WarpId(msgspec.Struct):
+    """A warp, by its block and its number in that block."""
+
     block: int  # counted along x, then y, then z
     warp: int
 
@@ -112,12 +124,14 @@ class Marker(Row, kw_only=True):
 
 
 class SizeBin(msgspec.Struct):
+    """One bar of a histogram of allocation sizes."""
+
     up_to: int  # bytes, and more than half that
     mallocs: int
 
 
 class Allocs(Row, kw_only=True):
-    """The books of a kernel, or of one launch."""
+    """The heap use of a kernel, or of one launch."""
 
     kernel: str | None
     launch: int | None
@@ -142,7 +156,7 @@ class HeapHistory(Row, kw_only=True):
 
 
 class Moment(Row, kw_only=True):
-    """A mark."""
+    """A time mark."""
 
     name: str
     time: float
@@ -172,6 +186,8 @@ class Leak(Row, kw_only=True):
 
 
 class Block(Row, kw_only=True):
+    """A live heap block, and the call that allocated it."""
+
     address: int
     bytes: int
     kernel: str | None
@@ -184,6 +200,8 @@ class Block(Row, kw_only=True):
 
 
 class Status(msgspec.Struct):
+    """The daemon's state, as `hostcall status` shows it."""
+
     pid: int
     version: str
     home: str

@@ -75,11 +75,11 @@ def run(
         verdict.gather(check and not no_leaks)
     except HostcallError as error:
         remark(f"cannot read the run's records: {error}")
-        return supervisor.leave_as(status or (checks.UNKNOWN if check else 0))
+        return supervisor.exit_as(status or (checks.UNKNOWN if check else 0))
     found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
         remark(verdict.summary())
-    supervisor.leave_as(status or found)
+    supervisor.exit_as(status or found)
 
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)

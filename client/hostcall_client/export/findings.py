@@ -1,4 +1,4 @@
-"""What the trace and the page both say of an attachment."""
+"""What the trace and the page both say of a job."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from hostcall_client.daemons import Daemons
 
 @dataclass
 class Findings:
+    """A job's errors, heap history and time marks, as the daemon has them now."""
+
     job: reports.JobInfo
     errors: list[reports.ErrorGroup]
     histories: list[reports.HeapHistory]
@@ -36,17 +38,12 @@ class Findings:
             (job.state == "running", "it was still running"),
             (job.state == "lost", "it was not seen to detach"),
             (not job.errors_complete, "some of its errors may be missing"),
-            (not job.heap_complete, "heap records are missing, so its books are not exact"),
+            (not job.heap_complete, "heap records are missing, so its heap figures are not exact"),
             (job.dropped, f"it lost {'' if job.dropped_exact else 'at least '}{dropped}"),
             (not job.dropped and not job.dropped_exact, "some of its output may be missing"),
             (job.evicted, f"the store has evicted {counted(job.evicted, 'printf call')} of it"),
         )
         return [text for holds, text in cases if holds] + job.problems
-
-
-def attachment(row: reports.Row) -> str:
-    rank = None if row.rank is None else f"rank {row.rank}"
-    return " ".join(filter(None, (row.host, row.job, rank)))
 
 
 def shortened(text: str, most: int) -> str:

@@ -20,7 +20,8 @@ from hostcall_client.export import atomic
 
 _PLAIN_NAME = re.compile(r"[0-9a-z]{1,32}(\.[0-9a-z]{1,32})?")
 _RECORD = "job.json"
-_BOOKS = ("books.", "heap.")
+_CHECKPOINT = "books."  # the start of its file's name
+_HEAP_FILES = (_CHECKPOINT, "heap.")
 _ATTEMPTS = 3
 
 
@@ -34,11 +35,11 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
     remarks = []
     with atomic.directory(path) as draft:
         (draft / "store.json").write_text(json.dumps({"format": formats.pop()}) + "\n")
-        # Oldest first, so that no job's books have read more of a later one than is copied.
+        # Oldest first, so that no job's ledger has read more of a later one than is copied.
         for number, job in enumerate(jobs, 1):
             with progress.showing(f"Copying job {number} of {len(jobs)}") as bar:
                 copy = _Copy(
-                    daemons.connection_to(job), job.id, draft / "jobs" / _plain(job.id), bar
+                    daemons.connection_to(job), job.id, draft / "jobs" / _checked_name(job.id), bar
                 )
                 remarks += [f"job {job.id}: {problem}" for problem in copy.make()]
     for text in remarks:
@@ -47,7 +48,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
 
 @dataclass
 class _Copy:
-    """Of one attachment, whose files may go at any time."""
+    """Copies one job's files, which eviction may delete at any time."""
 
     connection: Connection
     job: str
@@ -56,15 +57,15 @@ class _Copy:
 
     def make(self) -> list[str]:
         """Returns what the copy lacks."""
-        # The books come first. If a checkpoint overtakes them, they can be had whole from it.
+        # The heap's files come first. If a new checkpoint replaces them, it has all they had.
         for _ in range(_ATTEMPTS):
             files = self._begin()
-            books = sorted(name for name in files if name.startswith(_BOOKS))
-            lost = [name for name in books if not self._fetch(files[name])]
+            heap = sorted(name for name in files if name.startswith(_HEAP_FILES))
+            lost = [name for name in heap if not self._fetch(files[name])]
             if not lost:
                 break
         # Oldest first, to stay ahead of eviction.
-        short = [name for name in sorted(files.keys() - books) if not self._fetch(files[name])]
+        short = [name for name in sorted(files.keys() - heap) if not self._fetch(files[name])]
         problems = []
         if lost:
             problems.append("some of its heap records were evicted while it was copied")
@@ -76,18 +77,20 @@ class _Copy:
 
     def _begin(self) -> dict[str, control.File]:
         listed = self.connection.rows(control.GetFiles(job=self.job), control.File)
-        files = {_plain(file.name): file for file in listed}
+        files = {_checked_name(file.name): file for file in listed}
         if _RECORD not in files:
             raise HostcallError(f"the daemon has sent no {_RECORD} for job {self.job}")
         shutil.rmtree(self.directory, ignore_errors=True)
         self.directory.mkdir(parents=True)
-        self.bar.done, self.bar.total = 0, sum(file.size for file in listed)
+        self.bar.done = 0
+        self.bar.total = sum(file.size for file in listed)
         return files
 
     def _fetch(self, file: control.File) -> bool:
         """Returns whether all of it was still there."""
-        path, digest = self.directory / file.name, hashlib.sha256()
-        is_checkpoint = file.name.startswith("books.")
+        path = self.directory / file.name
+        digest = hashlib.sha256()
+        is_checkpoint = file.name.startswith(_CHECKPOINT)
         with open(path, "wb") as copy:
             for piece in self._pieces(file):
                 copy.write(piece)
@@ -121,7 +124,7 @@ class _Copy:
         return self.connection.one(control.ReadFile(job=self.job, name=name, offset=offset), bytes)
 
     def _amend(self, problems: list[str], exact: bool) -> None:
-        """A lost checkpoint may have held a later attachment's frees, which no gap would show."""
+        """Notes in the copy what it lacks, since no gap would show a lost checkpoint."""
         path = self.directory / _RECORD
         record = json.loads(path.read_bytes())
         record["summary"]["problems"] += problems
@@ -129,7 +132,7 @@ class _Copy:
         path.write_text(json.dumps(record) + "\n")
 
 
-def _plain(name: str) -> str:
+def _checked_name(name: str) -> str:
     if not _PLAIN_NAME.fullmatch(name):
         raise HostcallError(f"the daemon names a file {name!r}, which no store has")
     return name

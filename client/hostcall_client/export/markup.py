@@ -10,6 +10,8 @@ from hostcall.text import printable
 
 @dataclass(frozen=True)
 class Markup:
+    """HTML that is safe to put in a page as it is."""
+
     source: str
 
 

@@ -10,22 +10,26 @@ from importlib import resources
 from pathlib import Path
 
 import hostcall
+from hostcall.cells import device_text, job_text, labels_text
+from hostcall.kernel_names import short_name
 from hostcall.text import counted, place, size
 from hostcall.wire import control, reports
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic, plot
-from hostcall_client.export.findings import Findings, attachment, shortened
+from hostcall_client.export.findings import Findings, shortened
 from hostcall_client.export.markup import Content, Markup, tag
 from hostcall_client.export.sources import Sources
 
 MOST_SITES = 500  # of errors, and of leaks
-_MOST_MESSAGE, _MOST_LINE = 4000, 300  # characters
+_MOST_MESSAGE = 4000  # characters
+_MOST_LINE = 300
 
 
 def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
     with atomic.text_file(path) as file, progress.showing("Reading the run", len(jobs)) as bar:
-        found, leaks = [], list[reports.Leak]()
+        found = []
+        leaks: list[reports.Leak] = []
         for job in jobs:
             leaks += daemons.rows(job.host, control.GetLeaks(job=job.id), reports.Leak)
             found.append(Findings.of(daemons, job))
@@ -46,8 +50,11 @@ def _document(title: str, body: Markup) -> str:
 
 
 class _Page:
+    """Makes the page's body from what was found in each job."""
+
     def __init__(self, found: Sequence[Findings], leaks: Sequence[reports.Leak]) -> None:
-        self._found, self._sources = found, Sources()
+        self._found = found
+        self._sources = Sources()
         self._jobs = {(each.job.host, each.job.id): each.job for each in found}
         self._start = min(each.job.started for each in found)
         self._leaks = sorted(leaks, key=reports.Leak.order)
@@ -90,7 +97,7 @@ class _Page:
 
     def _caveats(self) -> Iterator[Markup]:
         if items := [
-            tag("li", f"Job {attachment(each.job)}: {'; '.join(caveats)}.")
+            tag("li", f"Job {job_text(each.job)}: {'; '.join(caveats)}.")
             for each in self._found
             if (caveats := each.caveats())
         ]:
@@ -99,15 +106,15 @@ class _Page:
     def _table(self) -> Markup:
         rows = [
             {
-                "Job": attachment(job := each.job),
+                "Job": job_text(job := each.job),
                 "State": job.state,
-                "Device": f"{job.backend}:{job.device}",
+                "Device": device_text(job),
                 "User": job.user,
                 "PID": str(job.pid),
                 "Ran for": f"{each.end - job.started:,.1f} s",
                 "Lines": f"{job.lines:,}",
                 "Dropped": f"{'' if job.dropped_exact else '≥ '}{job.dropped:,}",
-                "Labels": " ".join(f"{key}={value}" for key, value in job.labels.items()),
+                "Labels": labels_text(job),
             }
             for each in self._found
         ]
@@ -145,8 +152,8 @@ class _Page:
 
     def _site(self, row: reports.ErrorGroup | reports.Leak, what: Markup, *more: Markup) -> Markup:
         where = [place(row.file, row.line)] if row.file else []
-        where += [f"job {attachment(row)}"] if len(self._jobs) > 1 else []
-        heading = tag("h3", what, f" in {row.kernel or 'an unknown kernel'}")
+        where += [f"job {job_text(row)}"] if len(self._jobs) > 1 else []
+        heading = tag("h3", what, f" in {short_name(row.kernel or 'an unknown kernel')}")
         excerpt = self._sources.around(self._jobs[row.host, row.job], row.file, row.line)
         lines = [
             tag(

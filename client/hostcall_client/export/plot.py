@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hostcall import text
+from hostcall.cells import job_text
+from hostcall.kernel_names import short_name
 from hostcall.wire.reports import HeapHistory
-from hostcall_client.export.findings import attachment, shortened
+from hostcall_client.export.findings import shortened
 from hostcall_client.export.markup import Markup, tag
 
 _COLOURS = 8  # as in page.css
@@ -18,6 +20,8 @@ _LEAST_SECONDS = 1e-3
 
 @dataclass
 class _Axis:
+    """The range of an axis, and the step between its ticks."""
+
     low: float
     high: float
     step: float
@@ -26,7 +30,8 @@ class _Axis:
         return round((value - self.low) / (self.high - self.low) * 100, 3)
 
     def ticks(self) -> list[float]:
-        first, last = math.ceil(self.low / self.step), math.floor(self.high / self.step)
+        first = math.ceil(self.low / self.step)
+        last = math.floor(self.high / self.step)
         return [number * self.step for number in range(first, last + 1)]
 
 
@@ -66,9 +71,9 @@ def _peak(history: HeapHistory) -> int:
 
 
 def _label(history: HeapHistory, name_jobs: bool) -> str:
-    job = f" in {attachment(history)}" if name_jobs else ""
+    job = f" in {job_text(history)}" if name_jobs else ""
     sizes = f"peak {text.size(_peak(history))}, last {text.size(history.points[-1][1])}"
-    return f"{shortened(history.kernel or '?', 200)}{job} ({sizes})"
+    return f"{shortened(short_name(history.kernel), 200)}{job} ({sizes})"
 
 
 def _time_axis(times: Sequence[float]) -> _Axis:

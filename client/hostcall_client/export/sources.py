@@ -23,15 +23,19 @@ _CONTEXT = 2  # lines on each side
 
 @dataclass
 class Excerpt:
+    """A few lines of source, or a note that says why there are none."""
+
     lines: dict[int, str] = field(default_factory=dict)  # by number
     note: str | None = None
 
 
 class _NotShownError(Exception):
-    pass
+    """Why a file is not shown, as the words that follow "The source"."""
 
 
 class Sources:
+    """Reads excerpts from source files, for the user's own local jobs alone."""
+
     def __init__(self) -> None:
         self._read = functools.lru_cache(16)(_read)
         try:
@@ -65,7 +69,8 @@ def _read(name: str) -> tuple[list[bytes], float]:
             raise _NotShownError("was not read: it is not a regular file with a source suffix")
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # in case it has just been swapped
         with open(os.open(path, flags), "rb") as file:
-            data, changed = file.read(_MOST_BYTES + 1) or b"", os.fstat(file.fileno()).st_mtime
+            data = file.read(_MOST_BYTES + 1) or b""
+            changed = os.fstat(file.fileno()).st_mtime
     except (FileNotFoundError, NotADirectoryError, ValueError):
         relative = "" if os.path.isabs(name) else " in the directory where this page was made"
         raise _NotShownError(f"was not found{relative}") from None

@@ -9,12 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
+from hostcall.cells import device_text, job_text, labels_text
 from hostcall.text import abridged, counted, one_line, place, printable, remark
 from hostcall.wire import reports
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic
-from hostcall_client.export.findings import Findings, attachment, shortened
+from hostcall_client.export.findings import Findings, shortened
 from hostcall_client.output import last_lines
 from hostcall_client.output.job_reader import JobReader
 from hostcall_client.output.lines import Gap, Item, Line
@@ -47,7 +48,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
                 if last.count > share:
                     next(item for item in items if isinstance(item, Line))  # drops that one
                     omission = f"older lines are left out, before the newest {share:,}: {limit}"
-                    remarks.append(f"job {attachment(job)}: {omission}")
+                    remarks.append(f"job {job_text(job)}: {omission}")
                 process = _Process(events, pid, Findings.of(daemons, job))
                 process.write_findings()
                 process.write_lines(items, omission, bar)
@@ -78,7 +79,9 @@ class _Events:
     """The file, an event to a line."""
 
     def __init__(self, file: TextIO, start: float, processes: int) -> None:
-        self._file, self._start, self._separator = file, start, "\n"
+        self._file = file
+        self._start = start
+        self._separator = "\n"
         # Perfetto takes these for Linux's: unique, and a main thread if equal to the process's.
         self.thread_ids = itertools.count(processes + 1)
         file.write('{"traceEvents":[')
@@ -99,20 +102,23 @@ class _Events:
 
 
 class _Process:
-    """An attachment, with a track for each kernel and a few of our own."""
+    """A job as a process of the trace, with a track for each kernel and a few of our own."""
 
     def __init__(self, events: _Events, pid: int, found: Findings) -> None:
-        self._events, self._pid, self._found = events, pid, found
+        self._events = events
+        self._pid = pid
+        self._found = found
         self._start, self._end = map(events.microseconds, (found.job.started, found.end))
         self._tracks: dict[tuple[str, str | None], int] = {}
         self._sites: dict[object, str] = {}
         self._lines_at: dict[int, int] = {}  # by time
 
     def write_findings(self) -> None:
-        found, job, at = self._found, self._found.job, self._events.microseconds
-        name = one_line(f"{job.name} {attachment(job)} {job.backend}:{job.device}")
+        found = self._found
+        job = found.job
+        name = one_line(f"{job.name} {job_text(job)} {device_text(job)}")
         self._events.add(ph="M", name="process_name", pid=self._pid, args={"name": name})
-        labels = one_line(" ".join(f"{key}={value}" for key, value in job.labels.items()))
+        labels = one_line(labels_text(job))
         facts = {"state": job.state, "pid": job.pid, "started": job.started, "labels": labels}
         self._span("job", one_line(job.name), self._start, self._end, facts)
         for caveat in found.caveats():
@@ -120,7 +126,7 @@ class _Process:
         for error in found.errors:
             self._write_error(error)
         for mark in found.marks:
-            self._instant("marks", one_line(mark.name), at(mark.time), {})
+            self._instant("marks", one_line(mark.name), self._events.microseconds(mark.time), {})
         for history in found.histories:
             self._write_counter(history)
 
@@ -128,7 +134,8 @@ class _Process:
         self, items: Iterable[Item], omission: str | None, bar: progress.Progress
     ) -> None:
         """A gap lasts from the latest line before it until the next."""
-        latest, lost = self._start, 0
+        latest = self._start
+        lost = 0
         for item in items:
             if isinstance(item, Gap):
                 lost += item.dropped
@@ -136,7 +143,9 @@ class _Process:
             time = self._events.microseconds(item.time)
             if lost or omission:
                 self._write_gap(latest, time, lost, omission)
-            latest, lost, omission = max(latest, time), 0, None
+            latest = max(latest, time)
+            lost = 0
+            omission = None
             self._write_line(item, time)
             bar.done += 1
         if lost or omission:
@@ -149,15 +158,16 @@ class _Process:
             site = _encode(one_line(place(line.file, line.line)))
             common = self._sites[key] = f'"pid":{self._pid},"tid":{tid},"args":{{"site":{site}'
         name = _encode(printable(shortened(line.text, _MOST_CHARACTERS)))
-        (bx, by, bz), (tx, ty, tz) = line.block, line.thread
+        bx, by, bz = line.block
+        tx, ty, tz = line.thread
         self._events.add_encoded(
-            f'{{"ph":"i","s":"t","cat":"lines","name":{name},"ts":{self._apart(time)},{common},'
+            f'{{"ph":"i","s":"t","cat":"lines","name":{name},"ts":{self._distinct_time(time)},{common},'
             f'"launch":{line.launch},"block":"{bx},{by},{bz}","thread":"{tx},{ty},{tz}"}}}}'
         )
 
-    def _apart(self, time: int) -> str:
-        """Perfetto nests equal times, and a GPU's threads share theirs by the thousand. So the
-        lines of one microsecond are put a nanosecond apart."""
+    def _distinct_time(self, time: int) -> str:
+        """Puts the lines of one microsecond a nanosecond apart, since Perfetto nests equal times,
+        and a GPU's threads share theirs by the thousand."""
         if len(self._lines_at) > _RECENT_TIMES:
             self._lines_at.clear()
         earlier = self._lines_at[time] = self._lines_at.get(time, -1) + 1
@@ -180,7 +190,8 @@ class _Process:
         self._instant("errors", shortened(abridged(str(error)), _MOST_CHARACTERS), time, facts)
 
     def _write_counter(self, history: reports.HeapHistory) -> None:
-        name, previous = one_line(f"heap {history.kernel or '?'}"), 0
+        name = one_line(f"heap {history.kernel or '?'}")
+        previous = 0
 
         def add(time: int, size: int) -> None:
             self._events.add(
@@ -201,7 +212,8 @@ class _Process:
         )
 
     def _span(self, track: str, name: str, start: int, end: int, args: object) -> None:
-        tid, length = self._track(track), max(end - start, 0)
+        tid = self._track(track)
+        length = max(end - start, 0)
         self._events.add(
             ph="X", cat=track, name=name, pid=self._pid, tid=tid, ts=start, dur=length, args=args
         )

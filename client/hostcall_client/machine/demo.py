@@ -12,7 +12,9 @@ from hostcall.text import remark
 from hostcall_client.client import Client
 from hostcall_client.render import show
 
-_GRID, _BLOCK, _CELLS = (4,), (256,), 990
+_GRID = (4,)
+_BLOCK = (256,)
+_CELLS = 990
 
 
 def run() -> None:
@@ -21,7 +23,8 @@ def run() -> None:
     remark(f"job {job.id} runs on the {job.backend} backend, and will fail an assert on purpose")
     with contextlib.suppress(hostcall.KernelError), job:
         module = job.compile(source, filename="demo.cu")
-        trails, cells = job.xp.zeros(1024, numpy.uint64), job.xp.zeros(1024, numpy.int32)
+        trails = job.xp.zeros(1024, numpy.uint64)
+        cells = job.xp.zeros(1024, numpy.int32)
         grid = job.xp.zeros(_CELLS, numpy.float32)
         module["seed"](_GRID, _BLOCK, (trails, cells))
         module["retire"](_GRID, _BLOCK, (trails,))

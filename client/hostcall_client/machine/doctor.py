@@ -46,7 +46,7 @@ def examine() -> tuple[dict[str, str], str | None]:
 
 def describe_stacks(present: list[str]) -> str:
     others = [name for name in present if name != "NVIDIA"]
-    note = f"; only NVIDIA on Linux is served on the device, not {' or '.join(others)}"
+    note = f"; hostcall works only with NVIDIA GPUs on Linux, not {' or '.join(others)}"
     return (", ".join(present) or "none") + (note if others else "")
 
 

@@ -15,7 +15,8 @@ from hostcall.errors import HostcallError
 from hostcall.wire import home
 
 _DEPLOY = Path(__file__).parent.with_name("deploy")
-_SAMPLE_PREFIX, _SAMPLE_HOMES = "/opt/hostcall", "%h/.local/state/hostcall"
+_SAMPLE_PREFIX = "/opt/hostcall"
+_SAMPLE_HOMES = "%h/.local/state/hostcall"
 _UNITS = ("hostcall.service", "hostcall.socket")
 _ADDRESS_BYTES = 107
 
@@ -62,7 +63,8 @@ def _user_files() -> dict[Path, str]:
     homes = home.own_homes()
     if len(bytes(homes / socket.gethostname() / home.CONTROL_SOCKET)) > _ADDRESS_BYTES:
         raise HostcallError(f"{homes} is too long for a socket's path: set XDG_STATE_HOME")
-    settings, escaped = platformdirs.user_config_path(), _escaped(homes)
+    settings = platformdirs.user_config_path()
+    escaped = _escaped(homes)
     files = {}
     for name in _UNITS:
         text = _unit(_DEPLOY / "user" / name)

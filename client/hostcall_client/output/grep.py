@@ -66,7 +66,8 @@ class Grep:
             return text, records
         if offsets is None:
             return text, records
-        kept, kept_records = bytearray(), bytearray()
+        kept = bytearray()
+        kept_records = bytearray()
         for index in dict.fromkeys(bisect.bisect_right(ends, offset) for offset in offsets):
             kept += text[ends[index - 1] if index else 0 : ends[index]]
             time, _, *rest = RECORD.unpack_from(records, index * RECORD.size)
@@ -91,7 +92,7 @@ class Grep:
 
 
 class _SearchProcess:
-    """The process of search_process.py."""
+    """A child process that runs search_process.py, and the socket to it."""
 
     def __init__(self, pattern: str) -> None:
         ours, theirs = socket.socketpair()

@@ -12,7 +12,8 @@ from hostcall_client.output.lines import Item, Line
 from hostcall_client.output.scratch import Queue, Scratch
 
 SMALL_MEMORY = 16 << 20
-_LEAST_CALLS, _MOST_GROWTH = 4096, 16  # of a reading after the first
+_LEAST_CALLS = 4096  # in a reading after the first
+_MOST_GROWTH = 16  # from one reading to the next
 
 
 class LastLines:

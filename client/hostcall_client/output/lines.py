@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from hostcall.text import decode
+from hostcall.text import counted, decode
 from hostcall.wire.reports import Index, JobInfo
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ _BATCH_BYTES = 1 << 19
 
 
 class Line(msgspec.Struct, gc=False):
-    """Time, file and line are those of its first piece."""
+    """A line that one thread printed. Time, file and line are those of its first piece."""
 
     job: str
     rank: int | None
@@ -56,6 +56,10 @@ class Gap(msgspec.Struct):
 Item = Line | Gap
 
 
+def gap_text(gap: Gap) -> str:
+    return f"--- {counted(gap.dropped, 'printf call')} lost ---"
+
+
 def weight(item: object) -> int:
     """About the bytes of memory that it takes."""
     return _ITEM_BYTES + len(item.raw) if isinstance(item, Line) else _ITEM_BYTES
@@ -70,6 +74,7 @@ def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
         size += weight(item)
         if size > _BATCH_BYTES:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch

@@ -162,7 +162,8 @@ class Queue(Generic[T]):
             self._oldest, self._newest = self._newest, self._oldest
             self._newest_bytes = 0
             return
-        scratch, table = self._scratch, self._table
+        scratch = self._scratch
+        table = self._table
         [(row, packed)] = scratch.run(f"SELECT rowid, batch FROM {table} ORDER BY rowid LIMIT 1")
         scratch.run(f"DELETE FROM {table} WHERE rowid = ?", row)
         self._stored_batches -= 1

@@ -67,7 +67,7 @@ def receive(stream: BufferedIOBase) -> object:
     return marshal.loads(stream.read(int.from_bytes(stream.read(8))))
 
 
-def _serve(requests: BufferedIOBase, answers: BufferedIOBase) -> None:
+def _answer(requests: BufferedIOBase, answers: BufferedIOBase) -> None:
     """The first request is the pattern, and each later one a method's name and arguments."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
@@ -86,4 +86,4 @@ def _serve(requests: BufferedIOBase, answers: BufferedIOBase) -> None:
 
 
 if __name__ == "__main__":
-    _serve(open(0, "rb"), open(1, "wb"))  # noqa: SIM115
+    _answer(open(0, "rb"), open(1, "wb"))  # noqa: SIM115

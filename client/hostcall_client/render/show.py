@@ -12,9 +12,10 @@ from typing import Any
 import msgspec
 
 from hostcall import cells, text
+from hostcall.kernel_names import short_name
 from hostcall.text import counted, one_line, place, printable
 from hostcall.wire import reports
-from hostcall_client.output.lines import Gap, Item
+from hostcall_client.output.lines import Gap, Item, gap_text
 from hostcall_client.render import tables
 
 
@@ -40,9 +41,9 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
     shown = []
     sites: dict[object, str] = {}
     for item in items:
-        who = f"{cells.attachment(item)} " if name_jobs else ""
+        who = f"{cells.job_text(item)} " if name_jobs else ""
         if isinstance(item, Gap):
-            shown.append(f"{who}--- {counted(item.dropped, 'printf call')} lost ---")
+            shown.append(who + gap_text(item))
             continue
         repeats = f"  (x{item.count})" if item.count > 1 else ""
         if bare:
@@ -50,7 +51,7 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
             continue
         key = (item.kernel, item.file, item.line)
         if key not in sites:
-            sites[key] = one_line(f"{item.kernel or '?'} {place(item.file, item.line)}")
+            sites[key] = one_line(f"{short_name(item.kernel)} {place(item.file, item.line)}")
         where = cells.thread_text(item.block, item.thread)
         shown.append(f"{who}{sites[key]} {where} | {item.text}{repeats}")
     if shown:
@@ -67,10 +68,10 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
             "STARTED": _clock(job.started),
             "USER": job.user,
             "PID": str(job.pid),
-            "DEVICE": f"{job.backend}:{job.device}",
+            "DEVICE": cells.device_text(job),
             "LINES": job.lines,
             "DROPPED": job.dropped if job.dropped_exact else f">={job.dropped:,}",
-            "LABELS": " ".join(f"{key}={value}" for key, value in job.labels.items()),
+            "LABELS": cells.labels_text(job),
         }
         for job in rows
     )
@@ -78,8 +79,8 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
 
 
 def errors(rows: Sequence[reports.ErrorGroup]) -> None:
-    many = cells.several(rows)
-    texts = (f"{cells.attachment(row)} {row}" if many else str(row) for row in rows)
+    many = cells.of_several_jobs(rows)
+    texts = (f"{cells.job_text(row)} {row}" if many else str(row) for row in rows)
     write(map(text.indented, texts))
 
 
@@ -87,7 +88,7 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
     job_of = cells.job_column(rows)
     table = (
         job_of(row)
-        | {"KERNEL": row.kernel or "?"}
+        | {"KERNEL": short_name(row.kernel)}
         | ({} if row.launch is None else {"LAUNCH": str(row.launch)})
         | {
             "MALLOCS": row.mallocs,
@@ -99,9 +100,8 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
         for row in rows
     )
     _table(table, "FREES")
-    for job, reserved in {
-        row.job: row.reserved_bytes for row in rows if row.reserved_bytes
-    }.items():
+    heaps = {row.job: row.reserved_bytes for row in rows if row.reserved_bytes}
+    for job, reserved in heaps.items():
         live = sum(row.live_bytes for row in rows if row.job == job)
         write([f"job {job} uses {live:,} of {reserved:,} reserved bytes ({live / reserved:.0%})"])
 
@@ -111,7 +111,7 @@ def sizes(rows: Sequence[reports.Allocs]) -> None:
     _table(
         job_of(row)
         | {
-            "KERNEL": row.kernel or "?",
+            "KERNEL": short_name(row.kernel),
             "BYTES UP TO": size.up_to,
             "MALLOCS": size.mallocs,
             "SHARE": "#" * math.ceil(30 * size.mallocs / row.mallocs),
@@ -134,9 +134,9 @@ def markers(rows: Sequence[reports.Marker]) -> None:
             "MARKER": row.marker,
             "VALUE": "" if row.value is None else str(row.value),
             "AGE": cells.duration(row.age),
-            "KERNEL": row.kernel or "?",
+            "KERNEL": short_name(row.kernel),
             "SITE": place(row.file, row.line),
-            "WHO": cells.some((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
+            "WHO": cells.first_few((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
         }
         for row in rows
     )
@@ -147,8 +147,9 @@ def blocks(rows: Sequence[reports.Block], address: int) -> None:
     write(
         one_line(
             f"{address:#x} is {counted(address - row.address, 'byte')} into a block of "
-            f"{counted(row.bytes, 'byte')} at {row.address:#x}, allocated by {row.kernel} at "
-            f"{place(row.file, row.line)} (job {row.job}, launch {row.launch}, "
+            f"{counted(row.bytes, 'byte')} at {row.address:#x}, "
+            f"allocated by {short_name(row.kernel)} at {place(row.file, row.line)} "
+            f"(job {row.job}, launch {row.launch}, "
             f"block {list(row.block)}, thread {list(row.thread)}, {_clock(row.time)})"
         )
         for row in rows

@@ -1,4 +1,4 @@
-"""`hostcall run`: starts a program with our adapters in reach, and says what came of it."""
+"""`hostcall run`: starts a program with our adapters in reach, and passes signals on to it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LAUNCHERS = re.compile(r"(python|pypy)[\d.]*|torchrun|accelerate|deepspeed")
 
 
 def default_name(command: Sequence[str]) -> str:
-    """The script's, if an interpreter is given one."""
+    """A run's name: the program's, or that of the script which an interpreter is given."""
     program = os.path.basename(command[0])
     if _LAUNCHERS.fullmatch(program):
         for before, word in itertools.pairwise(command):
@@ -78,7 +78,7 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
         )
     except OSError as error:
         raise HostcallError(f"cannot run {command[0]}: {error.strerror}") from None
-    threading.Thread(target=_hold_daemon, daemon=True).start()
+    threading.Thread(target=_start_daemon, daemon=True).start()
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         got = signal.sigwaitinfo(awaited)
         # A terminal's hangup goes to the session's leader alone.
@@ -91,13 +91,13 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _hold_daemon() -> None:
-    """Starts it while the program starts. Whoever needs it will say if that has failed."""
+def _start_daemon() -> None:
+    """Starts the daemon while the program starts. Whoever needs it reports a failure."""
     with contextlib.suppress(HostcallError):
         launcher.dial(home.find(), 1.0).close()
 
 
-def leave_as(status: int) -> None:
+def exit_as(status: int) -> None:
     """Ends as the program did, by the same signal too."""
     if status < 0:
         sys.stdout.flush()

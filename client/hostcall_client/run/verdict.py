@@ -1,4 +1,4 @@
-"""The end of `hostcall run`: what was instrumented, what was not, and what `--check` makes of it."""
+"""The end of `hostcall run`: what was instrumented, and what `--check` makes of the run."""
 
 from __future__ import annotations
 
@@ -78,7 +78,8 @@ class Verdict:
         kernels = counted(sum(module.kernels for module in with_sites), "kernel")
         sites = counted(sum(module.sites for module in with_sites), "call site")
         processes = len({job.pid for job in self._jobs})
-        text = f"instrumented {f'{kernels} with {sites}' if with_sites else 'kernels'} from {frameworks}"
+        what = f"{kernels} with {sites}" if with_sites else "kernels"
+        text = f"instrumented {what} from {frameworks}"
         text += f" in {processes} processes" if processes > 1 else ""
         figures = [counted(sum(job.lines for job in self._jobs), "printf call")]
         if dropped := sum(job.dropped for job in self._jobs):

@@ -17,6 +17,7 @@ from hostcall.api import session
 from hostcall.api.job import Job
 from hostcall.core.everywhere import Everywhere
 from hostcall.errors import HostcallError, KernelError
+from hostcall.kernel_names import short_name
 from hostcall.text import counted, indented, one_line, parse_size, place
 from hostcall.wire import notes, runs
 from hostcall.wire.reports import Leak
@@ -168,7 +169,7 @@ class DeviceReports:
             watched.counts[key] = group.count
             if before and group.count > before:  # only the first few threads are described
                 more = counted(group.count - before, "more thread")
-                where = f"{group.kernel} at {place(group.file, group.line)}"
+                where = f"{short_name(group.kernel)} at {place(group.file, group.line)}"
                 found.append(one_line(f"{group.kind} in {where}: {more}, as in an earlier test"))
             elif not before and group.count:
                 found.append(indented(str(group)))
@@ -182,7 +183,8 @@ def _judge_leaks(marker: pytest.Mark, leaks: list[Leak], complete: bool) -> list
     allowed = parse_size(str(next(itertools.chain(marker.args, marker.kwargs.values()), 0)))
     sites = collections.Counter[str]()
     for leak in leaks:
-        sites[one_line(f"{leak.kernel} at {place(leak.file, leak.line)}")] += leak.bytes
+        site = f"{short_name(leak.kernel)} at {place(leak.file, leak.line)}"
+        sites[one_line(site)] += leak.bytes
     findings = [
         f"the test left {counted(sites.total(), 'byte')} on the heap, and may leave {allowed:,}",
         *(f"  {counted(size, 'byte')} from {site}" for site, size in sites.most_common(10)),

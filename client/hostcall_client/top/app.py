@@ -25,6 +25,8 @@ _PAN_COLUMNS = 20
 
 
 class Top(App[None]):
+    """The Textual app. It gives the feeds' latest answers to the panes, five times a second."""
+
     TITLE = "hostcall top"
     AUTO_FOCUS = None
     ENABLE_COMMAND_PALETTE = False
@@ -68,8 +70,10 @@ class Top(App[None]):
         self._output_feed = OutputFeed(Daemons(connect=connect), (None, ""))
         self.feeds: list[Feed[Any, Any]] = [*self._job_feeds, self._detail_feed, self._output_feed]
         self._banner = Static()
-        self._jobs, self._heap = JobPane(), HeapPane()
-        self._errors, self._output = ErrorPane(), OutputPane()
+        self._jobs = JobPane()
+        self._heap = HeapPane()
+        self._errors = ErrorPane()
+        self._output = OutputPane()
         self._panes = self._jobs, self._heap, self._errors, self._output
         self._filter = Input(placeholder="Text to look for. Enter keeps it.", compact=True)
         self._filter.can_focus = False
@@ -85,18 +89,18 @@ class Top(App[None]):
     def on_mount(self) -> None:
         for feed in self.feeds:
             feed.start()
-        self._frame()
-        self.set_interval(_FRAME_SECONDS, self._frame)
+        self._redraw()
+        self.set_interval(_FRAME_SECONDS, self._redraw)
 
     def on_unmount(self) -> None:
         for feed in self.feeds:
             feed.close()
 
     def on_input_changed(self, event: Input.Changed) -> None:
-        self._output.needle = event.value
+        self._output.filter_text = event.value
         self._output.follow()
         self._output_feed.want((self._jobs.chosen, event.value), urgent=True)
-        self._frame()
+        self._redraw()
 
     def on_input_submitted(self) -> None:
         self._filter.display = self._filter.can_focus = False
@@ -117,26 +121,26 @@ class Top(App[None]):
 
     def action_choose(self, by: int) -> None:
         self._jobs.move(by)
-        self._frame()
+        self._redraw()
 
     def action_page(self, by: int) -> None:
         self._output.page(by)
-        self._frame()
+        self._redraw()
 
     def action_pan(self, by: int) -> None:
         column = min(max(self._output.column + by * _PAN_COLUMNS, 0), WIDEST)
         self._output.column = self._errors.column = column
-        self._frame()
+        self._redraw()
 
     def action_pause(self) -> None:
         self._output.pause()
-        self._frame()
+        self._redraw()
 
     def action_zoom(self) -> None:
         self._zoomed = not self._zoomed
-        self._frame()
+        self._redraw()
 
-    def _frame(self) -> None:
+    def _redraw(self) -> None:
         for feed in self.feeds:
             if feed.bug:
                 raise feed.bug
@@ -162,17 +166,20 @@ class Top(App[None]):
             self._banner.update(Text(warnings))
 
     def _take_chosen(self) -> None:
-        job, needle = self._jobs.chosen, self._output.needle
+        job = self._jobs.chosen
+        filter_text = self._output.filter_text
         chosen = key(job) if job else None
-        changed, self._chosen = chosen != self._chosen, chosen
+        changed = chosen != self._chosen
+        self._chosen = chosen
         self._detail_feed.want(job, urgent=changed)
-        self._output_feed.want((job, needle), urgent=changed)
+        self._output_feed.want((job, filter_text), urgent=changed)
         if changed:
             self._output.follow()
-        detail, output = self._detail_feed.latest, self._output_feed.latest
+        detail = self._detail_feed.latest
+        output = self._output_feed.latest
         if detail and key(detail.job) != chosen:
             detail = None
-        if output and (key(output.job), output.needle) != (chosen, needle):
+        if output and (key(output.job), output.filter_text) != (chosen, filter_text):
             output = None
         self._heap.detail = self._errors.detail = detail
         self._heap.trouble = self._detail_feed.trouble
@@ -182,7 +189,9 @@ class Top(App[None]):
 
     def _lay_out(self) -> None:
         """Each pane takes what it needs, up to its share, and the output has the rest."""
-        height, jobs, detail = self.size.height, len(self._jobs.rows or ()), self._heap.detail
+        height = self.size.height
+        jobs = len(self._jobs.rows or ())
+        detail = self._heap.detail
         errors = len(detail.errors) if detail else 0
         self._banner.display = bool(self._warnings)
         self._jobs.display = not (jobs and self._zoomed)

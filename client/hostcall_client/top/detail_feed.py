@@ -13,6 +13,8 @@ from hostcall_client.top.feed import Feed
 
 @dataclass(frozen=True)
 class Detail:
+    """What the heap pane and the error pane show of one job."""
+
     job: JobInfo
     errors: list[ErrorGroup]  # first fault first
     kernels: list[Allocs]  # most live bytes first
@@ -21,6 +23,8 @@ class Detail:
 
 
 class DetailFeed(Feed[JobInfo | None, Detail]):
+    """Asks for the chosen job's errors and heap, until the job has ended."""
+
     def _ask(self, wanted: JobInfo | None) -> None:
         job = wanted
         if job is None or (job.state != "running" and self.latest and self.latest.job == job):

@@ -7,16 +7,19 @@ import itertools
 from rich.text import Text
 
 from hostcall.cells import duration
+from hostcall.kernel_names import short_name
 from hostcall.text import abridged, counted, one_line, size
 from hostcall.wire.reports import Allocs
 from hostcall_client.top import plot
 from hostcall_client.top.detail_feed import Detail
-from hostcall_client.top.pane import Pane, fit, heading, short, table
+from hostcall_client.top.pane import Pane, fit, heading, short_count, table
 
 _AXIS = 11  # columns, for the longest size and a tick
 
 
 class HeapPane(Pane):
+    """A table of heap use by kernel, beside a plot of it over time."""
+
     detail: Detail | None = None
     trouble: str | None = None
 
@@ -37,13 +40,15 @@ class HeapPane(Pane):
         )
         left = min(width // 2, 66)
         cells = [_cells(row, place, left > 50) for place, row in enumerate(shown)]
-        books = table(cells, left - 1, ["KERNEL"])
+        figures = table(cells, left - 1, ["KERNEL"])
         chart = _chart(self.detail, width - left - _AXIS, height - 1)
-        pairs = itertools.zip_longest(books, chart, fillvalue=Text())
+        pairs = itertools.zip_longest(figures, chart, fillvalue=Text())
         return title, [fit(row, left) + beside for row, beside in pairs]
 
 
 class ErrorPane(Pane):
+    """The chosen job's errors, a line for each."""
+
     detail: Detail | None = None
     column = 0
 
@@ -61,13 +66,13 @@ class ErrorPane(Pane):
 def _cells(row: Allocs, place: int, wide: bool) -> dict[str, Text]:
     colour = plot.COLOURS[min(place, len(plot.COLOURS) - 1)]
     cells = {
-        "KERNEL": Text.assemble(("■ ", colour), one_line(row.kernel or "?")),
+        "KERNEL": Text.assemble(("■ ", colour), one_line(short_name(row.kernel))),
         "LIVE": Text(size(row.live_bytes).rjust(9)),
         "PEAK": Text(size(row.peak_bytes).rjust(9)),
     }
     if wide:
         counts = {"BLOCKS": row.live_blocks, "MALLOCS": row.mallocs, "FREES": row.frees}
-        cells |= {name: Text(short(count)) for name, count in counts.items()}
+        cells |= {name: Text(short_count(count)) for name, count in counts.items()}
     return cells
 
 

@@ -24,8 +24,9 @@ def key(job: JobInfo) -> Key:
 
 
 class Feed(threading.Thread, Generic[W, T]):
-    """The screen says what it wants, and reads `latest` when it draws. Nothing is queued either
-    way, so neither can fall behind. A wait in a query does not delay the program's exit."""
+    """A thread that repeats one query. The screen says what it wants, and reads `latest` when it
+    draws. Nothing is queued either way, so neither can fall behind. A wait in a query does not
+    delay the program's exit."""
 
     def __init__(self, daemons: Daemons, wanted: W) -> None:
         super().__init__(name=f"hostcall-{type(self).__name__}", daemon=True)
@@ -64,4 +65,5 @@ class Feed(threading.Thread, Generic[W, T]):
                     self._woken.clear()
 
     def _ask(self, wanted: W) -> None:
+        """Makes the query once, and sets `latest`."""
         raise NotImplementedError

@@ -20,6 +20,8 @@ _LISTING_SHARE = 0.05  # of the time, since a list of 10,000 jobs is work for bo
 
 @dataclass(frozen=True, slots=True)
 class JobRow:
+    """A job, with the figures that the table shows beside it."""
+
     info: JobInfo
     rate: float | None = None  # lines a second
     activity: Activity | None = None  # only asked of jobs that are on the screen
@@ -29,7 +31,7 @@ class JobRow:
 
 
 class JobFeed(Feed[frozenset[Key], list[JobRow]]):
-    """It is told which jobs are on the screen."""
+    """Lists one daemon's jobs, with more figures for those that are on the screen."""
 
     def __init__(self, place: str | None, all_users: bool) -> None:
         daemons = Daemons(connect=[place] if place else [], all_users=all_users)
@@ -42,7 +44,7 @@ class JobFeed(Feed[frozenset[Key], list[JobRow]]):
         self._asking = False
 
     def warning(self) -> str | None:
-        """A connection waits for its daemon before it fails, so silence counts too."""
+        """Says so if the daemon has failed, or is silent: a connection waits before it fails."""
         silence = time.monotonic() - self._heard
         if not self.trouble and not (self._asking and silence > _SILENCE_SECONDS):
             return None
@@ -62,7 +64,8 @@ class JobFeed(Feed[frozenset[Key], list[JobRow]]):
         for shown in wanted & self._rows.keys():
             self._add_activity(self._rows[shown])
         self.latest = sorted(self._rows.values(), key=JobRow.order)
-        self._heard, self._asking = time.monotonic(), False
+        self._heard = time.monotonic()
+        self._asking = False
 
     def _list_all(self) -> None:
         began = time.monotonic()

@@ -6,12 +6,12 @@ import time
 
 from rich.text import Text
 
-from hostcall.cells import duration
+from hostcall.cells import device_text, duration, labels_text
 from hostcall.text import one_line, size
 from hostcall.wire.reports import JobInfo
 from hostcall_client.top.feed import Key, key
 from hostcall_client.top.job_feed import JobRow
-from hostcall_client.top.pane import Pane, fit, heading, short, table
+from hostcall_client.top.pane import Pane, fit, heading, short_count, table
 
 _WIDE = 126  # columns, from which there is room for more than the figures
 _WORDS = ("HOST", "ID", "NAME", "STATE", "USER", "DEVICE", "LABELS")
@@ -24,11 +24,13 @@ _EMPTY = """
 
 
 class JobPane(Pane):
+    """The table of jobs, with a cursor on the chosen one."""
+
     def __init__(self) -> None:
         super().__init__()
         self.rows: list[JobRow] | None = None  # until a daemon has answered
-        self._cursor = self._first = self._alive = 0
-        self._steered = False
+        self._cursor = self._first = self._running_jobs = 0
+        self._user_has_chosen = False
 
     @property
     def chosen(self) -> JobInfo | None:
@@ -44,32 +46,35 @@ class JobPane(Pane):
         kept = min(self._cursor, max(len(rows) - 1, 0))
         self.rows = rows
         self._cursor = next((at for at, row in enumerate(rows) if key(row.info) == was), kept)
-        self._alive = sum(row.info.state == "running" for row in rows)
-        if not self._steered and self._cursor >= self._alive > 0:
+        self._running_jobs = sum(row.info.state == "running" for row in rows)
+        if not self._user_has_chosen and self._cursor >= self._running_jobs > 0:
             self._cursor = 0
 
     def move(self, by: int) -> None:
         if self.rows:
-            self._cursor, self._steered = min(max(self._cursor + by, 0), len(self.rows) - 1), True
+            self._cursor = min(max(self._cursor + by, 0), len(self.rows) - 1)
+            self._user_has_chosen = True
 
     def draw(self, width: int, height: int) -> tuple[Text, list[Text]]:
         if not self.rows:
             words = "\n  Asking the daemon…" if self.rows is None else _EMPTY
             return heading("Jobs"), list(map(Text, words.split("\n")))
-        room, total = max(height - 1, 1), len(self.rows)
+        room = max(height - 1, 1)
+        total = len(self.rows)
         self._first = min(self._first, self._cursor, max(total - room, 0))
         self._first = max(self._first, self._cursor - room + 1)
         shown = self.rows[self._first : self._first + room]
         head, *lines = table([_cells(row, width >= _WIDE) for row in shown], width, _WORDS)
         at = self._cursor - self._first
         lines[at] = Text(fit(lines[at], width).plain, "reverse")
-        counts = f"{self._alive:,} running", f"{total - self._alive:,} ended"
+        counts = f"{self._running_jobs:,} running", f"{total - self._running_jobs:,} ended"
         position = f"row {self._cursor + 1:,}" if total > room else ""
         return heading("Jobs", *counts, position), [head, *lines]
 
 
 def _cells(row: JobRow, wide: bool) -> dict[str, Text]:
-    job, activity = row.info, row.activity
+    job = row.info
+    activity = row.activity
     live = activity if job.state == "running" else None
     errors = sum(activity.errors.values()) if activity else 0
     name = job.name if job.rank is None else f"{job.name} rank {job.rank}"
@@ -83,20 +88,19 @@ def _cells(row: JobRow, wide: bool) -> dict[str, Text]:
         cells |= {
             "USER": Text(one_line(job.user)),
             "PID": Text(str(job.pid)),
-            "DEVICE": Text(one_line(f"{job.backend}:{job.device}")),
+            "DEVICE": Text(one_line(device_text(job))),
             "TIME": Text(duration(max((job.ended or time.time()) - job.started, 0))),
         }
     cells |= {
-        "LINES": Text(short(job.lines)),
-        "LINES/S": Text("" if row.rate is None else short(row.rate)),
+        "LINES": Text(short_count(job.lines)),
+        "LINES/S": Text("" if row.rate is None else short_count(row.rate)),
         "RING": _ring(live.ring_fill, wide) if live else Text(),
-        "DROPS": _alarm(job.dropped, job.dropped_exact),
-        "ERRORS": _alarm(errors, job.errors_complete) if activity else Text(),
+        "DROPS": _red_count(job.dropped, job.dropped_exact),
+        "ERRORS": _red_count(errors, job.errors_complete) if activity else Text(),
         "HEAP": Text(size(live.live_bytes).rjust(9) if live else ""),
     }
     if wide and job.host is None:
-        labels = " ".join(f"{label}={value}" for label, value in job.labels.items())
-        cells["LABELS"] = Text(one_line(labels), "dim")
+        cells["LABELS"] = Text(one_line(labels_text(job)), "dim")
     return cells
 
 
@@ -107,5 +111,5 @@ def _ring(fill: float, wide: bool) -> Text:
     return Text.assemble(bar if wide else "", (f"{fill:4.0%}", style))
 
 
-def _alarm(count: int, exact: bool) -> Text:
-    return Text(f"{'' if exact else '≥'}{short(count)}", "bold red" if count else "")
+def _red_count(count: int, exact: bool) -> Text:
+    return Text(f"{'' if exact else '≥'}{short_count(count)}", "bold red" if count else "")

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hostcall.cells import thread_text
-from hostcall.text import counted, decode, one_line, place, printable
+from hostcall.kernel_names import short_name
+from hostcall.text import decode, one_line, place, printable
 from hostcall.wire import control
 from hostcall.wire.reports import JobInfo
 from hostcall_client.output import last_lines
 from hostcall_client.output.job_reader import JobReader
 from hostcall_client.output.joining import AMPLE_MEMORY
-from hostcall_client.output.lines import Gap, Item, Line
+from hostcall_client.output.lines import Gap, Item, Line, gap_text
 from hostcall_client.output.scratch import Scratch
 from hostcall_client.top.feed import Feed
 
@@ -24,8 +25,10 @@ SEARCHED_CALLS = 100_000  # the newest printf calls, which are all that the filt
 
 @dataclass(frozen=True)
 class Output:
+    """A job's last lines that pass the filter, ready to be drawn."""
+
     job: JobInfo
-    needle: str
+    filter_text: str
     lines: list[tuple[str, str | None]]  # who printed and what, escaped; or a gap and None
     whole: bool  # the search reached the start of the log, or found enough
     end: int  # the number of the record after the last
@@ -36,28 +39,28 @@ class _NoLongerWantedError(Exception):
 
 
 class OutputFeed(Feed[tuple[JobInfo | None, str], Output]):
-    """The filter is plain text. A regular expression that backtracks would hold the GIL, and so
-    freeze the screen, for as long as it liked."""
+    """Reads the chosen job's last lines. The filter is plain text, since a regular expression
+    that backtracks would hold the GIL, and so freeze the screen, for as long as it liked."""
 
     def _ask(self, wanted: tuple[JobInfo | None, str]) -> None:
-        job, needle = wanted
+        job, filter_text = wanted
         if job is None:
             return
         old = self.latest
-        if old and (old.job, old.needle) == wanted and old.end == self._end_of(job):
+        if old and (old.job, old.filter_text) == wanted and old.end == self._end_of(job):
             return
         with contextlib.suppress(_NoLongerWantedError), contextlib.closing(Scratch()) as scratch:
-            self.latest = self._read(job, needle, scratch)
+            self.latest = self._read(job, filter_text, scratch)
 
     def _end_of(self, job: JobInfo) -> int:
         seek = control.Seek(job=job.id, last=0)
         return self._daemons.connection_to(job).one(seek, control.Sought).end
 
-    def _read(self, job: JobInfo, needle: str, scratch: Scratch) -> Output:
+    def _read(self, job: JobInfo, filter_text: str, scratch: Scratch) -> Output:
         def select(items: Iterable[Item]) -> Iterable[Item]:
             if self._woken.is_set():
                 raise _NoLongerWantedError
-            return _matching(items, needle) if needle else items
+            return _matching(items, filter_text) if filter_text else items
 
         def open_reader(calls: int) -> list[JobReader]:
             return [
@@ -70,27 +73,27 @@ class OutputFeed(Feed[tuple[JobInfo | None, str], Output]):
             open_reader, KEPT_LINES, scratch, memory=AMPLE_MEMORY, most_calls=SEARCHED_CALLS
         )
         whole = reader.from_start or last.count == KEPT_LINES
-        return Output(job, needle, list(map(_shown, last)), whole, reader.end)
+        return Output(job, filter_text, list(map(_shown, last)), whole, reader.end)
 
 
-def _matching(items: Iterable[Item], needle: str) -> list[Item]:
-    """Capitals matter only in a filter that has some."""
-    fold = str.lower if needle == needle.lower() else str
-    return [
-        item
-        for item in items
-        if isinstance(item, Line) and needle in fold(printable(f"{_who(item)} {item.text}"))
-    ]
+def _matching(items: Iterable[Item], filter_text: str) -> list[Item]:
+    """The lines that have the filter's text. Capitals matter only in a filter that has some."""
+    fold = str.lower if filter_text == filter_text.lower() else str
+
+    def matches(line: Line) -> bool:
+        return filter_text in fold(printable(f"{_who(line, line.kernel or '?')} {line.text}"))
+
+    return [item for item in items if isinstance(item, Line) and matches(item)]
 
 
-def _who(line: Line) -> str:
+def _who(line: Line, kernel: str) -> str:
     thread = thread_text(line.block, line.thread)
-    return f"{line.kernel or '?'} {place(line.file, line.line)} {thread} |"
+    return f"{kernel} {place(line.file, line.line)} {thread} |"
 
 
 def _shown(item: Item) -> tuple[str, str | None]:
     if isinstance(item, Gap):
-        return f"--- {counted(item.dropped, 'printf call')} lost ---", None
+        return gap_text(item), None
     raw = item.raw.removesuffix(b"\n")
     text = printable(decode(raw[:WIDEST])).expandtabs()
-    return one_line(_who(item)[:WIDEST]), text + "…" * (len(raw) > WIDEST)
+    return one_line(_who(item, short_name(item.kernel))[:WIDEST]), text + "…" * (len(raw) > WIDEST)

@@ -12,8 +12,10 @@ from hostcall_client.top.pane import Pane, heading
 
 
 class OutputPane(Pane):
+    """The chosen job's last lines, which can be paused, scrolled and filtered."""
+
     job_name = ""
-    needle = ""
+    filter_text = ""
     column = 0
     trouble: str | None = None
     output: Output | None = None
@@ -43,28 +45,28 @@ class OutputPane(Pane):
         title = heading(
             "Output",
             one_line(self.job_name)[:30],
-            f'with "{one_line(self.needle)}"' if self.needle else "",
+            f'with "{one_line(self.filter_text)}"' if self.filter_text else "",
             f"of the newest {SEARCHED_CALLS:,}" if output and not output.whole else "",
         )
         if self._back is not None:
             title += Text.assemble(" · ", ("paused", "bold yellow"))
         if not output or not output.lines:
-            return title, [Text(self._excuse(), "dim")]
+            return title, [Text(self._why_empty(), "dim")]
         end = max(len(output.lines) - (self._back or 0), height)
         return title, [self._row(*line) for line in output.lines[end - height : end]]
 
-    def _excuse(self) -> str:
+    def _why_empty(self) -> str:
         if not self.output:
             return one_line(self.trouble or "Reading…")
         if not self.output.whole:
             return "No recent line has that. `hostcall tail --grep` searches them all."
-        return "No line has that." if self.needle else "There is no output."
+        return "No line has that." if self.filter_text else "There is no output."
 
     def _row(self, who: str, text: str | None) -> Text:
         if text is None:
             return Text(who, "yellow")
         row = Text.assemble((who, "dim"), " ", text)
-        if self.needle:
-            flags = re.IGNORECASE if self.needle == self.needle.lower() else 0
-            row.highlight_regex(re.compile(re.escape(self.needle), flags), "not dim reverse")
+        if self.filter_text:
+            flags = re.IGNORECASE if self.filter_text == self.filter_text.lower() else 0
+            row.highlight_regex(re.compile(re.escape(self.filter_text), flags), "not dim reverse")
         return row[self.column :] if self.column < len(row) else Text()

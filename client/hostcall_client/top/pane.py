@@ -75,7 +75,7 @@ def heading(name: str, *facts: str) -> Text:
     return Text.assemble((name, "bold"), *(f" · {fact}" for fact in facts if fact))
 
 
-def short(count: float) -> str:
+def short_count(count: float) -> str:
     """In at most five characters."""
     if count < 9999.5:
         return f"{count:,.0f}" if count >= 10 or count == int(count) else f"{count:.1f}"

@@ -16,14 +16,16 @@ _EIGHTHS = " ▁▂▃▄▅▆▇█"
 
 def resample(points: Sequence[tuple[float, int, int]], start: float, end: float) -> list[int]:
     """The most that was held in each step, so that a short spike still shows."""
-    steps, held = [0] * STEPS, 0
+    steps = [0] * STEPS
+    held = 0
     done = -1
     for time, live, peak in points:
         step = min(int((time - start) / (end - start or 1) * STEPS), STEPS - 1)
         if step > done:
             steps[done + 1 : step + 1] = [held] * (step - done)
             done = step
-        steps[done], held = max(steps[done], peak, live), live
+        steps[done] = max(steps[done], peak, live)
+        held = live
     steps[done + 1 :] = [held] * (STEPS - done - 1)
     return steps
 

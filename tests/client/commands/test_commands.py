@@ -134,4 +134,4 @@ def test_doctor_says_what_is_broken():
 def test_doctor_is_plain_about_other_stacks():
     assert doctor.describe_stacks([]) == "none"
     assert doctor.describe_stacks(["NVIDIA"]) == "NVIDIA"
-    assert doctor.describe_stacks(["ROCm"]).endswith("is served on the device, not ROCm")
+    assert doctor.describe_stacks(["ROCm"]).endswith("only with NVIDIA GPUs on Linux, not ROCm")

@@ -119,7 +119,7 @@ def test_a_daemon_cannot_name_a_file_outside_the_copy(
     assert not os.listdir(tmp_path)
 
 
-def test_a_daemon_serves_only_a_jobs_own_files(exported, client):
+def test_a_daemon_gives_only_a_jobs_own_files(exported, client):
     request = control.ReadFile(job=client.ps(exported)[0].id, name="../../store.json")
     with closing(Daemons()) as daemons, pytest.raises(HostcallError, match="no file such as"):
         daemons.only_connection().one(request, bytes)

@@ -32,7 +32,7 @@ def test_a_page_is_self_contained_and_text_stays_text(exported, tmp_path):
 
 
 def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
-    # In a process of its own, since a job also serves the modules that earlier ones loaded.
+    # In a process of its own, since a job also instruments the modules that earlier ones loaded.
     idle = processes.start("print(hostcall.attach().id, flush=True); input()")
     shown = page_of(client, idle.stdout.readline().strip(), tmp_path).text
     assert "nothing in it was instrumented; it was still running" in shown
@@ -40,7 +40,10 @@ def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
     with FakeDevice([notes.Site(HOSTILE, f"/no/{HOSTILE}.cu", 1)]) as device:
         device.blocks(MALLOC, [(64, 10)], dropped=3)
     parsed = page_of(client, device.id, tmp_path)
-    assert "its books are not exact" in parsed.text and "The source was not found." in parsed.text
+    assert (
+        "its heap figures are not exact" in parsed.text
+        and "The source was not found." in parsed.text
+    )
     assert f"{SHOWN} (peak 10 B" in parsed.text and not parsed.all("script")
 
 

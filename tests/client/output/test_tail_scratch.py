@@ -20,7 +20,7 @@ PIECES = [b"", b"a", b"b\n", b"b\n", b"c\nd", b"e" * 1100]
 
 @pytest.fixture(scope="module")
 def tangled():
-    """Six attachments with gaps, whose threads print pieces in no order."""
+    """Six jobs with gaps, whose threads print pieces in no order."""
     chance = random.Random(5)
     for _ in range(6):
         with FakeDevice(SITES, name="tangled") as device:
@@ -54,13 +54,13 @@ def last(items, count):
     return items[places[-count - 1] + 1 :]
 
 
-@pytest.mark.parametrize("patience", [3, 500_000])
+@pytest.mark.parametrize("held", [3, 500_000])
 @pytest.mark.parametrize(
     "view", ["sort", "collapse", "sort collapse", "sort n", "collapse n", "sort follow"]
 )
-def test_little_memory_changes_no_line(tangled, client, monkeypatch, view, patience):
+def test_little_memory_changes_no_line(tangled, client, monkeypatch, view, held):
     options = {name: 400 if name == "n" else True for name in view.split()}
-    monkeypatch.setattr(tail, "_HELD_LINES", patience)
+    monkeypatch.setattr(tail, "_HELD_LINES", held)
     wanted = list(client.tail(tangled, follow="follow" in options))
     assert len(wanted) > 1000 and any(isinstance(item, Gap) for item in wanted)
     wanted = collapsed(wanted) if "collapse" in options else wanted
@@ -74,7 +74,7 @@ def test_little_memory_changes_no_line(tangled, client, monkeypatch, view, patie
     assert list(client.tail(tangled, **options)) == wanted
 
 
-def test_attachments_that_are_read_in_turn_merge_as_those_read_together():
+def test_jobs_that_are_read_in_turn_merge_as_those_read_together():
     chance = random.Random(1)
 
     def item(job):

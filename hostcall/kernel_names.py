@@ -1,0 +1,38 @@
+"""A kernel's name as a person reads it. JSON and attributes keep the whole name."""
+
+from __future__ import annotations
+
+import functools
+
+_MOST_CHARACTERS = 60  # of template arguments
+
+
+@functools.lru_cache(1024)
+def short_name(kernel: str | None) -> str:
+    """Abridges template arguments, which in C++ libraries run to hundreds of columns.
+
+    The arguments' own arguments go first, as in `gemm<Tile<...>, float>`, and then the end of the
+    list. The kernel's own name stays whole, and an unknown kernel is `?`.
+    """
+    if not kernel:
+        return "?"
+    start = kernel.find("<") + 1
+    closed = kernel.count("<") <= kernel.count(">")  # a very long name may have lost its end
+    end = kernel.rfind(">") if closed else len(kernel)
+    if not start or end - start <= _MOST_CHARACTERS:
+        return kernel
+    arguments = _without_nested(kernel[start:end])
+    if len(arguments) > _MOST_CHARACTERS:
+        arguments = f"{arguments[: _MOST_CHARACTERS - 3]}..."
+    return kernel[:start] + arguments + kernel[end:]
+
+
+def _without_nested(arguments: str) -> str:
+    kept = ""
+    depth = 0
+    for character in arguments:
+        depth -= character == ">"
+        if depth <= 0:
+            kept += "<..." if character == "<" else character
+        depth += character == "<"
+    return kept
