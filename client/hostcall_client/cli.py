@@ -45,7 +45,18 @@ def _escaping_usage_errors() -> Iterator[None]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(hostcall.__version__, message="hostcall %(version)s")
 def app() -> None:
-    """Host services for GPU kernels: printf, exceptions and heap books."""
+    """See what GPU kernels print, where they fail, and what memory they leak.
+
+    hostcall instruments a program's kernels, so that their printf, assert, malloc and free go to a
+    daemon, which stores them. Each process's use of a GPU is a job, which these commands can ask
+    about while it runs and afterwards. `hostcall COMMAND --help` says more about each.
+
+    \b
+    Examples:
+      hostcall demo                      # try it, with or without a GPU
+      hostcall run -- python train.py    # instrument a program
+      hostcall tail train                # read what its kernels printed
+    """
 
 
 for command in (

@@ -6,28 +6,31 @@ import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("hostcall")
+    group = parser.getgroup("hostcall", "output and errors of GPU kernels (hostcall)")
     group.addoption(
         "--hostcall",
         action="store_true",
-        help="show each test's device output and errors, and fail it on a device error",
+        help="instrument the tests' GPU kernels: add what they print to each test's report, and "
+        "fail a test in which one has an error, such as a failed assert",
     )
     group.addoption(
         "--hostcall-check",
         action="store_true",
-        help="also fail the session if nothing was instrumented, or something was not served",
+        help="as --hostcall, and fail the session if no kernel was instrumented, or if one could "
+        "not be, since its errors would go unseen",
     )
     group.addoption(
         "--hostcall-asserts",
         action="store_true",
-        help="also compile asserts that would be left out",
+        help="as --hostcall, and turn on asserts that Triton or -DNDEBUG would leave out",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
-        "limit_device_leaks(size=0): with --hostcall, fail if the test leaves more on the heap",
-        "allow_device_errors: with --hostcall, show the test's device errors and let it pass",
+        "limit_device_leaks(size=0): with --hostcall, fail the test if its kernels malloc "
+        "more than `size` that they do not free, given in bytes or as in '1 KiB'",
+        "allow_device_errors: with --hostcall, show the errors of the test's kernels, and let it pass",
     ):
         config.addinivalue_line("markers", marker)
     if any(map(config.getoption, ("hostcall", "hostcall_check", "hostcall_asserts"))):

@@ -24,10 +24,23 @@ def serve(context: click.Context) -> None:
 
 
 @click.command()
-@shared.flag("--user", help="For your own systemd, not root's.")
-@click.option("--root", type=click.Path(path_type=Path), default="/", help="Write under this.")
+@shared.flag("--user", help="Install a service for yourself alone, which needs no root.")
+@click.option(
+    "--root",
+    type=click.Path(path_type=Path),
+    default="/",
+    help="Write the files under this directory in place of /, as for a package.",
+)
 def install(user: bool, root: Path) -> None:
-    """Write the systemd units and sample settings."""
+    """Set up the daemon as a systemd service.
+
+    It writes the units and a sample settings file, and says how to start the service. This is
+    optional: with no service, a daemon starts whenever one is needed.
+
+    \b
+    Example:
+      hostcall install --user
+    """
     from hostcall_client.machine import install
 
     show.write(map(one_line, install.write(user, root)))
@@ -37,9 +50,14 @@ def install(user: bool, root: Path) -> None:
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path), required=False)
 def key(file: Path | None) -> None:
-    """Print a public key, for --connect.
+    """Print a public key, for access between machines.
 
-    FILE has its secret, and is made if it is not there. The default is your own.
+    A daemon answers `--connect` from another machine only if it has been given that user's public
+    key. FILE holds the secret key, and is made if it is missing. The default is your own key.
+
+    \b
+    Example:
+      hostcall key
     """
     show.write([remote.public_key(remote.ensure_secret(file or remote.own_key_file())).hex()])
 
@@ -48,9 +66,13 @@ def key(file: Path | None) -> None:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print a script that completes commands and jobs.
+    """Print a script for tab completion in your shell.
 
-    For bash, put this in ~/.bashrc: eval "$(hostcall completion bash)"
+    It completes commands, options and jobs. Load it from the shell's startup file.
+
+    \b
+    Example:
+      eval "$(hostcall completion bash)"    # in ~/.bashrc
     """
     from click.shell_completion import shell_complete
 
@@ -60,7 +82,15 @@ def completion(context: click.Context, shell: str) -> None:
 
 @click.command()
 def demo() -> None:
-    """Run a job that prints, leaks and asserts."""
+    """Try hostcall on a small built-in program.
+
+    Its kernels print, leak memory and fail an assert on purpose, and the three reports are shown.
+    Without a GPU they run on the CPU.
+
+    \b
+    Example:
+      hostcall demo
+    """
     from hostcall_client.machine.demo import run
 
     run()
@@ -69,7 +99,15 @@ def demo() -> None:
 @click.command()
 @shared.as_json
 def doctor(as_json: bool) -> None:
-    """Say what this machine has, and try a round trip."""
+    """Check that hostcall works on this machine.
+
+    It shows the GPU driver, compiler and daemon that hostcall would use, runs a kernel that prints
+    one line, and reads that line back. It exits with 2 if any of that fails.
+
+    \b
+    Example:
+      hostcall doctor
+    """
     from hostcall_client.machine.doctor import examine
 
     findings, trouble = examine()
@@ -85,7 +123,12 @@ def doctor(as_json: bool) -> None:
 @shared.as_json
 @shared.connect
 def status(as_json: bool, connect: tuple[str, ...]) -> None:
-    """Show the daemon's state."""
+    """Show the daemon's version, jobs and disk use.
+
+    \b
+    Example:
+      hostcall status
+    """
     with shared.asking(Client, connect) as client:
         state = client.status()
         show.as_json([state]) if as_json else show.status(state)
@@ -94,10 +137,26 @@ def status(as_json: bool, connect: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.option("--lines", "-n", "n", type=click.IntRange(0), default=100, help="The last N entries.")
+@click.option(
+    "--lines",
+    "-n",
+    "n",
+    type=click.IntRange(0),
+    default=100,
+    help="Show the last N entries.",
+    metavar="N",
+    show_default=True,
+)
 @shared.as_json
 @shared.connect
 def logs(n: int, as_json: bool, connect: tuple[str, ...]) -> None:
-    """Show the daemon's own log."""
+    """Show the daemon's own log.
+
+    For what kernels printed, use `hostcall tail`.
+
+    \b
+    Example:
+      hostcall logs -n 20
+    """
     with shared.asking(Client, connect) as client:
         (show.as_json if as_json else show.log_entries)(client.logs(n))

@@ -23,12 +23,21 @@ from hostcall_client.render import show
 _READING_HEAP = "reading the heap's records"
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.optional_job
 @shared.as_json
 def ps(client: Client, job: str | None, as_json: bool, **chosen: Any) -> None:
-    """List jobs, newest first."""
+    """List jobs, newest first.
+
+    A job is one process's use of one GPU. LINES counts its printf calls that were stored, and
+    DROPPED those that were not. The state `lost` means that it did not end cleanly.
+
+    \b
+    Examples:
+      hostcall ps
+      hostcall ps train --json
+    """
     jobs = client.ps(job, **chosen)
     (show.as_json if as_json else show.jobs)(jobs)
     if not jobs:
@@ -45,25 +54,44 @@ def _coordinates(_: click.Context, option: click.Parameter, given: str | None) -
         raise ValueError(f"--{option.name} takes x, x,y or x,y,z, not {given!r}") from None
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Daemons)
 @shared.optional_job
-@flag("--follow", "-f", help="Until the job ends.")
-@click.option("--lines", "-n", "n", type=int, help="The last N lines.", metavar="N")
-@flag("--raw", help="The exact bytes, control codes too.")
-@flag("--bare", help="Leave out who printed each line.")
-@click.option("--kernel", help="Only this kernel.")
-@click.option("--block", callback=_coordinates, metavar="X[,Y[,Z]]", help="Only this block.")
-@click.option("--thread", callback=_coordinates, metavar="X[,Y[,Z]]", help="Only this thread.")
-@click.option("--grep", metavar="REGEX", help="Only lines that match.")
+@flag("--follow", "-f", help="Keep showing new lines until the job ends.")
+@click.option(
+    "--lines", "-n", "n", type=int, help="Only the last N lines that pass the filters.", metavar="N"
+)
+@flag("--raw", help="Write the exact bytes that were printed, control codes included.")
+@flag("--bare", help="Show the text alone, without its kernel, source line and thread.")
+@click.option(
+    "--kernel", metavar="NAME", help="Only lines from this kernel. `step` matches `sim::step<T>`."
+)
+@click.option(
+    "--block", callback=_coordinates, metavar="X[,Y[,Z]]", help="Only lines from this blockIdx."
+)
+@click.option(
+    "--thread", callback=_coordinates, metavar="X[,Y[,Z]]", help="Only lines from this threadIdx."
+)
+@click.option(
+    "--grep", metavar="REGEX", help="Only lines that match this Python regular expression."
+)
 @shared.since
-@flag("--collapse", help="Count a block's repeats.")
-@flag("--sort", help="By launch, block and thread.")
+@flag("--collapse", help="Show the equal lines of a block's printf once, with their count.")
+@flag("--sort", help="Order lines by launch, block and thread, and not as they arrived.")
 @shared.as_json
 def tail(
     daemons: Daemons, job: str | None, raw: bool, bare: bool, as_json: bool, **options: Any
 ) -> None:
-    """Show a job's output, by default the newest job's."""
+    """Show what a job's kernels printed.
+
+    Without JOB, it shows the newest run. Each line starts with who printed it: in
+    `step sim.cu:12 b3 t17 | text`, thread 17 of block 3 of the kernel `step`.
+
+    \b
+    Examples:
+      hostcall tail -f
+      hostcall tail train -n 20 --kernel step --grep nan
+    """
     if raw and (as_json or options["collapse"]):
         raise ValueError("--raw is the exact bytes, so it goes with neither --json nor --collapse")
     reading = Tail(daemons, job, **options)
@@ -88,7 +116,7 @@ def tail(
                 show.lines(items, name_jobs and not bare, bare)
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
 @shared.check
@@ -97,7 +125,16 @@ def tail(
 def errors(
     client: Client, job: str, check: bool, allow_empty: bool, as_json: bool, **chosen: Any
 ) -> int:
-    """Show a job's failures by site, first fault first."""
+    """Show a job's failed asserts and other errors.
+
+    Errors are failed asserts and checks, misuses of malloc and free, and faults such as an illegal
+    address. Those of one source line are shown together, and the earliest come first.
+
+    \b
+    Examples:
+      hostcall errors train
+      hostcall errors train --check    # for CI
+    """
     groups = client.errors(job, **chosen)
     jobs = client.ps(job, **chosen)
     (show.as_json if as_json else show.errors)(groups)
@@ -105,12 +142,12 @@ def errors(
     return _conclude("errors", jobs, bool(groups), complete, check, allow_empty)
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
-@click.option("--address", metavar="A", help="Show the block that holds it.")
-@flag("--launches", help="A row for each launch.")
-@flag("--sizes", help="A histogram for each kernel.")
+@click.option("--address", metavar="ADDRESS", help="Show who allocated the block at this address.")
+@flag("--launches", help="Show a row for each launch, and not for each kernel.")
+@flag("--sizes", help="Show a histogram of each kernel's allocation sizes.")
 @shared.as_json
 def allocs(
     client: Client,
@@ -121,7 +158,16 @@ def allocs(
     as_json: bool,
     **chosen: Any,
 ) -> None:
-    """Show the heap's books for each kernel."""
+    """Show how much each kernel has allocated and freed.
+
+    It counts malloc and new inside kernels, and not cudaMalloc. Live blocks are those that have
+    not been freed.
+
+    \b
+    Examples:
+      hostcall allocs train
+      hostcall allocs train --address 0x7f2a00000040
+    """
     if launches + sizes + (address is not None) > 1:
         raise ValueError("choose one of --launches, --sizes and --address")
     if address is not None:
@@ -136,7 +182,7 @@ def allocs(
     _conclude("allocations", jobs, bool(rows), all(found.heap_complete for found in jobs))
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
 @shared.since
@@ -152,7 +198,16 @@ def leaks(
     as_json: bool,
     **chosen: Any,
 ) -> int:
-    """Show live heap blocks by the site that allocated them."""
+    """Show memory that kernels allocated and have not freed.
+
+    Each row is a source line that called malloc or new inside a kernel, with the most bytes first.
+    Memory from cudaMalloc is not counted.
+
+    \b
+    Examples:
+      hostcall leaks train
+      hostcall leaks train --since 5m --check
+    """
     with progress.showing(_READING_HEAP):
         rows = client.leaks(job, since=since, **chosen)
         jobs = client.ps(job, **chosen)
@@ -163,32 +218,53 @@ def leaks(
     return _conclude("leaks", jobs, found, complete, check, allow_empty)
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
 @shared.as_json
 def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
-    """Show warps by their latest marker, smallest group first."""
+    """Show where a job's warps are, to find a hang.
+
+    Warps are grouped by their latest call of hc::mark("label"), which you add to the kernel, or by
+    the host function that they wait for. Small groups come first, as the likeliest to be stuck.
+
+    \b
+    Example:
+      hostcall where train
+    """
     rows = client.where(job, **chosen)
     (show.as_json if as_json else show.markers)(rows)
     if not rows:
         remark("no warp is at a marker or in a call: a kernel sets one with hc::mark")
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
 @click.argument("name")
 def mark(client: Client, job: str, name: str, **chosen: Any) -> None:
-    """Name this moment in a job, for --since."""
+    """Give this moment in a job a name, for --since.
+
+    With `--since NAME`, `tail` and `leaks` then leave out what came before this time mark.
+
+    \b
+    Examples:
+      hostcall mark train warmed-up
+      hostcall leaks train --since warmed-up
+    """
     client.mark(job, name, **chosen)
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
 def rm(client: Client, job: str, **chosen: Any) -> None:
-    """Delete a job that has ended."""
+    """Delete all that is stored of a job that has ended.
+
+    \b
+    Example:
+      hostcall rm train
+    """
     remark(f"deleted {', '.join(client.rm(job, **chosen))}")
 
 

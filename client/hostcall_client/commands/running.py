@@ -1,4 +1,4 @@
-"""The commands that serve a program which was not written for hostcall."""
+"""The commands that instrument a program which was not written for hostcall."""
 
 from __future__ import annotations
 
@@ -25,21 +25,72 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.Path())
-@click.option("--name", help="Default: the script's.")
-@flag("--check", help="Exit 1 on an error or a leak, 2 if unknown.")
-@flag("--no-leaks", help="Let --check look at errors alone.")
+@click.option("--name", help="What to call the run. The default is the script's or program's name.")
+@flag(
+    "--check",
+    help="Exit with 1 if a kernel had an error or leaked memory, and with 2 if that cannot be "
+    "known. If the program itself fails, its status comes first.",
+)
+@flag("--no-leaks", help="Make --check ignore leaks.")
 @shared.allow_empty
-@flag("--asserts", help="Compile asserts that would be left out.")
-@flag("--quiet", help="No echo, and no closing line.")
-@click.option("--label", "labels", multiple=True, metavar="KEY=VALUE", help="Repeatable.")
-@click.option("--echo/--no-echo", default=None, help="Device lines on standard output.")
-@click.option("--ring-bytes", callback=_size, metavar="SIZE", help="Of each ring (32 MiB).")
-@click.option("--on-full", type=str.lower, metavar="[wait|drop]", help="When the print ring is.")
-@click.option("--patience", type=float, metavar="SECONDS", help="For any wait (10).")
-@click.option("--heap", type=str.lower, metavar=f"[{'|'.join(HEAPS)}]", help="Whose malloc it is.")
-@click.option("--heap-limit", callback=_size, metavar="SIZE", help="The most that it may take.")
-@click.option("--heap-reserve", callback=_size, metavar="SIZE", help="Backed at once.")
-@click.option("--boundscheck/--no-boundscheck", default=None, help="For hc::span.")
+@flag("--asserts", help="Turn on asserts that Triton or -DNDEBUG would leave out of kernels.")
+@flag("--quiet", help="Show neither the kernels' output nor the closing summary.")
+@click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="KEY=VALUE",
+    help="Tag the jobs with a label, which `hostcall ps` shows. It can be repeated.",
+)
+@click.option(
+    "--echo/--no-echo",
+    default=None,
+    help="Whether the kernels' output also goes to the program's standard output, as it does by "
+    "default. It is stored either way.",
+)
+@click.option(
+    "--ring-bytes",
+    callback=_size,
+    metavar="SIZE",
+    help="The size of printf's buffer, and of that for malloc's records. The default is 32MiB.",
+)
+@click.option(
+    "--on-full",
+    type=str.lower,
+    metavar="[wait|drop]",
+    help="What printf does when its buffer is full: wait (the default), or drop and count.",
+)
+@click.option(
+    "--patience",
+    type=float,
+    metavar="SECONDS",
+    help="How long to wait for the daemon, for memory or for a host function, while nothing "
+    "moves, before giving up. The default is 10.",
+)
+@click.option(
+    "--heap",
+    type=str.lower,
+    metavar=f"[{'|'.join(HEAPS)}]",
+    help="Which allocator is behind malloc in kernels: hostcall's in GPU memory (the default), "
+    "hostcall's in host memory, or CUDA's own.",
+)
+@click.option(
+    "--heap-limit",
+    callback=_size,
+    metavar="SIZE",
+    help="The most memory that malloc in kernels may take, such as 4GiB.",
+)
+@click.option(
+    "--heap-reserve",
+    callback=_size,
+    metavar="SIZE",
+    help="Memory to set aside for malloc in kernels at the start, and not as it is needed.",
+)
+@click.option(
+    "--boundscheck/--no-boundscheck",
+    default=None,
+    help="Whether hc::span, the array type of hostcall.cuh, checks indices, as it does by default.",
+)
 def run(
     command: tuple[str, ...],
     name: str | None,
@@ -51,7 +102,18 @@ def run(
     labels: tuple[str, ...],
     **given: Any,
 ) -> None:
-    """Serve the kernels of an unchanged program."""
+    """Run a program with its kernels instrumented.
+
+    The printf, assert, malloc and free of its kernels go to hostcall, with no change to its source.
+    That works for kernels from CuPy, Triton, Numba and torch's compilers, and for programs built
+    with `hostcall nvcc`. Afterwards, `hostcall tail`, `errors` and `leaks` show what happened.
+
+    \b
+    Examples:
+      hostcall run -- python train.py
+      hostcall run --check -- torchrun --nproc-per-node 8 train.py
+      hostcall nvcc sim.cu -o sim && hostcall run -- ./sim
+    """
     from hostcall.core import identity
     from hostcall.wire import runs
     from hostcall_client.run import supervisor
@@ -84,7 +146,7 @@ def run(
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)
 def nvcc() -> None:
-    """Compile as nvcc does, for `hostcall run` to serve."""
+    """Compile as nvcc does, for use under `hostcall run`."""
     from hostcall.nvcc import wrapper
 
     # As they were given, since the parser drops a `--`.

@@ -20,6 +20,10 @@ Function = Callable[..., Any]
 Asker = TypeVar("Asker", Client, Daemons)
 # For a command whose flags and help are another program's.
 PASSING = {"allow_extra_args": True, "ignore_unknown_options": True}
+ABOUT_JOB = (
+    "JOB is an id or a name from `hostcall ps`. A name means the newest run of that name: all the "
+    "jobs of one launch of a program, such as the ranks of torchrun."
+)
 
 
 def flag(name: str, *names: str, help: str) -> Callable[[Function], Function]:
@@ -40,17 +44,29 @@ _SHELLS_OWN = set(" \"'\\$`;&|<>(){}*?!#~,")  # which completion would put on th
 
 job = click.argument("job", shell_complete=_complete_job)
 optional_job = click.argument("job", required=False, shell_complete=_complete_job)
-as_json = flag("--json", "as_json", help="One JSON object a line.")
-since = click.option("--since", metavar="WHEN", help="A mark, a duration (90s, 5m, 1h) or a time.")
-check = flag("--check", help="Exit 1 if there are any, 2 if unknown.")
-allow_empty = flag("--allow-empty", help="Let --check pass with nothing instrumented.")
-all_users = flag("--all", "all_users", help="Every user's jobs (root and group hostcall).")
+as_json = flag("--json", "as_json", help="Print JSON for programs to read, one object a line.")
+since = click.option(
+    "--since",
+    metavar="WHEN",
+    help="Leave out what came before WHEN: a time ago (90s, 5m, 1h), a time (14:00, "
+    "2026-01-31T14:00), or a name that was given to `hostcall mark`.",
+)
+check = flag(
+    "--check",
+    help="Exit with 1 if any are found, and with 2 if that cannot be known, because records are "
+    "missing or no kernel was instrumented.",
+)
+allow_empty = flag("--allow-empty", help="Let --check pass even if no kernel was instrumented.")
+all_users = flag(
+    "--all", "all_users", help="Include other users' jobs. For root and the group hostcall."
+)
 connect = click.option(
     "--connect",
     multiple=True,
     metavar="[KEY@]HOST:PORT",
     envvar="HOSTCALL_CONNECT",
-    help="Ask this daemon, or this home's. Repeat it to merge several.",
+    help="Ask the daemon at this address, or the one that keeps this directory, in place of the "
+    "usual one. Repeat it to merge the answers of several.",
 )
 
 
@@ -59,8 +75,8 @@ def querying(kind: type[Asker]) -> Callable[[Function], Function]:
     first argument and `rank` and `device` as keywords, and it returns the exit status."""
 
     def decorate(function: Function) -> Function:
-        @click.option("--rank", type=int, help="Only this rank.")
-        @click.option("--device", type=int, help="Only this device.")
+        @click.option("--rank", type=int, metavar="N", help="Only the run's jobs of this rank.")
+        @click.option("--device", type=int, metavar="N", help="Only the run's jobs on this GPU.")
         @all_users
         @connect
         @functools.wraps(function)

@@ -14,19 +14,39 @@ from hostcall_client.commands import shared
 @shared.all_users
 @shared.connect
 def top(all_users: bool, connect: tuple[str, ...]) -> None:
-    """Watch jobs, their heaps and their output."""
+    """Watch jobs live: their output, errors and memory.
+
+    It fills the terminal. The arrow keys choose a job, / filters its output, and q quits.
+
+    \b
+    Example:
+      hostcall top
+    """
     from hostcall_client.top import watch
 
     watch([*connect], all_users)
 
 
-@click.command()
+@click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
 @click.option(
-    "--format", type=click.Choice(["home", "trace", "html"], case_sensitive=False), required=True
+    "--format",
+    type=click.Choice(["home", "trace", "html"], case_sensitive=False),
+    required=True,
+    help="html: one page with the errors, the leaks and a plot of the heap. trace: a timeline for "
+    "ui.perfetto.dev. home: a directory with the whole job, which hostcall reads on any machine.",
 )
-@click.option("--output", "-o", type=click.Path(), required=True, help="A file, or a new home.")
+@click.option(
+    "--output", "-o", type=click.Path(), required=True, help="The file, or new directory, to write."
+)
 def export(client: Client, job: str, format: str, output: str, **chosen: Any) -> None:
-    """Write a copy of a job, a Perfetto trace, or a page."""
+    """Save a job as a web page, a timeline or a full copy.
+
+    \b
+    Examples:
+      hostcall export train --format html -o train.html
+      hostcall export train --format home -o copy
+      hostcall tail train --connect copy
+    """
     client.export(job, format, output, **chosen)
