@@ -15,7 +15,6 @@ from hostcall.wire import control, reports
 from hostcall.wire import since as times
 from hostcall_client.daemons import Daemons
 from hostcall_client.output.lines import Gap, Item
-from hostcall_client.output.tail import Tail
 
 R = TypeVar("R", bound=reports.Row)
 
@@ -67,10 +66,14 @@ class Client:
         The options are follow, n, kernel, block, thread, grep, since, collapse, sort, rank and
         device, as for the command.
         """
+        from hostcall_client.output.tail import Tail  # it would slow each command's start
+
         return itertools.chain.from_iterable(Tail(self._daemons, job, **options).batches())
 
     def raw(self, job: str | None = None, **options: Any) -> Iterator[bytes | Gap]:
         """As `tail`, but the exact bytes, in chunks. It is many times faster."""
+        from hostcall_client.output.tail import Tail
+
         chunks = Tail(self._daemons, job, **options).raw()
         return (chunk if isinstance(chunk, Gap) else bytes(chunk) for chunk in chunks)
 

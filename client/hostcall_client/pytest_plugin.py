@@ -30,7 +30,7 @@ def pytest_configure(config: pytest.Config) -> None:
     for marker in (
         "limit_device_leaks(size=0): with --hostcall, fail the test if its kernels malloc "
         "more than `size` that they do not free, given in bytes or as in '1 KiB'",
-        "allow_device_errors: with --hostcall, show the errors of the test's kernels, and let it pass",
+        "allow_device_errors: with --hostcall, show its kernels' errors and let the test pass",
     ):
         config.addinivalue_line("markers", marker)
     if any(map(config.getoption, ("hostcall", "hostcall_check", "hostcall_asserts"))):

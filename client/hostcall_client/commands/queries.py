@@ -17,7 +17,6 @@ from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 from hostcall_client.daemons import Daemons
 from hostcall_client.output.lines import Gap
-from hostcall_client.output.tail import Tail
 from hostcall_client.render import show
 
 _READING_HEAP = "reading the heap's records"
@@ -92,6 +91,8 @@ def tail(
       hostcall tail -f
       hostcall tail train -n 20 --kernel step --grep nan
     """
+    from hostcall_client.output.tail import Tail  # it would slow each command's start
+
     if raw and (as_json or options["collapse"]):
         raise ValueError("--raw is the exact bytes, so it goes with neither --json nor --collapse")
     reading = Tail(daemons, job, **options)
