@@ -3,41 +3,42 @@ them on the program's own standard error."""
 
 from __future__ import annotations
 
+import io
 import struct
 from collections.abc import Iterator
 
-_SECTION = struct.Struct("<I20xQQ24x")  # name, offset, size
-_SYMBOL = struct.Struct("<IxB18x")  # name, st_other
-_ENTRY = 0x10  # in st_other, for a kernel
+# A bit of st_other marks a kernel's symbol. pyelftools takes that bit for padding, and drops it.
+_ST_OTHER_OFFSET = 5
+_KERNEL = 0x10
 _SIZED = 4  # the format of an attribute whose 16-bit value is the size of what follows
 _REGISTERS = 0x2F  # EIATTR_REGCOUNT, as nvdisasm names it: a symbol's index, and its count
 
 
 def registers(cubin: bytes) -> dict[str, int]:
-    """What each kernel is launched with, which covers the functions that it calls."""
-    sections = _sections(cubin)
+    """The registers that each kernel is launched with, which cover the functions that it calls."""
+    # Imported here, because it is slow to import and a cached module does not need it.
+    from elftools.elf.elffile import ELFFile
+    from elftools.elf.sections import SymbolTableSection
+
+    sections = {section.name: section for section in ELFFile(io.BytesIO(cubin)).iter_sections()}
+    if ".nv.info" not in sections:
+        return {}
+    symbols = sections[".symtab"]
+    assert isinstance(symbols, SymbolTableSection)
+    flags = symbols.data()[_ST_OTHER_OFFSET :: symbols["sh_entsize"]]
     counts = {}
-    for index, count in map(struct.Struct("<II").unpack, _attributes(sections, _REGISTERS)):
-        name, other = _SYMBOL.unpack_from(sections[".symtab"], index * _SYMBOL.size)
-        if other & _ENTRY:
-            counts[_string(sections[".strtab"], name)] = count
+    for value in _attributes(sections[".nv.info"].data(), _REGISTERS):
+        index, count = struct.unpack("<II", value)
+        if flags[index] & _KERNEL:
+            counts[symbols.get_symbol(index).name] = count
     return counts
 
 
-def _sections(cubin: bytes) -> dict[str, bytes]:
-    start, count, names = struct.unpack_from("<40xQ12xHH", cubin)
-    heads = [_SECTION.unpack_from(cubin, start + n * _SECTION.size) for n in range(count)]
-    return {_string(cubin, heads[names][1] + name): cubin[at : at + n] for name, at, n in heads}
-
-
-def _attributes(sections: dict[str, bytes], wanted: int) -> Iterator[bytes]:
-    info, at = sections.get(".nv.info", b""), 0
-    while at < len(info):
-        format, kind, value = struct.unpack_from("<BBH", info, at)
-        start, at = at + 4, at + 4 + (value if format == _SIZED else 0)
+def _attributes(info: bytes, wanted: int) -> Iterator[bytes]:
+    """The values of one kind of attribute in `.nv.info`, whose format is NVIDIA's own."""
+    stream = io.BytesIO(info)
+    while head := stream.read(4):
+        format, kind, size = struct.unpack("<BBH", head)
+        value = stream.read(size if format == _SIZED else 0)
         if kind == wanted:
-            yield info[start:at]
-
-
-def _string(data: bytes, start: int) -> str:
-    return data[start : data.index(0, start)].decode()
+            yield value
