@@ -23,15 +23,18 @@ _c_functions: list[object] = []
 
 
 class Functions:
+    """A job's host functions. It gives each a thread, and reports why their calls failed."""
+
     def __init__(self, segment: _native.Segment, patience: float) -> None:
-        self._segment, self._patience = segment, patience
+        self._segment = segment
+        self._patience = patience
         self._dispatcher: _native.Dispatcher | None = None
         self._threads: list[threading.Thread] = []
-        self._signatures: dict[str, Signature] = {}
+        self._names: dict[int, str] = {}  # by their hashes, which are all that the dispatcher has
         self._arrays: list[NDArray[Any]] = []
 
     def start(self) -> _native.Dispatcher:
-        """A job that makes no calls has no thread for them."""
+        """Starts the dispatcher at first need, so that a job with no calls has no such thread."""
         if self._dispatcher is None:
             self._dispatcher = _native.Dispatcher(self._segment, int(self._patience * 1e9))
         return self._dispatcher
@@ -46,8 +49,9 @@ class Functions:
         elif not callable(function):
             raise TypeError(f"{function!r} is not a function")
 
-        calls = self.start().add(name_hash(name), signature.code, batch)
-        self._signatures[name] = signature
+        hashed = name_hash(name)
+        self._names[hashed] = name
+        calls = self.start().add(hashed, signature.code, batch)
         if in_c:
             _c_functions.append(function)
             calls.serve_with(ctypes.cast(compiled, ctypes.c_void_p).value or 0)
@@ -62,6 +66,7 @@ class Functions:
     def shared(
         self, device: LocalDevice, shape: int | Sequence[int], dtype: DTypeLike
     ) -> NDArray[Any]:
+        """Makes an array that kernels may pass to host functions as a span."""
         size = numpy.dtype(dtype).itemsize * math.prod(numpy.broadcast_shapes(shape))
         memory = device.shared_memory(max(size, 1))
         self.start().share(memory.ctypes.data, size)
@@ -78,7 +83,8 @@ class Functions:
             time.sleep(0.0001)
         failures = self._dispatcher.take_failures().items()
         return [
-            notes.CallFailure(site, self._cause(entry), entry.posted) for site, entry in failures
+            notes.CallFailure(site, self._describe(failure.cause), failure.posted)
+            for site, failure in failures
         ]
 
     def stop(self) -> None:
@@ -92,15 +98,17 @@ class Functions:
     def release_arrays(self) -> None:
         self._arrays.clear()
 
-    def _cause(self, failure: _native.CallFailure) -> str:
-        if not failure.signature:
-            return failure.cause
-        known = "; ".join(f"{name} is {signature}" for name, signature in self._signatures.items())
-        return f"the call is {Signature.from_code(failure.signature)}, and {known}"[:4000]
+    def _describe(self, cause: str | _native.Mismatch) -> str:
+        if isinstance(cause, str):
+            return cause
+        called = Signature.from_code(cause.called)
+        registered = Signature.from_code(cause.registered)
+        return f"the call is {called}, and {self._names[cause.name]} is {registered}"
 
 
 def _check_prototype(function: Any, signature: Signature) -> None:
-    """A span is a pointer and a size_t. A function of a library may have no prototype to check."""
+    """Raises unless a C function's prototype, if it has one, fits the signature. A span is a
+    pointer and a size_t."""
     if not ctypes.cast(function, ctypes.c_void_p).value:
         raise ValueError("the C function is a null pointer")
     if function.argtypes is None:

@@ -2,8 +2,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
-
-#include <cstring>
+#include <nanobind/stl/variant.h>
 
 #include "dispatcher.h"
 #include "segment.h"
@@ -16,9 +15,13 @@ void bind_calls(nb::module_& m) {
   using NoGil = nb::call_guard<nb::gil_scoped_release>;
   m.attr("MAX_ARGUMENTS") = max_arguments;
 
+  nb::class_<Mismatch>(m, "Mismatch")
+      .def_ro("name", &Mismatch::name)
+      .def_ro("called", &Mismatch::called)
+      .def_ro("registered", &Mismatch::registered);
+
   nb::class_<CallFailures::Entry>(m, "CallFailure")
       .def_ro("cause", &CallFailures::Entry::cause)
-      .def_ro("signature", &CallFailures::Entry::signature)
       .def_ro("posted", &CallFailures::Entry::posted);
 
   nb::class_<Function>(m, "Function")
@@ -39,9 +42,9 @@ void bind_calls(nb::module_& m) {
                  {static_cast<const Answer*>(answers.data()), answers.size() / sizeof(Answer)},
                  cause);
            })
-      .def("serve_with", [](Function& served, u64 address) {
+      .def("serve_with", [](Function& self, u64 address) {
         // The thread holds no Python object, so it may outlive the interpreter.
-        std::thread([function = served.shared_from_this(), address] {
+        std::thread([function = self.shared_from_this(), address] {
           function->serve_with(reinterpret_cast<void*>(address));
         }).detach();
       });

@@ -41,7 +41,10 @@ bool Dispatcher::idle() {
 
 void Dispatcher::stop() {
   // The child of a fork has no thread to join, and must not touch what its parent's threads held.
-  if (process_ != getpid() && thread_) (void)thread_.release(), new auto(std::move(functions_));
+  if (process_ != getpid() && thread_) {
+    (void)thread_.release();
+    new auto(std::move(functions_));  // so that they are never destroyed
+  }
   if (!thread_) return;
   stopping_ = true;
   thread_->join();
@@ -51,7 +54,9 @@ void Dispatcher::stop() {
 
 void Dispatcher::run() {
   pthread_setname_np(pthread_self(), "hostcall-calls");
-  for (auto last_call = Clock::now() - 1h, tended = Clock::now(); !stopping_;) {
+  auto last_call = Clock::now() - 1h;
+  auto last_heartbeat = Clock::now();
+  while (!stopping_) {
     if (std::memcmp(seen_, calls_.tickets, sizeof seen_)) {
       std::lock_guard lock(mutex_);
       for (u32 start = 0; start < call_ports; start += 32) {
@@ -62,13 +67,15 @@ void Dispatcher::run() {
             prefetch(calls_.ports[i]);
         for (u32 i = start; i < start + 32; i++) {
           u32 ticket = __atomic_load_n(&calls_.tickets[i], __ATOMIC_ACQUIRE);
-          if (ticket != seen_[i] && receive(i, ticket)) seen_[i] = ticket, last_call = Clock::now();
+          if (ticket == seen_[i] || !receive(i, ticket)) continue;
+          seen_[i] = ticket;
+          last_call = Clock::now();
         }
       }
     }
     auto now = Clock::now();
-    if (now - tended > 500us) {
-      tended = now;
+    if (now - last_heartbeat > 500us) {
+      last_heartbeat = now;
       store(&calls_.heartbeat, calls_.heartbeat + 1);
       std::lock_guard lock(mutex_);
       for (auto& [name, function] : functions_) function->expire(patience_);
@@ -87,7 +94,8 @@ bool Dispatcher::receive(u32 index, u32 ticket) {
   Unit first = load_unit(&port.head[0]), second = load_unit(&port.head[1]);
   if (first.tag != ticket || second.tag != ticket) return false;
   u64 signature = pair(second);
-  u32 lanes = std::clamp(first.words[2] & 63, 1u, 32u), count = count_arguments(signature);
+  u32 lanes = std::clamp(first.words[2] & 63, 1u, 32u);
+  u32 count = count_arguments(signature);
   Request request{&port,
                   ticket,
                   second.words[2],
@@ -108,26 +116,27 @@ bool Dispatcher::receive(u32 index, u32 ticket) {
 }
 
 void Dispatcher::route(Request request, u64 name, u64 signature) {
-  auto fail = [&](CallStatus status, std::string cause, u64 called = 0) {
-    failures_->add(request, request.lanes, std::move(cause), called);
+  auto fail = [&](CallStatus status, CallFailures::Cause cause) {
+    failures_->add(request, request.lanes, std::move(cause));
     refuse(request, status);
   };
   auto found = functions_.find(name);
   if (found == functions_.end())
     return fail(CallStatus::unknown, "no function of that name is registered");
   Function& function = *found->second;
-  // The top bit tells a signature of void() from none.
   if (signature != function.signature)
-    return fail(CallStatus::mismatch, "the signatures differ", signature | 1ull << 63);
+    return fail(CallStatus::mismatch, Mismatch{name, signature, function.signature});
   for (size_t i = 0; has_spans(signature) && i < request.values.size(); i++)
-    if (u32 at = i % function.arguments + 1; !shared(request.values[i], code_at(signature, at)))
+    if (u32 at = i % function.arguments + 1;
+        !is_valid_argument(request.values[i], code_at(signature, at)))
       return fail(CallStatus::mismatch,
                   "argument " + std::to_string(at) +
                       " is a span that is misaligned, or not within one job.shared array");
   function.enqueue(std::move(request));
 }
 
-bool Dispatcher::shared(Value span, u32 code) const {
+// Any scalar is. A span must be aligned, and lie within one shared array.
+bool Dispatcher::is_valid_argument(Value span, u32 code) const {
   if (!(code & span_code) || !span.count) return true;
   constexpr u8 sizes[16] = {1, 1, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8, 1, 1, 1, 1};
   u64 size = sizes[code % 16];

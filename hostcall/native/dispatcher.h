@@ -8,6 +8,7 @@
 
 namespace hostcall {
 
+// Owns that thread, and the job's functions by their hashed names.
 class Dispatcher {
  public:
   // The segment must stay mapped until `stop`.
@@ -30,7 +31,7 @@ class Dispatcher {
   void run();
   bool receive(u32 index, u32 ticket);
   void route(Request request, u64 name, u64 signature);
-  bool shared(Value span, u32 code) const;
+  bool is_valid_argument(Value span, u32 code) const;
 
   Calls& calls_;
   const Clock::duration patience_;
@@ -39,7 +40,7 @@ class Dispatcher {
   std::mutex mutex_;  // over the next three
   std::map<u64, std::shared_ptr<Function>> functions_;
   std::map<u64, u64> shared_;  // by its end, the start of each
-  u32 seen_[call_ports]{};
+  u32 seen_[call_ports]{};     // each port's last ticket
   std::atomic<bool> stopping_ = false;
   std::unique_ptr<std::thread> thread_;
 };

@@ -13,17 +13,22 @@ namespace {
 // and little enough to stay in a core's cache.
 constexpr size_t batch_calls = 4096;
 
-// Its holders never hold it long, and sleeping on it would cost more than a call.
-std::unique_lock<std::mutex> lock_soon(std::mutex& mutex) {
+// Locks without sleeping, which would cost more than a call. Nobody holds the mutex for long.
+std::unique_lock<std::mutex> spin_lock(std::mutex& mutex) {
   while (!mutex.try_lock()) std::this_thread::yield();
   return {mutex, std::adopt_lock};
 }
 
+// float32 and float64, in TYPES of hostcall/calls/signature.py.
 bool is_real(u32 code) { return code == 10 || code == 11; }
 
 // On x86-64 and AArch64, integers and reals each fill their own registers in order, integers go on
 // in 8-byte stack slots, and a function ignores what it does not declare. So one shape of call fits
 // every signature.
+//
+// This is by hand because libffi costs too much. For a function of an int and a double, on 2 Xeon
+// cores, ffi_call took 64 ns and this 8 ns. That would hold one C function to 16 million calls a
+// second, under the 35 million of a batched Python function.
 template <class Result, size_t... i, size_t... j>
 Result invoke(void* address, const u64* integers, const double* reals, std::index_sequence<i...>,
               std::index_sequence<j...>) {
@@ -32,8 +37,10 @@ Result invoke(void* address, const u64* integers, const double* reals, std::inde
 }
 
 u64 call_c(void* address, u64 signature, std::span<const Value> values) {
-  u64 integers[2 * max_arguments]{}, *next_integer = integers;
-  double reals[max_arguments]{}, *next_real = reals;
+  u64 integers[2 * max_arguments]{};
+  double reals[max_arguments]{};
+  u64* next_integer = integers;
+  double* next_real = reals;
   for (u32 i = 0; i < values.size(); i++) {
     u32 code = code_at(signature, i + 1);
     if (is_real(code))
@@ -51,10 +58,9 @@ u64 call_c(void* address, u64 signature, std::span<const Value> values) {
 
 }  // namespace
 
-void CallFailures::add(const Request& request, u64 lanes, std::string cause, u64 signature) {
+void CallFailures::add(const Request& request, u64 lanes, Cause cause) {
   std::lock_guard lock(mutex_);
-  Entry& entry =
-      entries_.try_emplace(request.site, Entry{std::move(cause), signature}).first->second;
+  Entry& entry = entries_.try_emplace(request.site, Entry{std::move(cause)}).first->second;
   if (request.posted) entry.posted += lanes;
 }
 
@@ -89,7 +95,7 @@ void Function::time_out(const Request& request) {
 }
 
 void Function::enqueue(Request request) {
-  auto lock = lock_soon(mutex_);
+  auto lock = spin_lock(mutex_);
   if (overdue_ || stopped_) return time_out(request);
   if (!busy_ && queue_.empty()) progress_ = Clock::now();
   queue_.push_back(std::move(request));
@@ -121,13 +127,13 @@ void Function::stop() {
 }
 
 size_t Function::take(std::vector<Value>& values) {
-  auto lock = lock_soon(mutex_);
+  auto lock = spin_lock(mutex_);
   busy_ = running_ = overdue_ = false;
   has_work_ = stopped_ || !queue_.empty();
   lock.unlock();
   for (auto start = Clock::now(); !has_work_ && Clock::now() - start < spin_time;)
     std::this_thread::yield();
-  lock = lock_soon(mutex_);
+  lock = spin_lock(mutex_);
   arrived_.wait(lock, [&] { return stopped_ || !queue_.empty(); });
   values.clear();
   size_t calls = 0;
@@ -137,13 +143,15 @@ size_t Function::take(std::vector<Value>& values) {
     values.insert(values.end(), request.values.begin(), request.values.end());
     calls += request.lanes;
   }
-  busy_ = true, progress_ = Clock::now();
+  busy_ = true;
+  progress_ = Clock::now();
   return calls;
 }
 
 bool Function::begin_call() {
-  auto lock = lock_soon(mutex_);
-  running_ = true, progress_ = Clock::now();
+  auto lock = spin_lock(mutex_);
+  running_ = true;
+  progress_ = Clock::now();
   return !taken_.empty();
 }
 
@@ -151,7 +159,7 @@ void Function::finish(std::span<const Answer> answers, const std::string& cause)
   std::lock_guard answering(answering_);
   std::vector<Request> done;
   {
-    auto lock = lock_soon(mutex_);
+    auto lock = spin_lock(mutex_);
     auto rest = answers;
     for (const Request& request : taken_) {
       if (rest.size() < request.lanes) throw std::length_error("too few answers");
@@ -165,7 +173,8 @@ void Function::finish(std::span<const Answer> answers, const std::string& cause)
   }
   // Without the lock, so that the dispatcher can queue the calls that these answers make room for.
   for (size_t at = 0; at < done.size(); at++) {
-    const Request &request = done[at], &later = done[std::min(at + 2, done.size() - 1)];
+    const Request& request = done[at];
+    const Request& later = done[std::min(at + 2, done.size() - 1)];
     for (u32 i = 0; i < later.lanes; i += 4) __builtin_prefetch(&later.port->answers[i], 1);
     answer(request, answers.data());
     answers = answers.subspan(request.lanes);

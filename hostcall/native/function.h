@@ -13,6 +13,7 @@
 #include <mutex>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 namespace hostcall {
@@ -22,6 +23,7 @@ using Clock = std::chrono::steady_clock;
 // How long a thread spins for the next call after one has come.
 constexpr auto spin_time = std::chrono::microseconds(300);
 
+// One argument of one call.
 struct Value {
   u64 bits;   // or a span's address
   u64 count;  // of a span's elements
@@ -35,21 +37,30 @@ struct Request {
   std::vector<Value> values;  // by lane, then by argument
 };
 
+// One call's result, and its CallStatus.
 struct Answer {
   u64 bits;
   u64 status;
 };
 
+// A call whose types are not its function's.
+struct Mismatch {
+  u64 name;                // hashed
+  u64 called, registered;  // signatures
+};
+
 // Why calls failed, by site, until the job next asks.
 class CallFailures {
  public:
+  using Cause = std::variant<std::string, Mismatch>;
+
+  // The failures at one site.
   struct Entry {
-    std::string cause;
-    u64 signature = 0;  // the call's, if that was the cause
-    u64 posted = 0;     // the device counts the others
+    Cause cause;     // of the first failure
+    u64 posted = 0;  // failed calls that no thread waited for; the device counts the others
   };
 
-  void add(const Request& request, u64 lanes, std::string cause, u64 signature = 0);
+  void add(const Request& request, u64 lanes, Cause cause);
   std::map<u32, Entry> take();
 
  private:
@@ -60,6 +71,7 @@ class CallFailures {
 void answer(const Request& request, const Answer* answers);
 void refuse(const Request& request, CallStatus status);
 
+// The calls of one host function, from their arrival until they are answered or time out.
 class Function : public std::enable_shared_from_this<Function> {
  public:
   Function(u64 signature, bool batch, std::shared_ptr<CallFailures> failures);
@@ -91,8 +103,11 @@ class Function : public std::enable_shared_from_this<Function> {
   std::deque<Request> queue_;
   std::vector<Request> taken_;
   std::atomic<bool> has_work_ = false;
-  Clock::time_point progress_;
-  bool busy_ = false, running_ = false, overdue_ = false, stopped_ = false;
+  Clock::time_point progress_;  // patience counts from here
+  bool busy_ = false;           // its thread has taken calls
+  bool running_ = false;        // and has begun one, so it is not waiting for the GIL
+  bool overdue_ = false;
+  bool stopped_ = false;
 };
 
 }  // namespace hostcall

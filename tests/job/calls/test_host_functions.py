@@ -159,6 +159,28 @@ def test_each_failure_has_its_status_and_cause(attach):
     assert status == [RAISED] * 4 and "shape" in message
 
 
+def test_a_mismatch_names_only_the_function_that_was_called(job):
+    source = """__global__ void k(volatile int* done) {
+      hc::call<double>("scale", 1);
+      hc::call("shift");
+      *done = 1;
+    }"""
+    job.function("int8(int8)", name="bystander")(abs)
+    job.function("float64(int64, float32[])", name="scale")(max)
+    job.function("bool()", name="shift")(bool)
+    done = job.shared(1, np.int32)
+    build_hc(job, source)["k"]((1,), (1,), (done,))
+    eventually(lambda: done[0])
+    job.function("void()", name="shift")(bool)  # too late for that call
+    with pytest.warns(HostcallWarning, match="cannot take this call"):
+        messages = {group.message for group in job.errors()}
+    assert messages == {
+        "'scale' cannot take this call: "
+        "the call is float64(int32), and scale is float64(int64, float32[])",
+        "'shift' cannot take this call: the call is void(), and shift is bool()",
+    }
+
+
 def test_a_stuck_function_holds_up_nothing_else(attach, client):
     job, gate = attach(patience=2.0), threading.Event()
     job.function("void()", name="stuck")(gate.wait)
