@@ -13,44 +13,49 @@ namespace hostcall {
 constexpr u64 port_taken = 1, port_unanswered = 2;
 
 // Ends a wait once the dispatcher's heartbeat has stood still for the job's patience.
-struct Watch {
+struct Watchdog {
   Context& context;
-  u64 since = now(), beat = 0;
+  u64 since = now();
+  u64 beat = 0;
 
-  HOSTCALL_INLINE bool gives_up() {
+  HOSTCALL_INLINE bool expired() {
     if (now() - since < context.rings[heap_ring].patience) return false;
     u64 seen = load_host(&context.calls->heartbeat);
     if (seen == beat) return true;
-    return beat = seen, since = now(), false;
+    beat = seen;
+    since = now();
+    return false;
   }
 };
 
-HOSTCALL_INLINE bool await_answer(Watch& watch, const Unit* unit, u32 ticket, Unit& answer) {
+HOSTCALL_INLINE bool await_answer(Watchdog& watchdog, const Unit* unit, u32 ticket, Unit& answer) {
   HOSTCALL_ROLLED
   for (u32 looks = 0; (answer = load_unit(unit)).tag != ticket; looks++) {
     // A quick answer is not kept waiting, and a thousand slow ones do not flood the bus.
     if (looks < 16) continue;
-    if (watch.gives_up()) return false;
+    if (watchdog.expired()) return false;
     nap(looks < 200 ? looks * 250 : 50000);
   }
   return true;
 }
 
 // The port's index, and above it the ticket for this call. Or `refused`.
-HOSTCALL_INLINE u64 take_port(Context& context, Watch& watch) {
+HOSTCALL_INLINE u64 take_port(Context& context, Watchdog& watchdog) {
   HOSTCALL_ROLLED
   for (u32 port = warp_slot() * 2654435761u >> 16, pause = 100;; port = port * 5 + 1) {
     u64* word = &context.port_states[port % call_ports];
     u64 state = fetch_or(word, port_taken);
     if (state & port_taken) {
-      if (watch.gives_up()) return refused;
-      nap(pause), pause += pause < 50000 ? pause / 2 : 0;
+      if (watchdog.expired()) return refused;
+      nap_and_grow(pause, 50000);
       continue;
     }
     Unit answer;
     const Unit* last = context.calls->ports[port % call_ports].answers;
-    if (state & port_unanswered && !await_answer(watch, last, state >> 32, answer))
-      return store(word, state), refused;
+    if (state & port_unanswered && !await_answer(watchdog, last, state >> 32, answer)) {
+      store(word, state);
+      return refused;
+    }
     u32 ticket = u32(state >> 32) + 1;
     return u64(ticket ? ticket : 1) << 32 | port % call_ports;
   }
@@ -58,13 +63,17 @@ HOSTCALL_INLINE u64 take_port(Context& context, Watch& watch) {
 
 HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site, Call& call) {
   bool spans = has_spans(call.signature);
-  if (spans) fence_system(), meet(group.lanes);  // the function must see what the kernel wrote
-  Watch watch{context};
+  if (spans) {
+    fence_system();  // the function must see what the kernel wrote
+    sync_lanes(group.lanes);
+  }
+  Watchdog watchdog{context};
   u32 rank = group.rank();
-  u64 taken = group.from_leader(rank == 0 ? take_port(context, watch) : 0);
+  u64 taken = group.from_leader(rank == 0 ? take_port(context, watchdog) : 0);
   if (taken == refused) return CallStatus::timeout;
 
-  u32 index = u32(taken), ticket = taken >> 32;
+  u32 index = u32(taken);
+  u32 ticket = taken >> 32;
   CallPort& port = context.calls->ports[index];
   HOSTCALL_ROLLED
   for (u32 i = 0; i < call.count; i++) {
@@ -80,16 +89,16 @@ HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site
     store_unit(&port.head[1], u32(call.signature), call.signature >> 32, site, ticket);
     store_unit(&port.caller, site | warp_in_block() << 16, 0, linear_block(), coarse_time());
     store_host(&context.calls->tickets[index], ticket);
-    if (!call.posted) answered = await_answer(watch, port.answers, ticket, answer);
+    if (!call.posted) answered = await_answer(watchdog, port.answers, ticket, answer);
   }
   // The first answer is written last, so the others seldom wait. But nothing orders their loads
   // after the leader's, so each trusts only the ticket on its own answer.
   answered = group.from_leader(u32(answered));
-  if (answered && rank) answered = await_answer(watch, &port.answers[rank], ticket, answer);
+  if (answered && rank) answered = await_answer(watchdog, &port.answers[rank], ticket, answer);
   if (spans && answered) fence_system();  // and the kernel what the function wrote
   u32 status = call.posted ? 0 : answered ? answer.words[2] : u32(CallStatus::timeout);
   call.result = u64(answer.words[1]) << 32 | answer.words[0];
-  meet(group.lanes);  // all have their answers before another warp's can come
+  sync_lanes(group.lanes);  // all have their answers before another warp's can come
   if (rank == 0)
     store(&context.port_states[index], u64(ticket) << 32 | (answered ? 0 : port_unanswered));
   return CallStatus(status);

@@ -21,6 +21,7 @@ HOSTCALL_INLINE u32 count_arguments(u64 signature) {
   return count;
 }
 
+// One thread's call of a host function, in its own memory.
 struct Call {
   u64 name;  // hashed
   u64 signature;

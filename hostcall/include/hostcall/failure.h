@@ -12,7 +12,8 @@ HOSTCALL_INLINE Tally* find_tally(Context& context, u64 key) {
   u32 start = u32(key * 0x9e3779b97f4a7c15ull >> 40);
   HOSTCALL_ROLLED
   for (u32 i = 0; i < tally_slots; i++) {
-    u32 slot = (start + i) % tally_slots, bit = slot / tallies_per_bit;
+    u32 slot = (start + i) % tally_slots;
+    u32 bit = slot / tallies_per_bit;
     Tally* tally = &context.tallies[slot];
     u64 found = load(&tally->key);
     if (!found) found = compare_swap(&tally->key, 0, key);
@@ -43,10 +44,13 @@ HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 sit
   u64 after = before + group.size();
   if (before == refused || (before >= described_threads && (before ^ after) < before)) return;
   Failure failure{cause, u32(after), u32(after >> 32)};
-  if (group.rank() == 0) fetch_add(&context.describing, 1);
+  if (group.rank() == 0) fetch_add(&context.failure_writers, 1);
   write_message(ring, group, site, format, static_cast<const char*>(arguments), &failure);
-  meet(group.lanes);
-  if (group.rank() == 0) fence_system(), fetch_add(&context.describing, -1ull);
+  sync_lanes(group.lanes);
+  if (group.rank() == 0) {
+    fence_system();
+    fetch_add(&context.failure_writers, -1ull);
+  }
 }
 
 // `values` is the line, the number of arguments, and then those.
@@ -70,17 +74,21 @@ HOSTCALL_INLINE void report_bounds(Context& context, u32 site, const void* value
 // longer.
 constexpr u64 counting_quiet = 20000, counting_window = 60000, counting_limit = 250000000;
 
-HOSTCALL_INLINE void let_others_fail(Context& context) {
+HOSTCALL_INLINE void await_other_failures(Context& context) {
   constexpr u64 step = 2000, longest_step = 5000;
   HOSTCALL_ROLLED
   for (u64 seen = 0, quiet = 0, total = 0, last = now(); total < counting_limit;) {
     nap(step);
     u64 activity = load(&context.failures) + load(&context.rings[print_ring].head);
     // While another process has the GPU, the clock runs and no thread can count itself.
-    u64 time = now(), passed = time - last < longest_step ? time - last : longest_step;
+    u64 time = now();
+    u64 passed = time - last < longest_step ? time - last : longest_step;
     quiet = activity == seen ? quiet + passed : 0;
-    seen = activity, last = time, total += passed;
-    if ((quiet >= counting_quiet || total >= counting_window) && !load(&context.describing)) return;
+    seen = activity;
+    last = time;
+    total += passed;
+    if ((quiet >= counting_quiet || total >= counting_window) && !load(&context.failure_writers))
+      return;
   }
 }
 
@@ -88,15 +96,15 @@ HOSTCALL_INLINE void send_count(Context& context, Tally& tally) {
   u64 key = load(&tally.key);
   if (!key) return;
   u64 count = load(&tally.count);
-  Frame frame = open_frame(context.rings[failure_ring], Alone{1u << lane()}, FrameKind::failure,
-                           u16(key >> 32), head_units + 1, 0);
+  Frame frame = open_frame(context.rings[failure_ring], SingleLane{1u << lane()},
+                           FrameKind::failure, u16(key >> 32), head_units + 1, 0);
   if (frame) frame.put(head_units, u32(key), u32(count), u32(count >> 32));
 }
 
-// For the one thread that ends the kernel. The context is unreadable afterwards, so the counts
-// must leave now. Reading every tally would take a millisecond.
+// Sends the final tallies, from the one thread that ends the kernel: device memory is unreadable
+// afterwards. Reading every tally would take a millisecond.
 HOSTCALL_INLINE void send_last_counts(Context& context) {
-  let_others_fail(context);
+  await_other_failures(context);
   HOSTCALL_ROLLED
   for (u32 word = 0; word < sizeof context.used_tallies / sizeof(u64); word++) {
     HOSTCALL_ROLLED

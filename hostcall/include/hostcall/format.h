@@ -13,6 +13,7 @@ enum Flag : u8 { left = 1, plus = 2, space = 4, alternate = 8, zero = 16 };
 constexpr int absent = -1;
 constexpr int starred = -2;  // an int argument gives the value
 
+// One conversion of a format, such as %-8.3lld.
 struct Conversion {
   u32 end;  // the index after the letter
   int width = absent;
@@ -23,12 +24,17 @@ struct Conversion {
   Argument argument = Argument::unknown;  // an unknown conversion takes none, even for its stars
 };
 
+// A place in a format, which reads as zero past the end.
 struct FormatCursor {
   const char* format;
   u32 at, size;
 
   HOSTCALL_INLINE char peek() const { return at < size ? format[at] : 0; }
-  HOSTCALL_INLINE bool take(char c) { return peek() == c ? at++, true : false; }
+  HOSTCALL_INLINE bool take(char c) {
+    if (peek() != c) return false;
+    at++;
+    return true;
+  }
 
   HOSTCALL_INLINE int number(int otherwise) {
     if (take('*')) return starred;

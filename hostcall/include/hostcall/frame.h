@@ -35,7 +35,7 @@ struct Group {
 };
 
 // A group that is known to be the calling lane alone, for which most of the work folds away.
-struct Alone {
+struct SingleLane {
   u32 lanes;
 
   HOSTCALL_INLINE u32 size() const { return 1; }
@@ -43,7 +43,8 @@ struct Alone {
   HOSTCALL_INLINE u64 from_leader(u64 value) const { return value; }
 };
 
-// Lanes from different sites can meet inside the runtime, so being active together is not enough.
+// Lanes from different sites can converge inside the runtime, so being active together is not
+// enough.
 template <class T>
 HOSTCALL_INLINE Group group_by(T value) {
   return Group{active_lanes()}.sharing(value);
@@ -63,6 +64,7 @@ HOSTCALL_INLINE u32 linear_block() {
 // In steps of about a millisecond, and never zero.
 HOSTCALL_INLINE u32 coarse_time() { return u32(now() >> 20) | 1; }
 
+// A frame's place in its ring. It is false if the frame was dropped.
 struct Frame {
   Unit* units;
   u64 at;

@@ -1,5 +1,6 @@
-// malloc and free, with books. The order of the heap ring is the order in which calls took effect:
-// a malloc takes its position after it has its block, and a free before it lets the block go.
+// malloc and free, with records for the ledger. The order of the heap ring is the order in which
+// calls took effect: a malloc takes its position after it has its block, and a free before it lets
+// the block go.
 #pragma once
 
 #include "failure.h"
@@ -14,11 +15,11 @@ HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, vo
                                   u64 size, Placed placed) {
   Ring& ring = context.rings[heap_ring];
   Group group = group_by(site);
-  meet(group.lanes);  // the leader reserves for lanes whose blocks it has not seen
+  sync_lanes(group.lanes);  // the leader reserves for lanes whose blocks it has not seen
   u32 units = head_units + group.size();
   Room room = reserve_together(ring, group, units, group.lanes);
   placed();
-  meet(group.lanes);
+  sync_lanes(group.lanes);
   Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes);
   Block block = make_block(reinterpret_cast<u64>(address), size);
   if (frame) frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
@@ -40,7 +41,7 @@ HOSTCALL_INLINE void* allocate(Context& context, u32 site, u64 size, u64 alignme
   Heap* heap = context.chosen_heap;
   Group group = group_by(site);
   void* block = heap ? take_block(context, *heap, size, alignment) : native_malloc(size, alignment);
-  meet(group.lanes);  // so that lanes of different sizes still share a frame
+  sync_lanes(group.lanes);  // so that lanes of different sizes still share a frame
   if (block) {
     fence();  // after the position of the free that gave this block back
     record_block(context, FrameKind::malloc, site, block, size, [] {});
@@ -57,7 +58,7 @@ HOSTCALL_INLINE Heap* owner_of(Context& context, void* block) {
   return nullptr;
 }
 
-// With or without a job, since blocks outlive the attachment that made them.
+// With or without a job, since blocks outlive the job that made them.
 HOSTCALL_INLINE void release(Context& context, u32 site, void* block) {
   if (!block) return;
   bool attached = context.attached();
@@ -69,8 +70,11 @@ HOSTCALL_INLINE void release(Context& context, u32 site, void* block) {
   }
 
   u64 offset = heap ? static_cast<char*>(block) - heap->base : 0;
-  auto give = [&] { fence(), give_block(*heap, offset); };
-  if (heap && end_life(*heap, offset))
+  auto give = [&] {
+    fence();
+    return_block(*heap, offset);
+  };
+  if (heap && clear_live_bit(*heap, offset))
     return attached ? record_block(context, FrameKind::free, site, block, 0, give) : give();
   if (!attached) return;
 

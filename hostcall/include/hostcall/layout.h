@@ -30,7 +30,7 @@ constexpr u32 layout_version = 1;
 
 // ---- Units
 
-// A ring is an array of units, and a position counts units since the attachment began. A unit is
+// A ring is an array of units, and a position counts units since the job began. A unit is
 // written by one 16-byte store, so whoever sees its tag sees its words. A frame is complete when
 // all its units carry the tag of their lap, which spares the writer a system fence.
 struct alignas(16) Unit {
@@ -50,6 +50,18 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 // A frame is what the lanes of one warp say at one site: a head, a part that the lanes share, and
 // one row for each lane. Rows are equally wide and stored by column (the first unit of every row,
 // then the second), so that a warp's stores coalesce.
+//
+// To add a kind of record that kernels write, give it a FrameKind here (3 bits hold 8), and then:
+//   write it     with `open_frame` of frame.h, as heap.h does, from an entry point in both
+//   runtime.cu
+//                and cpu/runtime.cpp
+//   call it      declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
+//                hostcall/instrument/redirect.py
+//   accept it    in the switch over kinds in service/hostcall_service/native/drain.cpp
+//   read it      where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
+//                folder, or service/hostcall_service/store/failures.py
+// A released daemon refuses a kind that it does not know: see `layout_version` above. What the
+// job's host code tells the daemon needs no new kind. It is a note: see hostcall/wire/notes.py.
 enum class FrameKind : u32 {
   print,        // shared: Text and the format. Row: the arguments.
   print_known,  // the format is in the site table. Row: the arguments.
@@ -59,6 +71,7 @@ enum class FrameKind : u32 {
   note,         // shared: a byte count, then a message of hostcall/wire/notes.py
 };
 
+// The first three units of every frame: what it is, and who wrote it when.
 struct FrameHead {
   u32 label;     // units, 13 bits | kind, 3 bits | site, 16 bits
   u32 lanes;     // which lanes have a row
@@ -93,7 +106,8 @@ constexpr u32 text_alone = 1u << 29;  // a format that came with no arguments
 constexpr u32 text_length = text_alone - 1;
 constexpr u32 max_format_bytes = 4096;
 
-// 48 bits of address are not enough under five-level paging, and no block has 2^40 bytes.
+// A heap block or a span, in one unit. 48 bits of address are not enough under five-level paging,
+// and no block has 2^40 bytes.
 struct Block {
   u32 address_low;
   u32 high;  // address, 24 bits | size, 8 bits
@@ -116,9 +130,10 @@ enum class FailureKind : u32 {
   check,
   bounds,
   call_failed,
-  marker  // no failure: the name of the marker whose hash is in place of the line
+  marker  // no failure: the name of the warp marker whose hash is in place of the line
 };
 
+// What a failure frame has before its message.
 struct Failure {
   u32 cause;      // kind, 8 bits | source line, or zero for the site's own
   u32 count_low;  // threads that have failed so far, for this cause at this site
@@ -129,6 +144,7 @@ struct Failure {
 
 enum RingId : u32 { print_ring, heap_ring, failure_ring, note_ring, ring_count };
 
+// The positions and counts that the sides of one ring tell each other.
 struct RingWords {
   // The daemon's. All before `tail` is stored, and may be overwritten.
   alignas(128) u64 tail;
@@ -163,6 +179,7 @@ struct JobLimits {
   u32 sites;
 };
 
+// The start of the segment.
 struct Header {
   // The daemon's. The version is first in every layout.
   u32 version;
@@ -193,7 +210,7 @@ HOSTCALL_INLINE u64 ring_offset(u32 ring, u32 shift) {
   return offset;
 }
 
-// ---- Calls and markers
+// ---- Calls and warp markers
 
 constexpr u32 call_ports = 1024, max_arguments = 8, marker_slots = 1 << 16;
 
@@ -207,6 +224,7 @@ struct CallPort {
   alignas(128) Unit answers[32];  // the job's: 64 bits and a status
 };
 
+// The end of the segment: the ports of host functions, and the warp markers.
 struct Calls {
   u32 tickets[call_ports];     // the device's: of each port's last call, close together for polling
   alignas(128) u64 heartbeat;  // the job's

@@ -105,9 +105,9 @@ HOSTCALL_INLINE u32 highest_bit(u32 bits) { return 31 - __clz(bits); }
 HOSTCALL_INLINE u32 active_lanes() { return __activemask(); }
 
 // While lanes wait, others of their warp can run on into a later call, and the two can then reach
-// one `meet` together, with different masks. If the assembler believes that a mask is the same in
-// all lanes, it looks at one lane's, and lets the rest by without their partners, who then wait for
-// ever. The lane's own bit changes nothing, but keeps the assembler from believing that.
+// one `sync_lanes` together, with different masks. If the assembler believes that a mask is the
+// same in all lanes, it looks at one lane's, and lets the rest by without their partners, who then
+// wait for ever. The lane's own bit changes nothing, but keeps the assembler from believing that.
 template <class T>
 HOSTCALL_INLINE u32 lanes_with(u32 lanes, T value) {
   return __match_any_sync(lanes, value) | 1u << lane();
@@ -116,7 +116,7 @@ template <class T>
 HOSTCALL_INLINE T from_lane(u32 lanes, T value, u32 source) {
   return __shfl_sync(lanes, value, source);
 }
-HOSTCALL_INLINE void meet(u32 lanes) { __syncwarp(lanes); }
+HOSTCALL_INLINE void sync_lanes(u32 lanes) { __syncwarp(lanes); }
 
 // ---- The grid
 

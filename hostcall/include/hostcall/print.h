@@ -37,7 +37,9 @@ struct Row {
   HOSTCALL_INLINE void push(u32 word) {
     if (words % unit_words == unit_words - 1 && words < width * unit_words)
       frame.put(index + words / unit_words * stride, first, second, word);
-    first = second, second = word, words++;
+    first = second;
+    second = word;
+    words++;
   }
 
   HOSTCALL_INLINE void push_text(u32 measured, const char* bytes) {
@@ -67,8 +69,11 @@ HOSTCALL_INLINE int pack_row(Row& row, const char* format, u32 size, const char*
     if (c.argument == Argument::none) return;
     if (c.argument == Argument::int32) return void(copy_int());
     u64 value = *reinterpret_cast<const u64*>(arguments + offsets.next(8));
-    if (c.argument == Argument::int64 || c.argument == Argument::real)
-      return row.push(u32(value)), row.push(u32(value >> 32));
+    if (c.argument == Argument::int64 || c.argument == Argument::real) {
+      row.push(u32(value));
+      row.push(u32(value >> 32));
+      return;
+    }
 
     // A long string must not push out later arguments, which need a word for each character at
     // most.
@@ -101,7 +106,10 @@ HOSTCALL_OUTLINE int write_message(Ring& ring, Group group, u32 site, const char
   HOSTCALL_ROLLED
   for (;;) {
     int count = pack_row(row, format, parsed, arguments, room * unit_words, ring.string_bytes);
-    if (row.width) return row.fill(), count;
+    if (row.width) {
+      row.fill();
+      return count;
+    }
 
     u32 width = group.largest(units_for(row.words));
     if (width > room) width = room;
@@ -144,7 +152,9 @@ HOSTCALL_INLINE void print_known(Ring& ring, Lanes group, u32 site, const u32* a
   for (u32 index = head_units + group.rank(); index < units; index += group.size()) {
     frame.put(index, a, b, c);
     if (!words) break;
-    a = next(), b = next(), c = next();
+    a = next();
+    b = next();
+    c = next();
   }
 }
 
@@ -154,7 +164,7 @@ HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* argument
   if (u32 lanes = active_lanes(); lanes & (lanes - 1))
     print_known(ring, Group{lanes}.sharing(site), site, arguments, words);
   else
-    print_known(ring, Alone{lanes}, site, arguments, words);
+    print_known(ring, SingleLane{lanes}, site, arguments, words);
 }
 
 }  // namespace hostcall

@@ -1,4 +1,4 @@
-// The services that follow a kernel's progress: limits on a site, flush, and markers.
+// The services that follow a kernel's progress: limits on a site, flush, and warp markers.
 #pragma once
 
 #include "failure.h"
@@ -25,11 +25,15 @@ HOSTCALL_INLINE bool flush_ring(Ring& ring, u64 patience) {
   HOSTCALL_ROLLED
   for (u64 wanted = refused, seen = refused, since = 0;; nap(20000)) {
     // Positions at the head may yet be given up, and then nothing will ever be stored there.
-    u64 head = load(&ring.head), end = head & latch ? load(&ring.cut) : head;
+    u64 head = load(&ring.head);
+    u64 end = head & latch ? load(&ring.cut) : head;
     if (end < wanted) wanted = end;
     u64 tail = load_host(&ring.host->tail);
     if (tail >= wanted) return true;
-    if (tail != seen) seen = tail, since = now();
+    if (tail != seen) {
+      seen = tail;
+      since = now();
+    }
     if (now() - since > patience) return false;
   }
 }
@@ -37,14 +41,14 @@ HOSTCALL_INLINE bool flush_ring(Ring& ring, u64 patience) {
 HOSTCALL_INLINE bool flush(Context& context) {
   Group group = group_by(0u);
   u32 stored = true;
-  meet(group.lanes);
+  sync_lanes(group.lanes);
   if (group.rank() == 0)
     for (Ring& ring : context.rings)
       stored = stored && flush_ring(ring, context.rings[heap_ring].patience);
   return group.from_leader(stored);
 }
 
-// A marker has room for a hash of its name. The name goes once, as a frame of the failure ring.
+// Sends a warp marker's name once, through the failure ring. The marker has room only for a hash.
 HOSTCALL_OUTLINE void announce_marker(Context& context, u32 site, const char* name, u32 hash) {
   Failure named{u32(FailureKind::marker) | hash << 8, 0, 0};
   write_message(context.rings[failure_ring], Group{1u << lane()}, site, "%s",
@@ -52,7 +56,9 @@ HOSTCALL_OUTLINE void announce_marker(Context& context, u32 site, const char* na
 }
 
 HOSTCALL_INLINE void set_marker(Context& context, u32 site, const char* name, u64 hash_and_value) {
-  u32 lanes = active_lanes(), slot = warp_slot(), hash = hash_and_value >> 53;
+  u32 lanes = active_lanes();
+  u32 slot = warp_slot();
+  u32 hash = hash_and_value >> 53;
   if (lane() != lowest_bit(lanes)) return;
   store(&context.marking_lanes[slot], lanes);
   store_unit(&context.calls->markers[slot], site | warp_in_block() << 16 | hash << 21,
@@ -62,9 +68,10 @@ HOSTCALL_INLINE void set_marker(Context& context, u32 site, const char* name, u6
     announce_marker(context, site, name, hash);
 }
 
-// For a thread that is ending. A marker lasts until all the lanes that set it have.
+// For a thread that is ending. Clears the warp marker once all the lanes that set it have ended.
 HOSTCALL_INLINE void leave_marker(Context& context) {
-  u32 lanes = active_lanes(), slot = warp_slot();
+  u32 lanes = active_lanes();
+  u32 slot = warp_slot();
   if (lane() != lowest_bit(lanes)) return;
   u64 before = fetch_and(&context.marking_lanes[slot], ~u64(lanes));
   if (before && !(before & ~u64(lanes))) store_unit(&context.calls->markers[slot], 0, 0, 0, 0);

@@ -4,7 +4,8 @@
 // once the position is below `limit`. Giving up must leave no hole, since the daemon would wait at
 // it for ever, so writers give up together:
 //
-//   close   One writer freezes `limit`, then latches `head`. The frames that end above the frozen
+//   close   One writer freezes `limit`, then sets `latch` in `head`. The frames that end above the
+//   frozen
 //           limit are all dropped, and they are the last ones that have positions.
 //   drop    Each of their writers counts its units as abandoned. Newcomers see the latch in the
 //           result of their add, and have no position to give back.
@@ -19,18 +20,18 @@ namespace hostcall {
 
 constexpr u64 refused = ~0ull;
 
-// One writer at a time reads the host's tail, and the others watch `limit`: thousands of warps
+// A poll is one writer reading the host's tail, while the others watch `limit`: thousands of warps
 // reading across the bus would starve the stores that they are waiting for.
-HOSTCALL_INLINE bool begin_round(Ring& ring) {
-  u64 round = load(&ring.round);
-  if (round & 1 || compare_swap(&ring.round, round, round + 1) != round) return false;
-  fence();  // see what the last round wrote
+HOSTCALL_INLINE bool try_begin_poll(Ring& ring) {
+  u64 polls = load(&ring.polls);
+  if (polls & 1 || compare_swap(&ring.polls, polls, polls + 1) != polls) return false;
+  fence();  // see what the last poll wrote
   return true;
 }
 
-HOSTCALL_INLINE void end_round(Ring& ring) {
-  fence();  // the next round must see what this one wrote
-  fetch_add(&ring.round, 1);
+HOSTCALL_INLINE void end_poll(Ring& ring) {
+  fence();  // the next poll must see what this one wrote
+  fetch_add(&ring.polls, 1);
 }
 
 HOSTCALL_INLINE u64 host_limit(const Ring& ring) {
@@ -65,26 +66,27 @@ HOSTCALL_INLINE void try_reopen(Ring& ring) {
   exchange(&ring.head, cut);
 }
 
-// Returns when a round has looked at the closed ring since the call began. Dropping without that
+// Returns when a poll has looked at the closed ring since the call began. Dropping without that
 // look would lose the first records after the daemon has caught up.
-HOSTCALL_INLINE void knock(Ring& ring) {
-  u64 enough = (load(&ring.round) + 3) & ~1ull;
-  while (!begin_round(ring)) {
-    if (load(&ring.round) >= enough) return;
+HOSTCALL_INLINE void await_reopen_attempt(Ring& ring) {
+  u64 enough = (load(&ring.polls) + 3) & ~1ull;
+  while (!try_begin_poll(ring)) {
+    if (load(&ring.polls) >= enough) return;
     nap(1000);
   }
   try_reopen(ring);
-  end_round(ring);
+  end_poll(ring);
 }
 
 // Waits until the frame at `at` fits. Returns its position, or `refused`.
 HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
   if (at & latch) {
-    knock(ring);
+    await_reopen_attempt(ring);
     at = fetch_add(&ring.head, units);
     if (at & latch) return refused;
   }
-  u64 end = at + units, seen = 0, since = 0;
+  u64 end = at + units;
+  u64 seen = 0, since = 0;  // the last limit, and when it came
   for (;;) {
     u64 limit = load(&ring.limit);
     if (end <= (limit & ~latch)) return at;
@@ -94,17 +96,20 @@ HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
       abandon_room(ring, at, units, limit & ~latch);
       return refused;
     }
-    if (limit != seen) seen = limit, since = now();
-    if (begin_round(ring)) {
+    if (limit != seen) {
+      seen = limit;
+      since = now();
+    }
+    if (try_begin_poll(ring)) {
       if (load(&ring.limit) == seen) {
         limit = host_limit(ring);
-        bool hopeless = !ring.patience || (limit == seen && now() - since > ring.patience);
-        if (end > limit && hopeless)
+        bool out_of_patience = !ring.patience || (limit == seen && now() - since > ring.patience);
+        if (end > limit && out_of_patience)
           close_ring(ring, limit);
         else
           store(&ring.limit, limit);
       }
-      end_round(ring);
+      end_poll(ring);
       if (limit != seen || !ring.patience) continue;
     }
     u64 behind = (end - seen) / 2;  // further back in the queue, a longer sleep
@@ -112,6 +117,7 @@ HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
   }
 }
 
+// What `reserve` gives: a frame's position.
 struct Room {
   u64 at;       // or `refused`
   u32 dropped;  // what the frame's head carries

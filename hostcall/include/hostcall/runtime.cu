@@ -41,8 +41,8 @@ HOSTCALL_INLINE u32 site_id(u32 site) {
 // `may_exit` says that no thread waits for another. Then a failed thread can make way for the
 // blocks that have not started. Otherwise its exit would release a barrier, and the survivors would
 // run on bad data.
-HOSTCALL_OUTLINE void await_the_end(Context& context, u32 may_exit) {
-  if (!load(&context.dying) && !exchange(&context.dying, 1)) {
+HOSTCALL_OUTLINE void await_kernel_end(Context& context, u32 may_exit) {
+  if (!load(&context.kernel_ending) && !exchange(&context.kernel_ending, 1)) {
     send_last_counts(context);
     __threadfence_system();  // the frames must have left before the context dies
   } else if (may_exit) {
@@ -75,7 +75,7 @@ __device__ __noinline__ void __hostcall_assert(const char* message, const char* 
                                                u32 may_exit) {
   if (Context* context = attached()) {
     report_failure(*context, FailureKind::assertion, site_id(site), line, "%s", &message);
-    await_the_end(*context, may_exit);
+    await_kernel_end(*context, may_exit);
   }
   __assertfail(message, file, line, function, char_size);
 }
@@ -107,7 +107,7 @@ __device__ __noinline__ int __hostcall_bounds(const char*, const void* values, u
                                               u32 may_exit) {
   if (Context* context = attached()) {
     report_bounds(*context, site_id(site), values);
-    await_the_end(*context, may_exit);
+    await_kernel_end(*context, may_exit);
   }
   __assertfail("index < size", "hostcall.cuh", 0, "hc::span::operator[]", 1);
   return 0;

@@ -16,6 +16,7 @@
 namespace hostcall::cpu {
 namespace {
 
+// What the workers of one launch share.
 struct Launch {
   const Kernel& kernel;
   void** arguments;
@@ -34,6 +35,7 @@ uint3 unflatten(u64 index, uint3 size) {
 
 u64 volume(uint3 size) { return u64(size.x) * size.y * size.z; }
 
+// One CPU thread's part in a launch. It takes blocks until none is left.
 class Worker {
  public:
   explicit Worker(Launch& launch) : launch_(launch), threads_(volume(launch.common.block_size)) {}
@@ -70,6 +72,7 @@ class Worker {
  private:
   static constexpr size_t stack_bytes = 640 << 10;  // a GPU thread may have 512 KiB
 
+  // A kernel thread with a stack of its own, so that it can stop at a barrier.
   struct Fiber {
     ucontext_t context;
     bool waiting;
@@ -122,7 +125,8 @@ class Worker {
     broken_ = false;
     for (bool waiting = true; waiting && !broken_;) {
       waiting = false;
-      last_votes_ = votes_, votes_ = 0;
+      last_votes_ = votes_;
+      votes_ = 0;
       for (running_ = 0; running_ < threads_; running_++) {
         Fiber& fiber = fibers_[running_];
         if (!fiber.waiting) continue;

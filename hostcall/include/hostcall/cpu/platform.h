@@ -73,7 +73,7 @@ template <class T>
 T from_lane(u32, T value, u32) {
   return value;
 }
-inline void meet(u32) {}
+inline void sync_lanes(u32) {}
 
 inline u32 launch_id() { return cpu::self.launch; }
 inline u32 processor() { return cpu::self.block.x % 8; }

@@ -172,6 +172,7 @@ T __ldg(const T* address) {
 
 namespace hostcall::cpu {
 
+// Calls a kernel with an array of pointers to its arguments, as cuLaunchKernel takes them.
 template <auto kernel>
 struct Thunk;
 

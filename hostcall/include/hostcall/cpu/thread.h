@@ -7,14 +7,16 @@ struct uint3 {
 
 namespace hostcall::cpu {
 
+// Where that kernel thread is in its launch.
 struct Thread {
   uint3 thread, block, block_size, grid_size;
   unsigned launch;
   unsigned kernel;  // its index in the module
-  unsigned slot;    // for its marker
+  unsigned slot;    // for its warp marker
 };
 inline thread_local Thread self;
 
+// A row of a module's table of kernels, made by Thunk in prelude.h.
 struct Kernel {
   void (*run)(void** arguments);
   const unsigned* parameters;

@@ -7,6 +7,7 @@ namespace hc {
 
 using status = hostcall::CallStatus;
 
+// What a call gives back: how it went, and the function's value.
 template <class T>
 struct result {
   hc::status status;
@@ -67,7 +68,9 @@ HC_INLINE result<R> send(Name name, bool posted, A... arguments) {
   static_assert(sizeof...(A) <= hostcall::max_arguments,
                 "a host function takes 8 arguments at most");
   hostcall::Call call;
-  call.name = hash(name.value), call.signature = Wire<R>::code, call.count = 0,
+  call.name = hash(name.value);
+  call.signature = Wire<R>::code;
+  call.count = 0;
   call.posted = posted;
   ((call.arguments[call.count] = Wire<A>::pack(arguments),
     call.signature |= Wire<A>::code << hostcall::code_bits * ++call.count),

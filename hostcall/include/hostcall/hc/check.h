@@ -13,16 +13,19 @@ namespace detail {
 
 template <class... T>
 HC_INLINE bool failed(int line, const char*, const char* format, T... values) {
-  alignas(
-      8) char arguments[8 * sizeof...(T) + 8];  // the line, the count, and as vprintf takes them
+  // The line, the count, and then the values as vprintf takes them.
+  alignas(8) char arguments[8 * sizeof...(T) + 8];
   unsigned used = 0;
   auto put = [&](auto value) {
     used = (used + sizeof value - 1) / sizeof value * sizeof value;
     memcpy(arguments + used, &value, sizeof value);
     used += sizeof value;
   };
-  put(line), put(int(sizeof...(T))), (put(promote(values)), ...);
-  return __hc_check(format, arguments), false;
+  put(line);
+  put(int(sizeof...(T)));
+  (put(promote(values)), ...);
+  __hc_check(format, arguments);
+  return false;
 }
 
 HC_INLINE bool failed(int line, const char* condition) {

@@ -1,4 +1,4 @@
-// Typed printing, limits on printing, and markers.
+// Typed printing, limits on printing, and warp markers.
 #pragma once
 
 #include "services.h"
@@ -23,6 +23,7 @@ constexpr const char* conversion() {
   return "%p";
 }
 
+// The format that hc::print uses for these types.
 template <class... T>
 struct LineFormat {
   char text[6 * sizeof...(T) + 2]{};

@@ -28,6 +28,7 @@ namespace hc::detail {
 using hostcall::u32;
 using hostcall::u64;
 
+// As std::is_same, which NVRTC does not have.
 template <class A, class B>
 struct Same {
   static constexpr bool value = false;

@@ -15,16 +15,14 @@ HOSTCALL_INLINE u64 stored_bytes(PageState state) {
 }
 
 HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 alignment) {
-  u64* gate = &own_shard(heap).slabs[large_class];
-  Group group = group_by(reinterpret_cast<u64>(gate));
+  u64* lock = &own_shard(heap).slabs[large_class];
+  Group group = group_by(reinterpret_cast<u64>(lock));
   if (group.rank() == 0)
-    for (u32 pause = 500; load(gate) || exchange(gate, latch);
-         pause += pause < 20000 ? pause / 2 : 0)
-      nap(pause);
-  meet(group.lanes);
+    for (u32 pause = 500; load(lock) || exchange(lock, latch);) nap_and_grow(pause, 20000);
+  sync_lanes(group.lanes);
   u32 page = take_pages(context, heap, pages, alignment);
-  meet(group.lanes);
-  if (group.rank() == 0) store(gate, 0);
+  sync_lanes(group.lanes);
+  if (group.rank() == 0) store(lock, 0);
   if (page == none) return refused;
   fence();
   activate(heap, page, large_class, 0, pages);
@@ -37,7 +35,8 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
   if (size > range || alignment > range || alignment & (alignment - 1)) return nullptr;
   if (!size) size = 1;
   // A multiple of the alignment has a class that is one too.
-  u64 padded = alignment ? (size + alignment - 1) & -alignment : size, offset, stored;
+  u64 padded = alignment ? (size + alignment - 1) & -alignment : size;
+  u64 offset, stored;
   if (padded <= largest_small) {
     u32 size_class = class_of(padded);
     stored = class_bytes(size_class);
@@ -52,8 +51,8 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
   return heap.base + offset;
 }
 
-// Whether the offset is a live block's. If so it no longer is, and the caller must `give_block`.
-HOSTCALL_INLINE bool end_life(Heap& heap, u64 offset) {
+// Whether the offset is a live block's. If so it no longer is, and the caller must `return_block`.
+HOSTCALL_INLINE bool clear_live_bit(Heap& heap, u64 offset) {
   // The bits of a page that was never used are not zero, or not even backed.
   if (offset % 16 || !(load(&heap.states[offset >> page_shift]) & PageState::cleared)) return false;
   return fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
@@ -73,20 +72,21 @@ HOSTCALL_INLINE bool inside_large(Heap& heap, u32 page) {
 
 // For an offset that is no live block's: whether a block could have begun there.
 HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
-  u32 page = offset >> page_shift, within = offset % page_bytes;
+  u32 page = offset >> page_shift;
+  u32 within = offset % page_bytes;
   PageState state{load(&heap.states[page])};
   if (!(state.word & PageState::cleared) || inside_large(heap, page)) return false;
   return state.size_class() == large_class ? !within
                                            : within % class_bytes(state.size_class()) == 0;
 }
 
-HOSTCALL_INLINE void give_block(Heap& heap, u64 offset) {
+HOSTCALL_INLINE void return_block(Heap& heap, u64 offset) {
   u32 page = offset >> page_shift;
   PageState state{load(&heap.states[page])};
   fetch_add(&own_shard(heap).live_bytes, -stored_bytes(state));
-  if (state.is_slab()) return give_small(heap, offset, state.size_class());
+  if (state.is_slab()) return return_small(heap, offset, state.size_class());
   fetch_add(&heap.states[page], -PageState::active);
-  give_pages(heap, page, state.pages());
+  return_pages(heap, page, state.pages());
 }
 
 HOSTCALL_INLINE u64 live_bytes(Heap& heap) {

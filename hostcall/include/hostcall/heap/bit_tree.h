@@ -15,6 +15,7 @@ HOSTCALL_INLINE u32 next_bit(u64 bits, u32 from) {
   return lowest_bit64(later ? later : bits);
 }
 
+// That set, as four levels of 64-bit words.
 struct BitTree {
   u64* words;
 

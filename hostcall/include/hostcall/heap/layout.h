@@ -41,12 +41,12 @@ struct PageState {
   HOSTCALL_INLINE bool is_slab() const { return word & active && size_class() != large_class; }
 };
 
-// All zero whenever the page is free.
+// Which of a page's blocks are in use. All zero whenever the page is free.
 struct PageBits {
   // A bit for every 16 bytes, set at the start of each live block. Clearing it is what makes a free
   // valid, so of two frees only one can go on, and no other pointer can.
   u64 live[page_bytes / 16 / 64];
-  // A bit for each slot, which stays set until the free is in the books.
+  // A bit for each slot, which stays set until the free has its place in the heap ring.
   u64 taken[page_bytes / 16 / 64];
 };
 
@@ -79,6 +79,7 @@ constexpr u32 kept_tree = class_count, spare_tree = class_count + 1;
 // A BitTree's words above its leaves.
 constexpr u32 tree_upper_words = 1 + 64 + 64 * 64;
 
+// The allocator's state for one heap.
 struct Heap {
   char* base;  // a multiple of group_bytes
   PageBits* bits;

@@ -31,14 +31,15 @@ HOSTCALL_INLINE u64 run_starts(u64 bits, u32 length) {
   HOSTCALL_ROLLED
   for (u32 have = 1; have < length;) {
     u32 step = have < length - have ? have : length - have;
-    bits &= bits >> step, have += step;
+    bits &= bits >> step;
+    have += step;
   }
   return bits;
 }
 
-// Files a group under its longest run, after a change from `old`. The new entry comes before the
-// old one goes, so that free pages are never out of sight.
-HOSTCALL_OUTLINE void refile(Heap& heap, u32 group, u32 old) {
+// Enters a group in `run_tree` under its longest run, which was `old`. The new entry comes before
+// the old one goes, so that free pages are never out of sight.
+HOSTCALL_OUTLINE void reindex_group(Heap& heap, u32 group, u32 old) {
   BitTree runs{heap.run_tree};
   u32 length = longest_run(load(&heap.free_pages[group]));
   if (length == old) return;
@@ -53,15 +54,15 @@ HOSTCALL_OUTLINE void add_free_pages(Heap& heap, u32 page, u32 count) {
   fence();  // their next owner must see their bits cleared
   HOSTCALL_ROLLED
   for (u32 end = page + count; page < end;) {
-    u32 at = page % group_pages,
-        run = end - page < group_pages - at ? end - page : group_pages - at;
+    u32 at = page % group_pages;
+    u32 run = end - page < group_pages - at ? end - page : group_pages - at;
     u64 before = fetch_or(&heap.free_pages[page / group_pages], low_bits(run) << at);
-    refile(heap, page / group_pages, longest_run(before));
+    reindex_group(heap, page / group_pages, longest_run(before));
     page += run;
   }
 }
 
-HOSTCALL_INLINE void give_pages(Heap& heap, u32 page, u32 count) {
+HOSTCALL_INLINE void return_pages(Heap& heap, u32 page, u32 count) {
   add_free_pages(heap, page, count);
   fetch_add(&heap.used_pages, -u64(count));
 }
@@ -72,7 +73,7 @@ HOSTCALL_INLINE bool retire_slab(Heap& heap, u32 page, PageState state) {
   if (compare_swap(&heap.states[page], state.word, state.word - PageState::active) != state.word)
     return false;
   slab_tree(heap, state.size_class()).erase(page);  // now, while the page can be nobody else's
-  give_pages(heap, page, 1);
+  return_pages(heap, page, 1);
   return true;
 }
 
@@ -88,35 +89,39 @@ HOSTCALL_OUTLINE bool reclaim_slabs(Heap& heap, u32 tree) {
 // Up to a group's worth of pages, from the group that fits them best.
 HOSTCALL_OUTLINE u32 take_run(Heap& heap, u32 count) {
   Shard& shard = own_shard(heap);
-  u32 group = load(&shard.group), filed = 0, salt = 0;
+  u32 group = load(&shard.group);
+  u32 indexed_length = 0, salt = 0;
   for (;;) {
     u64* word = &heap.free_pages[group];
-    u64 before = load(word), starts = run_starts(before, count);
+    u64 before = load(word);
+    u64 starts = run_starts(before, count);
     if (starts) {
       u32 at = next_bit(starts, count == 1 ? salt : 0);
       u64 run = low_bits(count) << at;
       u64 seen = count == 1 ? fetch_and(word, ~run) : compare_swap(word, before, before & ~run);
       if (count == 1 ? (seen & run) != 0 : seen == before) {
         store(&shard.group, group);
-        refile(heap, group, longest_run(seen));
+        reindex_group(heap, group, longest_run(seen));
         return group * group_pages + at;
       }
       // Others are here too. Go on in the same group only for a single page, of which it has many.
       salt = (salt + u32(now()) + lane() + processor() * 32) * 2654435761u >> 16;
       if (count == 1) continue;
-    } else if (filed) {
-      refile(heap, group, filed);
+    } else if (indexed_length) {
+      reindex_group(heap, group, indexed_length);
     }
     u32 key = BitTree{heap.run_tree}.find(~0ull << (count - 1), salt);
     if (key == none) return none;
-    group = key % (1 << 18), filed = (key >> 18) + 1;
+    group = key % (1 << 18);
+    indexed_length = (key >> 18) + 1;
   }
 }
 
 // With the lock: has at least `groups` backed. The pages from `keep` up to there become the
 // caller's, and the other new ones are free.
 HOSTCALL_OUTLINE bool grow(Context& context, Heap& heap, u64 groups, u32 keep) {
-  u64 backed = load(&heap.backed_groups), most = (heap.limit_pages + group_pages - 1) / group_pages;
+  u64 backed = load(&heap.backed_groups);
+  u64 most = (heap.limit_pages + group_pages - 1) / group_pages;
   if (groups > most) return false;
   if (groups >= load(&heap.refused_groups) && now() < load(&heap.refused_until)) return false;
 
@@ -139,11 +144,14 @@ HOSTCALL_OUTLINE bool grow(Context& context, Heap& heap, u64 groups, u32 keep) {
 
 // With the lock: pages from the start of a group whose address is a multiple of `alignment`.
 HOSTCALL_OUTLINE u32 take_groups(Context& context, Heap& heap, u32 count, u64 alignment) {
-  u64 backed = load(&heap.backed_groups), length = (count + group_pages - 1) / group_pages;
+  u64 backed = load(&heap.backed_groups);
+  u64 length = (count + group_pages - 1) / group_pages;
   for (u64 start = 0;;) {
     u64 address = reinterpret_cast<u64>(heap.base) + start * group_bytes;
     start += (-address & (alignment - 1)) / group_bytes;
-    u64 end = start + length, stop = end < backed ? end : backed, at = start;
+    u64 end = start + length;
+    u64 stop = end < backed ? end : backed;
+    u64 at = start;
     while (at < stop && !~load(&heap.free_pages[at])) at++;
     if (at < stop) {
       start = at + 1;
@@ -172,7 +180,8 @@ HOSTCALL_INLINE bool count_pages(Heap& heap, u32 count) {
 // The first of `count` consecutive pages, or `none`.
 HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 alignment) {
   if (!count_pages(heap, count)) {
-    reclaim_slabs(heap, kept_tree), reclaim_slabs(heap, spare_tree);
+    reclaim_slabs(heap, kept_tree);
+    reclaim_slabs(heap, spare_tree);
     if (!count_pages(heap, count)) return none;
   }
   bool in_one_group = count <= group_pages && alignment <= page_bytes;
@@ -180,7 +189,7 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
     u32 page = in_one_group ? take_run(heap, count) : none;
     if (page != none) return page;
     if (load(&heap.growing) || exchange(&heap.growing, 1)) {
-      nap(pause), pause += pause < 20000 ? pause / 2 : 0;
+      nap_and_grow(pause, 20000);
       continue;
     }
     fence();  // see what the last holder added
@@ -191,10 +200,12 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
       page = take_groups(context, heap, count, alignment < group_bytes ? group_bytes : alignment);
     } else if ((page = take_run(heap, count)) == none) {
       u32 backed = load(&heap.backed_groups);
-      if (grow(context, heap, backed + 1, backed * group_pages))
-        page = backed * group_pages, add_free_pages(heap, page + count, group_pages - count);
-      else if (reclaim_slabs(heap, spare_tree))
+      if (grow(context, heap, backed + 1, backed * group_pages)) {
+        page = backed * group_pages;
+        add_free_pages(heap, page + count, group_pages - count);
+      } else if (reclaim_slabs(heap, spare_tree)) {
         page = take_run(heap, count);
+      }
     }
     fence();
     store(&heap.growing, 0);

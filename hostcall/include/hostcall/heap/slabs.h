@@ -1,7 +1,7 @@
 // Small blocks. A warp's lanes get their promises of slots with one add, and then each finds a bit.
 //
 // A slab that has free slots is always in some shard's hint or in its class's tree: whoever takes
-// its count below full files it there. Whoever takes its count to zero gives its page back.
+// its count below full enters it there. Whoever takes its count to zero gives its page back.
 #pragma once
 
 #include "../frame.h"
@@ -23,9 +23,11 @@ struct Promise {
 };
 
 HOSTCALL_OUTLINE void return_slots(Heap& heap, u32 page, u32 count) {
-  PageState before{fetch_add(&heap.states[page], -u64(count))}, after{before.word - count};
+  PageState before{fetch_add(&heap.states[page], -u64(count))};
+  PageState after{before.word - count};
   if (!after.is_slab()) return;
-  u32 size_class = after.size_class(), slots = class_slots(size_class);
+  u32 size_class = after.size_class();
+  u32 slots = class_slots(size_class);
   if (!after.used()) {
     // A thread that frees and allocates in turn must not make and unmake a slab each time.
     if (Hint{load(&own_shard(heap).slabs[size_class])}.has(page))
@@ -44,7 +46,8 @@ HOSTCALL_INLINE u32 room_in(PageState state, u32 size_class, u32 slots) {
 // The pages may be anything by now. With no promise, each of them has been seen to have no room.
 HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wanted) {
   // Warps begin at different slabs, or they would all crowd into the same few slots.
-  u32 slots = class_slots(size_class), start = warp_slot() * 2654435761u >> 16;
+  u32 slots = class_slots(size_class);
+  u32 start = warp_slot() * 2654435761u >> 16;
   auto page_at = [&](u32 i) { return hint.first() + ((start + i) & (hint.count() - 1)); };
   HOSTCALL_ROLLED
   for (u32 at = 0; at < hint.count(); at += 4) {
@@ -57,7 +60,8 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
     for (; open; open &= open - 1) {
       u32 page = page_at(at + lowest_bit(open));
       PageState before{fetch_add(&heap.states[page], wanted)};
-      u32 room = room_in(before, size_class, slots), count = room < wanted ? room : wanted;
+      u32 room = room_in(before, size_class, slots);
+      u32 count = room < wanted ? room : wanted;
       if (count < wanted) return_slots(heap, page, wanted - count);
       if (count) return {page, u16(before.used()), u16(count)};
     }
@@ -69,13 +73,17 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
 // heap. Only one is worth growing the heap for. Those that stay empty can be reclaimed.
 HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
   u64 pages = load(&heap.used_pages);
-  u32 count = last ? 2 * last : 1, first = none;
+  u32 count = last ? 2 * last : 1;
+  u32 first = none;
   while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > 1024 ||
                        (count - 1) * 512 > pages || pages > heap.limit_pages / 2))
     count /= 2;
   if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
     fetch_add(&heap.used_pages, -u64(count));
-  if (first == none) count = 1, first = take_pages(context, heap, 1, 1);
+  if (first == none) {
+    count = 1;
+    first = take_pages(context, heap, 1, 1);
+  }
   if (first == none) return {};
   fence();
   HOSTCALL_ROLLED
@@ -91,19 +99,20 @@ HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u
 // another shard's.
 HOSTCALL_OUTLINE Promise seek_slabs(Context& context, Heap& heap, u64* own, u32 size_class,
                                     u32 wanted) {
-  BitTree roomy = slab_tree(heap, size_class);
+  BitTree with_room = slab_tree(heap, size_class);
   // The hint once more: it may have changed and come back, and we must not drop one that has room.
-  Hint last{load(own) & ~latch}, hint = last;
+  Hint last{load(own) & ~latch};
+  Hint hint = last;
   Promise found;
   HOSTCALL_ROLLED
   for (u32 other = 0; !(found = try_slabs(heap, hint, size_class, wanted)).count;) {
     u32 page = none;
     if (!other) {
-      do page = roomy.find(~0ull, processor() * 37 % 64);
-      while (page != none && !roomy.remove(page));
+      do page = with_room.find(~0ull, processor() * 37 % 64);
+      while (page != none && !with_room.remove(page));
     }
     if (page != none) {
-      fence();  // if it looks full now, the free that changes that files it again
+      fence();  // if it looks full now, the free that changes that enters it again
       hint = Hint::of(page, 1);
       continue;
     }
@@ -127,7 +136,7 @@ HOSTCALL_INLINE Promise promise_slots(Context& context, Heap& heap, u32 size_cla
   for (u32 pause = 200;;) {
     u64 seen = load(hint);
     if (seen & latch) {
-      nap(pause), pause += pause < 4000 ? pause / 2 : 0;
+      nap_and_grow(pause, 4000);
       continue;
     }
     Promise found = try_slabs(heap, {seen}, size_class, wanted);
@@ -162,7 +171,7 @@ HOSTCALL_INLINE u64 take_small(Context& context, Heap& heap, u32 size_class) {
   for (Group group = group_by(size_class);;) {
     rank = group.rank();
     if (rank == 0) promise = promise_slots(context, heap, size_class, group.size());
-    meet(group.lanes);  // the others must see the slab as the leader does
+    sync_lanes(group.lanes);  // the others must see the slab as the leader does
     u64 word =
         group.from_leader(u64(promise.page) << 32 | u32(promise.first) << 16 | promise.count);
     promise = {u32(word >> 32), u16(word >> 16), u16(word)};
@@ -175,8 +184,9 @@ HOSTCALL_INLINE u64 take_small(Context& context, Heap& heap, u32 size_class) {
   return promise.page * page_bytes + slot * class_bytes(size_class);
 }
 
-HOSTCALL_INLINE void give_small(Heap& heap, u64 offset, u32 size_class) {
-  u32 page = offset >> page_shift, slot = u32(offset % page_bytes) / class_bytes(size_class);
+HOSTCALL_INLINE void return_small(Heap& heap, u64 offset, u32 size_class) {
+  u32 page = offset >> page_shift;
+  u32 slot = u32(offset % page_bytes) / class_bytes(size_class);
   fetch_and(&heap.bits[page].taken[slot / 64], ~(1ull << slot % 64));
   fence();  // the bit must be clear before the slot is promised again, or the page given back
   return_slots(heap, page, 1);

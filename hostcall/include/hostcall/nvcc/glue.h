@@ -24,6 +24,7 @@ int __hostcall_take_error() HOSTCALL_REAL(cudaGetLastError);
 #pragma GCC visibility push(hidden)
 namespace __hostcall {
 
+// The stub's functions, which are null when it is not loaded.
 struct Stub {
   void (*add)(const HostcallUnit*);
   void (*remove)(const HostcallUnit*);
@@ -50,15 +51,19 @@ inline const Stub& stub() {
 
 // A failure of ours must not become the program's last error.
 inline int locate(void** address, const void* anchor) {
-  int before = __hostcall_peek_error(), status = __hostcall_get_address(address, anchor);
+  int before = __hostcall_peek_error();
+  int status = __hostcall_get_address(address, anchor);
   if (status && !before) __hostcall_take_error();
   return status;
 }
 
+// Tells the stub of a translation unit, for as long as the unit is loaded.
 struct Registration : HostcallUnit {
   Registration(unsigned its_layout, const void* its_anchor) {
-    layout = its_layout, anchor = its_anchor;
-    current_device = __hostcall_get_device, locate = __hostcall::locate;
+    layout = its_layout;
+    anchor = its_anchor;
+    current_device = __hostcall_get_device;
+    locate = __hostcall::locate;
     if (stub().add) stub().add(this);
   }
   ~Registration() {

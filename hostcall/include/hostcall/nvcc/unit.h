@@ -2,9 +2,10 @@
 // and the stub's exported functions may only grow.
 #pragma once
 
+// One translation unit. instrument/splice.py says what its anchor is.
 struct HostcallUnit {
   unsigned layout;     // of the runtime that is in it
-  const void* anchor;  // as the CUDA runtime knows it: see instrument/splice.py. Null: not served.
+  const void* anchor;  // as the CUDA runtime knows it, or null if the unit is not instrumented
   int (*current_device)(int* device);
   int (*locate)(void** address, const void* anchor);
 };
