@@ -18,7 +18,7 @@ class Identity(msgspec.Struct):
     """What a job says of itself."""
 
     name: Name
-    run: Name  # the same for all the attachments of one run
+    run: Name  # the same for all the jobs of one run
     process: Name  # and of one process
     labels: Labels
     backend: Name
@@ -30,11 +30,12 @@ class Identity(msgspec.Struct):
 
 
 class Hello(msgspec.Struct, tag=True):
-    """With a pidfd. To resume after the daemon's restart, also with the segment and its UUID."""
+    """A job's first message, sent with a pidfd. To resume after the daemon's restart, it also
+    sends the segment and its UUID."""
 
     layout: int
     identity: Identity
-    token: Name  # the same in every hello of one attachment
+    token: Name  # the same in every hello of one job
     uuid: str | None = None
 
 
@@ -45,21 +46,23 @@ class _AnyRequest(msgspec.Struct):
 
 
 class Welcome(msgspec.Struct, tag=True):
-    """With the segment."""
+    """The daemon takes the job. It is sent with the segment's descriptor."""
 
     id: str
     uuid: str
 
 
 class Detach(msgspec.Struct, tag=True):
-    """The daemon stores the rest, and says Goodbye."""
+    """The job has ended. The daemon stores the rest, and says Goodbye."""
 
 
 class Goodbye(msgspec.Struct, tag=True):
-    """A connection that ends without it was to a daemon that died."""
+    """The daemon's last message. A connection that ends without it was to a daemon that died."""
 
 
 class Refusal(msgspec.Struct, tag=True):
+    """The daemon does not take the job, and says why."""
+
     reason: str
 
 

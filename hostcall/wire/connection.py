@@ -24,15 +24,17 @@ _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
 
 
 class Connection:
-    """For one thread at a time. It waits `patience` for a daemon, and `timeout` for a reply."""
+    """Sends requests and matches their replies, for one thread at a time. It waits `patience` for
+    a daemon, and `timeout` for a reply."""
 
     def __init__(self, place: Home | remote.Remote, patience: float, timeout: float) -> None:
         self.place = place
         self._has_connected = False
-        self._patience, self._timeout = patience, timeout
+        self._patience = patience
+        self._timeout = timeout
         self._ids = itertools.count(1)
-        self._asked: dict[int, bytes] = {}
-        self._answered: dict[int, tuple[control.Reply, list[zmq.Frame]]] = {}
+        self._pending: dict[int, bytes] = {}
+        self._replies: dict[int, tuple[control.Reply, list[zmq.Frame]]] = {}
         self._resources: weakref.finalize[[], Connection] | None = None
 
     def one(self, request: control.Request, kind: type[T], skip: int = 0) -> T:
@@ -41,7 +43,7 @@ class Connection:
 
     def rows(self, request: control.Request, kind: type[T]) -> list[T]:
         for _ in range(_LISTING_ATTEMPTS):
-            if (rows := self._rows_of_one_moment(request, kind)) is not None:
+            if (rows := self._consistent_rows(request, kind)) is not None:
                 return rows
         raise HostcallError("the list keeps changing while it is read: ask for a shorter one")
 
@@ -57,7 +59,7 @@ class Connection:
             raise HostcallError(f"the request is over {control.MAX_REQUEST_BYTES:,} bytes")
         if self._resources is None:
             self._connect()
-        self._asked[ticket] = data
+        self._pending[ticket] = data
         self._socket.send(data)
         return ticket
 
@@ -65,7 +67,7 @@ class Connection:
         """The reply's body and further frames. `wait` is the time that the request lets pass."""
         try:
             self._await(ticket, self._timeout + wait)
-            reply, frames = self._answered[ticket]
+            reply, frames = self._replies[ticket]
         finally:
             self.forget(ticket)
         if reply.error is not None:
@@ -73,16 +75,16 @@ class Connection:
         return reply.body, frames
 
     def forget(self, ticket: int) -> None:
-        self._asked.pop(ticket, None)
-        self._answered.pop(ticket, None)
+        self._pending.pop(ticket, None)
+        self._replies.pop(ticket, None)
 
     def close(self) -> None:
         if self._resources is not None:
             self._resources()
             self._resources = None
 
-    def _rows_of_one_moment(self, request: control.Request, kind: type[T]) -> list[T] | None:
-        """None if the daemon has made the list anew, and it begins differently."""
+    def _consistent_rows(self, request: control.Request, kind: type[T]) -> list[T] | None:
+        """All the pieces of a list. None if the daemon makes it anew, and it begins differently."""
         rows: list[T] = []
         crc = 0
         while True:
@@ -96,8 +98,9 @@ class Connection:
                 crc = zlib.crc32(row, crc)
 
     def _await(self, ticket: int, timeout: float) -> None:
-        deadline, restarts = time.monotonic() + timeout, 0
-        while ticket not in self._answered:
+        deadline = time.monotonic() + timeout
+        restarts = 0
+        while ticket not in self._replies:
             if self._resources is None:
                 self._connect()
                 deadline = time.monotonic() + timeout
@@ -105,8 +108,8 @@ class Connection:
             if self._socket in ready:
                 first, *frames = self._socket.recv_multipart(copy=False)
                 reply = _decode_reply(first.bytes)
-                if self._asked.pop(reply.id, None) is not None:
-                    self._answered[reply.id] = (reply, frames)
+                if self._pending.pop(reply.id, None) is not None:
+                    self._replies[reply.id] = (reply, frames)
             elif not ready:
                 raise HostcallError(
                     f"the daemon at {self.place} has not answered for {timeout:g} s: "
@@ -127,10 +130,10 @@ class Connection:
             self._poller.register(self._socket, zmq.POLLIN)
             # ZeroMQ hides a peer's death, so something else must become readable at it.
             if isinstance(self.place, Home):
-                lifeline = stack.enter_context(launcher.dial(self.place, self._patience))
+                attach_socket = stack.enter_context(launcher.dial(self.place, self._patience))
                 directory = stack.enter_context(contextlib.closing(SocketDirectory(self.place)))
                 self._socket.connect(f"ipc://{directory.address(CONTROL_SOCKET)}")
-                self._poller.register(lifeline.fileno(), zmq.POLLIN)
+                self._poller.register(attach_socket.fileno(), zmq.POLLIN)
             else:
                 events = remote.connect(
                     self._socket, self.place, self._patience, self._has_connected
@@ -139,6 +142,7 @@ class Connection:
                 self._poller.register(events, zmq.POLLIN)
             # Left to the collector, a context could wait for ever for sockets that go after it.
             self._resources = weakref.finalize(self, stack.pop_all().close)
-            self._resources.atexit, self._has_connected = False, True
-        for data in self._asked.values():
+            self._resources.atexit = False
+            self._has_connected = True
+        for data in self._pending.values():
             self._socket.send(data)

@@ -1,4 +1,8 @@
-"""The control socket's messages. Each is one frame, but for a page, which is three."""
+"""The control socket's messages. Each is one frame, but for a page, which is three.
+
+A new query is a Request here, listed in AnyRequest, with its result in reports.py. The daemon
+answers it in service/hostcall_service/query/, and client/hostcall_client/client.py asks it.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +22,20 @@ Cursor = tuple[Count, Count]  # an offset in the log, and the number of the next
 Coordinates = Annotated[
     list[Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]], msgspec.Meta(max_length=3)
 ]
-# The name of a mark, or Unix seconds.
+# The name of a time mark, or Unix seconds.
 Since = str | Annotated[float, msgspec.Meta(ge=-1e10, le=1e10)] | None
 
 
 class Request(msgspec.Struct, tag=True, kw_only=True, forbid_unknown_fields=True):
-    pass
+    """What a client asks of the daemon. Its class name is its tag on the wire."""
 
 
 class Find(Request):
-    """Jobs, newest first: all of them, or the attachments that `job` means."""
+    """Jobs, newest first: all of them, or those that `job` means."""
 
     job: str | None = None
     newest: bool = False  # with no `job`, only the newest run
-    whole_run: bool = False  # with an id, also the attachments of its name in its run
+    whole_run: bool = False  # with an id, also the jobs of its name in its run
     rank: int | None = None
     device: int | None = None
     all_users: bool = False
@@ -40,82 +44,98 @@ class Find(Request):
 
 
 class GetStatus(Request):
-    pass
+    """The daemon's own state."""
 
 
 class GetLogs(Request):
+    """The last lines of the daemon's own log."""
+
     count: Count
 
 
 class JobRequest(Request):
+    """A request about one job."""
+
     job: str  # an id
 
 
 class GetErrors(JobRequest):
-    pass
+    """A job's errors, grouped by site."""
 
 
 class GetMarkers(JobRequest):
-    pass
+    """Its warps, grouped by their warp markers."""
 
 
 class GetActivity(JobRequest):
-    pass
+    """Its counts so far, for a view that follows it."""
 
 
 class GetHistory(JobRequest):
-    pass
+    """The use of its heap over time."""
 
 
 class GetMarks(JobRequest):
-    pass
+    """Its time marks."""
 
 
 class GetFiles(JobRequest):
-    pass
+    """The files that make a copy of it."""
 
 
 class File(msgspec.Struct):
+    """A row of the reply to GetFiles."""
+
     name: str
     size: int
     content: bytes | None = None  # of one that is made for the copy
 
 
 class ReadFile(JobRequest):
-    """As many bytes as fit a reply."""
+    """Part of one of those files: as many bytes as fit a reply."""
 
     name: str
     offset: Count = 0
 
 
 class GetAllocs(JobRequest):
+    """What its ledger has for each kernel, or for each launch."""
+
     by_launch: bool = False
 
 
 class GetBlock(JobRequest):
+    """The live heap block that holds an address."""
+
     address: Count
 
 
 class GetLeaks(JobRequest):
+    """Its live heap blocks, grouped by site."""
+
     since: Since = None
 
 
 class SetMark(JobRequest):
+    """Makes a time mark, now."""
+
     name: Name
 
 
 class Remove(JobRequest):
-    pass
+    """Deletes the job from the store."""
 
 
 class Seek(JobRequest):
-    """A cursor at the mark in `since`, or `last` records before the end if that is later."""
+    """A cursor at the time mark in `since`, or `last` records before the end if that is later."""
 
     since: Since = None
     last: Count | None = None
 
 
 class Sought(msgspec.Struct):
+    """The reply to Seek."""
+
     cursor: Cursor
     earliest: bool  # a larger `last` would find no more
     end: int  # the number of the record after the last
@@ -138,7 +158,7 @@ class Read(JobRequest):
 
 
 class PageHead(msgspec.Struct):
-    """Two frames follow: the text, and its records if they were asked for."""
+    """The reply to Read. Two frames follow: the text, and its records if they were asked for."""
 
     cursor: Cursor
     lost: int  # records missing before this page's text
@@ -180,7 +200,8 @@ AnyRequest = (
 
 
 class Envelope(msgspec.Struct):
-    """The same in every version, so that any daemon can tell any client that they do not match."""
+    """What a request is sent in. It is the same in every version, so that any daemon can tell any
+    client that they do not match."""
 
     version: int
     id: int
@@ -189,6 +210,8 @@ class Envelope(msgspec.Struct):
 
 
 class Reply(msgspec.Struct):
+    """The answer to the Envelope with the same id: an error, or a body."""
+
     id: int
     error: str | None
     body: msgspec.Raw

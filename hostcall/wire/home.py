@@ -18,6 +18,8 @@ SHARED_SIGN = "shared"  # a file in a home that `serve --shared` has opened to e
 
 @dataclass(frozen=True)
 class Home:
+    """The directories of one daemon. They are the same one, except in the system's home."""
+
     sockets: Path
     store: Path
     system: bool = False  # it serves every user, and is never started on demand

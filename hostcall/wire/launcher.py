@@ -16,7 +16,7 @@ from hostcall.wire.home import ATTACH_SOCKET, SYSTEM, Home, SocketDirectory
 
 EXIT_ALREADY_SERVED = 3
 # A job may be a service itself, and our daemon must not speak for it.
-_STARTERS_OWN = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "JOURNAL_STREAM")
+_SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "JOURNAL_STREAM")
 _START_SECONDS = 30.0  # an interpreter can take long to start on a loaded machine
 
 
@@ -27,7 +27,7 @@ def daemon_command(*arguments: str) -> list[str]:
 def dial(home: Home, patience: float) -> socket.socket:
     """A connection to the attach socket. It also tells a client when the daemon has gone."""
     deadline = time.monotonic() + (patience if home.system else max(patience, _START_SECONDS))
-    started: _Started | None = None
+    started: _OnDemandDaemon | None = None
     while not (connection := _try_connect(home, patience)):
         if time.monotonic() > deadline:
             if home.system and home != SYSTEM and not os.path.exists(home.store):
@@ -37,8 +37,8 @@ def dial(home: Home, patience: float) -> socket.socket:
             raise HostcallError(
                 f"no daemon answers at {home.sockets}: {advice}set HOSTCALL_HOME to a home of yours"
             )
-        if not home.system and (started is None or started.gave_way()):
-            started = _Started(home)
+        if not home.system and (started is None or started.has_exited()):
+            started = _OnDemandDaemon(home)
         time.sleep(0.01)
     return connection
 
@@ -57,34 +57,36 @@ def _try_connect(home: Home, patience: float) -> socket.socket | None:
         raise HostcallError(f"cannot use the home {home.sockets}: {error.strerror}") from None
 
 
-class _Started:
+class _OnDemandDaemon:
     """A daemon that was started on demand. Several may race, and the home's lock picks one."""
 
     def __init__(self, home: Home) -> None:
-        self._complaint = ""
+        self._error_text = ""
         self._ended = threading.Event()
         # It outlives us, so it must not hold our pipes open or get our terminal's signals.
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+        self._error_file = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             daemon_command(f"--home={home.store}", "--on-demand"),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            stderr=self._errors,
+            stderr=self._error_file,
             start_new_session=True,
-            env={k: v for k, v in os.environ.items() if k not in _STARTERS_OWN},
+            env={k: v for k, v in os.environ.items() if k not in _SYSTEMD_VARIABLES},
         )
         threading.Thread(target=self._reap, name="hostcall-reaper", daemon=True).start()
 
     def _reap(self) -> None:
         self._process.wait()
-        with self._errors:
-            self._complaint = os.pread(self._errors.fileno(), 1 << 16, 0).decode(errors="replace")
+        with self._error_file:
+            self._error_text = os.pread(self._error_file.fileno(), 1 << 16, 0).decode(
+                errors="replace"
+            )
         self._ended.set()
 
-    def gave_way(self) -> bool:
+    def has_exited(self) -> bool:
         """Whether it has left the home to another daemon. Raises if it could not start."""
         if self._ended.is_set() and self._process.returncode not in (0, EXIT_ALREADY_SERVED):
-            last = self._complaint.strip().rpartition("\n")[2].removeprefix("hostcall: ")
+            last = self._error_text.strip().rpartition("\n")[2].removeprefix("hostcall: ")
             status = f"status {self._process.returncode}"
             raise HostcallError(f"the daemon could not start: {last or status}")
         return self._ended.is_set()

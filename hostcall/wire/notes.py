@@ -1,5 +1,16 @@
 """What a job tells the daemon through its note ring. Notes are stored as they are written, so a
-field may be added with a default, and none may change."""
+field may be added with a default, and none may change.
+
+To add a kind of note:
+
+- Define it here with a new tag, and list it in `Note`. An older daemon skips a tag that it does
+  not know.
+- Send it from hostcall/core/, as Tally is sent.
+- Keep it where the daemon decodes notes, in service/hostcall_service/store/contents.py.
+
+A record that kernels write is a frame, not a note: see FrameKind in
+hostcall/include/hostcall/layout.h.
+"""
 
 from __future__ import annotations
 
@@ -40,12 +51,14 @@ class Site(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Sites(msgspec.Struct, tag="sites"):
+    """The sites of a module that has been loaded, which have the ids from `first` on."""
+
     first: _Count
     sites: list[Site]
 
 
 class Mark(msgspec.Struct, tag="mark"):
-    """A moment, as the positions of the print ring and the heap ring."""
+    """A time mark, as the positions of the print ring and the heap ring."""
 
     name: Name
     print_position: _Count
@@ -62,7 +75,7 @@ class Tally(msgspec.Struct, tag="tally"):
 
 
 class Fault(msgspec.Struct, tag="fault"):
-    """The error that ended the context, and the kernel if only one can have caused it."""
+    """The error that ended CUDA's context, and the kernel if only one can have caused it."""
 
     kind: Literal["assert", "fault"]
     message: str

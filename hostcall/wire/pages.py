@@ -30,27 +30,34 @@ _decode_head = msgspec.msgpack.Decoder(control.PageHead).decode
 
 @dataclass
 class Page:
+    """A stretch of a job's output: its text, and a RECORD for each call if those were asked for."""
+
     head: control.PageHead
     text: memoryview
     records: memoryview
 
 
 class PageReader:
+    """Reads one job's pages in order, and asks for the next before the caller needs it."""
+
     def __init__(self, connection: Connection, request: control.Read) -> None:
-        self._connection, self._request = connection, request
-        self._ahead: int | None = None
+        self._connection = connection
+        self._request = request
+        self._next_ticket: int | None = None
         self._remarked: set[str] = set()
         self.job = request.job
         self.cursor = request.cursor
         self.ended = False
 
     def read(self, wait: float = 0.0, others: Mapping[str, int] | None = None) -> Page:
-        ticket, self._ahead = self._ahead or self._ask(wait, others or {}), None
+        ticket = self._next_ticket or self._ask(wait, others or {})
+        self._next_ticket = None
         body, (text, records) = self._connection.receive(ticket, wait)
         page = Page(_decode_head(body), text.buffer, records.buffer)
-        self.cursor, self.ended = page.head.cursor, page.head.ended
+        self.cursor = page.head.cursor
+        self.ended = page.head.ended
         if page.head.more:  # the daemon formats the next page while the caller uses this one
-            self._ahead = self._ask(0.0, {})
+            self._next_ticket = self._ask(0.0, {})
         return page
 
     def remarks(self, page: Page) -> Iterator[str]:
@@ -64,9 +71,9 @@ class PageReader:
                     yield text
 
     def close(self) -> None:
-        if self._ahead:
-            self._connection.forget(self._ahead)
-            self._ahead = None
+        if self._next_ticket:
+            self._connection.forget(self._next_ticket)
+            self._next_ticket = None
 
     def _ask(self, wait: float, others: Mapping[str, int]) -> int:
         changes = {"cursor": self.cursor, "wait": wait, "others": dict(others)}

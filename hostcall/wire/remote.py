@@ -19,6 +19,8 @@ from hostcall.wire.home import expand_user
 
 @dataclass(frozen=True)
 class Address:
+    """A TCP host and port."""
+
     host: str
     port: int
 
@@ -35,7 +37,7 @@ class Address:
         return socket.AF_INET6 if ":" in self.host else socket.AF_INET
 
     def resolved(self) -> Address:
-        """ZeroMQ would try to connect to an unknown host name for ever."""
+        """With the host as a number. ZeroMQ would try an unknown host name for ever."""
         return Address(str(socket.getaddrinfo(self.host, None, self.family)[0][4][0]), self.port)
 
     def __str__(self) -> str:
@@ -44,6 +46,8 @@ class Address:
 
 @dataclass(frozen=True)
 class Remote:
+    """A daemon that is reached over TCP."""
+
     address: Address
     key: bytes  # the daemon's public one
 
@@ -119,7 +123,7 @@ def read_secret(path: Path) -> bytes:
 
 
 def ensure_secret(path: Path) -> bytes:
-    """Makes the file if there is none."""
+    """Reads the secret key, after making the file if there is none."""
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:

@@ -11,10 +11,13 @@ import msgspec
 
 from hostcall.text import encodable, remark
 
-VARIABLE, REPORT_VARIABLE = "HOSTCALL_RUN", "HOSTCALL_REPORT"
+VARIABLE = "HOSTCALL_RUN"
+REPORT_VARIABLE = "HOSTCALL_REPORT"
 
 
 class Settings(msgspec.Struct):
+    """What `hostcall run` asks of its processes, through the environment."""
+
     run: str
     name: str
     tokens: list[str]  # of each `hostcall run` that the process is under, innermost last
@@ -24,11 +27,13 @@ class Settings(msgspec.Struct):
 
 
 class Attached(msgspec.Struct, tag=True):
+    """A process has begun a job."""
+
     job: str
 
 
 class Served(msgspec.Struct, tag=True):
-    """A module, which has no sites if it has nothing to serve."""
+    """A module is instrumented, or has no sites and needs nothing."""
 
     framework: str
     kernels: int
@@ -36,7 +41,7 @@ class Served(msgspec.Struct, tag=True):
 
 
 class Missed(msgspec.Struct, tag=True):
-    """Something that may print, assert or allocate is not served."""
+    """Something that may print, assert or allocate is not instrumented."""
 
     why: str
 
@@ -45,6 +50,8 @@ class Missed(msgspec.Struct, tag=True):
 
 
 class Precompiled(msgspec.Struct, tag=True):
+    """A process has loaded a framework whose precompiled kernels are not instrumented."""
+
     library: str
 
 
@@ -61,7 +68,7 @@ def settings() -> Settings | None:
 
 
 def report(event: Event) -> None:
-    """With no `hostcall run` in reach, as on another machine, a miss is said here."""
+    """Tells `hostcall run`. With none in reach, as on another machine, a Missed is printed here."""
     if path := os.environ.get(REPORT_VARIABLE):
         with contextlib.suppress(OSError):
             with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:

@@ -1,4 +1,4 @@
-"""What `--since` takes: a mark, a duration or a time."""
+"""What `--since` takes: a time mark, a duration or a time."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _TERM = rf"(\d+(?:\.\d+)?)\s*({'|'.join(sorted(_UNITS, reverse=True))})\s*"
 
 
 def resolve(since: Since) -> control.Since:
-    """Unix seconds, or else the name of a mark. A time with no zone is local."""
+    """Unix seconds, or else the name of a time mark. A time with no zone is local."""
     if isinstance(since, datetime.timedelta):
         return time.time() - since.total_seconds()
     if isinstance(since, datetime.datetime):

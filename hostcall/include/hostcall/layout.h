@@ -52,16 +52,14 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 // then the second), so that a warp's stores coalesce.
 //
 // To add a kind of record that kernels write, give it a FrameKind here (3 bits hold 8), and then:
-//   write it     with `open_frame` of frame.h, as heap.h does, from an entry point in both
-//   runtime.cu
-//                and cpu/runtime.cpp
-//   call it      declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
-//                hostcall/instrument/redirect.py
-//   accept it    in the switch over kinds in service/hostcall_service/native/drain.cpp
-//   read it      where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
-//                folder, or service/hostcall_service/store/failures.py
-// A released daemon refuses a kind that it does not know: see `layout_version` above. What the
-// job's host code tells the daemon needs no new kind. It is a note: see hostcall/wire/notes.py.
+//   write it    with `open_frame` of frame.h, from entry points in runtime.cu and cpu/runtime.cpp
+//   call it     declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
+//               hostcall/instrument/redirect.py
+//   accept it   in the switch over kinds in service/hostcall_service/native/drain.cpp
+//   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
+//               folder, or service/hostcall_service/store/failures.py
+// An older daemon takes a new kind for damage: see `layout_version` above. What the job's host code
+// tells the daemon needs no new kind. It is a note: see hostcall/wire/notes.py.
 enum class FrameKind : u32 {
   print,        // shared: Text and the format. Row: the arguments.
   print_known,  // the format is in the site table. Row: the arguments.
