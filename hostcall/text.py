@@ -49,13 +49,14 @@ def stream_decoder() -> codecs.IncrementalDecoder:
 
 
 def write(stream: TextIO, text: str) -> None:
-    """Escapes what the stream's encoding cannot hold."""
+    """Writes the text, with escapes for what the stream's encoding cannot hold."""
     if not text.isascii() and (encoding := getattr(stream, "encoding", None)):
         text = text.encode(encoding, "backslashreplace").decode(encoding)
     stream.write(text)
 
 
 def printable(text: str) -> str:
+    """The text with escapes for all that could drive a terminal. Tabs and newlines stay."""
     if text.isascii() and not text.encode().translate(None, _SAFE_ASCII):
         return text  # nearly always, and ten times faster than the search
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
@@ -79,7 +80,7 @@ def abridged(text: str) -> str:
 
 
 def remark(text: str) -> None:
-    """Says one line of hostcall's own, which never mixes with results."""
+    """Writes one line of hostcall's own to standard error, so that it never mixes with results."""
     _say(one_line(text))
 
 

@@ -19,7 +19,7 @@ def check(
     """Records the elements for which `condition` is false, with each keyword's value there.
 
     The kernel goes on, and the result is the condition, to use as a mask. Elements outside `mask`
-    are not checked. It records nothing unless hostcall serves the kernel.
+    are not checked. It records nothing unless the kernel is instrumented.
     """
     if _semantic is None:  # under Triton's interpreter
         return condition
@@ -30,7 +30,9 @@ def check(
     if getattr(mask, "value", mask) is not None:
         fine = _semantic.or_(fine, _semantic.not_(_semantic.to_tensor(mask)))
 
-    operands, constraints, fields = [_semantic.cast(fine, tl.int32)], ["=r", "r"], []
+    operands = [_semantic.cast(fine, tl.int32)]
+    constraints = ["=r", "r"]
+    fields = []
     for name, given in values.items():
         value = _semantic.to_tensor(given)
         if value.dtype.is_fp8():
@@ -49,6 +51,7 @@ def check(
 
 
 def _widened(dtype: Any) -> tuple[Any, str, str]:
+    """The 64-bit type that a value is sent as, its PTX constraint, and its printf conversion."""
     if dtype.is_ptr():
         return tl.int64, "l", "%p"
     if dtype.is_floating():

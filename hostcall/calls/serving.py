@@ -14,6 +14,7 @@ from hostcall import _native
 from hostcall.calls.signature import TYPES, Signature
 
 _RAISED = struct.pack("2Q", 0, 3)  # an Answer of function.h
+_STOPPED = (0, b"")  # what `take` then gives
 _MAX_CAUSE = 4000
 _LETTERS = dict(zip(TYPES, "x?bhiqBHIQfd", strict=True))
 
@@ -28,18 +29,18 @@ def _field(name: str) -> str:
 def serve_singly(
     calls: _native.Function, signature: Signature, function: Callable[..., Any]
 ) -> None:
+    """Calls the function once for each thread's call, until it is stopped."""
     row = struct.Struct("<" + "".join(map(_field, signature.arguments)))
-    answer, void, spans = (
-        struct.Struct("<" + _field(signature.result)),
-        signature.result == "void",
-        signature.has_spans,
-    )
-    while (taken := calls.take())[0]:
-        answers, cause = [_RAISED] * taken[0], ""
-        for lane in range(taken[0]):
+    answer = struct.Struct("<" + _field(signature.result))
+    void = signature.result == "void"
+    spans = signature.has_spans
+    for count, data in iter(calls.take, _STOPPED):
+        answers = [_RAISED] * count
+        cause = ""
+        for lane in range(count):
             if not calls.begin_call():
                 break
-            values = row.unpack_from(taken[1], lane * row.size)
+            values = row.unpack_from(data, lane * row.size)
             try:
                 result = function(*(_with_views(signature, values) if spans else values))
                 answers[lane] = answer.pack() if void else _packed(answer, signature, result)
@@ -51,10 +52,11 @@ def serve_singly(
 def serve_batches(
     calls: _native.Function, signature: Signature, function: Callable[..., Any]
 ) -> None:
+    """Calls the function with arrays of all the calls that are waiting, until it is stopped."""
     width = 16 * len(signature.arguments)
-    while (taken := calls.take())[0]:
-        count, data = taken
-        answers, cause = bytearray(16 * count), ""
+    for count, data in iter(calls.take, _STOPPED):
+        answers = bytearray(16 * count)
+        cause = ""
         try:
             if calls.begin_call():
                 columns = enumerate(signature.arguments)
@@ -62,18 +64,17 @@ def serve_batches(
                     *(_column(data, count, t, 16 * i, width).copy() for i, t in columns)
                 )
                 if signature.result != "void":
-                    out = _column(answers, count, signature.result, 0, 16)
-                    numpy.copyto(
-                        out, result, casting="unsafe" if _integers(result, out) else "same_kind"
-                    )
+                    _copy_result(result, _column(answers, count, signature.result, 0, 16))
         except BaseException as error:
-            answers, cause = bytearray(_RAISED * count), _describe(error)
+            answers = bytearray(_RAISED * count)
+            cause = _describe(error)
         calls.finish(bytes(answers), cause)
 
 
-def _integers(result: Any, out: Any) -> bool:
-    """An unsigned result is often computed in int64."""
-    return numpy.asarray(result).dtype.kind in "iu" and out.dtype.kind in "iu"
+def _copy_result(result: Any, out: Any) -> None:
+    """Casts between any integers, since an unsigned result is often computed in int64."""
+    integers = numpy.asarray(result).dtype.kind in "iu" and out.dtype.kind in "iu"
+    numpy.copyto(out, result, casting="unsafe" if integers else "same_kind")
 
 
 def _column(data: Any, count: int, dtype: str, offset: int, stride: int) -> Any:
@@ -88,8 +89,9 @@ def _packed(answer: struct.Struct, signature: Signature, result: object) -> byte
 
 
 def _with_views(signature: Signature, values: tuple[Any, ...]) -> list[Any]:
-    """The dispatcher has checked the spans."""
-    rest, arguments = iter(values), []
+    """The arguments, with a numpy view for each span. The dispatcher has checked the spans."""
+    rest = iter(values)
+    arguments = []
     for name in signature.arguments:
         value = next(rest)
         if name.endswith("[]"):

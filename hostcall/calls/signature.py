@@ -12,11 +12,14 @@ TYPES = (
     *("void", "bool", "int8", "int16", "int32", "int64"),
     *("uint8", "uint16", "uint32", "uint64", "float32", "float64"),
 )
-_SPAN, _CODE_BITS = 16, 5
+_SPAN = 16  # added to the code of a span's element
+_CODE_BITS = 5
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The types of a host function's result and arguments. The device has them as one `code`."""
+
     result: str
     arguments: tuple[str, ...]  # a span ends with []
 

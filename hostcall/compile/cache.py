@@ -37,12 +37,15 @@ class Compiled(NamedTuple):
 
 
 class _Version(msgspec.Struct):
+    """An entry of an index: one build, and the headers that it was made from."""
+
     file: str
     checksum: str
     dependencies: Dependencies
 
 
 def key(*inputs: object) -> str:
+    """A hash of the inputs and of hostcall's own code."""
     return _hash(_own_code() + msgspec.msgpack.encode(inputs))
 
 
@@ -72,7 +75,7 @@ def _get(name: str, build: Callable[[], tuple[bytes, Dependencies | None]]) -> C
     index = directory / f"{cache_limit.PREFIX}{key(name)}.index"
     for version in _versions(index):
         if version.dependencies.unchanged():
-            content = cache_limit.use(directory / version.file)
+            content = cache_limit.read_and_touch(directory / version.file)
             if content is not None and _hash(content) == version.checksum:
                 return Compiled(directory / version.file, content, version.dependencies)
 
@@ -99,15 +102,15 @@ def _get(name: str, build: Callable[[], tuple[bytes, Dependencies | None]]) -> C
 
 def _versions(index: Path) -> list[_Version]:
     """Newest first. A missing or damaged index has none."""
-    data = cache_limit.use(index) or b""
-    checksum, listed = data[:_HASH_DIGITS], data[_HASH_DIGITS:]
-    if _hash(listed).encode() != checksum:
+    data = cache_limit.read_and_touch(index) or b""
+    listed = data[_HASH_DIGITS:]
+    if _hash(listed).encode() != data[:_HASH_DIGITS]:
         return []
     return msgspec.msgpack.decode(listed, type=list[_Version])
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Never in place, since a process may have the old file mapped."""
+    """Replaces the file. It never writes in place, since a process may have the old one mapped."""
     descriptor, draft = tempfile.mkstemp(prefix=f"{path.stem}.draft_", dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
@@ -125,9 +128,10 @@ def _hash(data: bytes) -> str:
 
 @functools.cache
 def _own_code() -> bytes:
-    """Development changes the runtime and the pass without changing the version."""
+    """A hash of the package's files, which development changes without changing the version."""
     files = {"_native": _native.__file__}  # it reads formats and demangles names for the pass
-    package, include = str(PACKAGE), str(INCLUDE)
+    package = str(PACKAGE)
+    include = str(INCLUDE)
     for folder, folders, names in os.walk(package):
         folders[:] = set(folders) - {"__pycache__"}
         for name in names:

@@ -35,7 +35,7 @@ def most_bytes() -> int:
         raise HostcallError(f"HOSTCALL_CACHE_BYTES {error}, not {text!r}") from None
 
 
-def use(path: Path) -> bytes | None:
+def read_and_touch(path: Path) -> bytes | None:
     """Reads a file, and puts it last in line for deletion. None if it cannot be had."""
     try:
         with path.open("rb", buffering=0) as file:
@@ -49,6 +49,7 @@ def use(path: Path) -> bytes | None:
 
 
 def trim(directory: Path, limit: int) -> None:
+    """Deletes the files that were used longest ago, until the rest fit in `limit` bytes."""
     files = _files(directory)
     total = sum(size for _, size, _ in files)
     for used, size, name in sorted(files):
@@ -87,7 +88,7 @@ def _may_be_ours(name: str, found: os.stat_result) -> bool:
 
 
 def _has_our_content(content: bytes) -> bool:
-    """Other tools name files by their hashes too."""
+    """Tells a file of version 0.1.0 from those of other tools, which name theirs by hashes too."""
     return b"__hostcall_" in content or content.startswith(b"\x84\xa5cubin")
 
 

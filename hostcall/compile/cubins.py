@@ -18,6 +18,8 @@ _ARCHITECTURE = re.compile(r"(?:--?arch|--gpu-architecture)[= ](?:sm|compute)_(\
 
 
 class Binary(msgspec.Struct):
+    """A compiled module, and what a launch needs to know of its kernels."""
+
     cubin: bytes  # or PTX, where only the driver can assemble it
     entries: list[Entry]
     lowered: dict[str, str]  # name expression to symbol
@@ -30,6 +32,7 @@ def key(source: Source, architecture: str) -> str:
 
 
 def load(source: Source, architecture: str, key: str) -> Binary:
+    """The module from the cache, where it is built if it is missing."""
     return decode(compiled(source, architecture, key).content)
 
 
@@ -45,6 +48,7 @@ def decode(content: bytes) -> Binary:
 
 
 def build(source: Source, architecture: str, recording: Recording | None = None) -> Binary:
+    """Compiles, instruments and links. An architecture among the source's options wins."""
     options = []
     for option in source.options:
         if chosen := _ARCHITECTURE.fullmatch(option):
@@ -58,7 +62,7 @@ def build(source: Source, architecture: str, recording: Recording | None = None)
     entries = [Entry(kernel.name, _parameters(kernel)) for kernel in ptx.Module(text).kernels]
 
     names = {os.path.join(os.getcwd(), filename): decode_text(os.fsencode(source.filename))}
-    cubin, counts = linker.finish(
+    cubin, counts = linker.instrument_and_link(
         text, architecture, linker.assembler_options(options), names, dict(source.plain_registers)
     )
     return Binary(cubin, entries, lowered, dict(counts))

@@ -107,7 +107,7 @@ def _build(source: Source, recording: Recording) -> bytes:
     ]
     naming = cxx_headers.record_search([*compiler(), *_COMMON, *options], recording)
     command = [*compiler(), *_COMMON, *_KERNEL, *options, *naming]
-    recording.given(source.text, source.options)
+    recording.add_source(source.text, source.options)
 
     def to_assembly(text: str, *more: str) -> str:
         with cxx_headers.record_files(recording) as listing:
@@ -135,7 +135,7 @@ def _build(source: Source, recording: Recording) -> bytes:
     table = f'extern "C" const hostcall::cpu::Kernel __hostcall_kernels[] = {{{rows}{{}}}};'
     second = to_assembly(f'{text}#line 1 "kernels"\n{table}\n')
 
-    passed, stubs, sites = assembly.instrument(second, list(expressions))
+    instrumented, stubs, sites = assembly.instrument(second, list(expressions))
     described = Description(
         list(expressions),
         lowered,
@@ -147,8 +147,9 @@ def _build(source: Source, recording: Recording) -> bytes:
     stubs += f'extern "C" const unsigned __hostcall_description_size = {len(data)};\n'
     stubs += f'extern "C" const unsigned char __hostcall_description[] = {{{str([*data])[1:-1]}}};'
     with tempfile.TemporaryDirectory() as scratch:
-        library, code = Path(scratch, "module.so"), Path(scratch, "module.s")
-        code.write_text(passed)
+        library = Path(scratch, "module.so")
+        code = Path(scratch, "module.s")
+        code.write_text(instrumented)
         # -Bsymbolic: a kernel named `step` or `index` is not the C library's.
         link = [*compiler(), *_COMMON, "-shared", "-Wl,-Bsymbolic,-z,defs", f"-o{library}"]
         _run(
@@ -158,7 +159,7 @@ def _build(source: Source, recording: Recording) -> bytes:
 
 
 def _runtime(scratch: Path) -> list[str]:
-    """Puts its object files there."""
+    """Writes the runtime's object files into `scratch`, and returns their paths."""
 
     def build(name: str, output: Path) -> bytes:
         source = paths.INCLUDE / "hostcall" / "cpu" / f"{name}.cpp"

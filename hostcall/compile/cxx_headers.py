@@ -32,10 +32,10 @@ def record_search(command: list[str], recording: Recording) -> list[str]:
     said = os.fsdecode(done.stderr)
     if found := _SEARCH_LIST.search(said):
         listed = [line[1:] for line in found[1].split("\n") if line.startswith(" ")]
-        recording.searched([".", *listed, *_LEFT_OUT.findall(said)], _INSTALLED)
+        recording.add_directories([".", *listed, *_LEFT_OUT.findall(said)], _INSTALLED)
     else:
-        recording.give_up()
-    recording.read(option[1:] for option in command if option.startswith("@"))  # more options
+        recording.mark_incomplete()
+    recording.add_files(option[1:] for option in command if option.startswith("@"))  # more options
     if "\ngcc version " in said:  # it would name a link's target, and the link may be moved
         return ["-fno-canonical-system-headers"]
     return []
@@ -51,5 +51,5 @@ def record_files(recording: Recording) -> Iterator[list[str]]:
     prerequisites = text.replace("\\\n", " ").partition("\n")[0].partition(": ")[2]
     files = [_RULE_ESCAPE.sub(r"\1\2", word) for word in _RULE_WORD.findall(prerequisites)]
     if not any(file.endswith("/stdio.h") for file in files):  # cpu/prelude.h includes it
-        recording.give_up()
-    recording.read(files)
+        recording.mark_incomplete()
+    recording.add_files(files)

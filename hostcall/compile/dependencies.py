@@ -23,7 +23,7 @@ _Stamp = tuple[int, ...]  # what stat says, or nothing for a path that is not th
 _Names = dict[str, "_Names"]  # relative paths, as a tree of their parts
 
 
-class Watched(msgspec.Struct, array_like=True):
+class PathState(msgspec.Struct, array_like=True):
     """A file or a directory. The digest decides, and an equal stamp saves computing it."""
 
     path: bytes
@@ -34,8 +34,8 @@ class Watched(msgspec.Struct, array_like=True):
 class Dependencies(msgspec.Struct):
     """The state of the file system that one compilation saw."""
 
-    files: list[Watched] = []
-    directories: list[Watched] = []
+    files: list[PathState] = []
+    directories: list[PathState] = []
     names: bytes = b""  # of the entries that matter in those directories, joined by slashes
     working_directory: bytes | None = None  # if it is part of some file's path
 
@@ -67,36 +67,37 @@ class Recording:
         while 0 <= self._began - time.clock_gettime_ns(_FILE_CLOCK) < _SECOND:
             time.sleep(0.001)
 
-    def read(self, files: Iterable[str]) -> None:
+    def add_files(self, files: Iterable[str]) -> None:
         self._files.update(map(PurePath, files))
 
-    def searched(self, directories: Iterable[str], installed: Sequence[str]) -> None:
-        """Under `installed` are the headers that come with compilers and with hostcall."""
+    def add_directories(self, directories: Iterable[str], installed: Sequence[str]) -> None:
+        """Records where the compiler searched. Under `installed` are the headers that come with
+        compilers and with hostcall."""
         self._searched.update(map(PurePath, directories))
         self._installed += installed
 
-    def given(self, text: str, options: Sequence[str]) -> None:
-        """What the compiler gets from us, and not from a file."""
+    def add_source(self, text: str, options: Sequence[str]) -> None:
+        """Records what the compiler gets from us, and not from a file."""
         self._texts += [text.encode(), *map(os.fsencode, options)]
 
-    def give_up(self) -> None:
-        """The compiler has not said all that it read."""
+    def mark_incomplete(self) -> None:
+        """Keeps the result from being used again: the compiler has not said all that it read."""
         self._complete = False
 
     def finish(self) -> Dependencies | None:
-        """None if they are unknown, or if one was edited while the compiler ran."""
+        """The dependencies. None if they are unknown, or if one was edited meanwhile."""
         if not self._complete:
             return None
         try:
             contents = {path: _read(bytes(path)) for path in sorted(self._files)}
-            files = [self._watch(bytes(path), _digest(data)) for path, data in contents.items()]
+            files = [self._state_of(bytes(path), _digest(data)) for path, data in contents.items()]
             if not all(file.stamp for file in files):
                 return None
             names, places = self._lookups(contents)
             directories = []
             for place in sorted(places):
                 entries = _entries(place, names)
-                directories.append(self._watch(place, _digest_of(entries)))
+                directories.append(self._state_of(place, _digest_of(entries)))
                 if directories[-1].stamp is None:  # any other file in it may be the cause
                     dates = (os.lstat(os.path.join(place, name)).st_ctime_ns for name in entries)
                     if any(map(self._is_recent, dates)):
@@ -107,10 +108,10 @@ class Recording:
             return None
         return Dependencies(files, directories, b"/".join(sorted(names)), where)
 
-    def _watch(self, path: bytes, digest: bytes) -> Watched:
+    def _state_of(self, path: bytes, digest: bytes) -> PathState:
         """The stamp is taken after the digest, so that it shows an edit made in between."""
         stamp = _stamp(path)
-        return Watched(path, None if stamp and self._is_recent(stamp[-1]) else stamp, digest)
+        return PathState(path, None if stamp and self._is_recent(stamp[-1]) else stamp, digest)
 
     def _is_recent(self, date: int) -> bool:
         rounding = 0 if date % _SECOND else 2 * _SECOND  # some file systems keep no fractions
@@ -125,7 +126,9 @@ class Recording:
             for length in range(path.is_absolute(), len(path.parts))
             if path.parts[:length] in roots
         }
-        wanted.update(PurePath(os.fsdecode(word)).parts for word in self._probed(contents))
+        wanted.update(
+            PurePath(os.fsdecode(word)).parts for word in self._has_include_names(contents)
+        )
         tree: _Names = {}
         for parts in wanted:
             branch = tree
@@ -143,8 +146,8 @@ class Recording:
                     waiting.append((inner, below))
         return {os.fsencode(part) for parts in wanted for part in parts}, places
 
-    def _probed(self, contents: dict[PurePath, bytes]) -> set[bytes]:
-        """No compiler tells what `__has_include` asked for, so it may be any word of the user's."""
+    def _has_include_names(self, contents: dict[PurePath, bytes]) -> set[bytes]:
+        """What `__has_include` may have asked for: any word of the user's, as no compiler tells."""
         installed = tuple(os.path.join(directory, "") for directory in self._installed)
         own = [
             data

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from cuda.bindings import nvjitlink
 
 from hostcall import driver
@@ -28,7 +29,9 @@ _ASSEMBLER_OPTIONS = {
 
 
 def require_compilers() -> None:
-    found, linker = nvrtc.version(), tuple(nvjitlink.version())
+    """Raises unless NVRTC and nvJitLink are new enough."""
+    found = nvrtc.version()
+    linker = tuple(nvjitlink.version())
     if found < nvrtc.OLDEST:
         raise HostcallError("NVRTC {}.{} is older than {}.{}".format(*found, *nvrtc.OLDEST))
     if linker < found:
@@ -48,18 +51,25 @@ def assembler_options(options: Sequence[str]) -> list[str]:
     ]
 
 
+def cached_registers(cubin: bytes) -> dict[str, int]:
+    """`elf.registers` through the cache, so that a warm start does not import pyelftools."""
+    name = f"{cache.key(cubin)}.registers"
+    counts = cache.read(name, lambda: msgspec.msgpack.encode(elf.registers(cubin)))
+    return msgspec.msgpack.decode(counts, type=dict[str, int])
+
+
 def load(text: str, options: Sequence[str], file_names: Mapping[str, str], plain: Counts) -> bytes:
-    """For a framework's PTX, through the cache. `plain` is from the framework's own binary."""
+    """Instruments a framework's PTX, through the cache. `plain` is from its own binary."""
 
     def build() -> bytes:
         known = ptx.within_version(text, _ptx_version(nvjitlink.version()))
-        expanded = checks.expand(known)
-        return finish(expanded, ptx.architecture_of(text), options, file_names, plain)[0]
+        target = ptx.architecture_of(text)
+        return instrument_and_link(checks.expand(known), target, options, file_names, plain)[0]
 
     return cache.read(f"{cache.key(text, options, file_names, plain, versions())}.cubin", build)
 
 
-def finish(
+def instrument_and_link(
     text: str,
     architecture: str,
     options: Sequence[str],
@@ -76,9 +86,9 @@ def finish(
     def baseline(*, reports: bool) -> tuple[bytes, Counts]:
         return link(registers.baseline(text, reports=reports), [], architecture, options)
 
-    passed = redirect.instrument(text, file_names)
+    instrumented = redirect.instrument(text, file_names)
     trading = registers.trading_kernels(text)
-    if not passed and not trading:
+    if not instrumented and not trading:
         return baseline(reports=True)
     counts = plain or baseline(reports=True)[1]
     asked = [int(most) for most in re.findall(r"maxrregcount[= ](\d+)", " ".join(options))]
@@ -86,23 +96,26 @@ def finish(
     if trading:
         limited = {kernel: most for kernel, most in limits.items() if kernel not in trading}
         limited |= dict.fromkeys(trading, min(asked)) if asked else {}
-        image = for_the_driver(registers.limit(passed or text, limited, every_kernel=True))
+        image = ptx_for_driver(registers.limit(instrumented or text, limited, every_kernel=True))
         if _driver_assembles(image):
             return image, counts
         if plain:
             raise CompileError("its setmaxnreg leaves too few registers for hostcall's calls")
-    return _link_within(passed, architecture, options, limits) if passed else baseline(reports=True)
+    if not instrumented:
+        return baseline(reports=True)
+    return _link_within(instrumented, architecture, options, limits)
 
 
-def for_the_driver(text: str) -> bytes:
-    """nvJitLink makes relocatable code, which drops setmaxnreg. The driver assembles PTX whole."""
+def ptx_for_driver(text: str) -> bytes:
+    """The module with the runtime in it, for the driver to assemble whole. nvJitLink would make
+    relocatable code, which drops setmaxnreg."""
     if redirect.SITES_GLOBAL in text:
         text = with_runtime(text, registers.least_traded(text))
     return ptx.within_version(text, _ptx_version(driver_version() or nvjitlink.version())).encode()
 
 
 def _driver_assembles(image: bytes) -> bool:
-    """In the calling thread's context."""
+    """Whether the driver can load this PTX in the calling thread's context."""
     module = bytearray(8)
     if not driver_version() or driver.LOCAL.status("cuModuleLoadData", module, image):
         return False
@@ -110,28 +123,30 @@ def _driver_assembles(image: bytes) -> bool:
     return True
 
 
-def with_runtime(passed: str, most_registers: int | None = None) -> str:
+def with_runtime(instrumented: str, most_registers: int | None = None) -> str:
     """One module that needs no link, for whatever assembler takes the PTX that went in."""
-    runtime = nvrtc.runtime_ptx(ptx.architecture_of(passed))
-    runtime = ptx.within_version(runtime, ptx.version_of(passed))
-    return splice.splice(passed, runtime, "", most_registers)
+    runtime = nvrtc.runtime_ptx(ptx.architecture_of(instrumented))
+    runtime = ptx.within_version(runtime, ptx.version_of(instrumented))
+    return splice.splice(instrumented, runtime, "", most_registers)
 
 
 def _link_within(
-    passed: str, architecture: str, options: Sequence[str], limits: Counts
+    instrumented: str, architecture: str, options: Sequence[str], limits: Counts
 ) -> tuple[bytes, Counts]:
+    """Links the module with the runtime, and holds each kernel to its limit of registers."""
+
     def with_options(options: Sequence[str], limited: str) -> tuple[bytes, Counts]:
         objects = [nvrtc.runtime(architecture, registers.lowest_limit(limited))]
         return link(limited, objects, architecture, options)
 
     cubin, counts = registers.assemble_within(
-        passed, limits, functools.partial(with_options, options)
+        instrumented, limits, functools.partial(with_options, options)
     )
     exceeded = [most for kernel, most in limits.items() if counts.get(kernel, 0) > most]
     if not exceeded or any("maxrregcount" in option for option in options):
         return cubin, counts
     # A kernel's limit does not reach a function that it calls by pointer. The module's does.
-    limited = registers.limit(passed, limits, every_kernel=True)
+    limited = registers.limit(instrumented, limits, every_kernel=True)
     return with_options([*options, f"-maxrregcount={min(exceeded)}"], limited)
 
 

@@ -43,8 +43,9 @@ def runtime(architecture: str, most_registers: int) -> bytes:
     """runtime.cu as a relocatable cubin. The linker leaves out what a module does not call."""
 
     def compile() -> bytes:
-        options = (f"-arch=sm_{architecture}", "-rdc=true", f"-maxrregcount={most_registers}")
-        with _compiled(Source('#include "hostcall/runtime.cu"', "hostcall.cu", options)) as program:
+        with _compiled(
+            _runtime(f"-arch=sm_{architecture}", f"-maxrregcount={most_registers}")
+        ) as program:
             return _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
 
     name = f"{cache.key(architecture, most_registers, version())}.cubin"
@@ -52,14 +53,17 @@ def runtime(architecture: str, most_registers: int) -> bytes:
 
 
 def runtime_ptx(architecture: str) -> str:
-    """runtime.cu, for instrument/splice.py."""
+    """runtime.cu as relocatable PTX, for instrument/splice.py."""
 
     def compile() -> bytes:
-        options = (f"-arch=compute_{architecture}", "-rdc=true")
-        with _compiled(Source('#include "hostcall/runtime.cu"', "hostcall.cu", options)) as program:
+        with _compiled(_runtime(f"-arch=compute_{architecture}")) as program:
             return _output(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
 
     return as_text(cache.read(f"{cache.key(architecture, version())}.ptx", compile))
+
+
+def _runtime(*options: str) -> Source:
+    return Source('#include "hostcall/runtime.cu"', "hostcall.cu", ("-rdc=true", *options))
 
 
 def to_ptx(
@@ -87,7 +91,8 @@ def _compiled(source: Source, recording: Recording | None = None) -> Iterator[An
     if not {"-default-device", "--device-as-default-execution-space"} & {*options}:
         options.append("-default-device")
 
-    name, locale = os.fsencode(source.filename), _use_locale(None)
+    name = os.fsencode(source.filename)
+    locale = _use_locale(None)
     [program] = _checked(nvrtc.nvrtcCreateProgram(source.text.encode(), name, 0, [], []))
     try:
         for expression in source.name_expressions:
@@ -112,19 +117,22 @@ def _compile(program: Any, options: list[str]) -> Any:
 def _compile_and_record(
     program: Any, source: Source, options: list[str], recording: Recording
 ) -> Any:
-    """NVRTC documents no way to learn what it reads, but it passes options on to its front end.
-    Should a version refuse them or list nothing, its code is good for this once."""
+    """Compiles, and records the headers that NVRTC reads.
+
+    It documents no way to learn those, but it passes options on to its front end. Should a version
+    refuse them or list nothing, its code is good for this once.
+    """
     with tempfile.NamedTemporaryFile() as listing:
         status = _compile(program, [*options, _LIST_HEADERS, f"{_LIST_INTO}{listing.name}"])
         files = {os.fsdecode(line.lstrip(b" ")) for line in listing.read().splitlines()}
     if status == nvrtc.nvrtcResult.NVRTC_ERROR_INVALID_OPTION:
         status = _compile(program, options)
     if _FIRST_HEADER not in files:  # nor is it listed when a precompiled header hides the others
-        recording.give_up()
-    recording.read(files - {_FIRST_HEADER, _LAST_HEADER})
+        recording.mark_incomplete()
+    recording.add_files(files - {_FIRST_HEADER, _LAST_HEADER})
     directories = [".", os.path.dirname(source.filename), *_include_path(options)]
-    recording.searched(directories, installed=[str(paths.INCLUDE), *toolkit_headers()])
-    recording.given(source.text, source.options)
+    recording.add_directories(directories, installed=[str(paths.INCLUDE), *toolkit_headers()])
+    recording.add_source(source.text, source.options)
     return status
 
 

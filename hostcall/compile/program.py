@@ -14,6 +14,8 @@ from hostcall.errors import CompileError
 
 
 class Source(msgspec.Struct, frozen=True):
+    """CUDA C++ to compile, with all the caller's choices that affect the result."""
+
     text: str
     filename: str
     options: tuple[str, ...] = ()
@@ -37,7 +39,7 @@ class Source(msgspec.Struct, frozen=True):
         return cls(text.removeprefix("\ufeff"), filename, (*options,), (*name_expressions,))
 
     def key(self, *compiler: object) -> str:
-        """It leaves out the headers, which only the compiler can name."""
+        """Its name in the cache. That leaves out the headers, which only the compiler can name."""
         arguments = [*map(os.fsencode, (self.filename, str(paths.INCLUDE), *self.options))]
         return cache.key(
             self.text, arguments, self.name_expressions, self.plain_registers, compiler
@@ -45,13 +47,15 @@ class Source(msgspec.Struct, frozen=True):
 
 
 class Parameter(msgspec.Struct, frozen=True):
+    """A kernel's parameter, as far as compiled code tells."""
+
     size: int
     # PTX does not tell a pointer from an integer, and for some targets only gives sizes ("any").
     kind: Literal["integer", "float", "struct", "any"]
 
 
 class Entry(msgspec.Struct, frozen=True):
-    """A kernel."""
+    """A kernel of a compiled module."""
 
     symbol: str
     parameters: tuple[Parameter, ...]

@@ -44,7 +44,7 @@ def functions(assembly: str) -> set[str]:
 
 
 def variables(assembly: str) -> dict[str, int]:
-    """Their sizes."""
+    """The size of each, by its symbol."""
     return {
         name: int(size)
         for name, size in re.findall(r"^\s+\.size\s+(\w+),\s*(\d+)$", assembly, re.M)
@@ -52,8 +52,9 @@ def variables(assembly: str) -> dict[str, int]:
 
 
 def kernels(assembly: str) -> list[str]:
-    """What a kernel defines inside itself, whose symbol begins _ZZ, has its visibility too."""
+    """The kernels' symbols, found by the visibility that cpu/prelude.h gives `__global__`."""
     defined = functions(assembly)
+    # What a kernel defines inside itself, whose symbol begins _ZZ, has its visibility too.
     protected = re.findall(r"^\s+\.protected\s+(?!_ZZ)(\w+)", assembly, re.M)
     return [symbol for symbol in protected if symbol in defined]
 

@@ -21,7 +21,7 @@ _KERNEL_TABLE = "__hostcall_kernels"  # only launches go through it
 
 
 class CallGraph:
-    """Takes the assembly line by line."""
+    """Which functions call or take the address of which. It is given the assembly line by line."""
 
     def __init__(self) -> None:
         self.function = ""  # the one that the last line belongs to

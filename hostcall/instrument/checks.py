@@ -6,18 +6,19 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-SIGN = "hostcall.check"
+_TAG = "hostcall.check"
 
-_COMMENT = re.compile(rf"// {re.escape(SIGN)} ([0-9a-f]*) ([^\n]*)")
+_COMMENT = re.compile(rf"// {re.escape(_TAG)} ([0-9a-f]*) ([^\n]*)")
 _DECLARATION = ".extern .func (.param .b32 r) __hc_check(.param .b64 a, .param .b64 b);\n"
 
 
 def comment(format: str, operands: Sequence[str]) -> str:
-    """The operands are a 32-bit condition, and a 64-bit value for each conversion."""
-    return f"// {SIGN} {format.encode().hex()} {' '.join(operands)}\n"
+    """A check's comment. Operands are a 32-bit condition, and 64 bits for each conversion."""
+    return f"// {_TAG} {format.encode().hex()} {' '.join(operands)}\n"
 
 
 def expand(text: str) -> str:
+    """Replaces each such comment in PTX with a call of `__hc_check`."""
     formats: dict[str, str] = {}
 
     def call(found: re.Match[str]) -> str:

@@ -47,8 +47,8 @@ def version_of(text: str) -> tuple[int, int]:
 
 
 def within_version(text: str, newest: tuple[int, int]) -> str:
-    """Compilers declare the newest version that they know, which an older assembler refuses. An
-    instruction that really needs that version is still refused."""
+    """Lowers the PTX's declared version to `newest`. Compilers declare the newest that they know,
+    which an older assembler refuses. An instruction that really needs it is still refused."""
     return VERSION.sub(".version {}.{}".format(*min(version_of(text), newest)), text, count=1)
 
 
@@ -58,6 +58,8 @@ def architecture_of(text: str) -> str:
 
 @dataclass(frozen=True)
 class Call:
+    """A call instruction in a function's body."""
+
     start: int  # offsets into the body
     end: int
     guard: str
@@ -71,6 +73,8 @@ class Call:
 
 @dataclass(eq=False)
 class Function:
+    """A kernel or a device function. Its head and body can be edited as text."""
+
     name: str
     is_kernel: bool
     parameters: str
@@ -138,6 +142,8 @@ class Function:
 
 @dataclass(eq=False)
 class Variable:
+    """A variable in global or constant memory, with its initializer if it has one."""
+
     name: str
     value: str | None
     text: str
@@ -175,7 +181,8 @@ class Module:
 
     def reachable(self, roots: Iterable[str]) -> set[str]:
         """The roots and every name that they mention, directly or not."""
-        seen, waiting = set(), list(roots)
+        seen = set()
+        waiting = list(roots)
         while waiting:
             name = waiting.pop()
             if name not in seen:
@@ -205,7 +212,8 @@ class Module:
 def _split(text: str, at: int) -> Iterator[Function | Variable | str]:
     while found := _FUNCTION.search(text, at):
         yield from _split_variables(text[at : found.start()])
-        at, body = found.end(), None
+        at = found.end()
+        body = None
         if found["end"] == "{":
             at = _after_closing_brace(text, at)
             body = text[found.end() : at - 1]

@@ -64,8 +64,8 @@ def instrument(text: str, file_names: Mapping[str, str], relocatable: bool = Fal
         redirect.rewrite(function)
 
     table = msgspec.msgpack.encode(redirect.table.sites)
-    slots = max(len(redirect.sharing) * _RUNNING_SLOTS, 1)
-    rows = [redirect.rows.get(site, 0) for site in range(len(redirect.table.sites))]
+    slots = max(len(redirect.row_of_kernel) * _RUNNING_SLOTS, 1)
+    rows = [redirect.row_of_site.get(site, 0) for site in range(len(redirect.table.sites))]
     module.remove_functions("__hc_.*")
     module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
@@ -79,6 +79,8 @@ def instrument(text: str, file_names: Mapping[str, str], relocatable: bool = Fal
 
 
 class _Redirect:
+    """The pass over one module: which kernels reach each call, and the sites given out so far."""
+
     def __init__(
         self, module: ptx.Module, file_names: Mapping[str, str], relocatable: bool
     ) -> None:
@@ -89,14 +91,14 @@ class _Redirect:
         }
         self.table = SiteTable()
         self.used: set[str] = set()
-        self.rows: dict[int, int] = {}  # of each shared site's kernel, in the table of running ones
+        self.row_of_site: dict[int, int] = {}  # its kernel's, in the table of running kernels
 
         reach = {k.name: module.reachable([k.name]) for k in module.kernels}
         # For each function with a site, the kernels that may run it.
         self.kernels_of = {
             f.name: [f.name] if f.is_kernel else [k for k in reach if f.name in reach[k]]
             for f in module.functions.values()
-            if any(map(self._ours, f.calls))
+            if any(map(self._is_service, f.calls))
         }
         exported = [n for n, f in module.functions.items() if relocatable and f.is_exported]
         reached = module.reachable([*exported, *(module.address_taken if relocatable else ())])
@@ -104,8 +106,10 @@ class _Redirect:
             n for n, kernels in self.kernels_of.items() if len(kernels) > 1 or n in reached
         }
         sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
-        self.sharing = {kernel: row for row, kernel in enumerate(sharing)}
-        self.marking = {kernel for kernel, names in reach.items() if "__hc_mark" in names}
+        self.row_of_kernel = {kernel: row for row, kernel in enumerate(sharing)}
+        self.kernels_with_markers = {
+            kernel for kernel, names in reach.items() if "__hc_mark" in names
+        }
         waiting = {n for n, f in module.functions.items() if _WAITS_FOR_OTHERS.search(f.body or "")}
         self.may_exit = {kernel: not (names & waiting) for kernel, names in reach.items()}
         if relocatable:  # what it calls elsewhere may wait
@@ -113,21 +117,22 @@ class _Redirect:
 
     def rewrite(self, function: ptx.Function) -> None:
         assert function.body is not None
-        pieces, at = [], 0
+        pieces = []
+        at = 0
         for call in function.calls:
-            if self._ours(call):
+            if self._is_service(call):
                 pieces += [function.body[at : call.start], self._replacement(function, call)]
                 at = call.end
-            elif function.name in self.sharing and self._may_reach_shared_site(call):
-                row = self.sharing[function.name]
-                pieces += [function.body[at : call.start], _announcement(row)]
+            elif function.name in self.row_of_kernel and self._may_reach_shared_site(call):
+                row = self.row_of_kernel[function.name]
+                pieces += [function.body[at : call.start], _record_running_kernel(row)]
                 at = call.start
         function.body = "".join(pieces) + function.body[at:]
-        if function.name in self.marking:  # a warp that has ended must not look stuck
+        if function.name in self.kernels_with_markers:  # a warp that has ended must not look stuck
             self.used.add("__hostcall_leave")
             function.body = _RETURN.sub(r"\1call __hostcall_leave, (); \g<0>", function.body)
 
-    def _ours(self, call: ptx.Call) -> bool:
+    def _is_service(self, call: ptx.Call) -> bool:
         return call.callee in REPLACEMENTS and call.callee not in self.module.functions
 
     def _may_reach_shared_site(self, call: ptx.Call) -> bool:
@@ -136,12 +141,16 @@ class _Redirect:
 
     def _replacement(self, function: ptx.Function, call: ptx.Call) -> str:
         kernels = self.kernels_of[function.name]
-        callee, format, after = REPLACEMENTS[call.callee], None, ""
+        callee = REPLACEMENTS[call.callee]
+        format = None
+        after = ""
         extra: list[int] = []
         if call.callee == "vprintf":
             literal = self._literal(function.symbol_passed(call, 0))
             if literal is not None and (shape := _native.known_format(literal)):
-                callee, format, extra = "__hostcall_printf_known", literal, list(shape)
+                callee = "__hostcall_printf_known"
+                format = literal
+                extra = list(shape)
         elif call.callee in ("__assertfail", "__hc_bounds"):
             extra = [int(bool(kernels) and all(self.may_exit[k] for k in kernels))]
             # Otherwise the lanes that passed would wait here for those that failed, and never
@@ -152,7 +161,9 @@ class _Redirect:
         owners: list[str | None] = [*kernels, None] if shared else [*kernels]
         site = self.table.add(call.callee, owners or [None], *self._place(call), format)
         if shared:
-            self.rows.update(enumerate((self.sharing[kernel] for kernel in kernels), site))
+            self.row_of_site.update(
+                enumerate((self.row_of_kernel[kernel] for kernel in kernels), site)
+            )
             site |= len(kernels) << 16
 
         self.used.add(callee)
@@ -185,7 +196,7 @@ def _declaration(name: str) -> str:
     return f".extern .func {returned}{name}({parameters});\n"
 
 
-def _announcement(row: int) -> str:
+def _record_running_kernel(row: int) -> str:
     """Code that tells shared sites which kernel this launch is. After the first warps it only
     reads, from the first-level cache."""
     slot = f"[%hostcall_at+{row * _RUNNING_SLOTS * 4}]"

@@ -45,7 +45,7 @@ def limits(
 
 
 def assemble_within(text: str, limits: Mapping[str, int], assemble: Callable[[str], T]) -> T:
-    """With as many of the limits as the assembler can keep."""
+    """Assembles the module with as many of the limits as the assembler can keep."""
     try:
         return assemble(limit(text, limits))
     except CompileError as error:
@@ -69,8 +69,8 @@ def limit(text: str, limits: Mapping[str, int], *, every_kernel: bool = False) -
 
 
 def trading_kernels(text: str) -> set[str]:
-    """Those whose warps trade registers with setmaxnreg. They must start with just the number that
-    their launch bounds give them, or a warp waits for ever for registers that nobody has."""
+    """The kernels whose warps trade registers with setmaxnreg. They must start with just the number
+    that their launch bounds give them, or a warp waits for ever for registers that nobody has."""
     if "setmaxnreg" not in text:
         return set()
     module = ptx.Module(text)
@@ -90,14 +90,13 @@ def baseline(text: str, *, reports: bool) -> str:
     for function in module.functions.values():
         assert function.body is not None
         for call in reversed(function.calls):
-            before, after = function.body[: call.start], function.body[call.end :]
+            before = function.body[: call.start]
+            rest = function.body[call.start :]
             if not reports and call.callee in _REPORTS:
                 # With its block of parameters, which alone would crash the assembler.
-                function.body = before.rpartition("{")[0] + after.partition("}")[2]
+                function.body = before.rpartition("{")[0] + rest.partition("}")[2]
             elif call.callee.startswith("__hc_"):
-                function.body = before + function.body[call.start :].replace(
-                    call.callee, "vprintf", 1
-                )
+                function.body = before + rest.replace(call.callee, "vprintf", 1)
     if "__hc_" in text:
         module.remove_functions("__hc_.*|vprintf")
         module.items.insert(0, _VPRINTF)

@@ -18,7 +18,8 @@ def signature(symbol: str) -> str:
 
 def kernel_name(symbol: str) -> str:
     """The signature without its parameters."""
-    full, depth = signature(symbol), 0
+    full = signature(symbol)
+    depth = 0
     if full.endswith(")"):
         for at in reversed(range(len(full))):
             depth += {")": 1, "(": -1}.get(full[at], 0)
@@ -33,7 +34,7 @@ def unescape(name: str) -> str:
 
 
 class SiteTable:
-    """Calls that do the same thing on the same line share a site, as in an unrolled loop."""
+    """A module's sites. Like calls on the same line share one, as in an unrolled loop."""
 
     def __init__(self) -> None:
         self.sites: list[Site] = []

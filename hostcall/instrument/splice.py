@@ -1,10 +1,10 @@
 """Putting the runtime into a module as PTX, where there is no link of ours to add it in.
 
 Each such *unit* has its own copy, under names with its own suffix, so that any number can be linked
-together. Its *anchor* is four words: the first site's id, and then the address of the context's
-pointer, the address of the site table, and the table's size. The runtime reads the anchor, so a
-linker that drops unused variables keeps the rest as well. A unit that is a whole module needs no
-suffix, and then has the same globals as a linked one.
+together. Its *anchor* is four words: the first site's id, and then the address of the pointer to
+the runtime context, the address of the site table, and the table's size. The runtime reads the
+anchor, so a linker that drops unused variables keeps the rest as well. A unit that is a whole
+module needs no suffix, and then has the same globals as a linked one.
 """
 
 from __future__ import annotations
@@ -13,7 +13,8 @@ import re
 
 from hostcall.instrument import ptx, redirect
 
-_ANCHOR, _CONTEXT = "__hostcall_first_site", "__hostcall_context"
+_ANCHOR = "__hostcall_first_site"
+_CONTEXT = "__hostcall_context"
 _OLDEST = (8, 4)  # the PTX of nvrtc.OLDEST, which says why
 _LOCAL_LIMITS = (8, 8)  # the first PTX that can limit a function's registers
 
@@ -23,17 +24,19 @@ def anchor(suffix: str) -> str:
 
 
 def without_sites(text: str, suffix: str) -> str:
-    """For a unit that has sites on another architecture, and so must have an anchor on this."""
+    """Adds an empty anchor, which a unit needs if it has sites on another architecture."""
     module = ptx.Module(text)
     module.items.insert(0, f"\n.visible .global .align 8 .u64 {anchor(suffix)}[4];\n")
     return str(module)
 
 
-def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | None) -> str:
-    """`passed` is from redirect.instrument, and the runtime is relocatable PTX. With separate
-    compilation no kernel's limit reaches the runtime, so it needs `most_registers`."""
-    module, runtime = ptx.Module(passed), ptx.Module(runtime_text)
-    if (version := _newest(module, runtime)) < _OLDEST:
+def splice(instrumented: str, runtime_text: str, suffix: str, most_registers: int | None) -> str:
+    """Copies what a module from redirect.instrument needs of the runtime's PTX into it. With
+    separate compilation no kernel's limit reaches the runtime, so it needs `most_registers`."""
+    module = ptx.Module(instrumented)
+    runtime = ptx.Module(runtime_text)
+    version = max(ptx.version_of(module.preamble), ptx.version_of(runtime.preamble))
+    if version < _OLDEST:
         raise ValueError("it needs the compilers of CUDA 12.4 or later")
     named = [item for item in module.items if not isinstance(item, str)]
     ours = [item for item in named if item.name.startswith("__hostcall_")]
@@ -45,13 +48,13 @@ def splice(passed: str, runtime_text: str, suffix: str, most_registers: int | No
     size = re.findall(r"\[(\d+)\]", module.variables[redirect.SITES_GLOBAL].text)[0]
     words = f"0, generic({_CONTEXT}), generic({redirect.SITES_GLOBAL}), {size}"
     pieces = [*variables, *(item for item in taken if isinstance(item, ptx.Variable))]
-    added = "\n".join(re.sub(r"^\s*\.(?:visible|weak)\s+", "", str(piece)) for piece in pieces)
+    added = "\n".join(map(_private, pieces))
     added += f"\n.visible .global .align 8 .u64 {_ANCHOR}[4] = {{{words}}};\n"
     functions = [item for item in taken if isinstance(item, ptx.Function)]
     for function in functions:
         if most_registers and function.body is not None and version >= _LOCAL_LIMITS:
             function.head += f"\n.local_maxnreg {most_registers}\n"
-    added += "\n".join(re.sub(r"^\s*\.(?:visible|weak)\s+", "", str(f)) for f in functions)
+    added += "\n".join(map(_private, functions))
 
     own = needed & (runtime.functions.keys() | runtime.variables.keys())
     own |= {_ANCHOR, *(item.name for item in ours)}
@@ -80,5 +83,6 @@ def _repeats(item: ptx.Function | ptx.Variable, declared: set[str]) -> bool:
     return True
 
 
-def _newest(*modules: ptx.Module) -> tuple[int, int]:
-    return max(ptx.version_of(module.preamble) for module in modules)
+def _private(item: ptx.Function | ptx.Variable) -> str:
+    """Its text, without the linkage that would show it to other units."""
+    return re.sub(r"^\s*\.(?:visible|weak)\s+", "", str(item))

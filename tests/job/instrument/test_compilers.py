@@ -202,7 +202,7 @@ def test_cuda_c_keeps_its_setmaxnreg(tmp_path, site):
 
     text, _ = nvrtc.to_ptx(nvrtc.Source(trading_registers(large=site), "k.cu"), "90a")
     assert trading_kernels(text) == {"k"}
-    assemble(linker.for_the_driver(redirect.instrument(text, {}) or text).decode(), tmp_path)
+    assemble(linker.ptx_for_driver(redirect.instrument(text, {}) or text).decode(), tmp_path)
     cubin = (tmp_path / "module.cubin").read_bytes()
     assert disassembled(framework("triton"), cubin, tmp_path).count("USETMAXREG") == 2
     assert elf.registers(cubin) == {"k": 168}
