@@ -14,7 +14,7 @@ from hostcall.text import one_line, remark
 from hostcall.wire import home, launcher
 from hostcall_service.daemon import AlreadyServed, serve
 from hostcall_service.system import config, sandbox
-from hostcall_service.system.presence import HomeDeleted
+from hostcall_service.system.home_watch import HomeDeleted
 
 
 class _Parser(argparse.ArgumentParser):

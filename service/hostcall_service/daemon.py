@@ -21,24 +21,23 @@ from hostcall.wire import home as homes
 from hostcall.wire.home import Home
 from hostcall_service import _native
 from hostcall_service.ingest.attach_server import AttachServer
-from hostcall_service.ingest.attachments import Attachments
+from hostcall_service.ingest.live_jobs import Attachments
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.ingest.recovery import Recovery
-from hostcall_service.query.control import ControlServer
+from hostcall_service.query.control_server import ControlServer
 from hostcall_service.query.followers import Followers
-from hostcall_service.query.queries import Queries
+from hostcall_service.query.handlers import Queries
 from hostcall_service.query.zmtp import UnixLink
-from hostcall_service.retention.retention import Retention
-from hostcall_service.retention.upkeep import Upkeep
-from hostcall_service.store.store import Store
-from hostcall_service.system import listeners
+from hostcall_service.retention.quotas import Retention
+from hostcall_service.retention.syncing import Upkeep
+from hostcall_service.store.catalog import Store
+from hostcall_service.system import daemon_log, listeners
 from hostcall_service.system.acceptor import USER_CONNECTIONS, Acceptor
-from hostcall_service.system.chores import Pace, repeat
 from hostcall_service.system.config import Config
-from hostcall_service.system.presence import Presence
+from hostcall_service.system.home_watch import Presence
+from hostcall_service.system.periodic import Pace, repeat
 from hostcall_service.system.systemd import Manager
 from hostcall_service.system.workers import Workers
-from hostcall_service.telemetry import logbook
 from hostcall_service.telemetry.forwarding import Forwarding
 
 IDLE_SECONDS = 10.0
@@ -64,7 +63,7 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(os.close, await _take(home, manager, stop))
         store = Store(home, config)
-        stack.enter_context(logbook.recording(home.store, config, to_stderr=not on_demand))
+        stack.enter_context(daemon_log.recording(home.store, config, to_stderr=not on_demand))
         store.load()
         upkeep = Upkeep(store, workers)
         forwarding = Forwarding(
@@ -89,9 +88,9 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
 
             stack.enter_context(metrics.serving(config.metrics_address, store, retention))
         if config.tcp_address and not on_demand:
-            from hostcall_service.query import gate
+            from hostcall_service.query import tcp
 
-            stack.enter_context(gate.serving(config, control))
+            stack.enter_context(tcp.serving(config, control))
         # In this order, since clients take an attach socket that answers to mean that both do.
         answer_requests = functools.partial(control.serve, UnixLink.open)
         for name, kind, handler in (

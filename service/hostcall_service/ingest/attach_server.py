@@ -17,10 +17,10 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire import attach
 from hostcall_service.ingest import segments
-from hostcall_service.ingest.attachments import Attached, Attachments
+from hostcall_service.ingest.live_jobs import Attached, Attachments
 from hostcall_service.ingest.polling import signals
 from hostcall_service.system import acceptor
-from hostcall_service.system.presence import Presence
+from hostcall_service.system.home_watch import Presence
 
 _MOST_DESCRIPTORS = 2
 

@@ -16,9 +16,9 @@ from hostcall.errors import HostcallError
 from hostcall.wire import spool
 from hostcall.wire.home import Home
 from hostcall_service.ingest import segments
-from hostcall_service.ingest.attachments import KEPT_PROCESS, KEPT_SEGMENT, Attachments
+from hostcall_service.ingest.live_jobs import KEPT_PROCESS, KEPT_SEGMENT, Attachments
 from hostcall_service.ingest.polling import Polling, signals
-from hostcall_service.store.store import Store
+from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.systemd import Manager
 from hostcall_service.system.workers import Workers

@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "allowance.h"
+#include "write_quota.h"
 #include "log.h"
 
 namespace hostcall {

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hostcall.wire import control
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.query import pages
-from hostcall_service.store.store import Store
+from hostcall_service.store.catalog import Store
 from hostcall_service.system.config import Config
 
 

@@ -7,16 +7,16 @@ import time
 from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
 from hostcall_service import _native
-from hostcall_service.query import marks
-from hostcall_service.query.reports import about, device_time, place, unix_time
-from hostcall_service.store import bookkeeping
+from hostcall_service.query import time_marks
+from hostcall_service.query.job_reports import about, device_time, place, unix_time
+from hostcall_service.store import ledger_updates
 from hostcall_service.store.failures import SAMPLE_THREADS, as_index
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
 
 def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.Allocs]:
-    books, summary = bookkeeping.update(job, siblings), job.summary()
+    books, summary = ledger_updates.update(job, siblings), job.summary()
 
     def row(
         kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
@@ -43,7 +43,7 @@ def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.
 
 
 def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
-    books = bookkeeping.update(job, siblings)
+    books = ledger_updates.update(job, siblings)
     with books.lock:
         series = [books.ledger.history(i) for i in range(len(books.ledger.kernels()))]
     return [
@@ -58,8 +58,8 @@ def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
 
 
 def leaks(job: StoredJob, siblings: Siblings, since: control.Since) -> list[reports.Leak]:
-    position = marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
-    books, exact = bookkeeping.update(job, siblings), job.summary().heap_complete
+    position = time_marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
+    books, exact = ledger_updates.update(job, siblings), job.summary().heap_complete
     with books.lock:
         found = books.ledger.leaks(position, device_time(job, since))
     # Modules compiled from the same file share places, and so do `new` and an aligned `new`.
@@ -100,7 +100,7 @@ def _trend(leak: _native.Leak) -> reports.Trend:
 
 
 def block(job: StoredJob, siblings: Siblings, address: int) -> list[reports.Block]:
-    books = bookkeeping.update(job, siblings)
+    books = ledger_updates.update(job, siblings)
     with books.lock:
         found = books.ledger.block_holding(address)
     if found is None:

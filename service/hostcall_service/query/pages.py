@@ -6,8 +6,8 @@ from hostcall import _native as layout
 from hostcall.wire import control
 from hostcall.wire.notes import Site
 from hostcall_service import _native
-from hostcall_service.query import marks
-from hostcall_service.query.reports import device_time
+from hostcall_service.query import time_marks
+from hostcall_service.query.job_reports import device_time
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
@@ -30,7 +30,7 @@ def seek(job: StoredJob, siblings: Siblings, request: control.Seek) -> control.S
     end, output = _log(job).totals().sequence, job.noted().output
     first = (0, 0)
     if isinstance(request.since, str):
-        first = output.seek_position(marks.find(job, siblings, request.since).print_position)
+        first = output.seek_position(time_marks.find(job, siblings, request.since).print_position)
     if request.last is not None and end - request.last > first[1]:
         start = output.seek_sequence(end - request.last)
         return control.Sought(start, False, end, output.unfinished(start) if request.last else [])

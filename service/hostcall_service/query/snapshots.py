@@ -17,9 +17,9 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire import control
 from hostcall_service import _native
-from hostcall_service.store import bookkeeping, files, markers, record
-from hostcall_service.store.books import Books
+from hostcall_service.store import files, ledger_updates, metadata, warp_markers
 from hostcall_service.store.contents import LOG_NAMES
+from hostcall_service.store.job_ledger import Books
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
@@ -27,7 +27,7 @@ _CHUNK = re.compile(rf"({'|'.join(LOG_NAMES)}|books)\.([0-9a-f]{{16}})")
 
 
 def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
-    books = bookkeeping.update(job, siblings)
+    books = ledger_updates.update(job, siblings)
     with siblings.lock, books.lock:  # under which no checkpoint is made
         saved = _save_later_frees(job, books, siblings)
         stored, summary = job.record, job.summary()
@@ -56,9 +56,9 @@ def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
     # Counted after the listing, since the client notices what goes later.
     evicted = job.contents.logs[layout.PRINT_RING].evicted()
     summary = replace(summary, evicted=min(evicted, summary.lines))
-    made = {record.FILE_NAME: msgspec.json.encode(replace(stored, summary=summary, sizes=sizes))}
+    made = {metadata.FILE_NAME: msgspec.json.encode(replace(stored, summary=summary, sizes=sizes))}
     if last := _markers(job):
-        made[markers.FILE_NAME] = last
+        made[warp_markers.FILE_NAME] = last
     return chunks + [control.File(name, len(data), data) for name, data in made.items()]
 
 
@@ -75,7 +75,7 @@ def _save_later_frees(job: StoredJob, books: Books, siblings: Siblings) -> bool:
     """The copy may lack the later attachments that have freed the job's blocks."""
     try:
         if books.lacks_later_frees():
-            bookkeeping.save(job, books, siblings)
+            ledger_updates.save(job, books, siblings)
     except OSError:  # a full disk is a good reason to copy a job
         return False
     return True
@@ -103,7 +103,7 @@ def _chunks(directory: Path, ends: Mapping[str, int]) -> Iterator[control.File]:
 def _markers(job: StoredJob) -> bytes | None:
     """An ended job's are not decoded, so that damage to them does not prevent a copy."""
     if job.segment:
-        return markers.encode(last) if (last := job.where()) else None
+        return warp_markers.encode(last) if (last := job.where()) else None
     with contextlib.suppress(FileNotFoundError):
-        return (job.directory / markers.FILE_NAME).read_bytes()
+        return (job.directory / warp_markers.FILE_NAME).read_bytes()
     return None

@@ -12,8 +12,8 @@ import msgspec
 from hostcall import _native as layout
 from hostcall.wire import notes
 from hostcall_service import _native
-from hostcall_service.store.books import Books
 from hostcall_service.store.failures import Failures
+from hostcall_service.store.job_ledger import Books
 
 LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
 UNKNOWN_SITE = notes.Site()

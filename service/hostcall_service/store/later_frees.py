@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hostcall import _native as layout
 from hostcall_service import _native
-from hostcall_service.store.books import Books, Place, place_of
+from hostcall_service.store.job_ledger import Books, Place, place_of
 from hostcall_service.store.stored_job import StoredJob
 
 

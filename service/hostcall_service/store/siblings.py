@@ -19,7 +19,7 @@ class Siblings:
         self.jobs: list[StoredJob] = []  # oldest first
         self.running: frozenset[StoredJob] = frozenset()
         self.version = 0  # rises when one comes, ends or goes, or gets a client's mark
-        self.last_mark: tuple[str, int, StoredJob | None] | None = None  # for marks.find
+        self.last_mark: tuple[str, int, StoredJob | None] | None = None  # for time_marks.find
         self.lock = threading.RLock()  # over the index, and taken before any job's books
         self._in_use = in_use  # those that hold an index, with the time of its last use
         self._index: FreeIndex | None = None

@@ -16,7 +16,7 @@ from hostcall.errors import HostcallError
 from hostcall.wire.notes import Mark
 from hostcall.wire.reports import State
 from hostcall_service import _native
-from hostcall_service.store import files, markers, record
+from hostcall_service.store import files, metadata, warp_markers
 from hostcall_service.store.contents import Contents
 from hostcall_service.store.summary import Summary, summarize
 
@@ -36,7 +36,7 @@ class Shelf:
 
 
 class StoredJob:
-    def __init__(self, directory: Path, stored: record.Record, shelf: Shelf) -> None:
+    def __init__(self, directory: Path, stored: metadata.Record, shelf: Shelf) -> None:
         self.directory, self.record, self._shelf = directory, stored, shelf
         self.id = directory.name
         self.segment: _native.Segment | None = None
@@ -104,7 +104,7 @@ class StoredJob:
             logs = self.contents.logs
             positions = logs[layout.PRINT_RING].position(), logs[layout.HEAP_RING].position()
             marks.append(Mark(name, *positions, time.time()))
-            record.write(self.directory, msgspec.structs.replace(self.record, marks=marks))
+            metadata.write(self.directory, msgspec.structs.replace(self.record, marks=marks))
             with self._lock:
                 self._change(marks=marks)
         files.sync(self.directory)
@@ -118,12 +118,12 @@ class StoredJob:
         problems = [*summary.problems, *filter(None, doubts.values())]
         return msgspec.structs.replace(summary, problems=problems, **dict.fromkeys(doubts, False))
 
-    def where(self) -> list[markers.Group]:
+    def where(self) -> list[warp_markers.Group]:
         if not (segment := self.segment):
-            return markers.read(self.directory)
+            return warp_markers.read(self.directory)
         if segment.closed():  # no kernel was left running
             return []
-        return markers.groups(segment, self.noted(), self.record.identity.clock_offset)
+        return warp_markers.groups(segment, self.noted(), self.record.identity.clock_offset)
 
     def begin_draining(
         self, memfd: int, limits: _native.JobLimits, allowance: _native.Allowance
@@ -142,7 +142,7 @@ class StoredJob:
         assert self.segment is not None
         self.segment.finish()
         with contextlib.suppress(OSError):  # on a full disk
-            markers.write(self.directory, self.where())
+            warp_markers.write(self.directory, self.where())
         self._end("exited" if detached or self.segment.closed() else "lost", self.segment)
 
     def end_unseen(self) -> None:
@@ -237,7 +237,7 @@ class StoredJob:
                 self._shelf.unsaved.discard(self)  # first, so that a later change is saved too
                 self._change(sizes=self.sizes)
             try:
-                record.write(self.directory, self.record)
+                metadata.write(self.directory, self.record)
             except FileNotFoundError:  # it has been removed
                 pass
             except OSError as error:

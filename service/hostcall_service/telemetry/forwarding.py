@@ -13,18 +13,18 @@ from hostcall.text import counted, decode
 from hostcall.wire import control
 from hostcall.wire.pages import RECORD
 from hostcall_service import _native
-from hostcall_service.query import reports
-from hostcall_service.store.store import Store
+from hostcall_service.query import job_reports
+from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
+from hostcall_service.system import daemon_log
 from hostcall_service.system.config import Config
 from hostcall_service.system.workers import Workers
-from hostcall_service.telemetry import logbook
 
 _ERRORS_A_TURN = 20  # of one job. The rest wait for the next turn.
 _LINE_BYTES = 1024  # on average, which bounds a turn's text
 
 log = structlog.get_logger()
-forwarded = structlog.get_logger(logbook.FORWARDED)
+forwarded = structlog.get_logger(daemon_log.FORWARDED)
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Forwarding:
     def _send(self, job: StoredJob, progress: _Progress) -> bool:
         """Returns whether it has sent all."""
         stored = job.record
-        about = {**reports.about(job), "name": stored.identity.name, "user": stored.user}
+        about = {**job_reports.about(job), "name": stored.identity.name, "user": stored.user}
         if self._lines:
             self._send_lines(job, progress, about)
         return not self._errors or self._send_errors(job, progress, about)
@@ -81,7 +81,7 @@ class Forwarding:
     def _send_errors(self, job: StoredJob, progress: _Progress, about: dict[str, Any]) -> bool:
         """A group is sent when it is new, when its count has grown tenfold, and at the end."""
         growth, sent = 10 if job.record.state == "running" else 1, 0
-        for group in reports.errors(job):
+        for group in job_reports.errors(job):
             key = group._key()
             if key in progress.counts and group.count <= progress.counts[key] * growth:
                 continue
@@ -111,7 +111,7 @@ class Forwarding:
                 records[: (self._lines - sent) * RECORD.size]
             ):
                 line = decode(text[start:stop]).removesuffix("\n")
-                place = reports.place(contents.site(index))
+                place = job_reports.place(contents.site(index))
                 forwarded.info("device output", message=line or " ", **place, **about)
                 start, sent = stop, sent + 1
         progress.cursor = cursor if cursor[1] >= last else contents.output.seek_sequence(last)

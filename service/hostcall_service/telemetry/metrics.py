@@ -17,13 +17,12 @@ from prometheus_client.registry import Collector
 import hostcall
 from hostcall.text import printable
 from hostcall.wire.remote import Address
-from hostcall_service.query import reports
-from hostcall_service.retention.retention import Retention
-from hostcall_service.store.store import Store
+from hostcall_service.query import job_reports
+from hostcall_service.retention.quotas import Retention
+from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
-from hostcall_service.system import listeners, users
+from hostcall_service.system import daemon_log, listeners, users
 from hostcall_service.system.acceptor import Acceptor
-from hostcall_service.telemetry import logbook
 
 _JOB = ["id", "name", "user", "rank", "device"]  # `job` is Prometheus's own label
 _HOST_CONNECTIONS = 8
@@ -99,7 +98,7 @@ class _Figures(Collector):
         )
         evicted = self._retention.evicted_bytes
         yield CounterMetricFamily("hostcall_evicted_bytes", "Deleted to make room.", evicted)
-        unsent = logbook.unsent()
+        unsent = daemon_log.unsent()
         yield CounterMetricFamily("hostcall_log_entries_lost", "That a log did not take.", unsent)
 
 
@@ -111,7 +110,7 @@ def _of_jobs(jobs: list[StoredJob]) -> Iterator[Metric]:
     fill = GaugeMetricFamily("hostcall_job_ring_fill_ratio", "Of the fuller ring.", labels=_JOB)
     for job in jobs:
         with contextlib.suppress(FileNotFoundError):  # it has been removed since
-            info, activity = reports.job_info(job), reports.activity(job)
+            info, activity = job_reports.job_info(job), job_reports.activity(job)
             rank = "" if info.rank is None else str(info.rank)
             labels = [info.id, printable(info.name), printable(info.user), rank, str(info.device)]
             lines.add_metric(labels, info.lines)

@@ -15,7 +15,7 @@ from hostcall import HostcallWarning
 from hostcall.wire import notes
 from hostcall_client import Client
 from hostcall_service.query import snapshots
-from hostcall_service.store import record, stored_job
+from hostcall_service.store import metadata, stored_job
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.summary import summarize
 from support import Daemon, build_hc, eventually, needs, print_numbers, story
@@ -77,7 +77,7 @@ def orphan(daemon, processes):
     directory = daemon.home / "jobs" / flooder.stdout.readline().strip()
     daemon.kill()
     flooder.kill()
-    job = stored_job.StoredJob(directory, record.read(directory), stored_job.Shelf(1000))
+    job = stored_job.StoredJob(directory, metadata.read(directory), stored_job.Shelf(1000))
     job.measure()
     return job
 
@@ -109,7 +109,7 @@ def test_output_evicted_just_as_a_copy_begins_is_counted(daemon, orphan, monkeyp
     orphan.end_unseen()
     monkeypatch.setattr(orphan, "summary", overtaken)
     [copied] = [
-        f.content for f in snapshots.take(orphan, Siblings({})) if f.name == record.FILE_NAME
+        f.content for f in snapshots.take(orphan, Siblings({})) if f.name == metadata.FILE_NAME
     ]
     assert 0 < orphan.record.summary.evicted == json.loads(copied)["summary"]["evicted"]
 

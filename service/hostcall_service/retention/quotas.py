@@ -13,8 +13,8 @@ import structlog
 
 from hostcall_service import _native
 from hostcall_service.retention import eviction
-from hostcall_service.retention.upkeep import Upkeep
-from hostcall_service.store.store import Store
+from hostcall_service.retention.syncing import Upkeep
+from hostcall_service.store.catalog import Store
 from hostcall_service.system.config import Config
 
 _CHECK_SECONDS = 1.0  # while jobs write

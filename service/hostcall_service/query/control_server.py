@@ -18,9 +18,9 @@ from hostcall.errors import HostcallError
 from hostcall.text import size
 from hostcall.wire import control
 from hostcall_service.query.followers import Followers
-from hostcall_service.query.queries import Queries
+from hostcall_service.query.handlers import Queries
 from hostcall_service.system.config import Config
-from hostcall_service.system.presence import Presence
+from hostcall_service.system.home_watch import Presence
 
 # An open request counts as its length and this much more, for the task that answers it.
 _TASK_BYTES = 2 << 10

@@ -15,8 +15,8 @@ from typing import Any
 import msgspec
 import structlog
 
+from hostcall_service.system import journal
 from hostcall_service.system.config import Config
-from hostcall_service.telemetry import journal
 
 FORWARDED = "forwarded"  # the logger for jobs' records, which the home's log does not take
 

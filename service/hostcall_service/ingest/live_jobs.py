@@ -18,8 +18,8 @@ from hostcall.wire import attach
 from hostcall_service import _native
 from hostcall_service.ingest import segments
 from hostcall_service.ingest.polling import Polling
-from hostcall_service.retention.retention import Retention
-from hostcall_service.store.store import Store
+from hostcall_service.retention.quotas import Retention
+from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.config import Config
 from hostcall_service.system.systemd import Manager

@@ -18,7 +18,7 @@ import zmq
 import zmq.asyncio
 
 from hostcall.wire import control, remote
-from hostcall_service.query.control import ControlServer
+from hostcall_service.query.control_server import ControlServer
 from hostcall_service.system import acceptor, listeners
 from hostcall_service.system.config import Config
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import structlog
 
-from hostcall_service.store import bookkeeping, files
-from hostcall_service.store.store import Store
+from hostcall_service.store import files, ledger_updates
+from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.workers import Workers
 
@@ -40,12 +40,12 @@ class Upkeep:
         lane = ("books", job.record.uid)
         try:
             while not job.checkpoint_wanted and await self._workers.run(
-                lane, bookkeeping.advance, job
+                lane, ledger_updates.advance, job
             ):
                 pass
             if job.checkpoint_wanted:
                 siblings = self._store.siblings(job)
-                await self._workers.run(lane, bookkeeping.checkpoint, job, siblings)
+                await self._workers.run(lane, ledger_updates.checkpoint, job, siblings)
                 self.on_checkpoint()
         except Exception:
             if self._store.with_uuid(job.record.uuid):

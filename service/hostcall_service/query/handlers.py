@@ -17,15 +17,14 @@ from hostcall.text import encodable
 from hostcall.wire import control
 from hostcall.wire.reports import Status
 from hostcall_service import _native
-from hostcall_service.query import heap_reports, listings, pages, reports, snapshots
+from hostcall_service.query import heap_reports, job_reports, listings, pages, snapshots
 from hostcall_service.query.read_ahead import ReadAhead
-from hostcall_service.retention.retention import Retention
-from hostcall_service.store.store import Store
+from hostcall_service.retention.quotas import Retention
+from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
-from hostcall_service.system import users
+from hostcall_service.system import daemon_log, users
 from hostcall_service.system.config import Config
 from hostcall_service.system.workers import Workers
-from hostcall_service.telemetry import logbook
 
 log = structlog.get_logger()
 
@@ -78,13 +77,13 @@ class Queries:
         match request:
             case control.Find():
                 jobs = self._store.find(request, uid)
-                return await run(map, reports.job_info, jobs)
+                return await run(map, job_reports.job_info, jobs)
             case control.GetStatus():
                 return await run(self._status, self._store.jobs())
             case control.GetLogs():
                 if not users.is_admin(uid):
                     raise HostcallError(f"the log is for root and the group {users.ADMIN_GROUP}")
-                return await run(logbook.last_entries, self._store.directory, request.count)
+                return await run(daemon_log.last_entries, self._store.directory, request.count)
         job = self._store.get(request.job, uid)
         siblings = self._store.siblings(job)
         match request:
@@ -95,13 +94,13 @@ class Queries:
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
-                return await run(reports.errors, job)
+                return await run(job_reports.errors, job)
             case control.GetMarkers():
-                return await run(reports.where, job)
+                return await run(job_reports.where, job)
             case control.GetActivity():
-                return await run(lambda: [reports.activity(job)])
+                return await run(lambda: [job_reports.activity(job)])
             case control.GetMarks():
-                return await run(reports.moments, job)
+                return await run(job_reports.moments, job)
             case control.GetHistory():
                 return await run(heap_reports.history, job, siblings)
             case control.GetFiles():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import structlog
 
 from hostcall import _native as layout
-from hostcall_service.store.books import Books, Handover
+from hostcall_service.store.job_ledger import Books, Handover
 from hostcall_service.store.later_frees import FreeIndex
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob

@@ -17,7 +17,7 @@ from hostcall.errors import HostcallError
 from hostcall.wire import attach, control
 from hostcall.wire.home import Home
 from hostcall_service import _native
-from hostcall_service.store import files, record
+from hostcall_service.store import files, metadata
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import Shelf, StoredJob
 from hostcall_service.system import users
@@ -59,13 +59,13 @@ class Store:
         gc.disable()  # it would go through all the jobs so far, again and again
         for path in self.jobs_directory.iterdir():
             try:
-                found.append(StoredJob(path, record.read(path), self._shelf))
+                found.append(StoredJob(path, metadata.read(path), self._shelf))
             except (OSError, ValueError) as error:
-                if path.is_dir() and record.never_written(path):
+                if path.is_dir() and metadata.never_written(path):
                     shutil.rmtree(path)
                 else:
                     self.problems.append(
-                        f"job {path.name} is left out: {record.FILE_NAME}: {error}"
+                        f"job {path.name} is left out: {metadata.FILE_NAME}: {error}"
                     )
                     log.warning("job left out", path=str(path), reason=str(error))
         for job in sorted(found, key=lambda job: job.record.started):
@@ -126,10 +126,10 @@ class Store:
         while (path := self.jobs_directory / (unique := uuid.uuid4().hex)[:_ID_LENGTH]).exists():
             pass
         name = users.name_of(uid)
-        made = record.Record(unique, hello.token, hello.identity, pid, uid, name, time.time())
+        made = metadata.Record(unique, hello.token, hello.identity, pid, uid, name, time.time())
         try:
             path.mkdir()
-            record.write(path, made, first=True)
+            metadata.write(path, made, first=True)
         except OSError as error:
             shutil.rmtree(path, ignore_errors=True)
             raise HostcallError(f"cannot add a job to {self.directory}: {error.strerror}") from None
