@@ -25,7 +25,8 @@ from hostcall_client import Client
 
 MOST_GROWTH = 20
 NOISE_SECONDS = 0.01  # a smaller cost at 1x counts as this much
-ATTACHMENTS, JOBS = 50, 4  # at 1x
+SHORT_JOBS = 50  # at 1x
+JOBS = 4  # at 1x
 THREADS = 200 * 256  # of each job with a small ring, which they fill over 50 times
 NAME = "scaling"
 
@@ -86,8 +87,8 @@ def first_query(home: Path, costs: Costs, what: str) -> Iterator[Client]:
         costs[what] = harness.cpu_seconds(daemon) + time.process_time() - before
 
 
-def attachments(scale: int, forked: bool) -> Costs:
-    count, costs = ATTACHMENTS * scale, Costs()
+def short_jobs(scale: int, forked: bool) -> Costs:
+    count, costs = SHORT_JOBS * scale, Costs()
     leaked = 100 * count + 8 * (count if forked else 1)
     with tempfile.TemporaryDirectory(prefix="hostcall-") as directory:
         scratch = Path(directory)
@@ -150,8 +151,8 @@ def small_rings(scale: int, at_once: bool) -> Costs:
 
 
 CASES: dict[str, Callable[[int], Costs]] = {
-    "one-process": functools.partial(attachments, forked=False),
-    "many-processes": functools.partial(attachments, forked=True),
+    "one-process": functools.partial(short_jobs, forked=False),
+    "many-processes": functools.partial(short_jobs, forked=True),
     "rings-at-once": functools.partial(small_rings, at_once=True),
     "rings-in-turn": functools.partial(small_rings, at_once=False),
 }

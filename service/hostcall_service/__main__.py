@@ -12,13 +12,30 @@ from typing import NoReturn
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall.wire import home, launcher
-from hostcall_service.daemon import AlreadyServed, serve
+from hostcall_service.daemon import AlreadyRunning, serve
 from hostcall_service.system import config, sandbox
 from hostcall_service.system.home_watch import HomeDeleted
 
+_DESCRIPTION = """\
+Run the daemon in the foreground. It stores what GPU kernels report, and
+answers the other commands. One starts by itself when it is needed, so run
+this only to share a daemon, to open a port, or to try settings.
+
+A job is one process's use of one device. A home is a daemon's directory, with
+its sockets and its store of jobs."""
+_SETTINGS = f"""\
+Each can also be given in the environment ({config.PREFIX}STORE_BYTES) or in
+the file (store_bytes). A flag overrides the environment, and that the file.
+A SIZE is written like 512MiB or 4GB."""
+_EXAMPLES = """\
+examples:
+  hostcall serve --home /scratch/hostcall --store-bytes 100GiB
+  hostcall serve --metrics-address 127.0.0.1:9470
+  hostcall serve --system --check"""
+
 
 class _Parser(argparse.ArgumentParser):
-    """Its errors quote what was typed, which must not drive the terminal."""
+    """Escapes its errors, since they quote what was typed, which must not drive the terminal."""
 
     def error(self, message: str) -> NoReturn:
         super().error(one_line(message))
@@ -27,21 +44,44 @@ class _Parser(argparse.ArgumentParser):
 def _parse() -> argparse.Namespace:
     parser = _Parser(
         prog="hostcall serve",
-        description="Run the daemon in the foreground.",
-        epilog=f"A setting such as --store-bytes is store_bytes in the file, and "
-        f"{config.PREFIX}STORE_BYTES in the environment.",
+        usage="%(prog)s [options] [settings]",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("--system", action="store_true", help="be the machine's service")
-    where.add_argument("--home", metavar="DIR", help="in place of HOSTCALL_HOME")
-    parser.add_argument("--shared", action="store_true", help="open the home to every user")
-    parser.add_argument("--config", metavar="FILE", help="the settings, in TOML")
-    parser.add_argument("--check", action="store_true", help="check the settings, and exit")
+    where.add_argument(
+        "--system",
+        action="store_true",
+        help=f"be the daemon for all users of this machine, with its store in {home.SYSTEM.store}",
+    )
+    where.add_argument(
+        "--home",
+        metavar="DIR",
+        help="keep the sockets and the store in DIR (default: $HOSTCALL_HOME, or else the "
+        "home that the other commands use)",
+    )
+    parser.add_argument(
+        "--shared",
+        action="store_true",
+        help="let other users run jobs in this home, by setting HOSTCALL_HOME to it",
+    )
+    parser.add_argument(
+        "--config",
+        metavar="FILE",
+        help="read settings from this TOML file (default: $HOSTCALL_CONFIG, or else "
+        f"~/.config/hostcall/hostcall.toml, or with --system {config.SYSTEM_FILE})",
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="only check the settings, and exit with 2 if one is wrong",
+    )
     parser.add_argument("--on-demand", action="store_true", help=argparse.SUPPRESS)
-    settings = parser.add_argument_group("settings")
+    settings = parser.add_argument_group("settings", _SETTINGS)
     for name, setting in config.SETTINGS.items():
-        settings.add_argument(f"--{name.replace('_', '-')}", metavar="V", help=setting["meaning"])
+        settings.add_argument(config.flag(name), metavar=setting["form"], help=setting["meaning"])
     return parser.parse_args()
 
 
@@ -54,20 +94,20 @@ def _run(arguments: argparse.Namespace) -> None:
         settings = config.load(arguments.config, where == home.SYSTEM, given)
         # systemd sets INVOCATION_ID for each service.
         if where == home.SYSTEM and (arguments.check or "INVOCATION_ID" in os.environ):
-            for obstacle in sandbox.obstacles(settings):
-                remark(obstacle)
+            for warning in sandbox.warnings(settings):
+                remark(warning)
         if not arguments.check:
             os.chdir("/")  # so that the starter's directory can be unmounted
             asyncio.run(serve(where, settings, arguments.on_demand))
     except OSError as error:
-        raise HostcallError(f"cannot serve {where}: {error}") from None
+        raise HostcallError(f"cannot run a daemon in {where}: {error}") from None
 
 
 def main() -> int:
     arguments = _parse()
     try:
         _run(arguments)
-    except AlreadyServed as error:
+    except AlreadyRunning as error:
         remark(str(error))
         return launcher.EXIT_ALREADY_SERVED if arguments.on_demand else 2
     except HomeDeleted as error:

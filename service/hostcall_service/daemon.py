@@ -21,22 +21,23 @@ from hostcall.wire import home as homes
 from hostcall.wire.home import Home
 from hostcall_service import _native
 from hostcall_service.ingest.attach_server import AttachServer
-from hostcall_service.ingest.live_jobs import Attachments
+from hostcall_service.ingest.live_jobs import LiveJobs
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.ingest.recovery import Recovery
 from hostcall_service.query.control_server import ControlServer
 from hostcall_service.query.followers import Followers
-from hostcall_service.query.handlers import Queries
+from hostcall_service.query.handlers import Handlers
 from hostcall_service.query.zmtp import UnixLink
+from hostcall_service.retention.ledger_tasks import LedgerTasks
 from hostcall_service.retention.quotas import Retention
-from hostcall_service.retention.syncing import Upkeep
+from hostcall_service.retention.syncing import Syncer
 from hostcall_service.store.catalog import Store
 from hostcall_service.system import daemon_log, listeners
 from hostcall_service.system.acceptor import USER_CONNECTIONS, Acceptor
 from hostcall_service.system.config import Config
-from hostcall_service.system.home_watch import Presence
-from hostcall_service.system.periodic import Pace, repeat
-from hostcall_service.system.systemd import Manager
+from hostcall_service.system.home_watch import HomeWatch
+from hostcall_service.system.periodic import Backoff, repeat
+from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
 from hostcall_service.telemetry.forwarding import Forwarding
 
@@ -46,12 +47,15 @@ _TICK_SECONDS = 0.5
 log = structlog.get_logger()
 
 
-class AlreadyServed(HostcallError):
-    pass
+class AlreadyRunning(HostcallError):
+    """Another daemon has the home."""
 
 
 async def serve(home: Home, config: Config, on_demand: bool) -> None:
-    stop, manager, workers = asyncio.Event(), Manager(), Workers()
+    """Builds the daemon's parts from the store upwards, runs them, and stops them in reverse."""
+    stop = asyncio.Event()
+    manager = ServiceManager()
+    workers = Workers()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # its starter may have had some blocked
@@ -61,27 +65,30 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
     _native.limit_call_text(config.call_text_bytes)
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(os.close, await _take(home, manager, stop))
+        stack.callback(os.close, await _lock_home(home, manager, stop))
         store = Store(home, config)
         stack.enter_context(daemon_log.recording(home.store, config, to_stderr=not on_demand))
         store.load()
-        upkeep = Upkeep(store, workers)
-        forwarding = Forwarding(
-            store, config, workers, not on_demand or bool(config.journal_socket)
-        )
-        stack.push_async_callback(upkeep.sync)
+        syncer = Syncer(store)
+        ledgers = LedgerTasks(store, workers)
+        has_reader = not on_demand or bool(config.journal_socket)
+        forwarding = Forwarding(store, config, workers, has_reader)
+        stack.push_async_callback(syncer.sync)
         stack.push_async_callback(forwarding.finish)
         polling = stack.enter_context(contextlib.closing(Polling()))
-        retention = stack.enter_context(contextlib.closing(Retention(store, config, upkeep)))
-        attachments = Attachments(store, config, polling, retention, manager, workers)
-        stack.push_async_callback(attachments.close)
-        stack.callback(asyncio.create_task(repeat(retention.balance, retention.wait)).cancel)
-        recovery = Recovery(home, store, attachments, polling, workers)
+        retention = Retention(store, config, syncer, ledgers)
+        stack.callback(retention.close)
+        live_jobs = LiveJobs(store, config, polling, retention, manager, workers)
+        stack.push_async_callback(live_jobs.close)
+        stack.callback(asyncio.create_task(repeat(retention.run_round, retention.wait)).cancel)
+        recovery = Recovery(home, store, live_jobs, polling, workers)
         await recovery.start(manager)
 
-        queries = Queries(store, config, retention, workers, on_demand)
-        presence = stack.enter_context(contextlib.closing(Presence(home, store.jobs_directory)))
-        control = ControlServer(queries, Followers(store, polling, config), config, presence)
+        handlers = Handlers(store, config, retention, workers, on_demand)
+        home_watch = HomeWatch(home, store.jobs_directory)
+        stack.callback(home_watch.close)
+        followers = Followers(store, polling.until, config)
+        control = ControlServer(handlers, followers, config, home_watch)
         stack.callback(control.close)
         if config.metrics_address and not on_demand:
             from hostcall_service.telemetry import metrics  # its library takes memory
@@ -95,36 +102,36 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         answer_requests = functools.partial(control.serve, UnixLink.open)
         for name, kind, handler in (
             (homes.CONTROL_SOCKET, socket.SOCK_STREAM, answer_requests),
-            (homes.ATTACH_SOCKET, socket.SOCK_SEQPACKET, AttachServer(attachments, presence).serve),
+            (homes.ATTACH_SOCKET, socket.SOCK_SEQPACKET, AttachServer(live_jobs, home_watch).serve),
         ):
             listener = stack.enter_context(listeners.listening(home, manager, name, kind))
             stack.callback(Acceptor(listener, handler, USER_CONNECTIONS).close)
-        stack.push_async_callback(attachments.finish_endings)
+        stack.push_async_callback(live_jobs.finish_endings)
 
-        def pace(seconds: float) -> Callable[[], Awaitable[None]]:
-            return Pace(seconds, lambda: (retention.spent(), store.changes)).pause
+        def backoff(seconds: float) -> Callable[[], Awaitable[None]]:
+            return Backoff(seconds, lambda: (retention.spent(), store.changes)).pause
 
-        chores = [
-            repeat(upkeep.keep_books, pace(_TICK_SECONDS)),
-            repeat(upkeep.sync, lambda: asyncio.sleep(config.sync_seconds)),
-            repeat(recovery.tend, lambda: asyncio.sleep(2.0)),
-            repeat(forwarding.forward, pace(1.0)),
+        loops = [
+            repeat(ledgers.start_where_behind, backoff(_TICK_SECONDS)),
+            repeat(syncer.sync, lambda: asyncio.sleep(config.sync_seconds)),
+            repeat(recovery.check, lambda: asyncio.sleep(2.0)),
+            repeat(forwarding.forward, backoff(1.0)),
         ]
         if manager.watchdog_seconds:
-            chores.append(_feed(manager, polling, manager.watchdog_seconds / 4))
-        for chore in chores:
-            stack.callback(asyncio.create_task(chore).cancel)
+            loops.append(_notify_watchdog(manager, polling, manager.watchdog_seconds / 4))
+        for loop in loops:
+            stack.callback(asyncio.create_task(loop).cancel)
         log.info("serving", home=str(home), pid=os.getpid(), version=hostcall.__version__)
-        manager.tell("READY=1")
+        manager.notify("READY=1")
 
         def busy() -> bool:
-            """Raises if the home is gone. That waits for the jobs, whose kernels would stall."""
+            """Whether to go on. Raises if the home is gone, once no job's kernels can stall."""
             if not (running := store.running()):
-                presence.check()
+                home_watch.check()
             return control.used() or bool(running) or not on_demand
 
         await _until_idle(stop, busy)
-        manager.tell("STOPPING=1")
+        manager.notify("STOPPING=1")
         log.info("stopping", reason="signal" if stop.is_set() else "idle")
 
 
@@ -137,19 +144,20 @@ async def _until_idle(stop: asyncio.Event, busy: Callable[[], bool]) -> None:
             last = time.monotonic()
 
 
-async def _feed(manager: Manager, polling: Polling, seconds: float) -> None:
-    """A stuck event loop or a stuck polling thread starves the watchdog. A full disk does not,
-    since a restart would not mend it."""
+async def _notify_watchdog(manager: ServiceManager, polling: Polling, seconds: float) -> None:
+    """Tells systemd that all is well, unless the event loop or a polling thread is stuck. A full
+    disk does not count, since a restart would not mend it."""
     while True:
         if polling.working():
-            manager.tell("WATCHDOG=1")
+            manager.notify("WATCHDOG=1")
         else:
             log.error("a polling thread is stuck")
         await asyncio.sleep(seconds)
 
 
-async def _take(home: Home, manager: Manager, stop: asyncio.Event) -> int:
-    """Locks the home. A second bind to a socket's path would succeed, and orphan the first."""
+async def _lock_home(home: Home, manager: ServiceManager, stop: asyncio.Event) -> int:
+    """Returns the descriptor that holds the lock. Without it a second daemon could bind the
+    sockets' paths, and orphan the first."""
     for directory, shared_mode in ((home.sockets, 0o755), (home.store, 0o711)):
         directory.mkdir(parents=True, exist_ok=True)
         if home.system and directory.stat().st_uid == os.getuid():
@@ -161,7 +169,7 @@ async def _take(home: Home, manager: Manager, stop: asyncio.Event) -> int:
             break
         # The manager's sockets have replaced those of an on-demand daemon, which will go idle.
         if not manager.inherited or stop.is_set():
-            raise AlreadyServed(f"a daemon already serves {home}: see `hostcall status`")
+            raise AlreadyRunning(f"a daemon already serves {home}: see `hostcall status`")
         await asyncio.sleep(0.1)
     if home.system and home != homes.SYSTEM:
         (home.store / homes.SHARED_SIGN).touch()

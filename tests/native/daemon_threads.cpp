@@ -37,12 +37,12 @@ struct Job {
   std::atomic<bool> finished = false;
   u64 printed = writers * calls;
 
-  Job(const std::string& name, Loss loss, std::shared_ptr<Allowance> allowance) : loss(loss) {
+  Job(const std::string& name, Loss loss, std::shared_ptr<WriteQuota> quota) : loss(loss) {
     std::filesystem::create_directory(name);
     for (u32 id = 0; id < ring_count; id++)
       logs[id] = std::make_shared<Log>(name + "/" + log_names[id], 0);
     int file = make_segment_file(name.c_str());
-    segment = std::make_shared<Segment>(file, min_shift, job_limits, logs, allowance);
+    segment = std::make_shared<Segment>(file, min_shift, job_limits, logs, quota);
     u64 address = mapping_of(name);
     own = std::make_unique<JobSegment>(file, min_shift);
     close(file);
@@ -142,8 +142,8 @@ struct Job {
 
 int main() {
   int wake = eventfd(0, EFD_NONBLOCK);
-  auto granted = std::make_shared<Allowance>(wake, 16 << 10, endless);
-  auto spent = std::make_shared<Allowance>(wake, 16 << 10, endless);
+  auto granted = std::make_shared<WriteQuota>(wake, 16 << 10, endless);
+  auto spent = std::make_shared<WriteQuota>(wake, 16 << 10, endless);
   spent->grant(0, 64 << 10, 0, 0, 0);
   Job jobs[] = {{"whole", Loss::none, granted},
                 {"dropping", Loss::dropped, granted},

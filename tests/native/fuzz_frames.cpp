@@ -35,9 +35,9 @@ struct Rig {
   void attach() {
     for (u32 id = 0; id < ring_count; id++)
       logs[id] = std::make_shared<Log>(std::string("logs/") + log_names[id], 0);
-    auto allowance = std::make_shared<Allowance>(-1, 32 << 10, 1 << 30);
-    allowance->grant(0, 1l << 40, 0, 1l << 40, 0);
-    segment = std::make_unique<Segment>(file, min_shift, job_limits, logs, allowance);
+    auto quota = std::make_shared<WriteQuota>(-1, 32 << 10, 1 << 30);
+    quota->grant(0, 1l << 40, 0, 1l << 40, 0);
+    segment = std::make_unique<Segment>(file, min_shift, job_limits, logs, quota);
   }
 
   Unit& unit(u32 ring, u64 position) {

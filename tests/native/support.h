@@ -1,4 +1,4 @@
-// What the native test programs share. tests/test_sanitizers.py runs each in an empty folder.
+// What the native test programs share. test_sanitizers.py runs each in an empty folder.
 #pragma once
 
 #include <hostcall/layout.h>
@@ -10,6 +10,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <vector>
+
+#include "../../service/hostcall_service/native/checksum.h"
 
 #define CHECK(condition) ((condition) ? void() : hostcall::fail(#condition, __FILE__, __LINE__))
 
@@ -53,6 +55,19 @@ struct Random {
     return choices[below(count)];
   }
 };
+
+// Stands in for XXH64, which the daemon has from Python. Sizes are multiples of four bytes.
+inline u64 simple_checksum(const void* data, size_t size, u64 seed) {
+  u64 sum = Random{seed}.next() ^ size;
+  for (size_t at = 0; at < size; at += 4) {
+    u32 word;
+    std::memcpy(&word, static_cast<const char*>(data) + at, 4);
+    sum = (sum ^ word) * 0x9e3779b97f4a7c15;
+    sum ^= sum >> 32;
+  }
+  return sum;
+}
+inline const bool checksum_is_set = (checksum = simple_checksum);
 
 inline void for_each_seed(u64 count, void (*test)(Random&)) {
   for (current_seed = 0; current_seed < count; current_seed++) {

@@ -17,10 +17,10 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire import attach
 from hostcall_service.ingest import segments
-from hostcall_service.ingest.live_jobs import Attached, Attachments
-from hostcall_service.ingest.polling import signals
+from hostcall_service.ingest.live_jobs import LiveJob, LiveJobs
+from hostcall_service.ingest.polling import is_ready
 from hostcall_service.system import acceptor
-from hostcall_service.system.home_watch import Presence
+from hostcall_service.system.home_watch import HomeWatch
 
 _MOST_DESCRIPTORS = 2
 
@@ -34,16 +34,16 @@ class _Peer:
     connection: socket.socket
     uid: int
     refusal: str | None  # the answer to whatever it says
-    attached: Attached | None = None
+    live: LiveJob | None = None
     finished: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AttachServer:
     """Answers the messages of the attach socket's connections."""
 
-    def __init__(self, attachments: Attachments, presence: Presence) -> None:
-        self._attachments = attachments
-        self._presence = presence
+    def __init__(self, live_jobs: LiveJobs, home_watch: HomeWatch) -> None:
+        self._live_jobs = live_jobs
+        self._home_watch = home_watch
         self._loop = asyncio.get_running_loop()
 
     async def serve(self, connection: socket.socket, refusal: str | None) -> None:
@@ -70,10 +70,10 @@ class AttachServer:
             if version not in (None, layout.LAYOUT_VERSION):
                 raise segments.UnknownLayout(version or 0)
             message = attach.decode_request(data)
-            if isinstance(message, attach.Hello) and not peer.attached:
+            if isinstance(message, attach.Hello) and not peer.live:
                 self._welcome(peer, message, descriptors)
-            elif isinstance(message, attach.Detach) and peer.attached:
-                self._attachments.end(peer.attached, detached=True)
+            elif isinstance(message, attach.Detach) and peer.live:
+                self._live_jobs.end(peer.live, detached=True)
             else:
                 raise HostcallError(f"{type(message).__name__} is out of turn")
         except BlockingIOError:
@@ -93,25 +93,24 @@ class AttachServer:
 
     def _welcome(self, peer: _Peer, hello: attach.Hello, descriptors: list[int]) -> None:
         _check(hello, descriptors)
-        self._presence.check()
+        self._home_watch.check()
         if hello.uuid is not None:
-            attached = self._attachments.readmit(hello.uuid, peer.uid, *descriptors)
-        elif signals(peer.connection.fileno(), select.POLLHUP):  # it gave up while it was queued
+            live = self._live_jobs.readmit(hello.uuid, peer.uid, *descriptors)
+        elif is_ready(peer.connection.fileno(), select.POLLHUP):  # it gave up while it was queued
             return self._hang_up(peer)
         else:
-            attached = self._attachments.admit(
-                hello, _pid_of(descriptors[0]), peer.uid, descriptors[0]
-            )
-        if attached is None:
+            live = self._live_jobs.admit(hello, _pid_of(descriptors[0]), peer.uid, descriptors[0])
+        if live is None:
             return self._answer(peer, attach.Goodbye())
-        peer.attached, attached.farewell = attached, lambda: self._answer(peer, attach.Goodbye())
-        welcome = attach.encode(attach.Welcome(attached.job.id, attached.job.record.uuid))
+        peer.live = live
+        live.on_ended = lambda: self._answer(peer, attach.Goodbye())
+        welcome = attach.encode(attach.Welcome(live.job.id, live.job.meta.uuid))
         try:
-            socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [attached.memfd])
+            socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [live.memfd])
         except OSError:
-            self._attachments.withdraw(attached)
+            self._live_jobs.withdraw(live)
             raise
-        attached.unused = False
+        live.awaits_welcome = False
 
     def _refuse(self, peer: _Peer, reason: str) -> None:
         log.warning("attach refused", uid=peer.uid, reason=reason[:1000])
@@ -126,7 +125,7 @@ class AttachServer:
         if not peer.finished.is_set():
             peer.finished.set()
             self._loop.remove_reader(peer.connection)
-            peer.attached = None
+            peer.live = None
 
 
 def _check(hello: attach.Hello, descriptors: list[int]) -> None:
@@ -141,6 +140,7 @@ def _check(hello: attach.Hello, descriptors: list[int]) -> None:
 
 
 def _pid_of(pidfd: int) -> int:
-    """Not the peer's, which may be a companion. Zero if it is in a namespace that we cannot see."""
+    """The job's pid, or zero if it is in a namespace that we cannot see. The socket's peer would
+    not do, since it may be a companion."""
     with open(f"/proc/self/fdinfo/{pidfd}") as about:
         return max([0, *(int(line[4:]) for line in about if line.startswith("Pid:"))])

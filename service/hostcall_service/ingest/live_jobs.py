@@ -7,32 +7,32 @@ import contextlib
 import os
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import msgspec
 import structlog
 
 from hostcall.errors import HostcallError
 from hostcall.text import size
 from hostcall.wire import attach
 from hostcall_service import _native
-from hostcall_service.ingest import segments
+from hostcall_service.ingest import lifecycle, segments
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.config import Config
-from hostcall_service.system.systemd import Manager
+from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
 
 # Under these names and the job's id, the service manager keeps descriptors across a restart.
-KEPT_SEGMENT, KEPT_PROCESS = "segment-", "process-"
+STORED_SEGMENT = "segment-"
+STORED_PROCESS = "process-"
 
 log = structlog.get_logger()
 
 
 @dataclass
-class Attached:
+class LiveJob:
     """A job whose segment is being drained."""
 
     job: StoredJob
@@ -40,166 +40,175 @@ class Attached:
     memfd: int
     pidfd: int | None  # the job's life is its process's: forked children may keep a socket open
     ending: asyncio.Task[None] | None = None
-    farewell: Callable[[], None] = field(default=lambda: None)
-    unused: bool = False  # it is new, and its process has not been sent the segment
+    on_ended: Callable[[], None] = lambda: None  # says goodbye to its process
+    awaits_welcome: bool = False  # it is new, and its process has not been sent the segment
 
 
-class Attachments:
+class LiveJobs:
+    """Starts and ends the draining of jobs, within each user's limits."""
+
     def __init__(
         self,
         store: Store,
         config: Config,
         polling: Polling,
         retention: Retention,
-        manager: Manager,
+        manager: ServiceManager,
         workers: Workers,
     ) -> None:
-        self._store, self._config, self._polling = store, config, polling
-        self._retention, self._manager, self._workers = retention, manager, workers
+        self._store = store
+        self._config = config
+        self._polling = polling
+        self._retention = retention
+        self._manager = manager
+        self._workers = workers
         self._limits = _native.JobLimits(config.frame_bytes, config.string_bytes, config.job_sites)
         self._loop = asyncio.get_running_loop()
-        self._attached: dict[str, Attached] = {}
+        self._by_id: dict[str, LiveJob] = {}
 
-    def get(self, job: StoredJob) -> Attached | None:
-        return self._attached.get(job.id)
+    def get(self, job: StoredJob) -> LiveJob | None:
+        return self._by_id.get(job.id)
 
-    def admit(self, hello: attach.Hello, pid: int, uid: int, pidfd: int) -> Attached:
-        """A job that never got its welcome, since the daemon died, has its first record back."""
-        job = self._store.unwelcomed(hello.token, uid)
-        if job and (attached := self.get(job)):
-            return attached
-        shift = (job.record.identity if job else hello.identity).shift
+    def admit(self, hello: attach.Hello, pid: int, uid: int, pidfd: int) -> LiveJob:
+        """Starts a new job. If the daemon died before it could welcome this one, it has the same id
+        as then."""
+        job = self._store.running_with_token(hello.token, uid)
+        if job and (live := self.get(job)):
+            return live
+        shift = (job.meta.identity if job else hello.identity).shift
         self._check_room(uid, shift)
         memfd = segments.create(shift)
         try:
             if job:
-                attached = self.begin(job, memfd, pidfd)
+                live = self.begin(job, memfd, pidfd)
             else:
-                attached = self._begin_new(self._store.create(hello, pid, uid), memfd, pidfd)
-            log.info(
-                "job attached", job=attached.job.id, name=hello.identity.name, pid=pid, uid=uid
-            )
-            return attached
+                live = self._begin_new(self._store.create(hello, pid, uid), memfd, pidfd)
+            log.info("job attached", job=live.job.id, name=hello.identity.name, pid=pid, uid=uid)
+            return live
         finally:
             os.close(memfd)
 
-    def withdraw(self, attached: Attached) -> None:
+    def withdraw(self, live: LiveJob) -> None:
         """Undoes the admission of a new job that could not be welcomed."""
-        if attached.unused:
-            self._unwatch(attached)
-            self._polling.remove(attached.segment)
-            self._release(attached)
-            self._discard(attached.job)
+        if live.awaits_welcome:
+            self._unwatch(live)
+            self._polling.remove(live.segment)
+            self._release(live)
+            self._discard(live.job)
 
-    def readmit(self, unique: str, uid: int, pidfd: int, memfd: int) -> Attached | None:
-        """None if the job has been seen to its end already."""
+    def readmit(self, unique: str, uid: int, pidfd: int, memfd: int) -> LiveJob | None:
+        """Goes on with a job that an earlier daemon had. Returns None if it has ended already."""
         job = self._store.with_uuid(unique)
-        if not job or job.record.uid != uid:
+        if not job or job.meta.uid != uid:
             raise HostcallError(
                 f"the store does not have this job: it or the home {self._store.directory} "
                 "has been deleted"
             )
-        if (attached := self.get(job)) or job.record.state == "exited":
-            return attached
-        segments.check(memfd, job.record.identity.shift)
-        if job.record.state != "running":  # it was given up, and others may have its room
-            self._check_room(uid, job.record.identity.shift)
+        if (live := self.get(job)) or job.meta.state == "exited":
+            return live
+        segments.check(memfd, job.meta.identity.shift)
+        if not job.running:  # it was given up, and others may have its room
+            self._check_room(uid, job.meta.identity.shift)
         log.info("job reattached", job=job.id)
         return self.begin(job, memfd, pidfd)
 
-    def begin(self, job: StoredJob, memfd: int, pidfd: int | None, kept: bool = False) -> Attached:
-        """Copies the descriptors. `kept` says that the service manager has them already."""
-        allowance = self._retention.allowance(job.record.uid)
+    def begin(self, job: StoredJob, memfd: int, pidfd: int | None, kept: bool = False) -> LiveJob:
+        """Starts to drain, with copies of the descriptors. `kept` says that the service manager has
+        them already."""
+        quota = self._retention.quota(job.meta.uid)
         with contextlib.ExitStack() as undo:  # all that can fail comes before the job's state
             memfd = os.dup(memfd)
             undo.callback(os.close, memfd)
             if pidfd is not None:
                 pidfd = os.dup(pidfd)
                 undo.callback(os.close, pidfd)
-            segment = job.begin_draining(memfd, self._limits, allowance)
+            segment = lifecycle.begin(job, memfd, self._limits, quota)
             undo.pop_all()
         self._store.set_running(job)
-        attached = self._attached[job.id] = Attached(job, segment, memfd, pidfd)
+        live = self._by_id[job.id] = LiveJob(job, segment, memfd, pidfd)
         self._polling.add(segment)
         if pidfd is not None:
-            self._loop.add_reader(pidfd, self.end, attached, False)
+            self._loop.add_reader(pidfd, self.end, live, False)
             if not kept:
-                self._manager.keep(KEPT_SEGMENT + job.id, memfd)
-                self._manager.keep(KEPT_PROCESS + job.id, pidfd)
-        return attached
+                self._manager.store_descriptor(STORED_SEGMENT + job.id, memfd)
+                self._manager.store_descriptor(STORED_PROCESS + job.id, pidfd)
+        return live
 
-    def end(self, attached: Attached, detached: bool) -> asyncio.Task[None]:
-        if attached.ending is None:
-            self._unwatch(attached)
-            attached.ending = self._loop.create_task(self._finish(attached, detached))
-        return attached.ending
+    def end(self, live: LiveJob, detached: bool) -> asyncio.Task[None]:
+        """Starts to store the rest of the job, once, and returns the task that does it."""
+        if live.ending is None:
+            self._unwatch(live)
+            live.ending = self._loop.create_task(self._finish(live, detached))
+        return live.ending
 
     async def finish_endings(self) -> None:
-        while endings := [a.ending for a in self._attached.values() if a.ending]:
+        while endings := [live.ending for live in self._by_id.values() if live.ending]:
             await asyncio.wait(endings)
 
     async def close(self) -> None:
         """Stores what the rings hold. Jobs that go on bring their segments to the next daemon."""
-        for attached in self._attached.values():
-            self._unwatch(attached)
+        for live in self._by_id.values():
+            self._unwatch(live)
         await self.finish_endings()
         await asyncio.gather(
-            *(asyncio.to_thread(attached.segment.catch_up) for attached in self._attached.values())
+            *(asyncio.to_thread(live.segment.catch_up) for live in self._by_id.values())
         )
 
-    def _begin_new(self, job: StoredJob, memfd: int, pidfd: int) -> Attached:
+    def _begin_new(self, job: StoredJob, memfd: int, pidfd: int) -> LiveJob:
         try:
-            attached = self.begin(job, memfd, pidfd)
+            live = self.begin(job, memfd, pidfd)
         except Exception:
             self._discard(job)
             raise
-        attached.unused = True
-        return attached
+        live.awaits_welcome = True
+        return live
 
     def _discard(self, job: StoredJob) -> None:
         """Takes a job that never began out of the store. It needs no descriptor and no space."""
         job.segment = None
-        job.record = msgspec.structs.replace(job.record, state="lost")
+        job.meta_file.change(state="lost")
         self._store.set_ended(job)
         shutil.rmtree(self._store.remove(job), ignore_errors=True)
 
-    def _release(self, attached: Attached) -> None:
-        del self._attached[attached.job.id]
-        os.close(attached.memfd)
-        for name in (KEPT_SEGMENT, KEPT_PROCESS):
-            self._manager.drop(name + attached.job.id)
+    def _release(self, live: LiveJob) -> None:
+        del self._by_id[live.job.id]
+        os.close(live.memfd)
+        for name in (STORED_SEGMENT, STORED_PROCESS):
+            self._manager.remove_descriptor(name + live.job.id)
 
     def _check_room(self, uid: int, shift: int) -> None:
-        held = [a.job.record for a in self._attached.values() if a.job.record.uid == uid]
+        held = [live.job.meta for live in self._by_id.values() if live.job.meta.uid == uid]
         if len(held) >= self._config.user_segments:
             raise HostcallError(
-                f"you have {len(held):,} jobs attached, which is its user_segments: end one"
+                f"you have {len(held):,} jobs attached, which is the most that the daemon's "
+                "user_segments allows: end one"
             )
-        shifts = (shift, *(record.identity.shift for record in held))
+        shifts = (shift, *(meta.identity.shift for meta in held))
         if (total := sum(map(_native.segment_bytes, shifts))) > self._config.user_segment_bytes:
             raise HostcallError(
-                f"your jobs' segments would take {size(total)}, and its user_segment_bytes is "
-                f"{size(self._config.user_segment_bytes)}: end a job, or lower ring_bytes"
+                f"your jobs' shared memory would take {size(total)}, and the daemon's "
+                f"user_segment_bytes is {size(self._config.user_segment_bytes)}: "
+                "end a job, or lower ring_bytes"
             )
 
-    def _unwatch(self, attached: Attached) -> None:
-        if attached.pidfd is not None:
-            self._loop.remove_reader(attached.pidfd)
-            os.close(attached.pidfd)
-            attached.pidfd = None
+    def _unwatch(self, live: LiveJob) -> None:
+        if live.pidfd is not None:
+            self._loop.remove_reader(live.pidfd)
+            os.close(live.pidfd)
+            live.pidfd = None
 
-    async def _finish(self, attached: Attached, detached: bool) -> None:
-        job = attached.job
-        self._polling.remove(attached.segment)
+    async def _finish(self, live: LiveJob, detached: bool) -> None:
+        job = live.job
+        self._polling.remove(live.segment)
         try:
-            await self._workers.run(("end", job.record.uid), job.end, detached)
-            problems = job.record.summary.problems
-            log.info("job ended", job=job.id, state=job.record.state, problems=problems)
+            await self._workers.run(("end", job.meta.uid), lifecycle.end, job, detached)
+            problems = job.meta.summary.problems
+            log.info("job ended", job=job.id, state=job.meta.state, problems=problems)
         except Exception:
             log.exception("cannot end a job", job=job.id)
         finally:
-            self._release(attached)
+            self._release(live)
             self._store.set_ended(job)
-            self._retention.hasten()
-            attached.farewell()
+            self._retention.request_round()
+            live.on_ended()
             self._polling.recheck()

@@ -13,14 +13,16 @@ from hostcall_service import _native
 _MAX_THREADS = 4
 
 
-def signals(descriptor: int, event: int) -> bool:
-    """Now, with no wait."""
+def is_ready(descriptor: int, event: int) -> bool:
+    """Whether the descriptor has that poll event now."""
     poll = select.poll()
     poll.register(descriptor, event)
     return bool(poll.poll(0))
 
 
 class Polling:
+    """Runs the threads that drain segments, and wakes those who wait for what they store."""
+
     def __init__(self) -> None:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         threads = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)) // 2))
@@ -53,6 +55,7 @@ class Polling:
             del self._waiting[future]
 
     def recheck(self) -> None:
+        """Wakes the callers of `until` whose condition now holds."""
         if self._waiting:
             self._poller.arm()  # first, or what is stored during the checks would wake nobody
         for future, ready in self._waiting.items():

@@ -15,12 +15,12 @@ import structlog
 from hostcall.errors import HostcallError
 from hostcall.wire import spool
 from hostcall.wire.home import Home
-from hostcall_service.ingest import segments
-from hostcall_service.ingest.live_jobs import KEPT_PROCESS, KEPT_SEGMENT, Attachments
-from hostcall_service.ingest.polling import Polling, signals
+from hostcall_service.ingest import lifecycle, segments
+from hostcall_service.ingest.live_jobs import STORED_PROCESS, STORED_SEGMENT, LiveJobs
+from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
-from hostcall_service.system.systemd import Manager
+from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
 
 _REATTACH_SECONDS = 10.0
@@ -30,11 +30,15 @@ log = structlog.get_logger()
 
 
 class Recovery:
+    """Takes back the jobs of an earlier daemon, and marks as lost those that do not come."""
+
     def __init__(
-        self, home: Home, store: Store, attachments: Attachments, polling: Polling, workers: Workers
+        self, home: Home, store: Store, live_jobs: LiveJobs, polling: Polling, workers: Workers
     ) -> None:
-        self._store, self._attachments = store, attachments
-        self._polling, self._workers = polling, workers
+        self._store = store
+        self._live_jobs = live_jobs
+        self._polling = polling
+        self._workers = workers
         self._started = time.monotonic()
         self._awaited = store.running()
         self._unreadable: set[str] = set()  # spool files that a later hostcall may read
@@ -43,50 +47,53 @@ class Recovery:
         # Users may add files, and neither list nor delete each other's.
         self._spool.chmod(0o1733 if home.system else 0o700)
 
-    async def start(self, manager: Manager) -> None:
+    async def start(self, manager: ServiceManager) -> None:
+        """Takes back the jobs whose descriptors the service manager has kept."""
         kept = {name: number for number, name in manager.inherited.items()}
         dead = []
         for job in self._awaited:
-            memfd, pidfd = kept.get(KEPT_SEGMENT + job.id), kept.get(KEPT_PROCESS + job.id)
+            memfd = kept.get(STORED_SEGMENT + job.id)
+            pidfd = kept.get(STORED_PROCESS + job.id)
             if memfd is None or pidfd is None:
                 continue
             try:
-                segments.check(memfd, job.record.identity.shift)
-                attached = self._attachments.begin(job, memfd, pidfd, kept=True)
+                segments.check(memfd, job.meta.identity.shift)
+                live = self._live_jobs.begin(job, memfd, pidfd, kept=True)
             except (HostcallError, OSError) as error:
                 log.error("cannot take a job back", job=job.id, reason=str(error))
                 continue
             log.info("job taken back from the service manager", job=job.id)
-            del kept[KEPT_SEGMENT + job.id], kept[KEPT_PROCESS + job.id]
-            if signals(pidfd, select.POLLIN):
-                dead.append(attached)
+            del kept[STORED_SEGMENT + job.id], kept[STORED_PROCESS + job.id]
+            if is_ready(pidfd, select.POLLIN):
+                dead.append(live)
         for number, name in list(manager.inherited.items()):
-            if name.startswith((KEPT_SEGMENT, KEPT_PROCESS)):
+            if name.startswith((STORED_SEGMENT, STORED_PROCESS)):
                 del manager.inherited[number]
                 os.close(number)
                 if kept.pop(name, None):
-                    manager.drop(name)
+                    manager.remove_descriptor(name)
         # A spool file says that its job detached, which a dead process alone does not.
         detached = set(os.listdir(self._spool))
-        for attached in dead:
-            self._attachments.end(attached, attached.job.record.uuid in detached)
-        await self.tend()
-        await self._attachments.finish_endings()
+        for live in dead:
+            self._live_jobs.end(live, live.job.meta.uuid in detached)
+        await self.check()
+        await self._live_jobs.finish_endings()
 
-    async def tend(self) -> None:
+    async def check(self) -> None:
+        """Takes in new spool files, and gives up the jobs that will not come back."""
         # Judged first: a process that is gone has written its spool file by now.
         late = time.monotonic() - self._started > _REATTACH_SECONDS
-        gone = [job for job in self._awaited if late or not _may_be_alive(job.record.pid)]
+        gone = [job for job in self._awaited if late or not _may_be_alive(job.meta.pid)]
         for name in await asyncio.to_thread(self._spooled):
             await self._take(self._spool / name)
         for job in gone:
             self._awaited.remove(job)
-            if job.record.state == "running" and not self._attachments.get(job):
+            if job.running and not self._live_jobs.get(job):
                 await self._give_up(job)
 
     async def _give_up(self, job: StoredJob) -> None:
-        await self._workers.run(("end", job.record.uid), job.end_unseen)
-        if job.record.state != "running":
+        await self._workers.run(("end", job.meta.uid), lifecycle.end_unseen, job)
+        if not job.running:
             self._store.set_ended(job)
             log.warning("job lost while no daemon ran", job=job.id)
             self._polling.recheck()
@@ -109,7 +116,7 @@ class Recovery:
     async def _take(self, path: Path) -> None:
         job = self._store.with_uuid(path.name)
         try:
-            if job and job.record.state != "exited":
+            if job and job.meta.state != "exited":
                 await self._replay(job, path)
             path.unlink(missing_ok=True)
         except (HostcallError, OSError) as error:
@@ -117,24 +124,22 @@ class Recovery:
             log.error("cannot read a spool file", path=str(path), reason=str(error))
 
     async def _replay(self, job: StoredJob, path: Path) -> None:
-        record = job.record
-        memfd = await asyncio.to_thread(
-            segments.from_spool, path, record.uid, record.identity.shift
-        )
+        meta = job.meta
+        memfd = await asyncio.to_thread(segments.from_spool, path, meta.uid, meta.identity.shift)
         try:
             # It may have come back another way in the meantime.
-            if not (attached := self._attachments.get(job)):
-                if job.record.state == "exited" or not self._store.with_uuid(record.uuid):
+            if not (live := self._live_jobs.get(job)):
+                if job.meta.state == "exited" or not self._store.has(job):
                     return
-                attached = self._attachments.begin(job, memfd, None)
+                live = self._live_jobs.begin(job, memfd, None)
                 log.info("job taken from its spool file", job=job.id)
         finally:
             os.close(memfd)
-        await asyncio.shield(self._attachments.end(attached, detached=True))
+        await asyncio.shield(self._live_jobs.end(live, detached=True))
 
 
 def _may_be_alive(pid: int) -> bool:
-    """Pid 0 is a process in a namespace that we cannot see into."""
+    """False only if the process is gone. Pid 0 is in a namespace that we cannot see into."""
     try:
         if pid:
             os.kill(pid, 0)

@@ -19,6 +19,8 @@ _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
 class UnknownLayout(HostcallError):
+    """The segment is of a version of hostcall that this daemon cannot read."""
+
     def __init__(self, version: int) -> None:
         super().__init__(attach.layouts_differ(version, layout.LAYOUT_VERSION))
 
@@ -43,7 +45,7 @@ def check(descriptor: int, shift: int) -> None:
 
 
 def from_spool(path: Path, uid: int, shift: int) -> int:
-    """A copy, since the file's owner could still shrink it."""
+    """Copies a spool file into a new segment, since the file's owner could still shrink it."""
     source = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         about = os.fstat(source)

@@ -10,6 +10,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "checksum.h"
 #include "ledger.h"
 #include "output.h"
 #include "owners.h"
@@ -71,10 +72,13 @@ nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bo
   {
     nb::gil_scoped_release released;
     page = output.read({from.first, from.second}, end, filter, with_records, budget);
-    for (Part& part : page.parts)
-      text_size += part.text.size(), record_count += part.records.size();
+    for (Part& part : page.parts) {
+      text_size += part.text.size();
+      record_count += part.records.size();
+    }
   }
-  nb::bytes text(nullptr, text_size), records(nullptr, record_count * sizeof(Record));
+  nb::bytes text(nullptr, text_size);
+  nb::bytes records(nullptr, record_count * sizeof(Record));
   char* text_at = const_cast<char*>(text.c_str());
   char* record_at = const_cast<char*>(records.c_str());
   std::map<u32, u32> sites;
@@ -224,16 +228,16 @@ void bind_draining(nb::module_& m) {
   m.attr("OVER_STORE_BYTES") = over_store_bytes;
   m.def("segment_bytes", segment_bytes);
   nb::class_<JobLimits>(m, "JobLimits").def(nb::init<u32, u32, u32>());
-  nb::class_<Allowance>(m, "Allowance")
+  nb::class_<WriteQuota>(m, "WriteQuota")
       .def(nb::init<int, u64, u64>())
-      .def("written", &Allowance::written)
-      .def("take_refusal", &Allowance::take_refusal)
-      .def("grant", &Allowance::grant);
+      .def("written", &WriteQuota::written)
+      .def("take_disk_error", &WriteQuota::take_disk_error)
+      .def("grant", &WriteQuota::grant);
   nb::class_<Segment>(m, "Segment")
-      .def(nb::init<int, u32, JobLimits, const Logs&, std::shared_ptr<Allowance>>())
+      .def(nb::init<int, u32, JobLimits, const Logs&, std::shared_ptr<WriteQuota>>())
       .def("catch_up", &Segment::catch_up, NoGil())
       .def("start_chunk", &Segment::start_chunk, NoGil())
-      .def("set_aside", &Segment::set_aside)
+      .def("corrupt", &Segment::corrupt)
       .def("fill", &Segment::fill)
       .def("catch_up_notes", &Segment::catch_up_notes, NoGil())
       .def("finish", &Segment::finish, NoGil())
@@ -258,6 +262,7 @@ void bind_draining(nb::module_& m) {
 NB_MODULE(_native, m) {
   m.attr("STORE_FORMAT") = store_format;
   m.attr("MAX_CHUNK_BYTES") = max_chunk_bytes;
+  m.def("set_checksum", [](uintptr_t address) { checksum = decltype(checksum)(address); });
   m.def("limit_call_text", [](size_t bytes) { call_text_limit = std::min(bytes, max_call_text); });
   nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
     try {

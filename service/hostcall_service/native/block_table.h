@@ -13,6 +13,7 @@
 
 namespace hostcall {
 
+// A block that has not been freed.
 struct LiveBlock {
   u64 address, size;
   u32 origin;  // below 2^25 - 1
@@ -36,10 +37,13 @@ class BlockTable {
     if (region.touched * 2 >= region.slots.size()) region.rebuild();
     Slot& slot = region.slots[region.find(block.address)];
     std::optional<LiveBlock> old;
-    if (slot.live())
+    if (slot.live()) {
       old = take(block.address, slot);
-    else
-      region.live++, size_++, region.touched += !slot.used;
+    } else {
+      region.live++;
+      size_++;
+      region.touched += !slot.used;
+    }
     if (block.size >= large) large_sizes_[block.address] = block.size;
     slot = {u16(block.address), 1, block.size < large ? block.size : large, block.origin,
             block.lane};
@@ -74,6 +78,7 @@ class BlockTable {
 
   static constexpr u64 freed = (1 << 25) - 1;  // in place of an origin
 
+  // A block, packed into 8 bytes.
   struct Slot {
     u64 offset : 16, used : 1, size : 17, origin : 25, lane : 5;
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t piece_words = 1 << 13;  // and then their checksum
 
+// An open checkpoint, and the piece that is being read or written.
 class File {
  public:
   File(const std::filesystem::path& path, int flags)
@@ -32,6 +33,7 @@ class File {
   u64 pieces_ = 0;
 };
 
+// Writes words, with a checksum after each piece.
 class Writer : File {
  public:
   explicit Writer(const std::filesystem::path& path) : File(path, O_WRONLY | O_CREAT | O_TRUNC) {}
@@ -51,12 +53,14 @@ class Writer : File {
 
   void flush() {
     words_.push_back(sum(words_.size()));
-    ssize_t bytes = words_.size() * sizeof(u64), written = write(file_, words_.data(), bytes);
+    ssize_t bytes = words_.size() * sizeof(u64);
+    ssize_t written = write(file_, words_.data(), bytes);
     if (written != bytes) fail(written < 0 ? errno : ENOSPC);
     words_.clear();
   }
 };
 
+// Reads words, and throws if a piece is damaged.
 class Reader : File {
  public:
   explicit Reader(const std::filesystem::path& path) : File(path, O_RDONLY) {}
@@ -70,11 +74,12 @@ class Reader : File {
 
   u64 below(u64 limit) {
     u64 word = next();
-    return require(word < limit), word;
+    require(word < limit);
+    return word;
   }
 
-  void require(bool sound) const {
-    if (!sound) fail(EBADMSG);
+  void require(bool intact) const {
+    if (!intact) fail(EBADMSG);
   }
 
  private:
@@ -82,7 +87,8 @@ class Reader : File {
     words_.resize(piece_words + 1);
     ssize_t count = read(file_, words_.data(), words_.size() * sizeof(u64)) / 8 - 1;
     require(count > 0 && words_[count] == sum(count));
-    words_.resize(count), at_ = 0;
+    words_.resize(count);
+    at_ = 0;
   }
 
   size_t at_ = 0;
@@ -135,7 +141,10 @@ void Ledger::save(const std::filesystem::path& path, std::string_view label) con
   file(origins_.size());
   for (const Origin& origin : origins_) {
     file(origin.head.lanes);
-    if (origin.head.lanes) origin_fields(file, origin), file(origin.launch->kernel);
+    if (origin.head.lanes) {
+      origin_fields(file, origin);
+      file(origin.launch->kernel);
+    }
   }
   file(blocks_.size());
   // Sizes have 40 bits and addresses 56.

@@ -35,14 +35,14 @@ u64 load_count(const u64& word) {
 }  // namespace
 
 RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log,
-                     Allowance& allowance)
+                     WriteQuota& quota)
     : id_(id),
       shift_(ring_shift(id, job_shift)),
       capacity_(1ull << shift_),
       units_(reinterpret_cast<Unit*>(reinterpret_cast<char*>(header) + ring_offset(id, job_shift))),
       words_(header->rings[id]),
       log_(std::move(log)),
-      allowance_(allowance),
+      quota_(quota),
       position_(log_->state().position),
       totals_(log_->totals()) {
   // An earlier daemon let go of frames that the files do not have.
@@ -78,7 +78,8 @@ RingDrain::Found RingDrain::copy_frame(u32* out, FrameHead& head) const {
   for (u64 at = position_ + 1, end = position_ + head.units(); at < end; at++) {
     if (tag(at) != lap_tag(at, shift_))
       return written(at) && starts_frame(at) ? Found::garbage : Found::incomplete;
-    std::memcpy(out += unit_words, &unit(at), sizeof(Unit));  // the next unit covers the tag
+    out += unit_words;
+    std::memcpy(out, &unit(at), sizeof(Unit));  // the next unit covers the tag
   }
   return Found::frame;
 }
@@ -96,18 +97,20 @@ bool RingDrain::pass() {
   if (ended_) return false;
   if (!written(position_)) {
     u64 dropped = load_count(words_.settled_dropped);
-    if (dropped > totals_.dropped && position_ >= load(words_.settled_head))
-      totals_.dropped = dropped, loss_unstored_ = true;
+    if (dropped > totals_.dropped && position_ >= load(words_.settled_head)) {
+      totals_.dropped = dropped;
+      loss_unstored_ = true;
+    }
     return loss_unstored_ && store_loss();
   }
 
   u32 enough_words = batch_words;
   int refusal = 0;
-  if (hurried_ || allowance_.admits(id_)) {
+  if (ignores_quota_ || quota_.admits(id_)) {
     waiting_since_.reset();
   } else {
-    allowance_.ask();
-    refusal = allowance_.hopeless(id_);
+    quota_.request_grant();
+    refusal = quota_.full_reason(id_);
     if (refusal) {
       waiting_since_.reset();
       if (id_ >= failure_ring && !past_note_limit()) return false;
@@ -118,12 +121,14 @@ bool RingDrain::pass() {
   }
 
   static thread_local std::vector<u32> buffer(buffer_words);
-  u32 *words = buffer.data(), used = batch_head_words, count = 0;
+  u32* words = buffer.data();
+  u32 used = batch_head_words;
+  u32 count = 0;
   u64 begin = position_;
   for (FrameHead head; used < enough_words;) {
     Found found = copy_frame(words + used, head);
     if (found == Found::garbage) {
-      trouble_ = garbage;
+      problem_code_ = garbage;
       ended_ = true;
     }
     if (found != Found::frame) break;
@@ -137,18 +142,24 @@ bool RingDrain::pass() {
     position_ += head.units();
   }
   bool stored = position_ != begin && store({words, used}, begin, count, refusal);
-  if (ended_) totals_.torn++, store_loss();
+  if (ended_) {
+    totals_.torn++;
+    store_loss();
+  }
   return stored;
 }
 
 bool RingDrain::past_note_limit() const {
-  return id_ >= failure_ring && log_->end() >= allowance_.note_bytes;
+  return id_ >= failure_ring && log_->end() >= quota_.note_bytes;
 }
 
 int RingDrain::append(std::span<u32> words, u64 begin, u32 count, u64 chunk_bytes) {
   int error = log_->append(words, begin, count, totals_, chunk_bytes);
-  if (!error) allowance_.spend(words.size_bytes());
-  if (disk_is_full(error)) allowance_.note_refusal(error), allowance_.ask();
+  if (!error) quota_.spend(words.size_bytes());
+  if (disk_is_full(error)) {
+    quota_.set_disk_error(error);
+    quota_.request_grant();
+  }
   return error;
 }
 
@@ -156,16 +167,19 @@ int RingDrain::append(std::span<u32> words, u64 begin, u32 count, u64 chunk_byte
 bool RingDrain::store(std::span<u32> words, u64 begin, u32 count, int refusal) {
   if (words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
   totals_.records += count;
-  int error = refusal ? refusal : append(words, begin, count, allowance_.chunk_bytes);
+  int error = refusal ? refusal : append(words, begin, count, quota_.chunk_bytes);
   loss_unstored_ &= error != 0;
   if (error) {
     totals_.records -= count;
     // Notes and failures are few, and can wait. The others must stall no kernel for long.
     bool few = id_ >= failure_ring;
-    bool eviction_may_help = !refusal && disk_is_full(error) && !allowance_.hopeless(id_);
+    bool eviction_may_help = !refusal && disk_is_full(error) && !quota_.full_reason(id_);
     bool waits = few ? error != too_many_notes : eviction_may_help;
-    if (waits && !hurried_ && !ended_) return position_ = begin, false;
-    if (position_ != begin && !ended_) trouble_ = error;
+    if (waits && !ignores_quota_ && !ended_) {
+      position_ = begin;
+      return false;
+    }
+    if (position_ != begin && !ended_) problem_code_ = error;
     totals_.discarded += count;
     loss_unstored_ = true;
     log_->count_loss(totals_);
@@ -212,14 +226,17 @@ bool RingDrain::skip_torn(u64 limit) {
   FrameHead head;
   bool has_head = starts_frame(position_);
   std::memcpy(static_cast<void*>(&head), &unit(position_), unit_payload);
-  u64 next = position_ + 1, lost = 1;  // without a head, all we know is that there was one
+  u64 next = position_ + 1;
+  u64 lost = 1;  // without a head, all we know is that there was one
   if (has_head && plausible(head)) {
-    next = position_ + head.units(), lost = std::popcount(head.lanes);
+    next = position_ + head.units();
+    lost = std::popcount(head.lanes);
   } else {
     u64 end = written(position_) ? next : 0;
     for (; next < limit && !starts_frame(next); next++)
       if (written(next)) end = next + 1;
-    if (next == limit && !(next = end)) return false;
+    if (next == limit) next = end;
+    if (!next) return false;
   }
   position_ = next;
   totals_.torn += lost;
@@ -229,7 +246,8 @@ bool RingDrain::skip_torn(u64 limit) {
 
 // The device's head is out of our sight, but the written units are very nearly one run.
 double RingDrain::fill() const {
-  u64 tail = load(words_.tail), low = 0;
+  u64 tail = load(words_.tail);
+  u64 low = 0;
   for (u64 high = capacity_; low < high;)
     if (u64 middle = (low + high) / 2; written(tail + middle))
       low = middle + 1;
@@ -238,18 +256,18 @@ double RingDrain::fill() const {
   return double(low) / capacity_;
 }
 
-bool RingDrain::set_aside() const { return trouble_ == garbage; }
+bool RingDrain::corrupt() const { return problem_code_ == garbage; }
 
 std::string RingDrain::problem() const {
   std::string ring = std::string("the ") + ring_names[id_] + " ring";
-  switch (int trouble = trouble_) {
+  switch (int code = problem_code_) {
     case 0: return {};
     case garbage: return ring + " holds garbage, and is set aside";
     case too_many_notes: return "cannot store " + ring + ": it is past the daemon's job_note_bytes";
     case over_store_bytes:
       return "cannot store " + ring +
              ": the store has reached the daemon's store_bytes, and nothing more can be evicted";
-    default: return "cannot store " + ring + ": " + std::generic_category().message(trouble);
+    default: return "cannot store " + ring + ": " + std::generic_category().message(code);
   }
 }
 
@@ -258,8 +276,8 @@ bool RingDrain::overflowed() const { return load(words_.overflowed); }
 
 Segment::Segment(int descriptor, u32 shift, JobLimits limits,
                  const std::array<std::shared_ptr<Log>, ring_count>& logs,
-                 std::shared_ptr<Allowance> allowance)
-    : allowance_(std::move(allowance)), bytes_(segment_bytes(shift)) {
+                 std::shared_ptr<WriteQuota> quota)
+    : quota_(std::move(quota)), bytes_(segment_bytes(shift)) {
   void* memory = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
   if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
   header_ = static_cast<Header*>(memory);
@@ -267,7 +285,7 @@ Segment::Segment(int descriptor, u32 shift, JobLimits limits,
   header_->version = layout_version;
   header_->limits = limits;
   for (u32 id = 0; id < ring_count; id++)
-    rings_.emplace_back(header_, RingId(id), shift, logs[id], *allowance_);
+    rings_.emplace_back(header_, RingId(id), shift, logs[id], *quota_);
 }
 
 Segment::~Segment() { munmap(header_, bytes_); }
@@ -283,7 +301,10 @@ bool Segment::pass() {
   if (!lock || finished_) return false;
   bool worked = rings_[note_ring].pass();
   for (u32 id = 0; id < note_ring; id++) worked |= rings_[id].pass();
-  if (!swept_ && context_dead()) sweep(), worked = true;
+  if (!swept_ && context_dead()) {
+    sweep();
+    worked = true;
+  }
   return worked;
 }
 
@@ -307,7 +328,7 @@ bool Segment::start_chunk(u32 ring) {
 
 void Segment::sweep() {
   for (u32 id = 0; id < note_ring; id++) {
-    rings_[id].hurry();
+    rings_[id].ignore_quota();
     rings_[id].catch_up();
     if (!closed() || !rings_[id].settled()) rings_[id].sweep();
   }
@@ -317,7 +338,7 @@ void Segment::sweep() {
 
 void Segment::finish() {
   std::lock_guard lock(mutex_);
-  rings_[note_ring].hurry();
+  rings_[note_ring].ignore_quota();
   rings_[note_ring].catch_up();
   if (!swept_) sweep();
   for (RingDrain& ring : rings_) ring.close();

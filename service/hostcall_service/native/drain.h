@@ -8,29 +8,29 @@
 #include <memory>
 #include <string>
 
-#include "write_quota.h"
 #include "log.h"
+#include "write_quota.h"
 
 namespace hostcall {
 
 // Moves frames from one ring to its log.
 class RingDrain {
  public:
-  RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log,
-            Allowance& allowance);
+  RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log, WriteQuota& quota);
 
   // Stores one batch, if there is one. Returns whether it did.
   bool pass();
 
   // Stores all that is left, stepping over torn frames. Only for a ring that has no living writer,
-  // since a torn frame looks just like one whose warp has been preempted. Call `hurry` first.
+  // since a torn frame looks just like one whose warp has been preempted. Call `ignore_quota`
+  // first.
   void sweep();
 
   // Stores what is in the ring now, even if its writer goes on.
   void catch_up();
 
-  // From now on it neither heeds the allowance nor waits for room: there will be no later chance.
-  void hurry() { hurried_ = true; }
+  // From now on it neither heeds the quota nor waits for room: there will be no later chance.
+  void ignore_quota() { ignores_quota_ = true; }
 
   // Begins a new chunk of the log, so that all before it can be evicted. Returns whether it did.
   bool start_chunk();
@@ -38,7 +38,7 @@ class RingDrain {
   // The share of the ring that waits to be stored.
   double fill() const;
 
-  bool set_aside() const;
+  bool corrupt() const;
   bool settled() const;
   bool overflowed() const;
   void close() { log_->close(); }
@@ -74,22 +74,23 @@ class RingDrain {
   const Unit* const units_;
   RingWords& words_;
   std::shared_ptr<Log> log_;
-  Allowance& allowance_;
+  WriteQuota& quota_;
   u64 position_;
   Totals totals_;
   bool loss_unstored_ = false;
   std::optional<Clock::time_point> waiting_since_;  // for a grant
   Clock::time_point last_heartbeat_;
-  std::atomic<int> trouble_ = 0;  // an errno, or one of drain.cpp's own; read with no lock
-  bool ended_ = false, hurried_ = false;
+  std::atomic<int> problem_code_ = 0;  // an errno, or one of drain.cpp's own; read with no lock
+  bool ended_ = false, ignores_quota_ = false;
 };
 
+// One job's shared memory, mapped, with a drain for each of its rings.
 class Segment {
  public:
   // `logs` is in the order of RingId. Draining resumes where they end.
   Segment(int descriptor, u32 shift, JobLimits limits,
           const std::array<std::shared_ptr<Log>, ring_count>& logs,
-          std::shared_ptr<Allowance> allowance);
+          std::shared_ptr<WriteQuota> quota);
   ~Segment();
 
   // Gives each ring one turn. Returns whether anything was stored.
@@ -112,12 +113,12 @@ class Segment {
   bool context_dead() const { return state() == JobState::context_dead; }
   u64 heap_reserved() const { return __atomic_load_n(&header_->heap_reserved, __ATOMIC_RELAXED); }
   bool overflowed(u32 ring) const { return rings_.at(ring).overflowed(); }
-  bool set_aside(u32 ring) const { return rings_.at(ring).set_aside(); }
+  bool corrupt(u32 ring) const { return rings_.at(ring).corrupt(); }
   double fill(u32 ring) const { return rings_.at(ring).fill(); }
   std::vector<std::string> problems() const;  // by ring, and empty where there is none
 
   // The same for all the segments of one user.
-  const void* owner() const { return allowance_.get(); }
+  const void* owner() const { return quota_.get(); }
 
   // The words and the tag of each marker, and of the caller of each call that has no answer.
   using Place = std::array<u32, 4>;
@@ -129,7 +130,7 @@ class Segment {
   void sweep();
 
   std::mutex mutex_;
-  const std::shared_ptr<Allowance> allowance_;
+  const std::shared_ptr<WriteQuota> quota_;
   Header* header_;
   const Calls* calls_;
   u64 bytes_;

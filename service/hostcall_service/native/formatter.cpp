@@ -24,7 +24,10 @@ void field(Text& out, const Conversion& c, std::string_view prefix, size_t zeros
            std::string_view body, bool may_pad_with_zeros) {
   size_t size = prefix.size() + zeros + body.size();
   size_t padding = c.width > int(size) ? c.width - size : 0;
-  if (may_pad_with_zeros && (c.flags & (zero | left)) == zero) zeros += padding, padding = 0;
+  if (may_pad_with_zeros && (c.flags & (zero | left)) == zero) {
+    zeros += padding;
+    padding = 0;
+  }
   if (!(c.flags & left)) out.fill(' ', padding);
   out.append(prefix);
   out.fill('0', zeros);
@@ -41,7 +44,8 @@ char sign_of(const Conversion& c, bool negative) {
 }
 
 void integer(Text& out, const Conversion& c, u64 value) {
-  char letter = c.letter, prefix[3], *prefix_end = prefix;
+  char letter = c.letter;
+  char prefix[3], *prefix_end = prefix;
   if (letter == 'p' && !value) return text_field(out, c, "(nil)");
   int unused = letter == 'p' || c.length >= Length::l ? 0
                : c.length == Length::hh               ? 56
@@ -58,11 +62,14 @@ void integer(Text& out, const Conversion& c, u64 value) {
   if (letter == 'X')
     for (char* digit = digits; digit < end; digit++) *digit -= *digit >= 'a' ? 32 : 0;
 
-  size_t count = end - digits, zeros = c.precision > int(count) ? c.precision - count : 0;
+  size_t count = end - digits;
+  size_t zeros = c.precision > int(count) ? c.precision - count : 0;
   if (c.flags & alternate || letter == 'p') {
     if (base == 8 && !zeros && (value || !count)) zeros = 1;
-    if (base != 8 && base != 10 && value)
-      *prefix_end++ = '0', *prefix_end++ = letter == 'p' ? 'x' : letter;
+    if (base != 8 && base != 10 && value) {
+      *prefix_end++ = '0';
+      *prefix_end++ = letter == 'p' ? 'x' : letter;
+    }
   }
   field(out, c, {prefix, prefix_end}, zeros, {digits, count}, c.precision == absent);
 }
@@ -75,11 +82,15 @@ char* short_fixed(char* at, double magnitude, int precision) {
   if (shift > 0 && shift < 128) {      // anything smaller rounds to zero
     u64 mantissa = (bits & ((1ull << 52) - 1)) | 1ull << 52;
     if (shift < 64) mantissa &= (1ull << shift) - 1;
-    Wide scaled = Wide(mantissa) * powers_of_ten[precision], half = Wide(1) << (shift - 1);
+    Wide scaled = Wide(mantissa) * powers_of_ten[precision];
+    Wide half = Wide(1) << (shift - 1);
     fraction = scaled >> shift;
     Wide rest = scaled & (2 * half - 1);
     if (rest > half || (rest == half && (precision ? fraction : whole) & 1)) fraction++;
-    if (fraction == powers_of_ten[precision]) fraction = 0, whole++;
+    if (fraction == powers_of_ten[precision]) {
+      fraction = 0;
+      whole++;
+    }
   }
   at = std::to_chars(at, at + 20, whole).ptr;
   if (!precision) return at;
@@ -134,7 +145,10 @@ std::string utf8(u32 point) {
 u32 string(Text& out, const Conversion& c, WordReader& row) {
   u32 measured = row.read<u32>();
   size_t limit = c.precision == absent ? SIZE_MAX : c.precision;
-  if (measured & text_null) return text_field(out, c, limit >= 6 ? "(null)" : ""), null_string;
+  if (measured & text_null) {
+    text_field(out, c, limit >= 6 ? "(null)" : "");
+    return null_string;
+  }
 
   std::string_view text = row.bytes(measured & text_length);
   std::string made;
@@ -148,8 +162,12 @@ u32 string(Text& out, const Conversion& c, WordReader& row) {
     }
     text = made;
   }
-  if (!(measured & text_cut)) return text_field(out, c, text), 0;
-  return text_field(out, c, std::string(text).append(cut_mark)), cut;
+  if (!(measured & text_cut)) {
+    text_field(out, c, text);
+    return 0;
+  }
+  text_field(out, c, std::string(text).append(cut_mark));
+  return cut;
 }
 
 u32 convert(Text& out, Conversion c, WordReader& row) {
@@ -164,7 +182,10 @@ u32 convert(Text& out, Conversion c, WordReader& row) {
 
   if (c.argument == Argument::string || c.argument == Argument::wide_string)
     return string(out, c, row);
-  if (c.argument == Argument::none) return out.append("%"), 0;
+  if (c.argument == Argument::none) {
+    out.append("%");
+    return 0;
+  }
   u64 value = c.argument == Argument::int32 ? row.read<u32>() : row.read<u64>();
   if (row.overrun || c.letter == 'n') return 0;
   if (c.argument == Argument::real)
@@ -188,7 +209,10 @@ void Text::grow(size_t needed) {
 void Format::parse(std::string_view format, u32 flags) {
   pieces_.clear();
   problems_ = 0;
-  if (flags & text_null) format = "(null format)\n", problems_ = null_format;
+  if (flags & text_null) {
+    format = "(null format)\n";
+    problems_ = null_format;
+  }
   size_t literal = 0;
   for (size_t at = 0; (at = format.find('%', at)) != format.npos;) {
     Conversion conversion = parse_conversion(format.data(), at, format.size());

@@ -45,7 +45,10 @@ class Text {
     size_ += part.size();
   }
   void fill(char c, size_t count) {
-    if (count) std::memset(room(count), c, count), size_ += count;
+    if (count) {
+      std::memset(room(count), c, count);
+      size_ += count;
+    }
   }
   void truncate(size_t size) { size_ = size; }
   size_t size() const { return size_; }
@@ -58,6 +61,7 @@ class Text {
   size_t size_ = 0, capacity_ = 0;
 };
 
+// A printf format, parsed.
 class Format {
  public:
   // `flags` are those of a Text word. The format must outlive this object's use of it.
@@ -74,6 +78,7 @@ class Format {
   Ending ending() const { return ending_; }
 
  private:
+  // Plain text, and then a conversion.
   struct Piece {
     std::string_view literal;
     Conversion conversion;  // after the literal, unless its argument is `unknown`

@@ -32,7 +32,10 @@ struct WordReader {
   bool overrun = false;
 
   std::span<const u32> take(size_t count) {
-    if (count > words.size()) overrun = true, count = words.size();
+    if (count > words.size()) {
+      overrun = true;
+      count = words.size();
+    }
     auto taken = words.first(count);
     words = words.subspan(count);
     return taken;
@@ -53,6 +56,7 @@ struct WordReader {
   }
 };
 
+// A frame that was read from a log.
 struct StoredFrame {
   FrameHead head;
   u64 position;  // in the ring
@@ -104,14 +108,21 @@ struct Replay {
     std::vector<u32> words;
     auto b = view.batch_from(offset);
     for (; b && b->offset < end; b = view.batch_from(offset)) {
-      bool sound = view.read(*b, words);
-      if (sound) for_each_frame(*b, words, [&](StoredFrame& frame) { return visit(frame), true; });
-      missing += b->head.totals.sequence() - sequence - (sound ? b->head.count : 0);
-      offset = b->end(), sequence = b->head.totals.sequence();
+      bool intact = view.read(*b, words);
+      if (intact)
+        for_each_frame(*b, words, [&](StoredFrame& frame) {
+          visit(frame);
+          return true;
+        });
+      missing += b->head.totals.sequence() - sequence - (intact ? b->head.count : 0);
+      offset = b->end();
+      sequence = b->head.totals.sequence();
     }
     offset = std::max(offset, b ? b->offset : view.state().end);
-    if (u64 last = view.state().totals.sequence(); !b && last > sequence)
-      missing += last - sequence, sequence = last;
+    if (u64 last = view.state().totals.sequence(); !b && last > sequence) {
+      missing += last - sequence;
+      sequence = last;
+    }
   }
 };
 

@@ -10,7 +10,9 @@
 
 namespace hostcall {
 
+// The points of one kernel's plot.
 struct History {
+  // One span of time.
   struct Point {
     u64 time, live_bytes;  // after the last change in its span
     u64 peak_bytes;        // within its span

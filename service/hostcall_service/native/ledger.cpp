@@ -13,7 +13,8 @@ std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) {
 
 void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
   Block room[32];
-  time_ = frame.head.time(), launch_ = frame.head.launch;
+  time_ = frame.head.time();
+  launch_ = frame.head.launch;
   u32 site = frame.head.site();
   if (frame.head.kind() == FrameKind::malloc)
     add(frame, read_blocks(frame, room), site < kernels.size() ? kernels[site] : 0);
@@ -27,11 +28,12 @@ void Ledger::apply_later(StoredFrame& frame) {
 }
 
 void Ledger::apply_later(u64 time, u32 launch, std::span<const Block> blocks) {
-  time_ = time, launch_ = launch;
+  time_ = time;
+  launch_ = launch;
   remove(blocks);
 }
 
-// A block that we never saw is older than the attachment, or from code that keeps no books.
+// A block that we never saw is older than the job, or from code that is not instrumented.
 void Ledger::remove(std::span<const Block> blocks) {
   // Neighbouring lanes mostly free what neighbouring lanes allocated.
   Freed run{};
@@ -51,9 +53,15 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
     return;
   }
   const FrameHead& head = frame.head;
-  if (kernel >= kernels_.size()) kernels_.resize(kernel + 1), histories_.resize(kernel + 1);
+  if (kernel >= kernels_.size()) {
+    kernels_.resize(kernel + 1);
+    histories_.resize(kernel + 1);
+  }
   if (head.site() >= sites_.size()) sites_.resize(head.site() + 1);
-  if (free_origins_.empty()) free_origins_.push_back(origins_.size()), origins_.emplace_back();
+  if (free_origins_.empty()) {
+    free_origins_.push_back(origins_.size());
+    origins_.emplace_back();
+  }
   u32 index = free_origins_.back();
   free_origins_.pop_back();
 
@@ -65,23 +73,28 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
     kernels_[kernel].sizes[block.size() ? std::bit_width(block.size() - 1) : 0]++;
   }
   kernels_[kernel].allocate(blocks.size(), origin.bytes);
-  record(kernel);
+  extend_history(kernel);
   launch.allocate(blocks.size(), origin.bytes);
   SiteAccount& site = sites_[head.site()];
   site.touch(launch_);
-  if (launch.order > site.last_launch) site.last_launch = launch.order, site.launches++;
+  if (launch.order > site.last_launch) {
+    site.last_launch = launch.order;
+    site.launches++;
+  }
   site.allocate(blocks.size(), origin.bytes);
 
   u32 lanes = head.lanes;
   for (const Block& block : blocks) {
     u32 lane = std::countr_zero(lanes);
     lanes &= lanes - 1;
-    if (auto old = blocks_.insert({block.address(), block.size(), index, lane}))
-      forget({old->origin, 1u << old->lane, old->size}), exact_ = false;
+    if (auto old = blocks_.insert({block.address(), block.size(), index, lane})) {
+      forget({old->origin, 1u << old->lane, old->size});
+      exact_ = false;
+    }
   }
 }
 
-void Ledger::record(u32 kernel) {
+void Ledger::extend_history(u32 kernel) {
   u64 live = kernels_[kernel].live_bytes;
   histories_[kernel].add({time_, live, live});
 }
@@ -90,20 +103,25 @@ void Ledger::forget(const Freed& freed) {
   Origin& origin = origins_[freed.origin];
   u32 count = std::popcount(freed.lanes);
   kernels_[origin.launch->kernel].free(count, freed.bytes);
-  record(origin.launch->kernel);
+  extend_history(origin.launch->kernel);
   sites_[origin.head.site()].touch(launch_);
   sites_[origin.head.site()].free(count, freed.bytes);
   origin.launch->free(count, freed.bytes);
   origin.bytes -= freed.bytes;
   origin.head.lanes &= ~freed.lanes;
-  if (!origin.head.lanes) free_origins_.push_back(freed.origin), drop_if_spent(*origin.launch);
+  if (!origin.head.lanes) {
+    free_origins_.push_back(freed.origin);
+    drop_if_spent(*origin.launch);
+  }
 }
 
 LaunchAccount& Ledger::launch_account(u32 kernel, u32 launch) {
   auto [found, added] = launches_.try_emplace({kernel, launch});
   LaunchAccount& account = found->second;
   if (!added) return account;
-  account.kernel = kernel, account.launch = launch, account.order = ++launch_count_;
+  account.kernel = kernel;
+  account.launch = launch;
+  account.order = ++launch_count_;
   recent_launches_.push_back(&account);
   if (recent_launches_.size() > kept_launches) {
     recent_launches_.front()->recent = false;
@@ -128,7 +146,8 @@ std::vector<LaunchAccount> Ledger::launches() const {
 std::vector<Leak> Ledger::leaks(u64 position, u64 time) const {
   auto wanted = [&](const Origin& o) { return o.position >= position && o.head.time() >= time; };
   auto has_size = [](Leak& leak, u64 size) {
-    leak.smallest = std::min(leak.smallest, size), leak.largest = std::max(leak.largest, size);
+    leak.smallest = std::min(leak.smallest, size);
+    leak.largest = std::max(leak.largest, size);
   };
   std::vector<Leak> leaks(sites_.size());
   std::vector<std::map<u64, u32>> launches(sites_.size());

@@ -1,4 +1,4 @@
-// The heap's books: a pure function of the heap ring's frames. Memory follows the live blocks.
+// A job's ledger: a pure function of the heap ring's frames. Memory follows the live blocks.
 #pragma once
 
 #include <deque>
@@ -14,21 +14,27 @@ constexpr size_t max_live_blocks = (1 << 25) - 2;  // for LiveBlock::origin
 constexpr size_t kept_launches = 4096;             // besides those that still have blocks
 constexpr size_t leak_samples = 8;
 
-// Frees are charged to whoever allocated.
+// Counts of mallocs, frees and bytes. Frees are charged to whoever allocated.
 struct Account {
   u64 mallocs = 0, frees = 0, live_bytes = 0, peak_bytes = 0;
 
   void allocate(u64 count, u64 bytes) {
-    mallocs += count, live_bytes += bytes;
+    mallocs += count;
+    live_bytes += bytes;
     peak_bytes = std::max(peak_bytes, live_bytes);
   }
-  void free(u64 count, u64 bytes) { frees += count, live_bytes -= bytes; }
+  void free(u64 count, u64 bytes) {
+    frees += count;
+    live_bytes -= bytes;
+  }
 };
 
+// The account of all launches of a kernel.
 struct KernelAccount : Account {
   std::array<u64, 41> sizes{};  // mallocs of more than half of 2^index bytes, up to that many
 };
 
+// The account of one launch.
 struct LaunchAccount : Account {
   u32 kernel = 0, launch = 0;
   u64 order = 0;
@@ -42,6 +48,7 @@ struct Caller {
   Index block, thread;
 };
 
+// The live blocks of one site.
 struct Leak {
   u32 site = 0;
   u64 blocks = 0, bytes = 0, smallest = ~0ull, largest = 0;
@@ -54,11 +61,13 @@ struct Leak {
   bool accumulates = false;  // blocks from before its last launch are still live
 };
 
+// A live block, and who allocated it.
 struct FoundBlock {
   u64 address, size;
   Caller caller;
 };
 
+// The live blocks, and the accounts of kernels, launches and sites.
 class Ledger {
  public:
   explicit Ledger(size_t limit) : limit_(std::min(limit, max_live_blocks)) {}
@@ -73,7 +82,7 @@ class Ledger {
   // `kernels` gives each site's account. Account 0 takes the sites that it leaves out.
   void apply(StoredFrame& frame, const std::vector<u32>& kernels);
 
-  // For a frame of a later attachment on the same heap. An address that it frees, or is given, is
+  // For a frame of a later job on the same heap. An address that it frees, or is given, is
   // no longer a block of ours.
   void apply_later(StoredFrame& frame);
 
@@ -91,7 +100,7 @@ class Ledger {
 
   std::optional<FoundBlock> block_holding(u64 address) const;
 
-  // False once a block was past the limit, or was freed by code that keeps no books.
+  // False once a block was past the limit, or was freed by code that is not instrumented.
   bool exact() const { return exact_ && !overfull_; }
   bool overfull() const { return overfull_; }
 
@@ -108,26 +117,30 @@ class Ledger {
     }
   };
 
+  // Blocks of one origin that are freed together.
   struct Freed {
     u32 origin, lanes;
     u64 bytes;
   };
 
+  // The account of one call of malloc in the source.
   struct SiteAccount : Account {
     u64 launches = 0, last_launch = 0, last_rise = 0, most_held = 0, touched_by = 0;
 
     // Before each change. It looks between launches, since the peak within one depends on how its
     // warps are scheduled.
     void touch(u64 launch) {
-      if (std::exchange(touched_by, launch) != launch && live_bytes > most_held)
-        most_held = live_bytes, last_rise = launches;
+      if (std::exchange(touched_by, launch) != launch && live_bytes > most_held) {
+        most_held = live_bytes;
+        last_rise = launches;
+      }
     }
   };
 
   std::span<Block> read_blocks(StoredFrame& frame, Block* room);
   void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
   void remove(std::span<const Block> blocks);
-  void record(u32 kernel);
+  void extend_history(u32 kernel);
   void forget(const Freed& freed);
   LaunchAccount& launch_account(u32 kernel, u32 launch);
   void drop_if_spent(const LaunchAccount& account);

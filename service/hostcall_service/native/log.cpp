@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdio>
+#include <cstring>
 #include <system_error>
 
 #include "checksum.h"
@@ -26,7 +27,7 @@ u32 head_checksum(const BatchHead& head, u64 offset) {
       checksum(&head.body_checksum, sizeof head - offsetof(BatchHead, body_checksum), offset));
 }
 
-bool sound(const BatchHead& head, u64 offset) {
+bool intact(const BatchHead& head, u64 offset) {
   return head.magic == batch_magic && head.head_checksum == head_checksum(head, offset) &&
          head.bytes <= max_batch_bytes && head.bytes % unit_payload == 0 &&
          head.count <= head.totals.records;
@@ -66,14 +67,14 @@ std::optional<Batch> LogView::batch_from(u64 offset) {
     u64 start = state_.chunks[chunk];
     Batch batch{offset, {}};
     if (pread(file, &batch.head, sizeof batch.head, offset - start) == sizeof batch.head) {
-      if (sound(batch.head, offset)) return batch;
+      if (intact(batch.head, offset)) return batch;
       size_t most = max_chunk_bytes + max_batch_bytes;
       auto rest = std::make_unique_for_overwrite<char[]>(most);
       ssize_t size = pread(file, rest.get(), most, offset - start);
       for (ssize_t at = 1; at + ssize_t(sizeof batch.head) <= size; at++) {
         std::memcpy(static_cast<void*>(&batch.head), &rest[at], sizeof batch.head);
         batch.offset = offset + at;
-        if (batch.offset < state_.end && sound(batch.head, batch.offset)) return batch;
+        if (batch.offset < state_.end && intact(batch.head, batch.offset)) return batch;
       }
     }
     if (chunk + 1 == state_.chunks.size()) break;
@@ -145,7 +146,8 @@ int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& tot
     file_ = open(chunk_path(prefix_, start).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
     if (file_ < 0 || ftruncate(file_, offset - start)) {
       int error = errno;
-      return close(), error;
+      close();
+      return error;
     }
   }
 
@@ -183,7 +185,8 @@ u64 Log::evict(u64 end, bool finished) {
   std::unique_lock lock(mutex_);
   std::vector<u64>& chunks = state_.chunks;
   if (chunks.size() < (finished ? 1 : 2)) return 0;
-  u64 start = chunks[0], next = chunks.size() > 1 ? chunks[1] : state_.end;
+  u64 start = chunks[0];
+  u64 next = chunks.size() > 1 ? chunks[1] : state_.end;
   if (next > end) return 0;
   chunks.erase(chunks.begin());
   lock.unlock();

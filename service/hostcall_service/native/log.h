@@ -18,7 +18,7 @@ namespace hostcall {
 // misread.
 constexpr u32 store_format = 1;
 
-// Counts of records since the attachment began.
+// Counts of records since the job began.
 struct Totals {
   u64 records = 0;
   u64 dropped = 0;    // by the device, for want of room
@@ -49,6 +49,7 @@ constexpr u32 batch_head_words = sizeof(BatchHead) / sizeof(u32);
 constexpr u32 max_batch_bytes = 1 << 20;
 constexpr u64 max_chunk_bytes = 16 << 20;
 
+// A batch's head, and where in the log it lies.
 struct Batch {
   u64 offset;
   BatchHead head;
@@ -60,6 +61,7 @@ struct Cursor {
   u64 offset = 0, sequence = 0;
 };
 
+// Which chunks a log has, and where it ends.
 struct LogState {
   std::vector<u64> chunks;  // offsets, ascending
   u64 end = 0;
@@ -76,7 +78,7 @@ class LogView {
 
   const LogState& state() const { return state_; }
 
-  // The first batch at or after `offset` whose head is sound.
+  // The first batch at or after `offset` whose head is intact.
   std::optional<Batch> batch_from(u64 offset);
 
   // False if the frames are damaged. Several threads may read batches that `batch_from` returned.
@@ -89,10 +91,12 @@ class LogView {
     for (size_t low = 0, high = state_.chunks.size(); low < high;) {
       size_t middle = (low + high) / 2;
       auto batch = batch_from(state_.chunks[middle]);
-      if (batch && before(batch->head))
-        found = batch, low = middle + 1;
-      else
+      if (batch && before(batch->head)) {
+        found = batch;
+        low = middle + 1;
+      } else {
         high = middle;
+      }
     }
     while (found) {
       auto next = batch_from(found->end());
@@ -111,7 +115,7 @@ class LogView {
   std::map<size_t, int> files_;
 };
 
-// One thread appends, and any may take views.
+// The chunk files of one ring. One thread appends, and any may take views.
 class Log {
  public:
   // Resumes from the files, leaving out a torn batch at their end. Nothing is written until

@@ -36,7 +36,8 @@ size_t format_threads() {
 
 void take_inline_format(StoredFrame& frame, Format& format) {
   u32 measured = frame.body.read<u32>();
-  u32 size = std::min(measured & text_length, max_format_bytes), words = 1 + (size + 3) / 4;
+  u32 size = std::min(measured & text_length, max_format_bytes);
+  u32 words = 1 + (size + 3) / 4;
   format.parse(frame.body.bytes(size), measured);
   frame.body.take(units_for(words) * unit_words - words);
 }
@@ -50,14 +51,16 @@ void Output::take_format(StoredFrame& frame, Format& format) const {
   if (frame.head.kind() == FrameKind::print) return take_inline_format(frame, format);
   std::shared_lock lock(formats_mutex_);  // the strings never move or change
   auto found = formats_.find(frame.head.site());
-  found == formats_.end() ? format.set_unknown() : format.parse(found->second, 0);
+  if (found == formats_.end()) return format.set_unknown();
+  format.parse(found->second, 0);
 }
 
 void Output::format_batch(const LogView& view, const Batch& batch, u64 from, const Filter& filter,
                           bool with_records, size_t budget, Part& part) const {
   std::vector<u32> words, scratch;
   part.next = {batch.end(), batch.head.totals.sequence()};
-  if (!(part.sound = view.read(batch, words))) return;
+  part.intact = view.read(batch, words);
+  if (!part.intact) return;
   part.text.room(std::min<size_t>(batch.head.bytes * growth_ * 1.1, budget));
 
   Format format;
@@ -65,19 +68,24 @@ void Output::format_batch(const LogView& view, const Batch& batch, u64 from, con
   u64 sequence = batch.head.first_sequence();
   for_each_frame(batch, words, [&](StoredFrame& frame) {
     const FrameHead& head = frame.head;
-    if (sequence + frame.count() <= from || !matches(filter, head))
-      return sequence += frame.count(), true;
+    if (sequence + frame.count() <= from || !matches(filter, head)) {
+      sequence += frame.count();
+      return true;
+    }
     bool known = head.kind() == FrameKind::print_known;
     if (!known || head.site() != known_site) take_format(frame, format);
     known_site = known ? head.site() : max_sites;
 
-    u32 &problems = part.sites[head.site()], width = frame.row_width(), rank = 0;
+    u32& problems = part.sites[head.site()];
+    u32 width = frame.row_width();
+    u32 rank = 0;
     for (u32 lanes = head.lanes; lanes; lanes &= lanes - 1, rank++, sequence++) {
       Index thread = thread_of(head, std::countr_zero(lanes));
       if (sequence < from || !matches(filter.thread, thread)) continue;
       if (part.size() >= budget) {
         part.next = {batch.offset, sequence};
-        return part.whole = false;
+        part.whole = false;
+        return false;
       }
       problems |= format.render(frame.row(rank, width, scratch), part.text);
       if (with_records)
@@ -100,7 +108,8 @@ Page Output::read(Cursor from, u64 end, const Filter& filter, bool with_records,
 
   // Choose about as many batches as will fit, up to the next gap.
   std::vector<Batch> batches;
-  size_t input = 0, wanted = std::min<double>(budget / growth_ * 0.9, max_page_input);
+  size_t input = 0;
+  size_t wanted = std::min<double>(budget / growth_ * 0.9, max_page_input);
   u64 expected = from.sequence;
   auto batch = view.batch_from(from.offset);
   for (; batch && batch->offset < end; batch = view.batch_from(batch->end())) {
@@ -133,14 +142,15 @@ Page Output::read(Cursor from, u64 end, const Filter& filter, bool with_records,
   size_t size = 0, used = 0;
   for (size_t i = 0; i < std::min<size_t>(claimed, parts.size()); i++) {
     Part& part = parts[i];
-    if (used && (!part.sound || size + part.size() > budget)) break;
-    if (!part.sound)
+    if (used && (!part.intact || size + part.size() > budget)) break;
+    if (!part.intact)
       page.lost +=
           part.next.sequence -
           std::min(part.next.sequence, std::max(from.sequence, batches[i].head.first_sequence()));
     page.next = {part.next.offset, std::max(part.next.sequence, from.sequence)};
-    size += part.size(), used += batches[i].head.bytes;
-    bool last = !part.whole || !part.sound;
+    size += part.size();
+    used += batches[i].head.bytes;
+    bool last = !part.whole || !part.intact;
     page.parts.push_back(std::move(part));
     if (last) break;
   }
@@ -170,6 +180,7 @@ Cursor Output::seek_position(u64 position) const {
 }
 
 std::vector<Warp> Output::unfinished(Cursor at) const {
+  // Of a warp, less its lanes.
   struct Hash {
     size_t operator()(const Warp& w) const { return checksum(w.data(), 16, 0); }
   };
@@ -195,22 +206,24 @@ std::vector<Warp> Output::unfinished(Cursor at) const {
       if (!known || head.site() != known_site) take_format(frame, format);
       known_site = known ? head.site() : max_sites;
 
-      u32 spoke = head.lanes, going_on = 0, rank = 0;
-      while (std::popcount(spoke) + sequence > at.sequence) spoke ^= std::bit_floor(spoke);
-      sequence += std::popcount(spoke);
-      if (format.ending() == Format::mid_line) going_on = spoke;
-      for (u32 rest = format.ending() == Format::either ? spoke : 0; rest; rest &= rest - 1) {
+      u32 printed = head.lanes;
+      u32 going_on = 0;
+      u32 rank = 0;
+      while (std::popcount(printed) + sequence > at.sequence) printed ^= std::bit_floor(printed);
+      sequence += std::popcount(printed);
+      if (format.ending() == Format::mid_line) going_on = printed;
+      for (u32 rest = format.ending() == Format::either ? printed : 0; rest; rest &= rest - 1) {
         text.truncate(0);
         format.render(frame.row(rank++, frame.row_width(), scratch), text);
         if (!text.size())
-          spoke ^= rest & -rest;
+          printed ^= rest & -rest;
         else if (!text.view().ends_with('\n'))
           going_on |= rest & -rest;
       }
       if (going_on || !open.empty()) {
         auto found = open.try_emplace({head.launch, head.block_x, head.block_yz, head.warp}).first;
-        if (!(found->second = (found->second & ~spoke) | going_on) || open.size() > most_warps)
-          open.erase(found);
+        found->second = (found->second & ~printed) | going_on;
+        if (!found->second || open.size() > most_warps) open.erase(found);
       }
       return sequence < at.sequence;
     });

@@ -23,6 +23,7 @@ struct Record {
 };
 static_assert(sizeof(Record) == 32);
 
+// Which printf calls a reader wants.
 struct Filter {
   std::optional<std::vector<bool>> sites;
   std::vector<u32> block, thread;  // the coordinates that are left out match anything
@@ -33,9 +34,9 @@ struct Filter {
 struct Part {
   Text text;
   std::vector<Record> records;
-  std::map<u32, u32> sites;  // those that spoke, and their problems
+  std::map<u32, u32> sites;  // those that printed, and their problems
   Cursor next;
-  bool sound = true, whole = true;
+  bool intact = true, whole = true;
 
   size_t size() const { return text.size() + records.size() * sizeof(Record); }
 };
@@ -50,6 +51,7 @@ struct Page {
 // The `launch`, `block_x`, `block_yz`, `warp` and `lanes` of a FrameHead.
 using Warp = std::array<u32, 5>;
 
+// Makes pages of text from a print log.
 class Output {
  public:
   explicit Output(std::shared_ptr<Log> log) : log_(std::move(log)) {}

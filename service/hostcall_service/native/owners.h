@@ -1,12 +1,12 @@
-// Which attachment of a process each live block belongs to. With it, one reading of a heap log
-// finds what that attachment has freed of all the earlier ones.
+// Which job of a process each live block belongs to. With it, one reading of a heap log
+// finds what that job has freed of all the earlier ones.
 #pragma once
 
 #include "ledger.h"
 
 namespace hostcall {
 
-// The blocks of one attachment that a later one has freed, or whose addresses it was given.
+// The blocks of one job that a later one has freed, or whose addresses it was given.
 class LaterFrees {
  public:
   void add(const StoredFrame& frame, const Block& block) {
@@ -25,6 +25,7 @@ class LaterFrees {
   }
 
  private:
+  // The later job's frame that freed `count` of the blocks.
   struct Frame {
     u64 position, time;
     u32 launch, count;
@@ -34,7 +35,7 @@ class LaterFrees {
   std::vector<Block> blocks_;
 };
 
-// One thread at a time.
+// The live blocks of several jobs, by address. One thread at a time.
 class Owners {
  public:
   size_t live_blocks() const { return blocks_.size(); }

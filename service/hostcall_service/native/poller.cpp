@@ -10,7 +10,7 @@ namespace hostcall {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-// A job that has just spoken will often speak again, and an idle daemon must cost next to nothing.
+// A job that has just written will often write again, and an idle daemon must cost next to nothing.
 constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us;
 
 // A round takes time for each job, so with many there are fewer rounds.
@@ -46,14 +46,18 @@ void Poller::add(std::shared_ptr<Segment> segment) {
   Thread& idlest =
       *std::ranges::min_element(threads_, {}, [](Thread& t) { return t.segments.size(); });
   idlest.segments.push_back(std::move(segment));
-  idlest.changed = true, count_++;
+  idlest.changed = true;
+  count_++;
   change_.notify_all();
 }
 
 void Poller::remove(const std::shared_ptr<Segment>& segment) {
   std::lock_guard lock(mutex_);
   for (Thread& thread : threads_)
-    if (std::erase(thread.segments, segment)) thread.changed = true, count_--;
+    if (std::erase(thread.segments, segment)) {
+      thread.changed = true;
+      count_--;
+    }
 }
 
 void Poller::stop() {

@@ -10,6 +10,7 @@
 
 namespace hostcall {
 
+// Shares the segments out among its threads.
 class Poller {
  public:
   // Writes to the eventfd `wake` when something has been stored, once for each call of `arm`.
@@ -25,6 +26,7 @@ class Poller {
   bool working();
 
  private:
+  // One polling thread, and the segments that it drains.
   struct Thread {
     std::vector<std::shared_ptr<Segment>> segments;
     std::atomic<bool> changed = true, went_round = true;

@@ -11,10 +11,11 @@ namespace hostcall {
 // A cause of lost records, besides those that have an errno.
 constexpr int over_store_bytes = -3;
 
-class Allowance {
+// The bytes that one user's rings may store before the next round of eviction.
+class WriteQuota {
  public:
   // Writes to the eventfd `wake` when a new grant is due.
-  Allowance(int wake, u64 chunk_bytes, u64 note_bytes)
+  WriteQuota(int wake, u64 chunk_bytes, u64 note_bytes)
       : chunk_bytes(chunk_bytes), note_bytes(note_bytes), wake_(wake) {}
 
   const u64 chunk_bytes;
@@ -30,36 +31,36 @@ class Allowance {
       long own = room + (ring == print_ring ? 0 : ring == heap_ring ? reserve / 2 : reserve);
       ceilings_[ring] = long(measured) + own;
       // What a ring writes after this grant may be evictable, so it must wait for the next.
-      hopeless_[ring] = own <= 0 ? full : 0;
+      full_reason_[ring] = own <= 0 ? full : 0;
     }
-    alarm_ = measured + step;
+    next_grant_at_ = measured + step;
   }
 
   bool admits(RingId ring) const { return long(written_) < ceilings_[ring]; }
 
   // Zero, or the reason why waiting will bring the ring no room.
-  int hopeless(RingId ring) const { return hopeless_[ring]; }
+  int full_reason(RingId ring) const { return full_reason_[ring]; }
 
   void spend(u64 bytes) {
-    if ((written_ += bytes) >= alarm_) ask();
+    if ((written_ += bytes) >= next_grant_at_) request_grant();
   }
 
-  // The file system had no room. With a quota, nothing else would show that.
-  void note_refusal(int error) { refusal_ = error; }
-  int take_refusal() { return refusal_.exchange(0); }
+  // The file system had no room. With a disk quota, nothing else would show that.
+  void set_disk_error(int error) { disk_error_ = error; }
+  int take_disk_error() { return disk_error_.exchange(0); }
 
-  // Once for each grant.
-  void ask() {
-    if (alarm_.exchange(silent) != silent) eventfd_write(wake_, 1);
+  // Wakes retention, at most once for each grant.
+  void request_grant() {
+    if (next_grant_at_.exchange(requested) != requested) eventfd_write(wake_, 1);
   }
 
  private:
-  static constexpr u64 silent = ~0ull;
+  static constexpr u64 requested = ~0ull;
 
   const int wake_;
-  std::atomic<u64> written_ = 0, alarm_ = 0;
+  std::atomic<u64> written_ = 0, next_grant_at_ = 0;
   std::atomic<long> ceilings_[ring_count] = {};
-  std::atomic<int> hopeless_[ring_count] = {}, refusal_ = 0;
+  std::atomic<int> full_reason_[ring_count] = {}, disk_error_ = 0;
 };
 
 }  // namespace hostcall

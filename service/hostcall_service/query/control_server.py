@@ -18,9 +18,9 @@ from hostcall.errors import HostcallError
 from hostcall.text import size
 from hostcall.wire import control
 from hostcall_service.query.followers import Followers
-from hostcall_service.query.handlers import Queries
+from hostcall_service.query.handlers import Handlers
 from hostcall_service.system.config import Config
-from hostcall_service.system.home_watch import Presence
+from hostcall_service.system.home_watch import HomeWatch
 
 # An open request counts as its length and this much more, for the task that answers it.
 _TASK_BYTES = 2 << 10
@@ -69,12 +69,12 @@ class ControlServer:
     """Answers the requests that come over links."""
 
     def __init__(
-        self, queries: Queries, followers: Followers, config: Config, presence: Presence
+        self, handlers: Handlers, followers: Followers, config: Config, home_watch: HomeWatch
     ) -> None:
-        self._queries = queries
+        self._handlers = handlers
         self._followers = followers
         self._config = config
-        self._presence = presence
+        self._home_watch = home_watch
         self._used = False
         self._numbers = itertools.count()
         self._answering: set[asyncio.Task[None]] = set()
@@ -86,13 +86,13 @@ class ControlServer:
         connection: socket.socket,
         refusal: str | None,
     ) -> None:
-        """Until the connection ends. With a `refusal`, that is the answer to every request."""
+        """Answers requests until the connection ends. With a `refusal`, that is every answer."""
         async with open_link(connection) as link:
             client = _Client(link, next(self._numbers))
             while True:
                 uid, message = await link.receive()
                 self._used = True
-                if reason := refusal or self._obstacle(uid):
+                if reason := refusal or self._refusal_reason(uid):
                     await link.send(_failure(_ticket(message), reason))
                 else:
                     self._start(client, uid, message)
@@ -102,20 +102,22 @@ class ControlServer:
 
     def used(self) -> bool:
         """Whether a request has been open since the last call."""
-        used, self._used = self._used, bool(self._answering)
+        used = self._used
+        self._used = bool(self._answering)
         return used or self._used
 
     def close(self) -> None:
         for task in self._answering:
             task.cancel()
 
-    def _obstacle(self, uid: int) -> str | None:
+    def _refusal_reason(self, uid: int) -> str | None:
         if self._users[uid].request_bytes > _USER_REQUEST_BYTES:
             return "you have too many requests open: end some clients"
         return None
 
     def _start(self, client: _Client, uid: int, message: bytes | None) -> None:
-        """The task outlives its connection, since a worker's thread cannot be called back."""
+        """Answers in a task. It outlives its connection, since a worker's thread cannot be
+        cancelled."""
         user = self._users[uid]
         cost = len(message or b"") + _TASK_BYTES
 
@@ -179,12 +181,12 @@ class ControlServer:
         self, client: _Client, uid: int, envelope: control.Envelope, request: control.AnyRequest
     ) -> list[bytes]:
         try:
-            body = await self._queries.answer(request, uid, envelope.skip, client.number)
+            body = await self._handlers.answer(request, uid, envelope.skip, client.number)
         except Exception:
-            self._presence.check()  # which would be the real cause
+            self._home_watch.check()  # which would be the real cause
             raise
         if not isinstance(request, control.Read):  # a job's echo must still pass its gaps
-            self._presence.check()
+            self._home_watch.check()
         extra: list[bytes] = []
         if isinstance(body, tuple):
             body, *extra = body

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+
 from hostcall.wire import control
-from hostcall_service.ingest.polling import Polling
 from hostcall_service.query import pages
 from hostcall_service.store.catalog import Store
 from hostcall_service.system.config import Config
 
+# Waits up to some seconds for a condition, which it tries whenever something is stored.
+WaitUntil = Callable[[Callable[[], bool], float], Awaitable[None]]
+
 
 class Followers:
-    """Waits apart from the making of the page, so that a waiting request holds no memory for it."""
+    """Holds a `tail -f` request until its jobs have printed. That is apart from making the page, so
+    that a waiting request holds no memory for one."""
 
-    def __init__(self, store: Store, polling: Polling, config: Config) -> None:
+    def __init__(self, store: Store, wait_until: WaitUntil, config: Config) -> None:
         self._store = store
-        self._polling = polling
+        self._wait_until = wait_until
         self._most_seconds = config.long_poll_seconds
 
     async def wait(self, request: control.Read, uid: int) -> bool:
@@ -25,5 +30,5 @@ class Followers:
         def has_news() -> bool:
             return any(pages.has_news(job, sequence) for job, sequence in watched)
 
-        await self._polling.until(has_news, min(request.wait, self._most_seconds))
+        await self._wait_until(has_news, min(request.wait, self._most_seconds))
         return has_news()

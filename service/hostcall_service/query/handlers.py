@@ -1,4 +1,4 @@
-"""What each control request does."""
+"""What each request does. A new query gets a `case` here: __init__.py has the other steps."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from hostcall_service.system.workers import Workers
 log = structlog.get_logger()
 
 
-class Queries:
+class Handlers:
     """Answers the requests of clients."""
 
     def __init__(
@@ -40,8 +40,11 @@ class Queries:
         workers: Workers,
         on_demand: bool,
     ) -> None:
-        self._store, self._config = store, config
-        self._retention, self._workers, self._on_demand = retention, workers, on_demand
+        self._store = store
+        self._config = config
+        self._retention = retention
+        self._workers = workers
+        self._on_demand = on_demand
         self._pages = ReadAhead(workers, config.reply_bytes)
         self._listings = listings.Listings()
         self._started = time.time()
@@ -100,7 +103,7 @@ class Queries:
             case control.GetActivity():
                 return await run(lambda: [job_reports.activity(job)])
             case control.GetMarks():
-                return await run(job_reports.moments, job)
+                return await run(job_reports.time_marks, job)
             case control.GetHistory():
                 return await run(heap_reports.history, job, siblings)
             case control.GetFiles():
@@ -114,18 +117,18 @@ class Queries:
             case control.GetBlock():
                 return await run(heap_reports.block, job, siblings, request.address)
             case control.SetMark():
-                await run(job.add_mark, request.name)
-                siblings.note_change(job)
+                await run(lambda: job.meta_file.add_time_mark(request.name, job.contents.logs))
+                siblings.changed(job)
             case control.Remove():
                 await run(shutil.rmtree, self._store.remove(job), True)
-                self._retention.hasten()
+                self._retention.request_round()
                 log.info("job removed", job=job.id, uid=uid)
         return None
 
     def _status(self, jobs: list[StoredJob]) -> Status:
-        running = [job for job in jobs if job.record.state == "running"]
+        running = [job for job in jobs if job.running]
         for job in running:
-            job.measure()
+            job.refresh_sizes()
         problems = self._store.problems[:100]
         if self._retention.outcome.stuck:
             problems.append("the store is full, and nothing more can be evicted")

@@ -8,7 +8,7 @@ from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
 from hostcall_service import _native
 from hostcall_service.query import time_marks
-from hostcall_service.query.job_reports import about, device_time, place, unix_time
+from hostcall_service.query.job_reports import device_time, job_fields, site_fields, unix_time
 from hostcall_service.store import ledger_updates
 from hostcall_service.store.failures import SAMPLE_THREADS, as_index
 from hostcall_service.store.siblings import Siblings
@@ -16,14 +16,15 @@ from hostcall_service.store.stored_job import StoredJob
 
 
 def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.Allocs]:
-    books, summary = ledger_updates.update(job, siblings), job.summary()
+    ledger = ledger_updates.update(job, siblings)
+    summary = job.summary()
 
     def row(
         kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
     ) -> reports.Allocs:
         return reports.Allocs(
-            **about(job),
-            kernel=books.kernels[kernel],
+            **job_fields(job),
+            kernel=ledger.kernels[kernel],
             launch=launch,
             mallocs=account.mallocs,
             frees=account.frees,
@@ -35,35 +36,39 @@ def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.
             exact=summary.heap_complete,
         )
 
-    with books.lock:
+    with ledger.lock:
         if by_launch:
-            return [row(a.kernel, a, a.launch, []) for a in books.ledger.launches()]
-        rows = [row(i, a, None, a.sizes) for i, a in enumerate(books.ledger.kernels()) if a.mallocs]
+            return [row(a.kernel, a, a.launch, []) for a in ledger.native.launches()]
+        rows = [
+            row(i, a, None, a.sizes) for i, a in enumerate(ledger.native.kernels()) if a.mallocs
+        ]
     return sorted(rows, key=reports.Allocs.order)
 
 
 def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
-    books = ledger_updates.update(job, siblings)
-    with books.lock:
-        series = [books.ledger.history(i) for i in range(len(books.ledger.kernels()))]
+    ledger = ledger_updates.update(job, siblings)
+    with ledger.lock:
+        series = [ledger.native.history(i) for i in range(len(ledger.native.kernels()))]
     return [
         reports.HeapHistory(
-            **about(job),
+            **job_fields(job),
             kernel=kernel,
             points=[(unix_time(job, time), live, peak) for time, live, peak in points],
         )
-        for kernel, points in zip(books.kernels, series, strict=False)
+        for kernel, points in zip(ledger.kernels, series, strict=False)
         if points
     ]
 
 
 def leaks(job: StoredJob, siblings: Siblings, since: control.Since) -> list[reports.Leak]:
     position = time_marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
-    books, exact = ledger_updates.update(job, siblings), job.summary().heap_complete
-    with books.lock:
-        found = books.ledger.leaks(position, device_time(job, since))
+    ledger = ledger_updates.update(job, siblings)
+    exact = job.summary().heap_complete
+    with ledger.lock:
+        found = ledger.native.leaks(position, device_time(job, since))
     # Modules compiled from the same file share places, and so do `new` and an aligned `new`.
-    contents, by_place = job.noted(), dict[Site, list[_native.Leak]]()
+    contents = job.contents_with_notes()
+    by_place = dict[Site, list[_native.Leak]]()
     for leak in found:
         by_place.setdefault(contents.site(leak.site), []).append(leak)
     rows = [_leak(job, site, parts, exact) for site, parts in by_place.items()]
@@ -74,8 +79,8 @@ def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) ->
     oldest = unix_time(job, min(part.oldest for part in parts))
     callers = [caller for part in parts for caller in part.callers][:SAMPLE_THREADS]
     return reports.Leak(
-        **about(job),
-        **place(site),
+        **job_fields(job),
+        **site_fields(site),
         blocks=sum(part.blocks for part in parts),
         bytes=sum(part.bytes for part in parts),
         exact=exact,
@@ -83,7 +88,7 @@ def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) ->
         largest=max(part.largest for part in parts),
         oldest=oldest,
         newest=unix_time(job, max(part.newest for part in parts)),
-        age=max((job.record.ended or time.time()) - oldest, 0.0),
+        age=max((job.meta.ended or time.time()) - oldest, 0.0),
         trend=_trend(max(parts, key=lambda part: part.bytes)),
         launch_count=sum(part.launches for part in parts),
         launches=[launch for part in parts for launch in part.first_launches][:SAMPLE_THREADS],
@@ -100,16 +105,16 @@ def _trend(leak: _native.Leak) -> reports.Trend:
 
 
 def block(job: StoredJob, siblings: Siblings, address: int) -> list[reports.Block]:
-    books = ledger_updates.update(job, siblings)
-    with books.lock:
-        found = books.ledger.block_holding(address)
+    ledger = ledger_updates.update(job, siblings)
+    with ledger.lock:
+        found = ledger.native.block_holding(address)
     if found is None:
         return []
     caller = found.caller
     return [
         reports.Block(
-            **about(job),
-            **place(job.noted().site(caller.site)),
+            **job_fields(job),
+            **site_fields(job.contents_with_notes().site(caller.site)),
             address=found.address,
             bytes=found.size,
             launch=caller.launch,

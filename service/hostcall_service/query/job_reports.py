@@ -10,22 +10,23 @@ import msgspec
 from hostcall import _native as layout
 from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
+from hostcall_service.store import warp_markers
 from hostcall_service.store.stored_job import StoredJob
 
 
 def job_info(job: StoredJob) -> reports.JobInfo:
-    stored = job.record
+    meta = job.meta
     return reports.JobInfo(
-        **about(job),
+        **job_fields(job),
         id=job.id,
-        name=stored.identity.name,
-        pid=stored.pid,
-        user=stored.user,
-        started=stored.started,
-        ended=stored.ended,
-        backend=stored.identity.backend,
-        labels=stored.identity.labels,
-        state=stored.state,
+        name=meta.identity.name,
+        pid=meta.pid,
+        user=meta.user,
+        started=meta.started,
+        ended=meta.ended,
+        backend=meta.identity.backend,
+        labels=meta.identity.labels,
+        state=meta.state,
         **msgspec.structs.asdict(job.summary()),
     )
 
@@ -34,15 +35,15 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
     contents = job.contents
     with contents.lock:
         if not contents.failures.read_frames():
-            job.doubt("errors_complete")
-    job.noted()  # after the frames, which may name new sites
+            job.set_incomplete("errors_complete")
+    job.contents_with_notes()  # after the frames, which may name new sites
     with contents.lock:
         contents.read_notes()
         groups = contents.failures.groups(contents.site)
     return [
         reports.ErrorGroup(
-            **about(job),
-            **place(group.site),
+            **job_fields(job),
+            **site_fields(group.site),
             kind=group.kind,
             message=group.message,
             count=min(group.count, 2**63 - 1),
@@ -59,41 +60,44 @@ def activity(job: StoredJob) -> reports.Activity:
     counts = collections.Counter[str]()
     for group in errors(job):
         counts[group.kind] = min(counts[group.kind] + group.count, 2**63 - 1)
-    segment, rings = job.segment, (layout.PRINT_RING, layout.HEAP_RING)
+    segment = job.segment
+    rings = (layout.PRINT_RING, layout.HEAP_RING)
     return reports.Activity(
-        **about(job),
+        **job_fields(job),
         errors=dict(counts),
-        live_bytes=job.contents.books.live_bytes,
+        live_bytes=job.contents.ledger.live_bytes,
         ring_fill=max(map(segment.fill, rings)) if segment else 0.0,
     )
 
 
-def moments(job: StoredJob) -> list[reports.Moment]:
-    contents = job.noted()
+def time_marks(job: StoredJob) -> list[reports.Moment]:
+    contents = job.contents_with_notes()
     with contents.lock:
-        marks = sorted([*contents.marks.values(), *job.record.marks], key=lambda mark: mark.time)
-    return [reports.Moment(**about(job), name=mark.name, time=mark.time) for mark in marks]
+        marks = sorted([*contents.marks.values(), *job.meta.marks], key=lambda mark: mark.time)
+    return [reports.Moment(**job_fields(job), name=mark.name, time=mark.time) for mark in marks]
 
 
 def where(job: StoredJob) -> list[reports.Marker]:
-    groups = job.where()
-    return [reports.Marker(**about(job), **msgspec.structs.asdict(group)) for group in groups]
+    groups = warp_markers.of_job(job)
+    return [reports.Marker(**job_fields(job), **msgspec.structs.asdict(group)) for group in groups]
 
 
 def device_time(job: StoredJob, since: control.Since) -> int:
     """`since` on the device's clock, or zero if it is no time."""
     if since is None or isinstance(since, str):
         return 0
-    return min(max(int(since * 1e9) - job.record.identity.clock_offset, 0), 2**64 - 1)
+    return min(max(int(since * 1e9) - job.meta.identity.clock_offset, 0), 2**64 - 1)
 
 
 def unix_time(job: StoredJob, time: int) -> float:
-    return (time + job.record.identity.clock_offset) / 1e9
+    return (time + job.meta.identity.clock_offset) / 1e9
 
 
-def about(job: StoredJob) -> dict[str, Any]:
-    return {"job": job.id, "rank": job.rank, "device": job.record.identity.device}
+def job_fields(job: StoredJob) -> dict[str, Any]:
+    """The fields with which every row names its job."""
+    return {"job": job.id, "rank": job.rank, "device": job.meta.identity.device}
 
 
-def place(site: Site) -> dict[str, Any]:
+def site_fields(site: Site) -> dict[str, Any]:
+    """The fields with which a row names its site."""
     return {"kernel": site.kernel, "file": site.file, "line": site.line}

@@ -21,11 +21,15 @@ _SLACK_BYTES = 1024  # of a reply, for all but its rows
 
 
 class Piece(NamedTuple):
+    """The rows of a list that fit one reply."""
+
     skip: int  # as in the request that it answers
     body: msgspec.Raw  # a control.Rows
 
 
 class Reader(NamedTuple):
+    """Who is reading which list."""
+
     uid: int
     connection: int
     request: bytes
@@ -33,11 +37,15 @@ class Reader(NamedTuple):
 
 def cut(rows: Iterable[object], skip: int, reply_bytes: int) -> list[Piece]:
     """The rows after `skip` as replies: the first, and as many more as may be kept."""
-    encoded, checksum = map(msgspec.msgpack.encode, rows), 0
+    encoded = map(msgspec.msgpack.encode, rows)
+    checksum = 0
     for data in itertools.islice(encoded, skip):
         checksum = zlib.crc32(data, checksum)
-    pieces, taken, size = list[Piece](), list[msgspec.Raw](), _SLACK_BYTES
-    before, room = checksum, KEPT_BYTES
+    pieces = list[Piece]()
+    taken = list[msgspec.Raw]()
+    size = _SLACK_BYTES
+    before = checksum
+    room = KEPT_BYTES
 
     def piece(more: bool) -> Piece:
         return Piece(skip, msgspec.Raw(msgspec.msgpack.encode(control.Rows(taken, more, before))))
@@ -46,7 +54,9 @@ def cut(rows: Iterable[object], skip: int, reply_bytes: int) -> list[Piece]:
         if size + len(data) > reply_bytes and taken:
             pieces.append(piece(more=True))
             skip += len(taken)
-            taken, size, before = [], _SLACK_BYTES, checksum
+            taken = []
+            size = _SLACK_BYTES
+            before = checksum
             room -= reply_bytes
             if room < 0:
                 return pieces
@@ -58,6 +68,8 @@ def cut(rows: Iterable[object], skip: int, reply_bytes: int) -> list[Piece]:
 
 @dataclass
 class _Kept:
+    """The rest of one reader's list."""
+
     pieces: list[Piece]
     size: int
     expiry: asyncio.TimerHandle

@@ -16,7 +16,7 @@ _SHORT_BYTES = 4096
 
 
 def has_news(job: StoredJob, sequence: int) -> bool:
-    return job.record.state != "running" or _log(job).totals().sequence > sequence
+    return not job.running or _log(job).totals().sequence > sequence
 
 
 def is_short(job: StoredJob, cursor: control.Cursor) -> bool:
@@ -27,7 +27,8 @@ def is_short(job: StoredJob, cursor: control.Cursor) -> bool:
 
 
 def seek(job: StoredJob, siblings: Siblings, request: control.Seek) -> control.Sought:
-    end, output = _log(job).totals().sequence, job.noted().output
+    end = _log(job).totals().sequence
+    output = job.contents_with_notes().output
     first = (0, 0)
     if isinstance(request.since, str):
         first = output.seek_position(time_marks.find(job, siblings, request.since).print_position)
@@ -41,25 +42,26 @@ def read(
     job: StoredJob, request: control.Read, reply_bytes: int
 ) -> tuple[control.PageHead, bytes, bytes]:
     # In this order: a job that had ended has no more, and the sites cover the frames before `end`.
-    ended = job.record.state != "running"
-    last, end = _log(job).totals().sequence, _log(job).end()
-    contents = job.noted()
+    ended = not job.running
+    last = _log(job).totals().sequence
+    end = _log(job).end()
+    contents = job.contents_with_notes()
     sites = None
     if request.kernel is not None:
         sites = [_is_named(site, request.kernel) for site in contents.sites]
     wanted = _native.Filter(sites, request.block, request.thread, device_time(job, request.since))
-    lost, text, records, spoke, cursor, whole_lines = contents.output.read(
+    lost, text, records, printing, cursor, whole_lines = contents.output.read(
         request.cursor, end, wanted, request.records, reply_bytes - _SLACK_BYTES
     )
-    problems = {index: bits for index, bits in spoke.items() if bits}
-    named = {index: contents.site(index) for index in (spoke if request.records else problems)}
+    problems = {index: bits for index, bits in printing.items() if bits}
+    named = {index: contents.site(index) for index in (printing if request.records else problems)}
     more = cursor != request.cursor and cursor[1] < last
     head = control.PageHead(
         cursor=cursor,
         lost=lost,
         more=more,
         ended=ended and not more,
-        clock_offset=job.record.identity.clock_offset,
+        clock_offset=job.meta.identity.clock_offset,
         sites={index: Site(site.kernel, site.file, site.line) for index, site in named.items()},
         problems=problems,
         whole_lines=whole_lines,

@@ -13,12 +13,16 @@ from hostcall_service.system.workers import Workers
 
 _Page = tuple[control.PageHead, bytes, bytes]
 
-_KEPT_PAGES, _KEPT_SECONDS = 8, 2.0
+_KEPT_PAGES = 8
+_KEPT_SECONDS = 2.0
 
 
 class ReadAhead:
+    """Makes pages of output, and keeps a few that readers are about to ask for."""
+
     def __init__(self, workers: Workers, reply_bytes: int) -> None:
-        self._workers, self._reply_bytes = workers, reply_bytes
+        self._workers = workers
+        self._reply_bytes = reply_bytes
         self._ahead: dict[bytes, asyncio.Task[_Page]] = {}
 
     async def read(self, job: StoredJob, request: control.Read, uid: int) -> _Page:

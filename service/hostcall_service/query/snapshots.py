@@ -19,29 +19,33 @@ from hostcall.wire import control
 from hostcall_service import _native
 from hostcall_service.store import files, ledger_updates, metadata, warp_markers
 from hostcall_service.store.contents import LOG_NAMES
-from hostcall_service.store.job_ledger import Books
+from hostcall_service.store.job_ledger import JobLedger
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
+# The name of a log's chunk, or of a checkpoint.
 _CHUNK = re.compile(rf"({'|'.join(LOG_NAMES)}|books)\.([0-9a-f]{{16}})")
 
 
 def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
-    books = ledger_updates.update(job, siblings)
-    with siblings.lock, books.lock:  # under which no checkpoint is made
-        saved = _save_later_frees(job, books, siblings)
-        stored, summary = job.record, job.summary()
-        moments = [_moment(ring) for ring in job.contents.logs]
+    """Lists the job's files with their sizes now. The small ones come with their content."""
+    ledger = ledger_updates.update(job, siblings)
+    with siblings.lock, ledger.lock:  # under which no checkpoint is made
+        saved = _save_later_frees(job, ledger, siblings)
+        meta = job.meta
+        summary = job.summary()
+        states = [_totals_and_end(ring) for ring in job.contents.logs]
         # Last, to have the sites of all those frames.
-        moments[layout.NOTE_RING] = _moment(job.noted().logs[layout.NOTE_RING])
-        ends = {name: end for name, (_, end) in zip(LOG_NAMES, moments, strict=True)}
-        chunks, sizes = list(_chunks(job.directory, ends)), files.measure(job.directory)
-    job.measure()
+        states[layout.NOTE_RING] = _totals_and_end(job.contents_with_notes().logs[layout.NOTE_RING])
+        ends = {name: end for name, (_, end) in zip(LOG_NAMES, states, strict=True)}
+        chunks = list(_chunks(job.directory, ends))
+        sizes = files.measure(job.directory)
+    job.refresh_sizes()
 
     if not saved:
         summary = replace(summary, heap_complete=False)
-    if stored.state == "running":
-        printed, _ = moments[layout.PRINT_RING]
+    if meta.state == "running":
+        printed, _ = states[layout.PRINT_RING]
         summary = replace(
             summary,
             lines=printed.records,
@@ -50,20 +54,20 @@ def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
             errors_complete=False,
             problems=[*summary.problems, "it was copied while it ran"],
         )
-        sequences = tuple(totals.sequence for totals, _ in moments)
+        sequences = tuple(totals.sequence for totals, _ in states)
         # The copy's daemon would otherwise wait for it to attach again.
-        stored = replace(stored, state="lost", ended=time.time(), sequences=sequences)
+        meta = replace(meta, state="lost", ended=time.time(), sequences=sequences)
     # Counted after the listing, since the client notices what goes later.
     evicted = job.contents.logs[layout.PRINT_RING].evicted()
     summary = replace(summary, evicted=min(evicted, summary.lines))
-    made = {metadata.FILE_NAME: msgspec.json.encode(replace(stored, summary=summary, sizes=sizes))}
+    made = {metadata.FILE_NAME: msgspec.json.encode(replace(meta, summary=summary, sizes=sizes))}
     if last := _markers(job):
         made[warp_markers.FILE_NAME] = last
     return chunks + [control.File(name, len(data), data) for name, data in made.items()]
 
 
 def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
-    """Nothing, if the file has been evicted since."""
+    """Reads part of a file, or nothing if it has been evicted since."""
     if not _CHUNK.fullmatch(request.name):
         raise HostcallError(f"a job has no file such as {request.name!r}")
     with contextlib.suppress(FileNotFoundError), open(job.directory / request.name, "rb") as file:
@@ -71,20 +75,22 @@ def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
     return b""
 
 
-def _save_later_frees(job: StoredJob, books: Books, siblings: Siblings) -> bool:
-    """The copy may lack the later attachments that have freed the job's blocks."""
+def _save_later_frees(job: StoredJob, ledger: JobLedger, siblings: Siblings) -> bool:
+    """Writes a checkpoint if later siblings, which the copy may lack, have freed the job's blocks.
+    Returns False if it cannot."""
     try:
-        if books.lacks_later_frees():
-            ledger_updates.save(job, books, siblings)
+        if ledger.lacks_later_frees():
+            ledger_updates.save(job, ledger, siblings)
     except OSError:  # a full disk is a good reason to copy a job
         return False
     return True
 
 
-def _moment(ring: _native.Log) -> tuple[_native.Totals, int]:
+def _totals_and_end(ring: _native.Log) -> tuple[_native.Totals, int]:
     """The totals, and the end that they belong to."""
     while True:
-        end, totals = ring.end(), ring.totals()
+        end = ring.end()
+        totals = ring.totals()
         if ring.end() == end:
             return totals, end
 
@@ -101,9 +107,10 @@ def _chunks(directory: Path, ends: Mapping[str, int]) -> Iterator[control.File]:
 
 
 def _markers(job: StoredJob) -> bytes | None:
-    """An ended job's are not decoded, so that damage to them does not prevent a copy."""
+    """The content of markers.json. An ended job's is not decoded, so that damage to it does not
+    prevent a copy."""
     if job.segment:
-        return warp_markers.encode(last) if (last := job.where()) else None
+        return warp_markers.encode(last) if (last := warp_markers.of_job(job)) else None
     with contextlib.suppress(FileNotFoundError):
         return (job.directory / warp_markers.FILE_NAME).read_bytes()
     return None

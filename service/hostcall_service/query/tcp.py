@@ -38,10 +38,10 @@ log = structlog.get_logger()
 def serving(config: Config, server: ControlServer) -> Iterator[None]:
     assert config.tcp_address
     with (
-        contextlib.closing(Gate(config)) as gate,
+        contextlib.closing(TcpEndpoint(config)) as endpoint,
         listeners.on_tcp("tcp_address", config.tcp_address, config.tcp_address.family) as listener,
     ):
-        handler = functools.partial(server.serve, gate.open)
+        handler = functools.partial(server.serve, endpoint.open)
         accepting = acceptor.Acceptor(listener, handler, _HOST_CONNECTIONS, _CONNECTIONS)
         with contextlib.closing(accepting):
             yield
@@ -55,7 +55,7 @@ class TcpLink:
         self._unfinished = 0
 
     def count_input(self, size: int) -> None:
-        """Where a message ends is encrypted, so only its coming out shows that it has."""
+        """Raises if too much has gone in since a message came out. Where one ends is encrypted."""
         self._unfinished += size
         if self._unfinished > _UNFINISHED_BYTES:
             raise ConnectionError("the client's message is too large")
@@ -68,7 +68,7 @@ class TcpLink:
             with contextlib.suppress(zmq.Again):
                 frames = await self._dealer.recv_multipart(copy=False)
         self._unfinished = 0
-        # What `Gate` said of the key. A client cannot replace it with metadata of its own.
+        # What `TcpEndpoint` said of the key. A client cannot replace it with metadata of its own.
         uid = int(frames[0].get("User-Id"))
         return uid, frames[0].bytes if len(frames) == 1 else None
 
@@ -78,7 +78,7 @@ class TcpLink:
         await self._dealer.send_multipart(frames, copy=False)
 
 
-class Gate:
+class TcpEndpoint:
     """Turns TCP connections into links, for the clients whose keys are allowed."""
 
     def __init__(self, config: Config) -> None:
@@ -89,10 +89,10 @@ class Gate:
         self._context = zmq.asyncio.Context()
         questions = self._context.socket(zmq.REP)
         questions.bind(_ZAP_ENDPOINT)  # before any link, or every key would be let in
-        self._judging = self._loop.create_task(self._judge_keys(questions))
+        self._checking = self._loop.create_task(self._check_keys(questions))
 
     def close(self) -> None:
-        self._judging.cancel()
+        self._checking.cancel()
         self._context.destroy(linger=0)
 
     @contextlib.asynccontextmanager
@@ -127,7 +127,8 @@ class Gate:
         dealer.set(zmq.RECONNECT_IVL, -1)
 
     async def _connect(self, dealer: zmq.asyncio.Socket) -> socket.socket:
-        """ZeroMQ is the one to connect, since it aborts if it has no descriptor to accept with."""
+        """Returns a socket that the dealer has connected to. ZeroMQ must not be the one to accept,
+        since it aborts if it has no descriptor."""
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("")  # an abstract name of the kernel's choice
             listener.listen()
@@ -147,7 +148,8 @@ class Gate:
         target: socket.socket,
         count: Callable[[int], None] | None = None,
     ) -> None:
-        """What is counted goes in small pieces, so that the count is never far ahead of ZeroMQ."""
+        """Copies bytes across. Counted ones go in small pieces, so the count stays close to
+        ZeroMQ's."""
         size = control.MAX_REQUEST_BYTES if count else _RELAY_BYTES
         while data := await self._loop.sock_recv(source, size):
             if count:
@@ -156,7 +158,7 @@ class Gate:
             await asyncio.sleep(0)
         raise ConnectionError("the connection has ended")
 
-    async def _judge_keys(self, questions: zmq.asyncio.Socket) -> None:
+    async def _check_keys(self, questions: zmq.asyncio.Socket) -> None:
         while True:
             version, request, host, _, _, mechanism, *keys = await questions.recv_multipart()
             key = keys[0] if mechanism == b"CURVE" else b""

@@ -1,4 +1,4 @@
-"""Finding a mark, which may have been set under another attachment of the same device."""
+"""Finding a time mark, which may have been set in a sibling of the job."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def find(job: StoredJob, siblings: Siblings, name: str) -> Mark:
         return max(marks, key=lambda mark: (mark.print_position, mark.heap_position))
     running = [other for other in siblings.running if _named(other, name)]
     if holders := [*running, *filter(None, [_newest_holder(siblings, name)])]:
-        later = any(other.record.started > job.record.started for other in holders)
+        later = any(other.meta.started > job.meta.started for other in holders)
         return Mark(name, _END, _END) if later else Mark(name, 0, 0)
     raise HostcallError(
         f"job {job.id} has no mark {name!r}: --since takes a mark, a duration such as 5m, "
@@ -25,8 +25,10 @@ def find(job: StoredJob, siblings: Siblings, name: str) -> Mark:
 
 
 def _newest_holder(siblings: Siblings, name: str) -> StoredJob | None:
-    """Of a mark of that name. The answer is kept, so it may miss a running job's latest marks."""
-    version, last = siblings.version, siblings.last_mark
+    """The newest sibling with such a mark. The answer is kept, so it may miss a running job's
+    latest marks."""
+    version = siblings.version
+    last = siblings.last_mark
     if last and last[:2] == (name, version):
         return last[2]
     holder = next((other for other in reversed(siblings.jobs) if _named(other, name)), None)
@@ -35,5 +37,5 @@ def _newest_holder(siblings: Siblings, name: str) -> StoredJob | None:
 
 
 def _named(job: StoredJob, name: str) -> list[Mark]:
-    own = job.noted().marks.get(name)
-    return [mark for mark in (own, *job.record.marks) if mark and mark.name == name]
+    own = job.contents_with_notes().marks.get(name)
+    return [mark for mark in (own, *job.meta.marks) if mark and mark.name == name]

@@ -18,7 +18,8 @@ _MORE, _LONG, _COMMAND = 1, 2, 4  # a frame's flags
 # A signature, the version, and the security mechanism, which is none.
 _GREETING = struct.pack("B8xBBB20s32x", 0xFF, 0x7F, 3, 0, b"NULL")
 _READY = b"\x05READY\x0bSocket-Type\x00\x00\x00\x06ROUTER"
-_PING, _PONG = b"\x04PING", b"\x04PONG"
+_PING = b"\x04PING"
+_PONG = b"\x04PONG"
 _READ_BYTES = 4096
 _COPIED_BYTES = 16 << 10  # a smaller frame is cheaper to copy than to send by itself
 _SEND_BUFFER_BYTES = 1 << 20  # fewer turns of the event loop for a page, if the system allows it

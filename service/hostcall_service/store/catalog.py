@@ -19,12 +19,14 @@ from hostcall.wire.home import Home
 from hostcall_service import _native
 from hostcall_service.store import files, metadata
 from hostcall_service.store.siblings import Siblings
-from hostcall_service.store.stored_job import Shelf, StoredJob
+from hostcall_service.store.stored_job import SharedState, StoredJob
 from hostcall_service.system import users
 from hostcall_service.system.config import Config
 
 _ID_LENGTH = 8
-_OPEN_JOBS, _OPEN_SECONDS = 64, 30.0  # for ended jobs, whose sites and books stay in memory
+# For ended jobs, whose sites and ledgers stay in memory.
+_OPEN_JOBS = 64
+_OPEN_SECONDS = 30.0
 _ACTIVE_SECONDS = 300.0  # after a job's end, so that a scraper sees its last figures
 
 _Jobs = dict[str, StoredJob]  # by id, oldest first
@@ -33,18 +35,22 @@ log = structlog.get_logger()
 
 
 class _Version(msgspec.Struct):
+    """The content of store.json."""
+
     format: int
 
 
 class Store:
-    """Used from the event loop alone, but for `with_uuid`."""
+    """Finds, adds and removes jobs. Used from the event loop alone, but for `has` and
+    `with_uuid`."""
 
     def __init__(self, home: Home, config: Config) -> None:
-        self.directory, self.jobs_directory = home.store, home.store / "jobs"
+        self.directory = home.store
+        self.jobs_directory = home.store / "jobs"
         self.problems: list[str] = []
         self.changes = 0  # of any job's state
-        self._shared = home.system
-        self._shelf = Shelf(config.job_live_blocks)
+        self._multi_user = home.system
+        self._shared = SharedState(config.job_live_blocks)
         self._jobs: _Jobs = {}
         self._running: _Jobs = {}
         self._just_ended: _Jobs = {}
@@ -59,7 +65,7 @@ class Store:
         gc.disable()  # it would go through all the jobs so far, again and again
         for path in self.jobs_directory.iterdir():
             try:
-                found.append(StoredJob(path, metadata.read(path), self._shelf))
+                found.append(StoredJob(path, metadata.read(path), self._shared))
             except (OSError, ValueError) as error:
                 if path.is_dir() and metadata.never_written(path):
                     shutil.rmtree(path)
@@ -68,7 +74,7 @@ class Store:
                         f"job {path.name} is left out: {metadata.FILE_NAME}: {error}"
                     )
                     log.warning("job left out", path=str(path), reason=str(error))
-        for job in sorted(found, key=lambda job: job.record.started):
+        for job in sorted(found, key=lambda job: job.meta.started):
             self._add(job)
         gc.freeze()
         gc.enable()
@@ -88,21 +94,20 @@ class Store:
         """Those that run, and those that have just ended."""
         recent = time.time() - _ACTIVE_SECONDS
         for job in list(self._just_ended.values()):
-            if (job.record.ended or 0) < recent:
+            if (job.meta.ended or 0) < recent:
                 del self._just_ended[job.id]
         return [*self._running.values(), *self._just_ended.values()]
 
-    def unsaved(self) -> list[StoredJob]:
-        return list(self._shelf.unsaved)
+    def unsaved(self) -> list[metadata.MetadataFile]:
+        return list(self._shared.unsaved)
 
     def idle_jobs(self) -> list[StoredJob]:
         """The ended jobs whose memory should be freed."""
-        opened = [
-            item for item in self._shelf.opened.copy().items() if item[0].id not in self._running
-        ]
-        opened.sort(key=lambda item: -item[1])
+        used = self._shared.opened.copy()
+        ended = [job for job in used if job.id not in self._running]
+        ended.sort(key=lambda job: -used[job])
         old = time.monotonic() - _OPEN_SECONDS
-        return [job for at, (job, used) in enumerate(opened) if used < old or at >= _OPEN_JOBS]
+        return [job for at, job in enumerate(ended) if used[job] < old or at >= _OPEN_JOBS]
 
     def idle_siblings(self) -> list[Siblings]:
         old = time.monotonic() - _OPEN_SECONDS
@@ -114,34 +119,41 @@ class Store:
             self.siblings(job).release()
         self._running[job.id] = job
         self._just_ended.pop(job.id, None)
-        self.siblings(job).note_change(job)
+        self.siblings(job).changed(job)
 
     def set_ended(self, job: StoredJob) -> None:
         self.changes += 1
         if self._running.pop(job.id, None):
             self._just_ended[job.id] = job
-            self.siblings(job).note_change(job)
+            self.siblings(job).changed(job)
 
     def create(self, hello: attach.Hello, pid: int, uid: int) -> StoredJob:
-        while (path := self.jobs_directory / (unique := uuid.uuid4().hex)[:_ID_LENGTH]).exists():
-            pass
+        while True:
+            unique = uuid.uuid4().hex
+            path = self.jobs_directory / unique[:_ID_LENGTH]
+            if not path.exists():
+                break
         name = users.name_of(uid)
-        made = metadata.Record(unique, hello.token, hello.identity, pid, uid, name, time.time())
+        made = metadata.Metadata(unique, hello.token, hello.identity, pid, uid, name, time.time())
         try:
             path.mkdir()
             metadata.write(path, made, first=True)
         except OSError as error:
             shutil.rmtree(path, ignore_errors=True)
             raise HostcallError(f"cannot add a job to {self.directory}: {error.strerror}") from None
-        return self._add(StoredJob(path, made, self._shelf))
+        return self._add(StoredJob(path, made, self._shared))
+
+    def has(self, job: StoredJob) -> bool:
+        """False once the job has been removed."""
+        return self._jobs.get(job.id) is job
 
     def with_uuid(self, unique: str) -> StoredJob | None:
         job = self._jobs.get(unique[:_ID_LENGTH])
-        return job if job and job.record.uuid == unique else None
+        return job if job and job.meta.uuid == unique else None
 
-    def unwelcomed(self, token: str, uid: int) -> StoredJob | None:
+    def running_with_token(self, token: str, uid: int) -> StoredJob | None:
         running = self._running.values()
-        return next((j for j in running if (j.record.token, j.record.uid) == (token, uid)), None)
+        return next((j for j in running if (j.meta.token, j.meta.uid) == (token, uid)), None)
 
     def get(self, job_id: str, uid: int) -> StoredJob:
         if not (job := self._visible(job_id, uid)):
@@ -149,14 +161,14 @@ class Store:
         return job
 
     def find(self, request: control.Find, uid: int) -> list[StoredJob]:
-        """Newest first."""
+        """The jobs that the request selects and the user may see, newest first."""
         if request.all_users and not users.is_admin(uid):
             raise HostcallError(f"--all is for root and the group {users.ADMIN_GROUP}")
         # A private home is all its owner's, even a copy that has another machine's uids.
-        everything = request.all_users or (not self._shared and users.is_admin(uid))
+        everything = request.all_users or (not self._multi_user and users.is_admin(uid))
         pool = self._jobs if everything else self._by_user.get(uid, {})
         if chosen := self._visible(request.job, uid):
-            pool = self._by_user[chosen.record.uid] if request.whole_run else {chosen.id: chosen}
+            pool = self._by_user[chosen.meta.uid] if request.whole_run else {chosen.id: chosen}
         elif request.job is not None or request.newest:
             named = (j for j in reversed(pool.values()) if request.job in (None, j.run[2]))
             if not (chosen := next(named, None)):
@@ -169,27 +181,27 @@ class Store:
             for job in reversed(pool.values())
             if (run is None or job.run == run)
             and (request.rank is None or request.rank == job.rank)
-            and request.under in (None, *job.record.identity.under)
-            and request.device in (None, job.record.identity.device)
+            and request.under in (None, *job.meta.identity.under)
+            and request.device in (None, job.meta.identity.device)
         ]
 
     def siblings(self, job: StoredJob) -> Siblings:
-        """The job is among them, unless it has been removed."""
+        """The jobs that share this one's heap. It is among them, unless it has been removed."""
         return self._siblings.get(_heap_of(job)) or Siblings(self._siblings_in_use)
 
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""
-        if job.record.state == "running" or job.segment:
+        if job.running or job.segment:
             raise HostcallError(f"job {job.id} is running: end it first")
-        removed = self.directory / "removed" / job.record.uuid
+        removed = self.directory / "removed" / job.meta.uuid
         try:
             removed.parent.mkdir(exist_ok=True)
             job.directory.rename(removed)
         except OSError:  # on a full disk, where deleting must still work
             removed = job.directory
-        for jobs in (self._jobs, self._running, self._just_ended, self._by_user[job.record.uid]):
+        for jobs in (self._jobs, self._running, self._just_ended, self._by_user[job.meta.uid]):
             jobs.pop(job.id, None)
-        self._shelf.opened.pop(job, None)
+        self._shared.opened.pop(job, None)
         siblings = self.siblings(job)
         siblings.remove(job)
         if not siblings.jobs:
@@ -197,15 +209,15 @@ class Store:
         return removed
 
     def _add(self, job: StoredJob) -> StoredJob:
-        self._jobs[job.id] = self._by_user[job.record.uid][job.id] = job
-        if job.record.state == "running":
+        self._jobs[job.id] = self._by_user[job.meta.uid][job.id] = job
+        if job.running:
             self._running[job.id] = job
         self._siblings.setdefault(_heap_of(job), self.siblings(job)).add(job)
         return job
 
     def _visible(self, job_id: str | None, uid: int) -> StoredJob | None:
         job = self._jobs.get(job_id or "")
-        return job if job and (job.record.uid == uid or users.is_admin(uid)) else None
+        return job if job and (job.meta.uid == uid or users.is_admin(uid)) else None
 
     @staticmethod
     def _check_version(path: Path) -> None:
@@ -225,5 +237,5 @@ class Store:
 
 
 def _heap_of(job: StoredJob) -> Hashable:
-    identity = job.record.identity
-    return job.record.uid, identity.process, identity.backend, identity.device
+    identity = job.meta.identity
+    return job.meta.uid, identity.process, identity.backend, identity.device

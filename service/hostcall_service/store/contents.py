@@ -13,7 +13,7 @@ from hostcall import _native as layout
 from hostcall.wire import notes
 from hostcall_service import _native
 from hostcall_service.store.failures import Failures
-from hostcall_service.store.job_ledger import Books
+from hostcall_service.store.job_ledger import JobLedger
 
 LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
 UNKNOWN_SITE = notes.Site()
@@ -21,6 +21,8 @@ _KEPT_MARKS = 65_536
 
 
 class Contents:
+    """A job's open logs, and the sites, time marks, failures and ledger that they give."""
+
     def __init__(self, directory: Path, sequences: Sequence[int], live_blocks: int) -> None:
         ends = zip(LOG_NAMES, sequences, strict=True)
         self.logs = [_native.Log(directory / name, sequence) for name, sequence in ends]
@@ -29,29 +31,30 @@ class Contents:
         self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
         self.failures = Failures(self.logs[layout.FAILURE_RING])
         self.lock = threading.RLock()  # over the above, but for the logs and the output
-        self.books = Books(directory, self.logs[layout.HEAP_RING], live_blocks)
-        self._noted = -1  # the record of the note log up to which all is taken in
+        self.ledger = JobLedger(directory, self.logs[layout.HEAP_RING], live_blocks)
+        self._notes_read = -1  # the record of the note log up to which all is taken in
         self._notes = _native.Replay(self.logs[layout.NOTE_RING])
 
     def site(self, index: int) -> notes.Site:
         return self.sites[index] if index < len(self.sites) else UNKNOWN_SITE
 
     def has_unread_notes(self) -> bool:
-        return self._noted < self.logs[layout.NOTE_RING].totals().sequence
+        return self._notes_read < self.logs[layout.NOTE_RING].totals().sequence
 
     def read_notes(self) -> bool:
-        """Returns whether none are missing."""
+        """Takes in the new notes, and returns whether none are missing."""
         last = self.logs[layout.NOTE_RING].totals().sequence
-        while self._noted < last:
+        while self._notes_read < last:
             with self.lock:
                 for data in self._notes.notes():
                     # A job that writes garbage loses its own sites.
                     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
                         self._take(notes.decode(data))
-                self._noted = self._notes.sequence
+                self._notes_read = self._notes.sequence
         return not self._notes.missing
 
     def _take(self, note: notes.Note) -> None:
+        """Files one note under its kind. A new kind of note gets a branch here."""
         if isinstance(note, notes.Mark):
             self.marks.pop(note.name, None)
             self.marks[note.name] = note

@@ -12,12 +12,16 @@ from hostcall_service import _native
 
 SAMPLE_THREADS = 8
 # A job's own runtime stays far below these, which bound what its garbage can take.
-_MAX_TALLIES, _MAX_NAMES, _MAX_TEXT = 16_384, 65_536, 32 << 20
+_MAX_TALLIES = 16_384
+_MAX_NAMES = 65_536
+_MAX_TEXT = 32 << 20
 _CALL_FAILED, _MARKER = map(notes.FAILURE_KINDS.index, ("call_failed", "marker"))
 
 
 @dataclass
 class Group:
+    """The failures of one kind at one site, with a few of their threads."""
+
     kind: str = "fault"
     site: notes.Site = field(default_factory=notes.Site)
     message: str = ""
@@ -29,11 +33,15 @@ class Group:
 
 
 class Failures:
+    """Counts a job's failures, from its failure log and its notes."""
+
     def __init__(self, log: _native.Log) -> None:
-        self._log, self._replay = log, _native.Replay(log)
+        self._log = log
+        self._replay = _native.Replay(log)
         self._tallies: dict[tuple[int, int], Group] = {}  # by site and cause, as the device counts
         self._fault: notes.Fault | None = None
-        self._text_left, self._left_out = _MAX_TEXT, False
+        self._text_left = _MAX_TEXT
+        self._left_out = False
         self._calls: dict[int, notes.CallFailure] = {}  # by site
         self.marker_names: dict[tuple[int, int], str] = {}  # by site and hash
 
@@ -50,7 +58,7 @@ class Failures:
             self._count(note.site, note.cause, note.count)
 
     def read_frames(self) -> bool:
-        """Returns whether none are missing."""
+        """Takes in the new frames, and returns whether none are missing."""
         last = self._log.totals().sequence, self._log.end()
         while self._replay.sequence < last[0] or self._replay.offset < last[1]:
             self._read_slice()
@@ -66,12 +74,15 @@ class Failures:
             tally = self._count(site, cause, count)
             if threads and (tally.time is None or time < tally.time):
                 message = self._kept(text.decode(threads[0][1]))
-                tally.time, tally.launch, tally.message = time, launch, message
+                tally.time = time
+                tally.launch = launch
+                tally.message = message
             for thread, said in threads[: SAMPLE_THREADS - len(tally.threads)]:
                 tally.threads.append(ThreadId(as_index(block), as_index(thread)))
                 tally.messages.append(self._kept(text.decode(said)))
 
     def _kept(self, message: str) -> str:
+        """The message, cut short if the job's messages have taken too much memory."""
         self._text_left -= len(message)
         return message if self._text_left > 0 or len(message) < 200 else f"{message[:200]}[cut]"
 
@@ -80,7 +91,8 @@ class Failures:
         groups: dict[object, Group] = {}
         by_time = sorted(self._tallies.items(), key=lambda item: item[1].time or 1 << 64)
         for (index, cause), tally in by_time:
-            kinds, site = notes.FAILURE_KINDS, site_of(index)
+            kinds = notes.FAILURE_KINDS
+            site = site_of(index)
             kind = kinds[cause & 0xFF] if cause & 0xFF < len(kinds) else "fault"
             site = notes.Site(site.kernel, site.file, cause >> 8 or site.line)
             first = Group(kind, site, tally.message, time=tally.time, launch=tally.launch)

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-CHECKPOINT = "books."  # and then the offset in the heap log that it has reached
+CHECKPOINT = "books."  # a checkpoint's name: this, and then the offset that it has reached
 _BLOCK_BYTES = 4096  # what a file or a directory takes besides its content, at most
 
 
 class Sizes(msgspec.Struct, frozen=True):
+    """The bytes of a job's files, and the offsets that say how much of its heap log can go."""
+
     total: int = 0
     output: int = 0
     heap: int = 0
@@ -24,12 +26,20 @@ class Sizes(msgspec.Struct, frozen=True):
     def heap_end(self) -> int:
         return self.heap_start + self.heap
 
+    @property
+    def heap_covered(self) -> bool:
+        """Whether the checkpoint stands for some of the heap frames that are left."""
+        return self.heap_start < self.checkpoint
+
 
 def measure(directory: Path) -> Sizes:
-    total, output, heap, starts, checkpoint = _BLOCK_BYTES, 0, 0, list[int](), 0
+    total = _BLOCK_BYTES
+    output = heap = checkpoint = 0
+    starts = []
     for entry in os.scandir(directory):
         with contextlib.suppress(FileNotFoundError, ValueError):
-            size, (kind, _, offset) = entry.stat().st_size, entry.name.partition(".")
+            size = entry.stat().st_size
+            (kind, _, offset) = entry.name.partition(".")
             total += size + -size % _BLOCK_BYTES
             if kind == "print":
                 output += size
@@ -43,7 +53,8 @@ def measure(directory: Path) -> Sizes:
 
 
 def replace(path: Path, content: bytes, synced: bool = True) -> None:
-    """A kill leaves the old content or the new, and with `synced` so does a power cut."""
+    """Writes a file whole. A kill leaves the old content or the new, and with `synced` so does a
+    power cut."""
     draft = path.with_suffix(".new")
     draft.write_bytes(content + b"\n")
     if synced:

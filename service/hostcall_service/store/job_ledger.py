@@ -20,7 +20,7 @@ log = structlog.get_logger()
 
 
 class Handover(msgspec.Struct):
-    """Says that earlier attachments need no frame of this one's heap log before `place`."""
+    """Says that earlier siblings need no frame of this one's heap log before `place`."""
 
     place: Place = (0, 0, 0)
     # Those whose blocks such frames have freed, and how far their own checkpoints had read by then.
@@ -36,8 +36,8 @@ class _Label(msgspec.Struct):
     handover: Handover = msgspec.field(default_factory=Handover)
 
 
-class Books:
-    """A job's ledger, and how far it has read. Hold `lock` to use it."""
+class JobLedger:
+    """The native ledger of a job, and how far it has read which logs. Hold `lock` to use it."""
 
     kernels: list[str | None]  # by account
     _accounts: dict[str | None, int]
@@ -45,7 +45,9 @@ class Books:
 
     def __init__(self, directory: Path, heap: _native.Log, limit: int) -> None:
         self.lock = threading.RLock()
-        self._directory, self._heap, self._limit = directory, heap, limit
+        self._directory = directory
+        self._heap = heap
+        self._limit = limit
         self._site_accounts: list[int] = []
         self._opened = False
         self._start(_native.Ledger(limit), _Label([None], (0, 0, 0), {}))
@@ -66,32 +68,32 @@ class Books:
                 self._accounts[site.kernel] = len(self.kernels)
                 self.kernels.append(site.kernel)
             self._site_accounts.append(self._accounts[site.kernel])
-        self._replay.into(self.ledger, self._site_accounts, min(end, self.offset + most))
-        self.live_bytes = sum(kernel.live_bytes for kernel in self.ledger.kernels())
+        self._replay.into(self.native, self._site_accounts, min(end, self.offset + most))
+        self.live_bytes = sum(kernel.live_bytes for kernel in self.native.kernels())
 
     def follow(self, job: str, heap: _native.Log, start: Place) -> None:
-        """Takes off the blocks that a later attachment has freed. It reads no frame twice, and
+        """Takes off the blocks that a later sibling has freed. It reads no frame twice, and
         none before `start`."""
         reached = self._later.get(job, start)
         replay = _native.Replay(heap, *max(reached[:2], start[:2]), reached[2])
-        replay.against(self.ledger)
+        replay.against(self.native)
         self._later[job] = place_of(replay)
 
     def take(self, job: str, frees: _native.LaterFrees, place: Place) -> None:
-        """As `follow`, for frees that were gathered from that attachment's log up to `place`."""
+        """As `follow`, for frees that were gathered from that sibling's log up to `place`."""
         if self._later.get(job, (0, 0, 0)) < place:
-            frees.against(self.ledger)
+            frees.against(self.native)
             self._later[job] = place
 
     def followed(self) -> Collection[str]:
         return self._later.keys()
 
     def saved_offset(self, job: str) -> int:
-        """How far the checkpoint has read a later attachment's log."""
+        """How far the checkpoint has read a later sibling's log."""
         return self._saved_later.get(job, (0, 0, 0))[0]
 
     def lacks_later_frees(self) -> bool:
-        """Whether following has changed the books since their checkpoint."""
+        """Whether later siblings' frees have changed the ledger since its checkpoint."""
         return self._later != self._saved_later and self._state() != self._saved_state
 
     def handover(self) -> Handover:
@@ -103,57 +105,59 @@ class Books:
         self._handover = handover
 
     def start_for(self, earlier: str, saved_offset: int) -> Place:
-        """Where an earlier attachment may begin to read this one's log. If it has lost the
+        """Where an earlier sibling may begin to read this one's log. If it has lost the
         checkpoint that it had, that is the start, where it will find what is missing."""
         handover = self.handover()
         return handover.place if saved_offset >= handover.saved.get(earlier, 0) else (0, 0, 0)
 
     def exact(self) -> bool:
         missing = self._replay.missing or any(place[2] for place in self._later.values())
-        return self.ledger.exact() and not missing
+        return self.native.exact() and not missing
 
     def save(self) -> None:
-        """The file has its name only once it is on the disk, so frames below it may then go."""
+        """Writes a checkpoint. It has its name only once it is on the disk, so frames below it may
+        then go."""
         label = _Label(self.kernels, place_of(self._replay), self._later, self._handover)
         draft = self._directory / "draft"
         path = self._directory / f"{files.CHECKPOINT}{self.offset:016x}"
         try:
-            self.ledger.save(draft, msgspec.json.encode(label).decode())
+            self.native.save(draft, msgspec.json.encode(label).decode())
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
         files.sync(self._directory)
         for older in self._checkpoints()[:-1]:
             older.unlink()
-        self._note_saved()
+        self._remember_saved()
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self._directory.glob(f"{files.CHECKPOINT}*"))
 
     def _resume(self) -> None:
         for path in self._checkpoints()[-1:]:
-            ledger = _native.Ledger(self._limit)
+            native = _native.Ledger(self._limit)
             try:
-                self._start(ledger, msgspec.json.decode(ledger.load(path), type=_Label))
+                self._start(native, msgspec.json.decode(native.load(path), type=_Label))
             except (OSError, ValueError) as error:  # the frames that it stood for will be missed
                 log.error("cannot read a checkpoint", path=str(path), reason=str(error))
         self._opened = True
 
-    def _start(self, ledger: _native.Ledger, label: _Label) -> None:
-        self.ledger, self.live_bytes = ledger, 0
+    def _start(self, native: _native.Ledger, label: _Label) -> None:
+        self.native = native
+        self.live_bytes = 0
         self.kernels = label.kernels
         self._accounts = {kernel: index for index, kernel in enumerate(label.kernels)}
         self._replay = _native.Replay(self._heap, *label.own)
         self._later = label.later
         self._handover = label.handover
-        self._note_saved()
+        self._remember_saved()
 
-    def _note_saved(self) -> None:
+    def _remember_saved(self) -> None:
         self._saved_later = self._later.copy()
         self._saved_state = self._state()
 
     def _state(self) -> object:
-        return self.offset, self.ledger.live_blocks(), self.exact()
+        return self.offset, self.native.live_blocks(), self.exact()
 
 
 def place_of(replay: _native.Replay) -> Place:

@@ -1,11 +1,11 @@
-"""Bringing a job's books up to date, and making checkpoints of them."""
+"""Bringing a job's ledger up to date, and making checkpoints of it."""
 
 from __future__ import annotations
 
 import structlog
 
 from hostcall import _native as layout
-from hostcall_service.store.job_ledger import Books, Handover
+from hostcall_service.store.job_ledger import Handover, JobLedger
 from hostcall_service.store.later_frees import FreeIndex
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
@@ -15,61 +15,64 @@ _SLICE_BYTES = 128 << 20  # about half a second of work
 log = structlog.get_logger()
 
 
-def update(job: StoredJob, siblings: Siblings) -> Books:
-    ended = job.record.state != "running"
-    books = _update(job, None)
-    if ended and books.ledger.live_blocks() and siblings.jobs[-1:] != [job]:
+def update(job: StoredJob, siblings: Siblings) -> JobLedger:
+    """Returns the ledger with all that is stored, less the blocks that later siblings freed."""
+    ended = not job.running
+    ledger = _update(job, None)
+    if ended and ledger.native.live_blocks() and siblings.jobs[-1:] != [job]:
         with siblings.lock:
             return _update(job, siblings.index())
-    return books
+    return ledger
 
 
-def _update(job: StoredJob, index: FreeIndex | None) -> Books:
-    ended, books = job.record.state != "running", job.contents.books
-    with books.lock:
+def _update(job: StoredJob, index: FreeIndex | None) -> JobLedger:
+    ended = not job.running
+    ledger = job.contents.ledger
+    with ledger.lock:
         end = job.contents.logs[layout.HEAP_RING].end()
-        books.update(job.noted().sites, end)
+        ledger.update(job.contents_with_notes().sites, end)
         if ended and index:
-            index.apply(job, books)
-        _judge(job, books)
-    return books
+            index.apply(job, ledger)
+        _flag_if_inexact(job, ledger)
+    return ledger
 
 
 def advance(job: StoredJob) -> bool:
-    """Takes one step, and says whether the books are still behind."""
-    books = job.contents.books
-    with books.lock:
+    """Reads a slice of the heap log, and returns whether the ledger is still behind."""
+    ledger = job.contents.ledger
+    with ledger.lock:
         end = job.contents.logs[layout.HEAP_RING].end()
-        books.update(job.noted().sites, end, _SLICE_BYTES)
-        _judge(job, books)
-        return books.offset < end
+        ledger.update(job.contents_with_notes().sites, end, _SLICE_BYTES)
+        _flag_if_inexact(job, ledger)
+        return ledger.offset < end
 
 
 def checkpoint(job: StoredJob, siblings: Siblings) -> None:
-    """Writes one, if it is much smaller than the frames that it replaces."""
-    books = job.contents.books
+    """Writes a checkpoint, if it is much smaller than the frames that it replaces."""
+    ledger = job.contents.ledger
     try:
-        while advance(job) and job.record.state != "running":
+        while advance(job) and not job.running:
             pass
-        with siblings.lock, books.lock:
-            job.checkpoint_tried = books.offset
-            if books.offset - job.sizes.heap_start < 2 * books.ledger.saved_bytes():
+        with siblings.lock, ledger.lock:
+            job.checkpoint_tried = ledger.offset
+            if ledger.offset - job.sizes.heap_start < 2 * ledger.native.saved_bytes():
                 return
-            save(job, books, siblings)
+            save(job, ledger, siblings)
     except OSError as error:
         job.checkpoint_tried = job.sizes.heap_end
         log.error("cannot write a checkpoint", job=job.id, reason=str(error))
     finally:
-        job.measure()
+        job.refresh_sizes()
         job.checkpoint_wanted = False
 
 
-def save(job: StoredJob, books: Books, siblings: Siblings) -> None:
-    """Writes a checkpoint, after those of the earlier attachments that need the frames which it
-    lets go. Hold the locks of the siblings and of the books."""
+def save(job: StoredJob, ledger: JobLedger, siblings: Siblings) -> None:
+    """Writes a checkpoint, after those of the earlier siblings that need the frames which it lets
+    go. Hold the locks of the siblings and of the ledger."""
     index = siblings.index()
     # Their checkpoints let frames go too, and so on back.
-    needed, unvisited = {job: books}, [job]
+    needed = {job: ledger}
+    unvisited = [job]
     while unvisited:
         later = unvisited.pop()
         if needed[later].handover().place[0] < needed[later].offset:
@@ -79,21 +82,27 @@ def save(job: StoredJob, books: Books, siblings: Siblings) -> None:
                     unvisited.append(earlier)
 
     # Without a handover, only a checkpoint that has read a log itself is safe from its eviction.
-    unvouched = {each.id for each in needed if not index.place(each)}
-    for each in sorted(needed, key=lambda each: each.record.started):
+    without_handover = {each.id for each in needed if not index.place(each)}
+    for each in sorted(needed, key=lambda each: each.meta.started):
         own = needed[each]
         with own.lock:
             if own.handover().place[0] < own.offset and (place := index.place(each)):
                 dependents = needed.keys() & index.dependents(each)
                 saved = {other.id: needed[other].saved_offset(each.id) for other in dependents}
                 own.hand_over(Handover(place, saved))
-            if each is job or own.lacks_later_frees() or not unvouched.isdisjoint(own.followed()):
+            if (
+                each is job
+                or own.lacks_later_frees()
+                or not without_handover.isdisjoint(own.followed())
+            ):
                 own.save()
-        each.measure()
+        each.refresh_sizes()
 
 
-def _judge(job: StoredJob, books: Books) -> None:
-    if not books.exact():
-        job.doubt("heap_complete")
-    if books.ledger.overfull():
-        job.doubt("heap_complete", "it has more live blocks than the daemon's job_live_blocks")
+def _flag_if_inexact(job: StoredJob, ledger: JobLedger) -> None:
+    if not ledger.exact():
+        job.set_incomplete("heap_complete")
+    if ledger.native.overfull():
+        job.set_incomplete(
+            "heap_complete", "it has more live blocks than the daemon's job_live_blocks"
+        )

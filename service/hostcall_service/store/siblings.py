@@ -1,4 +1,4 @@
-"""The attachments that one process has made on one device. They share a heap, and their marks."""
+"""The jobs that one process has made on one device. They share a heap, and their time marks."""
 
 from __future__ import annotations
 
@@ -10,23 +10,21 @@ from hostcall_service.store.stored_job import StoredJob
 
 
 class Siblings:
-    """A report on a run asks about each of them in turn, so what needs them all is kept here.
-
-    The event loop adds and removes jobs while other threads read.
-    """
+    """The jobs of one heap, and what has been worked out from all of them, since a report asks
+    about each in turn. The event loop adds and removes jobs while other threads read."""
 
     def __init__(self, in_use: dict[Siblings, float]) -> None:
         self.jobs: list[StoredJob] = []  # oldest first
         self.running: frozenset[StoredJob] = frozenset()
         self.version = 0  # rises when one comes, ends or goes, or gets a client's mark
         self.last_mark: tuple[str, int, StoredJob | None] | None = None  # for time_marks.find
-        self.lock = threading.RLock()  # over the index, and taken before any job's books
+        self.lock = threading.RLock()  # over the index, and taken before any job's ledger
         self._in_use = in_use  # those that hold an index, with the time of its last use
         self._index: FreeIndex | None = None
 
     def add(self, job: StoredJob) -> None:
         self.jobs.append(job)
-        self.note_change(job)
+        self.changed(job)
 
     def remove(self, job: StoredJob) -> None:
         self.jobs = self.jobs.copy()  # since a reader may be going through them
@@ -35,17 +33,19 @@ class Siblings:
         self.version += 1
         self.release()
 
-    def note_change(self, job: StoredJob) -> None:
+    def changed(self, job: StoredJob) -> None:
         self.version += 1  # first, so that a reader finds the job's marks one way or the other
-        if job.record.state == "running":
+        if job.running:
             self.running |= {job}
         else:
             self.running -= {job}
 
     def index(self) -> FreeIndex:
-        """Up to date with all that is stored. Hold `lock` while it is in use."""
+        """The index of frees, up to date with all that is stored. Hold `lock` while it is in
+        use."""
         self._in_use[self] = time.monotonic()
-        index, jobs = self._index, self.jobs
+        index = self._index
+        jobs = self.jobs
         if not index or index.jobs is not jobs:
             index = self._index = FreeIndex(jobs)
         index.catch_up()

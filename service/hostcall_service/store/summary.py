@@ -11,7 +11,7 @@ from hostcall_service.store.contents import Contents
 
 
 class Summary(msgspec.Struct):
-    """An ended job's is in job.json, so that listing it opens none of its logs."""
+    """A job's counts. An ended job's are in job.json, so that listing it opens none of its logs."""
 
     instrumented: bool = False
     lines: int = 0
@@ -32,7 +32,7 @@ def summarize(contents: Contents, segment: _native.Segment | None, state: State)
     stopped = closed or bool(segment and segment.context_dead())
 
     def counted_all(ring: int) -> bool:
-        if not segment or segment.set_aside(ring) or (state == "exited" and not stopped):
+        if not segment or segment.corrupt(ring) or (state == "exited" and not stopped):
             return False
         # Drops are counted on the device, and only a clean close is sure to send the count.
         return closed or not segment.overflowed(ring)

@@ -9,9 +9,8 @@ import msgspec
 
 from hostcall.errors import HostcallError
 from hostcall.wire.reports import WarpId
-from hostcall_service import _native
 from hostcall_service.store import files
-from hostcall_service.store.contents import Contents
+from hostcall_service.store.stored_job import StoredJob
 
 FILE_NAME = "markers.json"
 _KEPT = 16_384  # groups, which is a warp each on the largest GPU
@@ -32,8 +31,8 @@ class Group(msgspec.Struct):
     samples: list[WarpId]
 
 
-def read(directory: Path) -> list[Group]:
-    """As they were at the job's end."""
+def _read(directory: Path) -> list[Group]:
+    """The groups as they were at the job's end."""
     try:
         return msgspec.json.decode((directory / FILE_NAME).read_bytes(), type=list[Group])
     except FileNotFoundError:
@@ -51,13 +50,20 @@ def write(directory: Path, last: list[Group]) -> None:
         files.replace(directory / FILE_NAME, encode(last))
 
 
-def groups(segment: _native.Segment, contents: Contents, clock_offset: int) -> list[Group]:
-    """Smallest first, and among equals the oldest: that is where a stuck warp is."""
-    markers, calls = segment.markers(), segment.waiting_calls()
+def of_job(job: StoredJob) -> list[Group]:
+    """Groups the job's warps by where they stand. Smallest first, and among equals the oldest: that
+    is where a stuck warp is."""
+    if not (segment := job.segment):
+        return _read(job.directory)
+    if segment.closed():  # no kernel was left running
+        return []
+    contents = job.contents_with_notes()
+    markers = segment.markers()
+    calls = segment.waiting_calls()
     with contents.lock:
         contents.failures.read_frames()
         names = dict(contents.failures.marker_names)
-    now = (time.time_ns() - clock_offset) >> _TICK_SHIFT
+    now = (time.time_ns() - job.meta.identity.clock_offset) >> _TICK_SHIFT
     found: dict[object, Group] = {}
     for is_call, units in ((False, markers), (True, calls)):
         for label, value, block, ticks in units:

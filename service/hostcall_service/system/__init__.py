@@ -1,1 +1,1 @@
-"""What the daemon needs of its machine: settings, sockets, users, threads and systemd."""
+"""What the daemon needs of its machine: settings, sockets, users, threads, its log and systemd."""

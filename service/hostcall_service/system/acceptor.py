@@ -54,7 +54,7 @@ class Acceptor:
         self._each = each
         self._total = total
         self._loop = asyncio.get_running_loop()
-        self._served: set[asyncio.Task[None]] = set()
+        self._admitted: set[asyncio.Task[None]] = set()
         self._refused: set[asyncio.Task[None]] = set()
         self._counts = collections.Counter[object]()
         self._spare: int | None = None  # a descriptor to give up, to refuse with when none is left
@@ -66,7 +66,7 @@ class Acceptor:
         self._closed = True
         self._loop.remove_reader(self._listener)
         self._release_spare()
-        for task in self._served | self._refused:
+        for task in self._admitted | self._refused:
             task.cancel()
 
     def _listen(self) -> None:
@@ -103,7 +103,7 @@ class Acceptor:
 
     def _start(self, connection: socket.socket, address: Any, refusal: str | None) -> None:
         peer = credentials(connection)[1] if connection.family == socket.AF_UNIX else address[0]
-        refusal = refusal or self._obstacle(connection, peer)
+        refusal = refusal or self._refusal_reason(connection, peer)
         if refusal and time.monotonic() - self._logged >= _LOG_SECONDS:
             self._logged = time.monotonic()
             log.warning("connection refused", peer=peer, reason=refusal)
@@ -121,18 +121,18 @@ class Acceptor:
         connection.setblocking(False)
         task = self._loop.create_task(self._handle(connection, refusal))
         task.add_done_callback(finish)
-        tasks = self._refused if refusal else self._served
+        tasks = self._refused if refusal else self._admitted
         tasks.add(task)
         self._counts[peer] += 1
 
-    def _obstacle(self, connection: socket.socket, peer: object) -> str | None:
+    def _refusal_reason(self, connection: socket.socket, peer: object) -> str | None:
         # The kernel hands out the lowest free number, so all below this one are in use.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if connection.fileno() >= limit - min(limit // 4, _RESERVED_DESCRIPTORS):
             return out_of_descriptors()
         if self._counts[peer] >= self._each:
             return f"you have {self._each:,} connections open: end some jobs or clients"
-        if self._total is not None and len(self._served) >= self._total:
+        if self._total is not None and len(self._admitted) >= self._total:
             return f"the daemon has {self._total:,} connections open on this port"
         return None
 

@@ -29,8 +29,10 @@ _SWITCHES = {"true": True, "yes": True, "on": True, "1": True}
 _SWITCHES |= {"false": False, "no": False, "off": False, "0": False}
 
 
-def _setting(default: T, parse: Callable[[object], T], meaning: str) -> T:
-    return dataclasses.field(default=default, metadata={"parse": parse, "meaning": meaning})
+def _setting(default: T, parse: Callable[[object], T], form: str, meaning: str) -> T:
+    """A field of `Config`. `--help` shows `form` after its flag, and then `meaning`."""
+    metadata = {"parse": parse, "form": form, "meaning": meaning}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def _bytes(default: int, low: int, high: int, meaning: str) -> int:
@@ -40,7 +42,7 @@ def _bytes(default: int, low: int, high: int, meaning: str) -> int:
             raise ValueError(f"must be from {size(low)}{most}")
         return count
 
-    return _setting(default, parse, f"{meaning} ({size(default)})")
+    return _setting(default, parse, "SIZE", f"{meaning} (default: {size(default)})")
 
 
 def _count(default: int, low: int, high: int, meaning: str) -> int:
@@ -51,7 +53,7 @@ def _count(default: int, low: int, high: int, meaning: str) -> int:
             raise ValueError(f"must be from {low:,} to {high:,}")
         return int(text)
 
-    return _setting(default, parse, f"{meaning} ({default:,})")
+    return _setting(default, parse, "N", f"{meaning} (default: {default:,})")
 
 
 def _seconds(default: float, low: float, high: float, meaning: str) -> float:
@@ -61,7 +63,7 @@ def _seconds(default: float, low: float, high: float, meaning: str) -> float:
             raise ValueError(f"must be from {low:g} to {high:g} seconds")
         return float(found[1])
 
-    return _setting(default, parse, f"{meaning} ({default:g})")
+    return _setting(default, parse, "SECONDS", f"{meaning} (default: {default:g})")
 
 
 def _switch(value: object) -> bool:
@@ -95,36 +97,110 @@ def _allowed(value: object) -> tuple[tuple[bytes, int], ...]:
 
 @dataclass(frozen=True)
 class Config:
-    store_bytes: int = _bytes(20 << 30, 4 << 20, _MOST, "the whole store")
-    reserved_bytes: int = _bytes(256 << 20, 64 << 10, _MOST, "of that, what output may not take")
-    job_output_bytes: int = _bytes(4 << 30, 512 << 10, _MOST, "one job's output; its heap log")
-    job_note_bytes: int = _bytes(256 << 20, 64 << 10, _MOST, "one job's notes; its failures")
-    job_sites: int = _count(notes.MAX_SITES, 1, notes.MAX_SITES, "call sites")
-    job_live_blocks: int = _count(32_000_000, 32, 32_000_000, "blocks in one job's books")
-    user_jobs: int = _count(10_000, 1, 1 << 30, "ended jobs kept for each user")
-    user_segments: int = _count(128, 1, 1 << 16, "attached jobs of one user")
-    user_segment_bytes: int = _bytes(16 << 30, 16 << 20, _MOST, "their segments together")
-    frame_bytes: int = _bytes(64 << 10, 16 << 10, 64 << 10, "what a warp writes at once")
-    string_bytes: int = _bytes(4 << 10, 16, 32 << 10, "one string argument")
-    call_text_bytes: int = _bytes(64 << 10, 64, 64 << 10, "the text of one call")
-    request_bytes: int = _bytes(64 << 10, 4 << 10, control.MAX_REQUEST_BYTES, "one request")
-    reply_bytes: int = _bytes(4 << 20, 512 << 10, 64 << 20, "one reply")
-    long_poll_seconds: float = _seconds(30, 0.1, control.MAX_WAIT_SECONDS, "a follower's wait")
-    sync_seconds: float = _seconds(5, 0.1, 60, "between syncs of what was stored")
-    metrics_address: remote.Address | None = _setting(None, _address, "HOST:PORT for Prometheus")
-    journal_socket: Path | None = _setting(None, _path, "the journal's, if not the usual one")
-    forward_errors: bool = _setting(True, _switch, "log device errors (true)")
-    forward_lines: int = _count(0, 0, 10_000, "lines of a job's output to log each second")
-    tcp_address: remote.Address | None = _setting(None, _address, "HOST:PORT for --connect")
-    tcp_key_file: Path | None = _setting(None, _path, "the daemon's key, from `hostcall key`")
-    tcp_allow: tuple[tuple[bytes, int], ...] = _setting((), _allowed, "USER:PUBLIC_KEY, ...")
+    """The settings. Each field is also a flag, a variable and a key in the file."""
+
+    store_bytes: int = _bytes(
+        20 << 30,
+        4 << 20,
+        _MOST,
+        "disk space for all jobs together; past it, the oldest output is deleted",
+    )
+    reserved_bytes: int = _bytes(
+        256 << 20,
+        64 << 10,
+        _MOST,
+        "the part of that space which is kept free of output, for errors and leaks",
+    )
+    job_output_bytes: int = _bytes(
+        4 << 30,
+        512 << 10,
+        _MOST,
+        "disk space for one job's output, and again for its mallocs and frees",
+    )
+    job_note_bytes: int = _bytes(
+        256 << 20,
+        64 << 10,
+        _MOST,
+        "disk space for one job's call sites and time marks, and again for its errors",
+    )
+    job_sites: int = _count(
+        notes.MAX_SITES,
+        1,
+        notes.MAX_SITES,
+        "how many places in one job's code may call printf, assert, malloc or free",
+    )
+    job_live_blocks: int = _count(
+        32_000_000,
+        32,
+        32_000_000,
+        "how many of a job's unfreed heap blocks are tracked for leak reports",
+    )
+    user_jobs: int = _count(10_000, 1, 1 << 30, "how many ended jobs are kept for each user")
+    user_segments: int = _count(128, 1, 1 << 16, "how many jobs one user may run at once")
+    user_segment_bytes: int = _bytes(
+        16 << 30, 16 << 20, _MOST, "shared memory for all the running jobs of one user"
+    )
+    frame_bytes: int = _bytes(
+        64 << 10,
+        16 << 10,
+        64 << 10,
+        "the most printf data that a warp sends at once; more is split or cut",
+    )
+    string_bytes: int = _bytes(4 << 10, 16, 32 << 10, "where a string argument of printf is cut")
+    call_text_bytes: int = _bytes(64 << 10, 64, 64 << 10, "where the text of one printf is cut")
+    request_bytes: int = _bytes(
+        64 << 10, 4 << 10, control.MAX_REQUEST_BYTES, "the largest request that a client may send"
+    )
+    reply_bytes: int = _bytes(
+        4 << 20, 512 << 10, 64 << 20, "the largest reply; a longer answer comes in several"
+    )
+    long_poll_seconds: float = _seconds(
+        30,
+        0.1,
+        control.MAX_WAIT_SECONDS,
+        "how long a request of `tail -f` waits for output before the client asks again",
+    )
+    sync_seconds: float = _seconds(
+        5, 0.1, 60, "time between flushes to the disk, which is what a power cut can lose"
+    )
+    metrics_address: remote.Address | None = _setting(
+        None, _address, "HOST:PORT", "offer Prometheus metrics here, with no login (default: off)"
+    )
+    journal_socket: Path | None = _setting(
+        None, _path, "PATH", "log to this journal socket (default: systemd's, or standard error)"
+    )
+    forward_errors: bool = _setting(
+        True, _switch, "true|false", "copy kernels' errors to that log (default: true)"
+    )
+    forward_lines: int = _count(
+        0, 0, 10_000, "how many lines of each job's output to copy to that log in a second"
+    )
+    tcp_address: remote.Address | None = _setting(
+        None,
+        _address,
+        "HOST:PORT",
+        "answer other machines' --connect here; needs the next two (default: off)",
+    )
+    tcp_key_file: Path | None = _setting(
+        None, _path, "PATH", "the daemon's secret key, made by `hostcall key PATH`"
+    )
+    tcp_allow: tuple[tuple[bytes, int], ...] = _setting(
+        (),
+        _allowed,
+        "USER:KEY,...",
+        "the public keys that may connect, and the user that each acts as",
+    )
 
 
 SETTINGS = {field.name: field.metadata for field in dataclasses.fields(Config)}
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def load(file: str | None, system: bool, flags: Mapping[str, str]) -> Config:
-    """A file that was not asked for by name may be absent."""
+    """Reads the settings. A file that was not asked for by name may be absent."""
     named = file or os.environ.get("HOSTCALL_CONFIG")
     usual = SYSTEM_FILE if system else platformdirs.user_config_path("hostcall") / SYSTEM_FILE.name
     path = Path(named or usual)
@@ -138,7 +214,7 @@ def load(file: str | None, system: bool, flags: Mapping[str, str]) -> Config:
         if variable.startswith(PREFIX):
             values |= _parsed(variable, variable.removeprefix(PREFIX), value)
     for key, value in flags.items():
-        values |= _parsed(f"--{key.replace('_', '-')}", key, value)
+        values |= _parsed(flag(key), key, value)
 
     config = Config(**values)
     if config.tcp_address and not (config.tcp_key_file and config.tcp_allow):

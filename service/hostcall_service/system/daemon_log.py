@@ -23,82 +23,84 @@ FORWARDED = "forwarded"  # the logger for jobs' records, which the home's log do
 _NAME = "daemon.log"
 _FILE_BYTES = 2 << 20
 _QUEUED_ENTRIES = 20_000
+_EXIT_SECONDS = 2.0
 
 
-class _Behind(logging.Handler):
+class _Queueing(logging.handlers.QueueHandler):
+    """Queues entries for `_Writer`, and counts those for which the queue has no room."""
+
+    lost = 0
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        _Queueing.lost += 1
+
+
+class _Writer(logging.handlers.QueueListener):
     """Writes from a thread of its own, so that a reader who stalls cannot stall the daemon."""
 
-    unsent = 0
+    queue: queue.Queue[logging.LogRecord]
 
-    def __init__(self, target: logging.Handler) -> None:
-        super().__init__()
-        self._target = target
-        self._queue = queue.Queue[logging.LogRecord | None](_QUEUED_ENTRIES)
-        self._thread = threading.Thread(target=self._run, name="hostcall-log", daemon=True)
-        self._thread.start()
-
-    def emit(self, record: logging.LogRecord) -> None:
+    def handle(self, record: logging.LogRecord) -> None:
         try:
-            self._queue.put_nowait(record)
-        except queue.Full:
-            _Behind.unsent += 1
+            self.handlers[0].emit(record)  # without its lock, which logging takes at exit
+        except OSError:
+            _Queueing.lost += 1
+
+    def enqueue_sentinel(self) -> None:
+        self.queue.join()  # since a full queue would refuse it
+        super().enqueue_sentinel()
 
     def finish(self) -> None:
-        with contextlib.suppress(queue.Full):
-            self._queue.put(None, timeout=1.0)
-            self._thread.join(2.0)
-
-    def _run(self) -> None:
-        while record := self._queue.get():
-            try:
-                self._target.emit(record)
-            except OSError:
-                _Behind.unsent += 1
+        """As `stop`, but gives up on a reader who has stalled."""
+        stopping = threading.Thread(target=self.stop, daemon=True)
+        stopping.start()
+        stopping.join(_EXIT_SECONDS)
 
 
-class _Errors(logging.Handler):
+class _StandardError(logging.Handler):
+    """Writes each entry to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         # Not sys.stderr, whose lock a blocked write would hold at the interpreter's exit.
         with open(sys.stderr.fileno(), "w", closefd=False) as stream:
             print(self.format(record), file=stream)
 
 
-def unsent() -> int:
-    return _Behind.unsent
+def lost_entries() -> int:
+    return _Queueing.lost
 
 
 @contextlib.contextmanager
 def recording(directory: Path, config: Config, to_stderr: bool) -> Iterator[None]:
-    stamps: list[structlog.typing.Processor] = [
+    processors: list[structlog.typing.Processor] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(key="time"),
         structlog.processors.format_exc_info,
     ]
     # JSON everywhere, since names and labels are users' text.
     formatter = structlog.stdlib.ProcessorFormatter(
-        processor=structlog.processors.JSONRenderer(), foreign_pre_chain=stamps
+        processor=structlog.processors.JSONRenderer(), foreign_pre_chain=processors
     )
     file = logging.handlers.RotatingFileHandler(
         directory / _NAME, maxBytes=_FILE_BYTES, backupCount=1, delay=True
     )
     file.addFilter(lambda record: record.name != FORWARDED)
     file.setFormatter(formatter)
-    copies = []
-    if (path := config.journal_socket or journal.usual_socket()) or to_stderr:
-        target = journal.Handler(path) if path else _Errors()
-        target.setFormatter(formatter)
-        copies.append(_Behind(target))
     logging.raiseExceptions = False  # on a full disk, the copy has the entry
-    logging.basicConfig(handlers=[file, *copies], level=logging.INFO)
+    logging.basicConfig(handlers=[file], level=logging.INFO)
     structlog.configure(
-        processors=[*stamps, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
+        processors=[*processors, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
         logger_factory=structlog.stdlib.LoggerFactory(),
     )
-    try:
+    with contextlib.ExitStack() as stack:
+        if (path := config.journal_socket or journal.usual_socket()) or to_stderr:
+            queueing = _Queueing(queue.Queue(_QUEUED_ENTRIES))
+            queueing.setFormatter(formatter)
+            logging.root.addHandler(queueing)
+            writer = _Writer(queueing.queue, journal.Handler(path) if path else _StandardError())
+            writer.start()
+            stack.callback(writer.finish)
         yield
-    finally:
-        for copy in copies:
-            copy.finish()
 
 
 def last_entries(directory: Path, count: int) -> list[dict[str, Any]]:

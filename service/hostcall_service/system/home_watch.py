@@ -14,7 +14,7 @@ class HomeDeleted(HostcallError):
     """The daemon's files are gone."""
 
 
-class Presence:
+class HomeWatch:
     """Whether the store's directories are still the ones that the daemon started with."""
 
     def __init__(self, home: Home, jobs_directory: Path) -> None:

@@ -25,7 +25,7 @@ def usual_socket() -> Path | None:
 
 
 class Handler(logging.Handler):
-    """Its formatter gives JSON."""
+    """Sends each entry, whose message is JSON, to the journal's socket."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -40,7 +40,8 @@ class Handler(logging.Handler):
 def encode(entry: Mapping[str, object]) -> bytes:
     """`message`, or else the event and its details, is what journalctl shows."""
     details = {key: value for key, value in entry.items() if value not in (None, [])}
-    level, event = details.pop("level"), details["event"]
+    level = details.pop("level")
+    event = details["event"]
     del details["time"]
     shown = (f"{key}={json.dumps(value)}" for key, value in details.items() if key != "event")
     fields = {

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from hostcall.errors import HostcallError
 from hostcall.wire.home import Home, SocketDirectory
 from hostcall.wire.remote import Address
-from hostcall_service.system.systemd import Manager
+from hostcall_service.system.systemd import ServiceManager
 
 _BACKLOG = 1024
 
@@ -31,8 +31,8 @@ def on_tcp(setting: str, address: Address, family: int = socket.AF_UNSPEC) -> so
 
 
 @contextlib.contextmanager
-def listening(home: Home, manager: Manager, name: str, kind: int) -> Iterator[socket.socket]:
-    """The two differ in kind, which is how inherited ones are told apart."""
+def listening(home: Home, manager: ServiceManager, name: str, kind: int) -> Iterator[socket.socket]:
+    """Yields systemd's socket of that kind, or else a new one. The daemon's two differ in kind."""
     for descriptor in manager.inherited:
         if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
             with socket.socket(fileno=os.dup(descriptor)) as inherited:

@@ -8,36 +8,37 @@ from collections.abc import Awaitable, Callable
 
 import structlog
 
-_LIVELY_SECONDS = 10.0  # how long a change keeps up the pace, and the longest rest
+_QUIET_SECONDS = 10.0  # how long a change keeps the pause short, and the longest pause
 
 log = structlog.get_logger()
 
 
-class Pace:
-    """The pause of a chore that looks at every job, and so should rest while they all do."""
+class Backoff:
+    """A pause between runs of periodic work, which grows long while `activity()` stays the same."""
 
-    def __init__(self, seconds: float, sign: Callable[[], object]) -> None:
-        self._seconds, self._sign = seconds, sign
-        self._seen, self._changed = sign(), time.monotonic()
+    def __init__(self, seconds: float, activity: Callable[[], object]) -> None:
+        self._seconds = seconds
+        self._activity = activity
+        self._seen = activity()
+        self._changed = time.monotonic()
 
     async def pause(self) -> None:
         began = time.monotonic()
         while True:
             await asyncio.sleep(self._seconds)
-            now, before, self._seen = time.monotonic(), self._seen, self._sign()
-            if self._seen != before:
+            now = time.monotonic()
+            if (activity := self._activity()) != self._seen:
+                self._seen = activity
                 self._changed = now
-            if now - self._changed < _LIVELY_SECONDS or now - began > _LIVELY_SECONDS:
+            if now - self._changed < _QUIET_SECONDS or now - began > _QUIET_SECONDS:
                 return
 
 
-async def repeat(
-    chore: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]
-) -> None:
+async def repeat(work: Callable[[], Awaitable[None]], pause: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
-            await chore()
+            await work()
         except Exception:
-            log.exception("a chore failed", chore=chore.__qualname__)
+            log.exception("periodic work failed", work=work.__qualname__)
             await asyncio.sleep(1.0)
         await pause()

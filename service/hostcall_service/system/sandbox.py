@@ -12,8 +12,9 @@ _HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")  # by ProtectHome=
 _FIRST_FREE_PORT = 1024  # a lower one takes a capability, and the unit leaves none
 
 
-def obstacles(config: Config) -> Iterator[str]:
-    """Advice and not errors, since the daemon may run under another unit, or none."""
+def warnings(config: Config) -> Iterator[str]:
+    """Names the settings that the unit would block. They are no errors, since the daemon may run
+    under another unit, or none."""
     for name, path in (
         ("tcp_key_file", config.tcp_key_file),
         ("journal_socket", config.journal_socket),

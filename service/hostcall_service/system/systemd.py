@@ -13,7 +13,9 @@ _FIRST_DESCRIPTOR = 3
 log = structlog.get_logger()
 
 
-class Manager:
+class ServiceManager:
+    """The descriptors that systemd has passed in, and the messages that it is sent."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = f"\0{address[1:]}" if address.startswith("@") else address
@@ -28,7 +30,7 @@ class Manager:
                 os.set_inheritable(_FIRST_DESCRIPTOR + index, False)
                 self.inherited[_FIRST_DESCRIPTOR + index] = "".join(names[index : index + 1])
 
-    def tell(self, message: str, *descriptors: int) -> None:
+    def notify(self, message: str, *descriptors: int) -> None:
         if not self._address:
             return
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))]
@@ -39,12 +41,12 @@ class Manager:
         except OSError as error:
             log.warning("cannot reach the service manager", reason=str(error))
 
-    def keep(self, name: str, descriptor: int) -> None:
+    def store_descriptor(self, name: str, descriptor: int) -> None:
         # Without FDPOLL=0 it would drop a pidfd whose process has ended.
-        self.tell(f"FDSTORE=1\nFDNAME={name}\nFDPOLL=0", descriptor)
+        self.notify(f"FDSTORE=1\nFDNAME={name}\nFDPOLL=0", descriptor)
 
-    def drop(self, name: str) -> None:
-        self.tell(f"FDSTOREREMOVE=1\nFDNAME={name}")
+    def remove_descriptor(self, name: str) -> None:
+        self.notify(f"FDSTOREREMOVE=1\nFDNAME={name}")
 
 
 def _is_ours(variable: str, default: bool) -> bool:

@@ -1,1 +1,1 @@
-"""What the daemon tells its operator: its log, the journal and metrics."""
+"""What the daemon tells its operator about jobs: metrics, and their errors in its log."""

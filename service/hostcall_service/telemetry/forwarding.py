@@ -29,14 +29,19 @@ forwarded = structlog.get_logger(daemon_log.FORWARDED)
 
 @dataclass
 class _Progress:
+    """What has been forwarded of one job."""
+
     cursor: control.Cursor
-    stamp: object = None  # the job's, when nothing was left to send
+    fingerprint: object = None  # the job's, when nothing was left to send
     counts: dict[object, int] = field(default_factory=dict)  # as last sent, by error group
 
 
 class Forwarding:
+    """Logs what is new in each job, a little at a time. Unless `wanted`, it does nothing."""
+
     def __init__(self, store: Store, config: Config, workers: Workers, wanted: bool) -> None:
-        self._store, self._workers = store, workers
+        self._store = store
+        self._workers = workers
         self._errors = wanted and config.forward_errors
         self._lines = config.forward_lines if wanted else 0
         self._turns: dict[StoredJob, asyncio.Task[None]] = {}
@@ -50,7 +55,7 @@ class Forwarding:
         active = self._store.active() if self._errors or self._lines else []
         self._progress = {job: self._progress.get(job) or _Progress((0, 0)) for job in active}
         for job, progress in self._progress.items():
-            if job not in self._turns and progress.stamp != job.stamp():
+            if job not in self._turns and progress.fingerprint != job.fingerprint():
                 self._turns[job] = asyncio.create_task(self._turn(job, progress))
 
     async def finish(self) -> None:
@@ -59,28 +64,29 @@ class Forwarding:
         await asyncio.gather(*self._turns.values())
 
     async def _turn(self, job: StoredJob, progress: _Progress) -> None:
-        stamp = job.stamp()
+        fingerprint = job.fingerprint()
         try:
-            if await self._workers.run(("forward", job.record.uid), self._send, job, progress):
-                progress.stamp = stamp
+            if await self._workers.run(("forward", job.meta.uid), self._send, job, progress):
+                progress.fingerprint = fingerprint
         except Exception:
-            progress.stamp = stamp
-            if self._store.with_uuid(job.record.uuid):
+            progress.fingerprint = fingerprint
+            if self._store.has(job):
                 log.exception("cannot forward a job's records", job=job.id)
         finally:
             del self._turns[job]
 
     def _send(self, job: StoredJob, progress: _Progress) -> bool:
-        """Returns whether it has sent all."""
-        stored = job.record
-        about = {**job_reports.about(job), "name": stored.identity.name, "user": stored.user}
+        """Logs the job's new lines and errors, and returns whether it has sent all."""
+        meta = job.meta
+        about = {**job_reports.job_fields(job), "name": meta.identity.name, "user": meta.user}
         if self._lines:
             self._send_lines(job, progress, about)
         return not self._errors or self._send_errors(job, progress, about)
 
     def _send_errors(self, job: StoredJob, progress: _Progress, about: dict[str, Any]) -> bool:
         """A group is sent when it is new, when its count has grown tenfold, and at the end."""
-        growth, sent = 10 if job.record.state == "running" else 1, 0
+        growth = 10 if job.running else 1
+        sent = 0
         for group in job_reports.errors(job):
             key = group._key()
             if key in progress.counts and group.count <= progress.counts[key] * growth:
@@ -96,9 +102,13 @@ class Forwarding:
     def _send_lines(self, job: StoredJob, progress: _Progress, about: dict[str, Any]) -> None:
         """Sends the first calls that are new, and skips the rest."""
         printed = job.contents.logs[layout.PRINT_RING]
-        last, end = printed.totals().sequence, printed.end()
-        contents, first, sent = job.noted(), progress.cursor[1], 0
-        cursor, everything = progress.cursor, _native.Filter(None, [], [], 0)
+        last = printed.totals().sequence
+        end = printed.end()
+        contents = job.contents_with_notes()
+        first = progress.cursor[1]
+        sent = 0
+        cursor = progress.cursor
+        everything = _native.Filter(None, [], [], 0)
         budget = self._lines * _LINE_BYTES
         while cursor[1] < last and sent < self._lines and budget > 0:
             _, text, records, _, after, _ = contents.output.read(
@@ -106,14 +116,17 @@ class Forwarding:
             )
             if after == cursor:
                 break
-            cursor, start, budget = after, 0, budget - len(text)
+            cursor = after
+            start = 0
+            budget = budget - len(text)
             for _, stop, *_, index in RECORD.iter_unpack(
                 records[: (self._lines - sent) * RECORD.size]
             ):
                 line = decode(text[start:stop]).removesuffix("\n")
-                place = job_reports.place(contents.site(index))
+                place = job_reports.site_fields(contents.site(index))
                 forwarded.info("device output", message=line or " ", **place, **about)
-                start, sent = stop, sent + 1
+                start = stop
+                sent = sent + 1
         progress.cursor = cursor if cursor[1] >= last else contents.output.seek_sequence(last)
         if skipped := progress.cursor[1] - first - sent:
             message = f"job {job.id}: {counted(skipped, 'printf call')} not forwarded"

@@ -34,7 +34,7 @@ _SCRAPE_SECONDS = 30.0
 def serving(address: Address, store: Store, retention: Retention) -> Iterator[None]:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Figures(store, retention))
+    registry.register(_Collector(store, retention))
     handler = functools.partial(_serve, MetricsHandler.factory(registry))
     with (
         listeners.on_tcp("metrics_address", address) as listener,
@@ -63,11 +63,12 @@ async def _serve(respond: Any, connection: socket.socket, refusal: str | None) -
         connection.shutdown(socket.SHUT_RDWR)  # which wakes the thread, if it still waits
 
 
-class _Figures(Collector):
-    """`collect` runs on a worker's thread."""
+class _Collector(Collector):
+    """Makes the series for one scrape. `collect` runs on a worker's thread."""
 
     def __init__(self, store: Store, retention: Retention) -> None:
-        self._store, self._retention = store, retention
+        self._store = store
+        self._retention = retention
         self._loop = asyncio.get_running_loop()
 
     def collect(self) -> Iterator[Metric]:
@@ -83,34 +84,47 @@ class _Figures(Collector):
         info = GaugeMetricFamily("hostcall_build_info", "The daemon's version.", labels=["version"])
         info.add_metric([hostcall.__version__], 1)
         states = GaugeMetricFamily("hostcall_jobs", "Jobs in the store.", labels=["state"])
-        counts = collections.Counter(job.record.state for job in jobs)
+        counts = collections.Counter(job.meta.state for job in jobs)
         for state in ("running", "exited", "lost"):
             states.add_metric([state], counts[state])
-        used = GaugeMetricFamily("hostcall_store_bytes", "What a user holds.", labels=["user"])
+        used = GaugeMetricFamily(
+            "hostcall_store_bytes", "Bytes that a user's jobs take in the store.", labels=["user"]
+        )
         for uid, size in outcome.used.items():
             used.add_metric([printable(users.name_of(uid))], size)
         yield from (info, states, used)
         yield GaugeMetricFamily(
-            "hostcall_store_limit_bytes", "What output may fill.", outcome.limit
+            "hostcall_store_limit_bytes", "Bytes of the store that output may fill.", outcome.limit
         )
         yield GaugeMetricFamily(
-            "hostcall_store_full", "1 if nothing can be evicted.", outcome.stuck
+            "hostcall_store_full",
+            "1 if the store is full and nothing can be evicted.",
+            outcome.stuck,
         )
         evicted = self._retention.evicted_bytes
-        yield CounterMetricFamily("hostcall_evicted_bytes", "Deleted to make room.", evicted)
-        unsent = daemon_log.unsent()
-        yield CounterMetricFamily("hostcall_log_entries_lost", "That a log did not take.", unsent)
+        yield CounterMetricFamily("hostcall_evicted_bytes", "Bytes deleted to make room.", evicted)
+        lost = daemon_log.lost_entries()
+        yield CounterMetricFamily(
+            "hostcall_log_entries_lost",
+            "Entries that the journal or standard error did not take.",
+            lost,
+        )
 
 
 def _of_jobs(jobs: list[StoredJob]) -> Iterator[Metric]:
     lines = CounterMetricFamily("hostcall_job_lines", "printf calls stored.", labels=_JOB)
     dropped = CounterMetricFamily("hostcall_job_dropped", "printf calls lost.", labels=_JOB)
     errors = CounterMetricFamily("hostcall_job_errors", "Failing threads.", labels=[*_JOB, "kind"])
-    heap = GaugeMetricFamily("hostcall_job_heap_live_bytes", "Live on the heap.", labels=_JOB)
-    fill = GaugeMetricFamily("hostcall_job_ring_fill_ratio", "Of the fuller ring.", labels=_JOB)
+    heap = GaugeMetricFamily(
+        "hostcall_job_heap_live_bytes", "Heap bytes not yet freed.", labels=_JOB
+    )
+    fill = GaugeMetricFamily(
+        "hostcall_job_ring_fill_ratio", "How full its fuller ring is.", labels=_JOB
+    )
     for job in jobs:
         with contextlib.suppress(FileNotFoundError):  # it has been removed since
-            info, activity = job_reports.job_info(job), job_reports.activity(job)
+            info = job_reports.job_info(job)
+            activity = job_reports.activity(job)
             rank = "" if info.rank is None else str(info.rank)
             labels = [info.id, printable(info.name), printable(info.user), rank, str(info.device)]
             lines.add_metric(labels, info.lines)

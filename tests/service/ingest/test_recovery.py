@@ -59,8 +59,8 @@ def test_fifty_kills_at_random_moments(daemon, processes, client):
     assert {(job.state, job.dropped, job.errors_complete) for job in jobs} == {("exited", 0, True)}
     for job, count in printed.items():
         assert numbers(client, job) == list(range(count))
-        [books] = client.allocs(job)
-        assert (books.mallocs, books.live_blocks, books.exact) == (count, -(-count // 7), True)
+        [row] = client.allocs(job)
+        assert (row.mallocs, row.live_blocks, row.exact) == (count, -(-count // 7), True)
 
 
 def test_a_kill_under_a_kernel_that_is_printing(backend, daemon, attach, client):

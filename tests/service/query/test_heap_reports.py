@@ -90,7 +90,7 @@ def test_old_launches_are_forgotten_unless_their_blocks_live(client):
     assert client.allocs(device.id)[0].mallocs == 4999
 
 
-def test_a_later_attachment_frees_and_marks_for_an_earlier_one(attach, client):
+def test_a_later_job_frees_and_marks_for_an_earlier_one(attach, client):
     first = attach("notebook")
     module, pointers = build(first, SOURCE), np.zeros(8, np.uint64)
     module["setup"]((1,), (8,), (pointers,))

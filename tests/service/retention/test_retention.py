@@ -14,30 +14,14 @@ from fake_device import FREE, MALLOC, FakeDevice
 from hostcall import HostcallWarning
 from hostcall.wire import notes
 from hostcall_client import Client
+from hostcall_service.ingest import lifecycle
 from hostcall_service.query import snapshots
+from hostcall_service.retention import chunks
 from hostcall_service.store import metadata, stored_job
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.summary import summarize
+from storing import assert_only_the_oldest_went, churn, size_of
 from support import Daemon, build_hc, eventually, needs, print_numbers, story
-
-
-def size_of(directory, pattern="*"):
-    total = 0
-    for path in directory.rglob(pattern):
-        with contextlib.suppress(FileNotFoundError):
-            total += path.stat().st_size if path.is_file() else 0
-    return total
-
-
-def assert_only_the_oldest_went(client, job, lines):
-    def settled():
-        """Eviction may go on between two queries."""
-        items, [info] = story(client, job), client.ps(job)
-        return items[0] == -info.evicted and (items, info)
-
-    (gap, *kept), info = eventually(settled)
-    assert kept and [int(line.split()[0]) for line in kept] == list(range(-gap, lines))
-    assert (info.lines, info.dropped) == (lines, 0)
 
 
 @pytest.mark.serve("--job-output-bytes=1MiB")
@@ -66,7 +50,12 @@ def test_a_full_store_loses_old_output_and_keeps_errors(daemon, attach, client):
 
 
 @pytest.fixture
-def orphan(daemon, processes):
+def shared():
+    return stored_job.SharedState(live_blocks=1000)
+
+
+@pytest.fixture
+def orphan(daemon, processes, shared):
     """A job that has outlived its daemon, opened here so that a test can time its eviction."""
     flooder = processes.start("""
     from fake_device import FakeDevice
@@ -77,24 +66,25 @@ def orphan(daemon, processes):
     directory = daemon.home / "jobs" / flooder.stdout.readline().strip()
     daemon.kill()
     flooder.kill()
-    job = stored_job.StoredJob(directory, metadata.read(directory), stored_job.Shelf(1000))
-    job.measure()
+    job = stored_job.StoredJob(directory, metadata.read(directory), shared)
+    job.refresh_sizes()
     return job
 
 
 @pytest.mark.serve("--store-bytes=4MiB")
-def test_output_evicted_just_as_a_job_ends_is_counted(daemon, orphan, client, monkeypatch):
+def test_output_evicted_just_as_a_job_ends_is_counted(daemon, orphan, shared, client, monkeypatch):
     def overtaken(*arguments):
         summary = summarize(*arguments)
         evictor.start()
         evictor.join(0.2)  # in vain, if it has to wait for the end
         return summary
 
-    evictor = threading.Thread(target=orphan.evict_output)
-    monkeypatch.setattr(stored_job, "summarize", overtaken)
-    orphan.end_unseen()
+    evictor = threading.Thread(target=chunks.evict_output, args=[orphan])
+    monkeypatch.setattr(lifecycle, "summarize", overtaken)
+    lifecycle.end_unseen(orphan)
     evictor.join()
-    orphan.save_if_unsaved()
+    for file in list(shared.unsaved):
+        file.save()
     daemon.start()
     assert 0 < -story(client, orphan.id)[0] == client.ps(orphan.id)[0].evicted
 
@@ -103,15 +93,15 @@ def test_output_evicted_just_as_a_job_ends_is_counted(daemon, orphan, client, mo
 def test_output_evicted_just_as_a_copy_begins_is_counted(daemon, orphan, monkeypatch):
     def overtaken():
         summary = stored_job.StoredJob.summary(orphan)
-        orphan.evict_output()
+        chunks.evict_output(orphan)
         return summary
 
-    orphan.end_unseen()
+    lifecycle.end_unseen(orphan)
     monkeypatch.setattr(orphan, "summary", overtaken)
     [copied] = [
         f.content for f in snapshots.take(orphan, Siblings({})) if f.name == metadata.FILE_NAME
     ]
-    assert 0 < orphan.record.summary.evicted == json.loads(copied)["summary"]["evicted"]
+    assert 0 < orphan.meta.summary.evicted == json.loads(copied)["summary"]["evicted"]
 
 
 @pytest.mark.serve("--user-jobs=3")
@@ -137,16 +127,7 @@ def test_a_store_full_of_ended_jobs_makes_room_for_output(daemon, client):
     assert 50 < len(client.ps()) < 200
 
 
-def churn(device, rounds):
-    """Each round frees all but one of 32 blocks."""
-    for round in range(rounds):
-        blocks = [(4096 + (round * 32 + lane) * 64, 1 + lane) for lane in range(32)]
-        device.blocks(MALLOC, blocks, launch=round // 100)
-        device.blocks(FREE, blocks[round % 50 == 0 :])
-    device.wait()
-
-
-def books(client, job):
+def heap_reports(client, job):
     rows = [*client.allocs(job), *client.allocs(job, launches=True), *client.leaks(job)]
     return [*rows, *client.blocks_at(job, 4096)]
 
@@ -159,11 +140,11 @@ def test_heap_frames_go_only_below_a_checkpoint(daemon, client):
         device.blocks(MALLOC, [(1 << 55, 1 << 39)])
     directory = daemon.home / "jobs" / device.id
     eventually(lambda: size_of(directory, "heap.*") <= 512 << 10)
-    before = books(client, device.id)
+    before = heap_reports(client, device.id)
     assert (before[0].mallocs, before[0].live_blocks, before[0].exact) == (96_001, 61, True)
     daemon.stop()
     daemon.start()
-    assert books(client, device.id) == before
+    assert heap_reports(client, device.id) == before
     assert [leak.bytes for leak in client.leaks(device.id, since="half")] == [1 << 39]
 
     daemon.stop()
@@ -175,11 +156,11 @@ def test_heap_frames_go_only_below_a_checkpoint(daemon, client):
 
 
 @pytest.mark.serve("--store-bytes=4MiB")
-def test_a_heap_log_larger_than_the_store_leaves_the_books_exact(daemon, client):
+def test_a_heap_log_larger_than_the_store_leaves_the_ledger_exact(daemon, client):
     with FakeDevice(process="one") as first:
         first.blocks(MALLOC, [(64, 10), (128, 20)])
     with FakeDevice(process="one") as second:
-        second.blocks(FREE, [(64, 0)])  # which the first job's books must remember
+        second.blocks(FREE, [(64, 0)])  # which the first job's ledger must remember
         churn(second, 8000)
         assert size_of(daemon.home / "jobs") <= 4 << 20
     daemon.kill()

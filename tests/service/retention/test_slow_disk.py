@@ -4,10 +4,10 @@ import subprocess
 import time
 
 import pytest
-from test_retention import assert_only_the_oldest_went, churn, size_of
 
 from fake_device import FakeDevice
 from hostcall_client import Client
+from storing import assert_only_the_oldest_went, churn, size_of
 from support import TESTS, Daemon, eventually, print_numbers
 
 FOR_EVER = 600_000
@@ -89,7 +89,7 @@ def test_output_goes_on_while_whole_jobs_are_deleted(disk):
         assert len(client.ps()) < 150
 
 
-def test_a_slow_checkpoint_leaves_the_books_exact(disk):
+def test_a_slow_checkpoint_leaves_the_ledger_exact(disk):
     disk.delay("sync", 1000)
     with FakeDevice(patience=1.5) as device, Client() as client:
         churn(device, 5000)

@@ -12,7 +12,7 @@ SITES = [Site(f"kernel{n % 3}", "k.cu", n + 1) for n in range(6)]
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_books_match_a_model(client, seed):
+def test_the_ledger_matches_a_model(client, seed):
     rng = random.Random(seed)
     unused = [rng.getrandbits(52) << 4 | 16 for _ in range(100)] + [*range(16, 16 * 60_000, 16)]
     live, order = {}, []

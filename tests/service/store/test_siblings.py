@@ -1,15 +1,15 @@
-"""Many attachments of one process: each one's books know what the later ones have freed."""
+"""Many jobs of one process: each one's ledger knows what the later ones have freed."""
 
 import random
 import re
 from pathlib import Path
 
 import pytest
-from test_retention import churn
 
 from fake_device import FREE, MALLOC, FakeDevice
 from hostcall.wire import notes
 from hostcall_client import Client
+from storing import churn
 from support import Daemon, eventually
 
 
@@ -34,7 +34,7 @@ def reads(daemon):
     return int(re.search(r"syscr: (\d+)", Path(f"/proc/{daemon.process.pid}/io").read_text())[1])
 
 
-def test_reports_read_no_more_for_each_attachment_when_there_are_more(daemon, tmp_path):
+def test_reports_read_no_more_for_each_job_when_there_are_more(daemon, tmp_path):
     def cost(name, count):
         for number in range(1, count + 1):
             with FakeDevice(name=name, process=name) as device:
@@ -56,7 +56,9 @@ def test_reports_read_no_more_for_each_attachment_when_there_are_more(daemon, tm
 
 @pytest.mark.serve("--job-output-bytes=512KiB")
 @pytest.mark.parametrize("seed", range(3))
-def test_the_books_match_a_model_through_checkpoints_and_restarts(daemon, client, tmp_path, seed):
+def test_the_ledger_matches_a_model_through_checkpoints_and_restarts(
+    daemon, client, tmp_path, seed
+):
     chance, owners, wanted = random.Random(seed), {}, {}
     for _ in range(14):
         with sibling() as device:
@@ -86,7 +88,7 @@ def test_the_books_match_a_model_through_checkpoints_and_restarts(daemon, client
 
 
 @pytest.mark.serve("--job-output-bytes=512KiB")
-def test_a_checkpoint_saves_only_the_books_that_need_its_frames(daemon, client):
+def test_a_checkpoint_saves_only_the_ledgers_that_need_its_frames(daemon, client):
     with sibling() as untouched:
         untouched.blocks(MALLOC, [(16, 1)])
     with sibling() as touched:
@@ -106,7 +108,7 @@ def test_a_checkpoint_saves_only_the_books_that_need_its_frames(daemon, client):
     assert leaked(client) == {untouched.id: (1, True), touched.id: (6, False)}
 
 
-def test_a_gap_in_a_later_log_makes_only_the_earlier_books_inexact(daemon, client):
+def test_a_gap_in_a_later_log_makes_only_the_earlier_ledgers_inexact(daemon, client):
     ids = []
     for number in range(1, 4):
         with sibling() as device:
@@ -118,7 +120,7 @@ def test_a_gap_in_a_later_log_makes_only_the_earlier_books_inexact(daemon, clien
     assert leaked(client) == {ids[0]: (1, False), ids[2]: (3, True)}
 
 
-def test_frees_count_behind_an_attachment_that_still_runs(daemon, client):
+def test_frees_count_behind_a_job_that_still_runs(daemon, client):
     with sibling() as first:
         first.blocks(MALLOC, [(16, 1), (32, 2), (48, 4)])
     with sibling() as running:
@@ -129,7 +131,7 @@ def test_frees_count_behind_an_attachment_that_still_runs(daemon, client):
     assert leaked(client) == {first.id: (4, True)}
 
 
-def test_exporting_one_attachment_leaves_the_earlier_books_exact(daemon, client, tmp_path):
+def test_exporting_one_job_leaves_the_earlier_ledgers_exact(daemon, client, tmp_path):
     with sibling() as first:
         first.blocks(MALLOC, [(16, 1), (32, 2)])
     with sibling() as second:
@@ -146,7 +148,7 @@ def test_exporting_one_attachment_leaves_the_earlier_books_exact(daemon, client,
     assert leaked(client) == {first.id: (2, True), second.id: (8, True)}
 
 
-def test_a_mark_that_is_set_again_moves_for_the_other_attachments(daemon, client):
+def test_a_mark_that_is_set_again_moves_for_the_other_jobs(daemon, client):
     ids = []
     for number in range(1, 4):
         with sibling() as device:

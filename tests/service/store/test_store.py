@@ -55,7 +55,7 @@ def test_a_file_cut_short_shows_what_is_missing(stored, client):
     assert story(client, job) == ["0", "1", Gap(job, None, 0, 1)]
 
 
-def test_books_with_a_missing_file_are_not_exact(stored, client):
+def test_a_ledger_with_a_missing_file_is_not_exact(stored, client):
     job, path = stored
     path.with_name("heap.0000000000000000").unlink()
     assert client.leaks(job) == []

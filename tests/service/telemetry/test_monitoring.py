@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import socket
 import struct
@@ -186,5 +187,20 @@ def test_a_log_that_nobody_reads_stalls_nothing(home, client):
                 device.flood(100)
             assert client.ps(device.id)[0].lines == 100
             eventually(lambda: unread() > 30_000)  # of the first 400,000 bytes
+        assert daemon.stop() == 0
+        daemon.process.stderr.close()
+
+
+def test_entries_that_a_stalled_reader_leaves_no_room_for_are_counted(home):
+    port = free_port()
+    flags = ["--forward-lines=10000", f"--metrics-address=127.0.0.1:{port}"]
+    with Daemon(home, *flags, stderr=subprocess.PIPE) as daemon:
+        for _ in range(3):  # more than the queue holds
+            with FakeDevice() as device:
+                for _ in range(8000):
+                    device.print(b"line\n")
+        eventually(
+            lambda: re.search(rb"(?m)^hostcall_log_entries_lost_total [1-9]", get(port, "/metrics"))
+        )
         assert daemon.stop() == 0
         daemon.process.stderr.close()

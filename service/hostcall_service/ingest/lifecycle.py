@@ -1,0 +1,55 @@
+"""A job's changes of state: running, and then exited or lost."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from hostcall.wire.reports import State
+from hostcall_service import _native
+from hostcall_service.store import warp_markers
+from hostcall_service.store.stored_job import StoredJob
+from hostcall_service.store.summary import summarize
+
+
+def begin(
+    job: StoredJob, memfd: int, limits: _native.JobLimits, quota: _native.WriteQuota
+) -> _native.Segment:
+    """Maps the job's segment, for draining from where its logs end."""
+    with job.lock:
+        segment = _native.Segment(memfd, job.meta.identity.shift, limits, job.contents.logs, quota)
+        job.segment = segment
+        was_lost = not job.running  # it was given up too soon
+        job.meta_file.change(state="running", ended=None)
+    if was_lost:
+        job.meta_file.save()
+    return segment
+
+
+def end(job: StoredJob, detached: bool) -> None:
+    """Stores what is left in the segment, and then the job's last state."""
+    assert job.segment is not None
+    job.segment.finish()
+    with contextlib.suppress(OSError):  # on a full disk
+        warp_markers.write(job.directory, warp_markers.of_job(job))
+    _save_end(job, "exited" if detached or job.segment.closed() else "lost", job.segment)
+
+
+def end_unseen(job: StoredJob) -> None:
+    """Records as lost a job that ended while no daemon ran, and took its segment with it."""
+    _save_end(job, "lost", None)
+
+
+def _save_end(job: StoredJob, state: State, segment: _native.Segment | None) -> None:
+    contents = job.contents_with_notes()
+    with job.lock:
+        if job.segment is not segment:  # it has come back after all
+            return
+        summary = summarize(contents, segment, state)  # in the lock, so it misses no eviction
+        sequences = tuple(ring.totals().sequence for ring in contents.logs)
+        job.measure()
+        job.meta_file.change(
+            state=state, ended=time.time(), summary=summary, sequences=sequences, sizes=job.sizes
+        )
+        job.segment = None
+    job.meta_file.save()
