@@ -29,7 +29,7 @@ spec:
             - {name: metrics, containerPort: 9470}
           resources:
             requests: {memory: 256Mi}
-            limits: {memory: 16Gi}  # for the heap books of eight jobs at job_live_blocks
+            limits: {memory: 16Gi}  # for the heap ledgers of eight jobs at job_live_blocks
           livenessProbe:
             httpGet: {path: /metrics, port: metrics}
             timeoutSeconds: 10
