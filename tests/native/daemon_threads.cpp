@@ -112,7 +112,7 @@ struct Job {
   // What requests and retention do to a running job.
   void inspect() {
     segment->catch_up_notes();
-    CHECK(segment->fill(print_ring) <= 1 && !segment->set_aside(print_ring));
+    CHECK(segment->fill(print_ring) <= 1 && !segment->corrupt(print_ring));
     CHECK(segment->problems()[note_ring].empty());
     Cursor middle = output->seek_sequence(logs[print_ring]->totals().sequence() / 2);
     CHECK(middle.offset <= logs[print_ring]->end() && output->unfinished(middle).empty());
@@ -165,7 +165,7 @@ int main() {
       u64 written = granted->written();
       granted->grant(written, 32 << 10, 4096, 16 << 10, 0);
       spent->grant(spent->written(), (64 << 10) - long(spent->written()), 0, 0, over_store_bytes);
-      CHECK(!granted->take_refusal());
+      CHECK(!granted->take_disk_error());
       poller.arm(), poller.working();
       for (Job& job : jobs) job.inspect();
     }

@@ -197,8 +197,8 @@ def test_entries_that_a_stalled_reader_leaves_no_room_for_are_counted(home):
     with Daemon(home, *flags, stderr=subprocess.PIPE) as daemon:
         for _ in range(3):  # more than the queue holds
             with FakeDevice() as device:
-                for _ in range(8000):
-                    device.print(b"line\n")
+                for _ in range(250):
+                    device.print(b"line\n", *[b""] * 32)
         eventually(
             lambda: re.search(rb"(?m)^hostcall_log_entries_lost_total [1-9]", get(port, "/metrics"))
         )
