@@ -27,7 +27,7 @@ def pause():
 
 
 def sim():
-    """Output, leaks, both kinds of mark, lesser errors, and a later attachment that frees."""
+    """Output, leaks, both kinds of mark, lesser errors, and a later job that frees."""
     job, module = start("sim")
     kept = np.zeros(16, np.uint64)
     module["setup"]((1,), (4,), (kept,))
@@ -78,7 +78,7 @@ def hung():
 
 
 def churned():
-    """Its heap log passes the limit, so its books are a checkpoint and the frames after that."""
+    """Its heap log passes the limit, so its ledger is a checkpoint and the frames after that."""
     job, module = start("churned")
     module["churns"]((1,), (1,), (6000,))
     job.synchronize()

@@ -179,7 +179,7 @@ os.kill(os.getpid(), 9)"""
 
 
 @pytest.mark.gpu
-def test_a_program_from_the_released_nvcc_is_served(released, client, tmp_path):
+def test_a_program_from_the_released_nvcc_is_instrumented(released, client, tmp_path):
     needs(shutil.which("nvcc"), "nvcc")
     lists, asserts = PROGRAMS / "lists.cu", PROGRAMS / "asserts.cu"
     for source in (lists, asserts):
