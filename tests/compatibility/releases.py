@@ -16,6 +16,10 @@ import platformdirs
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 RECORDS = Path(__file__).resolve().parent / "records"
+# No test times a release, so each of its modules is built as one file, with no optimization.
+_QUICK_BUILD = (
+    "-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"
+)
 
 
 @dataclass(frozen=True)
@@ -65,9 +69,8 @@ class Release:
             _check_out(self.commit, source)
             venv.create(self._venv, clear=True, symlinks=True)
             pip = [sys.executable, "-m", "pip", "--python", self._venv / "bin/python"]
-            subprocess.run(
-                [*pip, "install", "--quiet", "--no-compile", source, "pytest"], check=True
-            )
+            install = [*pip, "install", "--quiet", "--no-compile", source, "pytest"]
+            subprocess.run(install, env=os.environ | {"CMAKE_ARGS": _QUICK_BUILD}, check=True)
             (self._venv / "complete").touch()
 
 
