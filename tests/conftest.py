@@ -21,6 +21,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Parts of the names of the tests that take many seconds. They start first, and --quick omits them.
+SLOW = (
+    "test_sanitizers.py",
+    "test_fifty_kills",
+    "test_running_jobs_give_up_even",
+    "test_racing_clients",
+    "test_nvcc_for_two_architectures",
+    "test_nvcc_with_separate_compilation",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the first test of each file")
+
 
 def pytest_configure(config):
     for name in (
@@ -36,6 +50,27 @@ def pytest_configure(config):
         os.environ["HOSTCALL_CACHE"] = cache = tempfile.mkdtemp(prefix="hostcall-cache-")
         os.environ["XDG_CONFIG_HOME"] = cache  # which has no settings of the developer's
         config.add_cleanup(lambda: shutil.rmtree(cache))
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m have chosen
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        quick = first_of_each_file(item for item in items if not is_slow(item))
+        config.hook.pytest_deselected(items=[item for item in items if item not in quick])
+        items[:] = quick
+    # A slow test that started last would leave the other cores idle.
+    items.sort(key=is_slow, reverse=True)
+
+
+def is_slow(item):
+    return any(part in item.nodeid for part in SLOW)
+
+
+def first_of_each_file(items):
+    first = {}
+    for item in items:
+        first.setdefault(item.path, item)
+    return [*first.values()]
 
 
 def pytest_runtest_setup(item):
