@@ -1,0 +1,2 @@
+// What ./c++ precompiles.
+#include <math.h>
