@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import harness
 from harness import COMMAND, median_of, require
 
-from hostcall import devices
+from hostcall.devices import selection
 
 # Starts Pythons that do nothing, by turns with and without what `run` has put on their path.
 PYTHONS = """
@@ -58,7 +58,7 @@ def main() -> None:
             subprocess.check_output([*COMMAND, "run", "--quiet", *timer]).decode(),
             end="",
         )
-        if devices.cuda_obstacle():
+        if selection.cuda_obstacle():
             return
         compare("a CuPy kernel that prints", [sys.executable, "-P", "-c", CUPY])
         (scratch / "k.cu").write_text(CUDA)

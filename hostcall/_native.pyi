@@ -102,9 +102,13 @@ class Agent:
     def __init__(self, segment: Segment, heap: HeapMemory, /) -> None: ...
     def stop(self) -> None: ...
 
+class Mismatch:
+    name: int
+    called: int
+    registered: int
+
 class CallFailure:
-    cause: str
-    signature: int
+    cause: str | Mismatch
     posted: int
 
 class Function:

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import hostcall
 from exporting import run_two_ranks
-from hostcall import devices
+from hostcall.devices import selection
 from hostcall_client import Client
 from support import Daemon, Processes
 
@@ -74,7 +74,7 @@ def first_of_each_file(items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (obstacle := devices.cuda_obstacle()):
+    if item.get_closest_marker("gpu") and (obstacle := selection.cuda_obstacle()):
         pytest.skip(obstacle)
 
 

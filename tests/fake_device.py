@@ -7,7 +7,7 @@ import os
 import struct
 import uuid
 
-from hostcall.core.attachment import Attachment
+from hostcall.core.daemon_link import DaemonLink
 from hostcall.wire import attach, home, notes
 
 PRINT, PRINT_KNOWN, MALLOC, FREE = range(4)
@@ -28,10 +28,10 @@ class FakeDevice:
         identity = attach.Identity(
             name, "fake", process or uuid.uuid4().hex, {}, "cpu", 0, SHIFT, 0
         )
-        self.attachment = Attachment(home.find(), identity, patience, os.getpid())
-        self.id, self.segment = self.attachment.id, self.attachment.segment
+        self.link = DaemonLink(home.find(), identity, patience, os.getpid())
+        self.id, self.segment = self.link.id, self.link.segment
         self.heads, self.dead = [0, 0], False
-        self.attachment.note(notes.Sites(0, list(sites) or [notes.Site("k", "k.cu", 1)]))
+        self.link.notes.write(notes.Sites(0, list(sites) or [notes.Site("k", "k.cu", 1)]))
 
     def __enter__(self):
         return self
@@ -40,7 +40,7 @@ class FakeDevice:
         if not self.dead:
             self.settle()
             self.segment.set_closed()
-        self.attachment.detach(wait=True)
+        self.link.detach(wait=True)
         self.segment.unmap()
 
     def frame(self, kind, rows, shared=b"", site=0, lanes=None, warp=1023 << 10, block=0, **more):
@@ -98,9 +98,9 @@ class FakeDevice:
     def wait(self):
         """Until the daemon has stored all that was written."""
         self.settle()
-        assert self.attachment.wait_until_stored(math.inf)
+        assert self.link.wait_until_stored(math.inf)
 
     def die(self):
         self.dead = True
         self.segment.set_context_dead()
-        assert self.attachment.wait_until_stored(math.inf)
+        assert self.link.wait_until_stored(math.inf)

@@ -19,9 +19,11 @@ def has_services(image: str | bytes) -> bool:
 
 def registers_of(image: object) -> dict[str, int]:
     """Of each kernel in a framework's own binary. Empty if the driver is left to assemble it."""
-    from hostcall.instrument import elf
+    from hostcall.compile import linker
 
-    return elf.registers(image) if isinstance(image, bytes) and image[:4] == b"\x7fELF" else {}
+    if isinstance(image, bytes) and image[:4] == b"\x7fELF":
+        return linker.cached_registers(image)
+    return {}
 
 
 def has_sites(image: object) -> bool:

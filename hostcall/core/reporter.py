@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import inspect
 import os
 import warnings
@@ -12,10 +13,11 @@ from hostcall import _native, paths
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
 from hostcall.faults import Fault
+from hostcall.kernel_names import short_name
 from hostcall.text import counted, indented
 from hostcall.wire import control, notes
 from hostcall.wire.connection import Connection
-from hostcall.wire.reports import ErrorGroup
+from hostcall.wire.reports import ErrorGroup, group_key
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
 _UNWRITABLE = "the store has no room or cannot be written: `hostcall ps` says which"
@@ -76,7 +78,7 @@ class Reporter:
 
     def warn_of_failures(self) -> None:
         for group in self._groups():
-            site = group._key()
+            site = group_key(group)
             if group.kind not in notes.FATAL_KINDS and site not in self._failures_told:
                 self._failures_told.add(site)
                 self._say(str(group))
@@ -86,7 +88,9 @@ class Reporter:
         groups = [] if daemon_stalled else self._groups()
         fatal = [group for group in groups if group.kind in notes.FATAL_KINDS]
         if not fatal:
-            return KernelError(indented(f"{fault.kind}: {fault}"), fault.kind, fault.kernel)
+            names = tuple(map(short_name, fault.candidates))
+            text = f"{fault.kind}: {dataclasses.replace(fault, candidates=names)}"
+            return KernelError(indented(text), fault.kind, fault.kernel)
         first = fatal[0]
         text = "\n".join(indented(str(group)) for group in fatal[:10])
         block = first.threads[0].block if first.threads else None

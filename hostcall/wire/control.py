@@ -1,7 +1,6 @@
 """The control socket's messages. Each is one frame, but for a page, which is three.
 
-A new query is a Request here, listed in AnyRequest, with its result in reports.py. The daemon
-answers it in service/hostcall_service/query/, and client/hostcall_client/client.py asks it.
+service/hostcall_service/query/__init__.py says how to add a query.
 """
 
 from __future__ import annotations

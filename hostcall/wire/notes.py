@@ -1,15 +1,7 @@
 """What a job tells the daemon through its note ring. Notes are stored as they are written, so a
 field may be added with a default, and none may change.
 
-To add a kind of note:
-
-- Define it here with a new tag, and list it in `Note`. An older daemon skips a tag that it does
-  not know.
-- Send it from hostcall/core/, as Tally is sent.
-- Keep it where the daemon decodes notes, in service/hostcall_service/store/contents.py.
-
-A record that kernels write is a frame, not a note: see FrameKind in
-hostcall/include/hostcall/layout.h.
+docs/contributing.md says how to add a kind.
 """
 
 from __future__ import annotations

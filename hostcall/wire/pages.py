@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from hostcall.kernel_names import short_name
 from hostcall.text import place
 from hostcall.wire import control
 from hostcall.wire.connection import Connection
@@ -65,7 +66,8 @@ class PageReader:
         for index, bits in page.head.problems.items():
             site = page.head.sites[index]
             for bit, problem in enumerate(PROBLEMS):
-                text = f"printf in {site.kernel} at {place(site.file, site.line)}: {problem}"
+                where = f"{short_name(site.kernel)} at {place(site.file, site.line)}"
+                text = f"printf in {where}: {problem}"
                 if bits >> bit & 1 and text not in self._remarked:
                     self._remarked.add(text)
                     yield text

@@ -81,10 +81,6 @@ class ErrorGroup(Row, kw_only=True):
     time: float | None
     launch: int | None
 
-    def _key(self) -> object:
-        """What identifies a group from one report to the next, while its count grows."""
-        return self.kind, self.kernel, self.file, self.line, self.kind == "assert" and self.message
-
     def __str__(self) -> str:
         where = f" at {place(self.file, self.line)}" if self.file else ""
         kernel = short_name(self.kernel or "an unknown kernel")
@@ -96,6 +92,12 @@ class ErrorGroup(Row, kw_only=True):
             f"{text} ({counted(self.count, 'thread')}, "
             f"first in block {list(first.block)}, thread {list(first.thread)})"
         )
+
+
+def group_key(group: ErrorGroup) -> object:
+    """What identifies a group from one report to the next, while its count grows."""
+    condition = group.message if group.kind == "assert" else None
+    return group.kind, group.kernel, group.file, group.line, condition
 
 
 def earliest_first(groups: Iterable[ErrorGroup]) -> list[ErrorGroup]:

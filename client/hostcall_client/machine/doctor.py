@@ -7,8 +7,9 @@ import secrets
 from collections.abc import Callable
 
 import hostcall
-from hostcall import devices
 from hostcall.compile import cxx
+from hostcall.devices import selection
+from hostcall.driver import driver_version
 from hostcall.errors import HostcallError
 from hostcall_client.client import Client
 from hostcall_client.machine import stacks
@@ -18,7 +19,7 @@ _KERNEL = 'extern "C" __global__ void ping(int n) { printf("%d %s\\n", n, "pong"
 
 def examine() -> tuple[dict[str, str], str | None]:
     """The findings by name, and the first thing that does not work."""
-    driver = devices.driver_version()
+    driver = driver_version()
     findings = {
         "os": f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),
@@ -26,7 +27,7 @@ def examine() -> tuple[dict[str, str], str | None]:
         "gpu_stacks": describe_stacks(stacks.present()),
         "driver": (stacks.nvidia_driver() or "unknown") if driver else "none",
         "cuda": f"{driver[0]}.{driver[1]}" if driver else "none",
-        "extra": devices.extra_for(driver) if driver else "none needed",
+        "extra": selection.extra_for(driver) if driver else "none needed",
     }
     trouble = None
     trials: dict[str, Callable[[], str]] = {
@@ -51,14 +52,14 @@ def describe_stacks(present: list[str]) -> str:
 
 
 def _uses_cuda() -> bool:
-    return devices.requested(None) != "cpu" and not devices.cuda_obstacle()
+    return selection.requested(None) != "cpu" and not selection.cuda_obstacle()
 
 
 def _backend() -> str:
-    wanted = devices.requested(None)
+    wanted = selection.requested(None)
     if wanted == "cpu":
         return "cpu, because HOSTCALL_BACKEND says so"
-    if obstacle := devices.cuda_obstacle():
+    if obstacle := selection.cuda_obstacle():
         if wanted == "cuda":
             raise HostcallError(f"HOSTCALL_BACKEND is cuda, but {obstacle}")
         return f"cpu, because {obstacle}"

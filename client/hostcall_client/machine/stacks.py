@@ -7,7 +7,7 @@ import os
 import platform
 import shutil
 
-from hostcall import devices
+from hostcall.driver import driver_version
 
 
 def present() -> list[str]:
@@ -15,7 +15,7 @@ def present() -> list[str]:
         return any(map(ctypes.util.find_library, names))
 
     signs = {
-        "NVIDIA": devices.driver_version() is not None or os.path.exists("/dev/nvidiactl"),
+        "NVIDIA": driver_version() is not None or os.path.exists("/dev/nvidiactl"),
         "ROCm": bool(shutil.which("rocminfo")) or os.path.isdir("/opt/rocm"),
         "SYCL": bool(shutil.which("sycl-ls")) or library("sycl", "ze_loader"),
         "Vulkan": library("vulkan"),

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from hostcall import _native
 from hostcall.core import identity
-from hostcall.core.attachment import Attachment
+from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
 from hostcall.wire import attach, control, home, reports, runs
@@ -112,11 +112,19 @@ class Verdict:
 
     def _leave_empty_job(self) -> None:
         """Records a job with no device, or the run's name would still mean the run before it."""
-        under, labels = self._settings, identity.labels(self._settings.labels)
-        who = (under.name, under.run, identity.process(), labels, "none", 0, _native.MIN_SHIFT, 0)
+        who = attach.Identity(
+            name=self._settings.name,
+            run=self._settings.run,
+            process=identity.process(),
+            labels=identity.labels(self._settings.labels),
+            backend="none",
+            device=0,
+            shift=_native.MIN_SHIFT,
+            clock_offset=0,
+        )
         try:
-            attachment = Attachment(home.find(), attach.Identity(*who), 1.0, os.getpid())
+            link = DaemonLink(home.find(), who, 1.0, os.getpid())
         except HostcallError as error:
             return remark(f"the run is not recorded: {error}")
-        attachment.segment.set_closed()
-        attachment.detach(wait=True)
+        link.segment.set_closed()
+        link.detach(wait=True)

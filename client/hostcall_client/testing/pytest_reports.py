@@ -13,14 +13,14 @@ from dataclasses import dataclass, field
 import pytest
 
 from hostcall import adapters
-from hostcall.api import session
-from hostcall.api.job import Job
-from hostcall.core.everywhere import Everywhere
+from hostcall.core import owners
+from hostcall.core.job import JobCore
+from hostcall.core.run_settings import requested
 from hostcall.errors import HostcallError, KernelError
 from hostcall.kernel_names import short_name
 from hostcall.text import counted, indented, one_line, parse_size, place
 from hostcall.wire import notes, runs
-from hostcall.wire.reports import Leak
+from hostcall.wire.reports import Leak, group_key
 from hostcall_client import checks
 from hostcall_client.client import Client
 from hostcall_client.render import show
@@ -33,7 +33,7 @@ _MARK = "test"
 class _Watched:
     """A job of the tests' process, and how much of it earlier reports have shown."""
 
-    job: Job
+    job: JobCore
     pid: int = field(default_factory=os.getpid)  # of the process that attached it
     marked: bool = False  # or else all that it has is this phase's
     lines: int = 0
@@ -50,13 +50,13 @@ class DeviceReports:
         self._all_lost_in: list[str] = []  # the same, of every pytest-xdist worker
         self._missed: set[str] = set()
         self._instrumented = False
-        Everywhere.options = {**(Everywhere.options or {}), "echo": False}
-        Everywhere.asserts |= config.getoption("hostcall_asserts")
-        session.watchers.append(self._watch)
+        requested.options = {**(requested.options or {}), "echo": False}
+        requested.asserts |= config.getoption("hostcall_asserts")
+        owners.on_new_job.append(self._watch)
         adapters.install()
 
     def pytest_unconfigure(self) -> None:
-        session.watchers.remove(self._watch)
+        owners.on_new_job.remove(self._watch)
         self._client.close()
 
     @pytest.hookimpl(wrapper=True)
@@ -111,7 +111,7 @@ class DeviceReports:
             self._clients[pid] = Client()
         return self._clients[pid]
 
-    def _watch(self, job: Job) -> None:
+    def _watch(self, job: JobCore) -> None:
         self._watched.append(_Watched(job))
 
     def _examine(self, item: pytest.Item, when: str) -> list[str]:
@@ -125,7 +125,7 @@ class DeviceReports:
         for watched in [each for each in self._watched if each.pid == os.getpid()]:
             job = watched.job
             since = _MARK if watched.marked else None
-            if not job._closed:
+            if not job.closed:
                 with contextlib.suppress(KernelError):
                     job.synchronize()
             errors += self._new_errors(watched, item)
@@ -138,7 +138,7 @@ class DeviceReports:
             if info.lines + info.dropped > watched.lines:
                 output += self._output(job, since, info.lines + info.dropped - watched.lines)
                 watched.lines = info.lines + info.dropped
-            if job._closed or job._failure:
+            if job.closed or job.failure:
                 self._watched.remove(watched)
             else:
                 self._client.mark(job.id, _MARK)
@@ -153,7 +153,7 @@ class DeviceReports:
             failures += _judge_leaks(limit, leaks, heap_complete)
         return failures
 
-    def _output(self, job: Job, since: str | None, calls: int) -> str:
+    def _output(self, job: JobCore, since: str | None, calls: int) -> str:
         items = list(self._client.tail(job.id, since=since, n=_SHOWN_LINES))
         with contextlib.redirect_stdout(io.StringIO()) as text:
             if calls > _SHOWN_LINES:
@@ -164,7 +164,7 @@ class DeviceReports:
     def _new_errors(self, watched: _Watched, item: pytest.Item) -> list[str]:
         found = []
         for group in self._client.errors(watched.job.id):
-            key = group._key()
+            key = group_key(group)
             before = watched.counts.get(key, 0)
             watched.counts[key] = group.count
             if before and group.count > before:  # only the first few threads are described
@@ -173,7 +173,7 @@ class DeviceReports:
                 found.append(one_line(f"{group.kind} in {where}: {more}, as in an earlier test"))
             elif not before and group.count:
                 found.append(indented(str(group)))
-                if group.kind in notes.FATAL_KINDS and watched.job.backend == "cuda":
+                if group.kind in notes.FATAL_KINDS and watched.job.device.backend == "cuda":
                     self._lost_in = self._lost_in or item.nodeid
                     found.append("The device context is lost.")
         return found

@@ -12,6 +12,7 @@ from hostcall import _native as layout
 from hostcall.text import counted, decode
 from hostcall.wire import control
 from hostcall.wire.pages import RECORD
+from hostcall.wire.reports import group_key
 from hostcall_service import _native
 from hostcall_service.query import job_reports
 from hostcall_service.store.catalog import Store
@@ -88,7 +89,7 @@ class Forwarding:
         growth = 10 if job.running else 1
         sent = 0
         for group in job_reports.errors(job):
-            key = group._key()
+            key = group_key(group)
             if key in progress.counts and group.count <= progress.counts[key] * growth:
                 continue
             if (sent := sent + 1) > _ERRORS_A_TURN:

@@ -272,8 +272,8 @@ def test_a_lane_waits_for_its_own_answer_whichever_it_sees_first(attach, backend
     job = attach(ring_bytes=64 << 10)
     out, status = job.shared(32, np.float64), job.shared(32, np.int32)
     kernel = build_hc(job, ASK)["ask"]
-    job._functions._dispatcher.stop()  # the test answers in its place, at the offsets of layout.h
-    calls = job._segment.address + 4096 + 16 * (2 * 2**12 + 2**16 + 2**18)
+    job._core.functions._dispatcher.stop()  # the test answers in its place, at the offsets of layout.h
+    calls = job._core.link.segment.address + 4096 + 16 * (2 * 2**12 + 2**16 + 2**18)
     tickets = np.ctypeslib.as_array((ctypes.c_uint32 * 1024).from_address(calls))
     kernel((1,), (32,), (out, status))
     [port] = eventually(lambda: tickets.nonzero()[0].tolist())
@@ -284,4 +284,4 @@ def test_a_lane_waits_for_its_own_answer_whichever_it_sees_first(attach, backend
         time.sleep(0 if lane else 0.3)
     job._device.wait(20)
     assert out.tolist() == [lane + 0.5 for lane in range(32)] and not status.any()
-    job._functions._dispatcher = None
+    job._core.functions._dispatcher = None

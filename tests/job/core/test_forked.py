@@ -80,7 +80,7 @@ def test_a_child_whose_job_is_stuck_still_leaves(processes, client):
     if not os.fork():
         job = hostcall.attach(patience=0.2)
         print(job.id, flush=True)
-        with job._lock:  # as when a signal's handler interrupts synchronize
+        with job._core._lock:  # as when a signal's handler interrupts synchronize
             os._exit(3)
     sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
     """)

@@ -12,14 +12,14 @@ import ctypes
 from hostcall.core import hang_watch
 job = hostcall.attach(sys.argv[1], patience=1.0)
 if job.backend == "cpu":  # which has no driver, and so no watch of its own
-    hang_watch.start(job._device, job._attachment, job._options, os.getpid(), job._explain_hang)
+    hang_watch.start(job._device, job._core.link, job._core.options, os.getpid(), job._core.collector.explain_hang)
 print("before")
 source = '''#include "unfinished_failure.h"
 __global__ void k(size_t context, int hangs) {
   if (hangs) fail_and_go_on((hostcall::Context*)context);
   assert(hangs);
 }'''
-build(job, source, options=[f"-I{sys.argv[2]}"])["k"]((1,), (1,), (job._device.context, int(sys.argv[3])))
+build(job, source, options=[f"-I{sys.argv[2]}"])["k"]((1,), (1,), (job._device.runtime_context, int(sys.argv[3])))
 """
 
 

@@ -42,7 +42,7 @@ def test_a_module_launched_with_no_job_behaves_as_cudas_own(backend, processes, 
 
 
 @pytest.mark.gpu
-def test_a_graph_outlives_its_attachment(processes, client):
+def test_a_graph_outlives_its_job(processes, client):
     out, _ = processes.run(r"""
     import cupy, gc
     stream = cupy.cuda.Stream(non_blocking=True)
@@ -71,7 +71,7 @@ def test_a_graph_outlives_its_attachment(processes, client):
     assert [line.kernel for line in client.tail(ids[1])] == ["a", "b"] * 3
 
 
-def test_forked_children_leave_the_attachment_alone(backend, processes, client):
+def test_forked_children_leave_the_job_alone(backend, processes, client):
     parent = processes.start("""
     job = hostcall.attach()
     print_numbers(job, 1, 1)

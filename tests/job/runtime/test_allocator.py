@@ -323,7 +323,7 @@ def test_a_block_from_a_module_that_is_not_instrumented(job, backend, tmp_path):
     assert [(group.kind, group.count) for group in job.errors()] == [("invalid_free", 32)]
 
 
-def test_blocks_outlive_their_attachment(fresh):
+def test_blocks_outlive_their_job(fresh):
     assert fresh("""
     start(heap_limit=4 << 20)
     pointers = take(1, 4 << 20)

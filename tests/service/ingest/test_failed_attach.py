@@ -79,7 +79,7 @@ def test_a_home_that_is_deleted_under_a_daemon_a_job_and_a_client(home, client):
         with FakeDevice() as old:
             old.print(b"line\n")
         with FakeDevice() as device, launcher.dial(homes.find(), 30) as newcomer:
-            assert story(client, old.id) == ["line"] and not device.attachment.home_trouble()
+            assert story(client, old.id) == ["line"] and not device.link.home_trouble()
             shutil.rmtree(home)
             for ask in (client.status, client.ps, lambda: story(client, old.id)):
                 with pytest.raises(HostcallError, match=r"the home .* was deleted"):
@@ -88,7 +88,7 @@ def test_a_home_that_is_deleted_under_a_daemon_a_job_and_a_client(home, client):
             assert "was deleted" in answer(newcomer).reason
             device.print(b"dropped, and not waited for\n")
             device.wait()
-            assert "was deleted" in device.attachment.home_trouble()
+            assert "was deleted" in device.link.home_trouble()
         last = daemon.process.communicate(timeout=30)[1].splitlines()[-1]
         assert daemon.process.returncode == 1 and b"was deleted" in last
     assert client.ps() == []  # of a new daemon, in a new home
@@ -102,6 +102,6 @@ def test_a_job_that_looks_for_its_daemon_in_a_deleted_home(daemon, capsys):
     shutil.rmtree(daemon.home)
     with pytest.raises(HostcallError, match="has been deleted"):
         launcher.dial(place, 0.1)
-    eventually(lambda: "was deleted" in (device.attachment.trouble or ""))
-    device.attachment.detach(wait=False)
+    eventually(lambda: "was deleted" in (device.link.trouble or ""))
+    device.link.detach(wait=False)
     assert "was deleted" in capsys.readouterr().err

@@ -77,7 +77,7 @@ def test_a_dead_daemon_that_cannot_return_ends_the_kernel(backend, daemon, attac
     job = attach(ring_bytes=64 << 10, patience=0.5)
     (daemon.home / "store.json").write_text('{"format": 999}')
     daemon.kill()
-    eventually(lambda: job._attachment.trouble)  # the next may take longer than patience to fail
+    eventually(lambda: job._core.link.trouble)  # the next may take longer than patience to fail
     with pytest.warns(HostcallWarning) as warned:
         print_numbers(job, 100_000)
         job.close()
@@ -104,7 +104,7 @@ extern "C" __global__ void k(hostcall::Context* context, int* turn, int trap) {
   }
   if (warp == 2 && trap) __trap();
 }'''
-build(job, source)["k"]((1,), (160,), (job._device.context, None, int(sys.argv[1] == "trap")))
+build(job, source)["k"]((1,), (160,), (job._device.runtime_context, None, int(sys.argv[1] == "trap")))
 if sys.argv[1] == "kill":
     job._device.wait(None)
     os.kill(os.getpid(), 9)

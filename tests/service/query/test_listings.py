@@ -28,7 +28,7 @@ def leaky(daemon):
     """Its leaks take two replies."""
     with FakeDevice(SITES[:1]) as device:
         for first in range(1, len(SITES), 20):
-            device.attachment.note(notes.Sites(first, SITES[first : first + 20]))
+            device.link.notes.write(notes.Sites(first, SITES[first : first + 20]))
         for site in range(len(SITES)):
             device.blocks(MALLOC, [(64 + 64 * site, 1000 - site)], site=site)
         device.wait()

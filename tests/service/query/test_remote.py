@@ -52,7 +52,7 @@ def jobs(fleet, monkeypatch):
         with device_in(daemon, monkeypatch) as device:
             device.print(b"line %d\n" % size)
             device.blocks(MALLOC, [(64, size)])
-            device.attachment.note(notes.Fault("fault", f"fault {size}", "k"))
+            device.link.notes.write(notes.Fault("fault", f"fault {size}", "k"))
         made[address] = device.id
     return made
 

@@ -41,7 +41,7 @@ def test_reports_read_no_more_for_each_job_when_there_are_more(daemon, tmp_path)
                 device.blocks(FREE, [(128 * number - 64, 0)])
                 device.blocks(MALLOC, [(128 * number, 100), (128 * number + 64, 8)])
                 if number == 1:
-                    device.attachment.note(notes.Mark("start", 0, 0))
+                    device.link.notes.write(notes.Mark("start", 0, 0))
         daemon.stop()
         daemon.start()
         with Client() as client:

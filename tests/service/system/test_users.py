@@ -123,8 +123,8 @@ _held = []
 def hold_the_store_with_notes():
     _held.append(device := FakeDevice(patience=0.5))
     for number in range(30_000):
-        device.attachment.note(notes.Mark(f"{number:256}", 0, 0))
-    return device.attachment.wait_until_stored(float("inf"))
+        device.link.notes.write(notes.Mark(f"{number:256}", 0, 0))
+    return device.link.wait_until_stored(float("inf"))
 
 
 @pytest.mark.serve("--shared", "--store-bytes=4MiB")
@@ -150,7 +150,7 @@ def test_limits_are_for_each_user(users):
 def end_held():
     with _held.pop() as device:
         device.print(b"last\n")
-    assert device.attachment._gone.wait(30)  # or it could still attach again
+    assert device.link._gone.wait(30)  # or it could still attach again
     return device.id
 
 
