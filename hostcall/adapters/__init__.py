@@ -1,8 +1,15 @@
 """Instrumenting the kernels that frameworks compile. Each adapter swaps a kernel's binary as it is
 loaded, so the frameworks' own caches never hold an instrumented one.
 
-To add a framework, write a module here with a function that patches it, as triton.py does, and name
-both in WATCHED in boot/_hostcall_watch.py. Its tests go in tests/job/adapters.
+To add a framework, follow cupy.py here, and name the new module in WATCHED in
+boot/_hostcall_watch.py:
+
+1. Patch the function that loads a kernel, and do the rest inside `attempt`.
+2. If `images.needs_instrumenting` and `connecting.device` say so, build it again through the pass.
+3. Load that binary in place of the first, and give it to `connecting.adopt`.
+4. Wrap the framework's waits with `connecting.after_synchronize`.
+
+Its tests go in tests/job/adapters.
 
 A released `hostcall run` calls `adapt` in whatever hostcall the program has, so that name stays.
 """

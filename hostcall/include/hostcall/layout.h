@@ -58,8 +58,9 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 //   accept it   in the switch over kinds in service/hostcall_service/native/drain.cpp
 //   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
 //               folder, or service/hostcall_service/store/failures.py
-// An older daemon takes a new kind for damage: see `layout_version` above. What the job's host code
-// tells the daemon needs no new kind. It is a note: see hostcall/wire/notes.py.
+// An older daemon takes a new kind for damage, so raise `layout_version` above and `store_format`
+// in the daemon's log.h. The code that compares those accepts one version, and must then accept the
+// released ones too. What the job's host code tells the daemon needs no new kind: it is a note.
 enum class FrameKind : u32 {
   print,        // shared: Text and the format. Row: the arguments.
   print_known,  // the format is in the site table. Row: the arguments.

@@ -147,7 +147,7 @@ class Companion {
     if (!sockets_.empty()) close(sockets_[0]);  // each channel's thread closes its own
   }
 
-  // If the companion has gone, so has the attachment, and waits on the device end by themselves.
+  // If the companion has gone, so has the job, and waits on the device end by themselves.
   void tell(Message message) {
     if (gone_) return;
     gone_ = sockets_.empty() || !transfer(sockets_[0], &message, sizeof message, true) ||
