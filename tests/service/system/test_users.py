@@ -19,6 +19,7 @@ from hostcall import HostcallError
 from hostcall.wire import control, notes
 from hostcall.wire import home as homes
 from hostcall_client import Client
+from hostcall_client.output import tail  # noqa: F401 (another user may be unable to import it)
 from support import eventually, needs, numbers, print_numbers, story
 
 ALICE, BOB = 60_001, 60_002
