@@ -30,13 +30,21 @@ native_module(hostcall hostcall)
 target_include_directories(hostcall SYSTEM PRIVATE ${CUDA_HEADERS})
 native_module(hostcall_service service/hostcall_service)
 
-# What a program from `hostcall nvcc` loads under `hostcall run`.
-add_library(hostcall_stub MODULE hostcall/nvcc/native/stub.cpp)
-target_include_directories(hostcall_stub PRIVATE hostcall/include hostcall/native)
-target_include_directories(hostcall_stub SYSTEM PRIVATE ${CUDA_HEADERS})
-target_compile_options(hostcall_stub PRIVATE -Wall -Wextra -fvisibility=hidden)
-target_link_libraries(hostcall_stub PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
-install(TARGETS hostcall_stub LIBRARY DESTINATION hostcall/nvcc)
+# What `hostcall run` preloads. It brings its own C++ library, so that a program gets the one that
+# it would have, and it exports nothing of that.
+file(GLOB standin_sources CONFIGURE_DEPENDS hostcall/standin/native/*.cpp)
+add_library(hostcall_standin MODULE ${standin_sources})
+target_include_directories(hostcall_standin PRIVATE hostcall/include hostcall/native)
+target_include_directories(hostcall_standin SYSTEM PRIVATE ${CUDA_HEADERS})
+target_compile_options(hostcall_standin PRIVATE -Wall -Wextra -fvisibility=hidden)
+target_link_options(hostcall_standin PRIVATE -static-libstdc++ -static-libgcc
+  -Wl,--gc-sections,--as-needed,-z,nodelete
+  -Wl,--version-script=${CMAKE_SOURCE_DIR}/hostcall/standin/native/exports.map)
+target_link_libraries(hostcall_standin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# It defines the driver's functions, and so cannot be in one unit with those that read cuda.h.
+set_source_files_properties(hostcall/standin/native/interpose.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+install(TARGETS hostcall_standin LIBRARY DESTINATION hostcall/standin)
 
 # For `hostcall install`.
 install(DIRECTORY deploy DESTINATION hostcall_client)

@@ -29,18 +29,28 @@ class Driver:
     def call(self, name: str, *arguments: Argument) -> None:
         """Raises DeviceFault if the context is lost, and HostcallError for any other error."""
         if status := self.status(name, *arguments):
-            text = ctypes.c_char_p()
-            _function("cuGetErrorName")(status, ctypes.byref(text))
-            error = (text.value or b"error %d" % status).decode()
+            error = self.error_name(status)
             if status in _native.CUDA_FAULTS:
                 raise DeviceFault(Fault(error.removeprefix("CUDA_ERROR_").lower(), error))
             raise HostcallError(f"{name.removesuffix('_v2')} failed with {error}")
+
+    def error_name(self, status: int) -> str:
+        text = ctypes.c_char_p()
+        _function("cuGetErrorName")(status, ctypes.byref(text))
+        return (text.value or b"error %d" % status).decode()
 
     def get(self, name: str, *arguments: Argument) -> int:
         """For a function whose first argument points to its result."""
         result = bytearray(8)
         self.call(name, result, *arguments)
         return int.from_bytes(result, "little")
+
+    def architecture(self, index: int) -> int:
+        """Such as 90 for a device of sm_90."""
+        major = _native.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = _native.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        tens, ones = (self.get("cuDeviceGetAttribute", key, index) for key in (major, minor))
+        return 10 * tens + ones
 
 
 LOCAL = Driver()
@@ -60,6 +70,9 @@ def driver_version() -> tuple[int, int] | None:
 @functools.cache
 def _function(name: str) -> Callable[..., int]:
     function = ctypes.CDLL("libcuda.so.1")[name]
+    if find := getattr(ctypes.CDLL(None), "hostcall_original", None):  # past the stand-in's hooks
+        find.restype = ctypes.c_void_p
+        return ctypes.CFUNCTYPE(ctypes.c_uint64)(find(name.encode()))
     function.restype = ctypes.c_uint64
     return function
 

@@ -3,8 +3,26 @@
 from __future__ import annotations
 
 import functools
+import re
 
 _MOST_CHARACTERS = 60  # of template arguments
+
+
+def tidied(signature: str) -> str:
+    """A demangled name with no return type and no ABI tags."""
+    return re.sub(r"\[abi:\w*\]", "", signature).removeprefix("void ")
+
+
+def without_parameters(signature: str) -> str:
+    """A kernel's name, from its demangled symbol."""
+    full = tidied(signature)
+    depth = 0
+    if full.endswith(")"):
+        for at in reversed(range(len(full))):
+            depth += {")": 1, "(": -1}.get(full[at], 0)
+            if depth == 0:
+                return full[:at]
+    return full
 
 
 @functools.lru_cache(1024)

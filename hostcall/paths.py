@@ -5,4 +5,4 @@ from pathlib import Path
 PACKAGE = Path(__file__).parent
 INCLUDE = PACKAGE / "include"  # the device runtime, and hostcall.cuh
 BOOT = PACKAGE / "adapters" / "boot"  # which `hostcall run` puts on PYTHONPATH
-NVCC_STUB = PACKAGE / "nvcc" / "libhostcall_stub.so"
+STAND_IN = PACKAGE / "standin" / "libhostcall_standin.so"

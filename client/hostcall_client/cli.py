@@ -61,7 +61,8 @@ def app() -> None:
 
 for command in (
     *(operating.demo, running.run, running.nvcc, queries.ps, queries.tail, queries.errors),
-    *(queries.allocs, queries.leaks, queries.where, queries.mark, queries.rm, viewing.top),
+    *(queries.launches, queries.allocs, queries.leaks, queries.where, queries.mark, queries.rm),
+    viewing.top,
     *(viewing.export, operating.status, operating.logs, operating.doctor, operating.serve),
     *(operating.install, operating.key, operating.completion),
 ):

@@ -86,6 +86,25 @@ class Client:
         )
         return reports.earliest_first(rows)
 
+    def launches(
+        self,
+        job: str,
+        *,
+        n: int = 20,
+        kernel: str | None = None,
+        rank: int | None = None,
+        device: int | None = None,
+    ) -> list[reports.Launch]:
+        """The last `n` launches of each job, oldest first. Only `hostcall run` records them."""
+        if n < 0:
+            raise ValueError(f"n must be 0 or more, not {n}")
+
+        def request(id: str) -> control.Request:
+            return control.GetLaunches(job=id, last=min(n, 2**31), kernel=as_stored(kernel))
+
+        rows = self._ask_each(job, rank, device, request, reports.Launch)
+        return sorted(rows, key=lambda row: row.time)
+
     def allocs(
         self,
         job: str,

@@ -3,6 +3,7 @@ until a kernel needs instrumenting."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -10,6 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hostcall.core import stand_in
 from hostcall.core.run_settings import requested
 from hostcall.errors import HostcallError
 
@@ -34,7 +36,16 @@ def device() -> CudaDevice | None:
         assert isinstance(current, cuda.CudaDevice)
         if current.driver.get("cuCtxGetCurrent") not in (0, current.cuda_context):
             raise HostcallError("it is not in its device's primary context")
-        return current if owners.share(current) else None
+        return current if _is_companions(current) or owners.share(current) else None
+
+
+def _is_companions(on: CudaDevice) -> bool:
+    """Whether its kernels report to the stand-in's job. A job of the program's own comes first, and
+    the pytest plugin and global hooks need one."""
+    from hostcall.core import job, owners
+
+    needs_own = owners.last_job(on) or owners.on_new_job or job.on_module
+    return bool(stand_in.library()) and not needs_own
 
 
 def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = ()) -> None:
@@ -43,12 +54,19 @@ def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = 
     from hostcall.devices import cuda, gpu
 
     with cuda.despite_capture(), on.current():
-        job = owners.last_job(on)
-        assert job is not None
         whole = gpu.GpuModule(on, module)
-        units = [gpu.Unit(on, found[0]) for name in anchors if (found := whole.find_global(name))]
-        for part in units or (whole,):
-            job.adopt(framework, part)
+        addresses = [found[0] for name in anchors if (found := whole.find_global(name))]
+        if job := owners.last_job(on):
+            for part in [gpu.Unit(on, address) for address in addresses] or (whole,):
+                job.adopt(framework, part)
+            return
+        for address in addresses or [0]:
+            if not stand_in.adopt(framework, module, address):
+                raise HostcallError("its process has no companion")
+    owners.close_as_child_leaves((requested.options or {}).get("patience", 0))
+    # The companion's echo goes past this buffer, and must not overtake what is in it.
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
 
 def before_reset(index: int) -> None:
@@ -98,5 +116,5 @@ def _open_jobs() -> list[JobCore]:
 @functools.cache
 def _stub() -> Callable[[bool], object] | None:
     """What to call for the extensions of this process that `hostcall nvcc` has built."""
-    path = os.environ.get("HOSTCALL_STUB")
+    path = None if stand_in.library() else os.environ.get("HOSTCALL_STUB")
     return ctypes.CDLL(path).hostcall_synchronized if path and os.path.exists(path) else None

@@ -8,6 +8,7 @@ import inspect
 from typing import Any
 
 from hostcall.adapters import connecting, images, patching, sources
+from hostcall.core import stand_in
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
 from hostcall.wire import runs
@@ -19,7 +20,8 @@ _PARAMETERS = ("kernel_source", "kernel_name", "cuda_include_dirs", "nvcc_option
 def adapt(torch: Any) -> None:
     if not torch.version.cuda:
         return
-    runs.report(runs.Precompiled(_NAME))
+    if not stand_in.library():
+        runs.report(runs.Precompiled(_NAME))
     waits = [
         patching.wrap(torch._C, "_cuda_synchronize"),
         patching.wrap(torch.cuda.Stream, "synchronize"),
@@ -40,7 +42,7 @@ def adapt_inductor(config: Any) -> None:
         config.use_static_cuda_launcher = False
         # From torch 2.12 that holds for this thread alone, and any caller can patch it back.
         config._config["use_static_cuda_launcher"].env_value_force = False
-    if getattr(config, "cpp_wrapper", False):
+    if getattr(config, "cpp_wrapper", False) and not stand_in.library():
         runs.report(runs.Missed("torch.compile with cpp_wrapper loads its kernels past Triton"))
 
 

@@ -58,15 +58,22 @@ def cached_registers(cubin: bytes) -> dict[str, int]:
     return msgspec.msgpack.decode(counts, type=dict[str, int])
 
 
-def load(text: str, options: Sequence[str], file_names: Mapping[str, str], plain: Counts) -> bytes:
+def load(
+    text: str,
+    options: Sequence[str],
+    file_names: Mapping[str, str],
+    plain: Counts,
+    architecture: str | None = None,
+) -> bytes:
     """Instruments a framework's PTX, through the cache. `plain` is from its own binary."""
 
     def build() -> bytes:
         known = ptx.within_version(text, _ptx_version(nvjitlink.version()))
-        target = ptx.architecture_of(text)
+        target = architecture or ptx.architecture_of(text)
         return instrument_and_link(checks.expand(known), target, options, file_names, plain)[0]
 
-    return cache.read(f"{cache.key(text, options, file_names, plain, versions())}.cubin", build)
+    name = cache.key(text, options, file_names, plain, architecture, versions())
+    return cache.read(f"{name}.cubin", build)
 
 
 def instrument_and_link(

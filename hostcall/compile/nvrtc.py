@@ -42,14 +42,14 @@ def version() -> tuple[int, int]:
 def runtime(architecture: str, most_registers: int) -> bytes:
     """runtime.cu as a relocatable cubin. The linker leaves out what a module does not call."""
 
-    def compile() -> bytes:
-        with _compiled(
-            _runtime(f"-arch=sm_{architecture}", f"-maxrregcount={most_registers}")
-        ) as program:
-            return _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-
+    source = _runtime(f"-arch=sm_{architecture}", f"-maxrregcount={most_registers}")
     name = f"{cache.key(architecture, most_registers, version())}.cubin"
-    return cache.read(name, compile)
+    return cache.read(name, lambda: to_cubin(source))
+
+
+def to_cubin(source: Source) -> bytes:
+    with _compiled(source) as program:
+        return _output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
 
 
 def runtime_ptx(architecture: str) -> str:

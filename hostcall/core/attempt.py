@@ -15,6 +15,10 @@ def attempt(framework: str, what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        lines = str(error).strip().splitlines() or [type(error).__name__]
-        reason = next((line for line in lines if "error" in line), lines[0])
-        runs.report(runs.Missed(f"{what} of {framework}: {reason[:500]}"))
+        runs.report(runs.Missed(f"{what} of {framework}: {reason_for(error)}"))
+
+
+def reason_for(error: Exception) -> str:
+    """The line of its message that says most."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if "error" in line), lines[0])[:500]

@@ -39,6 +39,8 @@ class Collector:
         self.faulted = False  # even if explaining it was interrupted
         self.daemon_stalled = False
         self.activity: int | None = 0  # the segment's, when all had been echoed
+        self.explains_all = True  # False if another job has kernels in the same context
+        self.before_explaining: Callable[[], None] = lambda: None
         self._device = device
         self._link = link
         self._functions = functions
@@ -61,6 +63,7 @@ class Collector:
                 fault = late.fault
         if fault:  # a host call may have been cut short, so none is waited for
             fault = self._with_candidates(fault)
+            self.before_explaining()
             self._send_fault(fault)
             self._await_daemon(deadline)
             self.failure = self._reporter.kernel_error(fault, self.daemon_stalled)
@@ -112,7 +115,9 @@ class Collector:
     def _send_fault(self, fault: Fault) -> None:
         self.faulted = True
         kernel = fault.kernel and fault.kernel[:_KERNEL_CHARACTERS]
-        self._link.notes.write(notes.Fault(fault.kind, str(fault)[:_MESSAGE_CHARACTERS], kernel))
+        if self.explains_all:
+            message = str(fault)[:_MESSAGE_CHARACTERS]
+            self._link.notes.write(notes.Fault(fault.kind, message, kernel))
         if not self._device.readable_after_fault:
             self._link.segment.set_context_dead()
 

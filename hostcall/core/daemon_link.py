@@ -33,6 +33,8 @@ class DaemonLink:
         self._uuid = ""
         self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
+        self._launch_log: int | None = None
+        self._takes_launches = False
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
@@ -69,6 +71,17 @@ class DaemonLink:
                 raise TimeoutError
             time.sleep(min((now - moved) / 8, 0.01))
         return True
+
+    def show_launch_log(self, descriptor: int) -> bool:
+        """Returns whether the daemon keeps launches. The descriptor must outlast the job."""
+        self._launch_log = descriptor
+        with self._lock, contextlib.suppress(OSError):
+            self._send_launch_log()
+        return self._takes_launches
+
+    def _send_launch_log(self) -> None:
+        if self._takes_launches and self._launch_log is not None:
+            socket.send_fds(self._socket, [attach.encode(attach.LaunchLog())], [self._launch_log])
 
     def detach(self, wait: bool) -> None:
         """With `wait`, returns when the daemon shows the job as ended. If it does not say so, what
@@ -139,6 +152,7 @@ class DaemonLink:
                 self._descriptors += descriptors
                 self.id = answer.id
                 self._uuid = answer.uuid
+                self._takes_launches = answer.takes_launches
                 connection.settimeout(None)
                 stack.pop_all()
                 return connection
@@ -163,6 +177,7 @@ class DaemonLink:
             with self._lock, contextlib.suppress(OSError):
                 self._socket.close()
                 self._socket = connection
+                self._send_launch_log()
                 if self._leaving.is_set():
                     connection.send(attach.encode(attach.Detach()))
         with self._lock:

@@ -153,7 +153,7 @@ class JobCore:
                 try:
                     self.collector.collect(None, math.inf, idle=False)
                 except KernelError as error:
-                    remark_each(str(error))
+                    self._print(error)
 
     def explain(self, fault: Fault) -> KernelError:
         """The error to raise for a fault that a call of the device has met."""
@@ -194,7 +194,7 @@ class JobCore:
         try:
             self.close(self.options.patience)
         except KernelError as error:
-            remark_each(str(error))
+            self._print(error)
         except HostcallError as error:
             remark(str(error))
 
@@ -202,6 +202,14 @@ class JobCore:
         if not self.closed and not self._implicit:  # an implicit job has a successor
             self._warn_of_reset()
         self.close_with_remarks()
+
+    def close_after_reset(self) -> None:
+        """For a context that is gone."""
+        with self._lock:
+            if not self.closed:
+                self.device.lost_by = "a reset"
+                self.link.segment.set_context_dead()
+                self._detach(idle=False)
 
     def drop_after_fork(self) -> None:
         """Lets go of the parent's job in its child, and tells nobody."""
@@ -241,12 +249,15 @@ class JobCore:
     def _still_open(self) -> bool:
         """A job ends with its context, which the program may have reset."""
         if not self.closed and self.device.was_reset():
-            with self._lock:
-                if not self.closed:
-                    self._warn_of_reset()
-                    self.link.segment.set_context_dead()
-                    self._detach(idle=False)
+            self._warn_of_reset()
+            self.close_after_reset()
         return not self.closed
+
+    def _print(self, error: KernelError) -> None:
+        if self.collector.explains_all or error.thread is not None:
+            remark_each(str(error))
+            if self.device.is_remote:
+                runs.report(runs.Explained(self.id))
 
     def _warn_of_reset(self) -> None:
         self._warn(f"job {self.id} ends here, since the program resets its device")

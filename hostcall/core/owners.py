@@ -11,10 +11,11 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from hostcall.core import exits, streams
+from hostcall.core import exits, stand_in, streams
 from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device
+from hostcall.devices.gpu import GpuDevice
 from hostcall.errors import HostcallError, KernelError
 from hostcall.options import Options
 from hostcall.text import remark_indented
@@ -68,10 +69,21 @@ def open_jobs() -> list[JobCore]:
     return [job for job in list(_jobs.values()) if not job.closed]
 
 
+def close_as_child_leaves(patience: float) -> None:
+    # The device, the echo and the daemon may each take `patience` to close.
+    exits.call_as_child_leaves(_close_with_companion, 3 * patience)
+
+
+def _close_with_companion() -> None:
+    _close_all()
+    stand_in.close()
+
+
 def _add(job: JobCore) -> JobCore:
     _jobs[job.device] = job
-    # The device, the echo and the daemon may each take `patience` to close.
-    exits.call_as_child_leaves(_close_all, 3 * job.options.patience)
+    if isinstance(job.device, GpuDevice):
+        stand_in.share(job.device.cuda_context)
+    close_as_child_leaves(job.options.patience)
     for callback in on_new_job:
         callback(job)
     return job

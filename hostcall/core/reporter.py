@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import inspect
+import linecache
 import os
 import warnings
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from hostcall.kernel_names import short_name
 from hostcall.text import counted, indented
 from hostcall.wire import control, notes
 from hostcall.wire.connection import Connection
-from hostcall.wire.reports import ErrorGroup, group_key
+from hostcall.wire.reports import ErrorGroup, group_key, with_origin
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
 _UNWRITABLE = "the store has no room or cannot be written: `hostcall ps` says which"
@@ -92,7 +93,7 @@ class Reporter:
             text = f"{fault.kind}: {dataclasses.replace(fault, candidates=names)}"
             return KernelError(indented(text), fault.kind, fault.kernel)
         first = fatal[0]
-        text = "\n".join(indented(str(group)) for group in fatal[:10])
+        text = "\n".join(indented(with_origin(group, linecache.getline)) for group in fatal[:10])
         block = first.threads[0].block if first.threads else None
         thread = first.threads[0].thread if first.threads else None
         where = (first.kernel, first.file, first.line)

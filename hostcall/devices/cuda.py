@@ -37,9 +37,7 @@ def require() -> None:
 
 
 def architecture(index: int) -> str:
-    major = _native.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
-    minor = _native.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-    return "".join(str(driver.get("cuDeviceGetAttribute", key, index)) for key in (major, minor))
+    return str(driver.architecture(index))
 
 
 def card_name(index: int) -> str:

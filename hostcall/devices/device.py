@@ -68,6 +68,7 @@ class Device(abc.ABC):
     index: int
     runtime_context: int  # the address of the Context in context.h
     readable_after_fault: bool
+    is_remote = False  # whether it is in another process
 
     def __init__(self) -> None:
         self.sites: list[Site] = []  # of every module so far: a site's id is its index

@@ -36,6 +36,9 @@ class GpuModule(Loaded):
         table = self.find_global(redirect.SITES_GLOBAL)
         self.sites = _read_sites(device, *table) if table else []
 
+    def function(self, name: str) -> int:
+        return self._device.driver.get("cuModuleGetFunction", self.handle, name.encode())
+
     def find_global(self, name: str) -> tuple[int, int] | None:
         address = bytearray(8)
         size = bytearray(8)
@@ -63,12 +66,12 @@ def _read_sites(device: Device, address: int, size: int) -> list[Site]:
 
 
 class GpuDevice(Device):
-    """A GPU's primary context, in this process or in the one that `driver` reaches."""
+    """A context, in this process or in the one that `driver` reaches. By default the primary."""
 
     backend = "cuda"
     readable_after_fault = False
 
-    def __init__(self, driver: Driver, index: int) -> None:
+    def __init__(self, driver: Driver, index: int, context: int = 0) -> None:
         super().__init__()
         self.driver = driver
         self.index = index
@@ -76,7 +79,7 @@ class GpuDevice(Device):
         self._has_had_a_job = False
         self._ranges: list[tuple[_native.Range, int]] = []  # of its heaps, with their sizes
         # Every framework uses the primary context too. This reference keeps it for good.
-        self.cuda_context = driver.get("cuDevicePrimaryCtxRetain", index)
+        self.cuda_context = context or driver.get("cuDevicePrimaryCtxRetain", index)
         self._context_id = bytearray(8)
         driver.call("cuCtxGetId", self.cuda_context, self._context_id)
         with self.current():
@@ -111,20 +114,23 @@ class GpuDevice(Device):
         self.driver.call("cuCtxSynchronize")
 
     def clock_offset(self) -> int:
-        driver = self.driver
         samples = []
         with self.current():
-            kernel = driver.get("cuModuleGetFunction", self._clock.handle, b"read_clock")
+            kernel = self._clock.function("read_clock")
             reading = self._clock.find_global("reading")
             assert reading is not None
             for _ in range(5):
                 before = time.time_ns()
-                driver.call("cuLaunchKernel", kernel, *(1,) * 6, 0, self._stream, 0, 0)
-                driver.call("cuStreamSynchronize", self._stream)
+                self.run(kernel)
                 after = time.time_ns()
                 clock = int.from_bytes(self.read(*reading), "little")
                 samples.append((after - before, after - clock))
         return min(samples)[1]
+
+    def run(self, kernel: int) -> None:
+        """Runs one thread of a kernel of ours that has no arguments, and waits for it."""
+        self.driver.call("cuLaunchKernel", kernel, *(1,) * 6, 0, self._stream, 0, 0)
+        self.driver.call("cuStreamSynchronize", self._stream)
 
     def read(self, address: int, size: int) -> bytes:
         data = bytearray(size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,10 +45,26 @@ class Heaps:
         self._device = device
         self._heaps: dict[str, Heap] = {}
         self._agent: _native.Agent | None = None
+        self._on_yielding: Callable[[], None] | None = None
+
+    @property
+    def in_use(self) -> bool:
+        """Whether malloc takes its blocks from one of these."""
+        return self._agent is not None and not self._on_yielding
+
+    def yield_to_cuda(self, say_so: Callable[[], None]) -> None:
+        """Has malloc use CUDA's heap for good. Blocks of these can still be freed. `say_so` is
+        called once a module allocates."""
+        if self.in_use:
+            self._device.write(self._device.runtime_context + _native.CHOSEN_HEAP_OFFSET, bytes(8))
+            say_so()
+        self._on_yielding = say_so
 
     def start(self, segment: _native.Segment, options: Options) -> None:
         """Has malloc use the chosen heap until `stop`. No kernel that allocates may be running."""
-        if self._agent is None:
+        if self._on_yielding:
+            self._on_yielding()
+        elif self._agent is None:
             kind = options.heap
             limit = options.heap_limit
             heap = self._heaps[kind] = self._heaps.get(kind) or self._make(kind)

@@ -2,30 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from hostcall import _native
 from hostcall.errors import CompileError
+from hostcall.kernel_names import tidied, without_parameters
 from hostcall.text import decode
 from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
 
 
 def signature(symbol: str) -> str:
     """`ns::step<int>(int*)` for a mangled name. Other names stay as they are."""
-    return re.sub(r"\[abi:[^]]*\]", "", _native.demangle(symbol)).removeprefix("void ")
+    return tidied(_native.demangle(symbol))
 
 
 def kernel_name(symbol: str) -> str:
-    """The signature without its parameters."""
-    full = signature(symbol)
-    depth = 0
-    if full.endswith(")"):
-        for at in reversed(range(len(full))):
-            depth += {")": 1, "(": -1}.get(full[at], 0)
-            if depth == 0:
-                return full[:at]
-    return full
+    return without_parameters(_native.demangle(symbol))
+
+
+def kernel_site(symbol: str | None, allocates: bool) -> Site:
+    """The one site of a finished kernel, or of the functions that no kernel holds."""
+    return Site(_cut(symbol and kernel_name(symbol)), heap=allocates, finished=True)
 
 
 def unescape(name: str) -> str:

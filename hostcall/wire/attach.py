@@ -50,6 +50,11 @@ class Welcome(msgspec.Struct, tag=True):
 
     id: str
     uuid: str
+    takes_launches: bool = False  # whether it knows LaunchLog
+
+
+class LaunchLog(msgspec.Struct, tag=True):
+    """Sent with the descriptor of the job's launch log. It has no answer."""
 
 
 class Detach(msgspec.Struct, tag=True):
@@ -82,6 +87,6 @@ def check_name(what: str, name: str) -> None:
 
 
 encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(Hello | Detach).decode
+decode_request = msgspec.msgpack.Decoder(Hello | LaunchLog | Detach).decode
 decode_layout = msgspec.msgpack.Decoder(_AnyRequest).decode
 decode_answer = msgspec.msgpack.Decoder(Welcome | Goodbye | Refusal).decode

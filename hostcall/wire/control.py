@@ -66,6 +66,13 @@ class GetMarkers(JobRequest):
     """Its warps, grouped by their warp markers."""
 
 
+class GetLaunches(JobRequest):
+    """Its last launches, oldest first."""
+
+    last: Count
+    kernel: str | None = None
+
+
 class GetActivity(JobRequest):
     """Its counts so far, for a view that follows it."""
 
@@ -183,6 +190,7 @@ AnyRequest = (
     | GetLogs
     | GetErrors
     | GetMarkers
+    | GetLaunches
     | GetActivity
     | GetHistory
     | GetMarks

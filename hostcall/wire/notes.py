@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hostcall.stacks import Frame
 from hostcall.wire.attach import Name
 
 # In the order of FailureKind in layout.h.
@@ -40,6 +41,7 @@ class Site(msgspec.Struct, frozen=True, omit_defaults=True):
     format: bytes | None = None  # if the frames leave it out
     heap: bool = False  # whether it allocates or frees
     calls: bool = False  # whether it calls a host function
+    finished: bool = False  # it is all of a finished kernel, whose asserts begin with their file
 
 
 class Sites(msgspec.Struct, tag="sites"):
@@ -82,7 +84,15 @@ class CallFailure(msgspec.Struct, tag="call_failure"):
     posted: _Count
 
 
-Note = Sites | Mark | Tally | Fault | CallFailure
+class NativeFrame(msgspec.Struct, tag="native_frame"):
+    """What an address in a library stands for in a launch's stack, innermost first."""
+
+    library: bytes
+    address: _Count
+    frames: list[Frame]
+
+
+Note = Sites | Mark | Tally | Fault | CallFailure | NativeFrame
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Note).decode

@@ -6,13 +6,14 @@ Times are Unix seconds.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import msgspec
 
 from hostcall.kernel_names import short_name
-from hostcall.text import counted, place
+from hostcall.stacks import Frame, users_frame
+from hostcall.text import counted, one_line, place
 
 Index = tuple[int, int, int]
 State = Literal["running", "exited", "lost"]
@@ -67,6 +68,27 @@ class ThreadId(msgspec.Struct):
     thread: Index
 
 
+class Launch(Row, kw_only=True):
+    """A launch of a kernel, and the host's stack that made it."""
+
+    launch_number: int
+    kernel: str | None
+    grid_dim: Index
+    block_dim: Index
+    stream: int
+    time: float
+    state: Literal["done", "running", "queued", "failed", "unknown"]
+    stack: list[Frame]
+
+
+class Candidate(msgspec.Struct):
+    """A launch that may be the one behind an error."""
+
+    launch_number: int
+    kernel: str | None
+    stack: list[Frame]
+
+
 class ErrorGroup(Row, kw_only=True):
     """The failures of one kind at one site. `str` gives them as a line for people."""
 
@@ -80,6 +102,9 @@ class ErrorGroup(Row, kw_only=True):
     messages: list[str]  # of those threads
     time: float | None
     launch: int | None
+    launch_number: int | None = None  # if only one launch can be behind it
+    stack: list[Frame] = []  # the host's, if all those launches have the same
+    candidates: list[Candidate] = []  # or else the last of them from each stack
 
     def __str__(self) -> str:
         where = f" at {place(self.file, self.line)}" if self.file else ""
@@ -92,6 +117,19 @@ class ErrorGroup(Row, kw_only=True):
             f"{text} ({counted(self.count, 'thread')}, "
             f"first in block {list(first.block)}, thread {list(first.thread)})"
         )
+
+
+def with_origin(group: ErrorGroup, read_line: Callable[[str, int], str] | None = None) -> str:
+    """The error's line, and lines that say where it was launched. `read_line` gives their text."""
+    lines = [str(group)]
+    stacks = [group.stack] if group.stack else [each.stack for each in group.candidates]
+    frames = [*dict.fromkeys(filter(None, map(users_frame, stacks)))]
+    for frame in frames:
+        how = "launched" if len(frames) == 1 else "may have been launched"
+        lines.append(one_line(f"{how} at {frame}"))
+        if read_line and frame.line and (text := read_line(frame.file, frame.line).strip()):
+            lines.append(f"  {one_line(text[:200])}")
+    return "\n".join(lines)
 
 
 def group_key(group: ErrorGroup) -> object:

@@ -55,7 +55,28 @@ class Precompiled(msgspec.Struct, tag=True):
     library: str
 
 
-Event = Attached | Served | Missed | Precompiled
+class Finished(msgspec.Struct, tag=True):
+    """A finished kernel is instrumented."""
+
+
+class Skipped(Missed, tag=True):
+    """The stand-in has left something as it was. That changes no exit status."""
+
+
+class Explained(msgspec.Struct, tag=True):
+    """A job has printed the failure that ended its context."""
+
+    job: str
+
+
+class CudaHeap(msgspec.Struct, tag=True):
+    """A job has used hostcall's heap, and CUDA's own would have had so many bytes."""
+
+    job: str
+    bytes: int
+
+
+Event = Attached | Served | Missed | Precompiled | Finished | Skipped | Explained | CudaHeap
 
 _decode = msgspec.json.Decoder(Event).decode
 missed: set[str] = set()  # what this process has said itself

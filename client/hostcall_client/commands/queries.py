@@ -222,6 +222,29 @@ def leaks(
 @click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
+@click.option(
+    "-n", type=int, default=20, metavar="N", help="How many to show of each job. The default is 20."
+)
+@click.option("--kernel", metavar="NAME", help="Only the launches of the kernel of this name.")
+@shared.as_json
+def launches(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
+    """Show a job's last kernel launches, and the line that made each.
+
+    A launch is `done` once the program has waited for it. --json has the whole stacks.
+
+    \b
+    Example:
+      hostcall launches train -n 100
+    """
+    rows = client.launches(job, **chosen)
+    (show.as_json if as_json else show.launches)(rows)
+    if not rows and chosen["n"]:
+        remark("no such launch is recorded: only `hostcall run` records them, without --no-driver")
+
+
+@click.command(epilog=shared.ABOUT_JOB)
+@shared.querying(Client)
+@shared.job
 @shared.as_json
 def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
     """Show where a job's warps are, to find a hang.

@@ -34,6 +34,11 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
 @flag("--no-leaks", help="Make --check ignore leaks.")
 @shared.allow_empty
 @flag("--asserts", help="Turn on asserts that Triton or -DNDEBUG would leave out of kernels.")
+@flag(
+    "--no-driver",
+    help="Leave the GPU driver's calls alone. Launches are then not recorded, and only kernels "
+    "from CuPy, Triton, Numba, torch's compilers and `hostcall nvcc` are instrumented.",
+)
 @flag("--quiet", help="Show neither the kernels' output nor the closing summary.")
 @click.option(
     "--label",
@@ -98,21 +103,22 @@ def run(
     no_leaks: bool,
     allow_empty: bool,
     asserts: bool,
+    no_driver: bool,
     quiet: bool,
     labels: tuple[str, ...],
     **given: Any,
 ) -> None:
     """Run a program with its kernels instrumented.
 
-    The printf, assert, malloc and free of its kernels go to hostcall, with no change to its source.
-    That works for kernels from CuPy, Triton, Numba and torch's compilers, and for programs built
-    with `hostcall nvcc`. Afterwards, `hostcall tail`, `errors` and `leaks` show what happened.
+    The printf, assert, malloc and free of its kernels go to hostcall, with no rebuild, and every
+    launch is recorded with the line that made it. Afterwards, `hostcall tail`, `errors`, `launches`
+    and `leaks` show what happened.
 
     \b
     Examples:
       hostcall run -- python train.py
       hostcall run --check -- torchrun --nproc-per-node 8 train.py
-      hostcall nvcc sim.cu -o sim && hostcall run -- ./sim
+      hostcall run -- ./sim
     """
     from hostcall.core import identity
     from hostcall.wire import runs
@@ -127,17 +133,18 @@ def run(
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
     settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options)
-    status, events = supervisor.execute(command, settings)
+    status, events = supervisor.execute(command, settings, not no_driver)
 
     from hostcall_client.run.verdict import Verdict
 
-    verdict = Verdict(settings, events)
+    verdict = Verdict(settings, events, status)
     verdict.warn()
     try:
         verdict.gather(check and not no_leaks)
     except HostcallError as error:
         remark(f"cannot read the run's records: {error}")
         return supervisor.exit_as(status or (checks.UNKNOWN if check else 0))
+    verdict.explain(check)
     found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
         remark(verdict.summary())

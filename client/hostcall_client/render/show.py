@@ -6,13 +6,14 @@ import datetime
 import json
 import math
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from hostcall import cells, text
 from hostcall.kernel_names import short_name
+from hostcall.stacks import users_frame
 from hostcall.text import counted, one_line, place, printable
 from hostcall.wire import reports
 from hostcall_client.output.lines import Gap, Item, gap_text
@@ -78,10 +79,35 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
     _table(table, "PID", "USER", "DEVICE", "LABELS", "STARTED")
 
 
-def errors(rows: Sequence[reports.ErrorGroup]) -> None:
+def errors(
+    rows: Sequence[reports.ErrorGroup], read_line: Callable[[str, int], str] | None = None
+) -> None:
     many = cells.of_several_jobs(rows)
-    texts = (f"{cells.job_text(row)} {row}" if many else str(row) for row in rows)
-    write(map(text.indented, texts))
+    write(
+        text.indented(
+            (f"{cells.job_text(row)} " if many else "") + reports.with_origin(row, read_line)
+        )
+        for row in rows
+    )
+
+
+def launches(rows: Sequence[reports.Launch]) -> None:
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
+        | {
+            "LAUNCH": row.launch_number,
+            "TIME": datetime.datetime.fromtimestamp(row.time).strftime("%H:%M:%S.%f"),
+            "STATE": row.state,
+            "KERNEL": short_name(row.kernel),
+            "GRID": "x".join(map(str, row.grid_dim)),
+            "BLOCK": "x".join(map(str, row.block_dim)),
+            "STREAM": f"{row.stream:#x}",
+            "FROM": str(users_frame(row.stack) or "?"),
+        }
+        for row in rows
+    )
+    _table(table, "STREAM", "TIME", "BLOCK", "GRID")
 
 
 def allocs(rows: Sequence[reports.Allocs]) -> None:

@@ -19,6 +19,7 @@ import msgspec
 from hostcall import paths
 from hostcall.core import identity
 from hostcall.errors import HostcallError
+from hostcall.text import remark
 from hostcall.wire import home, launcher, runs
 
 _PASSED_ON = {
@@ -41,7 +42,9 @@ def default_name(command: Sequence[str]) -> str:
     return program[:256] or "run"
 
 
-def execute(command: Sequence[str], settings: runs.Settings) -> tuple[int, list[runs.Event]]:
+def execute(
+    command: Sequence[str], settings: runs.Settings, stand_in: bool
+) -> tuple[int, list[runs.Event]]:
     """Returns the program's status, which is negative for a signal, and what was reported."""
     descriptor, path = tempfile.mkstemp(prefix="hostcall-run-")
     with open(descriptor, "rb") as report:
@@ -51,9 +54,18 @@ def execute(command: Sequence[str], settings: runs.Settings) -> tuple[int, list[
             runs.VARIABLE: msgspec.json.encode(settings).decode(),
             runs.REPORT_VARIABLE: path,
             "PYTHONPATH": os.pathsep.join(filter(None, python_path)),
-            "HOSTCALL_STUB": str(paths.NVCC_STUB),
+            "HOSTCALL_STUB": str(paths.STAND_IN),
             "HOSTCALL_PYTHON": sys.executable,
+            "HOSTCALL_PYTHONPATH": _own_python_path(),
         }
+        environment.pop("LD_PRELOAD", None)
+        if preloaded := _preloaded(stand_in):
+            environment["LD_PRELOAD"] = preloaded
+        if stand_in:  # or a program with gcc's AddressSanitizer would refuse to start behind it
+            asked = os.environ.get("ASAN_OPTIONS")
+            environment["ASAN_OPTIONS"] = ":".join(
+                filter(None, ["verify_asan_link_order=0", asked])
+            )
         if os.environ.get("HOSTCALL_HOME"):  # the program may change its directory
             environment["HOSTCALL_HOME"] = str(home.find().store)
         try:
@@ -62,9 +74,27 @@ def execute(command: Sequence[str], settings: runs.Settings) -> tuple[int, list[
             Path(path).unlink(missing_ok=True)  # a cleaner of /tmp may have been there
         events = runs.read_events(report.read())
     for event in events:  # to a `hostcall run` around this one
-        if isinstance(event, runs.Missed | runs.Served) and runs.settings():
+        if isinstance(event, runs.Missed | runs.Served | runs.Finished) and runs.settings():
             runs.report(event)
     return status, events
+
+
+def _own_python_path() -> str:
+    """For companions, which may start in another directory, and need no adapters."""
+    entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return os.pathsep.join(os.path.abspath(entry) for entry in entries if entry != str(paths.BOOT))
+
+
+def _preloaded(stand_in: bool) -> str:
+    """The user's own libraries stay first."""
+    entries = re.split("[: ]", os.environ.get("LD_PRELOAD", ""))
+    kept = [entry for entry in entries if entry and not entry.endswith(paths.STAND_IN.name)]
+    if stand_in and re.search("[: ]", str(paths.STAND_IN)):
+        why = f"{paths.PACKAGE} has a space or a colon"
+        remark(f"not instrumented: finished kernels and launches, since {why}")
+    elif stand_in:
+        kept.append(str(paths.STAND_IN))
+    return ":".join(kept)
 
 
 def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import linecache
 import os
 import shlex
 import sys
@@ -13,8 +14,8 @@ from hostcall import _native
 from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError
-from hostcall.text import counted, remark
-from hostcall.wire import attach, control, home, reports, runs
+from hostcall.text import counted, remark, remark_indented, size
+from hostcall.wire import attach, control, home, notes, reports, runs
 from hostcall_client import checks
 from hostcall_client.client import Client
 from hostcall_client.daemons import Daemons
@@ -27,8 +28,15 @@ _SHOWN_MISSES = 10
 class Verdict:
     """What came of a run, from its processes' `events` and from the daemon."""
 
-    def __init__(self, settings: runs.Settings, events: Sequence[runs.Event]) -> None:
+    def __init__(self, settings: runs.Settings, events: Sequence[runs.Event], status: int) -> None:
         self._settings = settings
+        self._status = status
+        self._finished = sum(isinstance(event, runs.Finished) for event in events)
+        self._explained = {event.job for event in events if isinstance(event, runs.Explained)}
+        self._cuda_heaps = {e.job: e.bytes for e in events if isinstance(e, runs.CudaHeap)}
+        self._missed = any(type(event) is runs.Missed for event in events)
+        self._launches = 0
+        self._outgrown: list[tuple[int, int]] = []  # a heap's peak, and CUDA's limit
         self._modules = [event for event in events if isinstance(event, runs.Served)]
         self._precompiled = sorted({e.library for e in events if isinstance(e, runs.Precompiled)})
         self._attached = [event for event in events if isinstance(event, runs.Attached)]
@@ -50,6 +58,8 @@ class Verdict:
                     time.sleep(0.01)
                 self._errors += client.errors(id)
                 self._leaks += client.leaks(id) if leaks else []
+                self._count_launches(client, id)
+                self._compare_heap(client, id)
                 self._jobs += client.ps(id)  # last, since those may have found damage
         if not ids:
             self._leave_empty_job()
@@ -61,44 +71,93 @@ class Verdict:
         if (more := len(self._misses) - _SHOWN_MISSES) > 0:
             remark(f"not instrumented: {more:,} more")
 
+    def explain(self, check: bool) -> None:
+        """Shows what no process has: a failure that came as the program aborted, and a heap that
+        would have run out without hostcall. With `check`, all errors are shown later."""
+        unexplained = [e for e in self._errors if e.job not in self._explained]
+        if not check:
+            for error in [
+                e for e in unexplained if e.kind in notes.FATAL_KINDS and (e.stack or e.candidates)
+            ][:10]:
+                remark_indented(reports.with_origin(error, linecache.getline))
+        if self._outgrown:
+            peak, limit = max(self._outgrown)
+            remark(
+                f"kernels held {size(peak)} or more from malloc, and without hostcall they would "
+                f"have only {size(limit)}: raise cudaLimitMallocHeapSize"
+            )
+
     def summary(self) -> str:
         """The closing line: what was instrumented, what it reported, and where to see more."""
-        with_sites = [module for module in self._modules if module.sites]
         beyond = "".join(f"; {name}'s own kernels are out of reach" for name in self._precompiled)
-        if not self._instrumented():
+        if self._misses:
+            beyond += f"; {counted(len(self._misses), 'part')} not instrumented"
+        if not self._instrumented() and not self._launches:
             if self._modules:
                 return f"nothing was instrumented: no kernel prints, asserts or allocates{beyond}"
-            return (
-                "nothing was instrumented: no kernel came from CuPy, Triton, Numba, torch's "
-                f"compilers or `hostcall nvcc`{beyond}"
-            )
-        frameworks = (
-            " and ".join(sorted({module.framework for module in with_sites})) or "job.compile"
-        )
-        kernels = counted(sum(module.kernels for module in with_sites), "kernel")
-        sites = counted(sum(module.sites for module in with_sites), "call site")
-        processes = len({job.pid for job in self._jobs})
-        what = f"{kernels} with {sites}" if with_sites else "kernels"
-        text = f"instrumented {what} from {frameworks}"
-        text += f" in {processes} processes" if processes > 1 else ""
+            return f"nothing was instrumented: no kernel was seen{beyond}"
         figures = [counted(sum(job.lines for job in self._jobs), "printf call")]
         if dropped := sum(job.dropped for job in self._jobs):
             figures.append(f"{dropped:,} lost")
-        figures.append(counted(len(self._errors), "error"))
+        figures.append(self._errors_figure())
         name = shlex.quote(self._jobs[0].name if self._jobs else self._settings.name)
-        command = f"hostcall {'errors' if self._errors else 'tail'} {name}"
-        return f"{text}{beyond}: {', '.join(figures)} ({command})"
+        query = (
+            "errors"
+            if self._errors
+            else "tail"
+            if self._instrumented() and not self._status
+            else "launches"
+        )
+        if query == "launches" and not self._launches:
+            query = "tail"
+        return f"{self._watched()}{beyond}: {', '.join(figures)} (hostcall {query} {name})"
+
+    def _watched(self) -> str:
+        with_sites = [module for module in self._modules if module.sites]
+        parts = []
+        if with_sites:
+            kernels = counted(sum(module.kernels for module in with_sites), "kernel")
+            sites = counted(sum(module.sites for module in with_sites), "call site")
+            frameworks = " and ".join(sorted({module.framework for module in with_sites}))
+            parts.append(f"{kernels} with {sites} from {frameworks}")
+        if self._finished:
+            parts.append(counted(self._finished, "finished kernel"))
+        if not parts and self._instrumented():
+            parts.append("kernels from job.compile")
+        text = f"instrumented {' and '.join(parts) or 'no kernel'}"
+        if self._launches:
+            text += f", and recorded {self._launches:,} launch{'' if self._launches == 1 else 'es'}"
+        processes = len({job.pid for job in self._jobs})
+        return f"{text} in {processes} processes" if processes > 1 else text
+
+    def _errors_figure(self) -> str:
+        """A process that ends with no warning may have had a fault that nobody heard of."""
+        if self._errors or (self._status >= 0 and all(job.state == "exited" for job in self._jobs)):
+            return counted(len(self._errors), "error")
+        if self._status >= 0 and any(job.state == "running" for job in self._jobs):
+            return "no error so far"
+        return "no error before a process ended abruptly, which can hide one"
+
+    def _count_launches(self, client: Client, job: str) -> None:
+        with contextlib.suppress(HostcallError):  # an older daemon, of which the job has said so
+            self._launches += sum(last.launch_number for last in client.launches(job, n=1))
+
+    def _compare_heap(self, client: Client, job: str) -> None:
+        if (limit := self._cuda_heaps.get(job)) and (kernels := client.allocs(job)):
+            peak = max(sum(row.live_bytes for row in kernels), *(row.peak_bytes for row in kernels))
+            if peak > limit:
+                self._outgrown.append((peak, limit))
 
     def check(self, leaks: bool, allow_empty: bool) -> int:
         """Shows the findings, and returns the status."""
         certain = [leak for leak in self._leaks if leak.exact]
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-            show.errors(self._errors)
+            show.errors(self._errors, linecache.getline)
             show.leaks(certain)
         result = checks.Check(
             found=bool(self._errors or certain),
             complete=all(j.errors_complete and (j.heap_complete or not leaks) for j in self._jobs),
-            missed=bool(self._misses),
+            missed=self._missed,
             running=any(job.state == "running" for job in self._jobs),
             instrumented=self._instrumented(),
             allow_empty=allow_empty,

@@ -7,21 +7,55 @@ import sys
 
 import _hostcall_watch  # type: ignore[import-not-found]
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
-def _adapt(module: object) -> None:
+
+def _stand_in() -> Any:
+    """As hostcall.core.stand_in.library, which this Python may not have."""
+    import ctypes
+
+    program = ctypes.PyDLL(None)
+    return program if getattr(program, "hostcall_intercepting", bool)() else None
+
+
+def _watch_backward(autograd: Any, tell: Any) -> None:
+    """Tells the stand-in who has called `backward`, whose kernels other threads launch."""
+    import functools
+
+    if original := getattr(autograd, "_engine_run_backward", None):
+
+        @functools.wraps(original)
+        def run_backward(*arguments: Any, **keywords: Any) -> Any:
+            tell(1)
+            try:
+                return original(*arguments, **keywords)
+            finally:
+                tell(0)
+
+        autograd._engine_run_backward = run_backward
+
+
+def _adapt(module: Any) -> None:
+    stand_in = _stand_in()
+    if stand_in and module.__name__ == "torch":
+        _watch_backward(getattr(module, "autograd", None), stand_in.hostcall_backward)
     try:
         from hostcall import adapters
     except Exception as error:  # it is another environment's, or another Python's
         import json
 
         why = f"{sys.executable} cannot import hostcall ({error}): install it there too"
+        if stand_in:  # its kernels are instrumented as finished ones
+            return
         try:
             with open(os.environ["HOSTCALL_REPORT"], "a") as report:
                 print(json.dumps({"type": "Missed", "why": why}), file=report)
         except (KeyError, OSError):
             print(f"hostcall: not instrumented: {why}", file=sys.stderr)
     else:
-        adapters.adapt(module)  # type: ignore[arg-type]
+        adapters.adapt(module)
 
 
 def _make_way() -> None:

@@ -2,6 +2,8 @@
 #include <cuda.h>
 #include <nanobind/nanobind.h>
 
+#include "faults.h"
+
 namespace nb = nanobind;
 
 namespace hostcall {
@@ -50,13 +52,8 @@ void bind_cuda(nb::module_& m) {
   NUMBER(CU_STREAM_CAPTURE_MODE_RELAXED);
   NUMBER(CU_STREAM_NON_BLOCKING);
 
-  nb::list faults;  // the errors after which a context can do no more work
-  for (int error :
-       {CUDA_ERROR_ASSERT, CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_ILLEGAL_INSTRUCTION,
-        CUDA_ERROR_MISALIGNED_ADDRESS, CUDA_ERROR_INVALID_PC, CUDA_ERROR_INVALID_ADDRESS_SPACE,
-        CUDA_ERROR_HARDWARE_STACK_ERROR, CUDA_ERROR_LAUNCH_FAILED, CUDA_ERROR_LAUNCH_TIMEOUT,
-        CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_TENSOR_MEMORY_LEAK, CUDA_ERROR_CONTAINED})
-    faults.append(error);
+  nb::list faults;
+  for (int error : cuda_faults) faults.append(error);
   m.attr("CUDA_FAULTS") = faults;
 }
 

@@ -72,6 +72,8 @@ class AttachServer:
             message = attach.decode_request(data)
             if isinstance(message, attach.Hello) and not peer.live:
                 self._welcome(peer, message, descriptors)
+            elif isinstance(message, attach.LaunchLog) and peer.live and descriptors:
+                self._live_jobs.watch_launches(peer.live, descriptors[0])
             elif isinstance(message, attach.Detach) and peer.live:
                 self._live_jobs.end(peer.live, detached=True)
             else:
@@ -104,7 +106,9 @@ class AttachServer:
             return self._answer(peer, attach.Goodbye())
         peer.live = live
         live.on_ended = lambda: self._answer(peer, attach.Goodbye())
-        welcome = attach.encode(attach.Welcome(live.job.id, live.job.meta.uuid))
+        welcome = attach.encode(
+            attach.Welcome(live.job.id, live.job.meta.uuid, takes_launches=True)
+        )
         try:
             socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [live.memfd])
         except OSError:

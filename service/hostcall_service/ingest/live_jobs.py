@@ -18,6 +18,7 @@ from hostcall_service import _native
 from hostcall_service.ingest import lifecycle, segments
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.retention.quotas import Retention
+from hostcall_service.store import launches
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.config import Config
@@ -134,6 +135,10 @@ class LiveJobs:
                 self._manager.store_descriptor(STORED_PROCESS + job.id, pidfd)
         return live
 
+    def watch_launches(self, live: LiveJob, descriptor: int) -> None:
+        if not live.ending:
+            launches.watch(live.job, descriptor)
+
     def end(self, live: LiveJob, detached: bool) -> asyncio.Task[None]:
         """Starts to store the rest of the job, once, and returns the task that does it."""
         if live.ending is None:
@@ -173,6 +178,7 @@ class LiveJobs:
     def _release(self, live: LiveJob) -> None:
         del self._by_id[live.job.id]
         os.close(live.memfd)
+        launches.forget(live.job)
         for name in (STORED_SEGMENT, STORED_PROCESS):
             self._manager.remove_descriptor(name + live.job.id)
 

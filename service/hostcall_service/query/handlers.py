@@ -17,7 +17,14 @@ from hostcall.text import encodable
 from hostcall.wire import control
 from hostcall.wire.reports import Status
 from hostcall_service import _native
-from hostcall_service.query import heap_reports, job_reports, listings, pages, snapshots
+from hostcall_service.query import (
+    heap_reports,
+    job_reports,
+    launch_reports,
+    listings,
+    pages,
+    snapshots,
+)
 from hostcall_service.query.read_ahead import ReadAhead
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
@@ -97,7 +104,9 @@ class Handlers:
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
-                return await run(job_reports.errors, job)
+                return await run(launch_reports.errors, job)
+            case control.GetLaunches():
+                return await run(launch_reports.rows, job, request)
             case control.GetMarkers():
                 return await run(job_reports.where, job)
             case control.GetActivity():

@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from hostcall import _native as layout
+from hostcall.stacks import Frame
 from hostcall.wire import notes
 from hostcall_service import _native
 from hostcall_service.store.failures import Failures
@@ -18,6 +19,8 @@ from hostcall_service.store.job_ledger import JobLedger
 LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
 UNKNOWN_SITE = notes.Site()
 _KEPT_MARKS = 65_536
+_FRAMES_BYTES = 32 << 20
+_MOST_INLINED = 12
 
 
 class Contents:
@@ -29,6 +32,8 @@ class Contents:
         self.output = _native.Output(self.logs[layout.PRINT_RING])
         self.sites: list[notes.Site] = []
         self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
+        self.native_frames: dict[tuple[bytes, int], list[Frame]] = {}  # by library and address
+        self._frames_room = _FRAMES_BYTES
         self.failures = Failures(self.logs[layout.FAILURE_RING])
         self.lock = threading.RLock()  # over the above, but for the logs and the output
         self.ledger = JobLedger(directory, self.logs[layout.HEAP_RING], live_blocks)
@@ -60,6 +65,10 @@ class Contents:
             self.marks[note.name] = note
             if len(self.marks) > _KEPT_MARKS:
                 del self.marks[next(iter(self.marks))]
+        elif isinstance(note, notes.NativeFrame):
+            self._frames_room -= len(notes.encode(note)) + 200 * (1 + len(note.frames))
+            if self._frames_room > 0:
+                self.native_frames[note.library, note.address] = note.frames[:_MOST_INLINED]
         elif not isinstance(note, notes.Sites):
             self.failures.take(note)
         elif len(self.sites) <= note.first <= notes.MAX_SITES - len(note.sites):

@@ -94,14 +94,18 @@ class Failures:
             kinds = notes.FAILURE_KINDS
             site = site_of(index)
             kind = kinds[cause & 0xFF] if cause & 0xFF < len(kinds) else "fault"
-            site = notes.Site(site.kernel, site.file, cause >> 8 or site.line)
-            first = Group(kind, site, tally.message, time=tally.time, launch=tally.launch)
-            group = groups.setdefault((kind, site, kind == "assert" and tally.message), first)
+            file, message, messages = site.file, tally.message, tally.messages
+            if site.finished and kind == "assert":
+                file, _, message = message.partition("\n")
+                messages = [said.partition("\n")[2] for said in messages]
+            site = notes.Site(site.kernel, file or None, cause >> 8 or site.line)
+            first = Group(kind, site, message, time=tally.time, launch=tally.launch)
+            group = groups.setdefault((kind, site, kind == "assert" and message), first)
             group.count += tally.count
             if cause == _CALL_FAILED and (call := self._calls.get(index)):
                 group.count += call.posted
                 first.message = f"{tally.message or 'a posted call failed'}: {call.cause}"
-            group.messages = (group.messages + tally.messages)[:SAMPLE_THREADS]
+            group.messages = (group.messages + messages)[:SAMPLE_THREADS]
             group.threads = (group.threads + tally.threads)[:SAMPLE_THREADS]
         found = list(groups.values())
         # An assert that the device has described needs no second entry for its sticky error.

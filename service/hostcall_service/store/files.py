@@ -52,11 +52,11 @@ def measure(directory: Path) -> Sizes:
     return Sizes(total, output, heap, min(starts), max(starts), checkpoint)
 
 
-def replace(path: Path, content: bytes, synced: bool = True) -> None:
+def replace(path: Path, content: bytes, synced: bool = True, ending: bytes = b"\n") -> None:
     """Writes a file whole. A kill leaves the old content or the new, and with `synced` so does a
     power cut."""
     draft = path.with_suffix(".new")
-    draft.write_bytes(content + b"\n")
+    draft.write_bytes(content + ending)
     if synced:
         sync(draft)
     os.replace(draft, path)

@@ -34,6 +34,7 @@ class StoredJob:
         self.directory = directory
         self.meta_file = MetadataFile(directory, meta, shared.unsaved)
         self.segment: _native.Segment | None = None  # while it is being drained
+        self.launch_log: int | None = None  # its descriptor, while the job runs
         self.sizes = meta.sizes  # as last measured
         self.checkpoint_wanted = False
         self.checkpoint_tried = 0  # the offset in the heap log

@@ -1,0 +1,143 @@
+"""Finding the code that the driver would take from an image: a cubin, PTX, or a fatbin of both."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from hostcall.instrument.cubin import BadImage, elf_size
+
+MAX_BYTES = 512 << 20  # of one cubin or PTX text
+
+Read = Callable[[int, int], bytes]  # a position and a size. It gives less where the image ends.
+
+_WRAPPER = struct.Struct("<IIQ")  # the runtime's: a magic number, a version, the fatbin's address
+_WRAPPER_MAGIC = 0x466243B1
+_HEAD = struct.Struct("<IHHQ")  # a magic number, a version, its own size, the entries' size
+_MAGIC = 0xBA55ED50
+_ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
+_PTX, _CUBIN = 1, 2
+_LZ4, _ZSTD, _ARCHITECTURE_SPECIFIC = 0x2000, 0x8000, 0x100000
+_MOST_ENTRIES = 4096
+_TEXT_STEP = 1 << 16
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """One architecture's code in a fatbin."""
+
+    kind: int
+    architecture: int
+    flags: int
+    position: int
+    size: int
+    unpacked_size: int
+
+
+def code_for(read: Read, position: int, architecture: int, force_ptx: bool = False) -> bytes:
+    """The cubin or the PTX that would run on that architecture, or nothing. Raises BadImage."""
+    start = read(position, _WRAPPER.size)
+    if len(start) == _WRAPPER.size and _WRAPPER.unpack(start)[0] == _WRAPPER_MAGIC:
+        position = _WRAPPER.unpack(start)[2]
+        start = read(position, _WRAPPER.size)
+    if start.startswith(b"\x7fELF"):
+        return _exactly(read, position, elf_size(lambda at, n: _exactly(read, position + at, n)))
+    if not start.startswith(_MAGIC.to_bytes(4, "little")):
+        return _text(read, position)
+
+    entries = list(_entries(read, position))
+    cubins = [
+        entry
+        for entry in entries
+        if entry.kind == _CUBIN and entry.architecture // 10 == architecture // 10
+    ]
+    texts = [entry for entry in entries if entry.kind == _PTX]
+    chosen = (None if force_ptx else _best(cubins, architecture)) or _best(texts, architecture)
+    if not chosen:
+        if unknown := {entry.kind for entry in entries} - {_PTX, _CUBIN}:
+            raise BadImage(f"it holds code of a kind that hostcall does not know ({min(unknown)})")
+        return b""
+    code = _unpacked(read, chosen)
+    return code if chosen.kind == _CUBIN else code.partition(b"\0")[0]
+
+
+def _entries(read: Read, position: int) -> Iterator[_Entry]:
+    _, version, head_size, size = _HEAD.unpack(_exactly(read, position, _HEAD.size))
+    if version != 1:
+        raise BadImage(f"it is a fatbin of version {version}")
+    at = position + head_size
+    end = at + size
+    for _ in range(_MOST_ENTRIES):
+        if at == end:
+            return
+        fields = _ENTRY.unpack(_exactly(read, at, _ENTRY.size))
+        kind, skip, padded, packed, architecture, flags, unpacked = fields
+        if skip < _ENTRY.size or packed > padded or at + skip + padded > end:
+            break
+        yield _Entry(kind, architecture, flags, at + skip, packed or padded, unpacked)
+        at += skip + padded
+    raise BadImage("its table of architectures is damaged")
+
+
+def _best(entries: list[_Entry], architecture: int) -> _Entry | None:
+    """The newest that can run, and among those the one made for this architecture alone."""
+
+    def rank(entry: _Entry) -> tuple[int, bool]:
+        return entry.architecture, bool(entry.flags & _ARCHITECTURE_SPECIFIC)
+
+    fitting = [e for e in entries if rank(e) == (architecture, True) or _runs_on(e, architecture)]
+    best = max(fitting, key=rank, default=None)
+    if best and sum(rank(entry) == rank(best) for entry in fitting) > 1:
+        raise BadImage(f"it holds several modules for sm_{best.architecture}")
+    return best
+
+
+def _runs_on(entry: _Entry, architecture: int) -> bool:
+    return entry.architecture <= architecture and not entry.flags & _ARCHITECTURE_SPECIFIC
+
+
+def _unpacked(read: Read, entry: _Entry) -> bytes:
+    data = _exactly(read, entry.position, entry.size)
+    if not entry.flags & (_ZSTD | _LZ4):
+        return data
+    _check_size(entry.unpacked_size)
+    # Each is imported only when needed, since a short program waits for this.
+    if entry.flags & _ZSTD:
+        import zstandard
+
+        try:
+            return zstandard.ZstdDecompressor().stream_reader(data).read(entry.unpacked_size)
+        except zstandard.ZstdError as error:
+            raise BadImage(f"it cannot be unpacked ({error})") from None
+    import lz4.block
+
+    try:
+        return bytes(lz4.block.decompress(data, entry.unpacked_size))
+    except lz4.block.LZ4BlockError as error:
+        raise BadImage(f"it cannot be unpacked ({error})") from None
+
+
+def _text(read: Read, position: int) -> bytes:
+    text = bytearray()
+    while piece := read(position + len(text), _TEXT_STEP):
+        before, end, _ = piece.partition(b"\0")
+        text += before
+        _check_size(len(text))
+        if end:
+            break
+    if b".target" not in text:
+        raise BadImage("it is no cubin, fatbin or PTX")
+    return bytes(text)
+
+
+def _exactly(read: Read, position: int, size: int) -> bytes:
+    _check_size(size)
+    if len(data := read(position, size)) < size:
+        raise BadImage("it is cut short")
+    return data
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise BadImage(f"it is larger than {MAX_BYTES >> 20} MiB")

@@ -1,0 +1,227 @@
+"""Sending a finished cubin's printf, assert, malloc and free through *gates*.
+
+The driver tells a cubin where those four are by relocations. We point each at a few instructions in
+a new variable, which jump to CUDA's original. Every context gets its own copy of a variable, so the
+image is good in all of them, and behaves as before until a job *connects* one context's copy by
+writing other instructions there. Those call finished.cu, with two more arguments: the return
+address, and the table that follows the gates.
+
+The return address names the kernel. Each function ends in padding, whose last instruction never
+runs and becomes a *tag* with the function's place in that table, where the job writes its site.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import xxhash
+
+from hostcall.instrument import cubin
+from hostcall.instrument.cubin import BadImage, Cubin, Section, Symbol
+
+VARIABLE = "__hostcall_gates"
+# In the order of `__hostcall_entries` in finished.cu.
+SERVICES = (b"vprintf", b"__assertfail", b"malloc", b"free", b"__cuda_syscall_aligned_malloc")
+ARCHITECTURES = (75, 80, 86, 87, 89, 90)  # later ones carry a second form of their code
+STACK_BYTES = 704  # that finished.cu may use
+GATE_BYTES = 128
+TABLE_OFFSET = GATE_BYTES * len(SERVICES)
+
+_DYNAMIC_PARALLELISM = re.compile(rb"(?i)cnp|cdp|cudaLaunchDevice")
+_KEY_BYTES = 16
+_KERNEL = 0x10  # in a symbol's `other`
+_GLOBAL_OBJECT = 0x10 | cubin.OBJECT
+_CODE, _VARIABLES, _LINKS_A_SECTION = 4, 3, 0x40  # flags of sections
+_INFO = 0x70000000  # the type of .nv.info
+_ATTRIBUTE = struct.Struct("<BBH")
+_SIZED, _STACK_SIZE = 4, 0x12  # a format of attributes, and EIATTR_MIN_STACK_SIZE
+_RELOCATIONS = {cubin.REL: struct.Struct("<QII"), cubin.RELA: struct.Struct("<QIIq")}
+_LOW_HALF, _HIGH_HALF = 0x38, 0x39  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32
+
+# These instructions are the same in all of ARCHITECTURES. Each lets the next wait until it is done.
+_INSTRUCTION = struct.Struct("<HBBIQ")
+_NOP = _INSTRUCTION.pack(0x7918, 0, 0, 0, 0x000FC00000000000)
+# CALL.ABS.NOINC leaves the return address alone. R14 and R15 are scratch, and hold no argument.
+_CALL_FLAGS = 0x000FEA0003C00000
+_JUMP_TO_R14 = _INSTRUCTION.pack(0x7343, 0, 14, 0, _CALL_FLAGS)
+_TAG = struct.Struct("<HxxII4s")  # as Tag in finished.cu
+_TAG_MAGIC = 0x67617468
+
+
+def _set(register: int, value: int) -> bytes:
+    return _INSTRUCTION.pack(0x7802, register, 0, value, 0x000FDE0000000F00)  # MOV R, value
+
+
+def _copy(register: int, source: int) -> bytes:
+    return _INSTRUCTION.pack(0x7202, register, 0, source, 0x000FDE0000000F00)  # MOV R, R
+
+
+def _set_pair(register: int, value: int) -> bytes:
+    return _set(register, value & 0xFFFFFFFF) + _set(register + 1, value >> 32)
+
+
+def _jump(address: int, architecture: int) -> bytes:
+    words = address >> 2
+    operand = (words & 0xFF) << 16 | words >> 8 << 34 if architecture >= 90 else words << 34
+    return (0x7943 | operand | _CALL_FLAGS << 64).to_bytes(len(_NOP), "little")
+
+
+@dataclass(frozen=True)
+class Gated:
+    """What a job must know of an image that has gates."""
+
+    key: bytes  # which tells it from other images, and ends each gate
+    architecture: int
+    services: frozenset[bytes]  # that it imports
+    places: Mapping[bytes, int]  # in the table, by kernel. Functions of their own are at zero.
+
+    @property
+    def allocates(self) -> bool:
+        return not self.services.isdisjoint(SERVICES[2:])
+
+
+def key_of(variable: bytes) -> bytes:
+    return variable[GATE_BYTES - _KEY_BYTES : GATE_BYTES]
+
+
+def imports(code: bytes) -> frozenset[bytes]:
+    """The services that a cubin seems to import, at a glance."""
+    return frozenset(name for name in SERVICES if b"\0%s\0" % name in code)
+
+
+def add(code: bytes) -> tuple[bytes, Gated] | None:
+    """The cubin with gates, or None if it needs none. Raises BadImage."""
+    if not imports(code):
+        return None
+    try:
+        return _add(Cubin(code), xxhash.xxh3_128_digest(code))
+    except (LookupError, ValueError, struct.error):
+        raise BadImage("it is damaged") from None
+
+
+def connected(entries: tuple[int, ...], variable: int, gated: Gated, unknown_site: int) -> bytes:
+    """What a job writes at `variable`. `entries` are the addresses of finished.cu's functions."""
+    arguments = _copy(12, 20) + _copy(13, 21) + _set_pair(14, variable + TABLE_OFFSET)
+    gates = (arguments + _jump(entry, gated.architecture) for entry in entries)
+    return _variable(gates, gated.key, unknown_site, len(gated.places))
+
+
+def _variable(gates: Iterable[bytes], key: bytes, site: int, kernels: int) -> bytes:
+    code = b"".join((gate + _NOP * 8)[: GATE_BYTES - _KEY_BYTES] + key for gate in gates)
+    return code + site.to_bytes(2, "little") * (kernels + 1)
+
+
+def _add(image: Cubin, key: bytes) -> tuple[bytes, Gated] | None:
+    imported = {
+        index: image.name_of(symbol)
+        for index, symbol in enumerate(image.symbols)
+        if not symbol.section and symbol.info & 0xF == cubin.FUNCTION
+    }
+    services = {index: name for index, name in imported.items() if name in SERVICES}
+    if not services:
+        return None
+    if image.architecture not in ARCHITECTURES:
+        raise BadImage(f"finished code for sm_{image.architecture} cannot be instrumented")
+    if any(map(_DYNAMIC_PARALLELISM.search, imported.values())):
+        raise BadImage("it launches kernels from the device")
+
+    places = _tag_functions(image)
+    _enlarge_stacks(image)
+    unconnected = [_set_pair(14, 0) + _JUMP_TO_R14] * len(SERVICES)
+    variables, start = _add_variable(image, _variable(unconnected, key, 0, len(places)))
+    gates = {index: start + SERVICES.index(name) * GATE_BYTES for index, name in services.items()}
+    _redirect(image, variables, start, gates)
+    gated = Gated(key, image.architecture, frozenset(services.values()), places)
+    return image.finish(image.sections[variables]), gated
+
+
+def _tag_functions(image: Cubin) -> dict[bytes, int]:
+    kernels = {
+        s.section: s for s in image.symbols if s.info & 0xF == cubin.FUNCTION and s.other & _KERNEL
+    }
+    places: dict[bytes, int] = {}
+    for index, section in enumerate(image.sections):
+        if not section.flags & _CODE or not section.size:
+            continue
+        last = section.offset + section.size - len(_NOP)
+        ending = image.data[last : last + len(_NOP)]
+        if section.size % 128 or section.alignment % 128 or not _is_padding(bytes(ending)):
+            raise BadImage("a function of it does not end as hostcall expects")
+        place = 0
+        if kernel := kernels.get(index):
+            place = places.setdefault(image.name_of(kernel), len(places) + 1)
+        _TAG.pack_into(image.data, last, 0x7918, _TAG_MAGIC, place, _NOP[-4:])
+    return places
+
+
+def _is_padding(instruction: bytes) -> bool:
+    """A NOP, or the branch to itself that follows a function's last exit before sm_80."""
+    return instruction == _NOP or instruction[:8] == struct.pack("<Ii", 0x7947, -16)
+
+
+def _enlarge_stacks(image: Cubin) -> None:
+    for position in _attributes(image, _STACK_SIZE):
+        [size] = struct.unpack_from("<I", image.data, position + 4)
+        if size < 2**31:  # else it is unknown, and the kernel has the context's whole stack
+            struct.pack_into("<I", image.data, position + 4, size + STACK_BYTES)
+
+
+def _attributes(image: Cubin, wanted: int) -> Iterator[int]:
+    """Where the values of one kind of attribute are."""
+    if (index := image.find(b".nv.info", _INFO)) is None:
+        raise BadImage("it does not describe its kernels")
+    section = image.sections[index]
+    at = section.offset
+    while at < section.offset + section.size:
+        format, kind, size = _ATTRIBUTE.unpack_from(image.data, at)
+        at += _ATTRIBUTE.size
+        if kind == wanted and (format, size) == (_SIZED, 8):
+            yield at
+        at += size if format == _SIZED else 0
+
+
+def _add_variable(image: Cubin, content: bytes) -> tuple[int, int]:
+    """Returns the section that holds it, and its offset there."""
+    index = image.find(b".nv.global.init", cubin.PROGBITS)
+    if index is None:
+        empty = Section(0, cubin.PROGBITS, _VARIABLES, 0, 0, 0, 0, 0, 1, 0)
+        index = image.add_section(b".nv.global.init", empty)
+    start = image.append(image.sections[index], content, GATE_BYTES)
+    image.add_symbol(VARIABLE.encode(), Symbol(0, _GLOBAL_OBJECT, 0, index, start, len(content)))
+    return index, start
+
+
+def _redirect(image: Cubin, variables: int, start: int, gates: Mapping[int, int]) -> None:
+    """`gates` has the offset in `variables` for each service's symbol."""
+    ours = len(image.symbols) - 1
+    for section in list(image.sections):
+        if not (form := _RELOCATIONS.get(section.type)):
+            continue
+        records = [fields for _, fields in image.records(section, form)]
+        if moved := [fields for fields in records if fields[2] in gates]:
+            kept = b"".join(form.pack(*fields) for fields in records if fields[2] not in gates)
+            image.data[section.offset : section.offset + len(kept)] = kept
+            section.size = len(kept)
+            _relocate(
+                image,
+                section.info,
+                [(at, kind, ours, gates[s] - start) for at, kind, s, *_ in moved],
+            )
+    halves = ((0, _LOW_HALF), (len(_NOP), _HIGH_HALF))
+    originals = [(at + step, kind, s, 0) for s, at in gates.items() for step, kind in halves]
+    _relocate(image, variables, originals)
+
+
+def _relocate(image: Cubin, target: int, records: list[tuple[int, int, int, int]]) -> None:
+    """Adds relocations to a section: an offset, a kind, a symbol and what to add to it."""
+    form = _RELOCATIONS[cubin.RELA]
+    table = next((s for s in image.sections if s.type == cubin.RELA and s.info == target), None)
+    if table is None:
+        table = Section(
+            0, cubin.RELA, _LINKS_A_SECTION, 0, 0, 0, image.symbol_table, target, 8, form.size
+        )
+        image.add_section(b".rela" + image.name_of(image.sections[target]), table)
+    image.append(table, b"".join(form.pack(*fields) for fields in records))

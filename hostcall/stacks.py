@@ -1,0 +1,56 @@
+"""Host stacks, and which of their frames are the user's own."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from hostcall.kernel_names import short_name
+from hostcall.text import place
+
+_LIBRARY = re.compile(
+    r"/(site|dist)-packages/|/lib/python\d|^<frozen |/hostcall/adapters/|/torchinductor_[^/]*/"
+    r"|^/(usr/(local/)?)?(lib|lib64|include|cuda[^/]*)/|/include/(crt/|cuda|thrust/|cub/)"
+    r"|/lib(cu|nv|nccl)[^/]*\.so|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
+)
+# What nvcc and the static runtime put between a launch and the driver.
+_GENERATED = re.compile(r"__device_stub_|__wrapper__device_stub_|_*cuda[A-Z]|_*(lib)?cudart")
+
+
+class Frame(msgspec.Struct, frozen=True):
+    """A frame of a host stack. Native code with no line tables has its library for a file."""
+
+    file: str
+    line: int | None
+    function: str
+
+    def __str__(self) -> str:
+        where = place(self.file, self.line)
+        return f"{where} in {short_name(self.function)}" if self.function else where
+
+
+def is_library(file: str) -> bool:
+    """Whether it was installed, and not written by the user."""
+    return bool(_LIBRARY.search(file))
+
+
+def users_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The innermost frame of the user's own code, or else the innermost of all."""
+    # nvcc makes a host function with the kernel's name, which calls its stub.
+    stubs = [at for at, frame in enumerate(stack) if "__device_stub_" in frame.function]
+    own = (
+        frame
+        for frame in (stack[stubs[-1] + 2 :] if _has_host_twin(stack, stubs) else stack)
+        if frame.function and not is_library(frame.file) and not _GENERATED.match(frame.function)
+    )
+    return next(own, stack[0] if stack else None)
+
+
+def _has_host_twin(stack: Sequence[Frame], stubs: Sequence[int]) -> bool:
+    if not stubs or stubs[-1] + 1 >= len(stack):
+        return False
+    stub, caller = stack[stubs[-1]], stack[stubs[-1] + 1]
+    name = re.split(r"[(<]", caller.function.removeprefix("void "))[0].rpartition("::")[2]
+    return bool(name) and re.search(rf"(\d|stub_){re.escape(name)}", stub.function) is not None

@@ -1,0 +1,182 @@
+"""The companion: `python -m hostcall.standin.companion PID`.
+
+The stand-in of that process starts it, with its own socket as descriptor 3 and the channels after
+that. It holds a job for each context that launches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import select
+import socket
+import struct
+import sys
+from collections.abc import Callable
+
+from hostcall import _native
+from hostcall.core.attempt import attempt, reason_for
+from hostcall.core.run_settings import requested
+from hostcall.devices.gpu import GpuModule
+from hostcall.errors import HostcallError
+from hostcall.faults import DeviceFault
+from hostcall.options import Options
+from hostcall.standin.context_job import ContextJob
+from hostcall.standin.images import Images
+from hostcall.standin.remote_device import RemoteDevice
+from hostcall.standin.remote_driver import RemoteDriver, StandardError, StandardOutput, receive
+from hostcall.wire import runs
+
+# As in native/companion.h.
+_MESSAGE = struct.Struct("<6Q")  # a kind, a context, three words, and the size of a text
+_ANSWER = struct.Struct("<4Q")
+_CHANNELS = range(4, 10)
+_EXITS, _WILL_GO, _HAS_GONE = range(3)
+
+Answer = tuple[int, ...] | None
+
+
+class Companion:
+    """Answers the stand-in. Each handler takes a message's context, its text and its words."""
+
+    def __init__(self, pid: int, driver: RemoteDriver) -> None:
+        self._pid = pid
+        self._driver = driver
+        self._options = Options(**requested.options or {})
+        self._images = Images(driver)
+        self._jobs: dict[int, ContextJob] = {}
+        self._refusals: dict[int, str] = {}  # why a context has no job
+        self._shared: set[int] = set()  # contexts in which the program has a job of its own
+        self._intercepting = False
+        self._handlers: list[Callable[..., Answer]] = [
+            *(self._image, self._refused, self._open, self._kernel, self._unit, self._module),
+            *(self._share, self._follow, self._close),
+        ]
+
+    def answer(self, kind: int, context: int, text: bytes, *words: int) -> tuple[int, ...]:
+        answer = None
+        try:
+            answer = self._handlers[kind](context, text, *words)
+            self._choose_heaps()
+        except DeviceFault:  # the program hears of it next, and then has it explained
+            pass
+        except Exception as error:
+            runs.report(runs.Skipped(f"a finished module: {reason_for(error)}"))
+        return (*(answer or ()), 0, 0, 0, 0)[:4]
+
+    def _image(self, _: int, path: bytes, address: int, *__: int) -> Answer:
+        """The program loads an image. The answer is the address of one to load in its place."""
+        with contextlib.ExitStack() as stack:
+            try:
+                read = stack.enter_context(self._driver.reading(path or "/proc/self/mem"))
+            except HostcallError:
+                if path:  # the driver will say so
+                    return None
+                raise
+            image = self._images.replacement(read, address)
+        return (self._driver.invoke("keep_image", image, len(image)),) if image else None
+
+    def _refused(self, _: int, __: bytes, status: int, *___: int) -> Answer:
+        """The driver took the program's image, and not ours."""
+        self._images.skip_last(f"the driver does not take it instrumented (error {status})")
+        return None
+
+    def _open(self, context: int, _: bytes, index: int, intercepting: int, __: int) -> Answer:
+        """A context is about to launch for the first time."""
+        self._intercepting = bool(intercepting)
+        try:
+            device = RemoteDevice(self._driver, index, context)
+            job = ContextJob(device, self._options, self._pid, self._images)
+        except Exception as error:
+            self._refusals[context] = reason_for(error)
+            if intercepting:
+                runs.report(runs.Skipped(f"a process's kernels: {reason_for(error)}"))
+            return None
+        self._jobs[context] = job
+        try:
+            if intercepting:
+                job.begin_launch_log()
+            if self._images.gated:  # later, loading it could wait for a kernel that runs
+                job.finished_kernels()
+        except Exception as error:
+            runs.report(runs.Skipped(f"a finished module: {reason_for(error)}"))
+        return device.header, self._options.shift, job.activity, job.log_address
+
+    def _kernel(self, context: int, symbol: bytes, module: int, *_: int) -> Answer:
+        """A kernel of an image that we replaced is about to launch for the first time."""
+        try:
+            self._job(context).connect_kernel(module, symbol)
+        except Exception:
+            self._images.others_free = True
+            self._choose_heaps()
+            raise
+        return None
+
+    def _unit(self, context: int, framework: bytes, anchor: int, layout: int, _: int) -> Answer:
+        if anchor or not self._intercepting:  # a file that the pass missed is finished code
+            with attempt(framework.decode(), "a file"):
+                self._job(context).connect_unit(framework.decode(), anchor, layout)
+        return None
+
+    def _module(self, context: int, framework: bytes, module: int, *_: int) -> Answer:
+        with attempt(framework.decode(), "a module"):
+            job = self._job(context)
+            job.core.adopt(framework.decode(), GpuModule(job.device, module))
+        return None
+
+    def _share(self, context: int, *_: object) -> Answer:
+        self._shared.add(context)
+        return None
+
+    def _follow(self, context: int, *_: object) -> Answer:
+        """The program has waited. The answer is whether to go on asking, and when."""
+        if not (job := self._jobs.get(context)):
+            return None
+        job.core.collector.explains_all = context not in self._shared
+        job.core.catch_up()
+        return not job.core.failure and not job.core.closed, job.activity
+
+    def _close(self, context: int, _: bytes, why: int, *__: int) -> Answer:
+        self._refusals.pop(context, None)
+        if job := self._jobs.pop(context, None):
+            job.core.collector.explains_all = context not in self._shared
+            job.close(context_remains=why == _EXITS, context_is_gone=why == _HAS_GONE)
+        return None
+
+    def _job(self, context: int) -> ContextJob:
+        if context not in self._jobs:
+            raise HostcallError(self._refusals[context])
+        return self._jobs[context]
+
+    def _choose_heaps(self) -> None:
+        for context, job in self._jobs.items():
+            if self._images.others_free:
+                job.use_cudas_heap("a module that is not instrumented calls free")
+            elif context in self._shared:
+                job.use_cudas_heap("the program has a job of its own")
+
+
+def serve(pid: int) -> None:
+    stand_in = socket.socket(fileno=3)
+    ended = _native.pidfd(pid)
+    channels = queue.SimpleQueue[socket.socket]()
+    for number in _CHANNELS:
+        os.set_inheritable(number, False)
+        channels.put(socket.socket(fileno=number))
+    driver = RemoteDriver(channels)
+    sys.stdout = StandardOutput(driver)
+    sys.stderr = StandardError(driver)
+    companion = Companion(pid, driver)
+    # Children of the program may keep the socket open.
+    while ended not in select.select([stand_in.fileno(), ended], [], [])[0]:
+        kind, context, *words, size = _MESSAGE.unpack(receive(stand_in, _MESSAGE.size))
+        answer = companion.answer(kind, context, receive(stand_in, size), *words)
+        stand_in.sendall(_ANSWER.pack(*answer))
+
+
+if __name__ == "__main__":
+    os.closerange(_CHANNELS.stop, os.sysconf("SC_OPEN_MAX"))
+    with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # the program has ended
+        serve(int(sys.argv[1]))
+    os._exit(0)

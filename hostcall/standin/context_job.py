@@ -1,0 +1,102 @@
+"""The companion's job for one context of the program."""
+
+from __future__ import annotations
+
+import os
+
+from hostcall import _native
+from hostcall.core.job import JobCore
+from hostcall.devices.gpu import GpuModule, Unit
+from hostcall.errors import HostcallError
+from hostcall.instrument import gates
+from hostcall.options import Options
+from hostcall.standin.finished import FinishedKernels
+from hostcall.standin.images import Images
+from hostcall.standin.native_frames import NativeFrames
+from hostcall.standin.remote_device import RemoteDevice
+from hostcall.standin.remote_driver import RemoteDriver
+from hostcall.wire import launch_log, runs
+
+_UNKNOWN_ACTIVITY = 2**64 - 1
+
+
+class ContextJob:
+    """Its kernels, whether finished or recompiled, and its launch log."""
+
+    def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
+        self.device = device
+        self.core = JobCore.for_program(device, options, pid)
+        self.log_address = 0  # in the program
+        self._images = images
+        self._finished: FinishedKernels | None = None
+        self._frames: NativeFrames | None = None
+        self._log: int | None = None
+
+    @property
+    def driver(self) -> RemoteDriver:
+        return self.device.remote
+
+    @property
+    def activity(self) -> int:
+        seen = self.core.collector.activity
+        return _UNKNOWN_ACTIVITY if seen is None else seen
+
+    def begin_launch_log(self) -> None:
+        self._log = os.memfd_create("hostcall-launches")
+        os.ftruncate(self._log, launch_log.BYTES)
+        self.log_address = self.driver.map(self._log, launch_log.BYTES)
+        self._frames = NativeFrames(self._log, self.core.link.notes)
+        self.core.collector.before_explaining = self._frames.catch_up
+        if not self.core.link.show_launch_log(self._log):
+            runs.report(runs.Skipped("launches, which this daemon cannot keep: upgrade it"))
+
+    def finished_kernels(self) -> FinishedKernels:
+        if self._finished is None:
+            self._finished = FinishedKernels(self.core, self.device, self._images.gated)
+        return self._finished
+
+    def connect_kernel(self, handle: int, symbol: bytes) -> None:
+        """Before its first launch. Its module has gates, or has been through the pass."""
+        module = GpuModule(self.device, handle)
+        if variable := module.find_global(gates.VARIABLE):
+            self.finished_kernels().connect(variable[0], symbol)
+        elif found := module.find_global("__hostcall_context"):
+            connected_to = int.from_bytes(self.device.read(*found), "little")
+            if connected_to != self.device.runtime_context:
+                self.core.adopt("PTX", module)
+
+    def connect_unit(self, framework: str, anchor: int, layout: int) -> None:
+        if not anchor:
+            raise HostcallError("`hostcall nvcc` said why as it built it")
+        if layout != _native.LAYOUT_VERSION:
+            raise HostcallError("another version of hostcall built it: build it again")
+        self.core.adopt(framework, Unit(self.device, anchor))
+
+    def use_cudas_heap(self, why: str) -> None:
+        """For new blocks, since some kernel's free would not know hostcall's."""
+        self.device.heaps.yield_to_cuda(
+            lambda: runs.report(
+                runs.Skipped(f"hostcall's heap, since {why}: new blocks come from CUDA's")
+            )
+        )
+
+    def close(self, context_remains: bool, context_is_gone: bool) -> None:
+        if self._frames:
+            self._frames.stop()
+        if context_is_gone:
+            self.core.close_after_reset()
+        else:
+            self._report_heap()
+            self.core.close_with_remarks()
+        if not context_remains:
+            self.device.release()
+            if self.log_address:
+                self.driver.invoke("munmap", self.log_address, launch_log.BYTES)
+        if self._log is not None:
+            os.close(self._log)
+
+    def _report_heap(self) -> None:
+        limit = bytearray(8)
+        setting = _native.CU_LIMIT_MALLOC_HEAP_SIZE
+        if self.device.heaps.in_use and not self.driver.status("cuCtxGetLimit", limit, setting):
+            runs.report(runs.CudaHeap(self.core.id, int.from_bytes(limit, "little")))

@@ -1,0 +1,67 @@
+"""Connecting a context's finished kernels to its job."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+
+from hostcall.compile import finished_runtime
+from hostcall.core.job import JobCore
+from hostcall.devices.device import Loaded
+from hostcall.devices.gpu import GpuDevice, GpuModule
+from hostcall.instrument import gates
+from hostcall.instrument.sites import kernel_site
+from hostcall.wire import runs
+from hostcall.wire.notes import Site
+
+
+class _OneSite(Loaded):
+    """All of a finished kernel's calls have one site."""
+
+    def __init__(self, site: Site) -> None:
+        self.sites = [site]
+
+    def find_global(self, name: str) -> None:
+        return None
+
+
+class FinishedKernels:
+    """Loads finished.cu into the context, and writes gates and sites as kernels are first used."""
+
+    def __init__(self, job: JobCore, device: GpuDevice, gated: Mapping[bytes, gates.Gated]) -> None:
+        self._job = job
+        self._device = device
+        self._gated = gated
+        self._reported: set[tuple[bytes, bytes]] = set()
+
+        driver = device.driver
+        cubin = finished_runtime.cubin(driver.architecture(device.index))
+        runtime = GpuModule(device, driver.get("cuModuleLoadData", cubin))
+        job.connect(runtime)
+        device.run(runtime.function("__hostcall_find_entries"))
+        table = runtime.find_global("__hostcall_entries")
+        assert table is not None
+        self._entries = struct.unpack(f"<{len(gates.SERVICES)}Q", device.read(*table))
+
+    def connect(self, variable: int, symbol: bytes) -> None:
+        """`variable` is the address of the gates in the kernel's module."""
+        found = self._device.read(variable, gates.TABLE_OFFSET)
+        gated = self._gated[gates.key_of(found)]
+        unknown = self._site_for(None, gated)
+        wanted = gates.connected(self._entries, variable, gated, unknown)
+        if not wanted.startswith(found):
+            self._device.write(variable, wanted)
+        if place := gated.places.get(symbol):
+            site = self._site_for(symbol.decode("latin-1"), gated)
+            self._device.write(
+                variable + gates.TABLE_OFFSET + 2 * place, site.to_bytes(2, "little")
+            )
+            if (gated.key, symbol) not in self._reported:
+                self._reported.add((gated.key, symbol))
+                runs.report(runs.Finished())
+
+    def _site_for(self, symbol: str | None, gated: gates.Gated) -> int:
+        holder = _OneSite(kernel_site(symbol, gated.allocates))
+        self._device.adopt(holder)
+        self._job.connect(holder)
+        return holder.first_site

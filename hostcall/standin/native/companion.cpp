@@ -1,0 +1,211 @@
+#include "companion.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "driver.h"
+
+namespace hostcall {
+namespace {
+
+// As in remote_device.py.
+struct Request {
+  char name[64];
+  u64 context;
+  Words words;  // or the sizes of buffers
+  u32 sent;     // a bit for each argument that is a buffer whose bytes follow
+  u32 results;  // and for each that is a buffer that goes back
+};
+constexpr int channels = 6;
+// The companion's waits for the daemon end after `patience`. This is for one that is stopped.
+constexpr int longest_silence_ms = 120'000;
+
+bool transfer(int socket, const void* data, size_t size, bool sending) {
+  for (char *at = (char*)data, *end = at + size; at < end;) {
+    ssize_t count = sending ? send(socket, at, end - at, MSG_NOSIGNAL) : read(socket, at, end - at);
+    if (count <= 0 && !(count && errno == EINTR)) return false;
+    at += std::max<ssize_t>(count, 0);
+  }
+  return true;
+}
+
+// Device lines go through the program's own buffer, as CUDA's do.
+u64 echo(const char* text, size_t size) {
+  return std::fwrite(text, 1, size, stdout) == size && !std::fflush(stdout);
+}
+
+void* keep_image(const char* image, size_t size) {
+  void* copy = std::malloc(size + 1);
+  return copy ? std::memcpy(copy, image, size + 1) : nullptr;
+}
+
+void* function_named(const std::string& name) {
+  if (name == "echo") return reinterpret_cast<void*>(echo);
+  if (name == "keep_image") return reinterpret_cast<void*>(keep_image);
+  return original_named(name.c_str());
+}
+
+void make_calls(int channel) {
+  std::map<std::string, void*> functions;
+  for (Request request; transfer(channel, &request, sizeof request, false);) {
+    std::vector<char> buffers[12];
+    Words& words = request.words;
+    for (int i = 0; i < 12; i++) {
+      if (!((request.sent | request.results) >> i & 1)) continue;
+      buffers[i].resize(words[i] + 1);
+      if (request.sent >> i & 1 && !transfer(channel, buffers[i].data(), words[i], false)) return;
+      words[i] = reinterpret_cast<u64>(buffers[i].data());
+    }
+    if (request.context) {
+      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;  // the program may be capturing
+      DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
+      DRIVER(cuCtxSetCurrent)(reinterpret_cast<CUcontext>(request.context));
+    }
+    void*& function = functions[request.name];
+    if (!function) function = function_named(request.name);
+    u64 result = function ? std::apply(reinterpret_cast<Function>(function), words)
+                          : u64(CUDA_ERROR_NOT_FOUND);
+    transfer(channel, &result, sizeof result, true);
+    for (int i = 0; i < 12; i++)
+      if (request.results >> i & 1)
+        transfer(channel, buffers[i].data(), buffers[i].size() - 1, true);
+  }
+}
+
+// Until the companion hangs up.
+void serve_channel(int channel) {
+  pthread_setname_np(pthread_self(), "hostcall-calls");
+  inside_hostcall = true;
+  try {
+    make_calls(channel);
+  } catch (const std::bad_alloc&) {  // the companion ends, and the program goes on
+  }
+  close(channel);
+}
+
+// The program's, less what is meant for its own process or its own Python.
+std::vector<std::string> companion_environment() {
+  std::vector<std::string> kept;
+  for (char** entry = environ; *entry; entry++) {
+    std::string_view text = *entry;
+    if (text.starts_with("HOSTCALL_PYTHONPATH="))
+      kept.emplace_back(text.substr(std::strlen("HOSTCALL_")));
+    else if (!text.starts_with("LD_PRELOAD=") && !text.starts_with("PYTHONHOME=") &&
+             !text.starts_with("PYTHONPATH="))
+      kept.emplace_back(text);
+  }
+  return kept;
+}
+
+// Through a shell that ends at once, so that the program has no child that it does not know of.
+void run_companion(const posix_spawn_file_actions_t& actions) {
+  const char* python = std::getenv("HOSTCALL_PYTHON");
+  if (!python) return;
+  std::string pid = std::to_string(getpid());
+  const char* line = "\"$0\" -P -m hostcall.standin.companion $1 &";
+  const char* command[] = {"/bin/sh", "-c", line, python, pid.c_str(), nullptr};
+  std::vector<std::string> variables = companion_environment();
+  std::vector<char*> environment;
+  for (std::string& variable : variables) environment.push_back(variable.data());
+  environment.push_back(nullptr);
+
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);  // Ctrl-C is the program's alone
+  pid_t shell;
+  if (!posix_spawn(&shell, command[0], &actions, &attributes, const_cast<char**>(command),
+                   environment.data()))
+    while (waitpid(shell, nullptr, 0) < 0 && errno == EINTR) {
+    }
+  posix_spawnattr_destroy(&attributes);
+}
+
+}  // namespace
+
+void Companion::start() {
+  std::call_once(started_, [this] { spawn(); });
+}
+
+void Companion::spawn() {
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
+  posix_spawn_file_actions_addopen(&actions, 1, "/dev/null", O_WRONLY, 0);
+  std::vector<int> ours, theirs;
+  for (int pair[2];
+       ours.size() <= channels && !socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair);) {
+    // Clear of the standard streams, which may be closed, and of where theirs are going.
+    ours.push_back(fcntl(pair[0], F_DUPFD_CLOEXEC, 16));
+    theirs.push_back(fcntl(pair[1], F_DUPFD_CLOEXEC, 16));
+    ::close(pair[0]);
+    ::close(pair[1]);
+    posix_spawn_file_actions_adddup2(&actions, theirs.back(), 2 + theirs.size());
+  }
+  if (ours.size() > channels) run_companion(actions);
+  posix_spawn_file_actions_destroy(&actions);
+  for (int descriptor : theirs) ::close(descriptor);
+
+  sigset_t all, before;  // the program's signals are for its own threads
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  try {
+    for (; ours.size() > 1; ours.pop_back()) std::thread(serve_channel, ours.back()).detach();
+    if (!ours.empty()) socket_ = ours[0];
+  } catch (const std::system_error&) {  // at the limit of threads
+    for (int descriptor : ours) ::close(descriptor);
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (socket_ < 0) report("Skipped", "a process has no room for its companion");
+}
+
+std::optional<Answer> Companion::tell(const Message& message) {
+  start();
+  std::lock_guard lock(mutex_);
+  if (socket_ < 0) return std::nullopt;
+  auto& [kind, context, words, text] = message;
+  u64 head[] = {kind, context, words[0], words[1], words[2], text.size()};
+  Answer answer;
+  if (transfer(socket_, head, sizeof head, true) &&
+      transfer(socket_, text.data(), text.size(), true) && await_answer(kind) &&
+      transfer(socket_, &answer, sizeof answer, false))
+    return answer;
+  ::close(std::exchange(socket_, -1));
+  report("Skipped", "a process has lost its companion, and is watched no further");
+  return std::nullopt;
+}
+
+bool Companion::await_answer(Message::Kind kind) {
+  // Those two echo, and an output that blocks is the user's choice.
+  bool echoes = kind == Message::follow || kind == Message::close;
+  pollfd answer{socket_, POLLIN, 0};
+  int ready;
+  while ((ready = poll(&answer, 1, echoes ? -1 : longest_silence_ms)) < 0 && errno == EINTR) {
+  }
+  return ready > 0;
+}
+
+void report(const char* type, const char* why) {
+  const char* path = std::getenv("HOSTCALL_REPORT");
+  int file = path ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
+  if (file < 0) return void(std::fprintf(stderr, "hostcall: not instrumented: %s\n", why));
+  dprintf(file, "{\"type\":\"%s\",\"why\":\"%s\"}\n", type, why);
+  close(file);
+}
+
+void discard_image(const void* image) { std::free(const_cast<void*>(image)); }
+
+}  // namespace hostcall

@@ -1,0 +1,178 @@
+#include "process.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "activity.h"
+#include "cuda/faults.h"
+
+namespace hostcall {
+namespace {
+
+Process* this_process = new Process;
+
+// A child of a fork cannot use its parent's contexts.
+void start_anew() {
+  auto* fresh = new Process;
+  fresh->units = this_process->units;
+  this_process = fresh;
+}
+const int fork_hook = pthread_atfork(nullptr, nullptr, start_anew);
+
+bool is_under_cuda_gdb() {
+  char text[2048] = {}, name[32] = {};
+  int tracer = 0;
+  auto read_file = [](const std::string& path, char* into, size_t size) {
+    if (FILE* file = std::fopen(path.c_str(), "re")) {
+      (void)!std::fread(into, 1, size - 1, file);
+      std::fclose(file);
+    }
+  };
+  read_file("/proc/self/status", text, sizeof text);
+  if (const char* line = std::strstr(text, "TracerPid:")) std::sscanf(line, "TracerPid: %d", &tracer);
+  if (tracer) read_file("/proc/" + std::to_string(tracer) + "/comm", name, sizeof name);
+  return std::string_view(name).starts_with("cuda-gdb");
+}
+
+// Those change or replay kernels themselves, and know nothing of gates.
+bool is_under_another_tool() {
+  for (char** entry = environ; *entry; entry++)
+    for (const char* start : {"CUDA_INJECTION64_PATH=", "NV_SANITIZER_INJECTION_",
+                              "NV_COMPUTE_PROFILER_", "NSYS_PROFILING_SESSION_ID="})
+      if (std::string_view(*entry).starts_with(start)) return true;
+  return is_under_cuda_gdb();
+}
+
+}  // namespace
+
+EXPORT int hostcall_intercepting() { return intercepting(); }
+
+bool intercepting() {
+  static const bool is = [] {
+    if (!find_symbol(RTLD_DEFAULT, "hostcall_intercepting") || !std::getenv("HOSTCALL_RUN"))
+      return false;
+    const char* preloaded = std::getenv("LD_PRELOAD");
+    if (!preloaded || !std::strstr(preloaded, "libhostcall_standin")) return false;
+    if (!is_under_another_tool()) return true;
+    report("Skipped", "finished kernels and launches of a process that a debugger, sanitizer or profiler has");
+    return false;
+  }();
+  return is;
+}
+
+Process& process() { return *this_process; }
+
+bool is_fault(int status) { return status && std::ranges::count(cuda_faults, status); }
+
+u64 stream_id(CUstream stream, bool per_thread) {
+  thread_local u64 own = u64(gettid()) << 8 | u64(CU_STREAM_PER_THREAD);
+  if (stream == CU_STREAM_PER_THREAD || (!stream && per_thread)) return own;
+  return stream == CU_STREAM_LEGACY ? 0 : u64(stream);
+}
+
+// Also for a forked Python, which leaves without the exit hooks.
+EXPORT void hostcall_close() {
+  bool was_inside = std::exchange(inside_hostcall, true);
+  {
+    std::lock_guard lock(process().mutex);
+    process().leaving = true;
+  }
+  process().close(Process::exits, [](auto&) { return true; });
+  inside_hostcall = was_inside;
+}
+
+WatchedContext* Process::current() {
+  CUcontext handle = nullptr;
+  unsigned long long id = 0;
+  if (leaving || DRIVER(cuCtxGetCurrent)(&handle) || !handle || DRIVER(cuCtxGetId)(handle, &id))
+    return nullptr;
+  auto found = contexts.find(handle);
+  if (found != contexts.end() && found->second.id == id) return &found->second;
+  if (found != contexts.end()) close(found->second, has_gone);
+
+  // Only now, so that it runs before the hooks that CUDA has registered in starting.
+  [[maybe_unused]] static int exit_hook = std::atexit(hostcall_close);
+  WatchedContext& context = contexts[handle];
+  context.handle = handle;
+  context.id = id;
+  DRIVER(cuCtxGetDevice)(&context.device);
+  auto answer = companion.tell({Message::open, u64(handle), {u64(context.device), intercepting()}});
+  auto [header, shift, activity, log] = answer.value_or(Answer{}).words;
+  context.header = reinterpret_cast<const Header*>(header);
+  context.shift = shift;
+  context.activity = activity;
+  if (log) context.log.emplace(reinterpret_cast<void*>(log));
+  return &context;
+}
+
+Kernel& Process::kernel(WatchedContext& context, void* handle) {
+  auto [found, added] = context.kernels.try_emplace(handle);
+  if (!added) return found->second;
+  auto function = static_cast<CUfunction>(handle);
+  CUmodule module = nullptr;
+  if (DRIVER(cuFuncGetModule)(&module, function) &&
+      !DRIVER(cuKernelGetFunction)(&function, static_cast<CUkernel>(handle)))
+    DRIVER(cuFuncGetModule)(&module, function);
+  const char* symbol = nullptr;
+  if (!module || DRIVER(cuFuncGetName)(&symbol, function) || !symbol) symbol = "";
+  found->second.name = demangled(symbol);
+
+  CUdeviceptr variable = 0;
+  if (module && context.header)
+    for (const char* name : {"__hostcall_gates", "__hostcall_from_ptx"})
+      if (!DRIVER(cuModuleGetGlobal)(&variable, nullptr, module, name)) {
+        companion.tell({Message::kernel, u64(context.handle), {u64(module)}, symbol});
+        break;
+      }
+  return found->second;
+}
+
+void Process::follow(bool failed) {
+  std::vector<CUcontext> with_news;
+  {
+    std::lock_guard lock(mutex);
+    for (auto& [handle, context] : contexts)
+      if (context.header && (failed || activity(*context.header, context.shift) != context.activity))
+        with_news.push_back(handle);
+  }
+  for (CUcontext handle : with_news) {  // other threads can launch meanwhile
+    auto [alive, activity, _, __] = companion.tell({Message::follow, u64(handle)}).value_or(Answer{}).words;
+    std::lock_guard lock(mutex);
+    if (auto found = contexts.find(handle); found != contexts.end()) {
+      found->second.activity = activity;
+      if (!alive) found->second.header = nullptr;
+    }
+  }
+}
+
+void Process::close(Ending why, const std::function<bool(const WatchedContext&)>& chosen) {
+  std::lock_guard lock(mutex);
+  for (auto at = contexts.begin(); at != contexts.end();)
+    if (WatchedContext& context = (at++)->second; chosen(context)) close(context, why);
+}
+
+void Process::close_primary(CUdevice device) {
+  unsigned flags;
+  int active = 0;
+  CUcontext primary = nullptr;
+  DRIVER(cuDevicePrimaryCtxGetState)(device, &flags, &active);
+  if (active && !DRIVER(cuDevicePrimaryCtxRetain)(&primary, device))
+    DRIVER(cuDevicePrimaryCtxRelease)(device);
+  // After a fault the driver does not name it.
+  close(will_go, [&](auto& context) {
+    return primary ? context.handle == primary : active && context.device == device;
+  });
+}
+
+void Process::close(WatchedContext& context, Ending why) {
+  companion.tell({Message::close, u64(context.handle), {why}});
+  contexts.erase(CUcontext(context.handle));
+}
+
+}  // namespace hostcall

@@ -1,0 +1,125 @@
+// Reading the calling thread's Python frames in place. They stand still while it is in a call of
+// the driver, so this needs no GIL, and it calls only functions that read.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstring>
+#include <optional>
+
+#include "call.h"
+#include "stacks.h"
+
+namespace hostcall {
+namespace {
+
+// Offsets in CPython's structures, which stay the same within a minor version.
+struct Layout {
+  int minor;
+  int top, through;  // the thread's innermost frame, or a structure that has it at `through`
+  int previous, code, instruction, owner;  // in a frame
+  int file, name, first_line, bytecode;    // in a code object
+};
+constexpr int none = -1;
+constexpr char owned_by_c = 3;  // and above: a frame that stands for native code
+constexpr Layout layouts[] = {
+    {10, 24, none, 24, 32, 96, none, 104, 112, 40, none},
+    {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184},
+    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192},
+    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200},
+    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208},
+};
+
+template <class T = const char*>
+T field(const char* structure, int offset) {
+  T value;
+  std::memcpy(&value, structure + offset, sizeof value);
+  return value;
+}
+
+// The interpreter of this process.
+struct Python {
+  Layout layout;
+  int (*is_initialized)();
+  const char* (*this_thread)();
+  int (*line_at)(const char* code, int offset);
+  long (*length)(const char* text);
+  u32 (*character)(const char* text, long index);
+
+  // Calls `visit(code, offset)` for each frame, innermost first.
+  template <class Visit>
+  void walk(Visit visit) const {
+    const char* thread = is_initialized() ? this_thread() : nullptr;
+    const char* frame = thread ? field(thread, layout.top) : nullptr;
+    if (frame && layout.through != none) frame = field(frame, layout.through);
+    for (size_t count = 0; frame && count < most_frames; frame = field(frame, layout.previous)) {
+      if (layout.owner != none && field<char>(frame, layout.owner) >= owned_by_c) continue;
+      auto* code = reinterpret_cast<const char*>(field<u64>(frame, layout.code) & ~7ull);
+      visit(code, layout.bytecode == none
+                      ? 2 * field<int>(frame, layout.instruction)
+                      : int(field(frame, layout.instruction) - code - layout.bytecode));
+      count++;
+    }
+  }
+
+  // As UTF-8, with the bytes of a file's name that were no text as they were.
+  std::string text(const char* object) const {
+    std::string bytes;
+    for (long index = 0, end = length(object); index < end; index++) {
+      u32 c = character(object, index);
+      int more = c < 0x80 || c >> 8 == 0xdc ? 0 : c < 0x800 ? 1 : c < 0x10000 ? 2 : 3;
+      bytes += char(more ? 0xff80 >> more | c >> 6 * more : c);
+      while (more--) bytes += char(0x80 | (c >> 6 * more & 0x3f));
+    }
+    return bytes;
+  }
+};
+
+std::optional<Python> find_python() {
+  auto find = []<class T>(T& function, const char* name) {
+    return function = reinterpret_cast<T>(find_symbol(RTLD_DEFAULT, name));
+  };
+  const char* (*version)();
+  Python found;
+  int minor;
+  if (find(version, "Py_GetVersion") && std::sscanf(version(), "3.%d", &minor) == 1 &&
+      !std::strstr(version(), "free-threading") && find(found.is_initialized, "Py_IsInitialized") &&
+      find(found.this_thread, "PyGILState_GetThisThreadState") &&
+      find(found.line_at, "PyCode_Addr2Line") && find(found.length, "PyUnicode_GetLength") &&
+      find(found.character, "PyUnicode_ReadChar"))
+    for (const Layout& layout : layouts)
+      if (layout.minor == minor) return found.layout = layout, found;
+  return std::nullopt;
+}
+
+const std::optional<Python>& python() {
+  static const std::optional<Python> found = find_python();
+  return found;
+}
+
+}  // namespace
+
+u64 python_key() {
+  u64 key = 0;
+  if (!python()) return key;
+  const Layout& layout = python()->layout;
+  python()->walk([&](const char* code, int offset) {
+    // Another code object may come to have this one's address.
+    u64 identity = field<u64>(code, layout.file) * 31 + field<u64>(code, layout.name);
+    u64 place = u64(field<u32>(code, layout.first_line)) << 32 | u32(offset);
+    key = mixed(mixed(key + u64(code), identity), place);
+  });
+  return key;
+}
+
+Frames python_frames() {
+  Frames frames;
+  if (!python()) return frames;
+  const Python& in = *python();
+  in.walk([&](const char* code, int offset) {
+    frames.push_back({in.text(field(code, in.layout.file)), in.text(field(code, in.layout.name)),
+                      u32(std::max(in.line_at(code, offset), 0)), false});
+  });
+  return frames;
+}
+
+}  // namespace hostcall

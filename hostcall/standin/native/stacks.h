@@ -1,0 +1,48 @@
+// The host stack of the thread that launches.
+#pragma once
+
+#include <hostcall/layout.h>
+
+#include <string>
+#include <vector>
+
+namespace hostcall {
+
+// A frame with its names. A native one has its library for a file, and an address in that for a
+// line: the companion looks up the rest.
+struct NamedFrame {
+  std::string file, function;
+  u32 line;
+  bool native;
+};
+using Frames = std::vector<NamedFrame>;
+
+// The calling thread's stack. Telling it from others is fast, and naming it is not.
+class Stack {
+ public:
+  Stack();
+  u64 key() const { return key_; }
+  Frames frames() const;  // innermost first, and only before the thread has returned
+
+ private:
+  enum class From { python, backward, native } from_;
+  u64 key_;
+};
+
+constexpr size_t most_frames = 64;
+
+inline u64 mixed(u64 key, u64 word) {
+  key = (key ^ word) * 0x9e3779b97f4a7c15;
+  return key ^ key >> 32;
+}
+
+// Each key is zero if the thread has no such frames.
+u64 python_key();
+Frames python_frames();
+u64 native_key();
+Frames native_frames();
+
+// A C++ name as it is written. Others stay as they are.
+std::string demangled(const char* symbol);
+
+}  // namespace hostcall

@@ -1,0 +1,50 @@
+"""A GPU of the program, as its companion uses it."""
+
+from __future__ import annotations
+
+import contextlib
+from contextlib import AbstractContextManager
+
+from hostcall import _native
+from hostcall.devices.gpu import GpuDevice
+from hostcall.standin.remote_driver import RemoteDriver
+
+
+class RemoteDevice(GpuDevice):
+    """One of the program's contexts, which stays the program's to destroy."""
+
+    is_remote = True
+
+    def __init__(self, driver: RemoteDriver, index: int, context: int) -> None:
+        self.remote = driver.within(context)
+        self.header = 0  # the segment's address there
+        super().__init__(self.remote, index, context)
+
+    def current(self) -> AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def _pin(self, segment: _native.Segment, memfd: int) -> int:
+        self.header = self.remote.map(memfd, segment.size)
+        return self._register(self.header, segment.size)
+
+    def _unpin(self, segment: _native.Segment) -> None:
+        self.driver.call("cuMemHostUnregister", self.header)
+        self.driver.invoke("munmap", self.header, segment.size)
+        self.header = 0
+
+    def _range(self, address: int, properties: bytes, access: bytes, count: int) -> _native.Range:
+        """As CudaRange in native/cuda/heap_range.cpp, which cannot run there."""
+        status = self.driver.status
+
+        def back(at: int, size: int) -> bool:
+            created = bytearray(8)
+            if status("cuMemCreate", created, size, properties, 0):
+                return False
+            handle = int.from_bytes(created, "little")
+            failed = status("cuMemMap", at, size, 0, handle, 0)
+            status("cuMemRelease", handle)
+            if not failed and (failed := status("cuMemSetAccess", at, size, access, count)):
+                status("cuMemUnmap", at, size)
+            return not failed
+
+        return _native.backed_by(address, back)

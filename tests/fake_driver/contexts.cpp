@@ -1,0 +1,116 @@
+// The device, its contexts and their memory, which is the host's.
+#include <dlfcn.h>
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "fake.h"
+
+namespace {
+
+CUctx_st primary;
+int references;
+unsigned long long last_id;
+
+template <class T, class Value>
+CUresult give(T* result, Value value, CUresult with = CUDA_SUCCESS) {
+  *result = T(value);
+  return with;
+}
+
+CUresult destroy(CUcontext context) { return give(context, CUctx_st{}); }
+
+CUresult copy(void* to, const void* from, size_t size) {
+  if (!status()) std::memcpy(to, from, size);
+  return status();
+}
+
+CUresult protect(CUdeviceptr address, size_t size, int access) {
+  return mprotect((void*)address, size, access) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+}  // namespace
+
+API cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
+                     CUdriverProcAddressQueryResult*) {
+  void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  auto find = (void* (*)(void*, const char*))dlsym(dlopen("libc.so.6", RTLD_NOW), "dlsym");
+  *function = find(self, (name + std::string("_v2")).c_str());
+  if (!*function) *function = find(self, name);
+  return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+API cuGetErrorName(CUresult error, const char** name) {
+  return give(name, error == CUDA_ERROR_ASSERT            ? "CUDA_ERROR_ASSERT"
+                    : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+                                                          : "CUDA_ERROR_UNKNOWN");
+}
+
+API cuInit(unsigned) { return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+API cuDeviceGetCount(int* count) { return give(count, 1); }
+API cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, 1 << 30); }
+API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
+}
+
+API cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
+  references++;
+  if (!primary.id) primary.id = ++last_id;
+  return give(context, &primary);
+}
+API cuDevicePrimaryCtxRelease(CUdevice) { return --references ? CUDA_SUCCESS : destroy(&primary); }
+API cuDevicePrimaryCtxReset(CUdevice) { return destroy(&primary); }
+API cuDevicePrimaryCtxGetState(CUdevice, unsigned*, int* active) {
+  return give(active, primary.id != 0);
+}
+API cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice) {
+  return give(context, current = new CUctx_st{++last_id});
+}
+API cuCtxDestroy(CUcontext context) { return destroy(context); }
+API cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
+API cuCtxGetCurrent(CUcontext* context) { return give(context, current); }
+API cuCtxGetDevice(CUdevice* device) { return give(device, 0, status()); }
+API cuCtxGetId(CUcontext context, unsigned long long* id) {
+  return give(id, context->id, context->id ? context->fault : CUDA_ERROR_CONTEXT_IS_DESTROYED);
+}
+API cuCtxGetLimit(size_t* bytes, CUlimit) { return give(bytes, 8 << 20, status()); }
+API cuCtxSynchronize() { return status(); }
+
+API cuMemAlloc(CUdeviceptr* address, size_t size) {
+  return give(address, aligned_alloc(256, (size + 255) / 256 * 256), status());
+}
+API cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, CUstream) {
+  std::memset((void*)address, byte, size);
+  return status();
+}
+API cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) { return copy(to, (void*)from, size); }
+API cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream) {
+  return copy(to, (void*)from, size);
+}
+API cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) {
+  return copy((void*)to, from, size);
+}
+API cuMemHostRegister(void*, size_t, unsigned) { return status(); }
+API cuMemHostUnregister(void*) { return status(); }
+API cuMemHostGetDevicePointer(CUdeviceptr* address, void* host, unsigned) {
+  return give(address, host, status());
+}
+
+API cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t step, CUdeviceptr,
+                        unsigned long long) {
+  void* start = mmap(0, size + step, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return give(address, (uint64_t(start) + step - 1) / step * step);
+}
+API cuMemAddressFree(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
+API cuMemCreate(CUmemGenericAllocationHandle* handle, size_t, const CUmemAllocationProp*,
+                unsigned long long) {
+  return give(handle, 1);
+}
+API cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
+API cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return CUDA_SUCCESS;
+}
+API cuMemUnmap(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
+API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*, size_t) {
+  return protect(address, size, PROT_READ | PROT_WRITE);
+}

@@ -1,0 +1,123 @@
+// Running a script: CUDA's own services, the instructions of a gate, and finished.cu.
+#include <hostcall/call.h>
+#include <hostcall/heap.h>
+#include <hostcall/progress.h>
+#include <stdio.h>
+#include <string.h>
+
+#include <mutex>
+#include <sstream>
+
+#include "fake.h"
+
+namespace {
+
+struct ThreadEnds {};
+
+// Its formats have one argument, which is a string.
+int cudas_printf(const char* format, const char* arguments) {
+  return printf(format, *reinterpret_cast<const char* const*>(arguments));
+}
+
+void __assertfail(const char* message, const char*, unsigned, const char*, size_t) {
+  fprintf(stderr, "Assertion `%s` failed.\n", message);
+  current->fault = CUDA_ERROR_ASSERT;
+  throw ThreadEnds();
+}
+
+// Such a thread gives way to the next, as the threads here run one after another.
+void exit_thread() { throw ThreadEnds(); }
+
+}  // namespace
+
+#define __device__
+#define __global__
+#define __noinline__
+#define __builtin_assume(condition)
+#define __threadfence_system()
+#define __ldg(address) (*(address))
+#define vprintf cudas_printf
+#define asm
+#define volatile(instruction) exit_thread()
+#include <hostcall/finished.cu>
+#undef volatile
+
+uint64_t service_address(const std::string& name) {
+  if (name == "vprintf") return u64(cudas_printf);
+  if (name == "__assertfail") return u64(__assertfail);
+  if (name == "malloc") return u64(malloc);
+  return name == "free" ? u64(free) : 0;
+}
+
+namespace {
+
+// R4 to R15 hold a call's arguments, and R20 and R21 its return address.
+u64 call(CUfunction caller, const char* service, std::vector<u64> arguments) {
+  auto slot = caller->module->slots.find(service);
+  u64 target = slot == caller->module->slots.end() ? service_address(service) : *slot->second;
+  u32 r[32] = {};
+  u64 after_the_call = u64(caller->code) + 16;
+  memcpy(r + 4, arguments.data(), 8 * arguments.size());
+  memcpy(r + 20, &after_the_call, 8);
+  auto pair = [&](int low) { return r[low] | u64(r[low + 1]) << 32; };
+
+  auto* next = reinterpret_cast<const unsigned __int128*>(target);
+  for (bool in_gate = target != service_address(service); in_gate; next++) {
+    u32 code = *next & 0xffff, to = *next >> 16 & 0xff, from = *next >> 24 & 0xff;
+    u32 value = *next >> 32;
+    in_gate = code == 0x7802 || code == 0x7202;
+    if (in_gate)
+      r[to] = code == 0x7802 ? value : r[value];
+    else if (code == 0x7343)
+      target = pair(from);
+    else if (code == 0x7943)
+      target = (u64(*next >> 34 & (1ull << 48) - 1) << 8 | to) << 2;
+    else
+      abort();
+  }
+  auto function = reinterpret_cast<u64 (*)(u64, u64, u64, u64, u64, u64)>(target);
+  return function(pair(4), pair(6), pair(8), pair(10), pair(12), pair(14));
+}
+
+void follow(CUfunction kernel, const std::string& script) {
+  std::istringstream steps(script);
+  for (std::string step; std::getline(steps, step, ';');) {
+    std::string verb = step.substr(0, step.find(' '));
+    const char* text = step.c_str() + std::min(step.size(), verb.size() + 1);
+    if (verb == "print") call(kernel, "vprintf", {u64("%s\n"), u64(&text)});
+    if (verb == "assert") call(kernel, "__assertfail", {u64(text), u64("kernels.cu"), 7, 0, 1});
+    if (verb == "malloc") current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));
+    if (verb == "stray") current->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (verb != "free") continue;
+    call(kernel, "free", {u64(current->blocks.back())});
+    current->blocks.pop_back();
+  }
+}
+
+}  // namespace
+
+void run(CUfunction kernel, unsigned blocks, unsigned threads, const std::string& script) {
+  auto& symbols = kernel->module->symbols;
+  if (kernel->name == "read_clock") return void(*(u64*)symbols["reading"].address = now());
+  if (kernel->name == "__hostcall_find_entries") {
+    __hostcall_find_entries();
+    memcpy(symbols["__hostcall_entries"].address, __hostcall_entries, sizeof __hostcall_entries);
+    return;
+  }
+
+  static std::mutex mutex;  // since finished.cu has one set of variables here
+  static unsigned launches;
+  std::lock_guard lock(mutex);
+  CUmodule runtime = current->runtime;
+  __hostcall_context = runtime ? *(Context**)runtime->symbols["__hostcall_context"].address : 0;
+  launches++;
+  for (unsigned index = 0; index < blocks * threads; index++) {
+    uint3 thread{index % threads, 0, 0}, block{index / threads, 0, 0};
+    cpu::self = {thread, block, {threads, 1, 1}, {blocks, 1, 1}, launches, 0, 0};
+    if (__hostcall_context) __hostcall_context->kernel_ending = 0;  // or it would wait for its end
+    try {
+      follow(kernel, script);
+    } catch (ThreadEnds) {
+    }
+  }
+}

@@ -1,0 +1,56 @@
+// A libcuda.so.1 for tests with no GPU.
+//
+// It loads real cubins and applies their relocations, but runs none of their code. A kernel's one
+// argument is a script, such as "print hello;malloc 64", which each thread follows. Every call in
+// it goes where the module's slot points: to CUDA's own service, or through a gate to finished.cu,
+// which is compiled for the host.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#define API extern "C" CUresult
+
+struct CUfunc_st {
+  CUmodule module;  // null in a library's kernel, which serves every context
+  CUlibrary library;
+  std::string name;
+  const char* code;
+};
+
+// A cubin in one context. Any other image has every function, and no slot or variable.
+struct CUmod_st {
+  explicit CUmod_st(const void* image);
+
+  struct Symbol {
+    char* address;
+    size_t size;
+  };
+  std::map<std::string, Symbol> symbols;
+  std::map<std::string, const uint64_t*> slots;  // by the service that each was meant for
+  std::map<std::string, CUfunc_st> functions;
+};
+
+struct CUctx_st {
+  unsigned long long id = 0;  // zero if it is destroyed
+  CUresult fault = CUDA_SUCCESS;
+  CUmodule runtime = nullptr;  // finished.cu
+  std::map<CUlibrary, CUmodule> libraries;
+  std::vector<void*> blocks;  // that scripts have allocated and not freed
+};
+
+inline thread_local CUcontext current;
+
+inline CUresult status() {
+  return !current || !current->id ? CUDA_ERROR_INVALID_CONTEXT : current->fault;
+}
+
+// The address that the driver gives an imported function, or zero.
+uint64_t service_address(const std::string& name);
+
+// Returns when all threads have run.
+void run(CUfunction function, unsigned blocks, unsigned threads, const std::string& script);

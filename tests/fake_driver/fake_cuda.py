@@ -1,0 +1,44 @@
+"""What the tests' Python programs use the fake driver with. It needs only the standard library."""
+
+import ctypes
+import os
+from pathlib import Path
+
+IMAGES = Path(__file__).parents[1] / "job" / "standin" / "images"
+SECOND = "_ZN4shop6secondIiEEvPPT_"
+
+driver = ctypes.CDLL(os.environ.get("DRIVER_NAME", "libcuda.so.1"))
+
+
+def get(name, *arguments):
+    """For a function whose first argument points to its result."""
+    result = ctypes.c_void_p()
+    status = getattr(driver, name)(ctypes.byref(result), *arguments)
+    assert not status, (name, status)
+    return result
+
+
+def start():
+    assert not driver.cuInit(0)
+    context = get("cuDevicePrimaryCtxRetain", 0)
+    driver.cuCtxSetCurrent(context)
+    return context
+
+
+def image(name="nvcc13-zstd.fatbin"):
+    return (IMAGES / name).read_bytes()
+
+
+def kernels(content=None):
+    module = get("cuModuleLoadData", content or image())
+    return [get("cuModuleGetFunction", module, name.encode()) for name in ("first", SECOND)]
+
+
+def launch(kernel, script="", blocks=1, threads=1, stream=None):
+    text = ctypes.c_char_p(script.encode())
+    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(text))
+    return driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, None)
+
+
+def wait():
+    return driver.cuCtxSynchronize()

@@ -1,0 +1,131 @@
+"""The launch record and its stacks, on the fake driver."""
+
+import os
+import signal
+
+from fake_driver.paths import IMAGES, LINKED
+from support import COMMAND, ended, eventually, hostcall_command, json_rows, line_of, under_run
+
+
+def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_path):
+    script = tmp_path / "träin \x1b[31m.py"
+    command = fake("""
+    start()
+    first, second = kernels()
+    stream = get("cuStreamCreate", 0)
+    def schrïtt():
+        launch(first, blocks=5, threads=7)  # one
+        launch(second, stream=stream)  # two
+    schrïtt()  # outer
+    driver.cuStreamSynchronize(None)
+    assert launch(first, threads=2000)
+    print(stream.value)
+    """, script)
+    out, _, name = under_run(*command)
+    rows = json_rows("launches", name)
+    assert [(r["launch_number"], r["kernel"], r["stream"], r["state"]) for r in rows] == [
+        (1, "first", 0, "done"),
+        (2, "shop::second<int>", int(out), "done"),
+        (3, "first", 0, "failed"),
+    ]
+    assert (rows[0]["grid_dim"], rows[0]["block_dim"]) == ([5, 1, 1], [7, 1, 1])
+    assert rows[1]["stack"][1:] == [
+        {"file": str(script), "line": line_of(script, "# two"), "function": "schrïtt"},
+        {"file": str(script), "line": line_of(script, "# outer"), "function": "<module>"},
+    ]
+    assert [row.launch_number for row in client.launches(name, n=1, kernel="first")] == [3]
+    assert b"\x1b" not in hostcall_command("launches", name).stdout
+
+
+def test_a_native_launch_has_its_source_line(fake, fake_folder, client):
+    image = IMAGES / "nvcc12-lz4.fatbin"
+    out, err, name = under_run(fake_folder / "linked", image, "print x;assert y", status=7)
+    assert out == "before\n" + "x\n" * 6 + "after\n"
+    calls = [[(f.function, f.line) for f in row.stack[:2]] for row in client.launches(name)]
+    inner = ("step(char*)", line_of(LINKED, "cuLaunchKernelEx"))
+    assert [[(name.partition("(")[0], line) for name, line in call] for call in calls] == [
+        [("step", inner[1]), ("main", line_of(LINKED, call))] for call in ("step(no", "step(given")
+    ]
+    assert f"launched at {LINKED}:{inner[1]}" in err and "return cuLaunchKernelEx(" in err
+
+
+def test_each_replay_of_a_graph_has_its_own_numbers_and_a_capture_none(fake, client):
+    out, _, name = under_run(*fake("""
+    start()
+    first, second = kernels()
+    stream = get("cuStreamCreate", 0)
+    driver.cuStreamBeginCapture_v2(stream, 0)
+    launch(first, "print a", stream=stream), launch(second, "print b", stream=stream)
+    graph = ctypes.c_void_p()
+    driver.cuStreamEndCapture(stream, ctypes.byref(graph))
+    launchable = get("cuGraphInstantiateWithFlags", graph, 0)
+    for _ in range(3):
+        driver.cuGraphLaunch(launchable, stream)
+    """))
+    assert out == "a\nb\n" * 3
+    rows = [(row.launch_number, row.kernel, row.stack[0].line) for row in client.launches(name)]
+    assert rows == [(n, "first" if n % 2 else "shop::second<int>", 11) for n in range(1, 7)]
+
+
+def test_the_newest_launches_are_kept_while_it_runs_and_after_a_kill(fake, client, processes):
+    command = fake("""
+    start()
+    first, _ = kernels()
+    for turn in range(30_000):  # each from a stack of its own, which takes the text round too
+        exec(compile("launch(first)", f"{turn:0100}.py", "exec"))
+    print(os.getpid(), flush=True)
+    input()
+    """)
+    run = processes.spawn([*COMMAND, "run", "--name", "many-launches", "--", *command])
+    pid = int(run.stdout.readline())
+    live = client.launches("many-launches", n=10**9)
+    assert 16_000 < len(live) < 17_000
+    assert [row.launch_number for row in live] == [*range(30_001 - len(live), 30_001)]
+    for row in live:
+        assert not row.stack or row.stack[1].file in ("", f"{row.launch_number - 1:0100}.py")
+    assert all(row.stack and row.stack[1].file for row in live[-5000:])
+
+    os.kill(pid, signal.SIGKILL)
+    assert ended(client, "many-launches").state == "lost"
+    assert client.launches("many-launches", n=10**9) == live
+
+
+def test_launches_outlast_a_restart_of_the_daemon(fake, daemon, client, processes):
+    command = fake("start(); k = kernels()[0]; launch(k); print(flush=True); input(); launch(k)")
+    run = processes.spawn([*COMMAND, "run", "--name", "restart", "--", *command])
+    run.stdout.readline()
+    daemon.kill(), daemon.start()
+    eventually(lambda: client.launches("restart"))
+    run.communicate("\n")
+    assert [row.launch_number for row in client.launches("restart")] == [1, 2]
+
+
+def test_threads_that_launch_at_once_get_their_own_stacks(fake, client):
+    _, _, name = under_run(*fake("""
+    import threading
+    context, (first, second) = start(), kernels()
+    def left():
+        driver.cuCtxSetCurrent(context)
+        for _ in range(300): launch(first, "print l"), wait()
+    def right():
+        driver.cuCtxSetCurrent(context)
+        for _ in range(300): launch(second, "print r"), wait()
+    for work in (left, right, left, right): threading.Thread(target=work).start()
+    """))
+    rows = client.launches(name, n=5000)
+    assert sorted(row.launch_number for row in rows) == [*range(1, 1201)]
+    assert {(row.kernel[:4], row.stack[1].function) for row in rows} == {("firs", "left"), ("shop", "right")}
+    assert client.ps(name)[0].lines == 1200
+
+
+def test_launches_from_two_lines_with_no_wait_between_are_both_named(fake, client):
+    _, err, name = under_run(*fake("""
+    start()
+    first, _ = kernels()
+    driver.cuLaunchKernel(first, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+    launch(first, "assert no")
+    """))
+    [error] = client.errors(name)
+    assert (error.launch_number, error.stack) == (None, [])
+    assert [each.launch_number for each in error.candidates] == [1, 2]
+    assert err.count("may have been launched at") == 2
