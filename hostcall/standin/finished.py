@@ -37,6 +37,7 @@ class FinishedKernels:
         driver = device.driver
         cubin = finished_runtime.cubin(driver.architecture(device.index))
         runtime = GpuModule(device, driver.get("cuModuleLoadData", cubin))
+        runtime.first_site = 0  # the gates' tables hold whole ids
         job.connect(runtime)
         device.run(runtime.function("__hostcall_find_entries"))
         table = runtime.find_global("__hostcall_entries")

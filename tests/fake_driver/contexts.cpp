@@ -46,6 +46,9 @@ API cuGetErrorName(CUresult error, const char** name) {
                                                           : "CUDA_ERROR_UNKNOWN");
 }
 
+// NVRTC asks for this, to use the driver's cache.
+API cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 API cuInit(unsigned) { return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 API cuDeviceGetCount(int* count) { return give(count, 1); }
 API cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, 1 << 30); }

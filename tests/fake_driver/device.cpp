@@ -32,7 +32,7 @@ void exit_thread() { throw ThreadEnds(); }
 
 #define __device__
 #define __global__
-#define __noinline__
+#define __noinline__ __attribute__((aligned(16)))  // as a jump needs
 #define __builtin_assume(condition)
 #define __threadfence_system()
 #define __ldg(address) (*(address))

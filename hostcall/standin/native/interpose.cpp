@@ -107,8 +107,9 @@ Dlsym original_dlsym() {
 
 void* hooked_dlsym(void* library, const char* name) {
   void* found = find_symbol(library, name);
-  if (found && is_ours(found)) found = next_named(name);
-  if (!found) return find_symbol(library == RTLD_DEFAULT ? RTLD_NEXT : library, name);  // for dlerror
+  if (found && is_ours(found) && !(found = next_named(name)))
+    find_symbol(RTLD_NEXT, name);  // for dlerror
+  if (!found) return nullptr;
   const Hooked& row = *find_hooked(name);
   return bind(row.hook, found, row.per_thread);
 }

@@ -20,6 +20,7 @@ struct Layout {
   int file, name, first_line, bytecode;    // in a code object
 };
 constexpr int none = -1;
+constexpr long telling_characters = 12;  // at the end of a file's name
 constexpr char owned_by_c = 3;  // and above: a frame that stands for native code
 constexpr Layout layouts[] = {
     {10, 24, none, 24, 32, 96, none, 104, 112, 40, none},
@@ -59,6 +60,19 @@ struct Python {
                       : int(field(frame, layout.instruction) - code - layout.bytecode));
       count++;
     }
+  }
+
+  // Tells a frame from others, also from those of a code object that has had the same address.
+  u64 key(const char* code, int offset) const {
+    const char* file = field(code, layout.file);
+    long end = length(file);
+    u64 key = u64(code) + field<u64>(code, layout.name) * 31 + end;
+    for (long index = std::max(end - telling_characters, 0l); index < end; index++)
+      key = key * 131 + character(file, index);
+    // Many pieces of code are named "<string>". For a real file, finding the line takes too long.
+    bool is_unnamed = end && character(file, 0) == '<';
+    u32 line = is_unnamed ? line_at(code, offset) : field<u32>(code, layout.first_line);
+    return mixed(key, u64(line) << 32 | u32(offset));
   }
 
   // As UTF-8, with the bytes of a file's name that were no text as they were.
@@ -101,13 +115,7 @@ const std::optional<Python>& python() {
 u64 python_key() {
   u64 key = 0;
   if (!python()) return key;
-  const Layout& layout = python()->layout;
-  python()->walk([&](const char* code, int offset) {
-    // Another code object may come to have this one's address.
-    u64 identity = field<u64>(code, layout.file) * 31 + field<u64>(code, layout.name);
-    u64 place = u64(field<u32>(code, layout.first_line)) << 32 | u32(offset);
-    key = mixed(mixed(key + u64(code), identity), place);
-  });
+  python()->walk([&](const char* code, int at) { key = mixed(key, python()->key(code, at)); });
   return key;
 }
 
@@ -116,8 +124,9 @@ Frames python_frames() {
   if (!python()) return frames;
   const Python& in = *python();
   in.walk([&](const char* code, int offset) {
-    frames.push_back({in.text(field(code, in.layout.file)), in.text(field(code, in.layout.name)),
-                      u32(std::max(in.line_at(code, offset), 0)), false});
+    if (int line = in.line_at(code, offset); line > 0)  // the interpreter's own have none
+      frames.push_back({in.text(field(code, in.layout.file)), in.text(field(code, in.layout.name)),
+                        u32(line), false});
   });
   return frames;
 }

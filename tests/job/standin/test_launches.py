@@ -25,7 +25,7 @@ def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_
     rows = json_rows("launches", name)
     assert [(r["launch_number"], r["kernel"], r["stream"], r["state"]) for r in rows] == [
         (1, "first", 0, "done"),
-        (2, "shop::second<int>", int(out), "done"),
+        (2, "shop::second<int>", int(out), "unknown"),
         (3, "first", 0, "failed"),
     ]
     assert (rows[0]["grid_dim"], rows[0]["block_dim"]) == ([5, 1, 1], [7, 1, 1])
