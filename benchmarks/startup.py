@@ -14,15 +14,16 @@ from harness import COMMAND, median_of, require
 
 from hostcall.devices import selection
 
-# Starts Pythons that do nothing, by turns with and without what `run` has put on their path.
-PYTHONS = """
+# Starts a command, by turns with and without what `run` has put in its environment.
+BY_TURNS = """
 import os, subprocess, sys, time
 plain = os.environ | {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}
+del plain["LD_PRELOAD"]
 def start(environment):
     began = time.perf_counter()
-    subprocess.run([sys.executable, "-c", "pass"], env=environment, check=True)
+    subprocess.run(sys.argv[1:], env=environment, check=True)
     return time.perf_counter() - began
-print(f"{sorted(start(os.environ) - start(plain) for _ in range(21))[10] * 1e3:+.1f} ms")
+print(f"{sorted(start(os.environ) - start(plain) for _ in range(21))[10] * 1e3:+.1f} ms", end="")
 """
 CUPY = r"""
 import cupy
@@ -48,16 +49,17 @@ def compare(what: str, command: Sequence[str], runs: int = 3) -> None:
     print(f"{what}: {plain:.3f} s plain, {with_run:.3f} s under run ({first[1]:.3f} s at first)")
 
 
+def added_to_each(command: Sequence[str]) -> str:
+    timer = [sys.executable, "-P", "-c", BY_TURNS, *command]
+    return subprocess.check_output([*COMMAND, "run", "--quiet", *timer], text=True)
+
+
 def main() -> None:
     with harness.own_daemon() as scratch:
         os.environ["HOSTCALL_CACHE"] = str(scratch / "cache")
         compare("a program that does nothing", ["true"], 5)
-        timer = [sys.executable, "-P", "-c", PYTHONS]
-        print(
-            "each Python:",
-            subprocess.check_output([*COMMAND, "run", "--quiet", *timer]).decode(),
-            end="",
-        )
+        print("each process that never uses CUDA:", added_to_each(["true"]))
+        print("each Python:", added_to_each([sys.executable, "-c", "pass"]))
         if selection.cuda_obstacle():
             return
         compare("a CuPy kernel that prints", [sys.executable, "-P", "-c", CUPY])
@@ -67,7 +69,9 @@ def main() -> None:
         print(
             "building: {:.1f} s with nvcc, {:.1f} s wrapped at first, {:.1f} s after".format(*times)
         )
-        compare("an nvcc program that prints", [str(scratch / "k")])
+        compare("that program, from hostcall nvcc", [str(scratch / "k")])
+        seconds(build)
+        compare("that program, from plain nvcc", [str(scratch / "k")], 5)
 
 
 if __name__ == "__main__":

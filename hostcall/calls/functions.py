@@ -7,16 +7,15 @@ import math
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
-
-import numpy
-from numpy.typing import DTypeLike, NDArray
+from typing import TYPE_CHECKING, Any
 
 from hostcall import _native
-from hostcall.calls import serving
 from hostcall.calls.signature import Signature, name_hash
 from hostcall.devices.device import LocalDevice
 from hostcall.wire import notes
+
+if TYPE_CHECKING:  # numpy would be a third of the time that a companion takes to start
+    from numpy.typing import DTypeLike, NDArray
 
 # A C function may still be running when its job closes, so its code is never let go.
 _c_functions: list[object] = []
@@ -40,6 +39,8 @@ class Functions:
         return self._dispatcher
 
     def register(self, name: str, signature: Signature, function: Any, batch: bool) -> None:
+        from hostcall.calls import serving
+
         compiled = getattr(function, "ctypes", function)  # of a numba cfunc
         in_c = isinstance(compiled, ctypes._CFuncPtr)  # type: ignore[attr-defined]
         if batch and (in_c or signature.has_spans):
@@ -67,6 +68,8 @@ class Functions:
         self, device: LocalDevice, shape: int | Sequence[int], dtype: DTypeLike
     ) -> NDArray[Any]:
         """Makes an array that kernels may pass to host functions as a span."""
+        import numpy
+
         size = numpy.dtype(dtype).itemsize * math.prod(numpy.broadcast_shapes(shape))
         memory = device.shared_memory(max(size, 1))
         self.start().share(memory.ctypes.data, size)
@@ -109,6 +112,8 @@ class Functions:
 def _check_prototype(function: Any, signature: Signature) -> None:
     """Raises unless a C function's prototype, if it has one, fits the signature. A span is a
     pointer and a size_t."""
+    import numpy
+
     if not ctypes.cast(function, ctypes.c_void_p).value:
         raise ValueError("the C function is a null pointer")
     if function.argtypes is None:

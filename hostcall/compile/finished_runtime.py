@@ -16,7 +16,12 @@ def cubin(architecture: int) -> bytes:
         linker.require_compilers()
         # A table of jumps would be read from the caller's constant bank.
         no_tables = "--jump-table-density=101"
-        options = ("-rdc=true", f"-maxrregcount={_REGISTERS}", no_tables, f"-arch=sm_{architecture}")
+        options = (
+            "-rdc=true",
+            f"-maxrregcount={_REGISTERS}",
+            no_tables,
+            f"-arch=sm_{architecture}",
+        )
         part = nvrtc.to_cubin(Source('#include "hostcall/finished.cu"', "hostcall.cu", options))
         return linker.link(_NO_PTX, [part], str(architecture))[0]
 

@@ -9,10 +9,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType, ModuleType
-from typing import Any
-
-import numpy
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from hostcall import _native
 from hostcall.compile import cache
@@ -23,6 +20,10 @@ from hostcall.errors import HostcallError, KernelError
 from hostcall.faults import DeviceFault, Fault, unexplained
 from hostcall.options import Options
 from hostcall.wire.notes import MAX_SITES, Site
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
 
 Dimensions = tuple[int, int, int]
 

@@ -6,14 +6,14 @@ import ctypes
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-import numpy
-from numpy.typing import DTypeLike, NDArray
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hostcall import _native
 from hostcall.errors import HostcallError
 from hostcall.options import Options
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
 
 KINDS = ("device", "host")  # in the order of Context::heaps
 
@@ -83,6 +83,8 @@ class Heaps:
             self._agent = None
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+        import numpy
+
         heap = self._heaps.get("host")
         if heap is None:
             raise ValueError('only blocks of heap="host" can be seen from the host')

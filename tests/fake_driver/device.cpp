@@ -86,7 +86,8 @@ void follow(CUfunction kernel, const std::string& script) {
     const char* text = step.c_str() + std::min(step.size(), verb.size() + 1);
     if (verb == "print") call(kernel, "vprintf", {u64("%s\n"), u64(&text)});
     if (verb == "assert") call(kernel, "__assertfail", {u64(text), u64("kernels.cu"), 7, 0, 1});
-    if (verb == "malloc") current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));
+    if (verb == "malloc")
+      current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));
     if (verb == "stray") current->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
     if (verb != "free") continue;
     call(kernel, "free", {u64(current->blocks.back())});

@@ -2,7 +2,6 @@
 // mapped.
 #include <cuda.h>
 #include <dirent.h>
-#include <unistd.h>
 
 #include <cstdio>
 
@@ -29,7 +28,6 @@ int main() {
     if (cudaMemcpyFromSymbol(&address, block, sizeof address)) return 1;
     if (cuMemRetainAllocationHandle(&handle, address) || cuMemRelease(handle)) return 2;
     if (cudaDeviceReset() || cudaFree(0)) return 3;
-    usleep(300000);  // the stub's threads close theirs when the companion has gone
     printf("host %d %d\n", descriptors(), !cuMemRetainAllocationHandle(&handle, address));
   }
 }

@@ -25,7 +25,7 @@ HOSTCALL_INLINE u32 site_of(u64 return_address, const u16* sites) {
 }
 
 // A gate's arguments come after the most that any service has, which is four words.
-#define HOSTCALL_FROM_GATE u64 caller, const u16* sites
+#define HOSTCALL_FROM_GATE u64 caller, const u16 *sites
 #define HOSTCALL_ENTRY extern "C" __device__ __noinline__
 
 HOSTCALL_ENTRY int __hostcall_gate_printf(const char* format, const char* arguments, u64, u64,

@@ -22,11 +22,11 @@ DriverFunction(CUresult (*)(Types...)) -> DriverFunction<Types...>;
 
 // cuda.h turns a name into that of its version, which is why it is quoted in a second step.
 #define HOSTCALL_QUOTED(name) #name
-#define DRIVER(name)                                                                   \
-  [] {                                                                                 \
-    static std::atomic<void*> found;                                                   \
-    if (!found) found = original_named(HOSTCALL_QUOTED(name));                         \
-    return DriverFunction{reinterpret_cast<decltype(&name)>(found.load())};            \
+#define DRIVER(name)                                                        \
+  [] {                                                                      \
+    static std::atomic<void*> found;                                        \
+    if (!found) found = original_named(HOSTCALL_QUOTED(name));              \
+    return DriverFunction{reinterpret_cast<decltype(&name)>(found.load())}; \
   }()
 
 // The arguments of a hooked call, by the function's declaration.

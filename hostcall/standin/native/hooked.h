@@ -4,56 +4,56 @@
 #include "call.h"
 
 // `STREAMED` functions have a second form, for code whose default stream is the thread's own.
-#define HOSTCALL_HOOKED(PLAIN, STREAMED)                   \
-  PLAIN(cuGetProcAddress, get_address)                     \
-  PLAIN(cuGetProcAddress_v2, get_address)                  \
-  PLAIN(cuInit, initialize)                                \
-  PLAIN(cuModuleLoad, load_module_file)                    \
-  PLAIN(cuModuleLoadData, load_module)                     \
-  PLAIN(cuModuleLoadDataEx, load_module)                   \
-  PLAIN(cuModuleLoadFatBinary, load_module)                \
-  PLAIN(cuModuleUnload, unload)                            \
-  PLAIN(cuLibraryLoadData, load_library)                   \
-  PLAIN(cuLibraryLoadFromFile, load_library_file)          \
-  PLAIN(cuLibraryUnload, unload)                           \
-  STREAMED(cuLaunchKernel, _ptsz, launch)                  \
-  STREAMED(cuLaunchCooperativeKernel, _ptsz, launch)       \
-  STREAMED(cuLaunchKernelEx, _ptsz, launch_configured)     \
-  STREAMED(cuGraphLaunch, _ptsz, launch_graph)             \
-  PLAIN(cuGraphInstantiate, instantiate)                   \
-  PLAIN(cuGraphInstantiate_v2, instantiate)                \
-  PLAIN(cuGraphInstantiateWithFlags, instantiate)          \
-  STREAMED(cuGraphInstantiateWithParams, _ptsz, instantiate) \
-  PLAIN(cuGraphExecUpdate, update_graph)                   \
-  PLAIN(cuGraphExecUpdate_v2, update_graph)                \
-  PLAIN(cuGraphExecKernelNodeSetParams_v2, update_node)    \
-  PLAIN(cuGraphExecDestroy, destroy_graph)                 \
-  STREAMED(cuStreamBeginCapture_v2, _ptsz, begin_capture)  \
+#define HOSTCALL_HOOKED(PLAIN, STREAMED)                      \
+  PLAIN(cuGetProcAddress, get_address)                        \
+  PLAIN(cuGetProcAddress_v2, get_address)                     \
+  PLAIN(cuInit, initialize)                                   \
+  PLAIN(cuModuleLoad, load_module_file)                       \
+  PLAIN(cuModuleLoadData, load_module)                        \
+  PLAIN(cuModuleLoadDataEx, load_module)                      \
+  PLAIN(cuModuleLoadFatBinary, load_module)                   \
+  PLAIN(cuModuleUnload, unload)                               \
+  PLAIN(cuLibraryLoadData, load_library)                      \
+  PLAIN(cuLibraryLoadFromFile, load_library_file)             \
+  PLAIN(cuLibraryUnload, unload)                              \
+  STREAMED(cuLaunchKernel, _ptsz, launch)                     \
+  STREAMED(cuLaunchCooperativeKernel, _ptsz, launch)          \
+  STREAMED(cuLaunchKernelEx, _ptsz, launch_configured)        \
+  STREAMED(cuGraphLaunch, _ptsz, launch_graph)                \
+  PLAIN(cuGraphInstantiate, instantiate)                      \
+  PLAIN(cuGraphInstantiate_v2, instantiate)                   \
+  PLAIN(cuGraphInstantiateWithFlags, instantiate)             \
+  STREAMED(cuGraphInstantiateWithParams, _ptsz, instantiate)  \
+  PLAIN(cuGraphExecUpdate, update_graph)                      \
+  PLAIN(cuGraphExecUpdate_v2, update_graph)                   \
+  PLAIN(cuGraphExecKernelNodeSetParams_v2, update_node)       \
+  PLAIN(cuGraphExecDestroy, destroy_graph)                    \
+  STREAMED(cuStreamBeginCapture_v2, _ptsz, begin_capture)     \
   STREAMED(cuStreamBeginCaptureToGraph, _ptsz, begin_capture) \
-  PLAIN(cuCtxSynchronize, wait_for_context)                \
-  PLAIN(cuCtxSynchronize_v2, wait_for_given_context)             \
-  STREAMED(cuStreamSynchronize, _ptsz, wait_for_stream)    \
-  STREAMED(cuStreamQuery, _ptsz, wait_for_stream)          \
-  STREAMED(cuMemcpyDtoH_v2, _ptds, copy_to_host)           \
-  STREAMED(cuMemcpy, _ptds, may_wait)                      \
-  STREAMED(cuMemcpy2D_v2, _ptds, may_wait)                 \
-  STREAMED(cuMemcpy2DUnaligned_v2, _ptds, may_wait)        \
-  STREAMED(cuMemcpy3D_v2, _ptds, may_wait)                 \
-  STREAMED(cuMemcpyHtoD_v2, _ptds, may_wait)               \
-  STREAMED(cuMemcpyAsync, _ptsz, may_wait)                 \
-  STREAMED(cuMemcpyDtoHAsync_v2, _ptsz, may_wait)          \
-  PLAIN(cuEventSynchronize, may_wait)                      \
-  PLAIN(cuEventQuery, may_wait)                            \
-  PLAIN(cuMemFree_v2, may_wait)                            \
-  STREAMED(cuMemcpyHtoDAsync_v2, _ptsz, may_fail)          \
-  STREAMED(cuMemcpyDtoDAsync_v2, _ptsz, may_fail)          \
-  STREAMED(cuMemsetD8Async, _ptsz, may_fail)               \
-  STREAMED(cuEventRecord, _ptsz, may_fail)                 \
-  PLAIN(cuMemAlloc_v2, may_fail)                           \
-  PLAIN(cuCtxDestroy_v2, destroy_context)                  \
-  PLAIN(cuDevicePrimaryCtxReset, reset_device)             \
-  PLAIN(cuDevicePrimaryCtxReset_v2, reset_device)          \
-  PLAIN(cuDevicePrimaryCtxRelease, release_device)         \
+  PLAIN(cuCtxSynchronize, wait_for_context)                   \
+  PLAIN(cuCtxSynchronize_v2, wait_for_given_context)          \
+  STREAMED(cuStreamSynchronize, _ptsz, wait_for_stream)       \
+  STREAMED(cuStreamQuery, _ptsz, wait_for_stream)             \
+  STREAMED(cuMemcpyDtoH_v2, _ptds, copy_to_host)              \
+  STREAMED(cuMemcpy, _ptds, may_wait)                         \
+  STREAMED(cuMemcpy2D_v2, _ptds, may_wait)                    \
+  STREAMED(cuMemcpy2DUnaligned_v2, _ptds, may_wait)           \
+  STREAMED(cuMemcpy3D_v2, _ptds, may_wait)                    \
+  STREAMED(cuMemcpyHtoD_v2, _ptds, may_wait)                  \
+  STREAMED(cuMemcpyAsync, _ptsz, may_wait)                    \
+  STREAMED(cuMemcpyDtoHAsync_v2, _ptsz, may_wait)             \
+  PLAIN(cuEventSynchronize, may_wait)                         \
+  PLAIN(cuEventQuery, may_wait)                               \
+  PLAIN(cuMemFree_v2, may_wait)                               \
+  STREAMED(cuMemcpyHtoDAsync_v2, _ptsz, may_fail)             \
+  STREAMED(cuMemcpyDtoDAsync_v2, _ptsz, may_fail)             \
+  STREAMED(cuMemsetD8Async, _ptsz, may_fail)                  \
+  STREAMED(cuEventRecord, _ptsz, may_fail)                    \
+  PLAIN(cuMemAlloc_v2, may_fail)                              \
+  PLAIN(cuCtxDestroy_v2, destroy_context)                     \
+  PLAIN(cuDevicePrimaryCtxReset, reset_device)                \
+  PLAIN(cuDevicePrimaryCtxReset_v2, reset_device)             \
+  PLAIN(cuDevicePrimaryCtxRelease, release_device)            \
   PLAIN(cuDevicePrimaryCtxRelease_v2, release_device)
 
 namespace hostcall::hooks {

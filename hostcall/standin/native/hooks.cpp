@@ -14,7 +14,8 @@ int load(Call& call, bool is_path, Function loader, bool keeps_image) {
   u64 given = call.words[1];
   if (!given || !loader) return call.pass_on();
   Message message{Message::image, 0, {is_path ? 0 : given}, is_path ? (const char*)given : ""};
-  auto* image = reinterpret_cast<const void*>(state.companion.tell(message).value_or(Answer{}).words[0]);
+  auto* image =
+      reinterpret_cast<const void*>(state.companion.tell(message).value_or(Answer{}).words[0]);
   if (!image) return call.pass_on();
 
   Call changed = call;
@@ -42,7 +43,8 @@ int wait_for(Call& call, u64 stream) {
   DRIVER(cuCtxGetCurrent)(&handle);
   auto with_log = [&](auto use) {
     std::lock_guard lock(state.mutex);
-    if (auto found = state.contexts.find(handle); found != state.contexts.end() && found->second.log)
+    if (auto found = state.contexts.find(handle);
+        found != state.contexts.end() && found->second.log)
       use(found->second);
   };
   u64 launches = 0;

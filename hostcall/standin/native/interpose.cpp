@@ -181,10 +181,10 @@ dlsym:
   .size dlsym, . - dlsym
   .popsection)");
 
-#define LINKED(name, hook)                                                       \
-  EXPORT u64 name(TWELVE(u64)) {                                                 \
-    static std::atomic<void*> original;                                          \
-    return run_linked(original, #name, {a, b, c, d, e, f, g, h, i, j, k, l});    \
+#define LINKED(name, hook)                                                    \
+  EXPORT u64 name(TWELVE(u64)) {                                              \
+    static std::atomic<void*> original;                                       \
+    return run_linked(original, #name, {a, b, c, d, e, f, g, h, i, j, k, l}); \
   }
 #define BOTH_LINKED(name, suffix, hook) LINKED(name, hook) LINKED(name##suffix, hook)
 HOSTCALL_HOOKED(LINKED, BOTH_LINKED)

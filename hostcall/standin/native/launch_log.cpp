@@ -53,7 +53,8 @@ void LaunchLog::add_launch(Kernel& kernel, const Shape& shape, u64 stream, u64 t
     kernel.generation = generation_;
     kernel.position = position_of(kernel.name);
   }
-  next_record() = {++launches_, time, stream, launched, kernel.position, position_of(stack), shape, 0};
+  next_record() = {++launches_,        time,  stream, launched, kernel.position,
+                   position_of(stack), shape, 0};
   publish();
   waited_.clear();
 }
@@ -79,7 +80,8 @@ void LaunchLog::publish() { memory_->records.store(records() + 1, std::memory_or
 
 u32 LaunchLog::position_of(const std::string& text) {
   auto [found, added] = texts_.try_emplace(text);
-  if (added) found->second = add_text(text.data(), std::min<size_t>(text.size(), longest_text), plain_text);
+  if (added)
+    found->second = add_text(text.data(), std::min<size_t>(text.size(), longest_text), plain_text);
   return found->second;
 }
 
@@ -88,14 +90,16 @@ u32 LaunchLog::position_of(const Stack& stack) {
   if (!added) return found->second;
   std::vector<StoredFrame> stored;
   for (const NamedFrame& frame : stack.frames())
-    stored.push_back({position_of(frame.file), position_of(frame.function), frame.line, frame.native});
+    stored.push_back(
+        {position_of(frame.file), position_of(frame.function), frame.line, frame.native});
   return found->second = add_text(stored.data(), stored.size() * sizeof(StoredFrame), stack_text);
 }
 
 u32 LaunchLog::add_text(const void* bytes, u32 size, u32 kind) {
   u64 start = memory_->text_end, at = start;
   auto put = [&](const void* from, u32 count) {
-    for (u32 i = 0; i < count; i++) memory_->text[at++ % text_bytes] = static_cast<const char*>(from)[i];
+    for (u32 i = 0; i < count; i++)
+      memory_->text[at++ % text_bytes] = static_cast<const char*>(from)[i];
   };
   u32 head = size | kind << 16;
   put(&head, sizeof head);

@@ -41,10 +41,13 @@ int log_and_launch(Call& call, CUstream stream, Each each) {
   int status = call.pass_on();
 
   lock.lock();
-  if (auto found = state.contexts.find(handle); found != state.contexts.end() && found->second.id == id) {
+  if (auto found = state.contexts.find(handle);
+      found != state.contexts.end() && found->second.id == id) {
     auto& under_way = found->second.under_way;
-    if (auto ours = std::ranges::find(under_way, before); ours != under_way.end()) under_way.erase(ours);
-    if (status && !is_fault(status) && found->second.log) found->second.log->set_refused(first, end);
+    if (auto ours = std::ranges::find(under_way, before); ours != under_way.end())
+      under_way.erase(ours);
+    if (status && !is_fault(status) && found->second.log)
+      found->second.log->set_refused(first, end);
   }
   lock.unlock();
   if (is_fault(status)) state.follow(true);
@@ -92,7 +95,8 @@ void remember(CUgraphExec launchable, CUgraph graph) {
 }  // namespace
 
 int hooks::launch(Call& call) {
-  auto [function, gx, gy, gz, bx, by, bz, shared, stream, _] = ARGUMENTS(call, cuLaunchCooperativeKernel);
+  auto [function, gx, gy, gz, bx, by, bz, shared, stream, _] =
+      ARGUMENTS(call, cuLaunchCooperativeKernel);
   return launch_one(call, function, {{gx, gy, gz}, {bx, by, bz}}, stream);
 }
 
@@ -114,7 +118,8 @@ int hooks::launch_graph(Call& call) {
       graph.kernels.clear();
       for (const GraphKernel& node : graph.nodes) graph.kernels.push_back({node.name});
     }
-    for (size_t at = 0; at < graph.nodes.size(); at++) add(graph.kernels[at], graph.nodes[at].shape);
+    for (size_t at = 0; at < graph.nodes.size(); at++)
+      add(graph.kernels[at], graph.nodes[at].shape);
   });
 }
 

@@ -27,7 +27,8 @@ Returns unwind() {
   auto step = [](_Unwind_Context* frame, void* into) {
     auto& returns = *static_cast<Returns*>(into);
     u64 address = _Unwind_GetIP(frame);
-    if (address) returns.push_back({reinterpret_cast<const u64*>(_Unwind_GetCFA(frame)) - 1, address});
+    if (address)
+      returns.push_back({reinterpret_cast<const u64*>(_Unwind_GetCFA(frame)) - 1, address});
     return address && returns.size() < most_frames ? _URC_NO_REASON : _URC_END_OF_STACK;
   };
   _Unwind_Backtrace(step, &found);
@@ -79,7 +80,8 @@ Frames native_frames() {
   for (Return r : unwind()) {
     link_map* library;
     u64 call = r.address - 1;
-    if (!dladdr1(reinterpret_cast<void*>(call), &its, reinterpret_cast<void**>(&library), RTLD_DL_LINKMAP) ||
+    if (!dladdr1(reinterpret_cast<void*>(call), &its, reinterpret_cast<void**>(&library),
+                 RTLD_DL_LINKMAP) ||
         its.dli_fbase == ours.dli_fbase)
       continue;
     std::string function = its.dli_sname ? demangled(its.dli_sname) : "";
@@ -89,7 +91,9 @@ Frames native_frames() {
 }
 
 std::string demangled(const char* symbol) {
-  char* text = std::string_view(symbol).starts_with("_Z") ? abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr) : nullptr;
+  char* text = std::string_view(symbol).starts_with("_Z")
+                   ? abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr)
+                   : nullptr;
   std::string name = text ? text : symbol;
   std::free(text);
   return name;

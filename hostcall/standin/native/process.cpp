@@ -35,7 +35,8 @@ bool is_under_cuda_gdb() {
     }
   };
   read_file("/proc/self/status", text, sizeof text);
-  if (const char* line = std::strstr(text, "TracerPid:")) std::sscanf(line, "TracerPid: %d", &tracer);
+  if (const char* line = std::strstr(text, "TracerPid:"))
+    std::sscanf(line, "TracerPid: %d", &tracer);
   if (tracer) read_file("/proc/" + std::to_string(tracer) + "/comm", name, sizeof name);
   return std::string_view(name).starts_with("cuda-gdb");
 }
@@ -60,7 +61,8 @@ bool intercepting() {
     const char* preloaded = std::getenv("LD_PRELOAD");
     if (!preloaded || !std::strstr(preloaded, "libhostcall_standin")) return false;
     if (!is_under_another_tool()) return true;
-    report("Skipped", "finished kernels and launches of a process that a debugger, sanitizer or profiler has");
+    report("Skipped",
+           "finished kernels and launches of a process that a debugger, sanitizer or profiler has");
     return false;
   }();
   return is;
@@ -138,11 +140,13 @@ void Process::follow(bool failed) {
   {
     std::lock_guard lock(mutex);
     for (auto& [handle, context] : contexts)
-      if (context.header && (failed || activity(*context.header, context.shift) != context.activity))
+      if (context.header &&
+          (failed || activity(*context.header, context.shift) != context.activity))
         with_news.push_back(handle);
   }
   for (CUcontext handle : with_news) {  // other threads can launch meanwhile
-    auto [alive, activity, _, __] = companion.tell({Message::follow, u64(handle)}).value_or(Answer{}).words;
+    auto [alive, activity, _, __] =
+        companion.tell({Message::follow, u64(handle)}).value_or(Answer{}).words;
     std::lock_guard lock(mutex);
     if (auto found = contexts.find(handle); found != contexts.end()) {
       found->second.activity = activity;

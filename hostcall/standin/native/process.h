@@ -27,7 +27,7 @@ struct WatchedContext {
   std::optional<LaunchLog> log;
   std::vector<u64> under_way;  // for each call that is launching now, the launches before it
   std::unordered_map<void*, Kernel> kernels;  // by CUfunction or CUkernel
-  std::set<const HostcallUnit*> units;                         // that are connected
+  std::set<const HostcallUnit*> units;        // that are connected
   u64 units_version = 0;
 
   // The driver has all launches up to this one.

@@ -21,7 +21,7 @@ struct Layout {
 };
 constexpr int none = -1;
 constexpr long telling_characters = 12;  // at the end of a file's name
-constexpr char owned_by_c = 3;  // and above: a frame that stands for native code
+constexpr char owned_by_c = 3;           // and above: a frame that stands for native code
 constexpr Layout layouts[] = {
     {10, 24, none, 24, 32, 96, none, 104, 112, 40, none},
     {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184},

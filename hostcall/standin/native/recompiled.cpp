@@ -51,7 +51,8 @@ EXPORT void hostcall_launching() {
   if (!context) return;
   for (auto [unit, anchor] : anchors)
     if (state.units.contains(unit) && context->units.insert(unit).second &&
-        !state.companion.tell({Message::unit, u64(context->handle), {u64(anchor), unit->layout}, "nvcc"}))
+        !state.companion.tell(
+            {Message::unit, u64(context->handle), {u64(anchor), unit->layout}, "nvcc"}))
       report("Missed", "an nvcc program has no companion");
   context->units_version = version;
 }
@@ -63,7 +64,8 @@ EXPORT void hostcall_resetting() {
   if (!intercepting() && !DRIVER(cuCtxGetDevice)(&device)) process().close_primary(device);
 }
 
-// An adapter has loaded a module, or one with a unit at `anchor`. Returns whether that is connected.
+// An adapter has loaded a module, or one with a unit at `anchor`. Returns whether that is
+// connected.
 EXPORT int hostcall_adopt(const char* framework, u64 module, u64 anchor) {
   Process& state = process();
   std::lock_guard lock(state.mutex);

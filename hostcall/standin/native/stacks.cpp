@@ -21,7 +21,8 @@ struct Backwards {
   std::multimap<pthread_t, Caller> callers;
 };
 Backwards* backwards = new Backwards;
-const int fork_hook_of_backwards = pthread_atfork(nullptr, nullptr, [] { backwards = new Backwards; });
+const int fork_hook_of_backwards =
+    pthread_atfork(nullptr, nullptr, [] { backwards = new Backwards; });
 
 bool is_autograd_thread() {
   thread_local bool is = [] {

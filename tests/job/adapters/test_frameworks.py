@@ -147,7 +147,7 @@ def test_an_index_out_of_range_under_torch_compile(client, first):
     else:
         assert under_run(*command, 0, flags=["--check"])[0] == plainly(*command, 0) == "1024.0\n"
     out, err, name = under_run(*command, 3, flags=["--check"], status=1)
-    assert "device-side assert" in out and "PyTorch's own kernels are out of reach" in err
+    assert "device-side assert" in out and "out of reach" not in err
     [error] = client.errors(name)
     assert (error.kind, error.count) == ("assert", 3) and "index out of bounds" in error.message
     assert error.kernel.startswith("triton_poi_fused_index")

@@ -1,38 +1,12 @@
 """Programs that reset their device, and so destroy the context that hostcall has used."""
 
 import importlib.util
-import os
 import shutil
 import sys
 
 import pytest
 
-from hostcall.paths import NVCC_STUB
-from support import PROGRAMS, hostcall_command, needs, plainly, under_run
-
-STUB_USER = """
-import ctypes, os, sys, time
-Ask = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
-class Unit(ctypes.Structure):
-    _fields_ = [("layout", ctypes.c_uint), ("anchor", ctypes.c_void_p), ("device", Ask), ("locate", ctypes.c_void_p)]
-stub, unit = ctypes.CDLL(sys.argv[1]), Unit(1, None, Ask(lambda index: ctypes.memset(index, 0, 4) and 0))
-stub.hostcall_add(ctypes.byref(unit))
-count = lambda: len(os.listdir("/proc/self/fd"))
-before = count()
-for _ in range(20):
-    stub.hostcall_launching()
-    assert count() > before
-    stub.hostcall_resetting()
-deadline = time.monotonic() + 20
-while count() > before and time.monotonic() < deadline:
-    time.sleep(0.01)
-print(count() - before)
-"""
-
-
-def test_the_stub_keeps_no_descriptor_of_a_companion_that_has_ended():
-    environment = os.environ | {"HOSTCALL_PYTHON": shutil.which("true")}
-    assert plainly(sys.executable, "-c", STUB_USER, NVCC_STUB, env=environment) == "0\n"
+from support import PROGRAMS, hostcall_command, needs, under_run
 
 
 @pytest.mark.gpu

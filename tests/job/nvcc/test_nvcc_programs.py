@@ -86,5 +86,12 @@ def test_what_is_not_served_does_not_pass_a_check(tmp_path):
     out, err, _ = under_run("env", "HOSTCALL_PYTHON=/nowhere", program, flags=flags, status=2)
     assert "again 2" in out and "not instrumented: an nvcc program has no companion" in err
     program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native", "-dlto")
-    out, err, _ = under_run(program, flags=flags, status=2)
+    out, err, _ = under_run(program, flags=[*flags, "--no-driver"], status=2)
     assert "again 2" in out and "not instrumented: a file of nvcc" in err
+
+
+def test_it_is_instrumented_with_no_driver_too(client, tmp_path):
+    program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native")
+    _, _, name = under_run(program, flags=["--check", "--no-driver"])
+    assert [line.kernel for line in client.tail(name)] == ["use"] * 5 + ["again"] * 3
+    assert not client.launches(name)

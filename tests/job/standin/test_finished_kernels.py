@@ -13,7 +13,8 @@ def told(client, name):
 
 @pytest.mark.parametrize("nvcc", ["nvcc12", "nvcc13"])
 def test_every_kind_of_image_and_every_way_to_load_it(fake, client, nvcc):
-    out, err, name = under_run(*fake(f"""
+    out, err, name = under_run(
+        *fake(f"""
     start()
     kept = []
     for kind in (".cubin", "-plain.fatbin", "-lz4.fatbin", "-zstd.fatbin"):
@@ -24,7 +25,8 @@ def test_every_kind_of_image_and_every_way_to_load_it(fake, client, nvcc):
         for way, given in (("cuLibraryLoadFromFile", path), ("cuLibraryLoadData", kept[-1])):
             library = get(way, given, None, None, 0, None, None, 0)
             launch(get("cuLibraryGetKernel", library, SECOND.encode()), "print " + kind)
-    """))
+    """)
+    )
     kinds = (".cubin", "-plain.fatbin", "-lz4.fatbin", "-zstd.fatbin")
     wanted = [(kernel, kind) for kind in kinds for kernel in ["first"] * 2 + [SECOND] * 2]
     assert told(client, name) == wanted
@@ -34,7 +36,8 @@ def test_every_kind_of_image_and_every_way_to_load_it(fake, client, nvcc):
 
 def test_an_assert_is_explained_once_under_the_users_line(fake, client, tmp_path):
     script = tmp_path / "train.py"
-    command = fake("""
+    command = fake(
+        """
     start()
     first, second = kernels()
     launch(first, "print fine"), wait()
@@ -42,7 +45,9 @@ def test_an_assert_is_explained_once_under_the_users_line(fake, client, tmp_path
     launch(second)
     print("the program's own report of", wait(), file=sys.stderr)
     sys.exit(3)
-    """, script)
+    """,
+        script,
+    )
     _, err, name = under_run(*command, status=3)
     [error] = client.errors(name)
     assert (error.kind, error.kernel, error.message) == ("assert", "first", "id < rows")
@@ -55,12 +60,16 @@ def test_an_assert_is_explained_once_under_the_users_line(fake, client, tmp_path
 
 
 def test_the_heap_is_recorded_by_kernel(fake, client):
-    _, _, name = under_run(*fake("""
+    _, _, name = under_run(
+        *fake("""
     start()
     first, second = kernels()
     launch(second, "malloc 64", threads=100)
     launch(first, "free", threads=70)
-    """), flags=["--check"], status=1)
+    """),
+        flags=["--check"],
+        status=1,
+    )
     [leak] = client.leaks(name)
     assert (leak.kernel, leak.blocks, leak.bytes, leak.exact) == (SECOND, 30, 1920, True)
 
@@ -72,7 +81,8 @@ def test_a_heap_that_cuda_would_not_have_given_is_remarked_on(fake):
 
 
 def test_echo_is_up_to_date_after_a_copy_to_the_host(fake):
-    out, _, _ = under_run(*fake("""
+    out, _, _ = under_run(
+        *fake("""
     start()
     first, _ = kernels()
     word, there = ctypes.c_int(), get("cuMemAlloc_v2", 4)
@@ -80,12 +90,14 @@ def test_echo_is_up_to_date_after_a_copy_to_the_host(fake):
         launch(first, f"print device {turn}")
         driver.cuMemcpyDtoH_v2(ctypes.byref(word), there, 4)
         print("host", turn, flush=True)
-    """))
+    """)
+    )
     assert out == "".join(f"device {turn}\nhost {turn}\n" for turn in range(20))
 
 
 def test_one_library_in_two_contexts_and_after_a_reset(fake, client):
-    out, _, name = under_run(*fake("""
+    out, _, name = under_run(
+        *fake("""
     primary = start()
     content = image()
     library = get("cuLibraryLoadData", content, None, None, 0, None, None, 0)
@@ -99,10 +111,13 @@ def test_one_library_in_two_contexts_and_after_a_reset(fake, client):
     driver.cuDevicePrimaryCtxReset_v2(0)
     start()
     launch(kernel, "print three")
-    """))
+    """)
+    )
     jobs = client.ps(name)
     assert sorted([line.text for line in client.tail(job.id)] for job in jobs) == [
-        ["one", "one again"], ["three"], ["two"]
+        ["one", "one again"],
+        ["three"],
+        ["two"],
     ]
     assert {job.state for job in jobs} == {"exited"} and len(out.splitlines()) == 4
 
@@ -139,10 +154,12 @@ def test_an_image_that_the_driver_refuses_with_gates_runs_without(fake, monkeypa
 
 
 def test_no_block_of_hostcalls_is_given_to_cudas_free(fake):
-    _, err, _ = under_run(*fake("""
+    _, err, _ = under_run(
+        *fake("""
     start()
     untouched, instrumented = kernels(image("nvcc13-blackwell.cubin"))[1], kernels()[1]
     launch(instrumented, "malloc 64", threads=9)
     launch(untouched, "free", threads=9)  # the C library's, which would abort
-    """))
+    """)
+    )
     assert "a module that is not instrumented calls free: new blocks come from CUDA's" in err

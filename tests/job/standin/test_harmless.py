@@ -34,13 +34,15 @@ def test_the_driver_is_watched_by_any_name(fake, fake_folder, client, monkeypatc
 
 
 def test_functions_from_get_proc_address_are_watched(fake, client):
-    _, _, name = under_run(*fake("""
+    _, _, name = under_run(
+        *fake("""
     for name in ("cuLaunchKernel", "cuModuleLoadData"):
         found = ctypes.c_void_p()
         driver.cuGetProcAddress_v2(name.encode(), ctypes.byref(found), 12000, 0, None)
         setattr(driver, name, ctypes.CFUNCTYPE(ctypes.c_int)(found.value))
     start(); launch(kernels()[0], 'print x')
-    """))
+    """)
+    )
     assert (client.ps(name)[0].lines, len(client.launches(name))) == (1, 1)
 
 
@@ -52,7 +54,9 @@ def test_a_driver_on_the_childs_own_library_path(fake_folder, client, program):
     assert (out, client.ps(name)[0].lines) == (SIX, 6)
 
 
-def test_the_users_own_preload_stays_and_its_dlsym_finds_the_next(fake, fake_folder, client, tmp_path, monkeypatch):
+def test_the_users_own_preload_stays_and_its_dlsym_finds_the_next(
+    fake, fake_folder, client, tmp_path, monkeypatch
+):
     source = r"""#include <dlfcn.h>
     #include <stdio.h>
     extern "C" int cuInit(int flags) { puts("mine"); return ((int (*)(int))dlsym(RTLD_NEXT, "cuInit"))(flags); }"""
@@ -101,14 +105,16 @@ def test_a_daemon_that_stops_holds_the_program_no_longer_than_its_patience(fake,
 
 
 def test_forked_children_and_waiting_for_any_child(fake, client):
-    out, _, name = under_run(*fake("""
+    out, _, name = under_run(
+        *fake("""
     start(); first, _ = kernels(); launch(first, "print one"), wait()
     if not os.fork(): sys.exit(5)
     print(os.wait()[1] >> 8, flush=True)
     try: os.wait()
     except ChildProcessError: print("no other child", flush=True)
     launch(first, "print two")
-    """))
+    """)
+    )
     assert out == "one\n5\nno other child\ntwo\n"
     assert [job.state for job in client.ps(name)] == ["exited"]
 

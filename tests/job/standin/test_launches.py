@@ -9,7 +9,8 @@ from support import COMMAND, ended, eventually, hostcall_command, json_rows, lin
 
 def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_path):
     script = tmp_path / "träin \x1b[31m.py"
-    command = fake("""
+    command = fake(
+        """
     start()
     first, second = kernels()
     stream = get("cuStreamCreate", 0)
@@ -20,7 +21,9 @@ def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_
     driver.cuStreamSynchronize(None)
     assert launch(first, threads=2000)
     print(stream.value)
-    """, script)
+    """,
+        script,
+    )
     out, _, name = under_run(*command)
     rows = json_rows("launches", name)
     assert [(r["launch_number"], r["kernel"], r["stream"], r["state"]) for r in rows] == [
@@ -50,7 +53,8 @@ def test_a_native_launch_has_its_source_line(fake, fake_folder, client):
 
 
 def test_each_replay_of_a_graph_has_its_own_numbers_and_a_capture_none(fake, client):
-    out, _, name = under_run(*fake("""
+    out, _, name = under_run(
+        *fake("""
     start()
     first, second = kernels()
     stream = get("cuStreamCreate", 0)
@@ -61,7 +65,8 @@ def test_each_replay_of_a_graph_has_its_own_numbers_and_a_capture_none(fake, cli
     launchable = get("cuGraphInstantiateWithFlags", graph, 0)
     for _ in range(3):
         driver.cuGraphLaunch(launchable, stream)
-    """))
+    """)
+    )
     assert out == "a\nb\n" * 3
     rows = [(row.launch_number, row.kernel, row.stack[0].line) for row in client.launches(name)]
     assert rows == [(n, "first" if n % 2 else "shop::second<int>", 11) for n in range(1, 7)]
@@ -101,7 +106,8 @@ def test_launches_outlast_a_restart_of_the_daemon(fake, daemon, client, processe
 
 
 def test_threads_that_launch_at_once_get_their_own_stacks(fake, client):
-    _, _, name = under_run(*fake("""
+    _, _, name = under_run(
+        *fake("""
     import threading
     context, (first, second) = start(), kernels()
     def left():
@@ -111,20 +117,26 @@ def test_threads_that_launch_at_once_get_their_own_stacks(fake, client):
         driver.cuCtxSetCurrent(context)
         for _ in range(300): launch(second, "print r"), wait()
     for work in (left, right, left, right): threading.Thread(target=work).start()
-    """))
+    """)
+    )
     rows = client.launches(name, n=5000)
     assert sorted(row.launch_number for row in rows) == [*range(1, 1201)]
-    assert {(row.kernel[:4], row.stack[1].function) for row in rows} == {("firs", "left"), ("shop", "right")}
+    assert {(row.kernel[:4], row.stack[1].function) for row in rows} == {
+        ("firs", "left"),
+        ("shop", "right"),
+    }
     assert client.ps(name)[0].lines == 1200
 
 
 def test_launches_from_two_lines_with_no_wait_between_are_both_named(fake, client):
-    _, err, name = under_run(*fake("""
+    _, err, name = under_run(
+        *fake("""
     start()
     first, _ = kernels()
     driver.cuLaunchKernel(first, 1, 1, 1, 1, 1, 1, 0, None, None, None)
     launch(first, "assert no")
-    """))
+    """)
+    )
     [error] = client.errors(name)
     assert (error.launch_number, error.stack) == (None, [])
     assert [each.launch_number for each in error.candidates] == [1, 2]

@@ -1,0 +1,134 @@
+"""What `hostcall run` costs programs that are not rebuilt, beside the tools that it replaces:
+python benchmarks/any_binary.py [--sanitizer]"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import harness
+from harness import COMMAND, MI, Result, ratio, require
+
+from hostcall_client import Client
+
+# Prints the median seconds of a training step, and of one operation of a loop of tiny ones.
+TORCH = """
+import json, statistics, sys, time, torch, transformers
+rounds = int(sys.argv[1])
+def timed(work, count):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        work()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / count
+def median(work, count):
+    timed(work, count)
+    return statistics.median(timed(work, count) for _ in range(rounds))
+
+small = torch.zeros(8, device="cuda")
+tiny = median(lambda: small.add_(1), 2000)
+with torch.device("cuda"):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+    tokens = torch.randint(50257, (16, 1024))
+optimizer = torch.optim.AdamW(model.parameters())
+def step():
+    with torch.autocast("cuda", torch.bfloat16):
+        loss = model(tokens, labels=tokens).loss
+    loss.backward(), optimizer.step(), optimizer.zero_grad()
+print(json.dumps({"step": median(step, 1), "tiny": tiny}), file=sys.stderr)
+"""
+# Prints the median milliseconds of each kernel.
+SERVICES = r"""#include <algorithm>
+#include <cstdio>
+#define ID (blockIdx.x * blockDim.x + threadIdx.x)
+__global__ void say() { printf("i=%d x=%f\n", ID, ID * 0.5); }
+__global__ void take(void** p) { if (!(p[ID] = malloc(64))) __trap(); }
+__global__ void give(void** p) { free(p[ID]); }
+template <class Launch> float timed(Launch launch) {
+  cudaEvent_t start, stop;
+  float ms;
+  cudaEventCreate(&start), cudaEventCreate(&stop), cudaEventRecord(start);
+  launch(), cudaEventRecord(stop);
+  if (cudaDeviceSynchronize() || cudaEventElapsedTime(&ms, start, stop)) exit(1);
+  return ms;
+}
+int main() {
+  void** p;
+  float saying[3], taking[3];
+  if (cudaDeviceSetLimit(cudaLimitPrintfFifoSize, 1 << 30) ||
+      cudaDeviceSetLimit(cudaLimitMallocHeapSize, 8ull << 30) || cudaMalloc(&p, 8 << 20)) return 1;
+  for (int i = 0; i < 3; i++) {
+    saying[i] = timed([] { say<<<4096, 256>>>(); });
+    taking[i] = timed([=] { take<<<4096, 256>>>(p); });
+    timed([=] { give<<<4096, 256>>>(p); });
+  }
+  std::sort(saying, saying + 3), std::sort(taking, taking + 3);
+  fprintf(stderr, "{\"printf\": %f, \"malloc\": %f}\n", saying[1], taking[1]);
+}"""
+
+
+def under_run(name: str) -> list[str]:
+    return [*COMMAND, "run", "--quiet", "--check", "--name", name, "--"]
+
+
+def figures(command: Sequence[str]) -> dict[str, float]:
+    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    require(done.returncode == 0 and "not instrumented" not in done.stderr, done.stderr)
+    return dict(json.loads(done.stderr.splitlines()[-1]))
+
+
+def torch_rows(with_sanitizer: bool) -> list[Result]:
+    def measure(before: Sequence[str], rounds: int = 15) -> dict[str, float]:
+        return figures([*before, sys.executable, "-P", "-c", TORCH, str(rounds)])
+
+    plain, ours = measure([]), measure(under_run("torch"))
+    others = {"CUDA_LAUNCH_BLOCKING": measure(["env", "CUDA_LAUNCH_BLOCKING=1"], 5)}
+    if with_sanitizer:
+        others["compute-sanitizer"] = measure(["compute-sanitizer", "--report-api-errors=no"], 1)
+    with Client() as client:
+        require(all(row.stack for row in client.launches("torch", n=5000)), "a stack is missing")
+
+    rows = []
+    for key, work, unit, scale, must in (
+        ("step", "a training step of GPT-2", "ms", 1e3, 1.02),
+        ("tiny", "an operation on 8 elements", "us", 1e6, 1.2),
+    ):
+        times = ours[key] / plain[key]
+        beside = "".join(f"; {name} {its[key] / plain[key]:.2f}x" for name, its in others.items())
+        before, after = (f"{its[key] * scale:.2f} {unit}" for its in (plain, ours))
+        rows.append(Result(work, before, after, f"{times:.3f}x{beside}", f"{must}x", times <= must))
+    return rows
+
+
+def service_rows(scratch: Path) -> list[Result]:
+    (source := scratch / "services.cu").write_text(SERVICES)
+    program = str(scratch / "services")
+    subprocess.run(["nvcc", "-arch=native", str(source), "-o", program], check=True)
+    own, ours = figures([program]), figures([*under_run("services"), program])
+    with Client() as client:
+        require(client.ps("services")[0].lines == 3 * MI, "lines are missing")
+        require([row.frees for row in client.allocs("services")] == [3 * MI], "frees are missing")
+    return [
+        ratio(
+            f"1 Mi of {key}",
+            f"{own[key]:.1f} ms",
+            f"{ours[key]:.3f} ms",
+            own[key] / ours[key],
+            must,
+        )
+        for key, must in (("printf", 100), ("malloc", 1))
+    ]
+
+
+def main() -> int:
+    with harness.own_daemon() as scratch:
+        results = service_rows(scratch) + torch_rows("--sanitizer" in sys.argv)
+    return harness.report(results, baseline="Plain")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
