@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 from hostcall.compile import cache
 from hostcall.compile.program import Source
+from hostcall.errors import HostcallError
 
 _REGISTERS = 24  # the fewest that a kernel has if it calls anything
 _NO_PTX = ".version 8.4\n.target sm_70\n.address_size 64\n"
@@ -23,6 +26,9 @@ def cubin(architecture: int) -> bytes:
             f"-arch=sm_{architecture}",
         )
         part = nvrtc.to_cubin(Source('#include "hostcall/finished.cu"', "hostcall.cu", options))
-        return linker.link(_NO_PTX, [part], str(architecture))[0]
+        linked = linker.link(_NO_PTX, [part], str(architecture))[0]
+        if re.search(rb"\.nv\.constant[2-9]", linked):
+            raise HostcallError("this NVRTC gives hostcall's runtime a constant bank")
+        return linked
 
     return cache.read(f"{cache.key('finished.cu', architecture)}.cubin", build)

@@ -47,7 +47,8 @@ def _adapt(module: Any) -> None:
         import json
 
         why = f"{sys.executable} cannot import hostcall ({error}): install it there too"
-        if stand_in:  # its kernels are instrumented as finished ones
+        # Its kernels are instrumented as finished ones, but only an adapter turns asserts on.
+        if stand_in and not json.loads(os.environ["HOSTCALL_RUN"]).get("asserts"):
             return
         try:
             with open(os.environ["HOSTCALL_REPORT"], "a") as report:

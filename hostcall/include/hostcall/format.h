@@ -46,31 +46,27 @@ struct FormatCursor {
   }
 };
 
+// A bit for each letter. A switch would become a table in a constant bank, which finished.cu lacks.
+template <char... letters>
+struct LetterSet {
+  static constexpr u64 bits = 0;
+};
+template <char first, char... others>
+struct LetterSet<first, others...> {
+  static constexpr u64 bits = 1ull << (first - 'A') | LetterSet<others...>::bits;
+};
+
 HOSTCALL_INLINE Argument argument_of(char letter, Length length) {
-  switch (letter) {
-    case 'd':
-    case 'i':
-    case 'u':
-    case 'o':
-    case 'x':
-    case 'X':
-    case 'b':
-    case 'B': return length >= Length::l ? Argument::int64 : Argument::int32;
-    case 'f':
-    case 'F':
-    case 'e':
-    case 'E':
-    case 'g':
-    case 'G':
-    case 'a':
-    case 'A': return Argument::real;  // a device's long double is a double
-    case 'c': return Argument::int32;
-    case 's': return length == Length::l ? Argument::wide_string : Argument::string;
-    case 'p':
-    case 'n': return Argument::int64;
-    case '%': return Argument::none;
-    default: return Argument::unknown;
-  }
+  constexpr u64 integers = LetterSet<'d', 'i', 'u', 'o', 'x', 'X', 'b', 'B'>::bits;
+  constexpr u64 reals = LetterSet<'f', 'F', 'e', 'E', 'g', 'G', 'a', 'A'>::bits;
+  u64 bit = letter >= 'A' && letter <= 'z' ? 1ull << (letter - 'A') : 0;
+  if (bit & integers) return length >= Length::l ? Argument::int64 : Argument::int32;
+  if (bit & reals) return Argument::real;  // a device's long double is a double
+  if (bit & LetterSet<'c'>::bits) return Argument::int32;
+  if (bit & LetterSet<'s'>::bits)
+    return length == Length::l ? Argument::wide_string : Argument::string;
+  if (bit & LetterSet<'p', 'n'>::bits) return Argument::int64;
+  return letter == '%' ? Argument::none : Argument::unknown;
 }
 
 // Parses the conversion whose percent sign is at `percent`.
