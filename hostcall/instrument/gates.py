@@ -1,10 +1,11 @@
 """Sending a finished cubin's printf, assert, malloc and free through *gates*.
 
 The driver tells a cubin where those four are by relocations. We point each at a few instructions in
-a new variable, which jump to CUDA's original. Every context gets its own copy of a variable, so the
-image is good in all of them, and behaves as before until a job *connects* one context's copy by
-writing other instructions there. Those call finished.cu, with two more arguments: the return
-address, and the table that follows the gates.
+a new variable, which jump to CUDA's original by a new slot in the module's constant bank: the
+driver crashes if asked to put that address in a variable. Every context gets its own copy of a
+variable, so the image is good in all of them, and behaves as before until a job *connects* one
+context's copy by writing other instructions there. Those call finished.cu, with two more arguments:
+the return address, and the table that follows the gates.
 
 The return address names the kernel. Each function ends in padding, whose last instruction never
 runs and becomes a *tag* with the function's place in that table, where the job writes its site.
@@ -33,20 +34,21 @@ TABLE_OFFSET = GATE_BYTES * len(SERVICES)
 _DYNAMIC_PARALLELISM = re.compile(rb"(?i)cnp|cdp|cudaLaunchDevice")
 _KEY_BYTES = 16
 _KERNEL = 0x10  # in a symbol's `other`
+_SECTION_SYMBOL = 3
 _GLOBAL_OBJECT = 0x10 | cubin.OBJECT
-_CODE, _VARIABLES, _LINKS_A_SECTION = 4, 3, 0x40  # flags of sections
+_CODE, _CONSTANTS, _VARIABLES, _LINKS_A_SECTION = 4, 2, 3, 0x40  # flags of sections
 _INFO = 0x70000000  # the type of .nv.info
 _ATTRIBUTE = struct.Struct("<BBH")
 _SIZED, _STACK_SIZE = 4, 0x12  # a format of attributes, and EIATTR_MIN_STACK_SIZE
 _RELOCATIONS = {cubin.REL: struct.Struct("<QII"), cubin.RELA: struct.Struct("<QIIq")}
-_LOW_HALF, _HIGH_HALF = 0x38, 0x39  # R_CUDA_ABS32_LO_32 and R_CUDA_ABS32_HI_32
+_ADDRESS = 2  # R_CUDA_64
+_BANK, _BANK_BYTES = b".nv.constant4", 1 << 15  # as far as an instruction reaches
 
 # These instructions are the same in all of ARCHITECTURES. Each lets the next wait until it is done.
 _INSTRUCTION = struct.Struct("<HBBIQ")
 _NOP = _INSTRUCTION.pack(0x7918, 0, 0, 0, 0x000FC00000000000)
 # CALL.ABS.NOINC leaves the return address alone. R14 and R15 are scratch, and hold no argument.
 _CALL_FLAGS = 0x000FEA0003C00000
-_JUMP_TO_R14 = _INSTRUCTION.pack(0x7343, 0, 14, 0, _CALL_FLAGS)
 _TAG = struct.Struct("<HxxII4s")  # as Tag in finished.cu
 _TAG_MAGIC = 0x67617468
 
@@ -61,6 +63,13 @@ def _copy(register: int, source: int) -> bytes:
 
 def _set_pair(register: int, value: int) -> bytes:
     return _set(register, value & 0xFFFFFFFF) + _set(register + 1, value >> 32)
+
+
+def _jump_by_slot(offset: int) -> bytes:
+    load = _INSTRUCTION.pack(0x7B82, 14, 0xFF, 1 << 24 | offset << 6, 0x000E240000000A00)
+    after_the_load = 1 << 52
+    # LDC.64 R14, c[4][offset], and a call of R14
+    return load + _INSTRUCTION.pack(0x7343, 0, 14, 0, _CALL_FLAGS | after_the_load)
 
 
 def _jump(address: int, architecture: int) -> bytes:
@@ -130,10 +139,12 @@ def _add(image: Cubin, key: bytes) -> tuple[bytes, Gated] | None:
 
     places = _tag_functions(image)
     _enlarge_stacks(image)
-    unconnected = [_set_pair(14, 0) + _JUMP_TO_R14] * len(SERVICES)
-    variables, start = _add_variable(image, _variable(unconnected, key, 0, len(places)))
-    gates = {index: start + SERVICES.index(name) * GATE_BYTES for index, name in services.items()}
-    _redirect(image, variables, start, gates)
+    bank, first_slot = _add_slots(image)
+    slots = {name: first_slot + 8 * at for at, name in enumerate(SERVICES)}
+    unconnected = map(_jump_by_slot, slots.values())
+    variables = _add_variable(image, _variable(unconnected, key, 0, len(places)))
+    _redirect(image, {index: SERVICES.index(name) * GATE_BYTES for index, name in services.items()})
+    _relocate(image, bank, [(slots[name], _ADDRESS, index, 0) for index, name in services.items()])
     gated = Gated(key, image.architecture, frozenset(services.values()), places)
     return image.finish(image.sections[variables]), gated
 
@@ -183,19 +194,33 @@ def _attributes(image: Cubin, wanted: int) -> Iterator[int]:
         at += size if format == _SIZED else 0
 
 
-def _add_variable(image: Cubin, content: bytes) -> tuple[int, int]:
-    """Returns the section that holds it, and its offset there."""
+def _add_slots(image: Cubin) -> tuple[int, int]:
+    """One for each service. Returns their section, and the offset of the first."""
+    index = image.find(_BANK, cubin.PROGBITS)
+    if index is None:
+        index = image.add_section(
+            _BANK, Section(0, cubin.PROGBITS, _CONSTANTS, 0, 0, 0, 0, 0, 8, 0)
+        )
+        image.add_symbol(_BANK, Symbol(0, _SECTION_SYMBOL, 0, index, 0, 0))
+    first = image.append(image.sections[index], bytes(8 * len(SERVICES)), 8)
+    if image.sections[index].size > _BANK_BYTES:
+        raise BadImage("its constant bank is full")
+    return index, first
+
+
+def _add_variable(image: Cubin, content: bytes) -> int:
+    """As the last symbol. Returns the section that holds it."""
     index = image.find(b".nv.global.init", cubin.PROGBITS)
     if index is None:
         empty = Section(0, cubin.PROGBITS, _VARIABLES, 0, 0, 0, 0, 0, 1, 0)
         index = image.add_section(b".nv.global.init", empty)
     start = image.append(image.sections[index], content, GATE_BYTES)
     image.add_symbol(VARIABLE.encode(), Symbol(0, _GLOBAL_OBJECT, 0, index, start, len(content)))
-    return index, start
+    return index
 
 
-def _redirect(image: Cubin, variables: int, start: int, gates: Mapping[int, int]) -> None:
-    """`gates` has the offset in `variables` for each service's symbol."""
+def _redirect(image: Cubin, gates: Mapping[int, int]) -> None:
+    """`gates` has the offset in the variable for each service's symbol."""
     ours = len(image.symbols) - 1
     for section in list(image.sections):
         if not (form := _RELOCATIONS.get(section.type)):
@@ -205,14 +230,7 @@ def _redirect(image: Cubin, variables: int, start: int, gates: Mapping[int, int]
             kept = b"".join(form.pack(*fields) for fields in records if fields[2] not in gates)
             image.data[section.offset : section.offset + len(kept)] = kept
             section.size = len(kept)
-            _relocate(
-                image,
-                section.info,
-                [(at, kind, ours, gates[s] - start) for at, kind, s, *_ in moved],
-            )
-    halves = ((0, _LOW_HALF), (len(_NOP), _HIGH_HALF))
-    originals = [(at + step, kind, s, 0) for s, at in gates.items() for step, kind in halves]
-    _relocate(image, variables, originals)
+            _relocate(image, section.info, [(at, k, ours, gates[s]) for at, k, s, *_ in moved])
 
 
 def _relocate(image: Cubin, target: int, records: list[tuple[int, int, int, int]]) -> None:

@@ -65,8 +65,10 @@ u64 call(CUfunction caller, const char* service, std::vector<u64> arguments) {
   for (bool in_gate = target != service_address(service); in_gate; next++) {
     u32 code = *next & 0xffff, to = *next >> 16 & 0xff, from = *next >> 24 & 0xff;
     u32 value = *next >> 32;
-    in_gate = code == 0x7802 || code == 0x7202;
-    if (in_gate)
+    in_gate = code == 0x7802 || code == 0x7202 || code == 0x7b82;
+    if (code == 0x7b82)
+      memcpy(r + to, caller->module->bank + bank_offset(next), 8);
+    else if (in_gate)
       r[to] = code == 0x7802 ? value : r[value];
     else if (code == 0x7343)
       target = pair(from);

@@ -32,6 +32,7 @@ struct CUmod_st {
   };
   std::map<std::string, Symbol> symbols;
   std::map<std::string, const uint64_t*> slots;  // by the service that each was meant for
+  const char* bank = nullptr;  // that holds them
   std::map<std::string, CUfunc_st> functions;
 };
 
@@ -48,6 +49,9 @@ inline thread_local CUcontext current;
 inline CUresult status() {
   return !current || !current->id ? CUDA_ERROR_INVALID_CONTEXT : current->fault;
 }
+
+// What an LDC instruction reads.
+inline uint64_t bank_offset(const void* load) { return *(const uint64_t*)load >> 38 & 0xffff; }
 
 // The address that the driver gives an imported function, or zero.
 uint64_t service_address(const std::string& name);

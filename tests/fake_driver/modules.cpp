@@ -14,7 +14,7 @@ struct CUlib_st {
 
 namespace {
 
-enum Relocation { whole = 2, low_half = 0x38, high_half = 0x39 };
+constexpr int whole_address = 2;  // the one kind of relocation that is applied
 
 const void* read_file(const char* path) {
   int file = open(path, O_RDONLY);
@@ -53,8 +53,8 @@ CUmod_st::CUmod_st(const void* image) {
       symbols[names + symbol->st_name] = {loaded[symbol->st_shndx] + symbol->st_value,
                                           symbol->st_size};
 
-  std::map<uint64_t, std::string> leads_to;  // a service's address, and those of its gates
-  std::vector<const uint64_t*> words;
+  std::map<uint64_t, std::string> imports;  // by the offset of their slot
+  std::vector<const uint64_t*> to_gates;
   for (auto& section : sections) {
     if (section.sh_type != SHT_REL && section.sh_type != SHT_RELA) continue;
     for (size_t at = 0; at < section.sh_size; at += section.sh_entsize) {
@@ -62,18 +62,20 @@ CUmod_st::CUmod_st(const void* image) {
       std::memcpy(&entry, file + section.sh_offset + at, section.sh_entsize);
       const Elf64_Sym& symbol = table[ELF64_R_SYM(entry.r_info)];
       std::string name = names + symbol.st_name;
+      // The real driver crashes on an import in a variable.
+      if (!symbol.st_shndx && sections[section.sh_info].sh_flags & SHF_WRITE) abort();
+      if (ELF64_R_TYPE(entry.r_info) != whole_address) continue;
       uint64_t value = symbol.st_shndx ? uint64_t(symbols[name].address) : service_address(name);
       value += entry.r_addend;
-      char* place = loaded[section.sh_info] + entry.r_offset;
-      int kind = ELF64_R_TYPE(entry.r_info);
-      uint32_t half = kind == high_half ? value >> 32 : value;
-      if (kind == whole) words.push_back((uint64_t*)std::memcpy(place, &value, sizeof value));
-      if (kind == low_half || kind == high_half) std::memcpy(place + 4, &half, sizeof half);
-      if (!symbol.st_shndx) leads_to[kind == whole ? value : uint64_t(place)] = name;
+      auto* slot = (uint64_t*)std::memcpy(loaded[section.sh_info] + entry.r_offset, &value, 8);
+      if (name == "__hostcall_gates") to_gates.push_back(slot);
+      if (symbol.st_shndx) continue;
+      bank = loaded[section.sh_info];
+      imports[entry.r_offset] = name;
+      slots[name] = slot;
     }
   }
-  for (const uint64_t* word : words)
-    if (leads_to.count(*word)) slots[leads_to[*word]] = word;
+  for (const uint64_t* slot : to_gates) slots[imports.at(bank_offset((void*)*slot))] = slot;
 }
 
 API cuModuleLoadData(CUmodule* module, const void* image) {

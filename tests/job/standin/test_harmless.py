@@ -85,6 +85,12 @@ def test_what_cannot_be_watched_runs_and_is_reported(fake, fake_folder, variable
     assert out == SIX and remark in err
 
 
+def test_gates_lead_to_cudas_own_services_where_there_is_no_job(fake, fake_folder):
+    command = ["env", "HOSTCALL_HOME=/dev/null/home", fake_folder / "linked", IMAGE]
+    _, err, _ = under_run(*command, "malloc 8;free;assert own", status=7)
+    assert err.count("Assertion `own` failed") == 6
+
+
 def test_no_driver_leaves_the_driver_alone(fake, fake_folder, client):
     out, err, name = under_run(fake_folder / "linked", IMAGE, "print x", flags=["--no-driver"])
     assert out == SIX and "nothing was instrumented" in err and not client.launches(name)

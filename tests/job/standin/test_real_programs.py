@@ -133,7 +133,7 @@ def test_an_assert_in_eager_torch(client, case, call):
     [error] = client.errors(name)
     assert out == "0 True\n1 True\n" and error.count >= 1 and error.file.endswith(".cu")
     assert f"launched at {command[1]}:{line_of(command[1], call)} " in err, err
-    assert "device-side assert triggered" in err and "Assertion `" not in err
+    assert "device-side assert triggered" in err and err.count("Assertion `") == 1
     own = [
         [f.line for f in row.stack if f.file == str(command[1])]
         for row in client.launches(name, n=999)
