@@ -106,6 +106,13 @@ class Daemons:
             row.host = host
         return rows
 
+    def last_launches(self, job: reports.JobInfo, count: int) -> list[reports.Launch]:
+        """For a view that has more to show, so there are none from a daemon that is too old."""
+        try:
+            return self.rows(job.host, control.GetLaunches(job=job.id, last=count), reports.Launch)
+        except HostcallError:
+            return []
+
     def fail(self, host: str | None, error: HostcallError) -> None:
         """Raises, unless the caller has chosen to go on with the other daemons."""
         if not (self.several and self._on_error):

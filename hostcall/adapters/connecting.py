@@ -103,8 +103,8 @@ def _synchronized(failed: bool) -> None:
 
             with cuda.despite_capture():
                 job.catch_up()
-    if tell_stub := _stub():
-        tell_stub(failed)
+    if tell_extensions := _extensions_hook():
+        tell_extensions(failed)
 
 
 def _open_jobs() -> list[JobCore]:
@@ -114,7 +114,7 @@ def _open_jobs() -> list[JobCore]:
 
 
 @functools.cache
-def _stub() -> Callable[[bool], object] | None:
+def _extensions_hook() -> Callable[[bool], object] | None:
     """What to call for the extensions of this process that `hostcall nvcc` has built."""
     path = None if stand_in.library() else os.environ.get("HOSTCALL_STUB")
     return ctypes.CDLL(path).hostcall_synchronized if path and os.path.exists(path) else None

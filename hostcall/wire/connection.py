@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _MAX_RESTARTS = 3  # for one request, which may itself be what kills the daemon
 _LISTING_ATTEMPTS = 5
+_UNKNOWN_REQUEST = "- at `$.type`"  # in what every daemon says to a kind that it lacks
 _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
 
 
@@ -70,6 +71,8 @@ class Connection:
             reply, frames = self._replies[ticket]
         finally:
             self.forget(ticket)
+        if reply.error is not None and _UNKNOWN_REQUEST in reply.error:
+            raise HostcallError("the daemon is too old to answer that: upgrade it")
         if reply.error is not None:
             raise HostcallError(reply.error)
         return reply.body, frames

@@ -10,6 +10,7 @@ MESSAGES = {
     "attach": [
         "hostcall.wire.attach:Hello",
         "hostcall.wire.attach:Detach",
+        "hostcall.wire.attach:LaunchLog",
         "hostcall.wire.attach:Welcome",
         "hostcall.wire.attach:Goodbye",
         "hostcall.wire.attach:Refusal",
@@ -30,6 +31,7 @@ MESSAGES = {
     "allocs": ["hostcall_client:Allocs"],
     "leak": ["hostcall_client:Leak"],
     "block": ["hostcall_client:Block"],
+    "launch": ["hostcall_client:Launch"],
     "marker": ["hostcall_client:Marker"],
     "status": ["hostcall_client:Status"],
     "run": ["hostcall.wire.runs:Settings"],

@@ -16,8 +16,19 @@ from compatibility import homes
 from compatibility.answers import ask_again
 from compatibility.installs import TODAY, Install, tcp_settings
 from compatibility.releases import RELEASES
+from exporting import among, events_of
 from fake_manager import FakeManager
-from support import PROGRAMS, ended, eventually, line_of, needs, numbers, plainly, under_run
+from support import (
+    PROGRAMS,
+    ended,
+    eventually,
+    hostcall_command,
+    line_of,
+    needs,
+    numbers,
+    plainly,
+    under_run,
+)
 
 
 @pytest.fixture(scope="module", params=RELEASES, ids=str)
@@ -78,6 +89,25 @@ def test_a_job_under_run(pair, program, home, client, processes):
         assert "10,000 printf calls" in said
         assert client.ps("mixed")[0].labels == {"a": "b"}
         assert_whole(client, "mixed", echoed)
+
+
+FINISHED = "start(); launch(kernels()[0], 'print 7'); launch(kernels()[0], 'assert a < b'); wait()"
+
+
+def test_finished_kernels_with_a_released_daemon(released, fake, home, client):
+    with released.serving(home, "--shared"):
+        out, err, name = under_run(*fake(FINISHED))
+        assert out == "7\n" and err.count("upgrade it") == 1, err
+        [error] = client.errors(name)
+        assert (error.kernel, error.line) == ("first", 7) and "a < b" in error.message
+        assert b"upgrade" in hostcall_command("launches", name, status=2).stderr
+        assert among(events_of(client, name, home.parent), "errors")
+
+
+def test_a_released_client_reads_finished_kernels(released, fake, daemon):
+    _, _, name = under_run(*fake(FINISHED))
+    assert released.run("tail", name, "--bare").stdout == b"7\n"
+    assert b"assert in first at kernels.cu:7: a < b" in released.run("errors", name).stdout
 
 
 @pytest.mark.parametrize(

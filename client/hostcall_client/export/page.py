@@ -12,6 +12,7 @@ from pathlib import Path
 import hostcall
 from hostcall.cells import device_text, job_text, labels_text
 from hostcall.kernel_names import short_name
+from hostcall.stacks import users_frame
 from hostcall.text import counted, place, size
 from hostcall.wire import control, reports
 from hostcall_client import progress
@@ -135,6 +136,8 @@ class _Page:
             facts.append(f"first at {error.time - self._start:,.3f} s")
         if error.launch is not None:
             facts.append(f"launch {error.launch}")
+        if frame := users_frame(error.stack):
+            facts.append(f"launched at {frame}")
         facts += (f"block {list(t.block)}, thread {list(t.thread)}" for t in error.threads[:1])
         message = tag("p", shortened(error.message, _MOST_MESSAGE), class_="message")
         return self._site(error, tag("span", error.kind, class_="error"), message, _facts(*facts))

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import TextIO
 
 from hostcall.cells import device_text, job_text, labels_text
+from hostcall.kernel_names import short_name
+from hostcall.stacks import users_frame
 from hostcall.text import abridged, counted, one_line, place, printable, remark
 from hostcall.wire import reports
 from hostcall_client import progress
@@ -51,6 +53,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
                     remarks.append(f"job {job_text(job)}: {omission}")
                 process = _Process(events, pid, Findings.of(daemons, job))
                 process.write_findings()
+                process.write_launches(daemons.last_launches(job, MOST_LINES // len(jobs)))
                 process.write_lines(items, omission, bar)
             room -= min(last.count, share)
         events.finish()
@@ -130,6 +133,20 @@ class _Process:
         for history in found.histories:
             self._write_counter(history)
 
+    def write_launches(self, launches: Iterable[reports.Launch]) -> None:
+        """At the time of the host's call. When a kernel ran is not known."""
+        for launch in launches:
+            facts = {
+                "launch_number": launch.launch_number,
+                "state": launch.state,
+                "grid": ",".join(map(str, launch.grid_dim)),
+                "block": ",".join(map(str, launch.block_dim)),
+                "from": one_line(str(users_frame(launch.stack) or "?")),
+            }
+            name = one_line(short_name(launch.kernel))
+            time = self._events.microseconds(launch.time)
+            self._instant("launches", name, time, facts, f"in stream {launch.stream:#x}")
+
     def write_lines(
         self, items: Iterable[Item], omission: str | None, bar: progress.Progress
     ) -> None:
@@ -185,6 +202,7 @@ class _Process:
             "site": one_line(place(error.file, error.line)),
             "message": printable(error.message),
             "count": error.count,
+            "launched at": one_line(str(users_frame(error.stack) or "?")),
             "when": "not known" if error.time is None else "its first failure",
         }
         self._instant("errors", shortened(abridged(str(error)), _MOST_CHARACTERS), time, facts)
@@ -205,8 +223,10 @@ class _Process:
             add(time, live)
             previous = time
 
-    def _instant(self, track: str, name: str, time: int, args: object) -> None:
-        tid = self._track(track)
+    def _instant(
+        self, track: str, name: str, time: int, args: object, part: str | None = None
+    ) -> None:
+        tid = self._track(track, part)
         self._events.add(
             ph="i", s="t", cat=track, name=name, pid=self._pid, tid=tid, ts=time, args=args
         )
@@ -218,10 +238,10 @@ class _Process:
             ph="X", cat=track, name=name, pid=self._pid, tid=tid, ts=start, dur=length, args=args
         )
 
-    def _track(self, kind: str, kernel: str | None = None) -> int:
-        if (tid := self._tracks.get((kind, kernel))) is None:
-            tid = self._tracks[kind, kernel] = next(self._events.thread_ids)
-            name = one_line(f"{kind} {kernel}") if kernel else kind
+    def _track(self, kind: str, part: str | None = None) -> int:
+        if (tid := self._tracks.get((kind, part))) is None:
+            tid = self._tracks[kind, part] = next(self._events.thread_ids)
+            name = one_line(f"{kind} {part}") if part else kind
             self._events.add(
                 ph="M", name="thread_name", pid=self._pid, tid=tid, args={"name": name}
             )

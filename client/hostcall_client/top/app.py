@@ -13,7 +13,7 @@ from textual.widgets import Footer, Input, Static
 
 from hostcall_client.daemons import Daemons
 from hostcall_client.top.detail_feed import DetailFeed
-from hostcall_client.top.detail_panes import ErrorPane, HeapPane
+from hostcall_client.top.detail_panes import ErrorPane, HeapPane, LaunchPane
 from hostcall_client.top.feed import Feed, Key, key
 from hostcall_client.top.job_feed import JobFeed, JobRow
 from hostcall_client.top.job_pane import JobPane
@@ -73,8 +73,9 @@ class Top(App[None]):
         self._jobs = JobPane()
         self._heap = HeapPane()
         self._errors = ErrorPane()
+        self._launches = LaunchPane()
         self._output = OutputPane()
-        self._panes = self._jobs, self._heap, self._errors, self._output
+        self._panes = self._jobs, self._heap, self._errors, self._launches, self._output
         self._filter = Input(placeholder="Text to look for. Enter keeps it.", compact=True)
         self._filter.can_focus = False
         self._listings: list[list[JobRow] | None] = [None] * len(self._job_feeds)
@@ -181,7 +182,7 @@ class Top(App[None]):
             detail = None
         if output and (key(output.job), output.filter_text) != (chosen, filter_text):
             output = None
-        self._heap.detail = self._errors.detail = detail
+        self._heap.detail = self._errors.detail = self._launches.detail = detail
         self._heap.trouble = self._detail_feed.trouble
         self._output.show(output)
         self._output.job_name = job.name if job else ""
@@ -200,4 +201,7 @@ class Top(App[None]):
         self._heap.styles.height = 2 if detail and not detail.kernels else max(height * 3 // 10, 3)
         self._errors.display = bool(errors)
         self._errors.styles.height = 1 + min(errors, max(height // (3 if self._zoomed else 10), 1))
+        launches = len(detail.launches) if detail else 0
+        self._launches.display = bool(launches) and not self._zoomed
+        self._launches.styles.height = 2 + min(launches, max(height // 10, 1))
         self._output.display = bool(jobs)

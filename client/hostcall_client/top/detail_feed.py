@@ -1,4 +1,4 @@
-"""The heap and the errors of the chosen job."""
+"""The heap, the errors and the last launches of the chosen job."""
 
 from __future__ import annotations
 
@@ -6,24 +6,27 @@ import time
 from dataclasses import dataclass
 
 from hostcall.wire import control
-from hostcall.wire.reports import Allocs, ErrorGroup, HeapHistory, JobInfo, earliest_first
+from hostcall.wire.reports import Allocs, ErrorGroup, HeapHistory, JobInfo, Launch, earliest_first
 from hostcall_client.top import plot
 from hostcall_client.top.feed import Feed
+
+_LAUNCHES = 20
 
 
 @dataclass(frozen=True)
 class Detail:
-    """What the heap pane and the error pane show of one job."""
+    """What the panes of the heap, the errors and the launches show of one job."""
 
     job: JobInfo
     errors: list[ErrorGroup]  # first fault first
+    launches: list[Launch]  # oldest first
     kernels: list[Allocs]  # most live bytes first
     bands: list[list[int]]  # of the plot: the first kernels, and then all the others as one
     seconds: float  # that the bands cover
 
 
 class DetailFeed(Feed[JobInfo | None, Detail]):
-    """Asks for the chosen job's errors and heap, until the job has ended."""
+    """Asks for the chosen job's errors, heap and launches, until the job has ended."""
 
     def _ask(self, wanted: JobInfo | None) -> None:
         job = wanted
@@ -31,6 +34,7 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
             return
         rows = self._daemons.rows
         errors = earliest_first(rows(job.host, control.GetErrors(job=job.id), ErrorGroup))
+        launches = self._daemons.last_launches(job, _LAUNCHES)
         kernels = rows(job.host, control.GetAllocs(job=job.id), Allocs)
         kernels.sort(key=Allocs.order)
         histories = rows(job.host, control.GetHistory(job=job.id), HeapHistory)
@@ -44,4 +48,4 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
             band = bands[min(places.get(history.kernel, len(bands)), len(bands) - 1)]
             for step, held in enumerate(plot.resample(history.points, start, end)):
                 band[step] += held
-        self.latest = Detail(job, errors, kernels, bands, end - start)
+        self.latest = Detail(job, errors, launches, kernels, bands, end - start)

@@ -1,4 +1,4 @@
-"""The chosen job's heap by kernel, with its plot, and its errors."""
+"""The chosen job's heap by kernel, with its plot, its errors, and its last launches."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from rich.text import Text
 
 from hostcall.cells import duration
 from hostcall.kernel_names import short_name
+from hostcall.stacks import users_frame
 from hostcall.text import abridged, counted, one_line, size
 from hostcall.wire.reports import Allocs
 from hostcall_client.top import plot
@@ -61,6 +62,26 @@ class ErrorPane(Pane):
             rows.append(row[self.column :] if self.column < len(row) else Text())
         hidden = f"the first {len(rows)} of {len(groups):,}" if len(groups) > height else ""
         return heading("Errors", hidden), rows
+
+
+class LaunchPane(Pane):
+    """The chosen job's last launches, a line for each."""
+
+    detail: Detail | None = None
+
+    def draw(self, width: int, height: int) -> tuple[Text, list[Text]]:
+        launches = self.detail.launches if self.detail else []
+        cells = [
+            {
+                "LAUNCH": Text(f"{launch.launch_number:,}"),
+                "STATE": Text(launch.state, "bold red" if launch.state == "failed" else ""),
+                "KERNEL": Text(one_line(short_name(launch.kernel))),
+                "FROM": Text(one_line(str(users_frame(launch.stack) or "?"))),
+            }
+            for launch in launches[-max(height - 1, 1) :]
+        ]
+        rows = table(cells, width, ["STATE", "KERNEL", "FROM"]) if cells else []
+        return heading("Launches"), rows
 
 
 def _cells(row: Allocs, place: int, wide: bool) -> dict[str, Text]:

@@ -42,6 +42,7 @@ EXPORT void hostcall_launching() {
   auto units = unconnected_units(version);
   if (units.empty()) return;
   // With no lock of ours, since the runtime takes its own, and loads images.
+  if (int device; units.front()->current_device(&device)) return;  // the launch will fail too
   for (const HostcallUnit* unit : units)
     if (void* anchor = nullptr; !unit->anchor || !unit->locate(&anchor, unit->anchor))
       anchors[unit] = anchor;  // the others were dropped as unused

@@ -14,7 +14,7 @@ from hostcall import HostcallWarning
 from hostcall.wire import notes
 from hostcall_client.top import job_feed, output_feed, plot
 from hostcall_client.top.app import Top
-from support import Daemon, build_hc, hostcall_command, print_numbers, serving_pid
+from support import Daemon, build_hc, hostcall_command, print_numbers, serving_pid, under_run
 
 
 def piloted(test):
@@ -82,6 +82,15 @@ async def test_a_job_appears_with_its_figures(daemon, attach):
         for size in ((160, 45), (20, 5), (1, 1), (80, 24)):
             await top.pilot.resize_terminal(*size)
         await top.sees("■ grow")
+
+
+@piloted
+async def test_launches_show_with_the_line_that_made_them(daemon, fake):
+    under_run(*fake("start()\nfor kernel in kernels(): launch(kernel), wait()"))
+    async with watching(size=(160, 40)) as top:
+        await top.sees(
+            "── Launches", r"1 +done +first +\S*fake_cuda.py:\d+", "2 +done +shop::second"
+        )
 
 
 @piloted

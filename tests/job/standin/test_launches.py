@@ -3,6 +3,7 @@
 import os
 import signal
 
+from exporting import among, events_of, page_of
 from fake_driver.paths import IMAGES, LINKED
 from support import COMMAND, ended, eventually, hostcall_command, json_rows, line_of, under_run
 
@@ -141,3 +142,22 @@ def test_launches_from_two_lines_with_no_wait_between_are_both_named(fake, clien
     assert (error.launch_number, error.stack) == (None, [])
     assert [each.launch_number for each in error.candidates] == [1, 2]
     assert err.count("may have been launched at") == 2
+
+
+def test_the_exports_have_launches_and_where_an_error_was_launched(fake, client, tmp_path):
+    _, _, name = under_run(
+        *fake("""
+    start()
+    first, second = kernels()
+    launch(second, blocks=3, stream=get("cuStreamCreate", 0)), wait()
+    launch(first, "assert no"), wait()
+    """)
+    )
+    events = events_of(client, name, tmp_path)
+    one, two = among(events, "launches")
+    assert (one["name"], one["args"]["grid"]) == ("shop::second<int>", "3,1,1")
+    assert (two["args"]["launch_number"], two["args"]["state"]) == (2, "failed")
+    assert one["ts"] <= two["ts"] and one["tid"] != two["tid"]
+    [error] = among(events, "errors")
+    assert "fake_cuda.py:" in error["args"]["launched at"]
+    assert f"launched at {error['args']['launched at']}" in page_of(client, name, tmp_path).text

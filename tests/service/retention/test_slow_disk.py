@@ -81,8 +81,8 @@ def test_output_goes_on_while_whole_jobs_are_deleted(disk):
     for _ in range(150):
         with FakeDevice():
             pass
-    disk.delay("unlink", 100)
-    with FakeDevice(patience=1.5) as device, Client() as client:
+    disk.delay("unlink", 100)  # one job then takes most of a second, and all of them minutes
+    with FakeDevice(patience=4) as device, Client() as client:
         device.flood(400)
         disk.recover()
         assert_only_the_oldest_went(client, device.id, 400)

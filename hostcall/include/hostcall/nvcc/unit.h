@@ -1,5 +1,5 @@
-// What a translation unit from `hostcall nvcc` tells the stub. Programs outlive releases, so this
-// and the stub's exported functions may only grow.
+// What a translation unit from `hostcall nvcc` tells the stand-in. Programs outlive releases, so
+// this and the stand-in's exported functions may only grow.
 #pragma once
 
 // One translation unit. instrument/splice.py says what its anchor is.

@@ -1,3 +1,5 @@
+"""Builds the fake driver, and gives it to the programs that a test starts."""
+
 import fcntl
 import os
 import sys
@@ -13,7 +15,8 @@ FAKE = TESTS / "fake_driver"
 
 def compiler():
     """With cuda.h, from the package that the build uses or from a toolkit."""
-    folders = [Path(entry, "nvidia/cu13/include") for entry in sys.path]
+    quickstarts_tools = ROOT.glob(".venv/build/tools/lib/*/site-packages")
+    folders = [Path(entry, "nvidia/cu13/include") for entry in (*sys.path, *quickstarts_tools)]
     folders.append(Path("/usr/local/cuda/include"))
     headers = needs(next((f for f in folders if (f / "cuda.h").exists()), None), "cuda.h")
     return ["c++", "-std=c++20", "-g", f"-I{headers}", f"-I{ROOT}/hostcall/include"]
