@@ -25,6 +25,13 @@ def without_parameters(signature: str) -> str:
     return full
 
 
+def is_named(kernel: str | None, name: str) -> bool:
+    """For `--kernel`: `step` also finds `sim::step<float>`."""
+    whole = kernel or ""
+    plain = whole.partition("<")[0]
+    return name in (whole, plain, plain.rpartition("::")[2])
+
+
 @functools.lru_cache(1024)
 def short_name(kernel: str | None) -> str:
     """Abridges template arguments, which in C++ libraries run to hundreds of columns.

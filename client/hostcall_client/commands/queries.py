@@ -228,7 +228,7 @@ def leaks(
 @click.option("--kernel", metavar="NAME", help="Only the launches of the kernel of this name.")
 @shared.as_json
 def launches(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
-    """Show a job's last kernel launches, and the line that made each.
+    """Show a job's last launches, and where each was made.
 
     A launch is `done` once the program has waited for it. --json has the whole stacks.
 

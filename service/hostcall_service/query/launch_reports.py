@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from hostcall.errors import HostcallError
+from hostcall.kernel_names import is_named
 from hostcall.wire import control, launch_log, notes, reports
 from hostcall_service.query import job_reports
 from hostcall_service.store import launches
@@ -23,7 +24,8 @@ def rows(job: StoredJob, request: control.GetLaunches) -> list[reports.Launch]:
     groups = job_reports.errors(job)
     _add_launches(job, found, groups)
     failed = {error.launch_number for error in groups if error.kind in notes.FATAL_KINDS}
-    chosen = [each for each in found.all if request.kernel in (None, each.kernel)]
+    name = request.kernel
+    chosen = [each for each in found.all if name is None or is_named(each.kernel, name)]
 
     def row(launch: Launch) -> reports.Launch:
         record = launch.record

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hostcall import _native as layout
+from hostcall.kernel_names import is_named
 from hostcall.wire import control
 from hostcall.wire.notes import Site
 from hostcall_service import _native
@@ -48,7 +49,7 @@ def read(
     contents = job.contents_with_notes()
     sites = None
     if request.kernel is not None:
-        sites = [_is_named(site, request.kernel) for site in contents.sites]
+        sites = [is_named(site.kernel, request.kernel) for site in contents.sites]
     wanted = _native.Filter(sites, request.block, request.thread, device_time(job, request.since))
     lost, text, records, printing, cursor, whole_lines = contents.output.read(
         request.cursor, end, wanted, request.records, reply_bytes - _SLACK_BYTES
@@ -67,13 +68,6 @@ def read(
         whole_lines=whole_lines,
     )
     return head, text, records
-
-
-def _is_named(site: Site, name: str) -> bool:
-    """`step` also finds `sim::step<float>`."""
-    kernel = site.kernel or ""
-    plain = kernel.partition("<")[0]
-    return name in (kernel, plain, plain.rpartition("::")[2])
 
 
 def _log(job: StoredJob) -> _native.Log:

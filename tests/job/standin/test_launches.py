@@ -38,6 +38,7 @@ def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_
         {"file": str(script), "line": line_of(script, "# outer"), "function": "<module>"},
     ]
     assert [row.launch_number for row in client.launches(name, n=1, kernel="first")] == [3]
+    assert [row.launch_number for row in client.launches(name, kernel="second")] == [2]
     assert b"\x1b" not in hostcall_command("launches", name).stdout
 
 
