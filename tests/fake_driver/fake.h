@@ -32,7 +32,7 @@ struct CUmod_st {
   };
   std::map<std::string, Symbol> symbols;
   std::map<std::string, const uint64_t*> slots;  // by the service that each was meant for
-  const char* bank = nullptr;  // that holds them
+  const char* bank = nullptr;                    // that holds them
   std::map<std::string, CUfunc_st> functions;
 };
 
