@@ -47,6 +47,7 @@ def pytest_configure(config):
         "HOSTCALL_CONNECT",
     ):
         os.environ.pop(name, None)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or its threads spin at each import of numpy
     if not hasattr(config, "workerinput"):  # the workers of pytest-xdist inherit it
         os.environ["HOSTCALL_CACHE"] = cache = tempfile.mkdtemp(prefix="hostcall-cache-")
         os.environ["XDG_CONFIG_HOME"] = cache  # which has no settings of the developer's

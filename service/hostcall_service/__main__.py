@@ -9,6 +9,10 @@ import os
 import sys
 from typing import NoReturn
 
+if __name__ == "__main__":
+    # structlog would import it, for a console that the daemon lacks, in a quarter of its start.
+    sys.modules["rich"] = None  # type: ignore[assignment]
+
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
 from hostcall.wire import home, launcher

@@ -41,7 +41,7 @@ def build_and_run(pattern, parts, flags, folder):
     for index, part in enumerate(parts):
         sources = [path for path in sorted(part.glob("*.cpp")) if "bindings" not in path.name]
         (folder / f"{index}.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
-        run([*compiler, "-O1", "-c", f"{index}.cpp"], folder)
+        run([*compiler, "-Og", "-c", f"{index}.cpp"], folder)
         objects.append(folder / f"{index}.o")
 
     programs = sorted(PROGRAMS.glob(pattern))
