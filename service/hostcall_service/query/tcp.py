@@ -100,6 +100,7 @@ class TcpEndpoint:
         """Interrupts its block when the connection ends."""
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        cause: BaseException | None = None
         try:
             with self._context.socket(zmq.DEALER) as dealer:
                 self._configure(dealer, connection.getpeername()[0])
@@ -114,7 +115,9 @@ class TcpEndpoint:
                         for relay in relays:
                             relay.cancel()
         except* (OSError, zmq.ZMQError) as errors:
-            raise ConnectionError(errors.exceptions[0]) from None
+            cause = errors.exceptions[0]  # raised from here, early Python 3.11 would wrap it again
+        if cause:
+            raise ConnectionError(cause)
 
     def _configure(self, dealer: zmq.asyncio.Socket, host: str) -> None:
         dealer.set(zmq.LINGER, 0)
