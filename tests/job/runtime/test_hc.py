@@ -124,6 +124,7 @@ source = '''__global__ void k(int* flag, int hang) {
 }'''
 shape = json.loads(sys.argv[1])
 build_hc(job, source)["k"](*shape, (job.xp.zeros(1, np.int32), int(os.environ["RANK"] == "5")))
+print("launched", flush=True)
 job.synchronize()
 print(flush=True)
 sys.stdin.read()
@@ -133,8 +134,10 @@ sys.stdin.read()
 def test_where_shows_the_stuck_warp_of_the_stuck_rank_even_after_a_kill(backend, processes, client):
     shape, waiting = ([[501], [256]], 3999) if backend == "cuda" else ([[4], [1]], 2)
     run = {"SLURM_JOB_ID": "2", "SLURM_STEP_ID": backend}
-    processes.start(HANG, json.dumps(shape), RANK="4", **run).stdout.readline()
+    healthy = processes.start(HANG, json.dumps(shape), RANK="4", **run)
+    assert [healthy.stdout.readline(), healthy.stdout.readline()] == ["launched\n", "\n"]
     stuck = processes.start(HANG, json.dumps(shape), RANK="5", **run)
+    assert stuck.stdout.readline() == "launched\n"  # on a busy GPU, starting takes long
 
     def standing():
         return [(r.rank, r.marker, r.value, r.line, r.warps) for r in client.where("night")]
