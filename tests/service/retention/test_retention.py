@@ -262,10 +262,11 @@ def test_running_jobs_give_up_even_the_chunks_that_they_are_writing(daemon, clie
 @pytest.mark.serve("--store-bytes=4MiB")
 def test_a_store_that_is_full_on_a_roomy_disk_does_not_blame_the_disk(daemon, client):
     with FakeDevice(patience=0.1) as hoarder, FakeDevice() as device:
-        for number in range(11_000):  # which cannot be evicted
+        for number in range(14_000):  # more than fit, and they cannot be evicted
             hoarder.link.notes.write(notes.Mark(f"{number:256}", 0, 0))
-        eventually(lambda: hoarder.link.wait_until_stored(math.inf))
-        eventually(lambda: client.status().problems)
+        eventually(
+            lambda: not hoarder.link.wait_until_stored(math.inf) and client.status().problems
+        )
         eventually(lambda: device.flood(10) or client.ps(device.id)[0].dropped)
         assert client.ps(device.id)[0].problems == [
             "cannot store the print ring: the store has reached the daemon's store_bytes, "
