@@ -71,8 +71,8 @@ int main() {
 }"""
 
 
-def under_run(name: str) -> list[str]:
-    return [*COMMAND, "run", "--quiet", "--check", "--name", name, "--"]
+def under_run(name: str, *flags: str) -> list[str]:
+    return [*COMMAND, "run", "--quiet", "--check", "--name", name, *flags, "--"]
 
 
 def figures(command: Sequence[str]) -> dict[str, float]:
@@ -86,6 +86,7 @@ def torch_rows(with_sanitizer: bool) -> list[Result]:
         return figures([*before, sys.executable, "-P", "-c", TORCH, str(rounds)])
 
     plain, ours = measure([]), measure(under_run("torch"))
+    exact = measure(under_run("exact", "--exact"))
     others = {"CUDA_LAUNCH_BLOCKING": measure(["env", "CUDA_LAUNCH_BLOCKING=1"], 5)}
     if with_sanitizer:
         others["compute-sanitizer"] = measure(["compute-sanitizer", "--report-api-errors=no"], 1)
@@ -93,14 +94,18 @@ def torch_rows(with_sanitizer: bool) -> list[Result]:
         require(all(row.stack for row in client.launches("torch", n=5000)), "a stack is missing")
 
     rows = []
-    for key, work, unit, scale, must in (
-        ("step", "a training step of GPT-2", "ms", 1e3, 1.02),
-        ("tiny", "an operation on 8 elements", "us", 1e6, 1.2),
+    for key, work, unit, scale, must, exact_must in (
+        ("step", "a training step of GPT-2", "ms", 1e3, 1.02, 1.08),
+        ("tiny", "an operation on 8 elements", "us", 1e6, 1.2, 1.45),
     ):
         times = ours[key] / plain[key]
         beside = "".join(f"; {name} {its[key] / plain[key]:.2f}x" for name, its in others.items())
         before, after = (f"{its[key] * scale:.2f} {unit}" for its in (plain, ours))
         rows.append(Result(work, before, after, f"{times:.3f}x{beside}", f"{must}x", times <= must))
+        times = exact[key] / plain[key]
+        after = f"{exact[key] * scale:.2f} {unit}"
+        holds = times <= exact_must
+        rows.append(Result("with --exact", before, after, f"{times:.3f}x", f"{exact_must}x", holds))
     return rows
 
 

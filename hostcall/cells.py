@@ -47,13 +47,33 @@ def leak_cells(rows: Sequence[reports.Leak]) -> list[Row]:
             "SIZE": "-".join(f"{size:,}" for size in sorted({row.smallest, row.largest})),
             "AGE": duration(row.age),
             "TREND": row.trend,
-            "LAUNCHES": first_few(map(str, row.launches), row.launch_count, 3),
+            "LAUNCHES": _launches_text(row),
             "THREADS": first_few(
                 (thread_text(t.block, t.thread) for t in row.threads), row.blocks, 2
             ),
         }
         for row in rows
     ]
+
+
+def launch_cell(number: int | None, grid_id: int) -> str:
+    """The launch's number, or else the device's id for it."""
+    return f"id {grid_id}" if number is None else str(number)
+
+
+def _launches_text(row: reports.Leak) -> str:
+    names = [*map(str, row.launch_numbers)] or [launch_cell(None, id) for id in row.launches]
+    return first_few(names, row.launch_count, 3)
+
+
+def launch_text(row: reports.Marker) -> str:
+    """For a row of a stream."""
+    if len(row.candidates) == 1:
+        return str(row.candidates[0])
+    kernel = f", {short_name(row.kernel)}" if row.kernel else ""
+    if row.launch_number is not None:
+        return f"launch {row.launch_number:,}{kernel}"
+    return f"one of {len(row.candidates):,} launches{kernel}"
 
 
 def of_several_jobs(rows: Sequence[reports.Row]) -> bool:

@@ -29,10 +29,13 @@ class Driver:
     def call(self, name: str, *arguments: Argument) -> None:
         """Raises DeviceFault if the context is lost, and HostcallError for any other error."""
         if status := self.status(name, *arguments):
-            error = self.error_name(status)
             if status in _native.CUDA_FAULTS:
-                raise DeviceFault(Fault(error.removeprefix("CUDA_ERROR_").lower(), error))
-            raise HostcallError(f"{name.removesuffix('_v2')} failed with {error}")
+                raise DeviceFault(self.fault(status))
+            raise HostcallError(f"{name.removesuffix('_v2')} failed with {self.error_name(status)}")
+
+    def fault(self, status: int) -> Fault:
+        error = self.error_name(status)
+        return Fault(error.removeprefix("CUDA_ERROR_").lower(), error, status=status)
 
     def error_name(self, status: int) -> str:
         text = ctypes.c_char_p()

@@ -15,6 +15,7 @@ class Fault:
     cause: str  # such as "assert" or "illegal_address"
     description: str
     candidates: tuple[str, ...] = ()  # the kernels that were launched since the last synchronize
+    status: int = 0  # the driver's
 
     @property
     def kind(self) -> Literal["assert", "fault"]:

@@ -11,8 +11,9 @@ from hostcall.kernel_names import short_name
 from hostcall.text import place
 
 _LIBRARY = re.compile(
-    r"/(site|dist)-packages/|/lib/python\d|^<frozen |/hostcall/adapters/|/torchinductor_[^/]*/"
+    r"/(site|dist)-packages/|/lib/python\d|^<frozen |/hostcall/(adapters|include)/"
     r"|^/(usr/(local/)?)?(lib|lib64|include|cuda[^/]*)/|/include/(crt/|cuda|thrust/|cub/)"
+    r"|/torchinductor_[^/]*/"
     r"|/lib(cu|nv|nccl)[^/]*\.so|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
 )
 # What nvcc and the static runtime put between a launch and the driver.
@@ -46,6 +47,11 @@ def users_frame(stack: Sequence[Frame]) -> Frame | None:
         if frame.function and not is_library(frame.file) and not _GENERATED.match(frame.function)
     )
     return next(own, stack[0] if stack else None)
+
+
+def origin(stack: Sequence[Frame]) -> str:
+    """That frame, for a table."""
+    return str(users_frame(stack) or "?")
 
 
 def _has_host_twin(stack: Sequence[Frame], stubs: Sequence[int]) -> bool:

@@ -13,6 +13,7 @@ from hostcall.wire.reports import (
     Status,
 )
 from hostcall_client.client import Client
+from hostcall_client.diagnosis.answer import Diagnosis
 from hostcall_client.output.lines import Gap, Line
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Block",
     "Candidate",
     "Client",
+    "Diagnosis",
     "ErrorGroup",
     "Frame",
     "Gap",

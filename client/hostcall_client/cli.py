@@ -14,7 +14,7 @@ import hostcall
 from hostcall.core import streams
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
-from hostcall_client.commands import operating, queries, running, viewing
+from hostcall_client.commands import diagnosing, operating, queries, running, viewing
 
 
 class _Commands(click.Group):
@@ -56,12 +56,21 @@ def app() -> None:
       hostcall demo                      # try it, with or without a GPU
       hostcall run -- python train.py    # instrument a program
       hostcall tail train                # read what its kernels printed
+      hostcall why train                 # see what went wrong, and where
     """
 
 
 for command in (
-    *(operating.demo, running.run, running.nvcc, queries.ps, queries.tail, queries.errors),
-    *(queries.launches, queries.allocs, queries.leaks, queries.where, queries.mark, queries.rm),
+    *(
+        operating.demo,
+        running.run,
+        running.nvcc,
+        diagnosing.why,
+        queries.ps,
+        queries.tail,
+        queries.errors,
+    ),
+    *(queries.launches, queries.allocs, queries.leaks, diagnosing.where, queries.mark, queries.rm),
     viewing.top,
     *(viewing.export, operating.status, operating.logs, operating.doctor, operating.serve),
     *(operating.install, operating.key, operating.completion),

@@ -13,7 +13,10 @@ from hostcall.errors import HostcallError
 from hostcall.text import as_stored
 from hostcall.wire import control, reports
 from hostcall.wire import since as times
+from hostcall_client import diagnosis
 from hostcall_client.daemons import Daemons
+from hostcall_client.diagnosis import stopping
+from hostcall_client.diagnosis.answer import Diagnosis
 from hostcall_client.output.lines import Gap, Item
 
 R = TypeVar("R", bound=reports.Row)
@@ -147,13 +150,34 @@ class Client:
         return Leaks(sorted(rows, key=reports.Leak.order))
 
     def where(
-        self, job: str, *, rank: int | None = None, device: int | None = None
+        self,
+        job: str,
+        *,
+        launches: bool = False,
+        stop: bool = False,
+        rank: int | None = None,
+        device: int | None = None,
     ) -> list[reports.Marker]:
-        """Warps by their latest marker, and calls that wait. The smallest groups come first."""
-        rows = self._ask_each(
-            job, rank, device, lambda id: control.GetMarkers(job=id), reports.Marker
+        """Warps by their latest marker, and calls that wait. The smallest groups come first.
+
+        With `launches`, the launch that each busy stream stands at comes before those. `stop` ends
+        a job of `hostcall run --exact`, and groups its warps by their source lines instead.
+        """
+        jobs = self._jobs(job, rank, device)
+        streams = [row for each in jobs if launches for row in self._daemons.streams(each)]
+        if stop:
+            rows = [row for row in stopping.stop(self._daemons, jobs) if row.warps]
+        else:
+            rows = self._ask(jobs, lambda id: control.GetMarkers(job=id), reports.Marker)
+        return [row for row in streams if row.state != "done"] + sorted(
+            rows, key=reports.Marker.order
         )
-        return sorted(rows, key=lambda row: (row.warps, -row.age))
+
+    def why(
+        self, job: str | None = None, *, rank: int | None = None, device: int | None = None
+    ) -> Diagnosis:
+        """What went wrong first in a run, or in the newest, and what to try next."""
+        return diagnosis.of_run(self._daemons, self._daemons.named_or_newest(job, rank, device))
 
     def mark(
         self, job: str, name: str, *, rank: int | None = None, device: int | None = None
@@ -209,7 +233,11 @@ class Client:
         request: Callable[[str], control.Request],
         kind: type[R],
     ) -> list[R]:
-        jobs = self._jobs(job, rank, device)
+        return self._ask(self._jobs(job, rank, device), request, kind)
+
+    def _ask(
+        self, jobs: list[reports.JobInfo], request: Callable[[str], control.Request], kind: type[R]
+    ) -> list[R]:
         return [
             row for found in jobs for row in self._daemons.rows(found.host, request(found.id), kind)
         ]

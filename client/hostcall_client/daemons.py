@@ -12,7 +12,7 @@ from hostcall.errors import HostcallError
 from hostcall.text import as_stored
 from hostcall.wire import control, remote, reports
 from hostcall.wire import home as homes
-from hostcall.wire.connection import Connection
+from hostcall.wire.connection import Connection, OldDaemon
 
 R = TypeVar("R", bound=reports.Row)
 
@@ -107,10 +107,20 @@ class Daemons:
         return rows
 
     def last_launches(self, job: reports.JobInfo, count: int) -> list[reports.Launch]:
-        """For a view that has more to show, so there are none from a daemon that is too old."""
+        return self._if_known(job, control.GetLaunches(job=job.id, last=count), reports.Launch)
+
+    def streams(self, job: reports.JobInfo) -> list[reports.Marker]:
+        return self._if_known(job, control.GetStreams(job=job.id), reports.Marker)
+
+    def anew(self, job: reports.JobInfo) -> reports.JobInfo:
+        """As it is now."""
+        return (self.rows(job.host, control.Find(job=job.id), reports.JobInfo) or [job])[0]
+
+    def _if_known(self, job: reports.JobInfo, request: control.Request, kind: type[R]) -> list[R]:
+        """For a view that has more to show, so there are no rows from a daemon that is too old."""
         try:
-            return self.rows(job.host, control.GetLaunches(job=job.id, last=count), reports.Launch)
-        except HostcallError:
+            return self.rows(job.host, request, kind)
+        except OldDaemon:
             return []
 
     def fail(self, host: str | None, error: HostcallError) -> None:

@@ -44,7 +44,10 @@ def adapt(cupy: Any) -> None:
         call.apply_defaults()
         given = call.arguments
         given["options"] = requested.compiler_options(given["options"])
+        text = given["source"]
+        given["source"] = sources.located(text, "cupy.cu")
         module = original(*call.args, **call.kwargs)
+        given["source"] = text
         if image := getattr(module, "image_to_replace", None):
             with attempt(_NAME, sources.describe(given["source"])):
                 return _instrumented(compiler, function.Module(), given, image) or module

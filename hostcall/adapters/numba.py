@@ -8,6 +8,7 @@ from typing import Any
 
 from hostcall.adapters import connecting, images, patching
 from hostcall.core.attempt import attempt
+from hostcall.core.run_settings import requested
 from hostcall.wire import runs
 
 _NAME = "Numba"
@@ -37,7 +38,7 @@ def adapt(_: Any) -> None:
         with attempt(_NAME, "a kernel's line numbers"):
             library = kernel._codelibrary
             bare = not (kernel.debug or kernel.lineinfo or library._linking_files)
-            if bare and images.has_services(library.get_asm_str()):
+            if bare and (requested.exact or images.has_services(library.get_asm_str())):
                 original(kernel, *arguments, **keywords | {"lineinfo": True})
 
     @replace_load

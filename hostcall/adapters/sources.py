@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hostcall.adapters import images
+from hostcall.core.run_settings import requested
+from hostcall.text import one_line
 
 if TYPE_CHECKING:
     from hostcall.compile.cubins import Binary
@@ -44,14 +46,28 @@ def build(
         return cubins.load(source, architecture, cubins.key(source, architecture))
 
 
+def located(text: str, filename: str) -> str:
+    """Under --exact, the source with a directive that makes its line tables name where it is."""
+    if not requested.exact or _knows_its_place(text):
+        return text
+    file, line = _place_in_python(text) or (filename, 1)
+    quoted = re.sub(r'[\\"]', r"\\\g<0>", one_line(file))
+    return f'#line {line} "{quoted}"\n{text}'
+
+
 def describe(text: str) -> str:
     found = re.search(r"__global__\s+(?:void\s+)?(?:__launch_bounds__\([^)]*\)\s+)?(\w+)", text)
     return f"kernel {found[1]}" if found else "a module"
 
 
+def _knows_its_place(text: str) -> bool:
+    """What it prints must not change."""
+    return "__LINE__" in text or "__FILE__" in text
+
+
 def _place_in_python(text: str) -> tuple[str, int] | None:
     """The file and line of the string that holds the source, if one of our callers has it."""
-    if "__LINE__" in text or "__FILE__" in text:  # what it prints must not change
+    if _knows_its_place(text):
         return None
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:

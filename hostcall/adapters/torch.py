@@ -57,15 +57,16 @@ def _adapt_nvrtc(utils: Any) -> None:
         call.apply_defaults()
         given = call.arguments
         given["nvcc_options"] = list(requested.compiler_options(given["nvcc_options"] or ()))
+        name = given["kernel_name"]
+        text = given["kernel_source"]
+        given["kernel_source"] = sources.located(text, f"{name}.cu")
         result = original(*call.args, **call.kwargs)
-        with attempt(_NAME, f"kernel {given['kernel_name']}"):
+        with attempt(_NAME, f"kernel {name}"):
             image, symbol = result
             if images.needs_instrumenting(_NAME, image) and (device := connecting.device()):
                 paths = importlib.import_module("torch.utils.cpp_extension").include_paths("cuda")
                 options = [f"-I{path}" for path in (*paths, *(given["cuda_include_dirs"] or ()))]
                 options += (*given["nvcc_options"], *utils._get_gpu_rtc_compatible_flags())
-                name = given["kernel_name"]
-                text = given["kernel_source"]
                 asked = given.get("compute_capability")
                 ours = sources.build(device, text, f"{name}.cu", options, [name], asked, image)
                 if images.has_sites(ours.cubin):

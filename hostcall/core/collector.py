@@ -40,7 +40,7 @@ class Collector:
         self.daemon_stalled = False
         self.activity: int | None = 0  # the segment's, when all had been echoed
         self.explains_all = True  # False if another job has kernels in the same context
-        self.before_explaining: Callable[[], None] = lambda: None
+        self.examine: Callable[[Fault], Fault] = lambda fault: fault  # before it is explained
         self._device = device
         self._link = link
         self._functions = functions
@@ -62,9 +62,9 @@ class Collector:
             except DeviceFault as late:  # from a kernel that another thread has launched since
                 fault = late.fault
         if fault:  # a host call may have been cut short, so none is waited for
-            fault = self._with_candidates(fault)
-            self.before_explaining()
-            self._send_fault(fault)
+            heard = time.time()
+            fault = self.examine(self._with_candidates(fault))
+            self._send_fault(fault, heard)
             self._await_daemon(deadline)
             self.failure = self._reporter.kernel_error(fault, self.daemon_stalled)
             raise self.failure
@@ -112,12 +112,12 @@ class Collector:
                 self._link.notes.write(notes.Tally(*tally))
         return failures
 
-    def _send_fault(self, fault: Fault) -> None:
+    def _send_fault(self, fault: Fault, heard: float) -> None:
         self.faulted = True
         kernel = fault.kernel and fault.kernel[:_KERNEL_CHARACTERS]
         if self.explains_all:
             message = str(fault)[:_MESSAGE_CHARACTERS]
-            self._link.notes.write(notes.Fault(fault.kind, message, kernel))
+            self._link.notes.write(notes.Fault(fault.kind, message, kernel, fault.cause, heard))
         if not self._device.readable_after_fault:
             self._link.segment.set_context_dead()
 

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 
 import msgspec
 
@@ -35,6 +36,7 @@ class DaemonLink:
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
         self._launch_log: int | None = None
         self._takes_launches = False
+        self._on_stop: Callable[[attach.Stop], None] | None = None
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
@@ -72,8 +74,12 @@ class DaemonLink:
             time.sleep(min((now - moved) / 8, 0.01))
         return True
 
-    def show_launch_log(self, descriptor: int) -> bool:
-        """Returns whether the daemon keeps launches. The descriptor must outlast the job."""
+    def show_launch_log(
+        self, descriptor: int, on_stop: Callable[[attach.Stop], None] | None
+    ) -> bool:
+        """Returns whether the daemon keeps launches. The descriptor must outlast the job, and
+        `on_stop` must not wait."""
+        self._on_stop = on_stop
         self._launch_log = descriptor
         with self._lock, contextlib.suppress(OSError):
             self._send_launch_log()
@@ -81,7 +87,8 @@ class DaemonLink:
 
     def _send_launch_log(self) -> None:
         if self._takes_launches and self._launch_log is not None:
-            socket.send_fds(self._socket, [attach.encode(attach.LaunchLog())], [self._launch_log])
+            message = attach.encode(attach.LaunchLog(stoppable=bool(self._on_stop)))
+            socket.send_fds(self._socket, [message], [self._launch_log])
 
     def detach(self, wait: bool) -> None:
         """With `wait`, returns when the daemon shows the job as ended. If it does not say so, what
@@ -159,11 +166,10 @@ class DaemonLink:
         raise HostcallError(f"the daemon at {self.home} does not answer: see whether it is stopped")
 
     def _reattach_as_needed(self) -> None:
-        """Attaches again whenever the daemon dies. After its welcome it says only goodbye, so any
-        other end of a read is its death."""
+        """Attaches again whenever the daemon dies, which is when it ends with no last word."""
         while True:
             with contextlib.suppress(OSError):
-                self._heard_goodbye = bool(self._socket.recv(attach.MAX_MESSAGE_BYTES))
+                self._heard_goodbye = self._await_last_word()
             if self._stopped_waiting or self._heard_goodbye:
                 break
             try:
@@ -183,6 +189,13 @@ class DaemonLink:
         with self._lock:
             self._close_descriptors()
         self._gone.set()
+
+    def _await_last_word(self) -> bool:
+        while data := self._socket.recv(attach.MAX_MESSAGE_BYTES):
+            if not (self._on_stop and isinstance(stop := attach.decode_later(data), attach.Stop)):
+                return True
+            self._on_stop(stop)
+        return False
 
     def _close_descriptors(self) -> None:
         self._socket.close()

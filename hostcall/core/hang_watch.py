@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from hostcall import _native
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device
 from hostcall.devices.gpu import GpuDevice
 from hostcall.faults import DeviceFault
@@ -24,6 +25,7 @@ from hostcall.wire import home
 
 _ENDING_SECONDS = 3.0  # that native/hang_watch.cpp may take to explain and to exit
 _LEAST_SECONDS = 2.0  # a crowded driver needs a while even when all goes well
+_DUMP_SECONDS = 45.0  # a dump of a full grid takes up to a third of that
 # With these, the user has asked the driver to take its time after a failure.
 _DEBUGGING = (
     "CUDA_DEVICE_WAITS_ON_EXCEPTION",
@@ -47,6 +49,7 @@ def start(
     if any(os.environ.get(name, "") not in ("", "0") for name in _DEBUGGING):
         return
     seconds = max(options.patience - _ENDING_SECONDS, _LEAST_SECONDS)
+    seconds += _DUMP_SECONDS if requested.exact else 0
     verdict = f"ending the program: a kernel failed {seconds:g} s ago, and the GPU driver hangs"
 
     def await_device() -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from hostcall.wire import runs
 
 _NO_ASSERTS = ("-DNDEBUG", "-DNDEBUG=1", "--define-macro=NDEBUG")
+_LINE_TABLES = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
 
 
 @dataclass
@@ -17,11 +18,15 @@ class RunSettings:
 
     options: dict[str, Any] | None = None  # as keywords of `attach`
     asserts: bool = False
+    exact: bool = False
 
     def compiler_options(self, given: Sequence[str]) -> tuple[str, ...]:
-        """Less those that would compile out asserts, if those are wanted."""
-        return tuple(option for option in given if not (self.asserts and option in _NO_ASSERTS))
+        """Less those that would compile out asserts, and with line tables, if those are wanted."""
+        kept = tuple(option for option in given if not (self.asserts and option in _NO_ASSERTS))
+        return (*kept, "-lineinfo") if self.exact and _LINE_TABLES.isdisjoint(kept) else kept
 
 
 _inherited = runs.settings()
-requested = RunSettings(_inherited.options, _inherited.asserts) if _inherited else RunSettings()
+requested = RunSettings()
+if _inherited:
+    requested = RunSettings(_inherited.options, _inherited.asserts, _inherited.exact)

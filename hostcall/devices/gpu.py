@@ -23,6 +23,17 @@ _CLOCK = b""".version 7.0
   .reg .u64 %now;
   mov.u64 %now, %globaltimer;
   st.global.u64 [reading], %now;
+}
+.visible .entry hostcall_stamp(.param .u64 stamp, .param .u64 number) {
+  .reg .u64 %at, %wide, %now;
+  .reg .u32 %check, %id, %low, %high;
+  ld.param.u64 %at, [stamp];
+  ld.param.u32 %check, [number];
+  mov.u64 %wide, %gridid;
+  cvt.u32.u64 %id, %wide;
+  mov.u64 %now, %globaltimer;
+  mov.b64 {%low, %high}, %now;
+  st.v4.u32 [%at], {%check, %id, %low, %high};
 }"""
 _DESTROYED = (_native.CUDA_ERROR_INVALID_CONTEXT, _native.CUDA_ERROR_CONTEXT_IS_DESTROYED)
 
@@ -84,7 +95,7 @@ class GpuDevice(Device):
         driver.call("cuCtxGetId", self.cuda_context, self._context_id)
         with self.current():
             # Our copies must not wait for the user's kernels.
-            self._stream = driver.get("cuStreamCreate", _native.CU_STREAM_NON_BLOCKING)
+            self.stream = driver.get("cuStreamCreate", _native.CU_STREAM_NON_BLOCKING)
             self.runtime_context = self.zeros(_native.CONTEXT_BYTES)
             self._clock = GpuModule(self, driver.get("cuModuleLoadData", _CLOCK))
 
@@ -127,10 +138,14 @@ class GpuDevice(Device):
                 samples.append((after - before, after - clock))
         return min(samples)[1]
 
+    def stamp_kernel(self) -> int:
+        """See wire/launch_numbers.py."""
+        return self._clock.function("hostcall_stamp")
+
     def run(self, kernel: int) -> None:
         """Runs one thread of a kernel of ours that has no arguments, and waits for it."""
-        self.driver.call("cuLaunchKernel", kernel, *(1,) * 6, 0, self._stream, 0, 0)
-        self.driver.call("cuStreamSynchronize", self._stream)
+        self.driver.call("cuLaunchKernel", kernel, *(1,) * 6, 0, self.stream, 0, 0)
+        self.driver.call("cuStreamSynchronize", self.stream)
 
     def read(self, address: int, size: int) -> bytes:
         data = bytearray(size)
@@ -147,8 +162,8 @@ class GpuDevice(Device):
 
     def _on_stream(self, name: str, *arguments: int | bytes | bytearray) -> None:
         with self.current():
-            self.driver.call(name, *arguments, self._stream)
-            self.driver.call("cuStreamSynchronize", self._stream)
+            self.driver.call(name, *arguments, self.stream)
+            self.driver.call("cuStreamSynchronize", self.stream)
 
     def reserve(self, size: int, on_host: bool) -> _native.Range:
         places = [(_native.CU_MEM_LOCATION_TYPE_DEVICE, self.index)]
@@ -193,9 +208,10 @@ class GpuDevice(Device):
         return self.driver.get("cuDeviceTotalMem_v2", self.index)
 
     def _pin(self, segment: _native.Segment, memfd: int) -> int:
-        return self._register(segment.address, segment.size)
+        return self.register(segment.address, segment.size)
 
-    def _register(self, address: int, size: int) -> int:
+    def register(self, address: int, size: int) -> int:
+        """Pins memory of the host, and returns its address on the device."""
         flags = _native.CU_MEMHOSTREGISTER_DEVICEMAP
         self.driver.call("cuMemHostRegister_v2", address, size, flags)
         return self.driver.get("cuMemHostGetDevicePointer_v2", address, 0)

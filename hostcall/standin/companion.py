@@ -1,7 +1,7 @@
 """The companion: `python -m hostcall.standin.companion PID`.
 
-The stand-in of that process starts it, with its own socket as descriptor 3 and the channels after
-that. It holds a job for each context that launches.
+The stand-in of that process starts it, with its own socket as descriptor 3, the channels after
+that, and then the memory for dumps. It holds a job for each context that launches.
 """
 
 from __future__ import annotations
@@ -23,15 +23,23 @@ from hostcall.errors import HostcallError
 from hostcall.faults import DeviceFault
 from hostcall.options import Options
 from hostcall.standin.context_job import ContextJob
+from hostcall.standin.dumping import Dumping
 from hostcall.standin.images import Images
 from hostcall.standin.remote_device import RemoteDevice
-from hostcall.standin.remote_driver import RemoteDriver, StandardError, StandardOutput, receive
+from hostcall.standin.remote_driver import (
+    RemoteDriver,
+    StandardError,
+    StandardOutput,
+    leave,
+    receive,
+)
 from hostcall.wire import runs
 
 # As in native/companion.h.
 _MESSAGE = struct.Struct("<6Q")  # a kind, a context, three words, and the size of a text
-_ANSWER = struct.Struct("<4Q")
+_ANSWER = struct.Struct("<7Q")
 _CHANNELS = range(4, 10)
+_DUMPS = _CHANNELS.stop
 _EXITS, _WILL_GO, _HAS_GONE = range(3)
 
 Answer = tuple[int, ...] | None
@@ -45,6 +53,7 @@ class Companion:
         self._driver = driver
         self._options = Options(**requested.options or {})
         self._images = Images(driver)
+        self._dumping = Dumping(driver, _DUMPS, pid) if requested.exact else None
         self._jobs: dict[int, ContextJob] = {}
         self._refusals: dict[int, str] = {}  # why a context has no job
         self._shared: set[int] = set()  # contexts in which the program has a job of its own
@@ -63,7 +72,7 @@ class Companion:
             pass
         except Exception as error:
             runs.report(runs.Skipped(f"a finished module: {reason_for(error)}"))
-        return (*(answer or ()), 0, 0, 0, 0)[:4]
+        return (*(answer or ()), *[0] * 7)[:7]
 
     def _image(self, _: int, path: bytes, address: int, *__: int) -> Answer:
         """The program loads an image. The answer is the address of one to load in its place."""
@@ -96,22 +105,22 @@ class Companion:
         self._jobs[context] = job
         try:
             if intercepting:
-                job.begin_launch_log()
+                job.begin_launch_log(self._dumping)
             if self._images.gated:  # later, loading it could wait for a kernel that runs
                 job.finished_kernels()
         except Exception as error:
             runs.report(runs.Skipped(f"a finished module: {reason_for(error)}"))
-        return device.header, self._options.shift, job.activity, job.log_address
+        return device.header, self._options.shift, job.activity, *job.for_launching
 
     def _kernel(self, context: int, symbol: bytes, module: int, *_: int) -> Answer:
-        """A kernel of an image that we replaced is about to launch for the first time."""
+        """A kernel of an image that we replaced is about to launch for the first time. The answer
+        is whether it needs stamps."""
         try:
-            self._job(context).connect_kernel(module, symbol)
+            return (self._job(context).connect_kernel(module, symbol),)
         except Exception:
             self._images.others_free = True
             self._choose_heaps()
             raise
-        return None
 
     def _unit(self, context: int, framework: bytes, anchor: int, layout: int, _: int) -> Answer:
         if anchor or not self._intercepting:  # a file that the pass missed is finished code
@@ -130,12 +139,13 @@ class Companion:
         return None
 
     def _follow(self, context: int, *_: object) -> Answer:
-        """The program has waited. The answer is whether to go on asking, and when."""
+        """The program has waited. The answer is whether to go on asking, when, and what
+        error to give in place of the driver's."""
         if not (job := self._jobs.get(context)):
             return None
         job.core.collector.explains_all = context not in self._shared
         job.core.catch_up()
-        return not job.core.failure and not job.core.closed, job.activity
+        return not job.core.failure and not job.core.closed, job.activity, *job.undumped
 
     def _close(self, context: int, _: bytes, why: int, *__: int) -> Answer:
         self._refusals.pop(context, None)
@@ -164,6 +174,8 @@ def serve(pid: int) -> None:
     for number in _CHANNELS:
         os.set_inheritable(number, False)
         channels.put(socket.socket(fileno=number))
+    with contextlib.suppress(OSError):  # only --exact has it
+        os.set_inheritable(_DUMPS, False)
     driver = RemoteDriver(channels)
     sys.stdout = StandardOutput(driver)
     sys.stderr = StandardError(driver)
@@ -176,7 +188,7 @@ def serve(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    os.closerange(_CHANNELS.stop, os.sysconf("SC_OPEN_MAX"))
+    os.closerange(_DUMPS + requested.exact, os.sysconf("SC_OPEN_MAX"))
     with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # the program has ended
         serve(int(sys.argv[1]))
-    os._exit(0)
+    leave()

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import os
 
 from hostcall import _native
 from hostcall.core.job import JobCore
 from hostcall.devices.gpu import GpuModule, Unit
 from hostcall.errors import HostcallError
+from hostcall.faults import Fault
 from hostcall.instrument import gates
 from hostcall.options import Options
+from hostcall.standin.dumping import Dumping
 from hostcall.standin.finished import FinishedKernels
 from hostcall.standin.images import Images
 from hostcall.standin.native_frames import NativeFrames
 from hostcall.standin.remote_device import RemoteDevice
 from hostcall.standin.remote_driver import RemoteDriver
-from hostcall.wire import launch_log, runs
+from hostcall.wire import attach, launch_log, runs
 
 _UNKNOWN_ACTIVITY = 2**64 - 1
 
@@ -26,7 +29,8 @@ class ContextJob:
     def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
         self.device = device
         self.core = JobCore.for_program(device, options, pid)
-        self.log_address = 0  # in the program
+        self.for_launching = (0, 0, 0, 0)  # as Process::open in native/process.cpp takes them
+        self.undumped = (0, 0)  # the driver's status for a fault, and what it is with no dump
         self._images = images
         self._finished: FinishedKernels | None = None
         self._frames: NativeFrames | None = None
@@ -41,29 +45,35 @@ class ContextJob:
         seen = self.core.collector.activity
         return _UNKNOWN_ACTIVITY if seen is None else seen
 
-    def begin_launch_log(self) -> None:
+    def begin_launch_log(self, dumping: Dumping | None) -> None:
         self._log = os.memfd_create("hostcall-launches")
         os.ftruncate(self._log, launch_log.BYTES)
-        self.log_address = self.driver.map(self._log, launch_log.BYTES)
+        address = self.driver.map(self._log, launch_log.BYTES)
+        self.for_launching = (address, 0, 0, self.device.stream)
         self._frames = NativeFrames(self._log, self.core.link.notes)
-        self.core.collector.before_explaining = self._frames.catch_up
-        if not self.core.link.show_launch_log(self._log):
+        self.core.collector.examine = functools.partial(self._examine, dumping)
+        on_stop = functools.partial(self._stop, dumping) if dumping else None
+        if not self.core.link.show_launch_log(self._log, on_stop):
             runs.report(runs.Skipped("launches, which this daemon cannot keep: upgrade it"))
+        on_device = self.device.register(address, launch_log.DEVICE_BYTES)
+        self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
 
     def finished_kernels(self) -> FinishedKernels:
         if self._finished is None:
             self._finished = FinishedKernels(self.core, self.device, self._images.gated)
         return self._finished
 
-    def connect_kernel(self, handle: int, symbol: bytes) -> None:
-        """Before its first launch. Its module has gates, or has been through the pass."""
+    def connect_kernel(self, handle: int, symbol: bytes) -> bool:
+        """Before its first launch. Its module has gates, or has been through the pass. Returns
+        whether it may print, allocate or free."""
         module = GpuModule(self.device, handle)
         if variable := module.find_global(gates.VARIABLE):
-            self.finished_kernels().connect(variable[0], symbol)
-        elif found := module.find_global("__hostcall_context"):
+            return self.finished_kernels().connect(variable[0], symbol)
+        if found := module.find_global("__hostcall_context"):
             connected_to = int.from_bytes(self.device.read(*found), "little")
             if connected_to != self.device.runtime_context:
                 self.core.adopt("PTX", module)
+        return True
 
     def connect_unit(self, framework: str, anchor: int, layout: int) -> None:
         if not anchor:
@@ -90,10 +100,25 @@ class ContextJob:
             self.core.close_with_remarks()
         if not context_remains:
             self.device.release()
-            if self.log_address:
-                self.driver.invoke("munmap", self.log_address, launch_log.BYTES)
+            if self.for_launching[1] and not context_is_gone:
+                self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
         if self._log is not None:
             os.close(self._log)
+
+    def _examine(self, dumping: Dumping | None, fault: Fault) -> Fault:
+        if self._frames:
+            self._frames.catch_up()
+        if not dumping:
+            return fault
+        note, status = dumping.examine(fault.status)
+        self.core.link.notes.write(note)
+        self.undumped = (fault.status, status)
+        return self.driver.fault(status)
+
+    def _stop(self, dumping: Dumping, request: attach.Stop) -> None:
+        if self._frames and not request.end:
+            self._frames.catch_up()
+        dumping.stop(self.core.link, request.end)
 
     def _report_heap(self) -> None:
         limit = bytearray(8)

@@ -44,8 +44,9 @@ class FinishedKernels:
         assert table is not None
         self._entries = struct.unpack(f"<{len(gates.SERVICES)}Q", device.read(*table))
 
-    def connect(self, variable: int, symbol: bytes) -> None:
-        """`variable` is the address of the gates in the kernel's module."""
+    def connect(self, variable: int, symbol: bytes) -> bool:
+        """`variable` is the address of the gates in the kernel's module. Returns whether that
+        does more than assert."""
         found = self._device.read(variable, gates.TABLE_OFFSET)
         gated = self._gated[gates.key_of(found)]
         unknown = self._site_for(None, gated)
@@ -60,6 +61,7 @@ class FinishedKernels:
             if (gated.key, symbol) not in self._reported:
                 self._reported.add((gated.key, symbol))
                 runs.report(runs.Finished())
+        return gated.services != {b"__assertfail"}
 
     def _site_for(self, symbol: str | None, gated: gates.Gated) -> int:
         holder = _OneSite(kernel_site(symbol, gated.allocates))

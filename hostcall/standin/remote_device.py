@@ -25,7 +25,7 @@ class RemoteDevice(GpuDevice):
 
     def _pin(self, segment: _native.Segment, memfd: int) -> int:
         self.header = self.remote.map(memfd, segment.size)
-        return self._register(self.header, segment.size)
+        return self.register(self.header, segment.size)
 
     def _unpin(self, segment: _native.Segment) -> None:
         self.driver.call("cuMemHostUnregister", self.header)

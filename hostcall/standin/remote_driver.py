@@ -10,13 +10,26 @@ import os
 import queue
 import socket
 import struct
+import time
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
+from hostcall.core.run_settings import requested
 from hostcall.driver import Argument, Driver
 from hostcall.errors import HostcallError
 from hostcall.instrument.fatbin import Read
+from hostcall.wire import runs
 
 _REQUEST = struct.Struct("<64sQ12QII")
+_ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
+
+
+def leave() -> NoReturn:
+    """When the program has ended, which the daemon sees for itself."""
+    if requested.exact:
+        time.sleep(_ENDING_SECONDS)
+        runs.remove_dump_pipes(os.environ.get(runs.REPORT_VARIABLE, os.devnull))
+    os._exit(0)
 
 
 def receive(channel: socket.socket, size: int) -> bytes:
@@ -26,7 +39,7 @@ def receive(channel: socket.socket, size: int) -> bytes:
             pieces.append(piece)
             size -= len(piece)
     if size:
-        os._exit(0)  # the program has ended, and the daemon sees that for itself
+        leave()
     return b"".join(pieces)
 
 

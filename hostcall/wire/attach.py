@@ -56,6 +56,15 @@ class Welcome(msgspec.Struct, tag=True):
 class LaunchLog(msgspec.Struct, tag=True):
     """Sent with the descriptor of the job's launch log. It has no answer."""
 
+    stoppable: bool = False  # whether the job knows Stop
+
+
+class Stop(msgspec.Struct, tag=True):
+    """The daemon asks a stoppable job to note where its warps stand. With `end`, it asks for the
+    end of the process, which comes only then so that no rank ends another before its note."""
+
+    end: bool
+
 
 class Detach(msgspec.Struct, tag=True):
     """The job has ended. The daemon stores the rest, and says Goodbye."""
@@ -90,3 +99,4 @@ encode = msgspec.msgpack.encode
 decode_request = msgspec.msgpack.Decoder(Hello | LaunchLog | Detach).decode
 decode_layout = msgspec.msgpack.Decoder(_AnyRequest).decode
 decode_answer = msgspec.msgpack.Decoder(Welcome | Goodbye | Refusal).decode
+decode_later = msgspec.msgpack.Decoder(Stop | Goodbye | Refusal).decode

@@ -24,6 +24,10 @@ _UNKNOWN_REQUEST = "- at `$.type`"  # in what every daemon says to a kind that i
 _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
 
 
+class OldDaemon(HostcallError):
+    """The daemon does not know that kind of request."""
+
+
 class Connection:
     """Sends requests and matches their replies, for one thread at a time. It waits `patience` for
     a daemon, and `timeout` for a reply."""
@@ -71,11 +75,11 @@ class Connection:
             reply, frames = self._replies[ticket]
         finally:
             self.forget(ticket)
-        if reply.error is not None and _UNKNOWN_REQUEST in reply.error:
-            raise HostcallError("the daemon is too old to answer that: upgrade it")
-        if reply.error is not None:
-            raise HostcallError(reply.error)
-        return reply.body, frames
+        if reply.error is None:
+            return reply.body, frames
+        if _UNKNOWN_REQUEST in reply.error:
+            raise OldDaemon("the daemon is too old to answer that: upgrade it")
+        raise HostcallError(reply.error)
 
     def forget(self, ticket: int) -> None:
         self._pending.pop(ticket, None)

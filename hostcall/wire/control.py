@@ -73,6 +73,24 @@ class GetLaunches(JobRequest):
     kernel: str | None = None
 
 
+class GetStreams(JobRequest):
+    """What each of its streams stands at, or else the last launch that it made."""
+
+
+class GetStamps(JobRequest):
+    """What gives its records their launch numbers."""
+
+
+class Stop(JobRequest):
+    """Passes attach.Stop on to it."""
+
+    end: bool = False
+
+
+class GetStopped(JobRequest):
+    """Where its warps stood when it was stopped. No rows until it has said."""
+
+
 class GetActivity(JobRequest):
     """Its counts so far, for a view that follows it."""
 
@@ -174,6 +192,7 @@ class PageHead(msgspec.Struct):
     sites: dict[int, Site]  # of the records, or else those with problems
     problems: dict[int, int]
     whole_lines: bool  # every record ends its line
+    stamped: bool = False  # whether GetStamps may have rows
 
 
 class Rows(msgspec.Struct):
@@ -191,6 +210,10 @@ AnyRequest = (
     | GetErrors
     | GetMarkers
     | GetLaunches
+    | GetStreams
+    | GetStamps
+    | Stop
+    | GetStopped
     | GetActivity
     | GetHistory
     | GetMarks

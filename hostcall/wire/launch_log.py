@@ -1,11 +1,16 @@
-"""The launch log: a context's newest launches, in memory that the stand-in writes and the daemon
-reads. standin/native/launch_log.cpp is the writer. A job's last log is stored as it is.
+"""The launch log: a context's newest launches and its streams' progress, in memory that the
+stand-in and the device write and the daemon reads. standin/native/launch_log_layout.h has the
+writer's structures. A job's last log is stored as it is.
 
-    head      the records so far, and the bytes of text so far: 64 bits each, in 64 bytes
-    records   a ring of launches, and of waits that have seen launches done
-    text      a ring of names and stacks, each after 16 bits of size and 16 of kind
+    head      counts of records, of bytes of text and of stamps, and flags
+    lanes     how far each stream has come, and its first unfinished launches that the ring has lost
+    stamps    a ring of launches that may write records, with the device's id and time for each
+    records   a ring of launches, and of replays of graphs
+    text      a ring of names, stacks and graphs' lists of kernels, each after its size and kind
 
-A record has positions in the text, and a stack has those of its names. Both rings are overwritten.
+A record has positions in the text, and so have a stack and a list. The rings are overwritten.
+
+A lane's *progress* is 2n once its stream has come to launch n, and 2n + 1 once that is done.
 """
 
 from __future__ import annotations
@@ -16,35 +21,82 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-ALL_STREAMS = 2**64 - 1
-LAUNCHED, REFUSED, WAITED = range(3)
+from hostcall.wire.reports import Index
 
-_HEAD = struct.Struct("<2Q48x")
-_RECORD = struct.Struct("<3Q9I4x")
-_TEXT_HEAD = struct.Struct("<HH")
+LAUNCHED, REPLAYED = range(2)
+# A record's flags.
+REFUSED = 1
+AFTER_MARK = 2  # a mark follows its stream's launch before it
+HAS_ENTRY_MARK = 4
+MAY_BE_HELD = 8  # its stream may wait for something else before it
+MAY_END_UNSEEN = 16  # no mark follows it, and its stream cannot be asked
+# The head's. The last is the daemon's, in the copy that it stores.
+FROZEN, RUNS_PAST_FAULTS, ENDED_IDLE = 1, 2, 4
+
+_HEAD = struct.Struct("<4Q32x")
+_LANE = struct.Struct("<8Q")
+_STAMP = struct.Struct("<2I4Q2I")
+_RECORD = struct.Struct("<3Q2BH3I24s")
+_SHAPE = struct.Struct("<6I")
+_LISTED = struct.Struct("<I24s")
 _FRAME = struct.Struct("<4I")
-_RECORDS = 1 << 14
-_TEXT_BYTES = 1 << 21
-_TEXT_START = _HEAD.size + _RECORDS * _RECORD.size
-_UNDER_WAY = 1 << 13  # bytes of text that may be half written
-_NAME, _STACK = range(2)
-_MOST_FRAMES = 64
-_MOST_NAME_BYTES = 4096
+_TEXT_HEAD_BYTES = 4
+_LANES, _KEPT, _STAMPS, _RECORDS, _TEXT_BYTES = 256, 8, 1 << 13, 1 << 14, 1 << 21
+_LANE_BYTES = _LANE.size + _KEPT * _RECORD.size
+_STAMPS_START = _HEAD.size + _LANES * _LANE_BYTES
+_RECORDS_START = _STAMPS_START + _STAMPS * _STAMP.size
+_TEXT_START = _RECORDS_START + _RECORDS * _RECORD.size
+_UNDER_WAY = 1 << 18  # bytes of text that may be half written
+_NAME, _STACK, _LIST = range(3)
+_MOST_BYTES = {_NAME: 4096, _STACK: 64 * _FRAME.size, _LIST: 8192 * _LISTED.size}
+_SHARES_PREVIOUS, _IS_VOID = 1, 2
 
 BYTES = _TEXT_START + _TEXT_BYTES
+DEVICE_BYTES = -(-_RECORDS_START // 65_536) * 65_536  # whole pages, with all that the device writes
 
 
 class Record(NamedTuple):
-    """A launch, or a wait, after which the stream's launches up to `number` were done."""
+    """A launch, or a replay of so many `kernels`, which have the numbers from `number` on."""
 
     number: int
     time: int  # Unix nanoseconds
     stream: int
     kind: int
-    kernel: int
+    flags: int
+    lane: int
+    kernel: int  # the position of its name, or of a replay's list
     stack: int
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
+    kernels: int
+    shape: bytes
+
+    @property
+    def last(self) -> int:
+        return self.number + self.kernels - 1
+
+
+class Lane(NamedTuple):
+    """How far a stream has come."""
+
+    last: int  # its last launch
+    progress: int
+    moved_at: int  # when that was seen to rise, in Unix nanoseconds
+    lost: int  # the last launch that was overwritten while unfinished, and is not in `kept`
+    kept: list[Record]
+
+    @property
+    def done(self) -> int:
+        return (self.progress - 1) // 2
+
+
+class RawStamp(NamedTuple):
+    """What the device said just before a launch, or before a replay of that graph."""
+
+    number: int
+    kernel: int
+    stream: int
+    graph: int
+    grid_id: int
+    time: int
 
 
 class RawFrame(NamedTuple):
@@ -56,16 +108,24 @@ class RawFrame(NamedTuple):
     native: bool
 
 
-def copy(descriptor: int) -> bytes:
+def copy(descriptor: int, flags: int = 0) -> bytes:
     """The log as it is now, after a head from before the copy began. It reads and does not map, so
-    the writer can do the reader no harm."""
-    before = os.pread(descriptor, _HEAD.size, 0)
-    content = os.pread(descriptor, BYTES - _HEAD.size, _HEAD.size)
-    return before + os.pread(descriptor, _HEAD.size, 0) + content
+    the writer can do the reader no harm. Text that has never been written is left off."""
+    before = os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0")
+    size = _TEXT_START + min(_HEAD.unpack(before)[1], _TEXT_BYTES) - _HEAD.size
+    content = os.pread(descriptor, size, _HEAD.size)
+    *counts, own = _HEAD.unpack(os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
+    return before + _HEAD.pack(*counts, own | flags) + content
 
 
 def text_end(descriptor: int) -> int:
     return int(_HEAD.unpack(os.pread(descriptor, _HEAD.size, 0))[1])
+
+
+def dimensions(shape: bytes) -> tuple[Index, Index]:
+    """Of the grid, and of its blocks."""
+    sizes = _SHAPE.unpack(shape)
+    return sizes[:3], sizes[3:]
 
 
 class Log:
@@ -73,49 +133,95 @@ class Log:
 
     def __init__(self, copied: bytes) -> None:
         copied = copied.ljust(BYTES + _HEAD.size, b"\0")
-        self._records, self.text_end = _HEAD.unpack_from(copied)
-        self._later_records, self._later_text_end = _HEAD.unpack_from(copied, _HEAD.size)
+        self._records, self.text_end, self._stamps, _ = _HEAD.unpack_from(copied)
+        later = _HEAD.unpack_from(copied, _HEAD.size)
+        self._later_records, self._later_text_end, self._later_stamps, self.flags = later
         self._data = memoryview(copied)[_HEAD.size :]
         self.name = functools.cache(self._name)
         self.stack = functools.cache(self._stack)
+        self.listed = functools.lru_cache(64)(self._listed)
 
-    def records(self) -> Iterator[Record]:
-        """Oldest first."""
+    def newest_first(self) -> Iterator[Record]:
         first = max(0, max(self._records, self._later_records) - _RECORDS + 1)
-        for at in range(first, self._records):
-            f = _RECORD.unpack_from(self._data, _HEAD.size + at % _RECORDS * _RECORD.size)
-            yield Record(f[0], f[1], f[2], f[3], f[4], f[5], f[6:9], f[9:12])
+        for at in reversed(range(first, self._records)):
+            yield self._record(_RECORDS_START + at % _RECORDS * _RECORD.size)
+
+    @functools.cached_property
+    def lanes(self) -> dict[int, Lane]:
+        """Those that have had a launch, by their index."""
+        found = {}
+        for index in range(_LANES):
+            at = _HEAD.size + index * _LANE_BYTES
+            _, last, marked, waited, frozen, moved, lost, count = _LANE.unpack_from(self._data, at)
+            progress = frozen if self.flags & FROZEN else max(marked, waited)
+            if self.flags & ENDED_IDLE:
+                progress = 2 * last + 1
+            kept = [
+                self._record(at + _LANE.size + n * _RECORD.size) for n in range(min(count, _KEPT))
+            ]
+            if last:
+                found[index] = Lane(last, max(progress, 1), moved, lost, kept)
+        return found
+
+    @property
+    def is_short_of_lanes(self) -> bool:
+        """Whether some stream has launched with no lane, so that nothing is known of it."""
+        return len(self.lanes) == _LANES and any(r.lane >= _LANES for r in self.newest_first())
+
+    def stamps(self) -> Iterator[RawStamp]:
+        """Those that the device has come to, oldest first."""
+        first = max(0, max(self._stamps, self._later_stamps) - _STAMPS + 1)
+        said = None
+        for at in range(first, self._stamps):
+            fields = _STAMP.unpack_from(self._data, _STAMPS_START + at % _STAMPS * _STAMP.size)
+            check, grid_id, time, number, stream, graph, kernel, flags = fields
+            if not flags & _SHARES_PREVIOUS:
+                # A replay's stamp has the number of its first kernel, which may write no records.
+                good = time and not flags & _IS_VOID and (graph or check == number % 2**32)
+                said = (grid_id, time) if good else None
+            if said:
+                yield RawStamp(number, kernel, stream, graph, *said)
 
     def stacks_from(self, start: int) -> Iterator[tuple[RawFrame, ...]]:
         """Those written since the text ended at `start`, or else those of the records."""
         if self._text(start) is None:
-            yield from map(self.stack, {record.stack for record in self.records()})
+            yield from map(self.stack, {record.stack for record in self.newest_first()})
             return
         while start < self.text_end and (found := self._text(start)):
             if found[0] == _STACK:
                 yield self.stack(start)
-            start += _TEXT_HEAD.size + len(found[1])
+            start += _TEXT_HEAD_BYTES + len(found[1])
+
+    def _record(self, position: int) -> Record:
+        return Record._make(_RECORD.unpack_from(self._data, position))
 
     def _name(self, position: int) -> bytes:
-        kind, text = self._text(position) or (_NAME, b"")
-        return text[:_MOST_NAME_BYTES] if kind == _NAME else b""
+        return self._text_of(_NAME, position, 1)
 
     def _stack(self, position: int) -> tuple[RawFrame, ...]:
-        kind, text = self._text(position) or (_STACK, b"")
-        if kind != _STACK or len(text) % _FRAME.size or len(text) > _MOST_FRAMES * _FRAME.size:
-            return ()
+        frames = _FRAME.iter_unpack(self._text_of(_STACK, position, _FRAME.size))
         return tuple(
             RawFrame(self.name(file), self.name(function), line, bool(native))
-            for file, function, line, native in _FRAME.iter_unpack(text)
+            for file, function, line, native in frames
         )
+
+    def _listed(self, position: int) -> list[tuple[int, bytes]]:
+        """A graph's kernels, as the position of a name and a shape."""
+        return [*_LISTED.iter_unpack(self._text_of(_LIST, position, _LISTED.size))]
+
+    def _text_of(self, wanted: int, position: int, unit: int) -> bytes:
+        kind, text = self._text(position) or (wanted, b"")
+        return text if kind == wanted and not len(text) % unit else b""
 
     def _text(self, position: int) -> tuple[int, bytes] | None:
         """None if it has been overwritten. A position has only its low 32 bits."""
         age = (self._later_text_end - position) % 2**32
         if not 0 < age < _TEXT_BYTES - _UNDER_WAY:
             return None
-        size, kind = _TEXT_HEAD.unpack(self._slice(position, _TEXT_HEAD.size))
-        return kind, self._slice(position + _TEXT_HEAD.size, min(size, _MOST_NAME_BYTES))
+        kind, size = divmod(
+            int.from_bytes(self._slice(position, _TEXT_HEAD_BYTES), "little"), 2**24
+        )
+        return kind, self._slice(position + _TEXT_HEAD_BYTES, min(size, _MOST_BYTES.get(kind, 0)))
 
     def _slice(self, position: int, size: int) -> bytes:
         text = self._data[_TEXT_START:BYTES]

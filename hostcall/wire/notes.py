@@ -30,6 +30,7 @@ MAX_SITES = 65_536
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Index = tuple[_Count, _Count, _Count]
 
 
 class Site(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -74,6 +75,34 @@ class Fault(msgspec.Struct, tag="fault"):
     kind: Literal["assert", "fault"]
     message: str
     kernel: str | None
+    cause: str | None = None
+    time: float | None = None  # when the job heard of it, in Unix seconds
+
+
+class Dumped(msgspec.Struct, tag="dumped"):
+    """What a core dump shows of that error, under --exact. Frames are innermost first."""
+
+    trouble: str | None = None  # why it shows no source line
+    exception: str | None = None  # in the GPU's own terms, for people
+    kernel: str | None = None
+    shape: tuple[_Index, _Index] | None = None  # of the grid, and of its blocks
+    thread: tuple[_Index, _Index] | None = None  # its block, and its index there
+    frames: list[Frame] = []
+
+
+class StoppedWarps(msgspec.Struct, tag="stopped_warps"):
+    """The warps that stood at one line when the job was stopped."""
+
+    kernel: str | None
+    frames: list[Frame]
+    warps: _Count
+    samples: list[tuple[_Count, _Count]]  # a block, counted along x first, and a warp of it
+
+
+class Stopped(msgspec.Struct, tag="stopped"):
+    """All StoppedWarps have been written."""
+
+    trouble: str | None  # why there are none, or why they have no lines
 
 
 class CallFailure(msgspec.Struct, tag="call_failure"):
@@ -92,7 +121,7 @@ class NativeFrame(msgspec.Struct, tag="native_frame"):
     frames: list[Frame]
 
 
-Note = Sites | Mark | Tally | Fault | CallFailure | NativeFrame
+Note = Sites | Mark | Tally | Fault | Dumped | StoppedWarps | Stopped | CallFailure | NativeFrame
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Note).decode

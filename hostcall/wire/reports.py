@@ -17,7 +17,11 @@ from hostcall.text import counted, one_line, place
 
 Index = tuple[int, int, int]
 State = Literal["running", "exited", "lost"]
+LaunchState = Literal["done", "running", "queued", "failed", "unknown"]
 Trend = Literal["once", "steady", "growing"]
+
+LAUNCH_MARKER, STOPPED_MARKER = "hc::launch", "hc::stopped"
+_SHOWN_CANDIDATES = 8
 
 
 class Row(msgspec.Struct, kw_only=True):
@@ -77,16 +81,23 @@ class Launch(Row, kw_only=True):
     block_dim: Index
     stream: int
     time: float
-    state: Literal["done", "running", "queued", "failed", "unknown"]
+    state: LaunchState
     stack: list[Frame]
 
 
 class Candidate(msgspec.Struct):
-    """A launch that may be the one behind an error."""
+    """A launch that may be the one behind an error, or the one that runs."""
 
     launch_number: int
     kernel: str | None
     stack: list[Frame]
+    kernels: int = 1  # more for a replay of a graph, which has the numbers from this one on
+
+    def __str__(self) -> str:
+        if self.kernels == 1:
+            return f"launch {self.launch_number:,}, {short_name(self.kernel)}"
+        last = self.launch_number + self.kernels - 1
+        return f"launches {self.launch_number:,} to {last:,}, a replay of a graph"
 
 
 class ErrorGroup(Row, kw_only=True):
@@ -104,10 +115,20 @@ class ErrorGroup(Row, kw_only=True):
     launch: int | None
     launch_number: int | None = None  # if only one launch can be behind it
     stack: list[Frame] = []  # the host's, if all those launches have the same
-    candidates: list[Candidate] = []  # or else the last of them from each stack
+    candidates: list[Candidate] = []  # those launches, if there are several
+    certain: bool = False  # whether the kernel is known
+    cause: str | None = None  # of a fault, as CUDA names it
+    exception: str | None = None  # and as a core dump does, for people
+    device_stack: list[Frame] = []  # from that dump. With no line table, a file is an offset.
+    trouble: str | None = None  # why --exact has given no line, or no launch is known
+
+    def __post_init__(self) -> None:
+        self.certain = self.kernel is not None  # an older daemon does not say
 
     def __str__(self) -> str:
         where = f" at {place(self.file, self.line)}" if self.file else ""
+        if not where and self.device_stack:
+            where = f" at {self.device_stack[0].function}{self.device_stack[0].file}"
         kernel = short_name(self.kernel or "an unknown kernel")
         text = f"{self.kind} in {kernel}{where}: {self.message}"
         if not self.threads:
@@ -122,13 +143,25 @@ class ErrorGroup(Row, kw_only=True):
 def with_origin(group: ErrorGroup, read_line: Callable[[str, int], str] | None = None) -> str:
     """The error's line, and lines that say where it was launched. `read_line` gives their text."""
     lines = [str(group)]
-    stacks = [group.stack] if group.stack else [each.stack for each in group.candidates]
-    frames = [*dict.fromkeys(filter(None, map(users_frame, stacks)))]
-    for frame in frames:
-        how = "launched" if len(frames) == 1 else "may have been launched"
-        lines.append(one_line(f"{how} at {frame}"))
-        if read_line and frame.line and (text := read_line(frame.file, frame.line).strip()):
-            lines.append(f"  {one_line(text[:200])}")
+
+    def add(what: str, stack: list[Frame]) -> None:
+        frame = users_frame(stack)
+        lines.append(one_line(f"{what} at {frame}" if frame else what))
+        if frame and frame.line and read_line and frame not in quoted:
+            quoted.add(frame)
+            if text := read_line(frame.file, frame.line).strip():
+                lines.append(f"  {one_line(text[:200])}")
+
+    quoted: set[Frame] = set()
+    if group.stack and group.certain:
+        add("launched", group.stack)
+    else:
+        for candidate in group.candidates[:_SHOWN_CANDIDATES]:
+            add(f"may be {candidate}, launched", candidate.stack)
+        if (more := len(group.candidates) - _SHOWN_CANDIDATES) > 0:
+            lines.append(f"or one of {more:,} more, which `hostcall errors --json` lists")
+    if group.trouble:
+        lines.append(one_line(group.trouble))
     return "\n".join(lines)
 
 
@@ -151,7 +184,8 @@ class WarpId(msgspec.Struct):
 
 
 class Marker(Row, kw_only=True):
-    """The warps whose latest marker is the same, or that wait in one call."""
+    """The warps whose latest marker is the same, that wait in one call, or that were stopped at
+    one line. Or else the launch that a stream stands at, with the host's file and line."""
 
     marker: str
     value: int | None
@@ -161,6 +195,18 @@ class Marker(Row, kw_only=True):
     warps: int
     age: float  # seconds since the earliest of them got there, until now or the job's end
     samples: list[WarpId]
+    launch_number: int | None = None
+    stack: list[Frame] = []  # the host's
+    queued: int | None = None  # launches behind it
+    next_kernel: str | None = None  # the first of those
+    stream: int | None = None
+    state: LaunchState | None = None
+    candidates: list[Candidate] = []  # if it is one of several launches
+    device_stack: list[Frame] = []  # of stopped warps
+    trouble: str | None = None  # why those have no line
+
+    def order(self) -> tuple[int, float]:
+        return self.warps, -self.age
 
 
 class SizeBin(msgspec.Struct):
@@ -183,6 +229,7 @@ class Allocs(Row, kw_only=True):
     sizes: list[SizeBin]  # empty for a launch
     reserved_bytes: int  # of the whole heap
     exact: bool
+    launch_number: int | None = None
 
     def order(self) -> tuple[int, int]:
         return -self.live_bytes, -self.peak_bytes
@@ -220,6 +267,7 @@ class Leak(Row, kw_only=True):
     launch_count: int
     launches: list[int]  # the first few
     threads: list[ThreadId]  # a few
+    launch_numbers: list[int] = []  # of a few
 
     def order(self) -> tuple[int, int]:
         return -self.bytes, -self.blocks
@@ -237,6 +285,7 @@ class Block(Row, kw_only=True):
     block: Index
     thread: Index
     time: float
+    launch_number: int | None = None
 
 
 class Status(msgspec.Struct):

@@ -13,6 +13,7 @@ from hostcall.text import encodable, remark
 
 VARIABLE = "HOSTCALL_RUN"
 REPORT_VARIABLE = "HOSTCALL_REPORT"
+EXACT_VARIABLE = "HOSTCALL_EXACT"  # for the stand-in, which reads no JSON
 
 
 class Settings(msgspec.Struct):
@@ -24,6 +25,7 @@ class Settings(msgspec.Struct):
     asserts: bool = False
     labels: dict[str, str] = {}
     options: dict[str, Any] = {}  # of attach
+    exact: bool = False
 
 
 class Attached(msgspec.Struct, tag=True):
@@ -100,6 +102,18 @@ def report(event: Event) -> None:
     if isinstance(event, Missed) and event.why not in missed:
         missed.add(event.why)
         remark(f"not instrumented: {event.why}")
+
+
+def remove_dump_pipes(report: str) -> None:
+    """Those of processes that have ended. standin/native/dumps.cpp puts them beside the report."""
+    import glob  # these two would slow the start of every Python under `run`
+    import shutil
+
+    for folder in glob.glob(f"{glob.escape(report)}.*.*"):
+        with contextlib.suppress(OSError), open(f"/proc/{folder.split('.')[-2]}/stat") as about:
+            if about.read().rpartition(") ")[2][:1] not in "ZX":
+                continue
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def read_events(data: bytes) -> list[Event]:

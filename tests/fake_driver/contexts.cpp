@@ -43,6 +43,7 @@ API cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
 API cuGetErrorName(CUresult error, const char** name) {
   return give(name, error == CUDA_ERROR_ASSERT            ? "CUDA_ERROR_ASSERT"
                     : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
+                    : error == CUDA_ERROR_LAUNCH_FAILED   ? "CUDA_ERROR_LAUNCH_FAILED"
                                                           : "CUDA_ERROR_UNKNOWN");
 }
 
@@ -74,16 +75,16 @@ API cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
 API cuCtxGetCurrent(CUcontext* context) { return give(context, current); }
 API cuCtxGetDevice(CUdevice* device) { return give(device, 0, status()); }
 API cuCtxGetId(CUcontext context, unsigned long long* id) {
-  return give(id, context->id, context->id ? context->fault : CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return give(id, context->id, context->id ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED);
 }
 API cuCtxGetLimit(size_t* bytes, CUlimit) { return give(bytes, 8 << 20, status()); }
-API cuCtxSynchronize() { return status(); }
 
 API cuMemAlloc(CUdeviceptr* address, size_t size) {
   return give(address, aligned_alloc(256, (size + 255) / 256 * 256), status());
 }
 API cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, CUstream) {
   std::memset((void*)address, byte, size);
+  if (current) current->grid_ids++;
   return status();
 }
 API cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) { return copy(to, (void*)from, size); }

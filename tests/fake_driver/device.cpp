@@ -21,7 +21,7 @@ int cudas_printf(const char* format, const char* arguments) {
 
 void __assertfail(const char* message, const char*, unsigned, const char*, size_t) {
   fprintf(stderr, "Assertion `%s` failed.\n", message);
-  current->fault = CUDA_ERROR_ASSERT;
+  fail(CUDA_ERROR_ASSERT);
   throw ThreadEnds();
 }
 
@@ -90,7 +90,7 @@ void follow(CUfunction kernel, const std::string& script) {
     if (verb == "assert") call(kernel, "__assertfail", {u64(text), u64("kernels.cu"), 7, 0, 1});
     if (verb == "malloc")
       current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));
-    if (verb == "stray") current->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+    if (verb == "stray") fail(CUDA_ERROR_ILLEGAL_ADDRESS);
     if (verb != "free") continue;
     call(kernel, "free", {u64(current->blocks.back())});
     current->blocks.pop_back();
@@ -99,7 +99,15 @@ void follow(CUfunction kernel, const std::string& script) {
 
 }  // namespace
 
-void run(CUfunction kernel, unsigned blocks, unsigned threads, const std::string& script) {
+void write_stamp(void* stamp, unsigned number, unsigned grid_id) {
+  u64 time = now();
+  *static_cast<Unit*>(stamp) = {{number, grid_id, u32(time)}, u32(time >> 32)};
+  while (now() < time + 2000) {  // as long as a real kernel takes to start
+  }
+}
+
+void run(CUfunction kernel, unsigned blocks, unsigned threads, const std::string& script,
+         unsigned grid_id) {
   auto& symbols = kernel->module->symbols;
   if (kernel->name == "read_clock") return void(*(u64*)symbols["reading"].address = now());
   if (kernel->name == "__hostcall_find_entries") {
@@ -109,14 +117,12 @@ void run(CUfunction kernel, unsigned blocks, unsigned threads, const std::string
   }
 
   static std::mutex mutex;  // since finished.cu has one set of variables here
-  static unsigned launches;
   std::lock_guard lock(mutex);
   CUmodule runtime = current->runtime;
   __hostcall_context = runtime ? *(Context**)runtime->symbols["__hostcall_context"].address : 0;
-  launches++;
   for (unsigned index = 0; index < blocks * threads; index++) {
     uint3 thread{index % threads, 0, 0}, block{index / threads, 0, 0};
-    cpu::self = {thread, block, {threads, 1, 1}, {blocks, 1, 1}, launches, 0, 0};
+    cpu::self = {thread, block, {threads, 1, 1}, {blocks, 1, 1}, grid_id, 0, 0};
     if (__hostcall_context) __hostcall_context->kernel_ending = 0;  // or it would wait for its end
     try {
       follow(kernel, script);

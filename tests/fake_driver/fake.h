@@ -8,6 +8,7 @@
 
 #include <cuda.h>
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <string>
@@ -36,19 +37,33 @@ struct CUmod_st {
   std::map<std::string, CUfunc_st> functions;
 };
 
+struct CUstream_st {
+  CUgraph capture = nullptr;
+  bool stuck = false;
+};
+
 struct CUctx_st {
   unsigned long long id = 0;  // zero if it is destroyed
   CUresult fault = CUDA_SUCCESS;
   CUmodule runtime = nullptr;  // finished.cu
   std::map<CUlibrary, CUmodule> libraries;
   std::vector<void*> blocks;  // that scripts have allocated and not freed
+  CUstream_st legacy;
+  unsigned grid_ids = 0;
+  bool is_stuck = false, is_barred = false;
+  std::chrono::steady_clock::time_point silent_until;  // of its fault, after a dump
 };
 
 inline thread_local CUcontext current;
 
 inline CUresult status() {
-  return !current || !current->id ? CUDA_ERROR_INVALID_CONTEXT : current->fault;
+  if (!current || !current->id) return CUDA_ERROR_INVALID_CONTEXT;
+  return std::chrono::steady_clock::now() < current->silent_until ? CUDA_SUCCESS : current->fault;
 }
+
+// Ends the current context, with a dump if those are on.
+void fail(CUresult fault);
+void write_stamp(void* stamp, unsigned number, unsigned grid_id);
 
 // What an LDC instruction reads.
 inline uint64_t bank_offset(const void* load) { return *(const uint64_t*)load >> 38 & 0xffff; }
@@ -57,4 +72,5 @@ inline uint64_t bank_offset(const void* load) { return *(const uint64_t*)load >>
 uint64_t service_address(const std::string& name);
 
 // Returns when all threads have run.
-void run(CUfunction function, unsigned blocks, unsigned threads, const std::string& script);
+void run(CUfunction function, unsigned blocks, unsigned threads, const std::string& script,
+         unsigned grid_id);

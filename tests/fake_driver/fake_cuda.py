@@ -40,5 +40,15 @@ def launch(kernel, script="", blocks=1, threads=1, stream=None):
     return driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, None)
 
 
+def graph_of(stream, *launches):
+    """Each is a kernel and its script."""
+    driver.cuStreamBeginCapture_v2(stream, 0)
+    for kernel, script in launches:
+        launch(kernel, script, stream=stream)
+    graph = ctypes.c_void_p()
+    driver.cuStreamEndCapture(stream, ctypes.byref(graph))
+    return get("cuGraphInstantiateWithFlags", graph, 0)
+
+
 def wait():
     return driver.cuCtxSynchronize()

@@ -32,7 +32,7 @@ def fake_folder():
         if not (folder / "linked-asan").exists():
             parts = "".join(
                 f'#include "{FAKE}/{name}.cpp"\n'
-                for name in ("contexts", "modules", "launches", "device")
+                for name in ("contexts", "modules", "launches", "dumps", "device")
             )
             driver = folder / "libcuda.so.1"
             linking = ["-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]

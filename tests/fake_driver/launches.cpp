@@ -1,6 +1,7 @@
 // Streams, launches and graphs. A kernel has run when its launch returns, but only the next call
-// hears of its fault.
+// hears of its fault. After a kernel that hangs, its stream does nothing more.
 #include <time.h>
+#include <unistd.h>
 
 #include "fake.h"
 
@@ -8,21 +9,67 @@ struct CUgraphNode_st {
   CUfunction function;
   unsigned blocks, threads;
   std::string script;
+  unsigned grid_id = 0;
 };
 
 struct CUgraph_st {
   std::vector<CUgraphNode_st> nodes;
 };
 
-struct CUstream_st {
-  CUgraph capture = nullptr;
-};
+namespace {
+
+bool is_default(CUstream stream) { return stream <= CU_STREAM_PER_THREAD; }
+bool is_stuck(CUstream stream) {
+  return is_default(stream) ? current->legacy.stuck : stream->stuck;
+}
+
+void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned threads,
+            const std::string& script, unsigned grid_id) {
+  if (is_stuck(stream) || status() || current->is_barred) return;
+  if (script != "hang") return run(function, blocks, threads, script, grid_id);
+  (is_default(stream) ? current->legacy : *stream).stuck = true;
+  current->is_stuck = true;
+}
+
+CUresult await(bool stuck) {
+  for (int waited = 0; stuck && waited < 60; waited++) sleep(1);
+  return status();
+}
+
+}  // namespace
+
+API cuCtxSynchronize() { return await(current && current->is_stuck); }
 
 API cuStreamCreate(CUstream* stream, unsigned) {
   *stream = new CUstream_st;
   return status();
 }
-API cuStreamSynchronize(CUstream) { return status(); }
+API cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+API cuStreamGetCtx(CUstream, CUcontext* context) { return cuCtxGetCurrent(context); }
+API cuStreamSynchronize(CUstream stream) { return await(!status() && is_stuck(stream)); }
+API cuStreamQuery(CUstream stream) {
+  return status() ? status() : is_stuck(stream) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+}
+
+// An event is the stream that it was recorded in.
+API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  (is_default(stream) ? current->legacy : *stream).stuck |= is_stuck(CUstream(event));
+  return status();
+}
+
+API cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned) {
+  if (!status() && !is_stuck(stream) && !current->is_barred) *(cuuint64_t*)address = value;
+  return status();
+}
+
+// A write, and then a wait that holds up all streams.
+API cuStreamBatchMemOp(CUstream stream, unsigned, CUstreamBatchMemOpParams* steps, unsigned) {
+  auto result =
+      cuStreamWriteValue64(stream, steps[0].writeValue.address, steps[0].writeValue.value64, 0);
+  current->is_barred |= *(volatile unsigned*)steps[1].waitValue.address != 0;
+  return result;
+}
+
 API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 
 API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
@@ -30,13 +77,21 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, uns
   if (status()) return status();
   if (threads > 1024) return CUDA_ERROR_INVALID_VALUE;
   if (function->library) cuKernelGetFunction(&function, CUkernel(function));
+  if (function->name == "hostcall_stamp") {
+    unsigned grid_id = ++current->grid_ids;
+    if (!is_stuck(stream)) write_stamp(*(void**)arguments[0], *(unsigned*)arguments[1], grid_id);
+    return CUDA_SUCCESS;
+  }
   std::string script = arguments ? *static_cast<const char**>(arguments[0]) : "";
-  if (stream && stream->capture)
+  if (!is_default(stream) && stream->capture)
     stream->capture->nodes.push_back({function, blocks, threads, script});
   else
-    run(function, blocks, threads, script);
+    run_in(stream, function, blocks, threads, script, ++current->grid_ids);
   return CUDA_SUCCESS;
 }
+
+API cuFuncSetBlockShape(CUfunction, int, int, int) { return status(); }
+API cuLaunchGrid(CUfunction, int, int) { return status(); }
 
 API cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void**) {
   return cuLaunchKernel(function, c->gridDimX, 1, 1, c->blockDimX, 1, 1, 0, c->hStream, arguments,
@@ -76,13 +131,14 @@ API cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* parame
 }
 
 API cuGraphInstantiateWithFlags(CUgraphExec* launchable, CUgraph graph, unsigned long long) {
-  *launchable = CUgraphExec(new CUgraph_st(*graph));
+  *launchable = CUgraphExec(graph = new CUgraph_st(*graph));
+  for (auto& node : graph->nodes) node.grid_id = ++current->grid_ids;
   return status();
 }
 
-API cuGraphLaunch(CUgraphExec launchable, CUstream) {
+API cuGraphLaunch(CUgraphExec launchable, CUstream stream) {
   if (status()) return status();
   for (auto& node : CUgraph(launchable)->nodes)
-    if (!status()) run(node.function, node.blocks, node.threads, node.script);
+    run_in(stream, node.function, node.blocks, node.threads, node.script, node.grid_id);
   return CUDA_SUCCESS;
 }

@@ -96,6 +96,7 @@ def tail(
     if raw and (as_json or options["collapse"]):
         raise ValueError("--raw is the exact bytes, so it goes with neither --json nor --collapse")
     reading = Tail(daemons, job, **options)
+    reading.numbered = as_json
     with progress.showing("reading", wanted=not options["follow"]) as reading.progress:
         if raw:
             for chunk in reading.raw():
@@ -230,7 +231,7 @@ def leaks(
 def launches(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
     """Show a job's last launches, and where each was made.
 
-    A launch is `done` once the program has waited for it. --json has the whole stacks.
+    A launch's state is done, running, queued, failed or unknown. --json has the whole stacks.
 
     \b
     Example:
@@ -240,26 +241,6 @@ def launches(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
     (show.as_json if as_json else show.launches)(rows)
     if not rows and chosen["n"]:
         remark("no such launch is recorded: only `hostcall run` records them, without --no-driver")
-
-
-@click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
-@shared.job
-@shared.as_json
-def where(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
-    """Show where a job's warps are, to find a hang.
-
-    Warps are grouped by their latest call of hc::mark("label"), which you add to the kernel, or by
-    the host function that they wait for. Small groups come first, as the likeliest to be stuck.
-
-    \b
-    Example:
-      hostcall where train
-    """
-    rows = client.where(job, **chosen)
-    (show.as_json if as_json else show.markers)(rows)
-    if not rows:
-        remark("no warp is at a marker or in a call: a kernel sets one with hc::mark")
 
 
 @click.command(epilog=shared.ABOUT_JOB)

@@ -39,6 +39,17 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     help="Leave the GPU driver's calls alone. Launches are then not recorded, and only kernels "
     "from CuPy, Triton, Numba, torch's compilers and `hostcall nvcc` are instrumented.",
 )
+@flag(
+    "--exact",
+    help="Name the one launch behind a fault, and the line in its kernel, and allow `hostcall "
+    "where --stop`. It makes each launch a little slower.",
+)
+@click.option(
+    "--hang",
+    type=float,
+    metavar="SECONDS",
+    help="Show once what `hostcall where` would, when no stream has moved for so long.",
+)
 @flag("--quiet", help="Show neither the kernels' output nor the closing summary.")
 @click.option(
     "--label",
@@ -104,6 +115,8 @@ def run(
     allow_empty: bool,
     asserts: bool,
     no_driver: bool,
+    exact: bool,
+    hang: float | None,
     quiet: bool,
     labels: tuple[str, ...],
     **given: Any,
@@ -111,8 +124,8 @@ def run(
     """Run a program with its kernels instrumented.
 
     The printf, assert, malloc and free of its kernels go to hostcall, with no rebuild, and every
-    launch is recorded with the line that made it. Afterwards, `hostcall tail`, `errors`, `launches`
-    and `leaks` show what happened.
+    launch is recorded with the line that made it. Afterwards, `hostcall why`, `tail`, `errors`,
+    `launches` and `leaks` show what happened.
 
     \b
     Examples:
@@ -124,6 +137,10 @@ def run(
     from hostcall.wire import runs
     from hostcall_client.run import supervisor
 
+    if no_driver and (exact or hang is not None):
+        raise ValueError("--exact and --hang need the launches, which --no-driver does not record")
+    if hang is not None and not hang > 0:
+        raise ValueError(f"--hang takes more than 0 seconds, not {hang:g}")
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
     options = dataclasses.asdict(Options(**chosen))
     if bad := [label for label in labels if "=" not in label]:
@@ -132,8 +149,8 @@ def run(
     labelled = identity.stored_labels(dict(label.split("=", 1) for label in labels))
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
-    settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options)
-    status, events = supervisor.execute(command, settings, not no_driver)
+    settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options, exact)
+    status, events = supervisor.execute(command, settings, not no_driver, hang)
 
     from hostcall_client.run.verdict import Verdict
 
@@ -144,9 +161,10 @@ def run(
     except HostcallError as error:
         remark(f"cannot read the run's records: {error}")
         return supervisor.exit_as(status or (checks.UNKNOWN if check else 0))
-    verdict.explain(check)
+    verdict.explain(check or not quiet)
     found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
+        verdict.diagnose()
         remark(verdict.summary())
     supervisor.exit_as(status or found)
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from hostcall.text import counted
 from hostcall.wire import control, reports
 from hostcall_client.daemons import Daemons
+from hostcall_client.diagnosis.answer import caveats_of
 
 
 @dataclass
@@ -26,24 +26,18 @@ class Findings:
         histories = daemons.rows(job.host, control.GetHistory(job=job.id), reports.HeapHistory)
         marks = daemons.rows(job.host, control.GetMarks(job=job.id), reports.Moment)
         # Asked again, since it is by reading the logs that the daemon finds damage.
-        job = (daemons.rows(job.host, control.Find(job=job.id), reports.JobInfo) or [job])[0]
+        job = daemons.anew(job)
         return cls(job, errors, histories, marks, job.ended or time.time())
 
     def caveats(self) -> list[str]:
         """Why the job's silence may not mean that all is well."""
         job = self.job
-        dropped = counted(job.dropped, "printf call")
         cases = (
             (not job.instrumented, "nothing in it was instrumented"),
             (job.state == "running", "it was still running"),
             (job.state == "lost", "it was not seen to detach"),
-            (not job.errors_complete, "some of its errors may be missing"),
-            (not job.heap_complete, "heap records are missing, so its heap figures are not exact"),
-            (job.dropped, f"it lost {'' if job.dropped_exact else 'at least '}{dropped}"),
-            (not job.dropped and not job.dropped_exact, "some of its output may be missing"),
-            (job.evicted, f"the store has evicted {counted(job.evicted, 'printf call')} of it"),
         )
-        return [text for holds, text in cases if holds] + job.problems
+        return [text for holds, text in cases if holds] + caveats_of(job)
 
 
 def shortened(text: str, most: int) -> str:

@@ -10,17 +10,18 @@ from importlib import resources
 from pathlib import Path
 
 import hostcall
-from hostcall.cells import device_text, job_text, labels_text
+from hostcall.cells import device_text, job_text, labels_text, launch_cell
 from hostcall.kernel_names import short_name
 from hostcall.stacks import users_frame
 from hostcall.text import counted, place, size
 from hostcall.wire import control, reports
-from hostcall_client import progress
+from hostcall_client import diagnosis, progress
 from hostcall_client.daemons import Daemons
+from hostcall_client.diagnosis.answer import Diagnosis
 from hostcall_client.export import atomic, plot
 from hostcall_client.export.findings import Findings, shortened
 from hostcall_client.export.markup import Content, Markup, tag
-from hostcall_client.export.sources import Sources
+from hostcall_client.sources import Sources
 
 MOST_SITES = 500  # of errors, and of leaks
 _MOST_MESSAGE = 4000  # characters
@@ -35,7 +36,8 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
             leaks += daemons.rows(job.host, control.GetLeaks(job=job.id), reports.Leak)
             found.append(Findings.of(daemons, job))
             bar.done += 1
-        file.write(_document(f"{jobs[0].name} - hostcall", _Page(found, leaks).body()))
+        body = _Page(found, leaks).body(diagnosis.of_run(daemons, jobs))
+        file.write(_document(f"{jobs[0].name} - hostcall", body))
 
 
 def _document(title: str, body: Markup) -> str:
@@ -61,7 +63,7 @@ class _Page:
         self._leaks = sorted(leaks, key=reports.Leak.order)
         self._errors = reports.earliest_first(error for each in found for error in each.errors)
 
-    def body(self) -> Markup:
+    def body(self, why: Diagnosis) -> Markup:
         jobs = self._jobs.values()
         errors = [self._error(error) for error in self._errors[:MOST_SITES]]
         leaks = [self._leak(leak) for leak in self._leaks[:MOST_SITES]]
@@ -72,6 +74,7 @@ class _Page:
         return tag(
             "body",
             *self._heading(),
+            _verdict(why),
             *self._caveats(),
             tag("h2", "Jobs"),
             self._table(),
@@ -135,7 +138,9 @@ class _Page:
         if error.time is not None:
             facts.append(f"first at {error.time - self._start:,.3f} s")
         if error.launch is not None:
-            facts.append(f"launch {error.launch}")
+            facts.append(f"launch {launch_cell(error.launch_number, error.launch)}")
+        elif error.launch_number is not None:
+            facts.append(f"launch {error.launch_number}")
         if frame := users_frame(error.stack):
             facts.append(f"launched at {frame}")
         facts += (f"block {list(t.block)}, thread {list(t.thread)}" for t in error.threads[:1])
@@ -169,6 +174,15 @@ class _Page:
         source = [tag("pre", tag("code", *lines))] if lines else []
         source += [tag("p", excerpt.note, class_="note")] if excerpt.note else []
         return tag("article", tag("div", heading, _facts(*where), *more), tag("div", *source))
+
+
+def _verdict(why: Diagnosis) -> Markup:
+    parts = [tag("strong", shortened(why.verdict, _MOST_MESSAGE))]
+    for each in why.source:
+        parts.append(tag("p", f"{each.role} {place(each.file, each.line)}"))
+        parts += [tag("p", each.text, class_="message")] if each.text else []
+    evidence = tag("ul", *(tag("li", shortened(fact, _MOST_MESSAGE)) for fact in why.evidence))
+    return tag("section", *parts, evidence, tag("p", f"Next: {why.next}"), class_="verdict")
 
 
 def _facts(*facts: str) -> Markup:

@@ -11,7 +11,7 @@ from typing import TextIO
 
 from hostcall.cells import device_text, job_text, labels_text
 from hostcall.kernel_names import short_name
-from hostcall.stacks import users_frame
+from hostcall.stacks import origin
 from hostcall.text import abridged, counted, one_line, place, printable, remark
 from hostcall.wire import reports
 from hostcall_client import progress
@@ -65,7 +65,7 @@ def _last_lines(
     daemons: Daemons, job: reports.JobInfo, most: int, scratch: Scratch
 ) -> last_lines.LastLines:
     def open_reader(calls: int) -> list[JobReader]:
-        return [JobReader(daemons, job, calls, scratch, select=_clipped)]
+        return [JobReader(daemons, job, calls, scratch, select=_clipped, numbered=True)]
 
     return last_lines.read(open_reader, most, scratch)[0]
 
@@ -141,7 +141,7 @@ class _Process:
                 "state": launch.state,
                 "grid": ",".join(map(str, launch.grid_dim)),
                 "block": ",".join(map(str, launch.block_dim)),
-                "from": one_line(str(users_frame(launch.stack) or "?")),
+                "from": one_line(origin(launch.stack)),
             }
             name = one_line(short_name(launch.kernel))
             time = self._events.microseconds(launch.time)
@@ -179,7 +179,8 @@ class _Process:
         tx, ty, tz = line.thread
         self._events.add_encoded(
             f'{{"ph":"i","s":"t","cat":"lines","name":{name},"ts":{self._distinct_time(time)},{common},'
-            f'"launch":{line.launch},"block":"{bx},{by},{bz}","thread":"{tx},{ty},{tz}"}}}}'
+            f'"launch":{line.launch},"launch_number":{line.launch_number or "null"},'
+            f'"block":"{bx},{by},{bz}","thread":"{tx},{ty},{tz}"}}}}'
         )
 
     def _distinct_time(self, time: int) -> str:
@@ -202,7 +203,8 @@ class _Process:
             "site": one_line(place(error.file, error.line)),
             "message": printable(error.message),
             "count": error.count,
-            "launched at": one_line(str(users_frame(error.stack) or "?")),
+            "launch_number": error.launch_number,
+            "launched at": one_line(origin(error.stack)),
             "when": "not known" if error.time is None else "its first failure",
         }
         self._instant("errors", shortened(abridged(str(error)), _MOST_CHARACTERS), time, facts)

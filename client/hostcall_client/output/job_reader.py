@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 
 from hostcall.wire import control
+from hostcall.wire.launch_numbers import LaunchNumbers, Stamp
 from hostcall.wire.pages import Page, PageReader
 from hostcall.wire.reports import JobInfo
 from hostcall_client.daemons import Daemons
@@ -25,8 +26,8 @@ class JobReader:
     """Reads a job's last `calls` printf calls, or all of them for None.
 
     `request` has the filters that the daemon applies, and `select` filters each page's lines.
-    `on_page` is given each page with the number of calls that it has moved past. The remaining
-    arguments are the Joiner's.
+    `on_page` is given each page with the number of calls that it has moved past. `numbered`
+    gives lines their launch numbers. The remaining arguments are the Joiner's.
     """
 
     def __init__(
@@ -39,6 +40,7 @@ class JobReader:
         select: Select,
         request: control.Read = _UNFILTERED,
         on_page: Callable[[PageReader, Page, int], None] = lambda *_: None,
+        numbered: bool = False,
         most_waiting: int = 0,
         grep: Grep | None = None,
         memory: int = AMPLE_MEMORY,
@@ -52,6 +54,9 @@ class JobReader:
         self.from_start = sought.earliest  # more `calls` would find nothing older
         self.pages = PageReader(connection, request)
         self._joiner = Joiner(job, most_waiting, sought.unfinished, scratch, grep, memory)
+        if job.backend == "cpu":
+            self._joiner.numbers = LaunchNumbers(ids_are_numbers=True)
+        self._stamps_from = connection if numbered and job.backend == "cuda" else None
         self._select = select
         self._on_page = on_page
 
@@ -86,6 +91,11 @@ class JobReader:
             yield from self.held_lines()
 
     def lines_of(self, page: Page) -> Iterable[Item]:
+        if self._stamps_from and page.head.stamped and page.records:
+            stamps = self._stamps_from.rows(control.GetStamps(job=self.job.id), Stamp)
+            self._joiner.numbers = LaunchNumbers(stamps)
+            if self.job.state != "running":  # they will stay as they are
+                self._stamps_from = None
         return self._select(self._joiner.feed(page))
 
     def held_lines(self) -> Iterable[Item]:

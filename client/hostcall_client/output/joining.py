@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from hostcall.wire.launch_numbers import LaunchNumbers
 from hostcall.wire.pages import RECORD, Page
 from hostcall.wire.reports import JobInfo
 from hostcall_client.output.grep import Grep
@@ -35,6 +36,7 @@ class Joiner:
     ) -> None:
         """`begun` are the warps with lines that began before the first page, which are left out.
         Lines that wait take up to `memory` bytes, and the rest go to `scratch`."""
+        self.numbers: LaunchNumbers | None = None  # for the lines of the next page
         self._job = job
         self._most_waiting = most_waiting
         self._grep = grep
@@ -93,6 +95,7 @@ class Joiner:
         sites = page.head.sites
         offset = page.head.clock_offset
         job = self._job
+        number_of = self.numbers.of if self.numbers else None
         start = 0
         for time, end, launch, bx, by, bz, tx, ty, tz, index in RECORD.iter_unpack(records):
             site = sites[index]
@@ -120,7 +123,8 @@ class Joiner:
                 when = (time + offset) / 1e9
                 line = Line(
                     job.id, job.rank, job.device, when, site.kernel, launch, block, thread,
-                    site.file, site.line, piece, job.host,
+                    site.file, site.line, piece, job.host, 1,
+                    number_of(site.kernel, launch, time) if number_of else None,
                 )  # fmt: skip
                 if not stop and len(piece) <= _MAX_LINE_BYTES:
                     waiting.append(partials.begin(line, (launch, block, thread)))

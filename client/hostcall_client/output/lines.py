@@ -32,6 +32,7 @@ class Line(msgspec.Struct, gc=False):
     raw: bytes  # exactly as printed, with the newline if there was one
     host: str | None = None
     count: int = 1  # of the lines that a collapsed one stands for
+    launch_number: int | None = None
 
     @property
     def text(self) -> str:

@@ -77,17 +77,26 @@ class Scratch:
             number = self._site_numbers[site] = len(self._sites)
             self._sites.append(site)
         return marshal.dumps(
-            (number, item.time, item.launch, item.block, item.thread, item.raw, item.count)
+            (
+                number,
+                item.time,
+                item.launch,
+                item.block,
+                item.thread,
+                item.raw,
+                item.count,
+                item.launch_number,
+            )
         )
 
     def unpack(self, data: bytes) -> Any:
         fields = marshal.loads(data)
         if not isinstance(fields, tuple):
             return fields if isinstance(fields, int) else Gap(*fields)
-        number, time, launch, block, thread, raw, count = fields
+        number, time, launch, block, thread, raw, *rest = fields
         job, rank, device, kernel, file, line, host = self._sites[number]
         return Line(
-            job, rank, device, time, kernel, launch, block, thread, file, line, raw, host, count
+            job, rank, device, time, kernel, launch, block, thread, file, line, raw, host, *rest
         )
 
     def close(self) -> None:

@@ -70,6 +70,7 @@ class Tail:
         )
         self.jobs = daemons.named_or_newest(job, rank, device)
         self.progress = Progress(None)  # in printf calls
+        self.numbered = True  # whether lines need launch numbers, which a follower asks for often
         self._daemons = daemons
         self._named_by_id = job == self.jobs[0].id
         self._find_run = control.Find(
@@ -244,6 +245,7 @@ class Tail:
             select=self._grep.matching if self._grep else iter,
             request=self._request,
             on_page=self._note_page,
+            numbered=self.numbered,
             most_waiting=0 if self._follow else _HELD_LINES,
             grep=self._grep,
             memory=_JOINING_BYTES // sharing if self._gathers else AMPLE_MEMORY,

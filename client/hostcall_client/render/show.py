@@ -13,9 +13,12 @@ import msgspec
 
 from hostcall import cells, text
 from hostcall.kernel_names import short_name
-from hostcall.stacks import users_frame
+from hostcall.stacks import origin
 from hostcall.text import counted, one_line, place, printable
 from hostcall.wire import reports
+from hostcall_client.diagnosis import hangs
+from hostcall_client.diagnosis.answer import Run
+from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.output.lines import Gap, Item, gap_text
 from hostcall_client.render import tables
 
@@ -103,7 +106,7 @@ def launches(rows: Sequence[reports.Launch]) -> None:
             "GRID": "x".join(map(str, row.grid_dim)),
             "BLOCK": "x".join(map(str, row.block_dim)),
             "STREAM": f"{row.stream:#x}",
-            "FROM": str(users_frame(row.stack) or "?"),
+            "FROM": origin(row.stack),
         }
         for row in rows
     )
@@ -115,7 +118,11 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
     table = (
         job_of(row)
         | {"KERNEL": short_name(row.kernel)}
-        | ({} if row.launch is None else {"LAUNCH": str(row.launch)})
+        | (
+            {}
+            if row.launch is None
+            else {"LAUNCH": cells.launch_cell(row.launch_number, row.launch)}
+        )
         | {
             "MALLOCS": row.mallocs,
             "FREES": row.frees,
@@ -161,12 +168,49 @@ def markers(rows: Sequence[reports.Marker]) -> None:
             "VALUE": "" if row.value is None else str(row.value),
             "AGE": cells.duration(row.age),
             "KERNEL": short_name(row.kernel),
-            "SITE": place(row.file, row.line),
+            "SITE": _site_of(row),
             "WHO": cells.first_few((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
         }
         for row in rows
     )
     _table(table, "KERNEL")
+
+
+def _site_of(row: reports.Marker) -> str:
+    if row.device_stack and not row.file:  # it has no line table
+        return f"{row.device_stack[0].function}{row.device_stack[0].file}"
+    return place(row.file, row.line)
+
+
+def where(standings: Sequence[Standing], with_markers: bool = True) -> None:
+    """The streams, the warps, and the rank that differs."""
+    rows = [row for each in standings for row in each.streams]
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
+        | {
+            "STREAM": f"{row.stream:#x}",
+            "STATE": "idle" if row.state == "done" else row.state,
+            "FOR": cells.duration(row.age),
+            "LAUNCH": ("after " if row.state == "done" else "") + cells.launch_text(row),
+            "FROM": origin(row.stack),
+            "QUEUED": f"{row.queued:,}, {short_name(row.next_kernel)} first" if row.queued else "",
+        }
+        for row in rows
+    )
+    _table(table, "STREAM")
+    for row in rows:
+        who = f"{cells.job_text(row)} " if job_of(row) else ""
+        write(
+            one_line(f"{who}stream {row.stream:#x} may be at {each}, from {origin(each.stack)}")
+            for each in row.candidates[: 8 * (len(row.candidates) > 1)]
+        )
+    if with_markers:
+        markers(
+            sorted((row for each in standings for row in each.markers), key=reports.Marker.order)
+        )
+    if standings and (odd := hangs.compared(Run([each.job for each in standings]), standings)):
+        write([one_line(odd)])
 
 
 def blocks(rows: Sequence[reports.Block], address: int) -> None:
@@ -175,7 +219,7 @@ def blocks(rows: Sequence[reports.Block], address: int) -> None:
             f"{address:#x} is {counted(address - row.address, 'byte')} into a block of "
             f"{counted(row.bytes, 'byte')} at {row.address:#x}, "
             f"allocated by {short_name(row.kernel)} at {place(row.file, row.line)} "
-            f"(job {row.job}, launch {row.launch}, "
+            f"(job {row.job}, launch {cells.launch_cell(row.launch_number, row.launch)}, "
             f"block {list(row.block)}, thread {list(row.thread)}, {_clock(row.time)})"
         )
         for row in rows

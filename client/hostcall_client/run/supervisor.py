@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -11,7 +12,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -43,7 +44,7 @@ def default_name(command: Sequence[str]) -> str:
 
 
 def execute(
-    command: Sequence[str], settings: runs.Settings, stand_in: bool
+    command: Sequence[str], settings: runs.Settings, stand_in: bool, hang: float | None = None
 ) -> tuple[int, list[runs.Event]]:
     """Returns the program's status, which is negative for a signal, and what was reported."""
     descriptor, path = tempfile.mkstemp(prefix="hostcall-run-")
@@ -58,6 +59,11 @@ def execute(
             "HOSTCALL_PYTHON": sys.executable,
             "HOSTCALL_PYTHONPATH": _own_python_path(),
         }
+        environment.pop(runs.EXACT_VARIABLE, None)
+        if settings.exact:
+            environment[runs.EXACT_VARIABLE] = "1"
+            flags = os.environ.get("NVCC_APPEND_FLAGS", "")  # for torch's extensions
+            environment["NVCC_APPEND_FLAGS"] = f"{flags} -lineinfo".lstrip()
         environment.pop("LD_PRELOAD", None)
         if preloaded := _preloaded(stand_in):
             environment["LD_PRELOAD"] = preloaded
@@ -68,9 +74,14 @@ def execute(
             )
         if os.environ.get("HOSTCALL_HOME"):  # the program may change its directory
             environment["HOSTCALL_HOME"] = str(home.find().store)
+        ended = threading.Event()
+        beside = functools.partial(_watch, settings.tokens[-1], hang, ended)
         try:
-            status = _supervise(command, environment)
+            status = _supervise(command, environment, beside)
         finally:
+            ended.set()
+            if settings.exact:
+                runs.remove_dump_pipes(path)
             Path(path).unlink(missing_ok=True)  # a cleaner of /tmp may have been there
         events = runs.read_events(report.read())
     for event in events:  # to a `hostcall run` around this one
@@ -97,7 +108,10 @@ def _preloaded(stand_in: bool) -> str:
     return ":".join(kept)
 
 
-def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
+def _supervise(
+    command: Sequence[str], environment: dict[str, str], beside: Callable[[], None]
+) -> int:
+    """`beside` runs on a thread that gets no signals."""
     awaited = {*_PASSED_ON, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it were ignored, there would be no status
     before = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
@@ -108,7 +122,7 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
         )
     except OSError as error:
         raise HostcallError(f"cannot run {command[0]}: {error.strerror}") from None
-    threading.Thread(target=_start_daemon, daemon=True).start()
+    threading.Thread(target=beside, daemon=True).start()
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         got = signal.sigwaitinfo(awaited)
         # A terminal's hangup goes to the session's leader alone.
@@ -121,10 +135,14 @@ def _supervise(command: Sequence[str], environment: dict[str, str]) -> int:
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def _start_daemon() -> None:
+def _watch(token: str, hang: float | None, ended: threading.Event) -> None:
     """Starts the daemon while the program starts. Whoever needs it reports a failure."""
     with contextlib.suppress(HostcallError):
         launcher.dial(home.find(), 1.0).close()
+    if hang:
+        from hostcall_client.run import hang_report  # it would slow the program's start
+
+        hang_report.watch(token, hang, ended)
 
 
 def exit_as(status: int) -> None:

@@ -16,7 +16,7 @@ from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark, remark_indented, size
 from hostcall.wire import attach, control, home, notes, reports, runs
-from hostcall_client import checks
+from hostcall_client import checks, diagnosis
 from hostcall_client.client import Client
 from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
@@ -71,11 +71,11 @@ class Verdict:
         if (more := len(self._misses) - _SHOWN_MISSES) > 0:
             remark(f"not instrumented: {more:,} more")
 
-    def explain(self, check: bool) -> None:
+    def explain(self, shown_later: bool) -> None:
         """Shows what no process has: a failure that came as the program aborted, and a heap that
-        would have run out without hostcall. With `check`, all errors are shown later."""
+        would have run out without hostcall. Errors may be `shown_later` in any case."""
         unexplained = [e for e in self._errors if e.job not in self._explained]
-        if not check:
+        if not shown_later:
             for error in [
                 e for e in unexplained if e.kind in notes.FATAL_KINDS and (e.stack or e.candidates)
             ][:10]:
@@ -86,6 +86,12 @@ class Verdict:
                 f"kernels held {size(peak)} or more from malloc, and without hostcall they would "
                 f"have only {size(limit)}: raise cudaLimitMallocHeapSize"
             )
+
+    def diagnose(self) -> None:
+        """Shows what `hostcall why` would, if a kernel has failed for good."""
+        if any(error.kind in notes.FATAL_KINDS for error in self._errors):
+            with contextlib.suppress(HostcallError), contextlib.closing(Daemons()) as daemons:
+                remark_indented(f"why: {diagnosis.of_run(daemons, self._jobs)}")
 
     def summary(self) -> str:
         """The closing line: what was instrumented, what it reported, and where to see more."""

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from hostcall.cells import duration
 from hostcall.kernel_names import short_name
-from hostcall.stacks import users_frame
+from hostcall.stacks import origin
 from hostcall.text import abridged, counted, one_line, size
 from hostcall.wire.reports import Allocs
 from hostcall_client.top import plot
@@ -76,7 +76,7 @@ class LaunchPane(Pane):
                 "LAUNCH": Text(f"{launch.launch_number:,}"),
                 "STATE": Text(launch.state, "bold red" if launch.state == "failed" else ""),
                 "KERNEL": Text(one_line(short_name(launch.kernel))),
-                "FROM": Text(one_line(str(users_frame(launch.stack) or "?"))),
+                "FROM": Text(one_line(origin(launch.stack))),
             }
             for launch in launches[-max(height - 1, 1) :]
         ]

@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <pthread.h>
-#include <signal.h>
 #include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -14,10 +12,11 @@
 #include <cstring>
 #include <map>
 #include <string_view>
-#include <thread>
 #include <vector>
 
 #include "driver.h"
+#include "dumps.h"
+#include "threads.h"
 
 namespace hostcall {
 namespace {
@@ -54,6 +53,9 @@ void* keep_image(const char* image, size_t size) {
 }
 
 void* function_named(const std::string& name) {
+  if (name == "dump_state") return reinterpret_cast<void*>(dump_state);
+  if (name == "await_dump") return reinterpret_cast<void*>(await_dump);
+  if (name == "request_dump") return reinterpret_cast<void*>(request_dump);
   if (name == "echo") return reinterpret_cast<void*>(echo);
   if (name == "keep_image") return reinterpret_cast<void*>(keep_image);
   return original_named(name.c_str());
@@ -79,6 +81,7 @@ void make_calls(int channel) {
     if (!function) function = function_named(request.name);
     u64 result = function ? std::apply(reinterpret_cast<Function>(function), words)
                           : u64(CUDA_ERROR_NOT_FOUND);
+    if (std::string_view(request.name).ends_with("Synchronize")) result = after_any_dump(result);
     transfer(channel, &result, sizeof result, true);
     for (int i = 0; i < 12; i++)
       if (request.results >> i & 1)
@@ -88,8 +91,6 @@ void make_calls(int channel) {
 
 // Until the companion hangs up.
 void serve_channel(int channel) {
-  pthread_setname_np(pthread_self(), "hostcall-calls");
-  inside_hostcall = true;
   try {
     make_calls(channel);
   } catch (const std::bad_alloc&) {  // the companion ends, and the program goes on
@@ -155,20 +156,19 @@ void Companion::spawn() {
     ::close(pair[1]);
     posix_spawn_file_actions_adddup2(&actions, theirs.back(), 2 + theirs.size());
   }
+  if (dump_descriptor() >= 0)
+    posix_spawn_file_actions_adddup2(&actions, dump_descriptor(), 3 + theirs.size());
   if (ours.size() > channels) run_companion(actions);
   posix_spawn_file_actions_destroy(&actions);
   for (int descriptor : theirs) ::close(descriptor);
 
-  sigset_t all, before;  // the program's signals are for its own threads
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  try {
-    for (; ours.size() > 1; ours.pop_back()) std::thread(serve_channel, ours.back()).detach();
-    if (!ours.empty()) socket_ = ours[0];
-  } catch (const std::system_error&) {  // at the limit of threads
+  while (ours.size() > 1 &&
+         start_thread("hostcall-calls", [channel = ours.back()] { serve_channel(channel); }))
+    ours.pop_back();
+  if (ours.size() == 1)
+    socket_ = ours[0];
+  else
     for (int descriptor : ours) ::close(descriptor);
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (socket_ < 0) report("Skipped", "a process has no room for its companion");
 }
 

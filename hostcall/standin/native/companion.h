@@ -21,7 +21,7 @@ struct Message {
 
 // Its answer. What it leaves out is zero.
 struct Answer {
-  u64 words[4];
+  u64 words[7];
 };
 
 // Our end of it. Any thread may use it.

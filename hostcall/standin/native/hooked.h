@@ -19,6 +19,19 @@
   STREAMED(cuLaunchKernel, _ptsz, launch)                     \
   STREAMED(cuLaunchCooperativeKernel, _ptsz, launch)          \
   STREAMED(cuLaunchKernelEx, _ptsz, launch_configured)        \
+  PLAIN(cuFuncSetBlockShape, set_block_shape)                 \
+  PLAIN(cuLaunch, launch_block)                               \
+  PLAIN(cuLaunchGrid, launch_grid)                            \
+  PLAIN(cuLaunchGridAsync, launch_grid_in_stream)             \
+  STREAMED(cuStreamWaitEvent, _ptsz, hold_stream)             \
+  STREAMED(cuStreamWaitValue32_v2, _ptsz, hold_stream)        \
+  STREAMED(cuStreamWaitValue64_v2, _ptsz, hold_stream)        \
+  STREAMED(cuLaunchHostFunc, _ptsz, hold_stream)              \
+  STREAMED(cuStreamAddCallback, _ptsz, hold_stream)           \
+  PLAIN(cuStreamDestroy, destroy_stream)                      \
+  PLAIN(cuStreamDestroy_v2, destroy_stream)                   \
+  PLAIN(cuGraphAddNode, add_node_without_edges)               \
+  PLAIN(cuGraphAddNode_v2, add_node)                          \
   STREAMED(cuGraphLaunch, _ptsz, launch_graph)                \
   PLAIN(cuGraphInstantiate, instantiate)                      \
   PLAIN(cuGraphInstantiate_v2, instantiate)                   \
@@ -30,6 +43,8 @@
   PLAIN(cuGraphExecDestroy, destroy_graph)                    \
   STREAMED(cuStreamBeginCapture_v2, _ptsz, begin_capture)     \
   STREAMED(cuStreamBeginCaptureToGraph, _ptsz, begin_capture) \
+  STREAMED(cuStreamBeginCapture, _ptsz, begin_capture)        \
+  STREAMED(cuStreamEndCapture, _ptsz, end_capture)            \
   PLAIN(cuCtxSynchronize, wait_for_context)                   \
   PLAIN(cuCtxSynchronize_v2, wait_for_given_context)          \
   STREAMED(cuStreamSynchronize, _ptsz, wait_for_stream)       \
@@ -50,6 +65,9 @@
   STREAMED(cuMemsetD8Async, _ptsz, may_fail)                  \
   STREAMED(cuEventRecord, _ptsz, may_fail)                    \
   PLAIN(cuMemAlloc_v2, may_fail)                              \
+  PLAIN(cuCoredumpSetAttributeGlobal, set_dumps)              \
+  PLAIN(cuGreenCtxDestroy, destroy_green_context)             \
+  PLAIN(cuCtxDestroy, destroy_context)                        \
   PLAIN(cuCtxDestroy_v2, destroy_context)                     \
   PLAIN(cuDevicePrimaryCtxReset, reset_device)                \
   PLAIN(cuDevicePrimaryCtxReset_v2, reset_device)             \

@@ -1,6 +1,7 @@
-// The hooks for starting, loading, waiting and ending. None changes what a call returns.
+// The hooks for starting, loading, waiting and ending. None changes what a call would return.
 #include <string_view>
 
+#include "dumps.h"
 #include "hooked.h"
 #include "process.h"
 
@@ -50,9 +51,9 @@ int wait_for(Call& call, u64 stream) {
   u64 launches = 0;
   // A launch is logged before the driver has it, so one of another thread may not be covered.
   with_log([&](WatchedContext& context) { launches = context.launches_passed_on(); });
-  int status = call.pass_on();
+  int status = state.heard(call.pass_on());
   if (!status) with_log([&](WatchedContext& context) { context.log->add_wait(stream, launches); });
-  if (status != CUDA_ERROR_NOT_READY) state.follow(is_fault(status));
+  if (status != CUDA_ERROR_NOT_READY) state.follow(false);
   return status;
 }
 
@@ -75,6 +76,8 @@ int hooks::get_address(Call& call) {
       report("Skipped", "finished kernels and launches of a CUDA that is newer than hostcall");
   } else if (asked == "cuCtxSynchronize" && version >= 13000) {
     *function = wrapped("cuCtxSynchronize_v2", *function, per_thread);
+  } else if (asked == "cuGraphAddNode" && version >= 12030) {
+    *function = wrapped("cuGraphAddNode_v2", *function, per_thread);
   } else if (asked != "cuGraphExecKernelNodeSetParams" || version >= 12000) {
     *function = wrapped(name, *function, per_thread);
   }
@@ -83,7 +86,9 @@ int hooks::get_address(Call& call) {
 
 int hooks::initialize(Call& call) {
   process().companion.start();
-  return call.pass_on();
+  int status = call.pass_on();
+  if (!status) set_up_dumps();
+  return status;
 }
 
 int hooks::load_module(Call& call) { return load(call, false, call.original, false); }
@@ -132,24 +137,35 @@ int hooks::copy_to_host(Call& call) {
 }
 
 int hooks::may_wait(Call& call) {
-  int status = call.pass_on();
-  if (status != CUDA_ERROR_NOT_READY) process().follow(is_fault(status));
+  int status = process().heard(call.pass_on());
+  if (status != CUDA_ERROR_NOT_READY) process().follow(false);
   return status;
 }
 
-int hooks::may_fail(Call& call) {
-  int status = call.pass_on();
-  if (is_fault(status)) process().follow(true);
-  return status;
+int hooks::may_fail(Call& call) { return process().heard(call.pass_on()); }
+
+int hooks::set_dumps(Call& call) {
+  give_dumps_to_program();
+  return call.pass_on();
 }
 
 int hooks::destroy_context(Call& call) {
   CUcontext handle = std::get<0>(ARGUMENTS(call, cuCtxDestroy));
+  std::lock_guard no_query(process().querying);
+  process().close(Process::will_go, [&](auto& context) { return context.handle == handle; });
+  return call.pass_on();
+}
+
+int hooks::destroy_green_context(Call& call) {
+  CUcontext handle = nullptr;
+  DRIVER(cuCtxFromGreenCtx)(&handle, std::get<0>(ARGUMENTS(call, cuGreenCtxDestroy)));
+  std::lock_guard no_query(process().querying);
   process().close(Process::will_go, [&](auto& context) { return context.handle == handle; });
   return call.pass_on();
 }
 
 int hooks::reset_device(Call& call) {
+  std::lock_guard no_query(process().querying);
   process().close_primary(std::get<0>(ARGUMENTS(call, cuDevicePrimaryCtxReset)));
   return call.pass_on();
 }
@@ -157,6 +173,7 @@ int hooks::reset_device(Call& call) {
 // Only afterwards can it be known whether that was the last reference.
 int hooks::release_device(Call& call) {
   process().follow(false);
+  std::lock_guard no_query(process().querying);
   int status = call.pass_on();
   process().close(Process::has_gone, is_gone);
   return status;

@@ -35,7 +35,7 @@ struct Binding {
   std::atomic<Hook> hook;
   bool per_thread;
 };
-constexpr size_t most_bindings = 256;
+constexpr size_t most_bindings = 384;
 Binding bindings[most_bindings];
 
 u64 run(Hook hook, Call call) {
@@ -189,7 +189,13 @@ dlsym:
 #define BOTH_LINKED(name, suffix, hook) LINKED(name, hook) LINKED(name##suffix, hook)
 HOSTCALL_HOOKED(LINKED, BOTH_LINKED)
 
-// For hostcall's own calls, which are not the program's.
-EXPORT void* hostcall_original(const char* name) { return original_named(name); }
+// For hostcall's own calls, which are not the program's. A dump must hide no fault from them
+// either.
+EXPORT void* hostcall_original(const char* name) {
+  void* found = original_named(name);
+  bool hears = std::string_view(name).ends_with("Synchronize") ||
+               std::string_view(name) == "cuMemcpyDtoHAsync_v2";
+  return found && hears ? bind(hooks::may_fail, found, false) : found;
+}
 
 }  // namespace hostcall

@@ -2,39 +2,27 @@
 
 #include <time.h>
 
-#include <algorithm>
-#include <atomic>
+#include <cstring>
 
 namespace hostcall {
 namespace {
 
-constexpr u64 log_records = 1 << 14, text_bytes = 1 << 21;
 constexpr u32 longest_text = 4096;
-enum RecordKind : u32 { launched, refused, waited };
-enum TextKind : u32 { plain_text, stack_text };
+constexpr size_t most_listed = 8192;  // the later kernels of a larger graph have no names
+enum TextKind : u32 { plain_text, stack_text, list_text };
 
 // A frame in a stack's text.
 struct StoredFrame {
   u32 file, function, line, native;
 };
 
-}  // namespace
-
-struct LaunchLog::Record {
-  u64 number, time, stream;
-  u32 kind, kernel, stack;
+// A kernel in a graph's text.
+struct StoredGrid {
+  u32 name;
   Shape shape;
-  u32 unused;
 };
 
-struct LaunchLog::Memory {
-  alignas(64) std::atomic<u64> records;  // each count is raised after what it covers is written
-  std::atomic<u64> text_end;
-  alignas(64) Record ring[log_records];
-  char text[text_bytes];
-};
-
-u64 LaunchLog::records() const { return memory_->records.load(std::memory_order_relaxed); }
+}  // namespace
 
 u64 LaunchLog::now() {
   timespec time;
@@ -42,41 +30,124 @@ u64 LaunchLog::now() {
   return time.tv_sec * 1'000'000'000ull + time.tv_nsec;
 }
 
-void LaunchLog::add_launch(Kernel& kernel, const Shape& shape, u64 stream, u64 time,
-                           const Stack& stack) {
-  if (u64 generation = 1 + memory_->text_end / (text_bytes / 2); generation != generation_) {
-    generation_ = generation;
-    texts_.clear();
-    stacks_.clear();
-  }
-  if (kernel.generation != generation_) {
-    kernel.generation = generation_;
-    kernel.position = position_of(kernel.name);
-  }
-  next_record() = {++launches_,        time,  stream, launched, kernel.position,
-                   position_of(stack), shape, 0};
-  publish();
-  waited_.clear();
+u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
+  renew_texts();
+  LogRecord record{};
+  record.kind = LogRecord::launched;
+  record.kernel = position_of(*grid.kernel);
+  record.count = 1;
+  record.shape = grid.shape;
+  return add(record, facts);
 }
 
-void LaunchLog::set_refused(u64 first, u64 end) {
-  for (u64 at = first; at < end; at++)
-    if (records() - at < log_records) memory_->ring[at % log_records].kind = refused;
+u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts) {
+  renew_texts();
+  if (list.generation != generation_) {
+    std::vector<StoredGrid> stored;
+    for (const Grid& grid : grids.first(std::min(grids.size(), most_listed)))
+      stored.push_back({position_of(*grid.kernel), grid.shape});
+    list = {add_text(stored.data(), stored.size() * sizeof(StoredGrid), list_text), generation_};
+  }
+  LogRecord record{};
+  record.kind = LogRecord::replayed;
+  record.kernel = list.position;
+  record.count = grids.size();
+  return add(record, facts);
+}
+
+u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
+  record.number = launches_ + 1;
+  record.time = facts.time;
+  record.stream = facts.stream;
+  record.flags = facts.flags;
+  record.lane = facts.lane;
+  record.stack = position_of(facts.stack);
+  launches_ = record.last();
+  append(record);
+  if (record.lane != no_lane) memory_->lanes[record.lane].last = launches_;
+  return memory_->records - 1;
+}
+
+LogRecord* LaunchLog::record(u64 index) {
+  return memory_->records - index <= log_records ? &memory_->ring[index % log_records] : nullptr;
 }
 
 void LaunchLog::add_wait(u64 stream, u64 launches) {
-  if (!launches || std::ranges::count(waited_, stream)) return;  // as when a program polls
-  if (launches == launches_) waited_.push_back(stream);
-  next_record() = {launches, now(), stream, waited, 0, 0, {}, 0};
-  publish();
+  for (Lane& lane : lanes()) {
+    u64 progress = Lane::passed(std::min(launches, lane.last));
+    if ((stream != all_streams && lane.stream != stream) || progress <= lane.waited) continue;
+    if (progress > lane.marked) lane.moved_at = now();
+    lane.waited = progress;
+  }
 }
 
-LaunchLog::Record& LaunchLog::next_record() {
-  static_assert(sizeof(Record) == 64);
-  return memory_->ring[records() % log_records];
+u16 LaunchLog::lane_of(u64 stream, u16 had) {
+  if (had != no_lane && memory_->lanes[had].stream == stream) return had;
+  auto used = lanes();
+  size_t index = lanes_used_;
+  if (index < most_lanes)
+    lanes_used_++;
+  else
+    index = std::ranges::find_if_not(used, &Lane::is_busy) - used.begin();
+  if (index == most_lanes) return no_lane;
+  memory_->lanes[index].stream = stream;
+  return index;
 }
 
-void LaunchLog::publish() { memory_->records.store(records() + 1, std::memory_order_release); }
+bool LaunchLog::is_busy(u64 stream, u16 lane) const {
+  return lane != no_lane && memory_->lanes[lane].stream == stream && memory_->lanes[lane].is_busy();
+}
+
+void LaunchLog::retire_lane(u64 stream) {
+  for (Lane& lane : lanes())
+    if (lane.stream == stream) lane.stream = all_streams;
+}
+
+size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags) {
+  Stamp& stamp = memory_->stamps[memory_->stamp_count % log_stamps];
+  stamp = {0, 0, 0, number, stream, graph, position_of(kernel), flags};
+  memory_->stamp_count++;
+  return reinterpret_cast<char*>(&stamp) - reinterpret_cast<char*>(memory_);
+}
+
+void LaunchLog::void_stamp(size_t offset) {
+  reinterpret_cast<Stamp*>(reinterpret_cast<char*>(memory_) + offset)->flags |= Stamp::is_void;
+}
+
+void LaunchLog::append(const LogRecord& record) {
+  u64 index = memory_->records.load(std::memory_order_relaxed);
+  LogRecord& place = memory_->ring[index % log_records];
+  if (index >= log_records) keep_if_unfinished(place);
+  place = record;
+  memory_->records.store(index + 1, std::memory_order_release);
+}
+
+// Other streams can take the ring round while one stands still.
+void LaunchLog::keep_if_unfinished(const LogRecord& record) {
+  if (record.lane == no_lane || record.last() <= known_done_[record.lane]) return;
+  Lane& lane = memory_->lanes[record.lane];
+  u64 done = known_done_[record.lane] = lane.done();
+  if (record.last() <= done) return;
+  auto is_done = [&](const LogRecord& kept) { return kept.last() <= done; };
+  lane.kept_count = std::remove_if(lane.kept, lane.kept + lane.kept_count, is_done) - lane.kept;
+  if (lane.lost <= done && lane.kept_count < most_candidates)
+    lane.kept[lane.kept_count++] = record;
+  else
+    lane.lost = record.last();
+}
+
+void LaunchLog::renew_texts() {
+  u64 generation = 1 + memory_->text_end / (log_text_bytes / 2);
+  if (std::exchange(generation_, generation) == generation) return;
+  texts_.clear();
+  stacks_.clear();
+}
+
+u32 LaunchLog::position_of(Kernel& kernel) {
+  if (kernel.written.generation != generation_)
+    kernel.written = {position_of(kernel.name), generation_};
+  return kernel.written.position;
+}
 
 u32 LaunchLog::position_of(const std::string& text) {
   auto [found, added] = texts_.try_emplace(text);
@@ -99,9 +170,9 @@ u32 LaunchLog::add_text(const void* bytes, u32 size, u32 kind) {
   u64 start = memory_->text_end, at = start;
   auto put = [&](const void* from, u32 count) {
     for (u32 i = 0; i < count; i++)
-      memory_->text[at++ % text_bytes] = static_cast<const char*>(from)[i];
+      memory_->text[at++ % log_text_bytes] = static_cast<const char*>(from)[i];
   };
-  u32 head = size | kind << 16;
+  u32 head = size | kind << 24;
   put(&head, sizeof head);
   put(bytes, size);
   memory_->text_end = at;

@@ -2,59 +2,90 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <string>
 #include <unordered_map>
-#include <vector>
 
+#include "launch_log_layout.h"
 #include "stacks.h"
 
 namespace hostcall {
 
-// A kernel's name, and where it was last written.
-struct Kernel {
-  std::string name;
+// Where a text was last written.
+struct Written {
   u32 position = 0;
   u64 generation = 0;
 };
 
-// The size of a launch's grid and of its blocks.
-struct Shape {
-  std::array<u32, 3> grid, block;
+// A kernel, and what its launches have shown of it.
+struct Kernel {
+  std::string name;
+  bool writes_records = false;    // it may print, allocate or free
+  bool is_collective = false;     // it waits for other ranks
+  bool precedes_overlap = false;  // a launch has asked to start before this one has ended
+  u64 launches = 0;
+  Written written;
+};
+
+// A kernel with the shape that it is launched in.
+struct Grid {
+  Kernel* kernel;
+  Shape shape;
+};
+
+// What a launch of a kernel and a replay of a graph have in common.
+struct LaunchFacts {
+  u64 stream, time;
+  u16 lane;
+  u8 flags;
+  const Stack& stack;
 };
 
 // For one thread at a time.
 class LaunchLog {
  public:
-  explicit LaunchLog(void* memory) : memory_(static_cast<Memory*>(memory)) {}
+  explicit LaunchLog(void* memory) : memory_(static_cast<LogMemory*>(memory)) {}
 
+  LogMemory& memory() { return *memory_; }
   u64 launches() const { return launches_; }
-  u64 records() const;
 
-  // Each kernel of a graph is one launch, with the same time and stack as the others.
-  void add_launch(Kernel& kernel, const Shape& shape, u64 stream, u64 time, const Stack& stack);
+  // Each returns its record. Each kernel of a graph has a number, and all share a record.
+  u64 add_launch(const Grid& grid, const LaunchFacts& facts);
+  u64 add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts);
 
-  // The driver did not take those launches, by their records.
-  void set_refused(u64 first, u64 end);
+  // Null if it has been overwritten.
+  LogRecord* record(u64 index);
 
   // The first `launches` are done, as far as they were in that stream.
   void add_wait(u64 stream, u64 launches);
   static constexpr u64 all_streams = ~0ull;
 
+  // The stream's lane, which is `had` unless that has gone to another. `no_lane` if all are busy.
+  u16 lane_of(u64 stream, u16 had);
+  bool is_busy(u64 stream, u16 lane) const;
+  void retire_lane(u64 stream);  // a new stream may get the same handle
+  std::span<Lane> lanes() { return {memory_->lanes, lanes_used_}; }
+
+  // For a launch that has just been added. Returns where in the log the stamp is.
+  size_t add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags);
+  void void_stamp(size_t offset);
+
   static u64 now();
 
  private:
-  struct Record;
-  struct Memory;
-
-  Record& next_record();
-  void publish();
+  u64 add(LogRecord record, const LaunchFacts& facts);
+  void append(const LogRecord& record);
+  void keep_if_unfinished(const LogRecord& record);
+  void renew_texts();
+  u32 position_of(Kernel& kernel);
   u32 position_of(const std::string& text);
   u32 position_of(const Stack& stack);
   u32 add_text(const void* bytes, u32 size, u32 kind);
 
-  Memory* memory_;
+  LogMemory* memory_;
   u64 launches_ = 0;
-  std::vector<u64> waited_;  // the streams that have a wait since the last launch
+  size_t lanes_used_ = 0;
+  std::array<u64, most_lanes> known_done_{};  // spares a read of what the device has just written
 
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.
   u64 generation_ = 1;

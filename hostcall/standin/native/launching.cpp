@@ -1,11 +1,15 @@
-// The hooks for launches and graphs.
+// The hooks for launches, and for what else bears on a stream's progress.
+#include "launching.h"
+
 #include <algorithm>
 
 #include "hooked.h"
-#include "process.h"
 
 namespace hostcall {
 namespace {
+
+// A kernel that has printed at all is heard of by then, since a stream queues no more launches.
+constexpr u64 stamps_on_trust = 1024;
 
 bool is_capturing(CUstream stream, bool per_thread) {
   if (!process().has_captured) return false;
@@ -15,84 +19,180 @@ bool is_capturing(CUstream stream, bool per_thread) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-// Passes on a launch. `each(context, add)` connects its kernels and gives each to `add`. They are
-// logged first, since the call may never return.
-template <class Each>
-int log_and_launch(Call& call, CUstream stream, Each each) {
-  Process& state = process();
-  bool runs = !is_capturing(stream, call.per_thread);
-  std::unique_lock lock(state.mutex);
-  WatchedContext* context = state.current();
-  if (!context || !context->header || !context->log) {  // it has no job, or has failed
+// A thread's turn at a stream of its context. It begins with the process's mutex held.
+class Turn {
+ public:
+  Turn(WatchedContext& context, std::shared_ptr<Stream> stream, std::unique_lock<std::mutex>& lock)
+      : stream(std::move(stream)),
+        writer(context.writer),
+        handle_(context.handle),
+        id_(context.id),
+        turn_(this->stream->turn, std::try_to_lock) {
+    if (turn_) return;
     lock.unlock();
-    return hooks::may_fail(call);
+    turn_.lock();
+    lock.lock();
   }
-  LaunchLog& log = *context->log;
-  CUcontext handle = context->handle;
-  u64 id = context->id, first = log.records(), before = log.launches(), time = LaunchLog::now();
+
+  // Null if it has gone while the mutex was not held.
+  WatchedContext* context() const { return process().find(handle_, id_); }
+
+  void mark_last(u16 lane) {
+    if (writer.mark(*stream, lane, Lane::passed(stream->last))) stream->unmarked = 0;
+  }
+
+  const std::shared_ptr<Stream> stream;
+  const MarkWriter writer;
+
+ private:
+  CUcontext handle_;
+  u64 id_;
+  std::unique_lock<std::mutex> turn_;
+};
+
+// A launch that the log has, and the driver has not.
+struct Logged {
+  u64 record, number;
+  u16 lane;
+  MarkPlan marks;
+  size_t stamp = 0;  // where in the log, if it has one
+};
+
+MarkedWork marked_work(const Work& work, const Stack& stack) {
+  if (work.graph)
+    return {mixed(stack.key(), work.graph->id), work.graph->is_always_certain, false, false};
+  u64 key = mixed(stack.key(), u64(work.function));
+  for (int axis = 0; axis < 3; axis++)
+    key = mixed(key, u64(work.grid.shape.grid[axis]) << 32 | work.grid.shape.block[axis]);
+  return {key, work.grid.kernel->is_collective, work.overlaps, work.grid.kernel->precedes_overlap};
+}
+
+size_t add_stamps(WatchedContext& context, const Work& work, u64 number, u64 stream) {
+  LaunchLog& log = *context.log;
+  size_t first = 0;
+  if (work.graph) {
+    for (size_t at : work.graph->writers) {
+      Kernel& kernel = *work.graph->grids[at].kernel;
+      u32 flags = first ? u32(Stamp::shares_previous) : 0;
+      size_t offset = log.add_stamp(number + at, stream, work.graph->id, kernel, flags);
+      first = first ? first : offset;
+    }
+  } else if (Kernel& kernel = *work.grid.kernel;
+             kernel.writes_records && !work.overlaps && context.under_way.empty() &&
+             (kernel.launches++ < stamps_on_trust || context.has_written_records())) {
+    first = log.add_stamp(number, stream, 0, kernel, 0);
+  }
+  return first;
+}
+
+Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work) {
+  LaunchLog& log = *context.log;
+  if (work.overlaps)
+    if (auto last = context.kernels.find(stream.last_function); last != context.kernels.end())
+      last->second.precedes_overlap = true;
+  stream.lane = log.lane_of(stream.id, stream.lane);
   Stack stack;
-  each(*context, [&](Kernel& kernel, const Shape& shape) {
-    if (runs) log.add_launch(kernel, shape, stream_id(stream, call.per_thread), time, stack);
-  });
-  u64 end = log.records();
-  context->under_way.push_back(before);
+  u64 time = LaunchLog::now(), number = log.launches() + 1;
+  MarkPlan marks = context.budget.plan(stream, marked_work(work, stack), time);
+  LaunchFacts facts{stream.id, time, stream.lane, marks.flags, stack};
+  u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
+                          : log.add_launch(work.grid, facts);
+  stream.last = log.launches();
+  stream.last_function = work.function;
+  size_t stamp = add_stamps(context, work, number, stream.id);
+  context.under_way.push_back(number - 1);
+  return {record, number, stream.lane, marks, stamp};
+}
+
+void change_flags(WatchedContext* context, const Logged& logged, u8 set, u8 clear) {
+  if (LogRecord* record = context ? context->log->record(logged.record) : nullptr)
+    record->flags = (record->flags | set) & ~clear;
+}
+
+// It is logged first, since the call may never return.
+int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, const Work& work) {
+  Stream& stream = *turn.stream;
+  Logged logged = add_to_log(*turn.context(), stream, work);
   lock.unlock();
 
+  if (logged.marks.before && turn.writer.mark(stream, logged.lane, Lane::reached(logged.number))) {
+    stream.unmarked = 0;
+  } else if (logged.marks.before) {
+    std::lock_guard again(*lock.mutex());
+    change_flags(turn.context(), logged, 0, LogRecord::has_entry_mark);
+  }
+  if (logged.stamp) turn.writer.stamp(stream, logged.stamp, logged.number);
   int status = call.pass_on();
+  stream.unmarked++;
+  if (logged.marks.after) turn.mark_last(logged.lane);
 
   lock.lock();
-  if (auto found = state.contexts.find(handle);
-      found != state.contexts.end() && found->second.id == id) {
-    auto& under_way = found->second.under_way;
-    if (auto ours = std::ranges::find(under_way, before); ours != under_way.end())
-      under_way.erase(ours);
-    if (status && !is_fault(status) && found->second.log)
-      found->second.log->set_refused(first, end);
+  if (WatchedContext* context = turn.context()) {
+    std::erase(context->under_way, logged.number - 1);
+    // One that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
+    if (status && !is_fault(status)) change_flags(context, logged, LogRecord::refused, 0);
+    // Another thread's launch may have taken the grid id that follows the stamp's.
+    if (logged.stamp && !work.graph && (status || context->log->launches() != stream.last))
+      context->log->void_stamp(logged.stamp);
   }
-  lock.unlock();
-  if (is_fault(status)) state.follow(true);
   return status;
 }
 
-int launch_one(Call& call, void* function, const Shape& shape, CUstream stream) {
+int launch_one(Call& call, void* function, const Shape& shape, CUstream stream,
+               bool overlaps = false) {
   if (!function) return call.pass_on();
-  return log_and_launch(call, stream, [&](WatchedContext& context, auto add) {
-    add(process().kernel(context, function), shape);
+  Work work{{nullptr, shape}, function, overlaps};
+  return log_and_launch(call, stream, [&work](WatchedContext& context) {
+    work.grid.kernel = &process().kernel(context, work.function);
+    return work;
   });
 }
 
-GraphKernel described(WatchedContext& context, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
-  void* function = p.func ? static_cast<void*>(p.func) : p.kern;
-  Shape shape{{p.gridDimX, p.gridDimY, p.gridDimZ}, {p.blockDimX, p.blockDimY, p.blockDimZ}};
-  return {node, function ? process().kernel(context, function).name : "", shape};
-}
-
-// Those in the body of a conditional node are left out, since the driver does not show them.
-void gather_kernels(WatchedContext& context, CUgraph graph, std::vector<GraphKernel>& kernels) {
-  size_t count = 0;
-  if (DRIVER(cuGraphGetNodes)(graph, nullptr, &count) || !count) return;
-  std::vector<CUgraphNode> nodes(count);
-  if (DRIVER(cuGraphGetNodes)(graph, nodes.data(), &count)) return;
-  for (CUgraphNode node : nodes) {
-    CUgraphNodeType type;
-    CUgraph child;
-    CUDA_KERNEL_NODE_PARAMS parameters{};
-    if (DRIVER(cuGraphNodeGetType)(node, &type)) continue;
-    if (type == CU_GRAPH_NODE_TYPE_KERNEL && !DRIVER(cuGraphKernelNodeGetParams)(node, &parameters))
-      kernels.push_back(described(context, node, parameters));
-    if (type == CU_GRAPH_NODE_TYPE_GRAPH && !DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child))
-      gather_kernels(context, child, kernels);
+int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstream stream) {
+  Shape shape{{width, height, 1}, {}};
+  {
+    std::lock_guard lock(process().mutex);
+    shape.block = process().block_shapes[function];
   }
+  return launch_one(call, function, shape, stream);
 }
 
-void remember(CUgraphExec launchable, CUgraph graph) {
-  Process& state = process();
-  std::lock_guard lock(state.mutex);
-  Graph& kept = state.graphs[launchable] = {};
-  if (WatchedContext* context = state.current()) gather_kernels(*context, graph, kept.nodes);
+// Puts a mark after the stream's launches, if it has none there, and then calls `more`.
+template <class More>
+void close_launches(CUstream handle, bool per_thread, More more) {
+  if (is_capturing(handle, per_thread)) return;
+  std::unique_lock lock(process().mutex);
+  WatchedContext* context = process().current_if_watched();
+  if (!context) return;
+  Turn turn(*context, context->stream(handle, per_thread), lock);
+  u16 lane = turn.stream->lane;
+  context = turn.context();
+  bool is_needed = context && turn.stream->unmarked && context->log->is_busy(turn.stream->id, lane);
+  lock.unlock();
+  if (is_needed) turn.mark_last(lane);
+  more(*turn.stream);
 }
 
 }  // namespace
+
+int log_and_launch(Call& call, CUstream stream,
+                   const std::function<Work(WatchedContext&)>& describe) {
+  Process& state = process();
+  bool runs = !is_capturing(stream, call.per_thread);
+  std::optional<int> status;
+  {
+    std::unique_lock lock(state.mutex);
+    WatchedContext* context = state.current();
+    if (context && context->is_watched() && !runs) {
+      describe(*context);
+    } else if (context && context->is_watched()) {
+      Turn turn(*context, context->stream(stream, call.per_thread), lock);
+      Work work = (context = turn.context()) ? describe(*context) : Work{};
+      if (work.function || work.graph) status = launch_in_turn(call, turn, lock, work);
+    }
+  }
+  return state.heard(status ? *status : call.pass_on());
+}
 
 int hooks::launch(Call& call) {
   auto [function, gx, gy, gz, bx, by, bz, shared, stream, _] =
@@ -104,68 +204,58 @@ int hooks::launch_configured(Call& call) {
   auto [c, function, arguments, extra] = ARGUMENTS(call, cuLaunchKernelEx);
   if (!c) return call.pass_on();
   Shape shape{{c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ}};
-  return launch_one(call, function, shape, c->hStream);
+  bool overlaps = false;
+  for (const CUlaunchAttribute& attribute : std::span(c->attrs, c->attrs ? c->numAttrs : 0))
+    overlaps |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                attribute.value.programmaticStreamSerializationAllowed;
+  return launch_one(call, function, shape, c->hStream, overlaps);
 }
 
-int hooks::launch_graph(Call& call) {
-  CUgraphExec launchable = std::get<0>(ARGUMENTS(call, cuGraphLaunch));
-  CUstream stream = std::get<1>(ARGUMENTS(call, cuGraphLaunch));
-  return log_and_launch(call, stream, [&](WatchedContext& context, auto add) {
-    auto found = process().graphs.find(launchable);
-    if (found == process().graphs.end()) return;
-    Graph& graph = found->second;
-    if (std::exchange(graph.context_id, context.id) != context.id || graph.kernels.empty()) {
-      graph.kernels.clear();
-      for (const GraphKernel& node : graph.nodes) graph.kernels.push_back({node.name});
-    }
-    for (size_t at = 0; at < graph.nodes.size(); at++)
-      add(graph.kernels[at], graph.nodes[at].shape);
-  });
-}
-
-// Every form of these two begins with the same arguments.
-int hooks::instantiate(Call& call) {
-  auto [launchable, graph, _] = ARGUMENTS(call, cuGraphInstantiateWithFlags);
+// These four are the oldest way to launch, whose declarations are deprecated.
+int hooks::set_block_shape(Call& call) {
+  auto& words = call.words;
   int status = call.pass_on();
-  if (!status) remember(*launchable, graph);
+  std::lock_guard lock(process().mutex);
+  if (!status)
+    process().block_shapes[CUfunction(words[0])] = {u32(words[1]), u32(words[2]), u32(words[3])};
   return status;
 }
 
-int hooks::update_graph(Call& call) {
-  auto [launchable, graph, _] = ARGUMENTS(call, cuGraphExecUpdate);
-  int status = call.pass_on();
-  if (!status) remember(launchable, graph);
-  return status;
+int hooks::launch_block(Call& call) {
+  return launch_as_set(call, CUfunction(call.words[0]), 1, 1, nullptr);
 }
 
-int hooks::update_node(Call& call) {
-  auto [launchable, node, parameters] = ARGUMENTS(call, cuGraphExecKernelNodeSetParams);
-  int status = call.pass_on();
-  Process& state = process();
-  std::lock_guard lock(state.mutex);
-  auto found = state.graphs.find(launchable);
-  WatchedContext* context = status || found == state.graphs.end() ? nullptr : state.current();
-  if (!context) return status;
-  for (GraphKernel& kernel : found->second.nodes)
-    if (kernel.node == node) kernel = described(*context, node, *parameters);
-  found->second.kernels.clear();
-  return status;
+int hooks::launch_grid(Call& call) {
+  return launch_as_set(call, CUfunction(call.words[0]), call.words[1], call.words[2], nullptr);
 }
 
-int hooks::destroy_graph(Call& call) {
+int hooks::launch_grid_in_stream(Call& call) {
+  auto& words = call.words;
+  return launch_as_set(call, CUfunction(words[0]), words[1], words[2], CUstream(words[3]));
+}
+
+// The stream is to wait for an event, a value or the host. Its launches are not what is stuck then.
+int hooks::hold_stream(Call& call) {
+  close_launches(CUstream(call.words[0]), call.per_thread,
+                 [](Stream& stream) { stream.may_be_held = true; });
+  return may_fail(call);
+}
+
+int hooks::destroy_stream(Call& call) {
+  auto [stream] = ARGUMENTS(call, cuStreamDestroy);
+  if (u64(stream) <= u64(CU_STREAM_PER_THREAD)) return call.pass_on();
+  bool has_launched = false;
   {
     std::lock_guard lock(process().mutex);
-    process().graphs.erase(std::get<0>(ARGUMENTS(call, cuGraphExecDestroy)));
+    for (auto& [_, context] : process().contexts)
+      has_launched |= context.streams.contains(u64(stream));
   }
-  return call.pass_on();
-}
-
-// The job begins now, so that none of its setting up falls into the capture.
-int hooks::begin_capture(Call& call) {
+  if (has_launched) close_launches(stream, false, [](Stream&) {});
+  std::lock_guard no_query(process().querying);
   {
     std::lock_guard lock(process().mutex);
-    process().current();
-    process().has_captured = true;
+    for (auto& [_, context] : process().contexts) context.forget_stream(u64(stream));
+    process().captures.erase(u64(stream));
   }
   return call.pass_on();
 }

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 
 #include "activity.h"
 #include "cuda/faults.h"
+#include "dumps.h"
 
 namespace hostcall {
 namespace {
@@ -81,12 +83,54 @@ u64 stream_id(CUstream stream, bool per_thread) {
 // Also for a forked Python, which leaves without the exit hooks.
 EXPORT void hostcall_close() {
   bool was_inside = std::exchange(inside_hostcall, true);
+  std::unique_lock no_query(process().querying,
+                            std::chrono::seconds(1));  // the driver may be stuck
   {
     std::lock_guard lock(process().mutex);
     process().leaving = true;
   }
   process().close(Process::exits, [](auto&) { return true; });
   inside_hostcall = was_inside;
+}
+
+bool WatchedContext::has_written_records() const {
+  auto is_written = [&](RingId ring) {
+    auto* start = reinterpret_cast<const char*>(header) + ring_offset(ring, shift);
+    return __atomic_load_n(&reinterpret_cast<const Unit*>(start)->tag, __ATOMIC_RELAXED) != 0;
+  };
+  return process().has_own_job || is_written(print_ring) || is_written(heap_ring) ||
+         is_written(failure_ring);
+}
+
+std::shared_ptr<Stream> WatchedContext::stream(CUstream given, bool per_thread) {
+  u64 id = stream_id(given, per_thread);
+  std::shared_ptr<Stream>& found = streams[id];
+  if (found) return found;
+  found = std::make_shared<Stream>();
+  found->id = id;
+  found->handle = given ? given : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+  CUcontext owner = nullptr;
+  DRIVER(cuStreamGetCtx)(found->handle, &owner);
+  found->can_be_queried = owner == handle && found->handle != CU_STREAM_PER_THREAD;
+  return found;
+}
+
+void WatchedContext::forget_stream(u64 id) {
+  if (streams.erase(id) && log) log->retire_lane(id);
+}
+
+WatchedContext* Process::find(CUcontext handle, u64 id) {
+  auto found = contexts.find(handle);
+  return found != contexts.end() && found->second.id == id ? &found->second : nullptr;
+}
+
+WatchedContext* Process::current_if_watched() {
+  CUcontext handle = nullptr;
+  unsigned long long id = 0;
+  if (DRIVER(cuCtxGetCurrent)(&handle) || !handle || DRIVER(cuCtxGetId)(handle, &id))
+    return nullptr;
+  WatchedContext* context = find(handle, id);
+  return context && context->is_watched() ? context : nullptr;
 }
 
 WatchedContext* Process::current() {
@@ -103,14 +147,25 @@ WatchedContext* Process::current() {
   WatchedContext& context = contexts[handle];
   context.handle = handle;
   context.id = id;
+  open(context);
+  return &context;
+}
+
+void Process::open(WatchedContext& context) {
   DRIVER(cuCtxGetDevice)(&context.device);
-  auto answer = companion.tell({Message::open, u64(handle), {u64(context.device), intercepting()}});
-  auto [header, shift, activity, log] = answer.value_or(Answer{}).words;
+  Message message{Message::open, u64(context.handle), {u64(context.device), intercepting()}};
+  auto [header, shift, activity, log, log_on_device, stamp_kernel, own_stream] =
+      companion.tell(message).value_or(Answer{}).words;
   context.header = reinterpret_cast<const Header*>(header);
   context.shift = shift;
   context.activity = activity;
-  if (log) context.log.emplace(reinterpret_cast<void*>(log));
-  return &context;
+  if (!log) return;
+  context.log.emplace(reinterpret_cast<void*>(log));
+  context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
+  context.own_stream = reinterpret_cast<CUstream>(own_stream);
+  if (has_own_dumps()) context.log->memory().flags |= LogMemory::runs_past_faults;
+  add_dumped_log(context.log->memory());
+  start_watch();
 }
 
 Kernel& Process::kernel(WatchedContext& context, void* handle) {
@@ -123,16 +178,30 @@ Kernel& Process::kernel(WatchedContext& context, void* handle) {
     DRIVER(cuFuncGetModule)(&module, function);
   const char* symbol = nullptr;
   if (!module || DRIVER(cuFuncGetName)(&symbol, function) || !symbol) symbol = "";
-  found->second.name = demangled(symbol);
+  Kernel& kernel = found->second;
+  kernel.name = demangled(symbol);
+  kernel.is_collective = kernel.name.starts_with("nccl");
+  if (!module || !context.header) return kernel;
 
-  CUdeviceptr variable = 0;
-  if (module && context.header)
-    for (const char* name : {"__hostcall_gates", "__hostcall_from_ptx"})
-      if (!DRIVER(cuModuleGetGlobal)(&variable, nullptr, module, name)) {
-        companion.tell({Message::kernel, u64(context.handle), {u64(module)}, symbol});
-        break;
-      }
-  return found->second;
+  auto has = [&](const char* name) {
+    CUdeviceptr variable = 0;
+    return !DRIVER(cuModuleGetGlobal)(&variable, nullptr, module, name);
+  };
+  if (has("__hostcall_gates") || has("__hostcall_from_ptx")) {
+    auto answer = companion.tell({Message::kernel, u64(context.handle), {u64(module)}, symbol});
+    kernel.writes_records = answer && answer->words[0];
+  } else {
+    kernel.writes_records = context.has_units || has("__hostcall_context");
+  }
+  return kernel;
+}
+
+int Process::heard(int status) {
+  status = after_any_dump(status);
+  if (!is_fault(status)) return status;
+  follow(true);
+  std::lock_guard lock(mutex);
+  return undumped_.try_emplace(status, status).first->second;
 }
 
 void Process::follow(bool failed) {
@@ -145,9 +214,10 @@ void Process::follow(bool failed) {
         with_news.push_back(handle);
   }
   for (CUcontext handle : with_news) {  // other threads can launch meanwhile
-    auto [alive, activity, _, __] =
+    auto [alive, activity, fault, undumped, _, __, ___] =
         companion.tell({Message::follow, u64(handle)}).value_or(Answer{}).words;
     std::lock_guard lock(mutex);
+    if (fault) undumped_[fault] = undumped;
     if (auto found = contexts.find(handle); found != contexts.end()) {
       found->second.activity = activity;
       if (!alive) found->second.header = nullptr;
@@ -176,6 +246,10 @@ void Process::close_primary(CUdevice device) {
 
 void Process::close(WatchedContext& context, Ending why) {
   companion.tell({Message::close, u64(context.handle), {why}});
+  if (context.log) {
+    remove_dumped_log(context.log->memory());
+    if (why != exits) munmap(&context.log->memory(), sizeof(LogMemory));
+  }
   contexts.erase(CUcontext(context.handle));
 }
 

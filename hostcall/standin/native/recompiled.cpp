@@ -50,6 +50,7 @@ EXPORT void hostcall_launching() {
   std::lock_guard lock(state.mutex);
   WatchedContext* context = state.current();
   if (!context) return;
+  context->has_units = true;
   for (auto [unit, anchor] : anchors)
     if (state.units.contains(unit) && context->units.insert(unit).second &&
         !state.companion.tell(
@@ -72,12 +73,16 @@ EXPORT int hostcall_adopt(const char* framework, u64 module, u64 anchor) {
   std::lock_guard lock(state.mutex);
   WatchedContext* context = state.current();
   if (!context) return false;
+  context->has_units |= anchor != 0;
   Message message{Message::module, u64(context->handle), {module}, framework};
   if (anchor) message = {Message::unit, u64(context->handle), {anchor, layout_version}, framework};
   return state.companion.tell(message).has_value();
 }
 
 // The program has a job of its own for a context.
-EXPORT void hostcall_share(u64 context) { process().companion.tell({Message::shared, context}); }
+EXPORT void hostcall_share(u64 context) {
+  process().has_own_job = true;
+  process().companion.tell({Message::shared, context});
+}
 
 }  // namespace hostcall

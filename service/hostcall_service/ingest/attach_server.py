@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import errno
+import functools
 import os
 import select
 import socket
@@ -73,7 +74,8 @@ class AttachServer:
             if isinstance(message, attach.Hello) and not peer.live:
                 self._welcome(peer, message, descriptors)
             elif isinstance(message, attach.LaunchLog) and peer.live and descriptors:
-                self._live_jobs.watch_launches(peer.live, descriptors[0])
+                stop = functools.partial(_send_stop, peer) if message.stoppable else None
+                self._live_jobs.watch_launches(peer.live, descriptors[0], stop)
             elif isinstance(message, attach.Detach) and peer.live:
                 self._live_jobs.end(peer.live, detached=True)
             else:
@@ -130,6 +132,13 @@ class AttachServer:
             peer.finished.set()
             self._loop.remove_reader(peer.connection)
             peer.live = None
+
+
+def _send_stop(peer: _Peer, end: bool) -> None:
+    try:
+        peer.connection.send(attach.encode(attach.Stop(end)))
+    except OSError:
+        raise HostcallError("the job no longer listens, and cannot be stopped") from None
 
 
 def _check(hello: attach.Hello, descriptors: list[int]) -> None:

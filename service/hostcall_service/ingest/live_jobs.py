@@ -135,9 +135,11 @@ class LiveJobs:
                 self._manager.store_descriptor(STORED_PROCESS + job.id, pidfd)
         return live
 
-    def watch_launches(self, live: LiveJob, descriptor: int) -> None:
+    def watch_launches(
+        self, live: LiveJob, descriptor: int, stop: Callable[[bool], None] | None
+    ) -> None:
         if not live.ending:
-            launches.watch(live.job, descriptor)
+            launches.watch(live.job, descriptor, stop)
 
     def end(self, live: LiveJob, detached: bool) -> asyncio.Task[None]:
         """Starts to store the rest of the job, once, and returns the task that does it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import shutil
 import time
@@ -18,6 +19,7 @@ from hostcall.wire import control
 from hostcall.wire.reports import Status
 from hostcall_service import _native
 from hostcall_service.query import (
+    blame,
     heap_reports,
     job_reports,
     launch_reports,
@@ -96,6 +98,7 @@ class Handlers:
                 return await run(daemon_log.last_entries, self._store.directory, request.count)
         job = self._store.get(request.job, uid)
         siblings = self._store.siblings(job)
+        keeper = functools.partial(self._store.keeper_of, job)
         match request:
             case control.Read():
                 if request.wait and pages.is_short(job, request.cursor):  # a follower with news
@@ -104,9 +107,20 @@ class Handlers:
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
-                return await run(launch_reports.errors, job)
+                return await run(blame.errors, job, keeper())
             case control.GetLaunches():
                 return await run(launch_reports.rows, job, request)
+            case control.GetStreams():
+                return await run(launch_reports.streams, job)
+            case control.GetStamps():
+                return await run(launch_reports.stamps, keeper())
+            case control.GetStopped():
+                return await run(launch_reports.stopped, job)
+            case control.Stop():
+                if not job.stop:
+                    raise HostcallError(f"job {job.id} is not running under `hostcall run --exact`")
+                job.stop(request.end)
+                log.info("job stopped", job=job.id, uid=uid, end=request.end)
             case control.GetMarkers():
                 return await run(job_reports.where, job)
             case control.GetActivity():
@@ -120,11 +134,11 @@ class Handlers:
             case control.ReadFile():
                 return await run(snapshots.read, job, request, self._config.reply_bytes - 1024)
             case control.GetAllocs():
-                return await run(heap_reports.allocs, job, siblings, request.by_launch)
+                return await run(heap_reports.allocs, job, siblings, keeper(), request.by_launch)
             case control.GetLeaks():
-                return await run(heap_reports.leaks, job, siblings, request.since)
+                return await run(heap_reports.leaks, job, siblings, keeper(), request.since)
             case control.GetBlock():
-                return await run(heap_reports.block, job, siblings, request.address)
+                return await run(heap_reports.block, job, siblings, keeper(), request.address)
             case control.SetMark():
                 await run(lambda: job.meta_file.add_time_mark(request.name, job.contents.logs))
                 siblings.changed(job)

@@ -5,19 +5,23 @@ from __future__ import annotations
 import time
 
 from hostcall.wire import control, reports
+from hostcall.wire.launch_numbers import LaunchNumbers
 from hostcall.wire.notes import Site
 from hostcall_service import _native
 from hostcall_service.query import time_marks
 from hostcall_service.query.job_reports import device_time, job_fields, site_fields, unix_time
-from hostcall_service.store import ledger_updates
+from hostcall_service.store import launches, ledger_updates
 from hostcall_service.store.failures import SAMPLE_THREADS, as_index
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
 
-def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.Allocs]:
+def allocs(
+    job: StoredJob, siblings: Siblings, keeper: StoredJob, by_launch: bool
+) -> list[reports.Allocs]:
     ledger = ledger_updates.update(job, siblings)
     summary = job.summary()
+    numbers = launches.numbers(job, keeper) if by_launch else LaunchNumbers()
 
     def row(
         kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
@@ -26,6 +30,7 @@ def allocs(job: StoredJob, siblings: Siblings, by_launch: bool) -> list[reports.
             **job_fields(job),
             kernel=ledger.kernels[kernel],
             launch=launch,
+            launch_number=None if launch is None else numbers.of(ledger.kernels[kernel], launch),
             mallocs=account.mallocs,
             frees=account.frees,
             live_blocks=account.mallocs - account.frees,
@@ -60,7 +65,9 @@ def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
     ]
 
 
-def leaks(job: StoredJob, siblings: Siblings, since: control.Since) -> list[reports.Leak]:
+def leaks(
+    job: StoredJob, siblings: Siblings, keeper: StoredJob, since: control.Since
+) -> list[reports.Leak]:
     position = time_marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
     ledger = ledger_updates.update(job, siblings)
     exact = job.summary().heap_complete
@@ -71,13 +78,22 @@ def leaks(job: StoredJob, siblings: Siblings, since: control.Since) -> list[repo
     by_place = dict[Site, list[_native.Leak]]()
     for leak in found:
         by_place.setdefault(contents.site(leak.site), []).append(leak)
-    rows = [_leak(job, site, parts, exact) for site, parts in by_place.items()]
+    numbers = launches.numbers(job, keeper) if found else LaunchNumbers()
+    rows = [_leak(job, site, parts, exact, numbers) for site, parts in by_place.items()]
     return sorted(rows, key=reports.Leak.order)
 
 
-def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) -> reports.Leak:
+def _leak(
+    job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool, numbers: LaunchNumbers
+) -> reports.Leak:
     oldest = unix_time(job, min(part.oldest for part in parts))
     callers = [caller for part in parts for caller in part.callers][:SAMPLE_THREADS]
+    ids = [launch for part in parts for launch in part.first_launches][:SAMPLE_THREADS]
+    # An id with a time can also be of a replay.
+    samples = [*((id, None) for id in ids), *((caller.launch, caller.time) for caller in callers)]
+    if len(ids) == 1:
+        samples += [(ids[0], at) for part in parts for at in (part.oldest, part.newest)]
+    known = {numbers.of(site.kernel, *sample) for sample in samples}
     return reports.Leak(
         **job_fields(job),
         **site_fields(site),
@@ -91,7 +107,8 @@ def _leak(job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool) ->
         age=max((job.meta.ended or time.time()) - oldest, 0.0),
         trend=_trend(max(parts, key=lambda part: part.bytes)),
         launch_count=sum(part.launches for part in parts),
-        launches=[launch for part in parts for launch in part.first_launches][:SAMPLE_THREADS],
+        launches=ids,
+        launch_numbers=sorted(n for n in known if n is not None)[:SAMPLE_THREADS],
         threads=[reports.ThreadId(as_index(c.block), as_index(c.thread)) for c in callers],
     )
 
@@ -104,20 +121,24 @@ def _trend(leak: _native.Leak) -> reports.Trend:
     return "growing" if rising and leak.accumulates else "steady"
 
 
-def block(job: StoredJob, siblings: Siblings, address: int) -> list[reports.Block]:
+def block(
+    job: StoredJob, siblings: Siblings, keeper: StoredJob, address: int
+) -> list[reports.Block]:
     ledger = ledger_updates.update(job, siblings)
     with ledger.lock:
         found = ledger.native.block_holding(address)
     if found is None:
         return []
     caller = found.caller
+    site = job.contents_with_notes().site(caller.site)
     return [
         reports.Block(
             **job_fields(job),
-            **site_fields(job.contents_with_notes().site(caller.site)),
+            **site_fields(site),
             address=found.address,
             bytes=found.size,
             launch=caller.launch,
+            launch_number=launches.numbers(job, keeper).of(site.kernel, caller.launch, caller.time),
             block=as_index(caller.block),
             thread=as_index(caller.thread),
             time=unix_time(job, caller.time),

@@ -11,6 +11,7 @@ from hostcall import _native as layout
 from hostcall.wire import control, reports
 from hostcall.wire.notes import Site
 from hostcall_service.store import warp_markers
+from hostcall_service.store.failures import Group
 from hostcall_service.store.stored_job import StoredJob
 
 
@@ -49,11 +50,17 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
             count=min(group.count, 2**63 - 1),
             threads=group.threads,
             messages=group.messages,
-            time=None if group.time is None else unix_time(job, group.time),
+            time=unix_time(job, group.time) if group.time is not None else _heard(group),
             launch=group.launch,
+            cause=group.fault.cause if group.fault else None,
         )
         for group in groups
     ]
+
+
+def _heard(group: Group) -> float | None:
+    heard = group.fault.time if group.fault else None
+    return heard if heard and 0 < heard < 1e10 else None
 
 
 def activity(job: StoredJob) -> reports.Activity:

@@ -1,99 +1,154 @@
-"""Launches as rows, and the launch behind an error."""
+"""A job's launches, its streams and its stopped warps, as rows."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
+import time
+from typing import Any
 
-from hostcall.errors import HostcallError
 from hostcall.kernel_names import is_named
+from hostcall.stacks import Frame, users_frame
 from hostcall.wire import control, launch_log, notes, reports
-from hostcall_service.query import job_reports
-from hostcall_service.store import launches
+from hostcall.wire.launch_numbers import Stamp, is_same_kernel
+from hostcall_service.query import blame, job_reports
+from hostcall_service.store import fronts, launches
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
-_MOST_ERRORS = 100  # that are matched with launches
-_MOST_CANDIDATES = 8
-# How far the device's clock may be from the host's: at the start, and as a share of the job's age.
-_CLOCK_SECONDS, _CLOCK_DRIFT = 0.01, 1e-4
+_MOST_CANDIDATES = 64
 
 
 def rows(job: StoredJob, request: control.GetLaunches) -> list[reports.Launch]:
     if not (found := launches.of_job(job)):
         return []
-    groups = job_reports.errors(job)
-    _add_launches(job, found, groups)
-    failed = {error.launch_number for error in groups if error.kind in notes.FATAL_KINDS}
-    name = request.kernel
-    chosen = [each for each in found.all if name is None or is_named(each.kernel, name)]
+    fatal = [error for error in job_reports.errors(job) if error.kind in notes.FATAL_KINDS]
+    blame.with_launches(job, fatal, found, job.contents.dumped)
+    failed = {error.launch_number for error in fatal}
+    states: dict[int, reports.LaunchState] = {}  # by the number of a record
+    for front in fronts.of_log(found.log):
+        states |= {record.number: "queued" for record in front.behind}
+        is_one = sum(record.kernels for record in front.records) == 1 and not fatal
+        if front.state == "queued" or is_one:
+            states |= {record.number: front.state for record in front.records}
+
+    def state_of(launch: Launch) -> reports.LaunchState:
+        if launch.record.flags & launch_log.REFUSED or launch.number in failed:
+            return "failed"
+        if fronts.is_done(found.log, launch.record):
+            return "done"
+        return states.get(launch.record.number, "unknown")
 
     def row(launch: Launch) -> reports.Launch:
-        record = launch.record
-        has_failed = record.kind == launch_log.REFUSED or record.number in failed
+        grid, block = launch_log.dimensions(launch.shape)
         return reports.Launch(
             **job_reports.job_fields(job),
-            launch_number=record.number,
+            launch_number=launch.number,
             kernel=launch.kernel,
-            grid_dim=record.grid,
-            block_dim=record.block,
-            stream=record.stream,
-            time=record.time / 1e9,
-            state="failed" if has_failed else "done" if launch.done_by else "unknown",
-            stack=found.stack(launch),
+            grid_dim=grid,
+            block_dim=block,
+            stream=launch.record.stream,
+            time=launch.record.time / 1e9,
+            state=state_of(launch),
+            stack=found.stack(launch.record),
         )
 
-    return [*map(row, chosen[max(0, len(chosen) - request.last) :])]
+    name = request.kernel
+    chosen = (each for each in found.newest_first() if name is None or is_named(each.kernel, name))
+    return [*map(row, itertools.islice(chosen, request.last))][::-1]
 
 
-def errors(job: StoredJob) -> list[reports.ErrorGroup]:
-    """With their launches. Damage to those does not hide the errors."""
-    groups = job_reports.errors(job)
-    with contextlib.suppress(HostcallError):
-        if groups and (found := launches.of_job(job)):
-            _add_launches(job, found, groups)
-    return groups
+def stamps(job: StoredJob) -> list[Stamp]:
+    return found.stamps() if (found := launches.of_job(job)) else []
 
 
-def _add_launches(job: StoredJob, found: Launches, errors: list[reports.ErrorGroup]) -> None:
-    """Gives each error its launch and its stack, as far as no other can be behind it."""
-    by_kernel: dict[str | None, list[Launch]] = {}
-    for launch in found.all:
-        by_kernel.setdefault(launch.kernel, []).append(launch)
-    for error in errors[:_MOST_ERRORS]:
-        if not (error.kernel and error.time):
-            continue
-        slack = _CLOCK_SECONDS + _CLOCK_DRIFT * max(error.time - job.meta.started, 0)
-        if not _reaches_back(found, error, slack):
-            continue
-        possible = [each for each in by_kernel.get(error.kernel, ()) if _may_be(each, error, slack)]
-        by_position = {each.record.stack: each for each in possible}
-        by_stack = {tuple(found.stack(each)): each for each in by_position.values()}
-        if len(possible) == 1:
-            error.launch_number = possible[0].record.number
-        if len(by_stack) == 1:
-            error.stack = found.stack(possible[0])
-        else:
-            error.candidates = [
-                reports.Candidate(each.record.number, each.kernel, list(stack))
-                for stack, each in [*by_stack.items()][:_MOST_CANDIDATES]
-            ]
+def streams(job: StoredJob) -> list[reports.Marker]:
+    """One for each busy stream. With none of those, one for the last launch, which is `done`."""
+    if not (found := launches.of_job(job)):
+        return []
+    if busy := fronts.of_log(found.log):
+        return [_of_front(job, found, front) for front in busy]
+    taken = (each for each in found.newest_first() if not each.record.flags & launch_log.REFUSED)
+    if not (last := next(taken, None)):
+        return []
+    moved = max([last.record.time, *(lane.moved_at for lane in found.log.lanes.values())])
+    stack = found.stack(last.record)
+    return [
+        reports.Marker(
+            **_launch_fields(job, last.kernel, stack, moved),
+            launch_number=last.number,
+            queued=0,
+            stream=last.record.stream,
+            state="unknown" if found.log.is_short_of_lanes else "done",
+        )
+    ]
 
 
-def _reaches_back(found: Launches, error: reports.ErrorGroup, slack: float) -> bool:
-    """Whether the launch cannot be one that the log has lost."""
-    if not found.all or found.all[0].record.number == 1 or error.kind in notes.FATAL_KINDS:
-        return True
-    done_by = found.all[0].done_by
-    return done_by is not None and done_by / 1e9 < (error.time or 0) - slack
+def stopped(job: StoredJob) -> list[reports.Marker]:
+    """With no warps to show, there is one row of none."""
+    contents = job.contents_with_notes()
+    if not (ending := contents.stopped):
+        return []
+    running = [row for row in streams(job) if row.state != "done"]
+
+    def row(group: notes.StoppedWarps) -> reports.Marker:
+        frame = users_frame([frame for frame in group.frames if frame.line])
+        same = [each for each in running if is_same_kernel(each.kernel, group.kernel)]
+        launch = same[0] if len(same) == 1 else None
+        return reports.Marker(
+            **job_reports.job_fields(job),
+            marker=reports.STOPPED_MARKER,
+            value=None,
+            kernel=group.kernel,
+            file=frame.file if frame else None,
+            line=frame.line if frame else None,
+            warps=group.warps,
+            age=launch.age if launch else 0.0,
+            samples=[reports.WarpId(*sample) for sample in group.samples],
+            launch_number=launch.launch_number if launch else None,
+            stack=launch.stack if launch else [],
+            device_stack=group.frames,
+            trouble=ending.trouble,
+        )
+
+    return [*map(row, contents.stopped_warps or [notes.StoppedWarps(None, [], 0, [])])]
 
 
-def _may_be(launch: Launch, error: reports.ErrorGroup, slack: float) -> bool:
-    record = launch.record
-    if record.kind == launch_log.REFUSED:
-        return False
-    if error.kind in notes.FATAL_KINDS:
-        return launch.done_by is None
-    time = error.time or 0
-    return record.time / 1e9 <= time + slack and (
-        not launch.done_by or launch.done_by / 1e9 >= time - slack
+def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.Marker:
+    records, behind = front.records, front.behind
+    if front.state == "queued" or not records:  # it stands before the first, whichever follow that
+        records, behind = (records + behind)[:1], (records + behind)[1:]
+    candidates = [*map(found.candidate, records[:_MOST_CANDIDATES])]
+    first = candidates[0]
+    is_one = front.whole and len(records) == first.kernels == 1
+
+    def all_have(field: str) -> bool:
+        same = all(getattr(each, field) == getattr(first, field) for each in candidates)
+        return same and front.whole and len(records) == len(candidates)
+
+    kernel = first.kernel if all_have("kernel") else None
+    return reports.Marker(
+        **_launch_fields(job, kernel, first.stack if all_have("stack") else [], front.since),
+        launch_number=first.launch_number if is_one else None,
+        queued=sum(record.kernels for record in behind),
+        next_kernel=next((each.kernel for r in behind for each in found.of_record(r)), None),
+        stream=records[0].stream,
+        state=front.state,
+        candidates=[] if is_one else candidates,
     )
+
+
+def _launch_fields(
+    job: StoredJob, kernel: str | None, stack: list[Frame], since: int
+) -> dict[str, Any]:
+    frame = users_frame(stack)
+    return job_reports.job_fields(job) | {
+        "marker": reports.LAUNCH_MARKER,
+        "value": None,
+        "kernel": kernel,
+        "file": frame and frame.file,
+        "line": frame and frame.line,
+        "warps": 0,
+        "age": max((job.meta.ended or time.time()) - since / 1e9, 0.0),
+        "samples": [],
+        "stack": stack,
+    }

@@ -66,6 +66,7 @@ def read(
         sites={index: Site(site.kernel, site.file, site.line) for index, site in named.items()},
         problems=problems,
         whole_lines=whole_lines,
+        stamped=bool(job.meta.identity.under),
     )
     return head, text, records
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import gc
+import math
 import shutil
 import time
 import uuid
@@ -17,7 +18,7 @@ from hostcall.errors import HostcallError
 from hostcall.wire import attach, control
 from hostcall.wire.home import Home
 from hostcall_service import _native
-from hostcall_service.store import files, metadata
+from hostcall_service.store import files, launches, metadata
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import SharedState, StoredJob
 from hostcall_service.system import users
@@ -188,6 +189,24 @@ class Store:
     def siblings(self, job: StoredJob) -> Siblings:
         """The jobs that share this one's heap. It is among them, unless it has been removed."""
         return self._siblings.get(_heap_of(job)) or Siblings(self._siblings_in_use)
+
+    def keeper_of(self, job: StoredJob) -> StoredJob:
+        """The job that has this one's launches. For a job of the program's own under `hostcall
+        run`, that is the stand-in's job in the same context."""
+        meta = job.meta
+        if not meta.identity.under or meta.identity.backend != "cuda" or launches.are_kept_by(job):
+            return job
+        context = (meta.pid, meta.identity.under, meta.identity.device)
+        for other in reversed(self._by_user[meta.uid].values()):
+            its = other.meta
+            if (
+                (its.pid, its.identity.under, its.identity.device) == context
+                and its.started <= (meta.ended or math.inf)
+                and meta.started <= (its.ended or math.inf)
+                and launches.are_kept_by(other)
+            ):
+                return other
+        return job
 
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""

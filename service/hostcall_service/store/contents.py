@@ -21,6 +21,7 @@ UNKNOWN_SITE = notes.Site()
 _KEPT_MARKS = 65_536
 _FRAMES_BYTES = 32 << 20
 _MOST_INLINED = 12
+_MOST_STOPPED = 500
 
 
 class Contents:
@@ -34,6 +35,9 @@ class Contents:
         self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
         self.native_frames: dict[tuple[bytes, int], list[Frame]] = {}  # by library and address
         self._frames_room = _FRAMES_BYTES
+        self.dumped: notes.Dumped | None = None
+        self.stopped: notes.Stopped | None = None
+        self.stopped_warps: list[notes.StoppedWarps] = []
         self.failures = Failures(self.logs[layout.FAILURE_RING])
         self.lock = threading.RLock()  # over the above, but for the logs and the output
         self.ledger = JobLedger(directory, self.logs[layout.HEAP_RING], live_blocks)
@@ -69,6 +73,13 @@ class Contents:
             self._frames_room -= len(notes.encode(note)) + 200 * (1 + len(note.frames))
             if self._frames_room > 0:
                 self.native_frames[note.library, note.address] = note.frames[:_MOST_INLINED]
+        elif isinstance(note, notes.Dumped):
+            self.dumped = self.dumped or note
+        elif isinstance(note, notes.Stopped):
+            self.stopped = self.stopped or note
+        elif isinstance(note, notes.StoppedWarps):
+            if not self.stopped and len(self.stopped_warps) < _MOST_STOPPED:
+                self.stopped_warps.append(note)
         elif not isinstance(note, notes.Sites):
             self.failures.take(note)
         elif len(self.sites) <= note.first <= notes.MAX_SITES - len(note.sites):

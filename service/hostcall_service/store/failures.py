@@ -30,6 +30,7 @@ class Group:
     messages: list[str] = field(default_factory=list)  # of those threads
     time: int | None = None  # on the device's clock
     launch: int | None = None
+    fault: notes.Fault | None = None  # if that is all that it comes from
 
 
 class Failures:
@@ -111,7 +112,7 @@ class Failures:
         # An assert that the device has described needs no second entry for its sticky error.
         described = any(group.kind in ("assert", "bounds") for group in found)
         if (fault := self._fault) and not (fault.kind == "assert" and described):
-            found.append(Group(fault.kind, notes.Site(fault.kernel), fault.message, 1))
+            found.append(Group(fault.kind, notes.Site(fault.kernel), fault.message, 1, fault=fault))
         return found
 
     def _count(self, site: int, cause: int, count: int) -> Group:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class StoredJob:
         self.meta_file = MetadataFile(directory, meta, shared.unsaved)
         self.segment: _native.Segment | None = None  # while it is being drained
         self.launch_log: int | None = None  # its descriptor, while the job runs
+        self.stop: Callable[[bool], None] | None = None  # sends attach.Stop, if it knows that
         self.sizes = meta.sizes  # as last measured
         self.checkpoint_wanted = False
         self.checkpoint_tried = 0  # the offset in the heap log

@@ -10,7 +10,7 @@ from exporting import HOSTILE, SHOWN, Parsed, page_of
 from fake_device import MALLOC, FakeDevice
 from hostcall.wire import notes
 from hostcall_client.export import page
-from hostcall_client.export.sources import Sources
+from hostcall_client.sources import Sources
 from support import hostcall_command
 
 

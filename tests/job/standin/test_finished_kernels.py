@@ -54,7 +54,7 @@ def test_an_assert_is_explained_once_under_the_users_line(fake, client, tmp_path
     assert (error.file, error.line, error.launch_number) == ("kernels.cu", 7, 2)
     assert 256 <= error.count <= 320
     assert (error.stack[1].file, error.stack[1].line) == (str(script), line_of(script, "lookup"))
-    assert err.count("assert in first") == 1
+    assert err.count("hostcall: assert in first") == 1
     assert err.index("assert in first") < err.index("own report of 710")
     assert [row.state for row in client.launches(name)] == ["done", "failed"]
 

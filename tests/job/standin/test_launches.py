@@ -29,7 +29,7 @@ def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_
     rows = json_rows("launches", name)
     assert [(r["launch_number"], r["kernel"], r["stream"], r["state"]) for r in rows] == [
         (1, "first", 0, "done"),
-        (2, "shop::second<int>", int(out), "unknown"),
+        (2, "shop::second<int>", int(out), "done"),
         (3, "first", 0, "failed"),
     ]
     assert (rows[0]["grid_dim"], rows[0]["block_dim"]) == ([5, 1, 1], [7, 1, 1])
@@ -130,19 +130,40 @@ def test_threads_that_launch_at_once_get_their_own_stacks(fake, client):
     assert client.ps(name)[0].lines == 1200
 
 
-def test_launches_from_two_lines_with_no_wait_between_are_both_named(fake, client):
-    _, err, name = under_run(
+def test_the_oldest_way_to_launch(fake, client):
+    code = "start(); k = kernels()[0]; driver.cuFuncSetBlockShape(k, 4, 2, 1); driver.cuLaunchGrid(k, 5, 3)"
+    [row] = client.launches(under_run(*fake(code))[2])
+    assert (row.kernel, row.grid_dim, row.block_dim) == ("first", (5, 3, 1), (4, 2, 1))
+
+
+def test_records_have_launch_numbers_whatever_else_takes_a_grid_id(fake, client):
+    _, _, name = under_run(
         *fake("""
     start()
-    first, _ = kernels()
-    driver.cuLaunchKernel(first, 1, 1, 1, 1, 1, 1, 0, None, None, None)
-    launch(first, "assert no")
+    first, second = kernels()
+    stream, memory = get("cuStreamCreate", 0), get("cuMemAlloc_v2", 4)
+    launch(first), launch(first, "print 2")
+    driver.cuMemsetD8Async(memory, 0, 4, None)
+    launch(second, "malloc 8;print 3")
+    replay = graph_of(stream, (second, "malloc 24"), (first, "print replay"))
+    for _ in range(3):
+        driver.cuGraphLaunch(replay, stream)
+    launch(first, "print 10", stream=stream)
     """)
     )
-    [error] = client.errors(name)
-    assert (error.launch_number, error.stack) == (None, [])
-    assert [each.launch_number for each in error.candidates] == [1, 2]
-    assert err.count("may have been launched at") == 2
+    rows = json_rows("tail", name)
+    assert [row["launch_number"] for row in rows] == [2, 3, 5, 7, 9, 10]
+    assert len({row["launch"] for row in rows}) == 4
+    assert [line.launch_number for line in client.tail(name, sort=True)] == [2, 3, 5, 7, 9, 10]
+    assert [row.launch_number for row in client.allocs(name, launches=True)] == [3, None]
+    [leak] = client.leaks(name)
+    assert leak.launch_numbers == [3, 4, 6, 8]
+    assert b"3, 4, 6" in hostcall_command("leaks", name).stdout
+
+
+def test_a_kernel_that_first_prints_late_has_no_number_rather_than_a_wrong_one(fake, client):
+    code = "start(); k = kernels()[0]\nfor n in range(1, 1203): launch(k, 'print x' * (n > 1200))"
+    assert [line.launch_number for line in client.tail(under_run(*fake(code))[2])] == [None, 1202]
 
 
 def test_the_exports_have_launches_and_where_an_error_was_launched(fake, client, tmp_path):

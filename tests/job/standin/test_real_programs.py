@@ -7,23 +7,12 @@ import sys
 import pytest
 
 from fake_driver.paths import IMAGES
+from real_programs import NATIVE, built, python
 from support import PROGRAMS, line_of, needs, plainly, under_run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
 LISTS = PROGRAMS / "lists.cu"
-NATIVE = "-arch=native"
-
-
-def built(tmp_path, source, *flags):
-    needs(shutil.which("nvcc"), "nvcc")
-    plainly("nvcc", *flags, source, "-o", tmp_path / "program")
-    return tmp_path / "program"
-
-
-def python(name, package):
-    needs(importlib.util.find_spec(package), package)
-    return [sys.executable, PROGRAMS / name]
 
 
 def same_lines(one, other):
@@ -185,3 +174,22 @@ def test_lookup():
 """)
     out, _, _ = under_run(sys.executable, "-m", "pytest", "--hostcall", cwd=tmp_path, status=1)
     assert "hostcall: assert in " in out and "test_it.py:3 in test_lookup" in out, out
+
+
+def test_launch_numbers_through_copies_replays_and_every_way_to_launch(client, tmp_path):
+    program = built(tmp_path, PROGRAMS / "graphs.cu", NATIVE, "-w", "-lcuda")
+    out, _, name = under_run(program, flags=["--check"])
+    assert [line.launch_number for line in client.tail(name)] == [*map(int, out.split())]
+    assert len(out.split()) == 23
+    assert [(row.kernel, row.block_dim[0]) for row in client.launches(name, n=2)] == [
+        ("in_body", 1),
+        ("quiet", 3),
+    ]
+
+
+def test_a_model_from_aot_inductor(client, tmp_path):
+    command = python("with_aot_inductor.py", "torch")
+    out, err, name = under_run(*command, tmp_path / "model.pt2", status=1)
+    [error] = client.errors(name)
+    assert out == "[2.0, 14.0]\n" and "out of bounds" in error.message, err
+    assert f"launched at {command[1]}:{line_of(command[1], '# out of range')} " in err, err

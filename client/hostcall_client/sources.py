@@ -1,4 +1,4 @@
-"""The source lines around a site. A job names the file, and the page is made to be passed on, so
+"""The source lines around a site. A job names the file, and a report is made to be passed on, so
 little is read on the job's word."""
 
 from __future__ import annotations

@@ -1,0 +1,111 @@
+"""The commands for a job that has failed or stands still."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from hostcall.errors import HostcallError
+from hostcall.text import counted, indented, one_line, remark
+from hostcall.wire.reports import JobInfo, Marker
+from hostcall_client import diagnosis
+from hostcall_client.commands import shared
+from hostcall_client.commands.shared import flag
+from hostcall_client.daemons import Daemons
+from hostcall_client.diagnosis import stopping
+from hostcall_client.diagnosis.standing import Standing
+from hostcall_client.render import show
+
+
+@click.command(epilog=shared.ABOUT_JOB)
+@shared.querying(Daemons)
+@shared.optional_job
+@shared.as_json
+def why(
+    daemons: Daemons, job: str | None, as_json: bool, rank: int | None, device: int | None
+) -> None:
+    """Say what went wrong first, where, and what to try next.
+
+    It looks for errors, for a hang and for missing records, in all the ranks of a run. Without
+    JOB, it takes the newest run.
+
+    \b
+    Examples:
+      hostcall why
+      hostcall why train --connect node1:7400 --connect node2:7400
+    """
+    found = diagnosis.of_run(daemons, daemons.named_or_newest(job, rank, device))
+    show.as_json([found]) if as_json else show.write([indented(str(found))])
+
+
+@click.command(epilog=shared.ABOUT_JOB)
+@shared.querying(Daemons)
+@shared.job
+@flag("--launches", help="Give the streams' launches in --json too. The table always has them.")
+@flag(
+    "--stop",
+    help="End the job, and show the source line that each of its warps stands at. It must have "
+    "been started with `hostcall run --exact`.",
+)
+@shared.as_json
+def where(
+    daemons: Daemons,
+    job: str,
+    launches: bool,
+    stop: bool,
+    as_json: bool,
+    rank: int | None,
+    device: int | None,
+) -> None:
+    """Show where a job's GPU stands, to find a hang.
+
+    Under `hostcall run` it shows each stream's running launch, or that the GPU is idle, and names
+    the rank that differs. Warps are grouped by their latest call of hc::mark("label"), or by the
+    host function that they wait for. Small groups come first, as the likeliest to be stuck.
+
+    \b
+    Examples:
+      hostcall where train
+      hostcall where train --stop
+    """
+    jobs = daemons.named_or_newest(job, rank, device)
+    if stop:
+        _confirm(jobs)
+    standings = [Standing.of(daemons, each) for each in jobs]
+    streams = [row for each in standings for row in each.streams]
+    found = stopping.stop(daemons, jobs) if stop else [r for e in standings for r in e.markers]
+    warps = sorted((row for row in found if row.warps), key=Marker.order)
+    busy = [row for row in streams if row.state != "done"]
+    if as_json:
+        show.as_json([*(busy if launches or (stop and not warps) else ()), *warps])
+    else:
+        show.where(standings, with_markers=not stop)
+        show.markers(warps if stop else [])
+
+    if stop:
+        _remark_on_stop(found)
+    elif not streams and launches:
+        remark("no launch is recorded: only `hostcall run` records them, without --no-driver")
+    elif as_json and busy and not launches:
+        remark(f"--launches adds the launches of {counted(len(busy), 'busy stream')}")
+    elif not streams and not warps:
+        remark("no warp is at a marker or in a call: a kernel sets one with hc::mark")
+
+
+def _confirm(jobs: Sequence[JobInfo]) -> None:
+    running = sum(job.state == "running" for job in jobs)
+    if running and sys.stdin and sys.stdin.isatty():
+        question = one_line(f"End {counted(running, 'running job')} of {jobs[0].name}?")
+        if not click.confirm(question, err=True):
+            raise HostcallError("nothing was stopped")
+
+
+def _remark_on_stop(found: Sequence[Marker]) -> None:
+    if not found:
+        raise HostcallError("the job has ended, and was not stopped by `hostcall where --stop`")
+    for trouble in dict.fromkeys(row.trouble for row in found if row.trouble):
+        remark(f"no line of the kernel is known: {trouble}")
+    if not any(row.warps or row.trouble for row in found):
+        remark("no warp was on the GPU")

@@ -1,0 +1,124 @@
+"""The diagnosis of a run that has errors."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from hostcall.cells import duration
+from hostcall.kernel_names import short_name
+from hostcall.stacks import origin, users_frame
+from hostcall.text import abridged, counted
+from hostcall.wire import notes
+from hostcall.wire.reports import ErrorGroup, JobInfo
+from hostcall_client.diagnosis.answer import Diagnosis, Run
+from hostcall_client.diagnosis.standing import Standing
+
+_MOST_CHARACTERS = 300
+_WORDS = {
+    "illegal_address": "an illegal address",
+    "misaligned_address": "a misaligned address",
+    "illegal_instruction": "an illegal instruction",
+    "launch_failed": "a trap, or another failure that CUDA does not name",
+    "hardware_stack_error": "an error of the stack",
+    "assert": "a failed assert",
+}
+
+
+def diagnose(
+    run: Run, errors: Sequence[ErrorGroup], standings: Sequence[Standing]
+) -> Diagnosis | None:
+    """`errors` are given earliest first."""
+    if not errors:
+        return None
+    first, *later = errors
+    job = run.job_of(first.host, first.job)
+    who = f"{run.subject(job)} failed first: " if len(run.jobs) > 1 or job.rank is not None else ""
+    found = run.answer("error", who + _in_words(first), job)
+    found.kernel, found.launch_number, found.stack = first.kernel, first.launch_number, first.stack
+    found.source = run.quote(job, "in the kernel at", first.file, first.line)
+    if frame := users_frame(first.stack):
+        found.source += run.quote(job, "launched at", frame.file, frame.line)
+    found.evidence = _about(first) + _consequences(run, job, first, later, standings)
+    found.next = _advice(run, first)
+    return found
+
+
+def _in_words(error: ErrorGroup) -> str:
+    kernel = short_name(error.kernel) if error.kernel else "an unknown kernel"
+    if not error.kernel and (count := len(error.candidates)):
+        kernel = f"one of {count:,} launches" if count > 1 else "a replay of a graph"
+        kernel = kernel if count > 1 or error.candidates[0].kernels > 1 else "an unknown kernel"
+    if error.cause:
+        return f"{error.exception or _WORDS.get(error.cause, error.message)} in {kernel}"
+    what = "a failed assert" if error.kind == "assert" else error.kind.replace("_", " ")
+    return f"{what} in {kernel}: {abridged(error.message)[:_MOST_CHARACTERS]}"
+
+
+def _about(error: ErrorGroup) -> list[str]:
+    facts = []
+    if error.launch_number is not None:
+        facts.append(f"it is launch {error.launch_number:,}, and can be no other")
+    facts += (f"it may be {each}, from {origin(each.stack)}" for each in error.candidates[:8])
+    if len(error.candidates) > 8:
+        facts.append(f"or one of {len(error.candidates) - 8:,} more")
+    for thread in error.threads[:1]:
+        where = f"block {list(thread.block)}, thread {list(thread.thread)}"
+        facts.append(
+            where if error.cause else f"{counted(error.count, 'thread')}, first in {where}"
+        )
+    if len(error.device_stack) > 1 or (error.device_stack and not error.line):
+        facts.append(f"on the device: {', from '.join(map(str, error.device_stack[:4]))}")
+    return facts + ([error.trouble] if error.trouble else [])
+
+
+def _consequences(
+    run: Run,
+    job: JobInfo,
+    first: ErrorGroup,
+    later: Sequence[ErrorGroup],
+    standings: Sequence[Standing],
+) -> list[str]:
+    facts = []
+    for error in later[:3]:
+        after = (
+            "then"
+            if not (error.time and first.time)
+            else f"{duration(error.time - first.time)} later"
+        )
+        who = f" in {run.subject(run.job_of(error.host, error.job))}" if len(run.jobs) > 1 else ""
+        facts.append(f"{after}{who}: {_in_words(error)}")
+    if len(later) > 3:
+        facts.append(f"and {counted(len(later) - 3, 'later error')}")
+    failed = {run.job_of(error.host, error.job).rank for error in (first, *later)}
+    fates: dict[str, list[JobInfo]] = {}
+    for each in standings:
+        if each.job.rank not in failed and job.rank is not None and each.job.rank is not None:
+            fates.setdefault(_fate(each, first), []).append(each.job)
+    return facts + [f"{run.subject(*jobs)}: {fate}" for fate, jobs in fates.items()]
+
+
+def _fate(other: Standing, first: ErrorGroup) -> str:
+    if other.job.ended is None:
+        waits = f", and waiting in {short_name(other.stuck.kernel)}" if other.stuck else ""
+        return f"no GPU error, still running{waits}"
+    if first.time is None:
+        return "no GPU error, and ended"
+    if other.job.ended < first.time:
+        return "no GPU error, and ended before that"
+    return "no GPU error, and ended after that, which may be a consequence"
+
+
+def _advice(run: Run, error: ErrorGroup) -> str:
+    name = shlex.quote(run.name)
+    if error.kind not in notes.FATAL_KINDS:
+        return f"`hostcall errors {name} --json` has the values of its first threads"
+    if not error.cause:
+        return "check the values that this launch is given against the condition"
+    if error.line:
+        return "check the indices and pointers on that line; compute-sanitizer names the address"
+    if error.device_stack:
+        return "build the kernel with -lineinfo, and run it again with --exact"
+    if error.trouble:
+        return "run it under compute-sanitizer, which can name the line"
+    return "run it again with `hostcall run --exact`, for the one launch and the kernel's line"

@@ -1,0 +1,1 @@
+"""Reading the driver's core dumps: which warps failed or stand where, and at which source lines."""

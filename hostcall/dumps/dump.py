@@ -1,0 +1,134 @@
+"""A core dump's grids, warps and exceptions. The CUDA toolkit's cudacoredump.h has the format: each
+table is a section that names the row of another that it belongs to."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hostcall.dumps.code import Code
+from hostcall.dumps.sections import BadDump, Bytes, Section, Sections
+from hostcall.stacks import Frame
+from hostcall.wire.reports import Index
+
+_IMAGE, _CALLS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS = (
+    0x80000000 + kind for kind in (7, 8, 11, 12, 13, 14, 15)
+)
+_SM = struct.Struct("<8xIIQ")
+_GRID = struct.Struct("<Q16xQ40x6I")
+_BLOCK = struct.Struct("<Q3I")
+_WARP = struct.Struct("<Q8xIII")
+_THREAD = struct.Struct("<Q8x5I")
+_CALL = struct.Struct("<8xQ")
+_INSTRUCTION_BYTES = 16
+_MOST_CALLS = 16
+
+
+class Grid(NamedTuple):
+    """A launch that is on the device."""
+
+    kernel: str | None
+    grid_dim: Index
+    block_dim: Index
+
+
+class Thread(NamedTuple):
+    """A thread, and the instruction that it is at."""
+
+    grid: Grid | None
+    block: Index
+    in_block: Index
+    address: int
+    calls: tuple[int, ...]  # the addresses of the calls that it is in, innermost first
+
+
+class Failure(NamedTuple):
+    """An exception. A trap is number zero, and a thread may have ended before it was noticed."""
+
+    exception: int
+    address: int | None
+    thread: Thread | None
+
+
+class _Warp(NamedTuple):
+    """A row of a table of warps, with its block and the table of its threads."""
+
+    grid: Grid | None
+    block: Index
+    error_address: int | None
+    active_lanes: int
+    has_trapped: bool
+    threads: Section
+
+
+class Dump:
+    """It raises BadDump, at first or as it is read."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._file = file = Sections(data)
+        for kind in (_IMAGE, _CALLS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS):
+            if sum(section.size for section in file.of_type(kind)) > len(data):
+                raise BadDump("the core dump is cut short")
+        self.code = Code(map(file.content, file.of_type(_IMAGE)))
+        self._grids = {
+            row[0]: Grid(self.code.kernel_at(row[1]), row[2:5], row[5:8])
+            for section in file.of_type(_GRIDS)
+            for row in file.rows(section, _GRID)
+        }
+        self._calls = {(each.link, each.info): each for each in file.of_type(_CALLS) if each.size}
+
+    def failures(self) -> Iterator[Failure]:
+        """Those with a thread come first."""
+        for warp in self._warps():
+            for row, (address, lane, *index, exception) in self._threads_of(warp):
+                if exception or (warp.has_trapped and warp.active_lanes >> lane % 32 & 1):
+                    # A thread has gone on past its error, and stands just after its trap.
+                    at = warp.error_address or address - _INSTRUCTION_BYTES * (not exception)
+                    yield Failure(exception, at, self._thread(warp, row, index, at))
+                    break
+        for section in self._file.of_type(_SMS):
+            if section.entry_size >= _SM.size:  # from driver 555
+                for exception, has_address, address in self._file.rows(section, _SM):
+                    if exception:
+                        yield Failure(exception, address if has_address else None, None)
+
+    def standing(self) -> Iterator[Thread]:
+        """For each warp, its first thread at each instruction that some are at."""
+        for warp in self._warps():
+            seen = set()
+            for row, (address, _, *index, _) in self._threads_of(warp):
+                if address not in seen:
+                    seen.add(address)
+                    yield self._thread(warp, row, index, address)
+
+    def frames_of(self, address: int, calls: tuple[int, ...] = ()) -> list[Frame]:
+        return [frame for at in (address, *calls) for frame in self.code.frames_at(at)]
+
+    def _warps(self) -> Iterator[_Warp]:
+        file = self._file
+        blocks = {
+            (section.number, number): row
+            for section in file.of_type(_BLOCKS)
+            for number, row in enumerate(file.rows(section, _BLOCK))
+        }
+        threads = {(section.link, section.info): section for section in file.of_type(_THREADS)}
+        for section in file.of_type(_WARPS):
+            if not (block := blocks.get((section.link, section.info))):
+                raise BadDump("the core dump is damaged")
+            for number, (address, active, trapped, failed) in enumerate(file.rows(section, _WARP)):
+                if table := threads.get((section.number, number)):
+                    grid = self._grids.get(block[0])
+                    error_address = address if failed else None
+                    yield _Warp(grid, block[1:], error_address, active, bool(trapped), table)
+
+    def _threads_of(self, warp: _Warp) -> Iterator[tuple[int, tuple[Any, ...]]]:
+        return enumerate(self._file.rows(warp.threads, _THREAD))
+
+    def _thread(self, warp: _Warp, row: int, index: list[int], address: int) -> Thread:
+        table = self._calls.get((warp.threads.number, row))
+        returns = [at for [at] in self._file.rows(table, _CALL)] if table else []
+        if len(returns) > _MOST_CALLS:  # as after a runaway recursion
+            del returns[_MOST_CALLS // 2 : -_MOST_CALLS // 2]
+        calls = tuple(at - _INSTRUCTION_BYTES for at in returns)
+        return Thread(warp.grid, warp.block, (index[0], index[1], index[2]), address, calls)

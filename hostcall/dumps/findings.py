@@ -1,0 +1,98 @@
+"""What a dump says, as notes for the daemon."""
+
+from __future__ import annotations
+
+import math
+
+from hostcall import _native
+from hostcall.dumps.dump import Dump, Thread
+from hostcall.stacks import Frame, users_frame
+from hostcall.wire import notes
+
+NO_LINE_TABLE = "the kernel has no line table: build it with -lineinfo"
+
+_TRAP, _ILLEGAL_INSTRUCTION, _ASSERT = 0, 4, 12
+# By CUDBGException_t of the toolkit's cudadebugger.h.
+_EXCEPTIONS = {
+    _TRAP: "a trap",
+    _ILLEGAL_INSTRUCTION: "an illegal instruction",
+    5: "an address outside the block's shared memory or the thread's stack",
+    6: "a misaligned address",
+    7: "an address in the wrong kind of memory",
+    8: "a jump to an invalid address",
+    9: "an overflow of the stack",
+    10: "an illegal address",
+    _ASSERT: "a failed assert",
+    14: "an illegal address",
+    17: "an address outside the cluster's shared memory",
+    18: "an access to a block of the cluster that has ended",
+    35: "an overflow of the stack",
+}
+_MOST_FRAMES = 12
+_MOST_GROUPS = 500
+_SAMPLES = 8
+
+
+def of_fault(dump: Dump, status: int) -> tuple[notes.Dumped, int]:
+    """Also returns what the driver's `status` would have been with no dump."""
+    failure = min(dump.failures(), key=lambda each: each.exception == _TRAP, default=None)
+    if not failure:
+        return notes.Dumped("the dump shows no failure, which may have been that of a copy"), status
+    exception, address, thread = failure
+    what = _EXCEPTIONS.get(exception, f"exception {exception}")
+    if exception == _ASSERT:
+        status = _native.CUDA_ERROR_ASSERT
+    elif exception == _ILLEGAL_INSTRUCTION and address and not dump.code.has(address):
+        what, status = _EXCEPTIONS[8], _native.CUDA_ERROR_ILLEGAL_ADDRESS
+
+    grid = thread.grid if thread else None
+    frames = _shortened(dump.frames_of(address or 0, thread.calls if thread else ()))
+    note = notes.Dumped(
+        trouble=_trouble(frames),
+        exception=what,
+        kernel=grid.kernel if grid else dump.code.kernel_at(address or 0),
+        shape=(grid.grid_dim, grid.block_dim) if grid else None,
+        thread=(thread.block, thread.in_block) if thread else None,
+        frames=frames,
+    )
+    return note, status
+
+
+def of_stop(dump: Dump) -> list[notes.StoppedWarps]:
+    """Groups warps by the user's line. Smallest first. One whose threads stand apart is in each of
+    their groups."""
+    groups: dict[object, tuple[str | None, list[Frame], set[tuple[int, int]]]] = {}
+    places: dict[object, tuple[list[Frame], Frame | None]] = {}
+    for thread in dump.standing():
+        if (key := (thread.address, thread.calls)) not in places:
+            frames = _shortened(dump.frames_of(*key))
+            places[key] = frames, users_frame(frames)
+        frames, own = places[key]
+        kernel = thread.grid.kernel if thread.grid else None
+        groups.setdefault((kernel, own), (kernel, frames, set()))[2].add(_warp_of(thread))
+    found = [
+        notes.StoppedWarps(kernel, frames, len(warps), sorted(warps)[:_SAMPLES])
+        for kernel, frames, warps in groups.values()
+    ]
+    return sorted(found, key=lambda group: group.warps)[:_MOST_GROUPS]
+
+
+def _trouble(frames: list[Frame]) -> str | None:
+    if not frames:
+        return "the dump shows no instruction of a kernel"
+    return None if any(frame.line for frame in frames) else NO_LINE_TABLE
+
+
+def _shortened(frames: list[Frame]) -> list[Frame]:
+    """The user's are at the outer end."""
+    half = _MOST_FRAMES // 2
+    return frames if len(frames) <= _MOST_FRAMES else frames[:half] + frames[-half:]
+
+
+def _warp_of(thread: Thread) -> tuple[int, int]:
+    grid_dim, block_dim = thread.grid[1:] if thread.grid else ((1, 1, 1), (1, 1, 1))
+
+    def linear(index: tuple[int, ...], sizes: tuple[int, ...]) -> int:
+        return sum(at * math.prod(sizes[:axis]) for axis, at in enumerate(index)) % 2**63
+
+    return linear(thread.block, grid_dim), linear(thread.in_block, block_dim) // 32

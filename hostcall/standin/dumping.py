@@ -1,0 +1,90 @@
+"""The companion's part in `--exact`: reading the dumps that native/dumps.cpp receives."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+
+from hostcall.core.daemon_link import DaemonLink
+from hostcall.dumps import findings
+from hostcall.dumps.dump import Dump
+from hostcall.dumps.sections import BadDump
+from hostcall.standin.remote_driver import RemoteDriver
+from hostcall.text import remark
+from hostcall.wire import notes
+
+# By DumpState of native/dumps.h.
+_OBSTACLES = (
+    None,
+    "the program's environment has lost HOSTCALL_EXACT",
+    "the program has settings of its own for core dumps, which come first",
+    "the driver does not take hostcall's settings for core dumps",
+    "the folder for temporary files is full or cannot be written, and core dumps need a pipe there",
+    "core dumps do not work under gVisor",
+)
+_ATTEMPTS = 5  # on a shared GPU, a dump has no warps unless it is the job's turn
+_LONGEST_STOP_SECONDS = 120.0  # in case the client that asked for it has gone
+
+
+class Dumping:
+    """Of one process, whose dumps cover all its contexts."""
+
+    def __init__(self, driver: RemoteDriver, descriptor: int, pid: int) -> None:
+        self._driver = driver
+        self._descriptor = descriptor
+        self._pid = pid
+        self._lock = threading.Lock()
+        self._may_end = threading.Event()
+        self._is_stopping = False
+
+    def examine(self, status: int) -> tuple[notes.Dumped, int]:
+        """For a fault. Also returns what the driver's `status` would have been with no dump."""
+        try:
+            return findings.of_fault(self._take("await_dump"), status)
+        except BadDump as error:
+            return notes.Dumped(str(error)), status
+
+    def stop(self, link: DaemonLink, end: bool) -> None:
+        """Answers attach.Stop, on a thread of its own."""
+        if end:
+            self._may_end.set()
+        else:
+            is_first, self._is_stopping = not self._is_stopping, True
+            threading.Thread(target=self._stop, args=(link, is_first), daemon=True).start()
+
+    def _stop(self, link: DaemonLink, is_first: bool) -> None:
+        groups: list[notes.StoppedWarps] = []
+        trouble = None if is_first else "another job of its process has the warps"
+        try:
+            for attempt in range(_ATTEMPTS * is_first):
+                time.sleep(0.05 * attempt)
+                if groups := findings.of_stop(self._take("request_dump")):
+                    break
+        except BadDump as error:
+            trouble = str(error)
+        if groups and not any(frame.line for group in groups for frame in group.frames):
+            trouble = findings.NO_LINE_TABLE
+        for group in groups:
+            link.notes.write(group)
+        link.notes.write(notes.Stopped(trouble))
+        link.wait_until_stored(math.inf)
+        self._may_end.wait(_LONGEST_STOP_SECONDS)
+        remark("ending the program, as `hostcall where --stop` has asked")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
+
+    def _take(self, how: str) -> Dump:
+        """`how` is the stand-in's function that returns once the dump is whole."""
+        with self._lock:
+            if obstacle := _OBSTACLES[self._driver.invoke("dump_state")]:
+                raise BadDump(obstacle)
+            self._driver.invoke(how)
+            content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+            os.ftruncate(self._descriptor, 0)
+        if not content:
+            raise BadDump("the driver has given no core dump")
+        return Dump(content)

@@ -1,0 +1,152 @@
+// The hooks for graphs and their capture.
+#include "hooked.h"
+#include "launching.h"
+
+namespace hostcall {
+namespace {
+
+GraphKernel described(WatchedContext& context, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
+  void* function = p.func ? static_cast<void*>(p.func) : p.kern;
+  Shape shape{{p.gridDimX, p.gridDimY, p.gridDimZ}, {p.blockDimX, p.blockDimY, p.blockDimZ}};
+  return {node, function ? process().kernel(context, function) : Kernel{}, shape};
+}
+
+void gather_kernels(WatchedContext& context, CUgraph graph, std::vector<GraphKernel>& kernels) {
+  size_t count = 0;
+  if (DRIVER(cuGraphGetNodes)(graph, nullptr, &count) || !count) return;
+  std::vector<CUgraphNode> nodes(count);
+  if (DRIVER(cuGraphGetNodes)(graph, nodes.data(), &count)) return;
+  for (CUgraphNode node : nodes) {
+    CUgraphNodeType type;
+    CUgraph child;
+    CUDA_KERNEL_NODE_PARAMS parameters{};
+    if (DRIVER(cuGraphNodeGetType)(node, &type)) {
+      kernels.push_back({node, {}, {}});  // it may run kernels, so no other is the only one
+    } else if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
+      DRIVER(cuGraphKernelNodeGetParams)(node, &parameters);
+      kernels.push_back(described(context, node, parameters));
+    } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
+      if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child))
+        gather_kernels(context, child, kernels);
+    } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
+      auto& bodies = process().conditional_bodies[node];
+      if (bodies.empty()) kernels.push_back({node, {}, {}});
+      for (CUgraph body : bodies) gather_kernels(context, body, kernels);
+    }
+  }
+}
+
+void remember(CUgraphExec launchable, CUgraph graph) {
+  Process& state = process();
+  std::lock_guard lock(state.mutex);
+  Graph& kept = state.graphs[launchable] = {};
+  kept.id = ++state.graphs_made;
+  if (WatchedContext* context = state.current()) gather_kernels(*context, graph, kept.nodes);
+}
+
+// For the log of a context that has not launched it as it is now.
+void prepare(Graph& graph, const WatchedContext& context) {
+  graph.context_id = context.id;
+  graph.list = {};
+  graph.grids.clear();
+  graph.writers.clear();
+  graph.is_always_certain = graph.nodes.size() >= most_candidates;  // that hides a mark's cost
+  std::set<std::string_view> writers;
+  for (GraphKernel& node : graph.nodes) {
+    node.kernel.written = {};
+    if (node.kernel.writes_records && writers.insert(node.kernel.name).second)
+      graph.writers.push_back(graph.grids.size());
+    graph.is_always_certain |= node.kernel.is_collective;
+    graph.grids.push_back({&node.kernel, node.shape});
+  }
+}
+
+// Only this call shows the bodies of a conditional node.
+int add_node_with(Call& call, u64 given) {
+  auto* parameters = reinterpret_cast<const CUgraphNodeParams*>(given);
+  int status = call.pass_on();
+  if (status || parameters->type != CU_GRAPH_NODE_TYPE_CONDITIONAL) return status;
+  CUgraphNode node = *reinterpret_cast<CUgraphNode*>(call.words[0]);
+  CUgraph* bodies = parameters->conditional.phGraph_out;
+  std::lock_guard lock(process().mutex);
+  process().conditional_bodies[node].assign(bodies, bodies + parameters->conditional.size);
+  return status;
+}
+
+}  // namespace
+
+int hooks::launch_graph(Call& call) {
+  auto [launchable, stream] = ARGUMENTS(call, cuGraphLaunch);
+  return log_and_launch(call, stream, [launchable = launchable](WatchedContext& context) {
+    auto found = process().graphs.find(launchable);
+    if (found == process().graphs.end() || found->second.nodes.empty()) return Work{};
+    if (found->second.context_id != context.id) prepare(found->second, context);
+    return Work{.graph = &found->second};
+  });
+}
+
+// Every form of these two begins with the same arguments.
+int hooks::instantiate(Call& call) {
+  auto [launchable, graph, _] = ARGUMENTS(call, cuGraphInstantiateWithFlags);
+  int status = call.pass_on();
+  if (!status) remember(*launchable, graph);
+  return status;
+}
+
+int hooks::update_graph(Call& call) {
+  auto [launchable, graph, _] = ARGUMENTS(call, cuGraphExecUpdate);
+  int status = call.pass_on();
+  if (!status) remember(launchable, graph);
+  return status;
+}
+
+int hooks::update_node(Call& call) {
+  auto [launchable, node, parameters] = ARGUMENTS(call, cuGraphExecKernelNodeSetParams);
+  int status = call.pass_on();
+  Process& state = process();
+  std::lock_guard lock(state.mutex);
+  auto found = state.graphs.find(launchable);
+  WatchedContext* context = status || found == state.graphs.end() ? nullptr : state.current();
+  if (!context) return status;
+  for (GraphKernel& kernel : found->second.nodes)
+    if (kernel.node == node) kernel = described(*context, node, *parameters);
+  found->second.context_id = 0;
+  return status;
+}
+
+int hooks::add_node(Call& call) { return add_node_with(call, call.words[5]); }
+int hooks::add_node_without_edges(Call& call) { return add_node_with(call, call.words[4]); }
+
+int hooks::destroy_graph(Call& call) {
+  {
+    std::lock_guard lock(process().mutex);
+    process().graphs.erase(std::get<0>(ARGUMENTS(call, cuGraphExecDestroy)));
+  }
+  return call.pass_on();
+}
+
+// The job begins now, so that none of its setting up falls into the capture.
+int hooks::begin_capture(Call& call) {
+  Process& state = process();
+  std::lock_guard no_query(state.querying);
+  {
+    std::lock_guard lock(state.mutex);
+    state.current();
+    state.has_captured = true;
+  }
+  int status = call.pass_on();
+  std::lock_guard lock(state.mutex);
+  if (!status) state.captures.insert(stream_id(CUstream(call.words[0]), call.per_thread));
+  return status;
+}
+
+int hooks::end_capture(Call& call) {
+  auto [stream, _] = ARGUMENTS(call, cuStreamEndCapture);
+  int status = call.pass_on();
+  std::lock_guard lock(process().mutex);
+  if (status != CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
+    process().captures.erase(stream_id(stream, call.per_thread));
+  return status;
+}
+
+}  // namespace hostcall

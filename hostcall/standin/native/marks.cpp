@@ -1,0 +1,73 @@
+#include "marks.h"
+
+#include <cstdlib>
+
+namespace hostcall {
+namespace {
+
+// A launch's marks take 1 to 4 us. So a program pays half a percent for those that it need not
+// have, after a start that covers all of a short one.
+constexpr u64 nanoseconds_to_earn_marks = 400'000;
+constexpr u64 most_saved = 1024;
+
+}  // namespace
+
+bool is_exact() {
+  static const bool is = std::getenv("HOSTCALL_EXACT");
+  return is;
+}
+
+MarkPlan MarkBudget::plan(Stream& stream, const MarkedWork& work, u64 time) {
+  // The default stream and the blocking ones wait for each other, and no call shows that.
+  bool held = std::exchange(stream.may_be_held, false);
+  held |= std::exchange(last_stream_, stream.id) != stream.id;
+  bool certain = is_exact() || work.always_certain || is_new(work.key) || affords(time);
+
+  MarkPlan plan{};
+  u32 most_unmarked = work.precedes_overlap ? most_candidates / 2 : most_candidates;
+  if (is_exact() || !work.overlaps)
+    plan.before = certain ? stream.unmarked || held : stream.unmarked >= most_unmarked;
+  u32 unmarked = plan.before ? 1 : stream.unmarked + 1;
+  plan.after = is_exact() || (!work.precedes_overlap && (certain || unmarked >= most_candidates));
+  plan.flags = (stream.unmarked ? 0 : LogRecord::after_mark) | (held ? LogRecord::may_be_held : 0) |
+               (plan.before ? LogRecord::has_entry_mark : 0);
+  if (!plan.after && !stream.can_be_queried) plan.flags |= LogRecord::may_end_unseen;
+  return plan;
+}
+
+bool MarkBudget::is_new(u64 key) {
+  return std::exchange(seen_[key % seen_.size()], key >> 32) != key >> 32;
+}
+
+bool MarkBudget::affords(u64 time) {
+  spent_until_ = std::clamp(spent_until_, time - most_saved * nanoseconds_to_earn_marks, time);
+  if (time - spent_until_ < nanoseconds_to_earn_marks) return false;
+  spent_until_ += nanoseconds_to_earn_marks;
+  return true;
+}
+
+bool MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
+  if (!log || lane == no_lane) return false;
+  CUdeviceptr word =
+      log + offsetof(LogMemory, lanes) + lane * sizeof(Lane) + offsetof(Lane, marked);
+  if (!is_exact()) return !DRIVER(cuStreamWriteValue64)(stream.handle, word, progress, 0);
+
+  // After a dump the device runs on for a while, which it would not have done. The wait stops it.
+  CUstreamBatchMemOpParams steps[2] = {};
+  steps[0].writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_64;
+  steps[0].writeValue.address = word;
+  steps[0].writeValue.value64 = progress;
+  steps[1].waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+  steps[1].waitValue.address = log + offsetof(LogMemory, barred);
+  steps[1].waitValue.flags = CU_STREAM_WAIT_VALUE_EQ;
+  return !DRIVER(cuStreamBatchMemOp)(stream.handle, 2, steps, 0);
+}
+
+bool MarkWriter::stamp(const Stream& stream, size_t offset, u64 number) const {
+  CUdeviceptr address = log + offset;
+  void* arguments[] = {&address, &number};
+  return log && !DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments,
+                                        nullptr);
+}
+
+}  // namespace hostcall

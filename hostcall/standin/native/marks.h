@@ -1,0 +1,67 @@
+// Progress marks: numbers that a stream writes to its lane of the launch log as it comes to them.
+// They outlast the context and the process. A launch with one on each side is certain.
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "driver.h"
+#include "launch_log.h"
+
+namespace hostcall {
+
+// A stream that has launched.
+struct Stream {
+  u64 id;
+  CUstream handle;      // never null, which means different streams to different callers
+  bool can_be_queried;  // from another thread, for as long as its context lasts
+  u16 lane = no_lane;   // under the process's mutex
+
+  // Held through a launch and its marks, so that the log has the order that the driver has. It is
+  // taken before the process's mutex, and is over what follows.
+  std::mutex turn;
+  u64 last = 0;
+  void* last_function = nullptr;
+  u32 unmarked = 0;          // launches since the last mark
+  bool may_be_held = false;  // it has been told to wait for something since its last launch
+};
+
+// Where a launch's marks go.
+struct MarkPlan {
+  bool before, after;
+  u8 flags;  // for its record
+};
+
+// What a plan depends on.
+struct MarkedWork {
+  u64 key;  // of its kernel, stack and shape
+  bool always_certain, overlaps, precedes_overlap;
+};
+
+// Spends a context's budget of marks. Hold the process's mutex.
+class MarkBudget {
+ public:
+  MarkPlan plan(Stream& stream, const MarkedWork& work, u64 time);
+
+ private:
+  bool is_new(u64 key);
+  bool affords(u64 time);
+
+  std::vector<u32> seen_ = std::vector<u32>(1 << 16);
+  u64 spent_until_ = 0;
+  u64 last_stream_ = 0;
+};
+
+// Puts marks and stamps into a context's streams. Each returns whether the driver has taken it.
+struct MarkWriter {
+  CUdeviceptr log = 0;  // as the device sees it
+  CUfunction stamp_kernel = nullptr;
+
+  bool mark(const Stream& stream, u16 lane, u64 progress) const;
+  bool stamp(const Stream& stream, size_t offset, u64 number) const;
+};
+
+// Whether `hostcall run` was given --exact.
+bool is_exact();
+
+}  // namespace hostcall

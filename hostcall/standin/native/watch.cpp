@@ -1,0 +1,92 @@
+// The watch: a thread that asks the driver about streams that stand still. So a fault is known even
+// if the program never waits, and launches with no mark after them are seen done.
+#include <chrono>
+#include <thread>
+
+#include "dumps.h"
+#include "process.h"
+
+namespace hostcall {
+namespace {
+
+constexpr std::chrono::milliseconds watch_tick{20};
+
+// What to ask about a context.
+struct Inquiry {
+  CUcontext handle;
+  u64 id, launches;
+  CUstream own_stream;
+  std::vector<std::shared_ptr<Stream>> streams;
+};
+
+// Notes which lanes have moved. Nothing if none stands still with launches to do.
+std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_streams) {
+  LaunchLog& log = *context.log;
+  bool stands = log.memory().flags & LogMemory::frozen;
+  std::set<u64> standing;
+  context.seen_marks.resize(log.lanes().size());
+  for (size_t index = 0; Lane& lane : log.lanes()) {
+    u64 marked = lane.marked;
+    if (std::exchange(context.seen_marks[index++], marked) != marked)
+      lane.moved_at = LaunchLog::now();
+    else if (lane.is_busy())
+      standing.insert(lane.stream);
+  }
+  if (!stands && standing.empty()) return std::nullopt;
+  Inquiry inquiry{context.handle, context.id, context.launches_passed_on(), context.own_stream, {}};
+  for (u64 id : standing)
+    if (auto found = context.streams.find(id);
+        may_query_streams && found != context.streams.end() && found->second->can_be_queried)
+      inquiry.streams.push_back(found->second);
+  return inquiry;
+}
+
+// Returns whether the context has a fault.
+bool ask(Process& state, const Inquiry& inquiry) {
+  if (DRIVER(cuCtxSetCurrent)(inquiry.handle)) return false;
+  std::vector<u64> idle;
+  for (auto& stream : inquiry.streams)
+    if (!DRIVER(cuStreamQuery)(stream->handle)) idle.push_back(stream->id);
+  bool failed = is_fault(after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream)));
+  DRIVER(cuCtxSetCurrent)(nullptr);
+
+  std::lock_guard lock(state.mutex);
+  if (WatchedContext* context = failed ? nullptr : state.find(inquiry.handle, inquiry.id)) {
+    thaw(context->log->memory());
+    for (u64 stream : idle) context->log->add_wait(stream, inquiry.launches);
+  }
+  return failed;
+}
+
+// Returns whether any context has a fault.
+bool look(Process& state) {
+  std::lock_guard no_change(state.querying);
+  std::vector<Inquiry> inquiries;
+  {
+    std::lock_guard lock(state.mutex);
+    // A query of a stream that is being captured, or that joins a capture, would spoil that.
+    for (auto& [_, context] : state.contexts)
+      if (context.is_watched() && !state.leaving)
+        if (auto inquiry = inquiry_for(context, state.captures.empty()))
+          inquiries.push_back(*inquiry);
+  }
+  bool failed = false;
+  for (const Inquiry& inquiry : inquiries) failed |= ask(state, inquiry);
+  return failed;
+}
+
+}  // namespace
+
+void Process::start_watch() {
+  if (std::exchange(has_watch_, true)) return;
+  start_thread("hostcall-watch", [this] {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
+    while (true) {
+      std::this_thread::sleep_for(watch_tick);
+      if (look(*this)) follow(true);
+    }
+  });
+}
+
+}  // namespace hostcall

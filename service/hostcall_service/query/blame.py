@@ -1,0 +1,169 @@
+"""The launch behind an error, or the few that it can be."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+
+from hostcall.errors import HostcallError
+from hostcall.stacks import users_frame
+from hostcall.wire import launch_log, notes, reports
+from hostcall.wire.launch_numbers import LaunchNumbers, is_same_kernel
+from hostcall_service.query import job_reports
+from hostcall_service.store import fronts, launches
+from hostcall_service.store.launches import Launch, Launches
+from hostcall_service.store.stored_job import StoredJob
+
+_MOST_ERRORS = 100  # that are matched with launches
+_MOST_CANDIDATES = 256
+_MOST_STACKS = 8
+# How far the device's clock may be from the host's: at the start, and as a share of the job's age.
+_CLOCK_SECONDS, _CLOCK_DRIFT = 0.01, 1e-4
+_PAST_FAULTS = "the launch is not known: the program's own core dumps let the GPU run past faults"
+
+
+def errors(job: StoredJob, keeper: StoredJob) -> list[reports.ErrorGroup]:
+    """With their launches, which `keeper` has. Damage to those does not hide the errors."""
+    groups = job_reports.errors(job)
+    found = None
+    with contextlib.suppress(HostcallError):
+        found = launches.of_job(keeper) if groups else None
+    return with_launches(job, groups, found, keeper.contents_with_notes().dumped)
+
+
+def with_launches(
+    job: StoredJob,
+    groups: list[reports.ErrorGroup],
+    found: Launches | None,
+    dumped: notes.Dumped | None,
+) -> list[reports.ErrorGroup]:
+    blame = _Blame(job, found) if found else None
+    for error in groups[:_MOST_ERRORS]:
+        # No thread has told of it.
+        is_bare = error.kind in notes.FATAL_KINDS and error.launch is None
+        if is_bare and dumped:
+            _add_dump(error, dumped)
+        if blame and error.kind in notes.FATAL_KINDS:
+            blame.fatal(error, dumped if is_bare else None)
+        elif blame:
+            blame.passing(error)
+        elif job.meta.identity.backend == "cpu":
+            error.launch_number = error.launch
+        error.certain = error.kernel is not None
+    return groups
+
+
+def _add_dump(error: reports.ErrorGroup, dumped: notes.Dumped) -> None:
+    error.kernel = dumped.kernel or error.kernel
+    error.exception = dumped.exception
+    error.device_stack = dumped.frames
+    error.trouble = dumped.trouble and f"no line of the kernel is known: {dumped.trouble}"
+    if frame := users_frame([frame for frame in dumped.frames if frame.line]):
+        error.file, error.line = frame.file, frame.line
+    if dumped.thread:
+        error.threads = [reports.ThreadId(*dumped.thread)]
+        error.messages = [error.message]
+
+
+class _Blame:
+    """Gives errors their launches. It names none unless no other can be behind the error."""
+
+    def __init__(self, job: StoredJob, found: Launches) -> None:
+        self._job = job
+        self._found = found
+
+    def fatal(self, error: reports.ErrorGroup, dumped: notes.Dumped | None) -> None:
+        """Its launch is unfinished, so it is at the front of some stream."""
+        log = self._found.log
+        if self._by_stamp(error):
+            return
+        if log.flags & launch_log.RUNS_PAST_FAULTS:
+            error.trouble = _PAST_FAULTS
+            return
+        records = [r for front in self._fronts if front.state != "queued" for r in front.records]
+        whole = all(front.whole for front in self._fronts) and not log.is_short_of_lanes
+        if not (dumped.kernel if dumped else error.kernel and error.launch is not None):
+            candidates = [*map(self._found.candidate, records)]
+            if not all(is_same_kernel(each.kernel, error.kernel) for each in candidates):
+                error.kernel = None  # the job's own guess, from the launches that it made itself
+            return self._name(error, candidates, whole)
+        possible = [
+            launch
+            for record in records[:_MOST_CANDIDATES]
+            for launch in self._found.of_record(record)
+            if launch.kernel is None or is_same_kernel(launch.kernel, error.kernel)
+        ]
+        if shape := dumped and dumped.shape:
+            possible = [p for p in possible if launch_log.dimensions(p.shape) == shape] or possible
+        self._name(error, [*map(self._candidate, possible)], whole)
+
+    def passing(self, error: reports.ErrorGroup) -> None:
+        """For an error after which the kernel went on."""
+        if self._by_stamp(error) or not (error.kernel and error.time):
+            return
+        if min(self._by_number, default=0) != 1:  # the log has lost launches
+            return
+        slack = _CLOCK_SECONDS + _CLOCK_DRIFT * max(error.time - self._job.meta.started, 0)
+        possible = [
+            launch
+            for launch in self._by_kernel.get(error.kernel, ())
+            if launch.record.time / 1e9 <= error.time + slack
+        ]
+        last_of_each = {launch.record.stack: launch for launch in reversed(possible)}
+        chosen = [*map(self._candidate, [*last_of_each.values()][:_MOST_STACKS])]
+        self._name(error, chosen, whole=len(possible) == 1)
+        if len(last_of_each) == 1:
+            error.stack = chosen[0].stack
+
+    def _by_stamp(self, error: reports.ErrorGroup) -> bool:
+        if error.launch is None or error.time is None:
+            return False
+        time = job_reports.device_time(self._job, error.time)
+        if (number := self._numbers.of(error.kernel, error.launch, time)) is None:
+            return False
+        launch = self._by_number.get(number)
+        if launch and launch.record.kind == launch_log.REPLAYED:
+            # The stamp cannot tell that kernel's launches in one replay apart.
+            same = [p for p in self._found.of_record(launch.record) if p.kernel == launch.kernel]
+            self._name(error, [*map(self._candidate, same)], whole=True)
+        elif launch:
+            self._name(error, [self._candidate(launch)], whole=True)
+        else:
+            error.launch_number = number
+        return True
+
+    def _name(
+        self, error: reports.ErrorGroup, candidates: list[reports.Candidate], whole: bool
+    ) -> None:
+        """`whole` says that it can be no other than these."""
+        if whole and len({tuple(each.stack) for each in candidates}) == 1:
+            error.stack = candidates[0].stack
+        if whole and len(candidates) == 1 and (kernel := error.kernel or candidates[0].kernel):
+            error.kernel = kernel
+            error.launch_number = candidates[0].launch_number
+        else:
+            error.candidates = candidates[:_MOST_CANDIDATES]
+
+    def _candidate(self, launch: Launch) -> reports.Candidate:
+        return reports.Candidate(launch.number, launch.kernel, self._found.stack(launch.record))
+
+    @functools.cached_property
+    def _fronts(self) -> list[fronts.Front]:
+        return fronts.of_log(self._found.log)
+
+    @functools.cached_property
+    def _numbers(self) -> LaunchNumbers:
+        return LaunchNumbers(self._found.stamps())
+
+    @functools.cached_property
+    def _by_number(self) -> dict[int, Launch]:
+        return {launch.number: launch for launch in self._found.newest_first()}
+
+    @functools.cached_property
+    def _by_kernel(self) -> dict[str | None, list[Launch]]:
+        """Newest first, less those that the driver refused."""
+        found: dict[str | None, list[Launch]] = {}
+        for launch in self._by_number.values():
+            if not launch.record.flags & launch_log.REFUSED:
+                found.setdefault(launch.kernel, []).append(launch)
+        return found

@@ -1,0 +1,69 @@
+"""Where a job's streams stand, by the progress marks in its launch log."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass
+
+from hostcall.wire import launch_log
+from hostcall.wire.launch_log import Lane, Log, Record
+from hostcall.wire.reports import LaunchState
+
+
+@dataclass
+class Front:
+    """A stream's first unfinished launches, up to its next mark. One of them is running, unless
+    the stream waits for something else."""
+
+    records: list[Record]
+    behind: list[Record]
+    state: LaunchState  # `queued` if the stream has not come to them
+    since: int  # Unix nanoseconds
+    whole: bool  # False if the log has lost launches that may belong here
+
+
+def of_log(log: Log) -> list[Front]:
+    """One for each busy stream, oldest first."""
+    busy = {index: lane for index, lane in log.lanes.items() if lane.last > lane.done}
+    done_by_all = min((lane.done for lane in busy.values()), default=2**64)
+    unfinished = collections.defaultdict[int, list[Record]](list)
+    for record in log.newest_first():
+        if record.last <= done_by_all:
+            break
+        if record.lane in busy and record.last > busy[record.lane].done:
+            unfinished[record.lane].append(record)
+    fronts = (_front(lane, unfinished[index][::-1]) for index, lane in busy.items())
+    return sorted(filter(None, fronts), key=lambda front: front.since)
+
+
+def is_done(log: Log, record: Record) -> bool:
+    return record.lane in log.lanes and record.last <= log.lanes[record.lane].done
+
+
+def _front(lane: Lane, in_ring: list[Record]) -> Front | None:
+    kept = [record for record in lane.kept if record.last > lane.done]
+    if not (records := kept + [r for r in in_ring if not kept or r.number > kept[-1].number]):
+        return None
+    has_gap = lane.lost > lane.done
+    marked = launch_log.AFTER_MARK | launch_log.HAS_ENTRY_MARK
+    end = next((at for at, r in enumerate(records) if at and r.flags & marked), len(records))
+    whole = not has_gap or end < len(kept)
+    end = end if whole else len(kept)
+
+    first = records[0]
+    state: LaunchState = "running"
+    if not whole and not kept:
+        state = "unknown"
+    elif first.flags & launch_log.HAS_ENTRY_MARK:
+        state = "running" if lane.progress >= 2 * first.number else "queued"
+    elif first.flags & launch_log.MAY_BE_HELD:
+        state = "unknown"
+    if state == "running" and end == len(records) and records[-1].flags & launch_log.MAY_END_UNSEEN:
+        state = "unknown"
+    taken, behind = (
+        [record for record in part if not record.flags & launch_log.REFUSED]
+        for part in (records[:end], records[end:])
+    )
+    if not taken and not behind:
+        return None
+    return Front(taken, behind, state, max(first.time, lane.moved_at), whole)

@@ -1,0 +1,54 @@
+// Core dumps. Each is a copy of the file that FAKE_DUMP names. As the real driver does, it then
+// lets the device run on for a while, and says that an assert was a failed launch.
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+#include <thread>
+
+#include "fake.h"
+
+namespace {
+
+std::map<int, std::string> settings;
+
+bool is_on(int name) { return settings[name].c_str()[0]; }
+
+void write_dump() {
+  std::ifstream content(getenv("FAKE_DUMP") ? getenv("FAKE_DUMP") : "");
+  // More than a pipe holds, as a real one is.
+  std::ofstream(settings[CU_COREDUMP_FILE].c_str())
+      << content.rdbuf() << std::string(1 << 17, '\0');
+}
+
+}  // namespace
+
+void fail(CUresult fault) {
+  if (current->fault) return;
+  if (is_on(CU_COREDUMP_ENABLE_ON_EXCEPTION)) {
+    current->silent_until = std::chrono::steady_clock::time_point::max();
+    write_dump();
+    current->silent_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
+    if (fault == CUDA_ERROR_ASSERT) fault = CUDA_ERROR_LAUNCH_FAILED;
+  }
+  current->fault = fault;
+}
+
+API cuCoredumpGetAttributeGlobal(CUcoredumpSettings name, void* value, size_t* size) {
+  std::memset(value, 0, *size);
+  settings[name].copy(static_cast<char*>(value), *size);
+  return CUDA_SUCCESS;
+}
+
+API cuCoredumpSetAttributeGlobal(CUcoredumpSettings name, void* value, size_t* size) {
+  if (getenv("FAKE_REFUSES_DUMPS")) return CUDA_ERROR_NOT_SUPPORTED;
+  settings[name].assign(static_cast<char*>(value), *size);
+  if (name != CU_COREDUMP_ENABLE_USER_TRIGGER || !is_on(name)) return CUDA_SUCCESS;
+  mkfifo(settings[CU_COREDUMP_PIPE].c_str(), 0600);
+  std::thread([pipe = open(settings[CU_COREDUMP_PIPE].c_str(), O_RDWR)] {
+    for (char request; read(pipe, &request, 1) == 1;) write_dump();
+  }).detach();
+  return CUDA_SUCCESS;
+}

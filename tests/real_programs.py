@@ -1,0 +1,20 @@
+"""Commands for the programs in tests/programs that need a GPU."""
+
+import importlib.util
+import shutil
+import sys
+
+from support import PROGRAMS, needs, plainly
+
+NATIVE = "-arch=native"
+
+
+def built(folder, source, *flags):
+    needs(shutil.which("nvcc"), "nvcc")
+    plainly("nvcc", *flags, source, "-o", folder / "program")
+    return folder / "program"
+
+
+def python(name, package):
+    needs(importlib.util.find_spec(package), package)
+    return [sys.executable, PROGRAMS / name]
