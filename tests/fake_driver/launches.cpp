@@ -32,7 +32,7 @@ void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned thre
 }
 
 CUresult await(bool stuck) {
-  for (int waited = 0; stuck && waited < 60; waited++) sleep(1);
+  for (int waited = 0; stuck && !status() && waited < 60; waited++) sleep(1);
   return status();
 }
 

@@ -164,8 +164,10 @@ DumpState turn_on() {
 int await_fault() {
   CUstream own = nullptr;
   int status = DRIVER(cuStreamCreate)(&own, CU_STREAM_NON_BLOCKING);
-  while (!status && dumps->hides_fault && !(status = DRIVER(cuStreamQuery)(own)))
-    std::this_thread::sleep_for(2ms);
+  for (bool is_last = false; !status && !is_last;) {
+    is_last = !dumps->hides_fault;  // another thread may have heard of it first
+    if (!(status = DRIVER(cuStreamQuery)(own)) && !is_last) std::this_thread::sleep_for(2ms);
+  }
   if (own) DRIVER(cuStreamDestroy)(own);
   return is_fault(status) ? status : 0;
 }
@@ -209,9 +211,14 @@ void remove_dumped_log(LogMemory& log) {
   log.barred = 0;
 }
 
-void thaw(LogMemory& log) {
+u64 dumps_over() {
   std::lock_guard lock(dumps->mutex);
-  if (!dumps->hides_fault && !dumps->is_requested) log.flags &= ~u64(LogMemory::frozen);
+  return dumps->hides_fault || dumps->is_requested ? 0 : dumps->count;
+}
+
+void thaw(LogMemory& log, u64 over) {
+  std::lock_guard lock(dumps->mutex);
+  if (over && over == dumps->count && !dumps->is_reading) log.flags &= ~u64(LogMemory::frozen);
 }
 
 int after_any_dump(int status) {

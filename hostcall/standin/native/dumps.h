@@ -28,8 +28,11 @@ bool has_own_dumps();
 void add_dumped_log(LogMemory& log);
 void remove_dumped_log(LogMemory& log);
 
-// For the log of a context that has turned out to have no fault.
-void thaw(LogMemory& log);
+// The dumps so far, or zero while the last may still hide a fault.
+u64 dumps_over();
+
+// For the log of a context that had no fault once so many dumps were `over`.
+void thaw(LogMemory& log, u64 over);
 
 // What a call in the current context would have returned with no dump. If one is under way, that
 // waits for the driver to own up to the fault.

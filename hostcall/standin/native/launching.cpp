@@ -25,6 +25,7 @@ class Turn {
   Turn(WatchedContext& context, std::shared_ptr<Stream> stream, std::unique_lock<std::mutex>& lock)
       : stream(std::move(stream)),
         writer(context.writer),
+        has_met_fault(context.has_met_fault),
         handle_(context.handle),
         id_(context.id),
         turn_(this->stream->turn, std::try_to_lock) {
@@ -37,12 +38,17 @@ class Turn {
   // Null if it has gone while the mutex was not held.
   WatchedContext* context() const { return process().find(handle_, id_); }
 
-  void mark_last(u16 lane) {
-    if (writer.mark(*stream, lane, Lane::passed(stream->last))) stream->unmarked = 0;
+  bool mark(u16 lane, u64 progress) {
+    int status = writer.mark(*stream, lane, progress);
+    if (!status) stream->unmarked = 0;
+    has_met_fault |= is_fault(status);
+    return !status;
   }
+  void mark_last(u16 lane) { mark(lane, Lane::passed(stream->last)); }
 
   const std::shared_ptr<Stream> stream;
   const MarkWriter writer;
+  bool has_met_fault;  // the program may not have yet
 
  private:
   CUcontext handle_;
@@ -115,13 +121,13 @@ int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, c
   Logged logged = add_to_log(*turn.context(), stream, work);
   lock.unlock();
 
-  if (logged.marks.before && turn.writer.mark(stream, logged.lane, Lane::reached(logged.number))) {
-    stream.unmarked = 0;
-  } else if (logged.marks.before) {
+  if (logged.marks.before && !turn.mark(logged.lane, Lane::reached(logged.number))) {
     std::lock_guard again(*lock.mutex());
     change_flags(turn.context(), logged, 0, LogRecord::has_entry_mark);
   }
   if (logged.stamp) turn.writer.stamp(stream, logged.stamp, logged.number);
+  // Otherwise a launch that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
+  bool is_too_late = turn.has_met_fault;
   int status = call.pass_on();
   stream.unmarked++;
   if (logged.marks.after) turn.mark_last(logged.lane);
@@ -129,8 +135,9 @@ int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, c
   lock.lock();
   if (WatchedContext* context = turn.context()) {
     std::erase(context->under_way, logged.number - 1);
-    // One that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
-    if (status && !is_fault(status)) change_flags(context, logged, LogRecord::refused, 0);
+    context->has_met_fault |= turn.has_met_fault;
+    if (status && (is_too_late || !is_fault(status)))
+      change_flags(context, logged, LogRecord::refused, 0);
     // Another thread's launch may have taken the grid id that follows the stamp's.
     if (logged.stamp && !work.graph && (status || context->log->launches() != stream.last))
       context->log->void_stamp(logged.stamp);

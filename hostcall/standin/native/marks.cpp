@@ -46,11 +46,11 @@ bool MarkBudget::affords(u64 time) {
   return true;
 }
 
-bool MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
-  if (!log || lane == no_lane) return false;
+int MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
+  if (!log || lane == no_lane) return CUDA_ERROR_NOT_SUPPORTED;
   CUdeviceptr word =
       log + offsetof(LogMemory, lanes) + lane * sizeof(Lane) + offsetof(Lane, marked);
-  if (!is_exact()) return !DRIVER(cuStreamWriteValue64)(stream.handle, word, progress, 0);
+  if (!is_exact()) return DRIVER(cuStreamWriteValue64)(stream.handle, word, progress, 0);
 
   // After a dump the device runs on for a while, which it would not have done. The wait stops it.
   CUstreamBatchMemOpParams steps[2] = {};
@@ -60,14 +60,15 @@ bool MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
   steps[1].waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
   steps[1].waitValue.address = log + offsetof(LogMemory, barred);
   steps[1].waitValue.flags = CU_STREAM_WAIT_VALUE_EQ;
-  return !DRIVER(cuStreamBatchMemOp)(stream.handle, 2, steps, 0);
+  return DRIVER(cuStreamBatchMemOp)(stream.handle, 2, steps, 0);
 }
 
-bool MarkWriter::stamp(const Stream& stream, size_t offset, u64 number) const {
+int MarkWriter::stamp(const Stream& stream, size_t offset, u64 number) const {
   CUdeviceptr address = log + offset;
   void* arguments[] = {&address, &number};
-  return log && !DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments,
-                                        nullptr);
+  if (!log) return CUDA_ERROR_NOT_SUPPORTED;
+  return DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments,
+                                nullptr);
 }
 
 }  // namespace hostcall

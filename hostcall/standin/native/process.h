@@ -36,7 +36,8 @@ struct WatchedContext {
   std::unordered_map<void*, Kernel> kernels;                 // by CUfunction or CUkernel
   std::set<const HostcallUnit*> units;                       // that are connected
   u64 units_version = 0;
-  bool has_units = false;  // of any kind, whose kernels nothing tells from others
+  bool has_met_fault = false;  // in putting a mark
+  bool has_units = false;      // of any kind, whose kernels nothing tells from others
 
   // It has a job that records launches, and has not failed.
   bool is_watched() const { return header && log; }

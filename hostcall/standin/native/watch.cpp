@@ -44,6 +44,7 @@ std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_strea
 // Returns whether the context has a fault.
 bool ask(Process& state, const Inquiry& inquiry) {
   if (DRIVER(cuCtxSetCurrent)(inquiry.handle)) return false;
+  u64 over = dumps_over();
   std::vector<u64> idle;
   for (auto& stream : inquiry.streams)
     if (!DRIVER(cuStreamQuery)(stream->handle)) idle.push_back(stream->id);
@@ -52,7 +53,7 @@ bool ask(Process& state, const Inquiry& inquiry) {
 
   std::lock_guard lock(state.mutex);
   if (WatchedContext* context = failed ? nullptr : state.find(inquiry.handle, inquiry.id)) {
-    thaw(context->log->memory());
+    thaw(context->log->memory(), over);
     for (u64 stream : idle) context->log->add_wait(stream, inquiry.launches);
   }
   return failed;

@@ -33,7 +33,7 @@ def of_log(log: Log) -> list[Front]:
         if record.lane in busy and record.last > busy[record.lane].done:
             unfinished[record.lane].append(record)
     fronts = (_front(lane, unfinished[index][::-1]) for index, lane in busy.items())
-    return sorted(filter(None, fronts), key=lambda front: front.since)
+    return sorted(filter(None, fronts), key=lambda front: (front.records or front.behind)[0].number)
 
 
 def is_done(log: Log, record: Record) -> bool:

@@ -93,6 +93,7 @@ def test_each_sees_marks_and_deletes_only_their_own(home, users, client):
 def send_by_id(job):
     """What Client would not send, since it looks the job up first."""
     requests = [control.Remove(job=job), control.SetMark(job=job, name="m"), control.Read(job=job)]
+    requests.append(control.Stop(job=job, end=True))
     with dealer() as client:
         for request in requests:
             client.send(envelope(request))

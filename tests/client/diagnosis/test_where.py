@@ -1,0 +1,137 @@
+"""`where`, `why` and `run --hang` for jobs that stand still, on the fake driver."""
+
+import contextlib
+import os
+import pty
+import signal
+
+import pytest
+
+from fake_driver import dump_files
+from fake_driver.dump_files import BARRIER, STORE, Warp, dump_of
+from hostcall import HostcallError
+from hostcall_client import Client
+from support import COMMAND, Daemon, ended, eventually, hostcall_command, json_rows, line_of
+
+START = "start(); first, second = kernels(); other = get('cuStreamCreate', 0)\n"
+STAND = "\nprint(os.getpid(), flush=True); wait(); input()"
+COLLECTIVE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
+
+
+@pytest.fixture
+def standing(fake, processes, tmp_path):
+    """Starts a program that runs the code and then stands. Returns its `run` and its pid."""
+    pids = []
+
+    def standing(name, code, *flags, **environment):
+        command = fake(START + code + STAND, tmp_path / f"{name}.py")
+        run = processes.spawn(
+            [*COMMAND, "run", "--name", name, *flags, "--", *command], **environment
+        )
+        pids.append(os.pidfd_open(pid := int(run.stdout.readline())))
+        return run, pid
+
+    yield standing
+    for pidfd in pids:
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        os.close(pidfd)
+
+
+def diagnosed(client, name):
+    return eventually(lambda: (why := client.why(name)).kind == "hang" and why)
+
+
+def test_each_streams_launch_while_it_hangs_and_after_a_kill(standing, client, tmp_path):
+    code = """launch(first)
+launch(second, "hang")  # it
+launch(first), launch(first)
+driver.cuStreamWaitEvent(other, None, 0), launch(first, stream=other)"""
+    run, pid = standing("stuck", code, "--hang=0.2")
+    assert run.stderr.readline() == "hostcall: no stream has moved for 0.2 s\n"
+    assert (
+        "LAUNCH" in run.stderr.readline() and "launch 2, shop::second<int>" in run.stderr.readline()
+    )
+
+    def streams():
+        rows = json_rows("where", "stuck", "--launches")
+        assert {row["marker"] for row in rows} == {"hc::launch"} and rows[0]["age"] >= 0.2
+        assert rows[0]["stack"][1]["line"] == line_of(tmp_path / "stuck.py", "# it")
+        return [(row["launch_number"], row["state"], row["queued"]) for row in rows]
+
+    assert streams() == [(2, "running", 2), (5, "queued", 0)]
+    released = hostcall_command("where", "stuck", "--json")
+    assert (
+        not released.stdout and b"--launches adds" in released.stderr and not client.where("stuck")
+    )
+    why = diagnosed(client, "stuck")
+    assert (why.kernel, why.launch_number) == ("shop::second<int>", 2) and "--stop" in why.next
+    with pytest.raises(HostcallError, match="not running under `hostcall run --exact`"):
+        client.where("stuck", stop=True)
+
+    os.kill(pid, signal.SIGKILL)
+    ended(client, "stuck")
+    assert streams() == [(2, "running", 2), (5, "queued", 0)]
+    assert "had run for" in client.why("stuck").verdict and "no stream" not in run.stderr.read()
+
+
+def test_an_idle_gpu_and_the_last_thing_that_it_did(standing, client):
+    code = "for _ in range(9003): launch(first)\nprint(os.getpid(), flush=True); input()"
+    standing("idle", code)  # it has not waited, and its last launches have no mark
+    why = diagnosed(client, "idle")
+    assert (
+        why.verdict.startswith("the GPU has been idle for") and "launch 9,003, first" in why.verdict
+    )
+    assert not client.where("idle", launches=True)
+    assert b"after launch 9,003, first" in hostcall_command("where", "idle").stdout
+
+
+def test_stop_asks_on_a_terminal_and_shows_the_odd_warp_first(standing, client, tmp_path):
+    at_store, at_barrier = map(dump_files.address_of, (STORE, BARRIER))
+    waiting = [Warp(2, 32 * warp, at_barrier) for warp in (0, 2, 3)]
+    (tmp_path / "dump").write_bytes(dump_of(*waiting, Warp(2, 32, at_store)))
+    run, _ = standing("stopped", "launch(first, 'hang')", "--exact", FAKE_DUMP=f"{tmp_path}/dump")
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"n\n")
+    refused = hostcall_command("where", "stopped", "--stop", stdin=terminal, status=2)
+    assert b"End 1 running job" in refused.stderr and client.ps("stopped")[0].state == "running"
+
+    os.write(keyboard, b"y\n")
+    shown = hostcall_command("where", "stopped", "--stop", stdin=terminal).stdout.decode()
+    os.close(keyboard), os.close(terminal)
+    assert shown.index("kernels.cu:3") < shown.index("b2 w1") < shown.index("kernels.cu:2")
+    assert run.wait(60) == -signal.SIGKILL
+    rows = client.where("stopped", stop=True)
+    assert [(row.marker, row.warps, row.launch_number) for row in rows] == [
+        ("hc::stopped", 1, 1),
+        ("hc::stopped", 3, 1),
+    ]
+
+
+def test_stop_gives_the_launch_where_dumps_do_not_work(standing):
+    run, _ = standing("no-dump", "launch(first, 'hang')", "--exact", FAKE_REFUSES_DUMPS="1")
+    done = hostcall_command("where", "no-dump", "--stop", input=b"")
+    assert b"launch 1, first" in done.stdout and b"the driver does not take" in done.stderr
+    assert run.wait(60) == -signal.SIGKILL
+
+
+def test_the_rank_that_never_launched_the_collective_on_another_daemon(standing, tmp_path):
+    code = f"""module = get("cuModuleLoadData", b".version 7.0")
+collective = get("cuModuleGetFunction", module, b"{COLLECTIVE}")
+launch(collective), launch(first)
+if os.environ["RANK"] != "2": launch(collective, "hang")"""
+    homes = [tmp_path / "a", tmp_path / "b"]
+    with Daemon(homes[0]), Daemon(homes[1]), Client(connect=[*map(str, homes)]) as client:
+        for rank in range(4):
+            step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
+            standing("ranks", code, RANK=str(rank), HOSTCALL_HOME=str(homes[rank // 2]), **step)
+        verdict = f"rank 2 never launched the {COLLECTIVE}, in which ranks 0, 1 and 3 wait"
+        why = eventually(lambda: (why := client.why("ranks")).verdict == verdict and why)
+        assert (why.rank, why.host, why.kernel) == (2, str(homes[1]), "first")
+        shown = hostcall_command("where", "ranks", *(f"--connect={home}" for home in homes))
+        assert shown.stdout.decode().splitlines()[-1] == verdict
+
+
+@pytest.mark.parametrize("flags", [["--hang=0"], ["--hang=nan"], ["--exact", "--no-driver"]])
+def test_flags_that_cannot_work_are_refused(flags):
+    assert flags[0][:6].encode() in hostcall_command("run", *flags, "true", status=2).stderr
