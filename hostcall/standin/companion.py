@@ -176,7 +176,7 @@ def serve(pid: int) -> None:
         channels.put(socket.socket(fileno=number))
     with contextlib.suppress(OSError):  # only --exact has it
         os.set_inheritable(_DUMPS, False)
-    driver = RemoteDriver(channels)
+    driver = RemoteDriver(stand_in, channels)
     sys.stdout = StandardOutput(driver)
     sys.stderr = StandardError(driver)
     companion = Companion(pid, driver)
@@ -184,7 +184,7 @@ def serve(pid: int) -> None:
     while ended not in select.select([stand_in.fileno(), ended], [], [])[0]:
         kind, context, *words, size = _MESSAGE.unpack(receive(stand_in, _MESSAGE.size))
         answer = companion.answer(kind, context, receive(stand_in, size), *words)
-        stand_in.sendall(_ANSWER.pack(*answer))
+        driver.answer(_ANSWER.pack(*answer))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import os
 import queue
 import socket
 import struct
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
@@ -44,17 +45,27 @@ def receive(channel: socket.socket, size: int) -> bytes:
 
 
 class RemoteDriver(Driver):
-    """Each channel has a thread there, so a call that blocks holds up no other."""
+    """Each channel has a thread there, so a call that blocks holds up no other. The main thread
+    only answers messages, and its calls go to the thread that has sent one, over `stand_in`."""
 
-    def __init__(self, channels: queue.SimpleQueue[socket.socket], context: int = 0) -> None:
+    def __init__(
+        self, stand_in: socket.socket, channels: queue.SimpleQueue[socket.socket], context: int = 0
+    ) -> None:
+        self._stand_in = stand_in
         self._channels = channels
         self._context = context
 
     def within(self, context: int) -> RemoteDriver:
         """The same driver, with that context current for every call."""
-        return RemoteDriver(self._channels, context)
+        return RemoteDriver(self._stand_in, self._channels, context)
+
+    def answer(self, data: bytes) -> None:
+        """Ends the calls for a message."""
+        self._stand_in.sendall(bytes(_REQUEST.size) + data)
 
     def invoke(self, name: str, *arguments: Argument) -> int:
+        if threading.current_thread() is threading.main_thread():
+            return _invoke(self._stand_in, name, self._context, arguments)
         channel = self._channels.get()
         try:
             return _invoke(channel, name, self._context, arguments)

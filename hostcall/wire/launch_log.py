@@ -28,10 +28,14 @@ LAUNCHED, REPLAYED = range(2)
 REFUSED = 1
 AFTER_MARK = 2  # a mark follows its stream's launch before it
 HAS_ENTRY_MARK = 4
-MAY_BE_HELD = 8  # its stream may wait for something else before it
-MAY_END_UNSEEN = 16  # no mark follows it, and its stream cannot be asked
-# The head's. The last is the daemon's, in the copy that it stores.
-FROZEN, RUNS_PAST_FAULTS, ENDED_IDLE = 1, 2, 4
+MAY_BE_HELD = 8  # its stream may have a wait or a copy before it
+NO_MARK_AFTER = 16
+CANNOT_BE_ASKED = 32  # whether its stream is idle
+# The head's flags.
+FROZEN = 1  # by a dump, so the lanes have their progress as it was at the fault
+RUNS_PAST_FAULTS = 2
+ENDED_IDLE = 4  # the daemon sets it, in the copy that it stores
+SHARES_FAULTS = 8  # with another context
 
 _HEAD = struct.Struct("<4Q32x")
 _LANE = struct.Struct("<8Q")
@@ -46,6 +50,7 @@ _LANE_BYTES = _LANE.size + _KEPT * _RECORD.size
 _STAMPS_START = _HEAD.size + _LANES * _LANE_BYTES
 _RECORDS_START = _STAMPS_START + _STAMPS * _STAMP.size
 _TEXT_START = _RECORDS_START + _RECORDS * _RECORD.size
+_KEPT_AHEAD = 2048  # records, by which a lane keeps one before the ring loses it
 _UNDER_WAY = 1 << 18  # bytes of text that may be half written
 _NAME, _STACK, _LIST = range(3)
 _MOST_BYTES = {_NAME: 4096, _STACK: 64 * _FRAME.size, _LIST: 8192 * _LISTED.size}
@@ -164,8 +169,10 @@ class Log:
         return found
 
     @property
-    def is_short_of_lanes(self) -> bool:
-        """Whether some stream has launched with no lane, so that nothing is known of it."""
+    def may_lack_launches(self) -> bool:
+        """Whether an unfinished one may be in no lane, or have been lost while it was copied."""
+        if self._later_records - self._records >= _KEPT_AHEAD - 1:
+            return True
         return len(self.lanes) == _LANES and any(r.lane >= _LANES for r in self.newest_first())
 
     def stamps(self) -> Iterator[RawStamp]:

@@ -90,6 +90,14 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, uns
   return CUDA_SUCCESS;
 }
 
+// It faults, and the driver takes a while to notice.
+API cuMemcpyDtoDAsync(CUdeviceptr, CUdeviceptr, size_t, CUstream) {
+  current->is_barred = true;
+  current->silent_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
+  current->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
+  return CUDA_SUCCESS;
+}
+
 API cuFuncSetBlockShape(CUfunction, int, int, int) { return status(); }
 API cuLaunchGrid(CUfunction, int, int) { return status(); }
 

@@ -33,7 +33,8 @@ def diagnose(
         return None
     first, *later = errors
     job = run.job_of(first.host, first.job)
-    who = f"{run.subject(job)} failed first: " if len(run.jobs) > 1 or job.rank is not None else ""
+    who = f"{run.subject(job)} failed{' first' * (len(run.jobs) > 1)}: "
+    who = who if len(run.jobs) > 1 or job.rank is not None else ""
     found = run.answer("error", who + _in_words(first), job)
     found.kernel, found.launch_number, found.stack = first.kernel, first.launch_number, first.stack
     found.source = run.quote(job, "in the kernel at", first.file, first.line)

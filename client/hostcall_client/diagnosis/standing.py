@@ -76,7 +76,7 @@ def odd_ones(standings: Sequence[Standing]) -> tuple[list[Standing], list[Standi
     for likeness in (
         lambda each: place(each.stuck),
         lambda each: place(each.idle_after),
-        lambda each: (each.stuck or each.streams[0]).launch_number,
+        lambda each: each.idle_after and each.idle_after.launch_number,
     ):
         groups: dict[object, list[Standing]] = {}
         for each in known:
@@ -91,5 +91,6 @@ def odd_ones(standings: Sequence[Standing]) -> tuple[list[Standing], list[Standi
         most, second, *_ = sorted(groups.values(), key=weight, reverse=True)
         if weight(most) == weight(second):
             break
-        return [each for group in groups.values() if group is not most for each in group], most
+        odd = [each for group in groups.values() if group is not most for each in group]
+        return [each for each in odd if not is_collective(each.stuck)] or odd, most
     return [], []

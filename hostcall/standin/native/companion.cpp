@@ -10,7 +10,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <map>
 #include <string_view>
 #include <vector>
 
@@ -21,7 +20,7 @@
 namespace hostcall {
 namespace {
 
-// As in remote_device.py.
+// As in remote_driver.py. One with no name says that the answer to a message follows.
 struct Request {
   char name[64];
   u64 context;
@@ -61,39 +60,50 @@ void* function_named(const std::string& name) {
   return original_named(name.c_str());
 }
 
-void make_calls(int channel) {
-  std::map<std::string, void*> functions;
-  for (Request request; transfer(channel, &request, sizeof request, false);) {
-    std::vector<char> buffers[12];
-    Words& words = request.words;
-    for (int i = 0; i < 12; i++) {
-      if (!((request.sent | request.results) >> i & 1)) continue;
-      buffers[i].resize(words[i] + 1);
-      if (request.sent >> i & 1 && !transfer(channel, buffers[i].data(), words[i], false)) return;
-      words[i] = reinterpret_cast<u64>(buffers[i].data());
-    }
-    if (request.context) {
-      CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;  // the program may be capturing
-      DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
-      DRIVER(cuCtxSetCurrent)(reinterpret_cast<CUcontext>(request.context));
-    }
-    void*& function = functions[request.name];
-    if (!function) function = function_named(request.name);
-    u64 result = function ? std::apply(reinterpret_cast<Function>(function), words)
-                          : u64(CUDA_ERROR_NOT_FOUND);
-    if (std::string_view(request.name).ends_with("Synchronize")) result = after_any_dump(result);
-    transfer(channel, &result, sizeof result, true);
-    for (int i = 0; i < 12; i++)
-      if (request.results >> i & 1)
-        transfer(channel, buffers[i].data(), buffers[i].size() - 1, true);
+// Makes a call in the request's context, and leaves the thread as it was.
+u64 perform(const Request& request) {
+  void* function = function_named(request.name);
+  if (!function) return CUDA_ERROR_NOT_FOUND;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;  // the program may be capturing
+  CUcontext before = nullptr, wanted = reinterpret_cast<CUcontext>(request.context);
+  if (wanted) {
+    DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
+    DRIVER(cuCtxGetCurrent)(&before);
+    if (before != wanted) DRIVER(cuCtxSetCurrent)(wanted);
   }
+  u64 result = std::apply(reinterpret_cast<Function>(function), request.words);
+  if (std::string_view(request.name).ends_with("Synchronize")) result = after_any_dump(result);
+  if (wanted) {
+    if (before != wanted) DRIVER(cuCtxSetCurrent)(before);
+    DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
+  }
+  return result;
+}
+
+// False if the companion should be given up.
+bool answer_request(int channel, Request& request) try {
+  std::vector<char> buffers[12];
+  Words& words = request.words;
+  for (int i = 0; i < 12; i++) {
+    if (!((request.sent | request.results) >> i & 1)) continue;
+    buffers[i].resize(words[i] + 1);
+    if (request.sent >> i & 1 && !transfer(channel, buffers[i].data(), words[i], false))
+      return false;
+    words[i] = reinterpret_cast<u64>(buffers[i].data());
+  }
+  u64 result = perform(request);
+  transfer(channel, &result, sizeof result, true);
+  for (int i = 0; i < 12; i++)
+    if (request.results >> i & 1) transfer(channel, buffers[i].data(), buffers[i].size() - 1, true);
+  return true;
+} catch (const std::bad_alloc&) {
+  return false;
 }
 
 // Until the companion hangs up.
 void serve_channel(int channel) {
-  try {
-    make_calls(channel);
-  } catch (const std::bad_alloc&) {  // the companion ends, and the program goes on
+  Request request;
+  while (transfer(channel, &request, sizeof request, false) && answer_request(channel, request)) {
   }
   close(channel);
 }
@@ -142,6 +152,7 @@ void Companion::start() {
 }
 
 void Companion::spawn() {
+  original_named("cuInit");  // the first takes the loader's lock, which this thread may hold
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
@@ -188,7 +199,18 @@ std::optional<Answer> Companion::tell(const Message& message) {
   return std::nullopt;
 }
 
+// Meanwhile this thread makes the companion's calls, since it may hold locks that those need.
 bool Companion::await_answer(Message::Kind kind) {
+  bool was_inside = std::exchange(inside_hostcall, true), is_heard;
+  Request request;
+  while ((is_heard = await_word(kind) && transfer(socket_, &request, sizeof request, false)) &&
+         request.name[0] && (is_heard = answer_request(socket_, request))) {
+  }
+  inside_hostcall = was_inside;
+  return is_heard;
+}
+
+bool Companion::await_word(Message::Kind kind) {
   // Those two echo, and an output that blocks is the user's choice.
   bool echoes = kind == Message::follow || kind == Message::close;
   pollfd answer{socket_, POLLIN, 0};

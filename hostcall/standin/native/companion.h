@@ -1,6 +1,6 @@
 // The companion: a Python process, standin/companion.py, that holds the program's jobs. A hook can
 // wait for it, as it cannot for a thread that needs the program's GIL. It works on the program's
-// contexts by asking threads of ours to make its calls.
+// contexts by asking the thread that waits, or one of ours, to make its calls.
 #pragma once
 
 #include <hostcall/layout.h>
@@ -36,6 +36,7 @@ class Companion {
  private:
   void spawn();
   bool await_answer(Message::Kind kind);
+  bool await_word(Message::Kind kind);
 
   std::mutex mutex_;
   std::once_flag started_;

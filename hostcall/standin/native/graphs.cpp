@@ -44,6 +44,22 @@ void remember(CUgraphExec launchable, CUgraph graph) {
   if (WatchedContext* context = state.current()) gather_kernels(*context, graph, kept.nodes);
 }
 
+// If the node is not one that we know, no kernel of the graph is known any longer.
+void change_node(CUgraphExec launchable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* now) {
+  Process& state = process();
+  std::lock_guard lock(state.mutex);
+  auto found = state.graphs.find(launchable);
+  if (found == state.graphs.end()) return;
+  WatchedContext* context = state.current();
+  std::vector<GraphKernel>& nodes = found->second.nodes;
+  if (auto its = std::ranges::find(nodes, node, &GraphKernel::node);
+      its != nodes.end() && now && context)
+    *its = described(*context, node, *now);
+  else
+    for (GraphKernel& each : nodes) each.kernel.name.clear();
+  found->second.context_id = 0;
+}
+
 // For the log of a context that has not launched it as it is now.
 void prepare(Graph& graph, const WatchedContext& context) {
   graph.context_id = context.id;
@@ -103,14 +119,24 @@ int hooks::update_graph(Call& call) {
 int hooks::update_node(Call& call) {
   auto [launchable, node, parameters] = ARGUMENTS(call, cuGraphExecKernelNodeSetParams);
   int status = call.pass_on();
-  Process& state = process();
-  std::lock_guard lock(state.mutex);
-  auto found = state.graphs.find(launchable);
-  WatchedContext* context = status || found == state.graphs.end() ? nullptr : state.current();
-  if (!context) return status;
-  for (GraphKernel& kernel : found->second.nodes)
-    if (kernel.node == node) kernel = described(*context, node, *parameters);
-  found->second.context_id = 0;
+  if (!status) change_node(launchable, node, parameters);
+  return status;
+}
+
+int hooks::update_any_node(Call& call) {
+  auto [launchable, node, parameters] = ARGUMENTS(call, cuGraphExecNodeSetParams);
+  int status = call.pass_on();
+  if (!status && parameters->type == CU_GRAPH_NODE_TYPE_KERNEL)  // its form begins as the older
+    change_node(launchable, node, reinterpret_cast<CUDA_KERNEL_NODE_PARAMS*>(&parameters->kernel));
+  if (!status && parameters->type == CU_GRAPH_NODE_TYPE_GRAPH)
+    change_node(launchable, node, nullptr);
+  return status;
+}
+
+int hooks::update_child(Call& call) {
+  auto [launchable, node, _] = ARGUMENTS(call, cuGraphExecChildGraphNodeSetParams);
+  int status = call.pass_on();
+  if (!status) change_node(launchable, node, nullptr);
   return status;
 }
 
@@ -129,14 +155,15 @@ int hooks::destroy_graph(Call& call) {
 int hooks::begin_capture(Call& call) {
   Process& state = process();
   std::lock_guard no_query(state.querying);
+  u64 context_id = 0;
   {
     std::lock_guard lock(state.mutex);
-    state.current();
+    if (WatchedContext* context = state.current()) context_id = context->id;
     state.has_captured = true;
   }
   int status = call.pass_on();
   std::lock_guard lock(state.mutex);
-  if (!status) state.captures.insert(stream_id(CUstream(call.words[0]), call.per_thread));
+  if (!status) state.captures[stream_id(CUstream(call.words[0]), call.per_thread)] = context_id;
   return status;
 }
 

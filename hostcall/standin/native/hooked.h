@@ -26,6 +26,7 @@
   STREAMED(cuStreamWaitEvent, _ptsz, hold_stream)             \
   STREAMED(cuStreamWaitValue32_v2, _ptsz, hold_stream)        \
   STREAMED(cuStreamWaitValue64_v2, _ptsz, hold_stream)        \
+  STREAMED(cuStreamBatchMemOp_v2, _ptsz, hold_stream)         \
   STREAMED(cuLaunchHostFunc, _ptsz, hold_stream)              \
   STREAMED(cuStreamAddCallback, _ptsz, hold_stream)           \
   PLAIN(cuStreamDestroy, destroy_stream)                      \
@@ -40,6 +41,8 @@
   PLAIN(cuGraphExecUpdate, update_graph)                      \
   PLAIN(cuGraphExecUpdate_v2, update_graph)                   \
   PLAIN(cuGraphExecKernelNodeSetParams_v2, update_node)       \
+  PLAIN(cuGraphExecNodeSetParams, update_any_node)            \
+  PLAIN(cuGraphExecChildGraphNodeSetParams, update_child)     \
   PLAIN(cuGraphExecDestroy, destroy_graph)                    \
   STREAMED(cuStreamBeginCapture_v2, _ptsz, begin_capture)     \
   STREAMED(cuStreamBeginCaptureToGraph, _ptsz, begin_capture) \
@@ -55,17 +58,25 @@
   STREAMED(cuMemcpy2DUnaligned_v2, _ptds, may_wait)           \
   STREAMED(cuMemcpy3D_v2, _ptds, may_wait)                    \
   STREAMED(cuMemcpyHtoD_v2, _ptds, may_wait)                  \
-  STREAMED(cuMemcpyAsync, _ptsz, may_wait)                    \
-  STREAMED(cuMemcpyDtoHAsync_v2, _ptsz, may_wait)             \
+  STREAMED(cuMemcpyAsync, _ptsz, queue_copy_to_host)          \
+  STREAMED(cuMemcpyDtoHAsync_v2, _ptsz, queue_copy_to_host)   \
   PLAIN(cuEventSynchronize, may_wait)                         \
   PLAIN(cuEventQuery, may_wait)                               \
   PLAIN(cuMemFree_v2, may_wait)                               \
-  STREAMED(cuMemcpyHtoDAsync_v2, _ptsz, may_fail)             \
-  STREAMED(cuMemcpyDtoDAsync_v2, _ptsz, may_fail)             \
-  STREAMED(cuMemsetD8Async, _ptsz, may_fail)                  \
+  STREAMED(cuMemcpyHtoDAsync_v2, _ptsz, queue_copy)           \
+  STREAMED(cuMemcpyDtoDAsync_v2, _ptsz, queue_copy)           \
+  STREAMED(cuMemsetD8Async, _ptsz, queue_copy)                \
+  STREAMED(cuMemsetD16Async, _ptsz, queue_copy)               \
+  STREAMED(cuMemsetD32Async, _ptsz, queue_copy)               \
+  STREAMED(cuMemsetD2D8Async, _ptsz, queue_copy)              \
+  STREAMED(cuMemcpyPeerAsync, _ptsz, queue_copy)              \
+  STREAMED(cuWaitExternalSemaphoresAsync, _ptsz, queue_copy)  \
+  STREAMED(cuMemcpy2DAsync_v2, _ptsz, queue_copy_to_host)     \
+  STREAMED(cuMemcpy3DAsync_v2, _ptsz, queue_copy_to_host)     \
   STREAMED(cuEventRecord, _ptsz, may_fail)                    \
   PLAIN(cuMemAlloc_v2, may_fail)                              \
   PLAIN(cuCoredumpSetAttributeGlobal, set_dumps)              \
+  PLAIN(cuCtxFromGreenCtx, use_green_context)                 \
   PLAIN(cuGreenCtxDestroy, destroy_green_context)             \
   PLAIN(cuCtxDestroy, destroy_context)                        \
   PLAIN(cuCtxDestroy_v2, destroy_context)                     \

@@ -144,6 +144,28 @@ int hooks::may_wait(Call& call) {
 
 int hooks::may_fail(Call& call) { return process().heard(call.pass_on()); }
 
+int hooks::queue_copy(Call& call) {
+  process().copies++;
+  return may_fail(call);
+}
+
+int hooks::queue_copy_to_host(Call& call) {
+  process().copies++;
+  return may_wait(call);
+}
+
+// It shares its faults with the primary context, and has a job of its own.
+int hooks::use_green_context(Call& call) {
+  Process& state = process();
+  {
+    std::lock_guard lock(state.mutex);
+    state.has_green_context = true;
+    for (auto& [_, context] : state.contexts)
+      if (context.log) context.log->memory().flags |= LogMemory::shares_faults;
+  }
+  return call.pass_on();
+}
+
 int hooks::set_dumps(Call& call) {
   give_dumps_to_program();
   return call.pass_on();

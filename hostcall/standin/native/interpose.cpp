@@ -121,12 +121,6 @@ void* find_symbol(void* library, const char* name) {
   return found;
 }
 
-void* original_named(const char* name) {
-  static std::atomic<void*> driver;
-  if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  return driver ? find_symbol(driver, name) : nullptr;
-}
-
 void* wrapped(const char* name, void* original, bool per_thread) {
   for (const Hooked& row : hooked) {
     std::string_view plain = row.name.substr(0, row.name.find('_'));

@@ -7,6 +7,7 @@
 namespace hostcall {
 namespace {
 
+constexpr u64 kept_ahead = 2048;  // records that may be written while a reader copies the log
 constexpr u32 longest_text = 4096;
 constexpr size_t most_listed = 8192;  // the later kernels of a larger graph have no names
 enum TextKind : u32 { plain_text, stack_text, list_text };
@@ -28,6 +29,11 @@ u64 LaunchLog::now() {
   timespec time;
   clock_gettime(CLOCK_REALTIME, &time);
   return time.tv_sec * 1'000'000'000ull + time.tv_nsec;
+}
+
+bool LaunchLog::has(const Stack& stack) {
+  renew_texts();
+  return stacks_.contains(stack.key());
 }
 
 u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
@@ -116,9 +122,9 @@ void LaunchLog::void_stamp(size_t offset) {
 
 void LaunchLog::append(const LogRecord& record) {
   u64 index = memory_->records.load(std::memory_order_relaxed);
-  LogRecord& place = memory_->ring[index % log_records];
-  if (index >= log_records) keep_if_unfinished(place);
-  place = record;
+  if (index + kept_ahead >= log_records)
+    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
+  memory_->ring[index % log_records] = record;
   memory_->records.store(index + 1, std::memory_order_release);
 }
 

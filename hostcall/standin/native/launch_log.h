@@ -49,6 +49,8 @@ class LaunchLog {
   LogMemory& memory() { return *memory_; }
   u64 launches() const { return launches_; }
 
+  bool has(const Stack& stack);
+
   // Each returns its record. Each kernel of a graph has a number, and all share a record.
   u64 add_launch(const Grid& grid, const LaunchFacts& facts);
   u64 add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts);

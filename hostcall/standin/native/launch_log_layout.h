@@ -25,7 +25,8 @@ struct LogRecord {
     after_mark = 2,
     has_entry_mark = 4,
     may_be_held = 8,
-    may_end_unseen = 16
+    no_mark_after = 16,
+    cannot_be_asked = 32
   };
 
   u64 number, time, stream;
@@ -61,7 +62,7 @@ struct alignas(16) Stamp {
 };
 
 struct LogMemory {
-  enum Flags : u64 { frozen = 1, runs_past_faults = 2 };
+  enum Flags : u64 { frozen = 1, runs_past_faults = 2, shares_faults = 8 };
 
   alignas(64) std::atomic<u64> records;  // each count is raised after what it covers is written
   std::atomic<u64> text_end, stamp_count, flags;

@@ -91,14 +91,15 @@ size_t add_stamps(WatchedContext& context, const Work& work, u64 number, u64 str
   return first;
 }
 
-Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work) {
+Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, const Stack& stack) {
   LaunchLog& log = *context.log;
   if (work.overlaps)
     if (auto last = context.kernels.find(stream.last_function); last != context.kernels.end())
       last->second.precedes_overlap = true;
   stream.lane = log.lane_of(stream.id, stream.lane);
-  Stack stack;
   u64 time = LaunchLog::now(), number = log.launches() + 1;
+  u64 copies = process().copies;
+  stream.may_be_held |= std::exchange(stream.copies, copies) != copies;
   MarkPlan marks = context.budget.plan(stream, marked_work(work, stack), time);
   LaunchFacts facts{stream.id, time, stream.lane, marks.flags, stack};
   u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
@@ -116,9 +117,10 @@ void change_flags(WatchedContext* context, const Logged& logged, u8 set, u8 clea
 }
 
 // It is logged first, since the call may never return.
-int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, const Work& work) {
+int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, const Work& work,
+                   const Stack& stack) {
   Stream& stream = *turn.stream;
-  Logged logged = add_to_log(*turn.context(), stream, work);
+  Logged logged = add_to_log(*turn.context(), stream, work, stack);
   lock.unlock();
 
   if (logged.marks.before && !turn.mark(logged.lane, Lane::reached(logged.number))) {
@@ -188,14 +190,24 @@ int log_and_launch(Call& call, CUstream stream,
   bool runs = !is_capturing(stream, call.per_thread);
   std::optional<int> status;
   {
+    Stack stack;
     std::unique_lock lock(state.mutex);
     WatchedContext* context = state.current();
+    if (runs && context && context->is_watched() && !context->log->has(stack)) {
+      lock.unlock();  // a thread that has the loader's lock may be waiting for it
+      stack.frames();
+      lock.lock();
+      context = state.current();
+    }
     if (context && context->is_watched() && !runs) {
       describe(*context);
     } else if (context && context->is_watched()) {
       Turn turn(*context, context->stream(stream, call.per_thread), lock);
       Work work = (context = turn.context()) ? describe(*context) : Work{};
-      if (work.function || work.graph) status = launch_in_turn(call, turn, lock, work);
+      if (work.function || work.graph)
+        status = launch_in_turn(call, turn, lock, work, stack);
+      else
+        state.copies++;
     }
   }
   return state.heard(status ? *status : call.pass_on());

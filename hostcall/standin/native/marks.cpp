@@ -31,7 +31,8 @@ MarkPlan MarkBudget::plan(Stream& stream, const MarkedWork& work, u64 time) {
   plan.after = is_exact() || (!work.precedes_overlap && (certain || unmarked >= most_candidates));
   plan.flags = (stream.unmarked ? 0 : LogRecord::after_mark) | (held ? LogRecord::may_be_held : 0) |
                (plan.before ? LogRecord::has_entry_mark : 0);
-  if (!plan.after && !stream.can_be_queried) plan.flags |= LogRecord::may_end_unseen;
+  if (!plan.after) plan.flags |= LogRecord::no_mark_after;
+  if (!stream.can_be_queried) plan.flags |= LogRecord::cannot_be_asked;
   return plan;
 }
 

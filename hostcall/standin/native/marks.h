@@ -22,6 +22,7 @@ struct Stream {
   std::mutex turn;
   u64 last = 0;
   void* last_function = nullptr;
+  u64 copies = 0;            // of the process, at its last launch
   u32 unmarked = 0;          // launches since the last mark
   bool may_be_held = false;  // it has been told to wait for something since its last launch
 };

@@ -2,6 +2,7 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <link.h>
+#include <pthread.h>
 #include <unistd.h>
 #include <unwind.h>
 
@@ -47,6 +48,15 @@ struct Known {
 };
 constexpr size_t most_known = 64, most_depths = 1024;
 
+// By the address of the innermost frame, which tells threads apart too. It is never destroyed.
+struct KnownStacks {
+  std::mutex mutex;
+  std::unordered_map<const void*, std::vector<Known>> by_depth;
+};
+KnownStacks* known_stacks = new KnownStacks;
+const int fork_hook_of_stacks =
+    pthread_atfork(nullptr, nullptr, [] { known_stacks = new KnownStacks; });
+
 std::string path_of(const link_map& library) {
   char* path = realpath(*library.l_name ? library.l_name : "/proc/self/exe", nullptr);
   std::string kept = path ? path : library.l_name;
@@ -56,11 +66,11 @@ std::string path_of(const link_map& library) {
 
 }  // namespace
 
-// Only under the lock of the launch log.
 __attribute__((noinline)) u64 native_key() {
-  static auto& by_depth = *new std::unordered_map<const void*, std::vector<Known>>;
-  if (by_depth.size() > most_depths) by_depth.clear();
   const void* depth = __builtin_frame_address(0);
+  std::lock_guard lock(known_stacks->mutex);
+  auto& by_depth = known_stacks->by_depth;
+  if (by_depth.size() > most_depths) by_depth.clear();
   std::vector<Known>& known = by_depth[depth];
   for (const Known& stack : known)
     if (stack.is_present()) return stack.key;

@@ -164,6 +164,7 @@ void Process::open(WatchedContext& context) {
   context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
   context.own_stream = reinterpret_cast<CUstream>(own_stream);
   if (has_own_dumps()) context.log->memory().flags |= LogMemory::runs_past_faults;
+  if (has_green_context) context.log->memory().flags |= LogMemory::shares_faults;
   add_dumped_log(context.log->memory());
   start_watch();
 }
@@ -250,6 +251,7 @@ void Process::close(WatchedContext& context, Ending why) {
     remove_dumped_log(context.log->memory());
     if (why != exits) munmap(&context.log->memory(), sizeof(LogMemory));
   }
+  std::erase_if(captures, [&](auto& capture) { return capture.second == context.id; });
   contexts.erase(CUcontext(context.handle));
 }
 

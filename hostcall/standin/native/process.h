@@ -83,12 +83,14 @@ struct Process {
   u64 graphs_made = 0;
   std::map<CUgraphNode, std::vector<CUgraph>> conditional_bodies;
   std::map<CUfunction, std::array<u32, 3>> block_shapes;  // for cuLaunchGrid
-  std::set<u64> captures;                                 // the streams that have begun one
+  std::map<u64, u64> captures;  // the streams that have begun one, and their contexts' ids
   std::map<const void*, const void*> images;  // that libraries were given, which may keep them
   std::set<const HostcallUnit*> units;        // of `hostcall nvcc`
   u64 units_version = 1;
   std::atomic<bool> has_captured = false;
   std::atomic<bool> has_own_job = false;  // whose rings we do not see
+  std::atomic<u64> copies = 0;  // and other work of a stream that is no launch, and can fault
+  bool has_green_context = false;
   bool leaving = false;
 
   // These four are for those who hold `mutex`.

@@ -52,7 +52,9 @@ Stack::Stack() : from_(From::python), key_(python_key()) {
   }
 }
 
-Frames Stack::frames() const {
+const Frames& Stack::frames() const { return frames_ ? *frames_ : frames_.emplace(named()); }
+
+Frames Stack::named() const {
   if (from_ != From::backward) return from_ == From::python ? python_frames() : native_frames();
   std::lock_guard lock(backwards->mutex);
   for (auto& [thread, caller] : backwards->callers)

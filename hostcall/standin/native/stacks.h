@@ -3,6 +3,7 @@
 
 #include <hostcall/layout.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -22,11 +23,15 @@ class Stack {
  public:
   Stack();
   u64 key() const { return key_; }
-  Frames frames() const;  // innermost first, and only before the thread has returned
+  // Innermost first, and only before the thread has returned. The first call can take the loader's
+  // lock.
+  const Frames& frames() const;
 
  private:
   enum class From { python, backward, native } from_;
+  Frames named() const;
   u64 key_;
+  mutable std::optional<Frames> frames_;
 };
 
 constexpr size_t most_frames = 64;

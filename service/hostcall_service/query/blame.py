@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 
 from hostcall.errors import HostcallError
 from hostcall.stacks import users_frame
@@ -16,6 +17,7 @@ from hostcall_service.store.stored_job import StoredJob
 
 _MOST_ERRORS = 100  # that are matched with launches
 _MOST_CANDIDATES = 256
+_MOST_SEARCHED = 1 << 15  # kernels, for one of a name
 _MOST_STACKS = 8
 # How far the device's clock may be from the host's: at the start, and as a share of the job's age.
 _CLOCK_SECONDS, _CLOCK_DRIFT = 0.01, 1e-4
@@ -80,22 +82,33 @@ class _Blame:
         if log.flags & launch_log.RUNS_PAST_FAULTS:
             error.trouble = _PAST_FAULTS
             return
-        records = [r for front in self._fronts if front.state != "queued" for r in front.records]
-        whole = all(front.whole for front in self._fronts) and not log.is_short_of_lanes
-        if not (dumped.kernel if dumped else error.kernel and error.launch is not None):
-            candidates = [*map(self._found.candidate, records)]
+        busy = [front for front in self._fronts if front.state != "queued"]
+        records = [record for front in busy for record in front.records]
+        whole = all(front.whole for front in busy)
+        whole &= not (log.may_lack_launches or log.flags & launch_log.SHARES_FAULTS)
+        if dumped.kernel if dumped else error.kernel and error.launch is not None:
+            launches = (launch for record in records for launch in self._found.of_record(record))
+            searched = [*itertools.islice(launches, _MOST_SEARCHED)]
+            whole &= len(searched) < _MOST_SEARCHED
+            possible = [
+                p for p in searched if not p.kernel or is_same_kernel(p.kernel, error.kernel)
+            ]
+            if shape := dumped and dumped.shape:
+                possible = [
+                    p for p in possible if launch_log.dimensions(p.shape) == shape
+                ] or possible
+            candidates = [*map(self._candidate, possible[: _MOST_CANDIDATES + 1])]
+        else:
+            candidates = [*map(self._found.candidate, records[: _MOST_CANDIDATES + 1])]
             if not all(is_same_kernel(each.kernel, error.kernel) for each in candidates):
                 error.kernel = None  # the job's own guess, from the launches that it made itself
-            return self._name(error, candidates, whole)
-        possible = [
-            launch
-            for record in records[:_MOST_CANDIDATES]
-            for launch in self._found.of_record(record)
-            if launch.kernel is None or is_same_kernel(launch.kernel, error.kernel)
-        ]
-        if shape := dumped and dumped.shape:
-            possible = [p for p in possible if launch_log.dimensions(p.shape) == shape] or possible
-        self._name(error, [*map(self._candidate, possible)], whole)
+            if whole and len(records) == 1 and not all(front.is_between_marks for front in busy):
+                error.candidates = candidates
+                return
+        whole &= len(candidates) <= _MOST_CANDIDATES
+        self._name(error, candidates, whole)
+        if not whole:
+            error.trouble = error.trouble or "it can also be a launch that is not listed"
 
     def passing(self, error: reports.ErrorGroup) -> None:
         """For an error after which the kernel went on."""

@@ -15,7 +15,7 @@ from hostcall_service.store import fronts, launches
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
-_MOST_CANDIDATES = 64
+_MOST_CANDIDATES = 2048  # more than a stream can queue
 
 
 def rows(job: StoredJob, request: control.GetLaunches) -> list[reports.Launch]:
@@ -78,7 +78,7 @@ def streams(job: StoredJob) -> list[reports.Marker]:
             launch_number=last.number,
             queued=0,
             stream=last.record.stream,
-            state="unknown" if found.log.is_short_of_lanes else "done",
+            state="unknown" if found.log.may_lack_launches else "done",
         )
     ]
 
@@ -88,12 +88,14 @@ def stopped(job: StoredJob) -> list[reports.Marker]:
     contents = job.contents_with_notes()
     if not (ending := contents.stopped):
         return []
-    running = [row for row in streams(job) if row.state != "done"]
+    running = [row for row in streams(job) if row.state not in ("done", "queued")]
 
     def row(group: notes.StoppedWarps) -> reports.Marker:
         frame = users_frame([frame for frame in group.frames if frame.line])
-        same = [each for each in running if is_same_kernel(each.kernel, group.kernel)]
-        launch = same[0] if len(same) == 1 else None
+        same = [
+            each for each in running if not each.kernel or is_same_kernel(each.kernel, group.kernel)
+        ]
+        launch = same[0] if len(same) == 1 and group.warps else None
         return reports.Marker(
             **job_reports.job_fields(job),
             marker=reports.STOPPED_MARKER,

@@ -21,6 +21,13 @@ class Front:
     since: int  # Unix nanoseconds
     whole: bool  # False if the log has lost launches that may belong here
 
+    @property
+    def is_between_marks(self) -> bool:
+        """Whether the stream has no copy there, which could be what has failed."""
+        return self.state == "running" and not (
+            self.records and self.records[-1].flags & launch_log.NO_MARK_AFTER
+        )
+
 
 def of_log(log: Log) -> list[Front]:
     """One for each busy stream, oldest first."""
@@ -58,7 +65,8 @@ def _front(lane: Lane, in_ring: list[Record]) -> Front | None:
         state = "running" if lane.progress >= 2 * first.number else "queued"
     elif first.flags & launch_log.MAY_BE_HELD:
         state = "unknown"
-    if state == "running" and end == len(records) and records[-1].flags & launch_log.MAY_END_UNSEEN:
+    unseen = launch_log.NO_MARK_AFTER | launch_log.CANNOT_BE_ASKED
+    if state == "running" and end == len(records) and records[-1].flags & unseen == unseen:
         state = "unknown"
     taken, behind = (
         [record for record in part if not record.flags & launch_log.REFUSED]

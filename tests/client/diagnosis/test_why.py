@@ -114,6 +114,7 @@ def test_which_rank_differs():
     assert verdict_of(idle, spins)[0] == 1  # the other waits on the host
     assert verdict_of(idle, ("done", "copy"), idle)[0] == 1
     assert verdict_of((*idle, 1, 4), idle, idle)[0] == 0
-    for alike in ([waits] * 3, [idle] * 2, [waits, ("running", "ncclMax")]):
+    assert verdict_of(("running", "ncclRecv"), waits, waits, spins)[0] == 3
+    for alike in ([(*waits, 1, 4), waits, waits], [idle] * 2, [waits, ("running", "ncclMax")]):
         rank, verdict = verdict_of(*alike)
         assert rank is None and "none stands out" in verdict

@@ -99,14 +99,22 @@ def test_a_fault_that_the_program_is_killed_before_it_hears_of(fake, client, pro
     assert [error.launch_number for error in client.errors("unheard")] == [2]
 
 
-def test_a_hung_launch_is_kept_while_another_stream_takes_the_log_round(fake, client):
-    code = """if 1:
+def test_a_fault_of_a_copy_is_blamed_on_no_launch(fake, client):
+    code = """launch(first), driver.cuMemcpyDtoDAsync_v2(0, 0, 8, None), launch(second)
+while not wait(): pass"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert (error.certain, error.candidates) == (False, [])
+
+
+@pytest.mark.parametrize("others", [16_363, 17_000])
+def test_a_hung_launch_is_kept_while_another_stream_takes_the_log_round(fake, client, others):
+    code = f"""if 1:
     launch(second, "hang", stream=streams[0])
     for _ in range(20): launch(first, stream=streams[0])
-    for _ in range(17_000): launch(first)
+    for _ in range({others} - 1): launch(first)
     launch(first, "stray")"""
     [error] = client.errors(under_run(*fake(START + code))[2])
-    assert numbers(error)[0] == 1 and numbers(error)[-1] == 17_022 and not error.certain
+    assert numbers(error)[0] == 1 and numbers(error)[-1] == others + 21 and not error.certain
     assert error.candidates[0].kernel == "shop::second<int>"
 
 

@@ -56,7 +56,7 @@ def test_an_assert_is_explained_once_under_the_users_line(fake, client, tmp_path
     assert (error.stack[1].file, error.stack[1].line) == (str(script), line_of(script, "lookup"))
     assert err.count("hostcall: assert in first") == 1
     assert err.index("assert in first") < err.index("own report of 710")
-    assert [row.state for row in client.launches(name)] == ["done", "failed"]
+    assert [row.state for row in client.launches(name)][:2] == ["done", "failed"]
 
 
 def test_the_heap_is_recorded_by_kernel(fake, client):

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from fake_driver.paths import IMAGES
+from fake_driver.fixtures import compiler
+from fake_driver.paths import IMAGES, LINKED
 from support import COMMAND, plainly, under_run
 
 IMAGE = IMAGES / "nvcc13.cubin"
@@ -64,6 +65,20 @@ def test_the_users_own_preload_stays_and_its_dlsym_finds_the_next(
     monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "mine.so"))
     out, _, name = under_run(fake_folder / "linked", IMAGE, "print x")
     assert (out, client.ps(name)[0].lines) == ("mine\n" + SIX, 6)
+
+
+def test_the_driver_is_called_from_the_constructor_of_a_library(
+    fake, fake_folder, client, tmp_path
+):
+    """The loader's lock is held all that time."""
+    source = f"""#define main linked\n#include "{LINKED}"
+    const char* words[] = {{"", "{IMAGE}", "print x"}};
+    int status = linked(3, const_cast<char**>(words));"""
+    library = tmp_path / "early.so"
+    built = ["-shared", "-fPIC", fake_folder / "libcuda.so.1", "-xc++", "-", "-o", library]
+    plainly(*compiler(), "-Wl,--no-as-needed", *built, input=source)
+    out, err, name = under_run(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{library}')")
+    assert (out, client.ps(name)[0].lines) == (SIX, 6) and "not instrumented" not in err
 
 
 def test_with_no_gpu(fake, fake_folder, monkeypatch):
