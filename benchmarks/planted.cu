@@ -23,7 +23,7 @@ __global__ void step(int* p, int fault, int cycles, long far) {
   asm volatile("griddepcontrol.launch_dependents;");
   for (long long start = clock64(); clock64() - start < cycles;) {
   }
-  if (fault == instruction) asm volatile("bar.sync 1, %0;" ::"r"(fault + 32));
+  if (fault == instruction) asm volatile("bar.sync 1, %0;" ::"r"(fault + int(far >> 33)));
   if (blockIdx.x != 1 || threadIdx.x != 5) return;
   if (fault == store) p[far] = number;
   if (fault == load) p[1] = p[far];

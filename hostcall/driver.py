@@ -56,7 +56,15 @@ class Driver:
         return 10 * tens + ones
 
 
+class _ProgramsDriver(Driver):
+    """For the user's own kernels, whose launches the stand-in must see like any others."""
+
+    def invoke(self, name: str, *arguments: Argument) -> int:
+        return _hooked_function(name)(*map(_for_ctypes, arguments))
+
+
 LOCAL = Driver()
+PROGRAMS = _ProgramsDriver()
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -71,12 +79,18 @@ def driver_version() -> tuple[int, int] | None:
 
 
 @functools.cache
-def _function(name: str) -> Callable[..., int]:
+def _hooked_function(name: str) -> Callable[..., int]:
     function = ctypes.CDLL("libcuda.so.1")[name]
+    function.restype = ctypes.c_uint64
+    return function
+
+
+@functools.cache
+def _function(name: str) -> Callable[..., int]:
+    function = _hooked_function(name)
     if find := getattr(ctypes.CDLL(None), "hostcall_original", None):  # past the stand-in's hooks
         find.restype = ctypes.c_void_p
         return ctypes.CFUNCTYPE(ctypes.c_uint64)(find(name.encode()))
-    function.restype = ctypes.c_uint64
     return function
 
 

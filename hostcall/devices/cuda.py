@@ -22,7 +22,7 @@ from hostcall.devices.arguments import ArgumentTable
 from hostcall.devices.device import Code, Dimensions, LocalDevice
 from hostcall.devices.gpu import GpuDevice, GpuModule
 from hostcall.driver import LOCAL as driver
-from hostcall.driver import RELAXED_CAPTURE
+from hostcall.driver import PROGRAMS, RELAXED_CAPTURE
 from hostcall.errors import HostcallError
 
 _DEFAULT_SHARED_BYTES = 48 << 10
@@ -90,7 +90,7 @@ class CudaCode(GpuModule, Code):
                 attribute = _native.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.call("cuFuncSetAttribute", function, attribute, shared_mem)
             where = (*shape[0], *shape[1], shared_mem, _stream_handle(stream))
-            driver.call("cuLaunchKernel", function, *where, table.address, 0)
+            PROGRAMS.call("cuLaunchKernel", function, *where, table.address, 0)
         except HostcallError as error:
             attribute = _native.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
             most = driver.get("cuFuncGetAttribute", attribute, function)

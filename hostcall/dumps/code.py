@@ -18,6 +18,9 @@ _SYMBOL = struct.Struct("<IBBHQQ")
 _PROGBITS, _SYMTAB = 1, 2
 _FUNCTION, _KERNEL = 2, 0x10
 _LOWEST_ADDRESS = 1 << 24  # below it is an offset in code that has not been loaded
+# The same from sm_70 on: an opcode's low nine bits, then the two parts of a branch's distance.
+_INSTRUCTION = struct.Struct("<HBxi8x")
+_BARRIERS, _BRANCH = (0x11D, 0x148), 0x147
 _KERNEL_CHARACTERS, _MOST_CHARACTERS = 1000, 500
 
 
@@ -29,6 +32,7 @@ class _Function(NamedTuple):
     symbol: bytes
     is_kernel: bool
     image: Sections
+    section: int
 
 
 class Code:
@@ -37,6 +41,7 @@ class Code:
     def __init__(self, images: Iterable[memoryview]) -> None:
         self._functions: list[_Function] = []
         self._holding = functools.cache(self._find_holding)
+        self._after_barriers = functools.cache(_after_barriers)
         self._lines = functools.cache(_lines_of)
         for image in images:
             with contextlib.suppress(BadDump):  # the others may have what is wanted
@@ -48,6 +53,14 @@ class Code:
     def kernel_at(self, address: int) -> str | None:
         found = next((each for each in self._holding(address) if each.is_kernel), None)
         return _name(found.symbol)[:_KERNEL_CHARACTERS] if found else None
+
+    def waits_at(self, address: int) -> int:
+        """A thread that waits in a barrier stands at the next instruction. If a loop begins there,
+        it may as well be in that, and is left so."""
+        if not (holding := self._holding(address)):
+            return address
+        after_barriers = self._after_barriers(holding[0].image, holding[0].section)
+        return address - _INSTRUCTION.size * (address in after_barriers)
 
     def frames_at(self, address: int) -> list[Frame]:
         """Innermost first. With no line table there is one, whose file is the offset."""
@@ -81,10 +94,23 @@ def _name(symbol: bytes) -> str:
 def _functions_of(image: Sections) -> Iterable[_Function]:
     for table in list(image.of_type(_SYMTAB))[:1]:
         names = bytes(image.content(image[table.link]))
-        for name, info, other, _, start, size in image.rows(table, _SYMBOL):
+        for name, info, other, section, start, size in image.rows(table, _SYMBOL):
             if info & 0xF == _FUNCTION and size and start >= _LOWEST_ADDRESS:
                 symbol = names[name : name + 4096].partition(b"\0")[0]
-                yield _Function(start, size, symbol, bool(other & _KERNEL), image)
+                yield _Function(start, size, symbol, bool(other & _KERNEL), image, section)
+
+
+def _after_barriers(image: Sections, number: int) -> set[int]:
+    section = image[number]
+    code = image.content(section)[: section.size // _INSTRUCTION.size * _INSTRUCTION.size]
+    found, loops = set(), set()
+    for count, (opcode, low, high) in enumerate(_INSTRUCTION.iter_unpack(code), 1):
+        after = section.address + count * _INSTRUCTION.size
+        if opcode & 0x1FF in _BARRIERS:
+            found.add(after)
+        elif opcode & 0x1FF == _BRANCH and high < 0:
+            loops |= {after + high, after + (high << 8) + 4 * low}  # before sm_90, and from then
+    return found - loops
 
 
 def _lines_of(image: Sections) -> LineTable | None:

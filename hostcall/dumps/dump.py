@@ -100,7 +100,7 @@ class Dump:
             for row, (address, _, *index, _) in self._threads_of(warp):
                 if address not in seen:
                     seen.add(address)
-                    yield self._thread(warp, row, index, address)
+                    yield self._thread(warp, row, index, self.code.waits_at(address))
 
     def frames_of(self, address: int, calls: tuple[int, ...] = ()) -> list[Frame]:
         return [frame for at in (address, *calls) for frame in self.code.frames_at(at)]

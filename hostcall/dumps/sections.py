@@ -25,6 +25,7 @@ class Section(NamedTuple):
 
     number: int
     name: int
+    address: int
     offset: int
     size: int
     link: int  # in a dump, the table that it belongs to
@@ -50,10 +51,10 @@ class Sections:
     def __getitem__(self, number: int) -> Section:
         if number * _SECTION.size >= len(self._table):
             raise BadDump("the core dump is damaged")
-        name, _, _, _, offset, size, link, info, _, entry_size = _SECTION.unpack_from(
+        name, _, _, address, offset, size, link, info, _, entry_size = _SECTION.unpack_from(
             self._table, number * _SECTION.size
         )
-        return Section(number, name, offset, size, link, info, entry_size)
+        return Section(number, name, address, offset, size, link, info, entry_size)
 
     def of_type(self, kind: int) -> Iterator[Section]:
         return map(self.__getitem__, self._numbers.get(kind, ()))

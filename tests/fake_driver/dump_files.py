@@ -28,6 +28,8 @@ def loaded(name="nvcc13-lines.cubin"):
     symbols = file.get_section_by_name(".symtab")
     [index] = [at for at, symbol in enumerate(symbols.iter_symbols()) if symbol.name == "first"]
     struct.pack_into("<Q", data, symbols["sh_offset"] + 24 * index + 8, ENTRY)
+    header = file["e_shoff"] + 64 * file.get_section_index(".text.first")
+    struct.pack_into("<Q", data, header + 16, ENTRY)
     if lines := file.get_section_by_name(".debug_line"):
         for relocation in file.get_section_by_name(".rela.debug_line").iter_relocations():
             struct.pack_into("<Q", data, lines["sh_offset"] + relocation["r_offset"], ENTRY)

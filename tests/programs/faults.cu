@@ -7,8 +7,8 @@
 #include <cstdlib>
 #include <string>
 
-__device__ __forceinline__ void clear(int* at) { __stcs(at, 0); }  // store
-__device__ __noinline__ int fetch(int* at) { return *at + 1; }     // load
+__device__ __forceinline__ void clear(int* at) { __stcs(at, 0); }        // store
+__device__ __noinline__ int fetch(volatile int* at) { return *at + 1; }  // load
 
 __device__ __noinline__ int descend(int depth, int* p) {
   volatile int frame[64];

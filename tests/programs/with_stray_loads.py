@@ -33,7 +33,10 @@ def with_cupy():
 
 
 def with_numba():
+    import numpy
     from numba import cuda
+
+    numpy.row_stack = numpy.vstack  # numba-cuda 0.30 needs it, and numpy 2.5 has dropped it
 
     @cuda.jit
     def gather(array, far):

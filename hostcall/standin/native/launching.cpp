@@ -100,13 +100,17 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, con
   u64 time = LaunchLog::now(), number = log.launches() + 1;
   u64 copies = process().copies;
   stream.may_be_held |= std::exchange(stream.copies, copies) != copies;
-  MarkPlan marks = context.budget.plan(stream, marked_work(work, stack), time);
+  MarkedWork marked = marked_work(work, stack);
+  marked.is_behind_still_stream =
+      stream.lane != no_lane && stream.stands_still(log.lanes()[stream.lane]);
+  MarkPlan marks = context.budget.plan(stream, marked, time);
   LaunchFacts facts{stream.id, time, stream.lane, marks.flags, stack};
   u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
                           : log.add_launch(work.grid, facts);
   stream.last = log.launches();
   stream.last_function = work.function;
-  size_t stamp = add_stamps(context, work, number, stream.id);
+  bool has_room = work.graph || !marked.is_behind_still_stream;
+  size_t stamp = !has_room ? 0 : add_stamps(context, work, number, stream.id);
   context.under_way.push_back(number - 1);
   return {record, number, stream.lane, marks, stamp};
 }

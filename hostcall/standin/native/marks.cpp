@@ -9,6 +9,7 @@ namespace {
 // have, after a start that covers all of a short one.
 constexpr u64 nanoseconds_to_earn_marks = 400'000;
 constexpr u64 most_saved = 1024;
+constexpr u32 launches_to_stand_still = 64;
 
 }  // namespace
 
@@ -17,11 +18,18 @@ bool is_exact() {
   return is;
 }
 
+bool Stream::stands_still(const Lane& lane) {
+  if (++since_seen < launches_to_stand_still) return false;
+  if (u64 done = lane.done(); std::exchange(done_when_seen, done) != done) since_seen = 0;
+  return since_seen;
+}
+
 MarkPlan MarkBudget::plan(Stream& stream, const MarkedWork& work, u64 time) {
   // The default stream and the blocking ones wait for each other, and no call shows that.
   bool held = std::exchange(stream.may_be_held, false);
   held |= std::exchange(last_stream_, stream.id) != stream.id;
-  bool certain = is_exact() || work.always_certain || is_new(work.key) || affords(time);
+  bool certain = is_exact() || work.always_certain || is_new(work.key) ||
+                 (!work.is_behind_still_stream && affords(time));
 
   MarkPlan plan{};
   u32 most_unmarked = work.precedes_overlap ? most_candidates / 2 : most_candidates;

@@ -22,9 +22,15 @@ struct Stream {
   std::mutex turn;
   u64 last = 0;
   void* last_function = nullptr;
-  u64 copies = 0;            // of the process, at its last launch
+  u64 copies = 0;  // of the process, at its last launch
+  u64 done_when_seen = 0;
+  u32 since_seen = 0;        // launches
   u32 unmarked = 0;          // launches since the last mark
   bool may_be_held = false;  // it has been told to wait for something since its last launch
+
+  // Call it once for each launch. A mark takes as much room in a stream's queue as a launch does,
+  // and a program may fill that before it lets the stream start.
+  bool stands_still(const Lane& lane);
 };
 
 // Where a launch's marks go.
@@ -37,6 +43,7 @@ struct MarkPlan {
 struct MarkedWork {
   u64 key;  // of its kernel, stack and shape
   bool always_certain, overlaps, precedes_overlap;
+  bool is_behind_still_stream = false;
 };
 
 // Spends a context's budget of marks. Hold the process's mutex.

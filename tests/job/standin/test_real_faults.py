@@ -64,7 +64,8 @@ def test_a_stray_load_in_each_framework(client, framework):
     script = command[1]
     for flags in ([], ["--exact"]):
         _, err, name = under_run(*command, framework, flags=flags, status=1)
-        [error] = client.errors("with_stray_loads" if not client.errors(name) else name)
+        assert "hostcall: why: " in err, err
+        [error] = client.errors(name)
         assert error.cause == "illegal_address" and "gather" in (error.kernel or ""), err
         assert line_of(script, f"{framework} launches") in [frame.line for frame in error.stack]
     if framework == "hostcall":
