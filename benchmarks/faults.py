@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import collections
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from hostcall_client import Client
 
 AT_ONCE = 6
 RANKS = 8
+GOOD = {"launch", "kernel", "candidates"}  # what was named, with the culprit among it
 # Prints the seconds from a launch until its fault has been explained, or hangs with a full log.
 TIMED = r"""#include <cassert>
 #include <chrono>
@@ -58,7 +60,7 @@ def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, int]:
     except subprocess.TimeoutExpired:
         return "hung", 0
     planted = re.search(r"culprit (\d+) (\S+)", done.stderr)
-    require(planted is not None and done.returncode in (0, -6), done.stderr)
+    require(planted is not None, done.stderr)
     assert planted is not None
     number, kernel = int(planted[1]), planted[2]
     with Client() as client:
@@ -77,7 +79,9 @@ def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, int]:
                 result = "kernel" if error.certain else "candidates"
             if error.device_stack and not error.certain:
                 result = "missed"
-    if result in ("wrong", "missed") or most > 8:
+    if done.returncode not in (0, -signal.SIGABRT):
+        result = f"status {done.returncode}"
+    if result not in GOOD or most > 8:
         print(f"seed {seed} {flags}: {result}\n{done.stderr[-1500:]}", file=sys.stderr)
     return result, most
 
@@ -94,7 +98,7 @@ def campaign(program: str, count: int, flags: Sequence[str]) -> Result:
         ", ".join(f"{result} {times}" for result, times in sorted(tally.items())),
         f"at most {most} in a stream",
         f"{allowed}, none wrong",
-        most <= allowed and set(tally) <= {"launch", "kernel", "candidates"},
+        most <= allowed and set(tally) <= GOOD,
     )
 
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 enum Fault { none, store, load, misaligned, shared, trap, instruction, overflow, check, faults };
+constexpr int errors[] = {0, 700, 700, 716, 700, 719, 715, 700, 710};  // as plain CUDA gives them
 
 __device__ __noinline__ int descend(int depth, int* p) {
   volatile int frame[64];
@@ -86,5 +87,7 @@ int main(int, char** words) {
     number += is_replay ? size : 1;
   }
   if (never_waits) sleep(5), abort();
-  return cudaDeviceSynchronize() == cudaSuccess;
+  int error = cudaDeviceSynchronize();
+  fprintf(stderr, "error %d\n", error);
+  return error != errors[fault];
 }

@@ -20,7 +20,8 @@ _FUNCTION, _KERNEL = 2, 0x10
 _LOWEST_ADDRESS = 1 << 24  # below it is an offset in code that has not been loaded
 # The same from sm_70 on: an opcode's low nine bits, then the two parts of a branch's distance.
 _INSTRUCTION = struct.Struct("<HBxi8x")
-_BARRIERS, _BRANCH = (0x11D, 0x148), 0x147
+_BARRIERS, _BRANCH, _LOAD_CONSTANT = (0x11D, 0x148), 0x147, 0x182
+_BRANCHES_AND_MEMORY = 0x140  # and above
 _KERNEL_CHARACTERS, _MOST_CHARACTERS = 1000, 500
 
 
@@ -55,12 +56,11 @@ class Code:
         return _name(found.symbol)[:_KERNEL_CHARACTERS] if found else None
 
     def waits_at(self, address: int) -> int:
-        """A thread that waits in a barrier stands at the next instruction. If a loop begins there,
-        it may as well be in that, and is left so."""
+        """A thread that waits in a barrier runs on until it would branch or use memory. This gives
+        the barrier's address then, unless a loop begins on the way: it may as well be in that."""
         if not (holding := self._holding(address)):
             return address
-        after_barriers = self._after_barriers(holding[0].image, holding[0].section)
-        return address - _INSTRUCTION.size * (address in after_barriers)
+        return self._after_barriers(holding[0].image, holding[0].section).get(address, address)
 
     def frames_at(self, address: int) -> list[Frame]:
         """Innermost first. With no line table there is one, whose file is the offset."""
@@ -100,17 +100,29 @@ def _functions_of(image: Sections) -> Iterable[_Function]:
                 yield _Function(start, size, symbol, bool(other & _KERNEL), image, section)
 
 
-def _after_barriers(image: Sections, number: int) -> set[int]:
+def _after_barriers(image: Sections, number: int) -> dict[int, int]:
     section = image[number]
     code = image.content(section)[: section.size // _INSTRUCTION.size * _INSTRUCTION.size]
-    found, loops = set(), set()
-    for count, (opcode, low, high) in enumerate(_INSTRUCTION.iter_unpack(code), 1):
-        after = section.address + count * _INSTRUCTION.size
-        if opcode & 0x1FF in _BARRIERS:
-            found.add(after)
-        elif opcode & 0x1FF == _BRANCH and high < 0:
-            loops |= {after + high, after + (high << 8) + 4 * low}  # before sm_90, and from then
-    return found - loops
+    instructions = {
+        section.address + count * _INSTRUCTION.size: (opcode & 0x1FF, low, high)
+        for count, (opcode, low, high) in enumerate(_INSTRUCTION.iter_unpack(code))
+    }
+    loops = {
+        address + _INSTRUCTION.size + distance
+        for address, (opcode, low, high) in instructions.items()
+        if opcode == _BRANCH and high < 0
+        for distance in (high, (high << 8) + 4 * low)  # before sm_90, and from then on
+    }
+    found = {}
+    barrier = None
+    for address, (opcode, _, _) in instructions.items():
+        if barrier and address not in loops:
+            found[address] = barrier
+        if opcode in _BARRIERS:
+            barrier = address
+        elif address in loops or (opcode >= _BRANCHES_AND_MEMORY and opcode != _LOAD_CONSTANT):
+            barrier = None
+    return found
 
 
 def _lines_of(image: Sections) -> LineTable | None:

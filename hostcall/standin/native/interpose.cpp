@@ -183,10 +183,11 @@ dlsym:
 #define BOTH_LINKED(name, suffix, hook) LINKED(name, hook) LINKED(name##suffix, hook)
 HOSTCALL_HOOKED(LINKED, BOTH_LINKED)
 
-// For hostcall's own calls, which are not the program's. A dump must hide no fault from them
-// either.
+// For hostcall's own calls, which are not the program's. Dumps must be set up before they make a
+// context, and must hide no fault from them either.
 EXPORT void* hostcall_original(const char* name) {
   void* found = original_named(name);
+  if (found && std::string_view(name) == "cuInit") return bind(hooks::initialize, found, false);
   bool hears = std::string_view(name).ends_with("Synchronize") ||
                std::string_view(name) == "cuMemcpyDtoHAsync_v2";
   return found && hears ? bind(hooks::may_fail, found, false) : found;

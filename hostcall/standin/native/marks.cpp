@@ -5,9 +5,9 @@
 namespace hostcall {
 namespace {
 
-// A launch's marks take 1 to 4 us. So a program pays half a percent for those that it need not
-// have, after a start that covers all of a short one.
-constexpr u64 nanoseconds_to_earn_marks = 400'000;
+// A launch's marks take 1 to 4 us. So a program pays under half a percent for those that it need
+// not have, after a start that covers all of a short one.
+constexpr u64 nanoseconds_to_earn_marks = 1'000'000;
 constexpr u64 most_saved = 1024;
 constexpr u32 launches_to_stand_still = 64;
 

@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from fake_driver import dump_files
-from fake_driver.dump_files import BARRIER, STORE, Warp, dump_of
+from fake_driver.dump_files import BARRIER, ENTRY, Warp, dump_of
 from hostcall import HostcallError
 from hostcall_client import Client
 from support import COMMAND, Daemon, ended, eventually, hostcall_command, json_rows, line_of
@@ -87,9 +87,9 @@ def test_an_idle_gpu_and_the_last_thing_that_it_did(standing, client):
 
 
 def test_stop_asks_on_a_terminal_and_shows_the_odd_warp_first(standing, client, tmp_path):
-    at_store, at_barrier = map(dump_files.address_of, (STORE, BARRIER))
+    at_barrier = dump_files.address_of(BARRIER)
     waiting = [Warp(2, 32 * warp, at_barrier) for warp in (0, 2, 3)]
-    (tmp_path / "dump").write_bytes(dump_of(*waiting, Warp(2, 32, at_store)))
+    (tmp_path / "dump").write_bytes(dump_of(*waiting, Warp(2, 32, ENTRY)))
     run, _ = standing("stopped", "launch(first, 'hang')", "--exact", FAKE_DUMP=f"{tmp_path}/dump")
     keyboard, terminal = pty.openpty()
     os.write(keyboard, b"n\n")
@@ -99,7 +99,7 @@ def test_stop_asks_on_a_terminal_and_shows_the_odd_warp_first(standing, client, 
     os.write(keyboard, b"y\n")
     shown = hostcall_command("where", "stopped", "--stop", stdin=terminal).stdout.decode()
     os.close(keyboard), os.close(terminal)
-    assert shown.index("kernels.cu:3") < shown.index("b2 w1") < shown.index("kernels.cu:2")
+    assert shown.index("kernels.cu:1") < shown.index("b2 w1") < shown.index("kernels.cu:2")
     assert run.wait(60) == -signal.SIGKILL
     rows = client.where("stopped", stop=True)
     assert [(row.marker, row.warps, row.launch_number) for row in rows] == [

@@ -53,11 +53,11 @@ def test_errors_that_a_dump_changes_are_changed_back():
 
 
 def test_stopped_warps_are_grouped_by_the_users_line():
-    # Those that wait in a barrier stand after it.
-    waiting = [Warp(2, 32 * warp, AT_BARRIER + 16) for warp in (0, 2, 3)]
-    groups = findings.of_stop(Dump(dump_of(*waiting, Warp(2, 33, AT_STORE))))
+    # Those that wait in a barrier stand at their next use of memory.
+    waiting = [Warp(2, 32 * warp, AT_STORE) for warp in (0, 2, 3)]
+    groups = findings.of_stop(Dump(dump_of(*waiting, Warp(2, 33, ENTRY))))
     assert [(each.frames[-1].line, each.samples) for each in groups] == [
-        (3, [(2, 1)]),
+        (1, [(2, 1)]),
         (2, [(2, 0), (2, 2), (2, 3)]),
     ]
 

@@ -68,6 +68,7 @@ def test_a_stray_load_in_each_framework(client, framework):
         [error] = client.errors(name)
         assert error.cause == "illegal_address" and "gather" in (error.kernel or ""), err
         assert line_of(script, f"{framework} launches") in [frame.line for frame in error.stack]
+    assert error.file, err
     if framework == "hostcall":
         assert (error.file.endswith("kernel.cu"), error.line) == (True, 1), err
     else:
