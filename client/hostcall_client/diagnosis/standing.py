@@ -33,9 +33,10 @@ class Standing:
 
     @property
     def stuck(self) -> reports.Marker | None:
-        """The launch that has stood longest. One that runs comes before one that waits for it."""
-        old = [row for row in self.streams if row.state != "done" and row.age >= STUCK_SECONDS]
-        return min(old, key=lambda row: (row.state != "running", -row.age), default=None)
+        """The launch that has stood longest. One that is queued may only wait for one that runs."""
+        running = [row for row in self.streams if row.state == "running"]
+        old = [row for row in running or self.streams if row.age >= STUCK_SECONDS]
+        return max((row for row in old if row.state != "done"), key=lambda r: r.age, default=None)
 
     @property
     def idle_after(self) -> reports.Marker | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from hostcall.wire import control
 from hostcall.wire.reports import Allocs, ErrorGroup, HeapHistory, JobInfo, Launch, earliest_first
+from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.top import plot
 from hostcall_client.top.feed import Feed
 
@@ -20,6 +21,7 @@ class Detail:
     job: JobInfo
     errors: list[ErrorGroup]  # first fault first
     launches: list[Launch]  # oldest first
+    stuck: str  # what a stream stands at, if it has for a while
     kernels: list[Allocs]  # most live bytes first
     bands: list[list[int]]  # of the plot: the first kernels, and then all the others as one
     seconds: float  # that the bands cover
@@ -35,6 +37,8 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
         rows = self._daemons.rows
         errors = earliest_first(rows(job.host, control.GetErrors(job=job.id), ErrorGroup))
         launches = self._daemons.last_launches(job, _LAUNCHES)
+        standing = Standing(job, self._daemons.streams(job) if launches and not errors else [], [])
+        stuck = standing.text() if standing.stuck else ""
         kernels = rows(job.host, control.GetAllocs(job=job.id), Allocs)
         kernels.sort(key=Allocs.order)
         histories = rows(job.host, control.GetHistory(job=job.id), HeapHistory)
@@ -48,4 +52,4 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
             band = bands[min(places.get(history.kernel, len(bands)), len(bands) - 1)]
             for step, held in enumerate(plot.resample(history.points, start, end)):
                 band[step] += held
-        self.latest = Detail(job, errors, launches, kernels, bands, end - start)
+        self.latest = Detail(job, errors, launches, stuck, kernels, bands, end - start)

@@ -81,7 +81,7 @@ class LaunchPane(Pane):
             for launch in launches[-max(height - 1, 1) :]
         ]
         rows = table(cells, width, ["STATE", "KERNEL", "FROM"]) if cells else []
-        return heading("Launches"), rows
+        return heading("Launches", one_line(self.detail.stuck) if self.detail else ""), rows
 
 
 def _cells(row: Allocs, place: int, wide: bool) -> dict[str, Text]:

@@ -231,6 +231,11 @@ int after_any_dump(int status) {
   return fault;
 }
 
+bool has_dumped() {
+  std::lock_guard lock(dumps->mutex);
+  return dumps->count;
+}
+
 DumpState dump_state() { return dumps->state; }
 
 u64 await_dump() {

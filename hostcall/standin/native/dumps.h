@@ -38,6 +38,12 @@ void thaw(LogMemory& log, u64 over);
 // waits for the driver to own up to the fault.
 int after_any_dump(int status);
 
+// Whether the driver has made one for us.
+bool has_dumped();
+
+// For a program that exits with that status after a dump.
+void guard_exit(int status);
+
 // These three are for the companion.
 DumpState dump_state();
 u64 await_dump();    // until one that has begun is whole

@@ -143,7 +143,12 @@ WatchedContext* Process::current() {
   if (found != contexts.end()) close(found->second, has_gone);
 
   // Only now, so that it runs before the hooks that CUDA has registered in starting.
-  [[maybe_unused]] static int exit_hook = std::atexit(hostcall_close);
+  [[maybe_unused]] static int exit_hook = on_exit(
+      [](int status, void*) {
+        hostcall_close();
+        if (has_dumped()) guard_exit(status);
+      },
+      nullptr);
   WatchedContext& context = contexts[handle];
   context.handle = handle;
   context.id = id;

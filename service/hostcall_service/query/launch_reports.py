@@ -21,8 +21,7 @@ _MOST_CANDIDATES = 2048  # more than a stream can queue
 def rows(job: StoredJob, request: control.GetLaunches) -> list[reports.Launch]:
     if not (found := launches.of_job(job)):
         return []
-    fatal = [error for error in job_reports.errors(job) if error.kind in notes.FATAL_KINDS]
-    blame.with_launches(job, fatal, found, job.contents.dumped)
+    fatal = _fatal_errors(job, found)
     failed = {error.launch_number for error in fatal}
     states: dict[int, reports.LaunchState] = {}  # by the number of a record
     for front in fronts.of_log(found.log):
@@ -66,7 +65,14 @@ def streams(job: StoredJob) -> list[reports.Marker]:
     if not (found := launches.of_job(job)):
         return []
     if busy := fronts.of_log(found.log):
-        return [_of_front(job, found, front) for front in busy]
+        rows = [_of_front(job, found, front) for front in busy]
+        fatal = _fatal_errors(job, found)
+        for row in rows if fatal else ():  # nothing runs after that
+            if row.launch_number and any(row.launch_number == e.launch_number for e in fatal):
+                row.state = "failed"
+            elif row.state == "running":
+                row.state = "unknown"
+        return rows
     taken = (each for each in found.newest_first() if not each.record.flags & launch_log.REFUSED)
     if not (last := next(taken, None)):
         return []
@@ -113,6 +119,11 @@ def stopped(job: StoredJob) -> list[reports.Marker]:
         )
 
     return [*map(row, contents.stopped_warps or [notes.StoppedWarps(None, [], 0, [])])]
+
+
+def _fatal_errors(job: StoredJob, found: Launches) -> list[reports.ErrorGroup]:
+    fatal = [error for error in job_reports.errors(job) if error.kind in notes.FATAL_KINDS]
+    return blame.with_launches(job, fatal, found, job.contents.dumped)
 
 
 def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.Marker:

@@ -24,7 +24,7 @@ def test_a_page_is_self_contained_and_text_stays_text(exported, tmp_path):
     policy = parsed.all("meta")[1]["content"]
     assert policy.startswith(f"default-src 'none'; style-src 'sha256-{digest}'")
     assert "url(" not in style and "@import" not in style
-    assert parsed.text.count(SHOWN) == 2
+    assert parsed.text.count(SHOWN) == 4  # the verdict has two
     assert len(parsed.all("article")) == len(parsed.all("mark")) == len(parsed.all("path")) == 4
     assert "// <b>kept</b>" in parsed.text and "4 blocks of 100 bytes" in parsed.text
     assert "rank 1 (peak 4.883 KiB, last 0 B)" in parsed.text

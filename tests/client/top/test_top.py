@@ -86,10 +86,13 @@ async def test_a_job_appears_with_its_figures(daemon, attach):
 
 @piloted
 async def test_launches_show_with_the_line_that_made_them(daemon, fake):
-    under_run(*fake("start()\nfor kernel in kernels(): launch(kernel), wait()"))
+    code = "start()\nfor k in kernels(): launch(k), wait()\nlaunch(k, 'hang'), time.sleep(1.2), os.abort()"
+    under_run(*fake(f"import time\n{code}"), status=-6)
     async with watching(size=(160, 40)) as top:
         await top.sees(
-            "── Launches", r"1 +done +first +\S*fake_cuda.py:\d+", "2 +done +shop::second"
+            "── Launches.*launch 3, shop::second.* had run for",
+            r"1 +done +first +\S*fake_cuda.py:\d+",
+            "2 +done +shop::second",
         )
 
 

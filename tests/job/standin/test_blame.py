@@ -42,6 +42,7 @@ def test_a_fault_in_a_short_program_is_certain(fake, client, tmp_path):
     assert (row["cause"], row["launch_number"]) == ("illegal_address", 2) and row["time"]
     assert row["stack"][1]["line"] == line_of(script, "# it")
     assert [row.state for row in client.launches(name)][:2] == ["done", "failed"]
+    assert [row.state for row in client.where(name, launches=True)] == ["failed"]
     assert "hostcall: why: an illegal address in shop::second<int>" in err and "--exact" in err
 
 
