@@ -99,7 +99,7 @@ def ended(client, job):
 
 def hostcall_command(*arguments, status=0, **options):
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
-    assert done.returncode == status, done.stderr.decode()
+    assert done.returncode == status, (done.stderr + done.stdout[-2000:]).decode(errors="replace")
     return done
 
 

@@ -1,20 +1,26 @@
 """Asking the hostcall daemon about jobs, from Python or with the `hostcall` command."""
 
-from hostcall.stacks import Frame
-from hostcall.wire.reports import (
-    Allocs,
-    Block,
-    Candidate,
-    ErrorGroup,
-    JobInfo,
-    Launch,
-    Leak,
-    Marker,
-    Status,
-)
-from hostcall_client.client import Client
-from hostcall_client.diagnosis.answer import Diagnosis
-from hostcall_client.output.lines import Gap, Line
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from hostcall.stacks import Frame
+    from hostcall.wire.reports import (
+        Allocs,
+        Block,
+        Candidate,
+        ErrorGroup,
+        JobInfo,
+        Launch,
+        Leak,
+        Marker,
+        Status,
+    )
+    from hostcall_client.client import Client
+    from hostcall_client.diagnosis.answer import Diagnosis
+    from hostcall_client.output.lines import Gap, Line
 
 __all__ = [
     "Allocs",
@@ -32,3 +38,22 @@ __all__ = [
     "Marker",
     "Status",
 ]
+
+# Loaded on first use, so that `hostcall run` starts its program without them.
+_MODULES = {
+    "Client": "hostcall_client.client",
+    "Diagnosis": "hostcall_client.diagnosis.answer",
+    "Frame": "hostcall.stacks",
+    "Gap": "hostcall_client.output.lines",
+    "Line": "hostcall_client.output.lines",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'hostcall_client' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES.get(name, "hostcall.wire.reports")), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,14 +15,33 @@ import hostcall
 from hostcall.core import streams
 from hostcall.errors import HostcallError
 from hostcall.text import one_line, remark
-from hostcall_client.commands import diagnosing, operating, queries, running, viewing
+
+# In the order of the help, with the module of commands/ that has each.
+_MODULES = {
+    "demo": "operating",
+    **dict.fromkeys(("run", "nvcc"), "running"),
+    "why": "diagnosing",
+    **dict.fromkeys(("ps", "tail", "errors", "launches", "allocs", "leaks"), "queries"),
+    "where": "diagnosing",
+    **dict.fromkeys(("mark", "rm"), "queries"),
+    **dict.fromkeys(("top", "export"), "viewing"),
+    **dict.fromkeys(("status", "logs", "doctor", "serve", "install", "key"), "operating"),
+    "completion": "operating",
+}
 
 
 class _Commands(click.Group):
-    """Lists the commands in our order, and escapes what usage errors repeat of the arguments."""
+    """Loads a command when it is needed, and escapes what usage errors repeat of the arguments."""
 
     def list_commands(self, context: click.Context) -> list[str]:
-        return list(self.commands)
+        return list(_MODULES)
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        # All of them for a name that is wrong, so that the error can suggest one.
+        for each in [name] if name in _MODULES else _MODULES:
+            module = importlib.import_module(f"hostcall_client.commands.{_MODULES[each]}")
+            self.add_command(getattr(module, each))
+        return super().get_command(context, name)
 
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
         # With no arguments, the error's message is the help.
@@ -58,24 +78,6 @@ def app() -> None:
       hostcall tail train                # read what its kernels printed
       hostcall why train                 # see what went wrong, and where
     """
-
-
-for command in (
-    *(
-        operating.demo,
-        running.run,
-        running.nvcc,
-        diagnosing.why,
-        queries.ps,
-        queries.tail,
-        queries.errors,
-    ),
-    *(queries.launches, queries.allocs, queries.leaks, diagnosing.where, queries.mark, queries.rm),
-    viewing.top,
-    *(viewing.export, operating.status, operating.logs, operating.doctor, operating.serve),
-    *(operating.install, operating.key, operating.completion),
-):
-    app.add_command(command)
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from hostcall.compile import cache, nvrtc
 from hostcall.driver import driver_version
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import checks, elf, ptx, redirect, registers, splice
+from hostcall.instrument.sites import SITES_GLOBAL
 
 Counts = Mapping[str, int]  # registers, by a kernel's symbol
 
@@ -116,7 +117,7 @@ def instrument_and_link(
 def ptx_for_driver(text: str) -> bytes:
     """The module with the runtime in it, for the driver to assemble whole. nvJitLink would make
     relocatable code, which drops setmaxnreg."""
-    if redirect.SITES_GLOBAL in text:
+    if SITES_GLOBAL in text:
         text = with_runtime(text, registers.least_traded(text))
     return ptx.within_version(text, _ptx_version(driver_version() or nvjitlink.version())).encode()
 

@@ -12,7 +12,7 @@ from hostcall.devices.device import Device, Loaded
 from hostcall.devices.worker import Worker
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
-from hostcall.instrument import redirect
+from hostcall.instrument.sites import SITES_GLOBAL
 from hostcall.wire.notes import Site
 
 _CLOCK = b""".version 7.0
@@ -44,7 +44,7 @@ class GpuModule(Loaded):
     def __init__(self, device: GpuDevice, handle: int) -> None:
         self._device = device
         self.handle = handle
-        table = self.find_global(redirect.SITES_GLOBAL)
+        table = self.find_global(SITES_GLOBAL)
         self.sites = _read_sites(device, *table) if table else []
 
     def function(self, name: str) -> int:

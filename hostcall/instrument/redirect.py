@@ -10,7 +10,7 @@ import msgspec
 
 from hostcall import _native
 from hostcall.instrument import ptx
-from hostcall.instrument.sites import SiteTable
+from hostcall.instrument.sites import SITES_GLOBAL, SiteTable
 
 # Those of hc/services.h.
 SERVICES = ("check", "bounds", "first", "every", "flush", "mark", "call")
@@ -24,7 +24,6 @@ REPLACEMENTS = {
     "free": "__hostcall_free",
     **{f"__hc_{name}": f"__hostcall_{name}" for name in SERVICES},
 }
-SITES_GLOBAL = "__hostcall_sites"
 
 # Of each function in runtime.cu, the width in bits of its result and of its parameters.
 _SIGNATURES = {

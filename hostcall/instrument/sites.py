@@ -10,6 +10,8 @@ from hostcall.kernel_names import tidied, without_parameters
 from hostcall.text import decode
 from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
 
+SITES_GLOBAL = "__hostcall_sites"
+
 
 def signature(symbol: str) -> str:
     """`ns::step<int>(int*)` for a mangled name. Other names stay as they are."""

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import re
 
-from hostcall.instrument import ptx, redirect
+from hostcall.instrument import ptx
+from hostcall.instrument.sites import SITES_GLOBAL
 
 _ANCHOR = "__hostcall_first_site"
 _CONTEXT = "__hostcall_context"
@@ -45,8 +46,8 @@ def splice(instrumented: str, runtime_text: str, suffix: str, most_registers: in
     needed -= {variable.name for variable in variables}
     taken = [item for item in runtime.items if not isinstance(item, str) and item.name in needed]
 
-    size = re.findall(r"\[(\d+)\]", module.variables[redirect.SITES_GLOBAL].text)[0]
-    words = f"0, generic({_CONTEXT}), generic({redirect.SITES_GLOBAL}), {size}"
+    size = re.findall(r"\[(\d+)\]", module.variables[SITES_GLOBAL].text)[0]
+    words = f"0, generic({_CONTEXT}), generic({SITES_GLOBAL}), {size}"
     pieces = [*variables, *(item for item in taken if isinstance(item, ptx.Variable))]
     added = "\n".join(map(_private, pieces))
     added += f"\n.visible .global .align 8 .u64 {_ANCHOR}[4] = {{{words}}};\n"

@@ -7,25 +7,24 @@ that, and then the memory for dumps. It holds a job for each context that launch
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import queue
 import select
 import socket
 import struct
 import sys
+import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hostcall import _native
 from hostcall.core.attempt import attempt, reason_for
 from hostcall.core.run_settings import requested
-from hostcall.devices.gpu import GpuModule
 from hostcall.errors import HostcallError
 from hostcall.faults import DeviceFault
 from hostcall.options import Options
-from hostcall.standin.context_job import ContextJob
-from hostcall.standin.dumping import Dumping
 from hostcall.standin.images import Images
-from hostcall.standin.remote_device import RemoteDevice
 from hostcall.standin.remote_driver import (
     RemoteDriver,
     StandardError,
@@ -34,6 +33,9 @@ from hostcall.standin.remote_driver import (
     receive,
 )
 from hostcall.wire import runs
+
+if TYPE_CHECKING:
+    from hostcall.standin.context_job import ContextJob
 
 # As in native/companion.h.
 _MESSAGE = struct.Struct("<6Q")  # a kind, a context, three words, and the size of a text
@@ -53,7 +55,11 @@ class Companion:
         self._driver = driver
         self._options = Options(**requested.options or {})
         self._images = Images(driver)
-        self._dumping = Dumping(driver, _DUMPS, pid) if requested.exact else None
+        self._dumping = None
+        if requested.exact:
+            from hostcall.standin.dumping import Dumping  # the program waits for each import
+
+            self._dumping = Dumping(driver, _DUMPS, pid)
         self._jobs: dict[int, ContextJob] = {}
         self._refusals: dict[int, str] = {}  # why a context has no job
         self._shared: set[int] = set()  # contexts in which the program has a job of its own
@@ -95,6 +101,9 @@ class Companion:
         """A context is about to launch for the first time."""
         self._intercepting = bool(intercepting)
         try:
+            from hostcall.standin.context_job import ContextJob
+            from hostcall.standin.remote_device import RemoteDevice
+
             device = RemoteDevice(self._driver, index, context)
             job = ContextJob(device, self._options, self._pid, self._images)
         except Exception as error:
@@ -130,8 +139,7 @@ class Companion:
 
     def _module(self, context: int, framework: bytes, module: int, *_: int) -> Answer:
         with attempt(framework.decode(), "a module"):
-            job = self._job(context)
-            job.core.adopt(framework.decode(), GpuModule(job.device, module))
+            self._job(context).connect_module(framework.decode(), module)
         return None
 
     def _share(self, context: int, *_: object) -> Answer:
@@ -180,6 +188,9 @@ def serve(pid: int) -> None:
     sys.stdout = StandardOutput(driver)
     sys.stderr = StandardError(driver)
     companion = Companion(pid, driver)
+    # The program can load its images meanwhile, and then make its context.
+    later = ("hostcall.standin.context_job",)
+    threading.Thread(target=importlib.import_module, args=later, daemon=True).start()
     # Children of the program may keep the socket open.
     while ended not in select.select([stand_in.fileno(), ended], [], [])[0]:
         kind, context, *words, size = _MESSAGE.unpack(receive(stand_in, _MESSAGE.size))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from typing import TYPE_CHECKING
 
 from hostcall import _native
 from hostcall.core.job import JobCore
@@ -12,13 +13,15 @@ from hostcall.errors import HostcallError
 from hostcall.faults import Fault
 from hostcall.instrument import gates
 from hostcall.options import Options
-from hostcall.standin.dumping import Dumping
 from hostcall.standin.finished import FinishedKernels
 from hostcall.standin.images import Images
 from hostcall.standin.native_frames import NativeFrames
 from hostcall.standin.remote_device import RemoteDevice
 from hostcall.standin.remote_driver import RemoteDriver
 from hostcall.wire import attach, launch_log, runs
+
+if TYPE_CHECKING:
+    from hostcall.standin.dumping import Dumping
 
 _UNKNOWN_ACTIVITY = 2**64 - 1
 
@@ -74,6 +77,9 @@ class ContextJob:
             if connected_to != self.device.runtime_context:
                 self.core.adopt("PTX", module)
         return True
+
+    def connect_module(self, framework: str, handle: int) -> None:
+        self.core.adopt(framework, GpuModule(self.device, handle))
 
     def connect_unit(self, framework: str, anchor: int, layout: int) -> None:
         if not anchor:

@@ -7,17 +7,19 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import counted, printable, remark
-from hostcall_client.client import Client
-from hostcall_client.daemons import Daemons
+
+if TYPE_CHECKING:  # `run` starts its program without them
+    from hostcall_client.client import Client
+    from hostcall_client.daemons import Daemons
 
 Function = Callable[..., Any]
-Asker = TypeVar("Asker", Client, Daemons)
+Asker = TypeVar("Asker", "Client", "Daemons")
 # For a command whose flags and help are another program's.
 PASSING = {"allow_extra_args": True, "ignore_unknown_options": True}
 ABOUT_JOB = (
@@ -31,6 +33,8 @@ def flag(name: str, *names: str, help: str) -> Callable[[Function], Function]:
 
 
 def _complete_job(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    from hostcall_client.client import Client
+
     with contextlib.suppress(HostcallError), Client(timeout=2.0) as client:
         jobs = client.ps()
         # Ids only once they are begun, since there are so many.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import itertools
 import os
 import re
@@ -136,9 +137,11 @@ def _supervise(
 
 
 def _watch(token: str, hang: float | None, ended: threading.Event) -> None:
-    """Starts the daemon while the program starts. Whoever needs it reports a failure."""
+    """While the program runs: starts the daemon, loads what the end needs, and watches for a hang.
+    Whoever needs the daemon reports a failure."""
     with contextlib.suppress(HostcallError):
         launcher.dial(home.find(), 1.0).close()
+    importlib.import_module("hostcall_client.run.verdict")
     if hang:
         from hostcall_client.run import hang_report  # it would slow the program's start
 

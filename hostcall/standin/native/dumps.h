@@ -41,8 +41,8 @@ int after_any_dump(int status);
 // Whether the driver has made one for us.
 bool has_dumped();
 
-// For a program that exits with that status after a dump.
-void guard_exit(int status);
+// After a dump. `close` is called as the program exits, before the driver can crash.
+void guard_exit(void (*close)());
 
 // These three are for the companion.
 DumpState dump_state();

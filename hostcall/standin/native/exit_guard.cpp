@@ -31,14 +31,20 @@ void on_crash(int, siginfo_t*, void* given) {
   sigaction(SIGSEGV, &programs_action, nullptr);  // and the instruction fails again
 }
 
-}  // namespace
-
-void guard_exit(int status) {
+void on_leaving(int status, void* close) {
   exit_status = status;
   struct sigaction ours = {};
   ours.sa_sigaction = on_crash;
   ours.sa_flags = SA_SIGINFO;
   sigaction(SIGSEGV, &ours, &programs_action);
+  reinterpret_cast<void (*)()>(close)();
+}
+
+}  // namespace
+
+// Only now, so that it runs before the exit handlers that the dump has added.
+void guard_exit(void (*close)()) {
+  [[maybe_unused]] static int once = on_exit(on_leaving, reinterpret_cast<void*>(close));
 }
 
 }  // namespace hostcall

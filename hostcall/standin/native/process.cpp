@@ -143,12 +143,7 @@ WatchedContext* Process::current() {
   if (found != contexts.end()) close(found->second, has_gone);
 
   // Only now, so that it runs before the hooks that CUDA has registered in starting.
-  [[maybe_unused]] static int exit_hook = on_exit(
-      [](int status, void*) {
-        hostcall_close();
-        if (has_dumped()) guard_exit(status);
-      },
-      nullptr);
+  [[maybe_unused]] static int exit_hook = std::atexit(hostcall_close);
   WatchedContext& context = contexts[handle];
   context.handle = handle;
   context.id = id;
@@ -206,6 +201,7 @@ int Process::heard(int status) {
   status = after_any_dump(status);
   if (!is_fault(status)) return status;
   follow(true);
+  if (has_dumped()) guard_exit(hostcall_close);
   std::lock_guard lock(mutex);
   return undumped_.try_emplace(status, status).first->second;
 }

@@ -41,26 +41,27 @@ std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_strea
   return inquiry;
 }
 
-// Returns whether the context has a fault.
-bool ask(Process& state, const Inquiry& inquiry) {
-  if (DRIVER(cuCtxSetCurrent)(inquiry.handle)) return false;
+// Returns the context's fault, or zero.
+int ask(Process& state, const Inquiry& inquiry) {
+  if (DRIVER(cuCtxSetCurrent)(inquiry.handle)) return 0;
   u64 over = dumps_over();
   std::vector<u64> idle;
   for (auto& stream : inquiry.streams)
     if (!DRIVER(cuStreamQuery)(stream->handle)) idle.push_back(stream->id);
-  bool failed = is_fault(after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream)));
+  int status = after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream));
   DRIVER(cuCtxSetCurrent)(nullptr);
+  if (is_fault(status)) return status;
 
   std::lock_guard lock(state.mutex);
-  if (WatchedContext* context = failed ? nullptr : state.find(inquiry.handle, inquiry.id)) {
+  if (WatchedContext* context = state.find(inquiry.handle, inquiry.id)) {
     thaw(context->log->memory(), over);
     for (u64 stream : idle) context->log->add_wait(stream, inquiry.launches);
   }
-  return failed;
+  return 0;
 }
 
-// Returns whether any context has a fault.
-bool look(Process& state) {
+// Returns the fault of some context, or zero.
+int look(Process& state) {
   std::lock_guard no_change(state.querying);
   std::vector<Inquiry> inquiries;
   {
@@ -71,9 +72,9 @@ bool look(Process& state) {
         if (auto inquiry = inquiry_for(context, state.captures.empty()))
           inquiries.push_back(*inquiry);
   }
-  bool failed = false;
-  for (const Inquiry& inquiry : inquiries) failed |= ask(state, inquiry);
-  return failed;
+  int fault = 0;
+  for (const Inquiry& inquiry : inquiries) fault = std::max(fault, ask(state, inquiry));
+  return fault;
 }
 
 }  // namespace
@@ -85,7 +86,7 @@ void Process::start_watch() {
     DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
     while (true) {
       std::this_thread::sleep_for(watch_tick);
-      if (look(*this)) follow(true);
+      if (int fault = look(*this)) heard(fault);
     }
   });
 }

@@ -9,7 +9,8 @@ import pytest
 from hostcall_client.cli import app
 
 # The help of the other two is another program's.
-COMMANDS = {name: each for name, each in app.commands.items() if name not in ("nvcc", "serve")}
+EVERY = {name: app.get_command(None, name) for name in app.list_commands(None)}
+COMMANDS = {name: each for name, each in EVERY.items() if name not in ("nvcc", "serve")}
 EVERY_HELP = pytest.mark.parametrize("command", [app, *COMMANDS.values()], ids=lambda c: c.name)
 
 
@@ -30,7 +31,7 @@ def test_every_command_has_examples_that_it_accepts(command):
     calls = [shlex.split(call) for call in re.findall(r"hostcall ([^#&)\n]+)", examples)]
     assert command is app or command.name in [name for name, *_ in calls]
     for name, *arguments in calls:
-        app.commands[name].make_context(name, arguments)  # which parses, and runs nothing
+        EVERY[name].make_context(name, arguments)  # which parses, and runs nothing
 
 
 @EVERY_HELP

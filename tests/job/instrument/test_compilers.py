@@ -11,6 +11,7 @@ import pytest
 
 from hostcall.instrument import checks, elf, ptx, redirect, splice
 from hostcall.instrument.registers import tier, trading_kernels
+from hostcall.instrument.sites import SITES_GLOBAL
 from hostcall.wire.notes import Site
 from support import PROGRAMS, ROOT, hostcall_command, line_of, needs, plainly, trading_registers
 
@@ -28,9 +29,7 @@ def framework(name):
 
 
 def sites_of(text):
-    [table] = [
-        v for n, v in ptx.Module(text).variables.items() if n.startswith(redirect.SITES_GLOBAL)
-    ]
+    [table] = [v for n, v in ptx.Module(text).variables.items() if n.startswith(SITES_GLOBAL)]
     return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", table.value))), type=list[Site])
 
 

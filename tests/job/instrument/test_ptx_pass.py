@@ -11,6 +11,7 @@ import pytest
 from hostcall import HostcallError
 from hostcall.compile.program import Parameter, Source
 from hostcall.instrument import elf, ptx, redirect, registers
+from hostcall.instrument.sites import SITES_GLOBAL
 from hostcall.wire.notes import Site
 from support import NEAR_THE_LIMIT_UNLESS_LINKED, near_the_limit, plainly
 
@@ -49,7 +50,7 @@ def passed(text, architecture="90", **options):
 
 
 def sites_of(text):
-    values = ptx.Module(text).variables[redirect.SITES_GLOBAL].value
+    values = ptx.Module(text).variables[SITES_GLOBAL].value
     return msgspec.msgpack.decode(bytes(map(int, re.findall(r"\d+", values))), type=list[Site])
 
 

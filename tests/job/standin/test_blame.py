@@ -12,7 +12,7 @@ from fake_driver.dump_files import ASSERT, ILLEGAL_ADDRESS, STORE, Warp, dump_of
 from hostcall.wire import launch_log
 from hostcall_service.store import fronts
 from hostcall_service.store.launches import Launches
-from support import COMMAND, ended, eventually, json_rows, line_of, under_run
+from support import COMMAND, ended, eventually, json_rows, line_of, plainly, under_run
 
 AT_STORE = dump_files.address_of(STORE)
 START = "start(); first, second = kernels(); streams = [get('cuStreamCreate', 0) for _ in 'abc']\n"
@@ -129,6 +129,15 @@ def test_exact_gives_the_users_line_and_the_program_its_error(fake, client, dump
     assert (error.launch_number, error.file, error.line) == (2, "/project/kernels.cu", 3)
     assert (error.threads[0].block, error.threads[0].thread) == ((3, 0, 0), (70, 0, 0))
     assert "fault in first at /project/kernels.cu:3" in err
+
+
+@pytest.mark.parametrize(("library", "status"), [("libcudadebugger.so", 5), ("libown.so", -11)])
+def test_only_the_drivers_crash_at_exit_is_hidden(fake, dump, tmp_path, library, status):
+    source = """#include <stdlib.h>
+    int registered = atexit([] { *(volatile int*)0 = 1; });"""
+    plainly("c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / library, input=source)
+    code = f"launch(first), ctypes.CDLL('{tmp_path / library}'), launch(first, 'stray'), wait(), exit(5)"
+    under_run(*fake(START + code), flags=["--exact"], status=status)
 
 
 def test_an_assert_stays_an_assert_under_exact(fake, client, dump):
