@@ -41,6 +41,10 @@ def diagnose(
     if frame := users_frame(first.stack):
         found.source += run.quote(job, "launched at", frame.file, frame.line)
     found.evidence = _about(first) + _consequences(run, job, first, later, standings)
+    if not any(error.kind in notes.FATAL_KINDS for error in errors):
+        found.evidence += (
+            f"{run.subject(each.job)}: {each.text()}" for each in standings if each.stuck
+        )
     found.next = _advice(run, first)
     return found
 

@@ -99,10 +99,7 @@ def _by_markers(run: Run, standings: Sequence[Standing]) -> Diagnosis | None:
 def _about_launch(row: reports.Marker) -> list[str]:
     facts = [f"it may be {each}, from {origin(each.stack)}" for each in row.candidates[:8]]
     if row.queued:
-        first = short_name(row.next_kernel)
-        facts.append(
-            f"{row.queued:,} more {'is' if row.queued == 1 else 'are'} queued, {first} first"
-        )
+        facts.append(f"queued behind it: {row.queued:,} (next: {short_name(row.next_kernel)})")
     return facts
 
 

@@ -194,7 +194,7 @@ def where(standings: Sequence[Standing], with_markers: bool = True) -> None:
             "FOR": cells.duration(row.age),
             "LAUNCH": ("after " if row.state == "done" else "") + cells.launch_text(row),
             "FROM": origin(row.stack),
-            "QUEUED": f"{row.queued:,}, {short_name(row.next_kernel)} first" if row.queued else "",
+            "QUEUED": f"{row.queued:,} (next: {short_name(row.next_kernel)})" if row.queued else "",
         }
         for row in rows
     )

@@ -69,6 +69,15 @@ def test_an_error_of_an_attached_job(job, client):
     assert client.why(job.id).verdict.startswith("double free in twice")
 
 
+def test_a_hang_after_a_passing_error_is_evidence(fake, client):
+    code = """import time
+start(); k = kernels()[1]; launch(k, "malloc 1000000000000"), wait()
+launch(k, "hang"), time.sleep(1.2), os.abort()"""
+    why = client.why(under_run(*fake(code), status=-6)[2])
+    assert why.verdict.startswith("out of memory in") and why.launch_number == 1
+    assert [fact for fact in why.evidence if "launch 2" in fact and "had run for" in fact]
+
+
 def test_missing_records(attach, client, daemon, recwarn):
     job = attach(ring_bytes=1 << 16, on_full="drop", echo=False)
     print_numbers(job, 1), job.synchronize()
