@@ -7,12 +7,20 @@
 
 #include <mutex>
 #include <sstream>
+#include <utility>
 
 #include "fake.h"
 
 namespace {
 
 struct ThreadEnds {};
+
+// As on a GPU, nobody hears of it until the kernel has ended.
+thread_local CUresult first_fault;
+
+void note_fault(CUresult fault) {
+  if (!first_fault) first_fault = fault;
+}
 
 // Its formats have one argument, which is a string.
 int cudas_printf(const char* format, const char* arguments) {
@@ -21,7 +29,7 @@ int cudas_printf(const char* format, const char* arguments) {
 
 void __assertfail(const char* message, const char*, unsigned, const char*, size_t) {
   fprintf(stderr, "Assertion `%s` failed.\n", message);
-  fail(CUDA_ERROR_ASSERT);
+  note_fault(CUDA_ERROR_ASSERT);
   throw ThreadEnds();
 }
 
@@ -90,7 +98,7 @@ void follow(CUfunction kernel, const std::string& script) {
     if (verb == "assert") call(kernel, "__assertfail", {u64(text), u64("kernels.cu"), 7, 0, 1});
     if (verb == "malloc")
       current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));
-    if (verb == "stray") fail(CUDA_ERROR_ILLEGAL_ADDRESS);
+    if (verb == "stray") note_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
     if (verb != "free") continue;
     call(kernel, "free", {u64(current->blocks.back())});
     current->blocks.pop_back();
@@ -129,4 +137,5 @@ void run(CUfunction kernel, unsigned blocks, unsigned threads, const std::string
     } catch (ThreadEnds) {
     }
   }
+  if (first_fault) fail(std::exchange(first_fault, CUDA_SUCCESS));
 }
