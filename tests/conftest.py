@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import gpu_sharing
 import hostcall
 from exporting import run_two_ranks
 from fake_driver.fixtures import fake, fake_folder  # noqa: F401
@@ -73,6 +74,14 @@ def first_of_each_file(items):
     for item in items:
         first.setdefault(item.path, item)
     return [*first.values()]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # so that waiting is no part of the test's timeout
+def pytest_runtest_protocol(item):
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    with gpu_sharing.turn(os.environ["HOSTCALL_CACHE"], bool(item.get_closest_marker("alone"))):
+        return (yield)
 
 
 def pytest_runtest_setup(item):

@@ -154,7 +154,10 @@ def test_jax_and_pallas(client):
     "tool",
     [
         ["compute-sanitizer"],
-        ["ncu", "--clock-control=none", "--metrics=gpu__time_duration.sum"],
+        pytest.param(  # its counters have failed while other processes faulted on the card
+            ["ncu", "--clock-control=none", "--metrics=gpu__time_duration.sum"],
+            marks=pytest.mark.alone,
+        ),
         ["cuda-gdb", "-batch", "-ex", "run"],
     ],
     ids=lambda tool: tool[0],
