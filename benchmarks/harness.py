@@ -114,11 +114,15 @@ def median_of(count: int, measure: Callable[[], float]) -> float:
     return statistics.median(measure() for _ in range(count))
 
 
-def report(results: list[Result], baseline: str = "CUDA's own") -> int:
-    """Prints the table, and returns the exit status."""
+def _card() -> str:
     import cupy
 
-    card = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+    return str(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
+
+
+def report(results: list[Result], baseline: str = "CUDA's own", on_gpu: bool = True) -> int:
+    """Prints the table, and returns the exit status."""
+    card = _card() if on_gpu else "no GPU"
     table = Table("Work", baseline, "hostcall", "Figure", "Must", "", box=None)
     for r in results:
         table.add_row(r.work, r.baseline, r.ours, r.figure, r.must, "" if r.holds else "MISSED")

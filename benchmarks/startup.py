@@ -2,28 +2,36 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import harness
-from harness import COMMAND, median_of, require
+from harness import COMMAND, Result, require
 
 from hostcall.devices import selection
 
-# Starts a command, by turns with and without what `run` has put in its environment.
+RUNS = 7
+MUST_WITH_CUDA = 0.4  # seconds that `run` may add
+MUST_WITHOUT_CUDA = 0.002
+# Starts a command, by turns with and without what `run` has put in its environment. It prints the
+# median seconds without, and the median of what was added. It keeps to one core, since two equal
+# commands that take turns on several can differ by more than the must.
 BY_TURNS = """
-import os, subprocess, sys, time
+import os, statistics, subprocess, sys, time
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 plain = os.environ | {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}
 del plain["LD_PRELOAD"]
 def start(environment):
     began = time.perf_counter()
     subprocess.run(sys.argv[1:], env=environment, check=True)
     return time.perf_counter() - began
-print(f"{sorted(start(os.environ) - start(plain) for _ in range(21))[10] * 1e3:+.1f} ms", end="")
+pairs = [(start(plain), start(os.environ)) for _ in range(201)]
+print(statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs))
 """
 CUPY = r"""
 import cupy
@@ -42,37 +50,55 @@ def seconds(command: Sequence[str]) -> float:
     return time.perf_counter() - start
 
 
-def compare(what: str, command: Sequence[str], runs: int = 3) -> None:
-    both = (command, [*COMMAND, "run", "--", *command])
-    first = [seconds(each) for each in both]
-    plain, with_run = (median_of(runs, functools.partial(seconds, each)) for each in both)
-    print(f"{what}: {plain:.3f} s plain, {with_run:.3f} s under run ({first[1]:.3f} s at first)")
+def added(work: str, plain: float, more: float, must: float | None) -> Result:
+    """From seconds."""
+    before, after = (f"{each * 1e3:,.1f} ms" for each in (plain, plain + more))
+    wanted = f"+{must * 1e3:g} ms" if must else ""
+    return Result(work, before, after, f"{more * 1e3:+,.1f} ms", wanted, not must or more <= must)
 
 
-def added_to_each(command: Sequence[str]) -> str:
+def whole_run(work: str, command: Sequence[str], must: float | None) -> Result:
+    under_run = [*COMMAND, "run", "--", *command]
+    seconds(command)
+    first = seconds(under_run)
+    pairs = [(seconds(command), seconds(under_run)) for _ in range(RUNS)]
+    plain = statistics.median(before for before, _ in pairs)
+    result = added(work, plain, statistics.median(after - before for before, after in pairs), must)
+    result.ours += f", {first * 1e3:,.0f} ms at first"
+    return result
+
+
+def each_process(work: str, command: Sequence[str]) -> Result:
     timer = [sys.executable, "-P", "-c", BY_TURNS, *command]
-    return subprocess.check_output([*COMMAND, "run", "--quiet", *timer], text=True)
+    plain, more = map(float, subprocess.check_output([*COMMAND, "run", "--quiet", *timer]).split())
+    return added(work, plain, more, MUST_WITHOUT_CUDA)
 
 
-def main() -> None:
+def cuda_rows(scratch: Path) -> list[Result]:
+    cupy = [sys.executable, "-P", "-c", CUPY]
+    rows = [whole_run("a CuPy kernel that prints", cupy, MUST_WITH_CUDA)]
+    (source := scratch / "k.cu").write_text(CUDA)
+    program = str(scratch / "k")
+    build = ["nvcc", "-arch=native", str(source), "-o", program]
+    plain = seconds(build)
+    rows.append(whole_run("a program from nvcc that prints", [program], MUST_WITH_CUDA))
+    for work in ("building it with hostcall nvcc, at first", "building it again"):
+        rows.append(added(work, plain, seconds([*COMMAND, *build]) - plain, None))
+    return [*rows, whole_run("that program from hostcall nvcc", [program], MUST_WITH_CUDA)]
+
+
+def main() -> int:
+    has_gpu = not selection.cuda_obstacle()
     with harness.own_daemon() as scratch:
         os.environ["HOSTCALL_CACHE"] = str(scratch / "cache")
-        compare("a program that does nothing", ["true"], 5)
-        print("each process that never uses CUDA:", added_to_each(["true"]))
-        print("each Python:", added_to_each([sys.executable, "-c", "pass"]))
-        if selection.cuda_obstacle():
-            return
-        compare("a CuPy kernel that prints", [sys.executable, "-P", "-c", CUPY])
-        (scratch / "k.cu").write_text(CUDA)
-        build = ["nvcc", "-arch=native", str(scratch / "k.cu"), "-o", str(scratch / "k")]
-        times = [seconds(build), seconds([*COMMAND, *build]), seconds([*COMMAND, *build])]
-        print(
-            "building: {:.1f} s with nvcc, {:.1f} s wrapped at first, {:.1f} s after".format(*times)
-        )
-        compare("that program, from hostcall nvcc", [str(scratch / "k")])
-        seconds(build)
-        compare("that program, from plain nvcc", [str(scratch / "k")], 5)
+        results = [
+            whole_run("a program that does nothing", ["true"], None),
+            each_process("each process that never uses CUDA", ["true"]),
+            each_process("each Python that never uses CUDA", [sys.executable, "-c", "pass"]),
+            *(cuda_rows(scratch) if has_gpu else ()),
+        ]
+    return harness.report(results, baseline="Plain", on_gpu=has_gpu)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
