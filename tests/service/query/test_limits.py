@@ -96,7 +96,8 @@ def descriptor_limit(daemon, limit):
 
 def test_a_request_of_many_parts_is_not_held(daemon, dealer, client):
     before = peak_bytes(daemon)
-    with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hung_up:
+    # The default address may not be free yet, after the monitor that connected it.
+    with dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED, "inproc://hung-up") as hung_up:
         dealer.send_multipart([bytes(60_000)] * 5000, copy=False)
         ready, _, _ = zmq.select([dealer, hung_up], [], [], 60)
         assert ready == [hung_up] or "one frame" in reply(dealer).error
