@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from hostcall.kernel_names import short_name
+from hostcall.stacks import origin
 from hostcall.text import one_line, place
-from hostcall.wire import reports
+from hostcall.wire import memory_kinds, reports
 
 Row = Mapping[str, object]  # whole numbers are set right, with separators
+OfSite = reports.Leak | reports.Allocs | reports.HeapHistory
 
 
 class _OfJob(Protocol):
@@ -22,11 +24,15 @@ class _OfJob(Protocol):
 
 
 class Leaks(list[reports.Leak]):
-    """A list that a notebook shows as a table."""
+    """A list that a notebook shows as a table. `memory` is what was asked for."""
+
+    def __init__(self, rows: Iterable[reports.Leak] = (), memory: str | None = None) -> None:
+        super().__init__(rows)
+        self._kinds = memory_kinds.named(memory)
 
     def _repr_html_(self) -> str:
         if not self:
-            return "<p>no leaks</p>"
+            return f"<p>no leaks on record in {' or '.join(self._kinds)} memory</p>"
         exact = all(leak.exact for leak in self)
         return _as_html(leak_cells(self)) + ("" if exact else "<p>Some records are missing.</p>")
 
@@ -36,24 +42,56 @@ def cell(value: object) -> str:
 
 
 def leak_cells(rows: Sequence[reports.Leak]) -> list[Row]:
-    job_of = job_column(rows)
+    job_of, site_of = job_column(rows), site_columns(rows)
+    has_heap = any(row.memory == "heap" for row in rows)
     return [
         job_of(row)
+        | site_of(row)
         | {
-            "KERNEL": short_name(row.kernel),
-            "SITE": place(row.file, row.line),
+            "SITE": site_text(row),
             "BLOCKS": row.blocks,
             "BYTES": row.bytes,
             "SIZE": "-".join(f"{size:,}" for size in sorted({row.smallest, row.largest})),
             "AGE": duration(row.age),
             "TREND": row.trend,
-            "LAUNCHES": _launches_text(row),
-            "THREADS": first_few(
-                (thread_text(t.block, t.thread) for t in row.threads), row.blocks, 2
-            ),
         }
+        | (_callers(row) if has_heap else {})
         for row in rows
     ]
+
+
+def _callers(row: reports.Leak) -> dict[str, object]:
+    if row.memory != "heap":
+        return {"LAUNCHES": "", "THREADS": ""}
+    threads = (thread_text(t.block, t.thread) for t in row.threads)
+    return {"LAUNCHES": _launches_text(row), "THREADS": first_few(threads, row.blocks, 2)}
+
+
+def site_columns(rows: Sequence[OfSite]) -> Callable[[OfSite], dict[str, object]]:
+    """Returns a function that gives a row's MEMORY and KERNEL cells, where any row has those."""
+    kinds = {row.memory for row in rows}
+
+    def cells_of(row: OfSite) -> dict[str, object]:
+        found: dict[str, object] = {"MEMORY": memory_text(row)} if kinds != {"heap"} else {}
+        if "heap" in kinds:
+            found["KERNEL"] = short_name(row.kernel) if row.memory == "heap" else ""
+        return found
+
+    return cells_of
+
+
+def memory_text(row: OfSite) -> str:
+    """Such as `driver pinned`."""
+    return row.memory if row.allocator in (None, "plain") else f"{row.memory} {row.allocator}"
+
+
+def site_text(row: OfSite) -> str:
+    return place(row.file, row.line) if row.memory == "heap" else origin(row.stack)
+
+
+def holder_text(row: OfSite) -> str:
+    """The kernel, or the host's line."""
+    return short_name(row.kernel) if row.memory == "heap" else origin(row.stack)
 
 
 def launch_cell(number: int | None, grid_id: int) -> str:

@@ -26,10 +26,13 @@ class Options:
     heap_limit: int | None = None
     heap_reserve: int = 0
     boundscheck: bool = True
+    heap_guard: bool = False
 
     def __post_init__(self) -> None:
         _one_of("on_full", self.on_full, ("wait", "drop"))
         _one_of("heap", self.heap, HEAPS)
+        if self.heap_guard and self.heap == "cuda":
+            raise ValueError("heap_guard needs hostcall's allocator, and so not the heap 'cuda'")
         if not MIN_RING_BYTES <= self.ring_bytes <= MAX_RING_BYTES:
             raise ValueError(f"ring_bytes must be from 64 KiB to 1 GiB, not {self.ring_bytes:,}")
         if not 1e-3 <= self.patience <= MAX_PATIENCE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -14,7 +15,8 @@ _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib/python\d|^<frozen |/hostcall/(adapters|include)/"
     r"|^/(usr/(local/)?)?(lib|lib64|include|cuda[^/]*)/|/include/(crt/|cuda|thrust/|cub/)"
     r"|/torchinductor_[^/]*/"
-    r"|/lib(cu|nv|nccl)[^/]*\.so|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
+    r"|/lib(cuda(rt)?\.|cu(blas|dnn|dss|fft|file|pti|rand|solver|sparse|tensor)|nccl|npp|nv)[^/]*so"
+    r"[.\d]*$|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
 )
 # What nvcc and the static runtime put between a launch and the driver.
 _GENERATED = re.compile(r"__device_stub_|__wrapper__device_stub_|_*cuda[A-Z]|_*(lib)?cudart")
@@ -32,6 +34,7 @@ class Frame(msgspec.Struct, frozen=True):
         return f"{where} in {short_name(self.function)}" if self.function else where
 
 
+@functools.lru_cache(4096)
 def is_library(file: str) -> bool:
     """Whether it was installed, and not written by the user."""
     return bool(_LIBRARY.search(file))

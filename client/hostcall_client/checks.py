@@ -19,6 +19,7 @@ class Check(msgspec.Struct, kw_only=True):
     found: bool = False  # something that is certainly wrong
     complete: bool = True  # no record is missing
     missed: bool = False  # some kernel could not be instrumented
+    unwatched: str | None = None  # why some memory that is judged has no books
     running: bool = False  # some job may yet report more
     instrumented: bool = True  # at least one site was
     allow_empty: bool = False  # the user accepts that none was
@@ -32,6 +33,8 @@ class Check(msgspec.Struct, kw_only=True):
         """Why there may be more than was found."""
         if self.missed:
             return "not every kernel was instrumented"
+        if self.unwatched:
+            return self.unwatched
         if not self.complete:
             return "some records are missing, so the result is not exact"
         if self.running:

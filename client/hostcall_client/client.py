@@ -11,22 +11,25 @@ from typing import Any, TypeVar
 from hostcall.cells import Leaks
 from hostcall.errors import HostcallError
 from hostcall.text import as_stored
-from hostcall.wire import control, reports
+from hostcall.wire import control, memory_kinds, reports
 from hostcall.wire import since as times
 from hostcall_client import diagnosis
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis import stopping
 from hostcall_client.diagnosis.answer import Diagnosis
+from hostcall_client.memory import host_rows
 from hostcall_client.output.lines import Gap, Item
 
 R = TypeVar("R", bound=reports.Row)
+M = TypeVar("M", reports.Leak, reports.Allocs)
 
 
 class Client:
     """A connection to a home's daemon, for one thread at a time.
 
     `job` is an id, or a name that means the newest run of that name. `rank` and `device` choose
-    among a run's jobs. Whatever cannot be done raises hostcall.HostcallError.
+    among a run's jobs. `memory` is "heap", the default, "driver", "pool" or "all". Whatever cannot
+    be done raises hostcall.HostcallError.
 
     `connect` names other daemons, as --connect does, and their answers are merged. With `on_error`,
     the failure of one of several goes to that function, and the query goes on without it.
@@ -81,12 +84,19 @@ class Client:
         return (chunk if isinstance(chunk, Gap) else bytes(chunk) for chunk in chunks)
 
     def errors(
-        self, job: str, *, rank: int | None = None, device: int | None = None
+        self,
+        job: str,
+        *,
+        memory: str | None = None,
+        rank: int | None = None,
+        device: int | None = None,
     ) -> list[reports.ErrorGroup]:
-        """Failures by site, first fault first."""
-        rows = self._ask_each(
-            job, rank, device, lambda id: control.GetErrors(job=id), reports.ErrorGroup
-        )
+        """Failures by site, first fault first. A `memory` other than the heap adds the host's
+        failed allocation and frees."""
+        jobs = self._jobs(job, rank, device)
+        rows = self._ask(jobs, lambda id: control.GetErrors(job=id), reports.ErrorGroup)
+        if memory_kinds.named(memory) != ("heap",):
+            rows += self._ask(jobs, lambda id: control.GetHostErrors(job=id), reports.ErrorGroup)
         return reports.earliest_first(rows)
 
     def launches(
@@ -113,41 +123,78 @@ class Client:
         job: str,
         *,
         launches: bool = False,
+        memory: str | None = None,
         rank: int | None = None,
         device: int | None = None,
     ) -> list[reports.Allocs]:
-        """Heap use for each kernel, most live bytes first, or for each launch, oldest first."""
-        rows = self._ask_each(
-            job,
-            rank,
-            device,
+        """Memory use for each kernel or host line, most live bytes first. Or else the heap's for
+        each launch, oldest first."""
+        if launches and "heap" not in memory_kinds.named(memory):
+            raise ValueError("only the kernels' heap has a row for each launch")
+        rows = self._of_kinds(
+            self._jobs(job, rank, device),
+            None if launches else memory,
             lambda id: control.GetAllocs(job=id, by_launch=launches),
+            lambda id: control.GetHostAllocs(job=id),
             reports.Allocs,
         )
         return rows if launches else sorted(rows, key=reports.Allocs.order)
 
-    def blocks_at(
-        self, job: str, address: int, *, rank: int | None = None, device: int | None = None
-    ) -> list[reports.Block]:
-        """The live block that holds the address, in each job that has one."""
+    def holdings(
+        self, job: str, *, rank: int | None = None, device: int | None = None
+    ) -> list[reports.Holding]:
+        """What the user, each pool, each of CUDA's libraries and hostcall hold of the memory that
+        the host has allocated. Only `hostcall run` keeps those books."""
         return self._ask_each(
-            job, rank, device, lambda id: control.GetBlock(job=id, address=address), reports.Block
+            job, rank, device, lambda id: control.GetHoldings(job=id), reports.Holding
         )
+
+    def blocks_at(
+        self,
+        job: str,
+        address: int,
+        *,
+        memory: str | None = None,
+        freed: bool = False,
+        rank: int | None = None,
+        device: int | None = None,
+    ) -> list[reports.Block]:
+        """The live block that holds the address, in each job that has one. With `freed`, it can
+        also be a block from the host that was lately freed there."""
+        jobs, kinds = self._jobs(job, rank, device), memory_kinds.named(memory)
+        rows = []
+        if "heap" in kinds:
+            rows += self._ask(
+                jobs, lambda id: control.GetBlock(job=id, address=address), reports.Block
+            )
+        if kinds != ("heap",):
+            kind: Any = "all" if len(kinds) > 1 else kinds[0]
+            rows += self._ask(
+                jobs,
+                lambda id: control.GetHostBlock(job=id, address=address, memory=kind),
+                reports.Block,
+            )
+        return [row for row in rows if freed or row.freed is None]
 
     def leaks(
         self,
         job: str,
         *,
         since: times.Since = None,
+        memory: str | None = None,
         rank: int | None = None,
         device: int | None = None,
     ) -> list[reports.Leak]:
-        """Live blocks by the kernel and site that allocated them, largest first."""
+        """Live blocks by the site that allocated them, largest first."""
         start = times.resolve(since)
-        rows = self._ask_each(
-            job, rank, device, lambda id: control.GetLeaks(job=id, since=start), reports.Leak
+        rows = self._of_kinds(
+            self._jobs(job, rank, device),
+            memory,
+            lambda id: control.GetLeaks(job=id, since=start),
+            lambda id: control.GetHostLeaks(job=id, since=start),
+            reports.Leak,
         )
-        return Leaks(sorted(rows, key=reports.Leak.order))
+        return Leaks(sorted(rows, key=reports.Leak.order), memory)
 
     def where(
         self,
@@ -207,7 +254,7 @@ class Client:
         rank: int | None = None,
         device: int | None = None,
     ) -> None:
-        """Writes a "home", a "trace" or an "html" page."""
+        """Writes a "home", a "trace", an "html" page or a "speedscope" flame graph."""
         from hostcall_client import export  # it would slow each command's start
 
         export.write(self._daemons, self._jobs(job, rank, device), format, Path(path))
@@ -224,6 +271,20 @@ class Client:
         if job is None:  # which the daemon would take for the newest
             raise TypeError("job must be a job's id or name, not None")
         return self._daemons.named_or_newest(job, rank, device)
+
+    def _of_kinds(
+        self,
+        jobs: list[reports.JobInfo],
+        memory: str | None,
+        of_heap: Callable[[str], control.Request],
+        of_host: Callable[[str], control.HostRequest],
+        kind: type[M],
+    ) -> list[M]:
+        kinds = memory_kinds.named(memory)
+        rows = self._ask(jobs, of_heap, kind) if "heap" in kinds else []
+        for job in jobs if kinds != ("heap",) else ():
+            rows += host_rows(self._daemons, job, of_host(job.id), kind, memory)
+        return rows
 
     def _ask_each(
         self,

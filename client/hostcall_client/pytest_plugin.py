@@ -28,8 +28,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     for marker in (
-        "limit_device_leaks(size=0): with --hostcall, fail the test if its kernels malloc "
-        "more than `size` that they do not free, given in bytes or as in '1 KiB'",
+        "limit_device_leaks(size=0): with --hostcall, fail the test if its kernels malloc more "
+        "than `size` that they do not free, given in bytes or as in '1 KiB'. Under `hostcall run`, "
+        "memory='driver', 'pool' or 'all' counts cudaMalloc, or tensors and arrays",
         "allow_device_errors: with --hostcall, show its kernels' errors and let the test pass",
     ):
         config.addinivalue_line("markers", marker)

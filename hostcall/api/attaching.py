@@ -26,13 +26,14 @@ def attach(
     heap_limit: int | None = Options.heap_limit,
     heap_reserve: int = Options.heap_reserve,
     boundscheck: bool = Options.boundscheck,
+    heap_guard: bool = Options.heap_guard,
 ) -> Job:
     """Opens a job for one device's kernels, and starts a daemon if none answers.
 
     An earlier job on that device is closed first. docs/python.md describes the arguments.
     """
     options = Options(
-        echo, ring_bytes, on_full, patience, heap, heap_limit, heap_reserve, boundscheck
+        echo, ring_bytes, on_full, patience, heap, heap_limit, heap_reserve, boundscheck, heap_guard
     )
     name = identity.default_name() if name is None else as_stored(name)
     all_labels = identity.labels(labels or {})

@@ -18,16 +18,18 @@ from hostcall.api.module import Module
 from hostcall.calls.signature import Signature
 from hostcall.cells import Leaks
 from hostcall.compile.program import Source
+from hostcall.core import stand_in
 from hostcall.core.job import INTERRUPTED_SECONDS, JobCore
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import LocalDevice
-from hostcall.errors import KernelError
+from hostcall.errors import HostcallError, KernelError
 from hostcall.faults import DeviceFault
-from hostcall.wire import control, notes, reports
+from hostcall.wire import control, memory_kinds, notes, reports
 from hostcall.wire import since as times
 from hostcall.wire.connection import Connection
 
 T = TypeVar("T")
+M = TypeVar("M", reports.Leak, reports.Allocs)
 
 _REPORT_SECONDS = 120.0  # the ledger can be hundreds of millions of records behind
 
@@ -115,22 +117,34 @@ class Job:
         allocated = link.segment.head(_native.HEAP_RING)
         link.notes.write(notes.Mark(name, printed, allocated, time.time()))
 
-    def errors(self) -> list[reports.ErrorGroup]:
-        """Synchronizes, and returns this job's failures, fatal or not."""
+    def errors(self, *, memory: str | None = None) -> list[reports.ErrorGroup]:
+        """Synchronizes, and returns this job's failures, fatal or not. A `memory` other than the
+        heap adds the host's failed allocation and frees."""
         with contextlib.suppress(KernelError):
             self.synchronize()
-        return self._ask(control.GetErrors(job=self.id), reports.ErrorGroup)
+        rows = self._ask(control.GetErrors(job=self.id), reports.ErrorGroup)
+        if self._host_kinds(memory):
+            request = control.GetHostErrors(job=self.id, of_context=True)
+            rows = reports.earliest_first(rows + self._ask(request, reports.ErrorGroup))
+        return rows
 
-    def allocs(self, *, launches: bool = False) -> list[reports.Allocs]:
-        """Synchronizes, and returns the heap use of each kernel, or of each launch."""
-        self.synchronize()
-        return self._ask(control.GetAllocs(job=self.id, by_launch=launches), reports.Allocs)
+    def allocs(self, *, launches: bool = False, memory: str | None = None) -> list[reports.Allocs]:
+        """Synchronizes, and returns the memory use of each kernel or host line. Or else the heap's
+        for each launch."""
+        if launches and "heap" not in memory_kinds.named(memory):
+            raise ValueError("only the kernels' heap has a row for each launch")
+        of_heap = control.GetAllocs(job=self.id, by_launch=launches)
+        of_host = control.GetHostAllocs(job=self.id, of_context=True)
+        rows = self._of_kinds(None if launches else memory, of_heap, of_host, reports.Allocs)
+        return rows if launches else sorted(rows, key=reports.Allocs.order)
 
-    def leaks(self, *, since: times.Since = None) -> list[reports.Leak]:
+    def leaks(self, *, since: times.Since = None, memory: str | None = None) -> list[reports.Leak]:
         """Synchronizes, and returns the live blocks by site, largest first."""
-        self.synchronize()
-        request = control.GetLeaks(job=self.id, since=times.resolve(since))
-        return Leaks(self._ask(request, reports.Leak))
+        start = times.resolve(since)
+        of_heap = control.GetLeaks(job=self.id, since=start)
+        of_host = control.GetHostLeaks(job=self.id, since=start, of_context=True)
+        rows = self._of_kinds(memory, of_heap, of_host, reports.Leak)
+        return Leaks(sorted(rows, key=reports.Leak.order), memory)
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A block of heap="host" as a numpy array, in place. It is valid until the block's free."""
@@ -162,6 +176,22 @@ class Job:
     def __repr__(self) -> str:
         state = "closed" if self._core.closed else f"on {self.backend}:{self.device}"
         return f"<hostcall job {self.id} {self.name!r}, {state}>"
+
+    def _of_kinds(
+        self, memory: str | None, of_heap: control.Request, of_host: control.Request, kind: type[M]
+    ) -> list[M]:
+        self.synchronize()
+        rows = self._ask(of_heap, kind) if "heap" in memory_kinds.named(memory) else []
+        if kinds := self._host_kinds(memory):
+            rows += (row for row in self._ask(of_host, kind) if row.memory in kinds)
+        return rows
+
+    def _host_kinds(self, memory: str | None) -> set[str]:
+        """Those that are asked for. Raises if they have no books."""
+        kinds = set(memory_kinds.named(memory)) - {"heap"}
+        if kinds and (why := memory_kinds.why_unwatched(kinds, bool(stand_in.library()))):
+            raise HostcallError(why)
+        return kinds
 
     def _ask(self, request: control.Request, kind: type[T]) -> list[T]:
         patience = self._core.options.patience

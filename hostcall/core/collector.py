@@ -78,6 +78,14 @@ class Collector:
             self._reporter.warn_of_failures()
         self._device.launched.clear()
 
+    def check_guards(self, kind: str, deadline: float) -> None:
+        """Of the blocks that an idle device still has in that heap."""
+        found = [*self._device.heaps.overruns(kind)]
+        for note in found:
+            self._link.notes.write(note)
+        if found and self._link.wait_until_stored(deadline):
+            self._reporter.warn_of_failures()
+
     def explain_hang(self) -> None:
         """Prints the failure that the driver has missed. Any thread may call it, since the one that
         collects is stuck."""

@@ -34,8 +34,8 @@ class DaemonLink:
         self._uuid = ""
         self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
-        self._launch_log: int | None = None
-        self._takes_launches = False
+        self._shown: list[tuple[attach.LaunchLog | attach.Books, int]] = []
+        self._takes: dict[type, bool] = {}  # which of those messages the daemon knows
         self._on_stop: Callable[[attach.Stop], None] | None = None
         self._lock = threading.Lock()
         self._leaving = threading.Event()
@@ -80,15 +80,28 @@ class DaemonLink:
         """Returns whether the daemon keeps launches. The descriptor must outlast the job, and
         `on_stop` must not wait."""
         self._on_stop = on_stop
-        self._launch_log = descriptor
-        with self._lock, contextlib.suppress(OSError):
-            self._send_launch_log()
-        return self._takes_launches
+        return self._show(attach.LaunchLog(stoppable=bool(on_stop)), descriptor)
 
-    def _send_launch_log(self) -> None:
-        if self._takes_launches and self._launch_log is not None:
-            message = attach.encode(attach.LaunchLog(stoppable=bool(self._on_stop)))
-            socket.send_fds(self._socket, [message], [self._launch_log])
+    def show_books(self, descriptor: int) -> bool:
+        """As `show_launch_log`."""
+        return self._show(attach.Books(), descriptor)
+
+    def send_last_notes(self) -> None:
+        """For a companion that leaves without detaching."""
+        self.notes.flush()
+        with self._lock, contextlib.suppress(OSError):
+            if self._takes[attach.Books]:
+                self._socket.send(attach.encode(attach.LastNotes()))
+
+    def _show(self, message: attach.LaunchLog | attach.Books, descriptor: int) -> bool:
+        with self._lock, contextlib.suppress(OSError):
+            self._shown.append((message, descriptor))
+            self._send_shown(message, descriptor)
+        return self._takes[type(message)]
+
+    def _send_shown(self, message: attach.LaunchLog | attach.Books, descriptor: int) -> None:
+        if self._takes[type(message)]:
+            socket.send_fds(self._socket, [attach.encode(message)], [descriptor])
 
     def detach(self, wait: bool) -> None:
         """With `wait`, returns when the daemon shows the job as ended. If it does not say so, what
@@ -159,7 +172,10 @@ class DaemonLink:
                 self._descriptors += descriptors
                 self.id = answer.id
                 self._uuid = answer.uuid
-                self._takes_launches = answer.takes_launches
+                self._takes = {
+                    attach.LaunchLog: answer.takes_launches,
+                    attach.Books: answer.takes_books,
+                }
                 connection.settimeout(None)
                 stack.pop_all()
                 return connection
@@ -183,7 +199,8 @@ class DaemonLink:
             with self._lock, contextlib.suppress(OSError):
                 self._socket.close()
                 self._socket = connection
-                self._send_launch_log()
+                for shown in self._shown:
+                    self._send_shown(*shown)
                 if self._leaving.is_set():
                     connection.send(attach.encode(attach.Detach()))
         with self._lock:

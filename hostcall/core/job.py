@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import threading
@@ -177,6 +178,9 @@ class JobCore:
                 self._wait_for_device(timeout)
                 idle = True
                 self.synchronize(timeout)
+                if self.options.heap_guard:
+                    with contextlib.suppress(DeviceFault):  # another thread has launched since
+                        self.collector.check_guards(self.options.heap, math.inf)
         except TimeoutError:
             if time.monotonic() < deadline:  # it is the user's own
                 raise

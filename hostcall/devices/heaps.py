@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from hostcall import _native
 from hostcall.errors import HostcallError
 from hostcall.options import Options
+from hostcall.wire import notes
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -23,6 +24,7 @@ class HeapHost(Protocol):
 
     runtime_context: int
 
+    def read(self, address: int, size: int) -> bytes: ...
     def write(self, address: int, data: bytes) -> None: ...
     def zeros(self, size: int) -> int: ...
     def reserve(self, size: int, on_host: bool) -> _native.Range: ...
@@ -71,7 +73,8 @@ class Heaps:
             groups = -(-options.heap_reserve // _native.GROUP_BYTES)
             if heap.memory.grow(groups, groups) < groups:
                 raise HostcallError(f"no memory for heap_reserve={options.heap_reserve:,} bytes")
-            self._device.write(heap.tables, heap.memory.image(heap.tables, limit or 2**63))
+            image = heap.memory.image(heap.tables, limit or 2**63, options.heap_guard)
+            self._device.write(heap.tables, image)
             self._agent = _native.Agent(segment, heap.memory)
             tables = [self._heaps[k].tables if k in self._heaps else 0 for k in KINDS]
             pointers = struct.pack("3Q", heap.tables, *tables)
@@ -81,6 +84,18 @@ class Heaps:
         if self._agent is not None:
             self._agent.stop()
             self._agent = None
+
+    def overruns(self, kind: str) -> Iterator[notes.Overrun]:
+        """Of the blocks that are still live on an idle device."""
+        heap = self._heaps.get(kind)
+        for each in heap.memory.overruns(heap.tables, self._device.read) if heap else ():
+            block = f"the block at {each.address:#x}"
+            if each.site is None:
+                site, text = notes.MAX_SITES, f"{block} was written at offset -32 to -17"
+            else:
+                site = each.site
+                text = f"{block}, of {each.size} bytes, was written at offset {each.offset}"
+            yield notes.Overrun(site, each.blocks, f"{text}, and never freed")
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         import numpy

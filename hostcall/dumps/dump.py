@@ -12,8 +12,8 @@ from hostcall.dumps.sections import BadDump, Bytes, Section, Sections
 from hostcall.stacks import Frame
 from hostcall.wire.reports import Index
 
-_IMAGE, _CALLS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS = (
-    0x80000000 + kind for kind in (7, 8, 11, 12, 13, 14, 15)
+_IMAGE, _CALLS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS, _PARAMETERS = (
+    0x80000000 + kind for kind in (7, 8, 11, 12, 13, 14, 15, 18)
 )
 _SM = struct.Struct("<8xIIQ")
 _GRID = struct.Struct("<Q16xQ40x6I")
@@ -23,6 +23,7 @@ _THREAD = struct.Struct("<Q8x5I")
 _CALL = struct.Struct("<8xQ")
 _INSTRUCTION_BYTES = 16
 _MOST_CALLS = 16
+_MOST_PARAMETER_BYTES = 32 << 10
 
 
 class Grid(NamedTuple):
@@ -31,6 +32,7 @@ class Grid(NamedTuple):
     kernel: str | None
     grid_dim: Index
     block_dim: Index
+    parameters: bytes  # empty if the dump has none
 
 
 class Thread(NamedTuple):
@@ -71,11 +73,14 @@ class Dump:
             if sum(section.size for section in file.of_type(kind)) > len(data):
                 raise BadDump("the core dump is cut short")
         self.code = Code(map(file.content, file.of_type(_IMAGE)))
-        self._grids = {
-            row[0]: Grid(self.code.kernel_at(row[1]), row[2:5], row[5:8])
-            for section in file.of_type(_GRIDS)
-            for row in file.rows(section, _GRID)
-        }
+        given = {(each.link, each.info): each for each in file.of_type(_PARAMETERS)}
+        self._grids = {}
+        for section in file.of_type(_GRIDS):
+            for number, row in enumerate(file.rows(section, _GRID)):
+                its = given.get((section.number, number))
+                parameters = bytes(file.content(its)[:_MOST_PARAMETER_BYTES]) if its else b""
+                kernel = self.code.kernel_at(row[1])
+                self._grids[row[0]] = Grid(kernel, row[2:5], row[5:8], parameters)
         self._calls = {(each.link, each.info): each for each in file.of_type(_CALLS) if each.size}
 
     def failures(self) -> Iterator[Failure]:

@@ -54,6 +54,7 @@ def of_fault(dump: Dump, status: int) -> tuple[notes.Dumped, int]:
         shape=(grid.grid_dim, grid.block_dim) if grid else None,
         thread=(thread.block, thread.in_block) if thread else None,
         frames=frames,
+        pointers=_pointers(grid.parameters) if grid else [],
     )
     return note, status
 
@@ -77,6 +78,12 @@ def of_stop(dump: Dump) -> list[notes.StoppedWarps]:
     return sorted(found, key=lambda group: group.warps)[:_MOST_GROUPS]
 
 
+def _pointers(parameters: bytes) -> list[tuple[int, int]]:
+    """The words that are of an address's size, with their offsets."""
+    words = enumerate(memoryview(parameters)[: len(parameters) // 8 * 8].cast("Q"))
+    return [(8 * at, word) for at, word in words if 2**32 < word < 2**57][: notes.MAX_POINTERS]
+
+
 def _trouble(frames: list[Frame]) -> str | None:
     if not frames:
         return "the dump shows no instruction of a kernel"
@@ -90,7 +97,7 @@ def _shortened(frames: list[Frame]) -> list[Frame]:
 
 
 def _warp_of(thread: Thread) -> tuple[int, int]:
-    grid_dim, block_dim = thread.grid[1:] if thread.grid else ((1, 1, 1), (1, 1, 1))
+    grid_dim, block_dim = thread.grid[1:3] if thread.grid else ((1, 1, 1), (1, 1, 1))
 
     def linear(index: tuple[int, ...], sizes: tuple[int, ...]) -> int:
         return sum(at * math.prod(sizes[:axis]) for axis, at in enumerate(index)) % 2**63

@@ -168,8 +168,20 @@ void bind_heap(nb::module_& m) {
       .def("grow", &HeapMemory::grow, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("table_bytes", &HeapMemory::table_bytes)
       .def_prop_ro("backed_bytes", &HeapMemory::backed_bytes)
-      .def("image",
-           [](HeapMemory& h, u64 tables, u64 limit) { return to_bytes(h.image(tables, limit)); });
+      .def("image", [](HeapMemory& h, u64 tables, u64 limit,
+                       bool guards) { return to_bytes(h.image(tables, limit, guards)); })
+      .def("overruns", [](HeapMemory& h, u64 tables, nb::callable read) {
+        return h.overruns(tables, [&](u64 address, u64 size) {
+          auto data = nb::cast<nb::bytes>(read(address, size));
+          return std::string(data.c_str(), data.size());
+        });
+      });
+  nb::class_<Overrun>(m, "Overrun")
+      .def_ro("site", &Overrun::site)
+      .def_ro("blocks", &Overrun::blocks)
+      .def_ro("address", &Overrun::address)
+      .def_ro("size", &Overrun::size)
+      .def_ro("offset", &Overrun::offset);
   nb::class_<Agent>(m, "Agent")
       .def(
           "__init__",

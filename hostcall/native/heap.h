@@ -3,8 +3,12 @@
 
 #include <hostcall/heap/layout.h>
 
+#include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace hostcall {
 
@@ -35,6 +39,14 @@ std::shared_ptr<Range> reserve_on_cpu(u64 bytes);
 std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 address, std::string properties,
                                        std::string access, size_t accessors);
 
+// Live blocks of one site whose guards are damaged, and the first of them.
+struct Overrun {
+  std::optional<u32> site;  // lost with the label
+  u64 blocks, address, size;
+  long long offset;
+};
+using ReadDevice = std::function<std::string(u64 address, u64 size)>;
+
 // A heap's two ranges: that of its blocks, and that of the bits which describe them.
 class HeapMemory {
  public:
@@ -45,7 +57,10 @@ class HeapMemory {
 
   // The device needs this many zero bytes, and then `image` written at their start.
   u64 table_bytes() const;
-  std::string image(u64 tables, u64 limit_bytes) const;
+  std::string image(u64 tables, u64 limit_bytes, bool guards) const;
+
+  // For an idle device. It is in guard_sweep.cpp.
+  std::vector<Overrun> overruns(u64 tables, const ReadDevice& read) const;
 
   // Backs `wanted` groups, or failing that fewer, down to `least`. Returns how many are backed.
   u32 grow(u32 least, u32 wanted);

@@ -1,7 +1,7 @@
 """The companion: `python -m hostcall.standin.companion PID`.
 
 The stand-in of that process starts it, with its own socket as descriptor 3, the channels after
-that, and then the memory for dumps. It holds a job for each context that launches.
+that, and then the memory for dumps. It holds a job for each context that allocates or launches.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from hostcall.standin.remote_driver import (
     RemoteDriver,
     StandardError,
     StandardOutput,
+    before_leaving,
     leave,
     receive,
 )
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 
 # As in native/companion.h.
 _MESSAGE = struct.Struct("<6Q")  # a kind, a context, three words, and the size of a text
-_ANSWER = struct.Struct("<7Q")
+_ANSWER = struct.Struct("<8Q")
 _CHANNELS = range(4, 10)
 _DUMPS = _CHANNELS.stop
 _EXITS, _WILL_GO, _HAS_GONE = range(3)
@@ -66,7 +67,7 @@ class Companion:
         self._intercepting = False
         self._handlers: list[Callable[..., Answer]] = [
             *(self._image, self._refused, self._open, self._kernel, self._unit, self._module),
-            *(self._share, self._follow, self._close),
+            *(self._share, self._follow, self._close, self._launching, self._name_frames),
         ]
 
     def answer(self, kind: int, context: int, text: bytes, *words: int) -> tuple[int, ...]:
@@ -78,7 +79,11 @@ class Companion:
             pass
         except Exception as error:
             runs.report(runs.Skipped(f"a finished module: {reason_for(error)}"))
-        return (*(answer or ()), *[0] * 7)[:7]
+        return (*(answer or ()), *[0] * 8)[:8]
+
+    def outlive_program(self) -> None:
+        for job in [*self._jobs.values()]:
+            job.outlive_program()
 
     def _image(self, _: int, path: bytes, address: int, *__: int) -> Answer:
         """The program loads an image. The answer is the address of one to load in its place."""
@@ -97,8 +102,8 @@ class Companion:
         self._images.skip_last(f"the driver does not take it instrumented (error {status})")
         return None
 
-    def _open(self, context: int, _: bytes, index: int, intercepting: int, __: int) -> Answer:
-        """A context is about to launch for the first time."""
+    def _open(self, context: int, _: bytes, index: int, intercepting: int, books: int) -> Answer:
+        """A context has allocated for the first time, or is about to launch."""
         self._intercepting = bool(intercepting)
         try:
             from hostcall.standin.context_job import ContextJob
@@ -113,13 +118,26 @@ class Companion:
             return None
         self._jobs[context] = job
         try:
+            if books:
+                job.begin_books()
             if intercepting:
                 job.begin_launch_log(self._dumping)
-            if self._images.gated:  # later, loading it could wait for a kernel that runs
-                job.finished_kernels()
         except Exception as error:
-            runs.report(runs.Skipped(f"a finished module: {reason_for(error)}"))
-        return device.header, self._options.shift, job.activity, *job.for_launching
+            runs.report(runs.Skipped(f"a process's launches: {reason_for(error)}"))
+        return device.header, self._options.shift, job.activity, job.books, *job.for_launching
+
+    def _launching(self, context: int, *_: object) -> Answer:
+        """It is about to launch for the first time. Later, loading our code for finished kernels
+        could wait for a kernel that runs. Earlier, running that would fix CUDA's limits."""
+        if self._images.gated and (job := self._jobs.get(context)):
+            job.finished_kernels()
+        return None
+
+    def _name_frames(self, context: int, *_: object) -> Answer:
+        """An allocation or a free has failed."""
+        if job := self._jobs.get(context):
+            job.name_frames()
+        return None
 
     def _kernel(self, context: int, symbol: bytes, module: int, *_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer
@@ -188,6 +206,7 @@ def serve(pid: int) -> None:
     sys.stdout = StandardOutput(driver)
     sys.stderr = StandardError(driver)
     companion = Companion(pid, driver)
+    before_leaving.append(companion.outlive_program)
     # The program can load its images meanwhile, and then make its context.
     later = ("hostcall.standin.context_job",)
     threading.Thread(target=importlib.import_module, args=later, daemon=True).start()

@@ -18,26 +18,28 @@ from hostcall.standin.images import Images
 from hostcall.standin.native_frames import NativeFrames
 from hostcall.standin.remote_device import RemoteDevice
 from hostcall.standin.remote_driver import RemoteDriver
-from hostcall.wire import attach, launch_log, runs
+from hostcall.wire import attach, books, launch_log, runs
 
 if TYPE_CHECKING:
     from hostcall.standin.dumping import Dumping
 
 _UNKNOWN_ACTIVITY = 2**64 - 1
+_OLD_DAEMON = "launches and cudaMalloc, which this daemon cannot keep: upgrade it"
 
 
 class ContextJob:
-    """Its kernels, whether finished or recompiled, and its launch log."""
+    """Its kernels, whether finished or recompiled, its launch log and its books."""
 
     def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
         self.device = device
         self.core = JobCore.for_program(device, options, pid)
         self.for_launching = (0, 0, 0, 0)  # as Process::open in native/process.cpp takes them
+        self.books = 0  # their address there
         self.undumped = (0, 0)  # the driver's status for a fault, and what it is with no dump
         self._images = images
         self._finished: FinishedKernels | None = None
-        self._frames: NativeFrames | None = None
-        self._log: int | None = None
+        self._frames = NativeFrames(self.core.link.notes)
+        self._descriptors: list[int] = []
 
     @property
     def driver(self) -> RemoteDriver:
@@ -48,18 +50,32 @@ class ContextJob:
         seen = self.core.collector.activity
         return _UNKNOWN_ACTIVITY if seen is None else seen
 
+    def begin_books(self) -> None:
+        descriptor, self.books = self._share("hostcall-books", books.BYTES)
+        self._frames.follow_books(descriptor)
+        self.device.on_holding = functools.partial(books.set_own_bytes, descriptor)
+        self.device.hold(0)
+        if not self.core.link.show_books(descriptor):
+            runs.report(runs.Skipped(_OLD_DAEMON))
+
     def begin_launch_log(self, dumping: Dumping | None) -> None:
-        self._log = os.memfd_create("hostcall-launches")
-        os.ftruncate(self._log, launch_log.BYTES)
-        address = self.driver.map(self._log, launch_log.BYTES)
+        descriptor, address = self._share("hostcall-launches", launch_log.BYTES)
         self.for_launching = (address, 0, 0, self.device.stream)
-        self._frames = NativeFrames(self._log, self.core.link.notes)
+        self._frames.follow_log(descriptor)
         self.core.collector.examine = functools.partial(self._examine, dumping)
         on_stop = functools.partial(self._stop, dumping) if dumping else None
-        if not self.core.link.show_launch_log(self._log, on_stop):
-            runs.report(runs.Skipped("launches, which this daemon cannot keep: upgrade it"))
+        if not self.core.link.show_launch_log(descriptor, on_stop):
+            runs.report(runs.Skipped(_OLD_DAEMON))
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
         self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
+
+    def name_frames(self) -> None:
+        self._frames.catch_up()
+
+    def outlive_program(self) -> None:
+        """The program has died, or has let go of us."""
+        self._frames.stop()
+        self.core.link.send_last_notes()
 
     def finished_kernels(self) -> FinishedKernels:
         if self._finished is None:
@@ -97,8 +113,7 @@ class ContextJob:
         )
 
     def close(self, context_remains: bool, context_is_gone: bool) -> None:
-        if self._frames:
-            self._frames.stop()
+        self._frames.stop()
         if context_is_gone:
             self.core.close_after_reset()
         else:
@@ -108,12 +123,18 @@ class ContextJob:
             self.device.release()
             if self.for_launching[1] and not context_is_gone:
                 self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
-        if self._log is not None:
-            os.close(self._log)
+        self.device.on_holding = None
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _share(self, name: str, size: int) -> tuple[int, int]:
+        """Memory for the stand-in to write: its descriptor here, and its address there."""
+        self._descriptors.append(descriptor := os.memfd_create(name))
+        os.ftruncate(descriptor, size)
+        return descriptor, self.driver.map(descriptor, size)
 
     def _examine(self, dumping: Dumping | None, fault: Fault) -> Fault:
-        if self._frames:
-            self._frames.catch_up()
+        self._frames.catch_up()
         if not dumping:
             return fault
         note, status = dumping.examine(fault.status)
@@ -122,7 +143,7 @@ class ContextJob:
         return self.driver.fault(status)
 
     def _stop(self, dumping: Dumping, request: attach.Stop) -> None:
-        if self._frames and not request.end:
+        if not request.end:
             self._frames.catch_up()
         dumping.stop(self.core.link, request.end)
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
 import os
 import re
 import subprocess
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from hostcall.core.note_ring import NoteRing
 from hostcall.stacks import Frame, is_library
 from hostcall.text import decode
-from hostcall.wire import launch_log, notes
+from hostcall.wire import books, launch_log, notes, texts
 
 _EVERY_SECONDS = 0.25
 _LOOKUP_SECONDS = 5.0
@@ -21,27 +23,31 @@ _MOST_INLINED = 12
 _MOST_CHARACTERS = 500
 _PLACE = re.compile(r"(.*):(\d+|\?)(?: \(discriminator \d+\))?")
 
+_News = tuple[Iterable[texts.RawStack], int]  # the stacks from a position on, and where they end
+
 
 class NativeFrames:
-    """A thread that follows a launch log, and writes a note for each new native frame."""
+    """A thread that follows a launch log and books, and writes a note for each new native frame."""
 
-    def __init__(self, log: int, note_ring: NoteRing) -> None:
-        self._log = log
+    def __init__(self, note_ring: NoteRing) -> None:
         self._notes = note_ring
-        self._read = 0
+        self._sources: dict[Callable[[int], _News], int] = {}  # with how far each has been read
         self._seen: set[tuple[bytes, int]] = set()
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        threading.Thread(target=self._run, name="hostcall-frames", daemon=True).start()
+
+    def follow_log(self, descriptor: int) -> None:
+        self._follow(functools.partial(_new_in_log, descriptor))
+
+    def follow_books(self, descriptor: int) -> None:
+        self._follow(functools.partial(_new_in_books, descriptor))
 
     def catch_up(self) -> None:
         with self._lock:
-            if self._stopped.is_set() or launch_log.text_end(self._log) == self._read:
-                return
-            log = launch_log.Log(launch_log.copy(self._log))
             wanted = collections.defaultdict[bytes, list[int]](list)
-            for stack in log.stacks_from(self._read):
-                for file, _, address, native in stack:
+            for source, start in () if self._stopped.is_set() else self._sources.items():
+                stacks, self._sources[source] = source(start)
+                for file, _, address, native in itertools.chain.from_iterable(stacks):
                     if (
                         native
                         and (file, address) not in self._seen
@@ -49,7 +55,6 @@ class NativeFrames:
                     ):
                         self._seen.add((file, address))
                         wanted[file].append(address)
-            self._read = log.text_end
             for file, addresses in wanted.items():
                 if not is_library(decode(file)):
                     for address, frames in _looked_up(file, addresses):
@@ -60,9 +65,29 @@ class NativeFrames:
         with self._lock:
             self._stopped.set()
 
+    def _follow(self, source: Callable[[int], _News]) -> None:
+        with self._lock:
+            self._sources[source] = 0
+            if len(self._sources) == 1:
+                threading.Thread(target=self._run, name="hostcall-frames", daemon=True).start()
+
     def _run(self) -> None:
         while not self._stopped.wait(_EVERY_SECONDS):
             self.catch_up()
+
+
+def _new_in_log(descriptor: int, start: int) -> _News:
+    if launch_log.text_end(descriptor) == start:
+        return (), start
+    log = launch_log.Log(launch_log.copy(descriptor))
+    return log.stacks_from(start), log.text_end
+
+
+def _new_in_books(descriptor: int, start: int) -> _News:
+    if books.head_of(descriptor).text_end == start:
+        return (), start
+    written, end = books.texts_of(descriptor)
+    return written.stacks_between(start, end), end
 
 
 def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Frame]]]:

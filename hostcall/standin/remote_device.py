@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from hostcall import _native
@@ -18,7 +19,20 @@ class RemoteDevice(GpuDevice):
     def __init__(self, driver: RemoteDriver, index: int, context: int) -> None:
         self.remote = driver.within(context)
         self.header = 0  # the segment's address there
+        self.on_holding: Callable[[int], None] | None = None
+        self._held = 0
         super().__init__(self.remote, index, context)
+
+    def hold(self, more: int) -> None:
+        """Counts bytes that the job has taken on the card, and gives `on_holding` their sum."""
+        self._held += more
+        if self.on_holding:
+            self.on_holding(self._held)
+
+    def zeros(self, size: int) -> int:
+        address = super().zeros(size)
+        self.hold(size)
+        return address
 
     def current(self) -> AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -45,6 +59,8 @@ class RemoteDevice(GpuDevice):
             status("cuMemRelease", handle)
             if not failed and (failed := status("cuMemSetAccess", at, size, access, count)):
                 status("cuMemUnmap", at, size)
+            if not failed and count == 1:  # memory of the host has two who may access it
+                self.hold(size)
             return not failed
 
         return _native.backed_by(address, back)

@@ -12,7 +12,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from hostcall.core.run_settings import requested
@@ -24,9 +24,14 @@ from hostcall.wire import runs
 _REQUEST = struct.Struct("<64sQ12QII")
 _ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
 
+before_leaving: list[Callable[[], None]] = []  # none may call the driver
+
 
 def leave() -> NoReturn:
     """When the program has ended, which the daemon sees for itself."""
+    with contextlib.suppress(Exception):
+        for function in before_leaving:
+            function()
     if requested.exact:
         time.sleep(_ENDING_SECONDS)
         runs.remove_dump_pipes(os.environ.get(runs.REPORT_VARIABLE, os.devnull))

@@ -51,12 +51,22 @@ class Welcome(msgspec.Struct, tag=True):
     id: str
     uuid: str
     takes_launches: bool = False  # whether it knows LaunchLog
+    takes_books: bool = False  # and Books and LastNotes
 
 
 class LaunchLog(msgspec.Struct, tag=True):
     """Sent with the descriptor of the job's launch log. It has no answer."""
 
     stoppable: bool = False  # whether the job knows Stop
+
+
+class Books(msgspec.Struct, tag=True):
+    """Sent with the descriptor of the job's books. It has no answer. If the job's process dies,
+    the daemon then waits a moment for LastNotes."""
+
+
+class LastNotes(msgspec.Struct, tag=True):
+    """The companion has written the lines of all stacks, and leaves. It has no answer."""
 
 
 class Stop(msgspec.Struct, tag=True):
@@ -96,7 +106,7 @@ def check_name(what: str, name: str) -> None:
 
 
 encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(Hello | LaunchLog | Detach).decode
+decode_request = msgspec.msgpack.Decoder(Hello | LaunchLog | Books | LastNotes | Detach).decode
 decode_layout = msgspec.msgpack.Decoder(_AnyRequest).decode
 decode_answer = msgspec.msgpack.Decoder(Welcome | Goodbye | Refusal).decode
 decode_later = msgspec.msgpack.Decoder(Stop | Goodbye | Refusal).decode

@@ -5,7 +5,7 @@ service/hostcall_service/query/__init__.py says how to add a query.
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -140,6 +140,43 @@ class GetLeaks(JobRequest):
     since: Since = None
 
 
+class HostRequest(JobRequest, kw_only=True):
+    """A request about the memory that the job's host code has allocated. A job with no books has no
+    rows. `of_context` takes the stand-in's books for a job of the program's own."""
+
+    of_context: bool = False
+
+
+class GetHostLeaks(HostRequest):
+    """The user's live blocks, grouped by line, or by whole stacks."""
+
+    since: Since = None
+    by_stack: bool = False
+
+
+class GetHostAllocs(HostRequest):
+    """What each of the user's lines has allocated."""
+
+
+class GetHostHistory(HostRequest):
+    """Each line's live bytes over time."""
+
+
+class GetHostBlock(HostRequest):
+    """The block that holds an address, or else the one that was freed there last."""
+
+    address: Count
+    memory: Literal["driver", "pool", "all"] = "all"
+
+
+class GetHostErrors(HostRequest):
+    """Its failed allocation and frees."""
+
+
+class GetHoldings(HostRequest):
+    """What the user, each pool, each library and hostcall hold."""
+
+
 class SetMark(JobRequest):
     """Makes a time mark, now."""
 
@@ -222,6 +259,12 @@ AnyRequest = (
     | GetAllocs
     | GetBlock
     | GetLeaks
+    | GetHostLeaks
+    | GetHostAllocs
+    | GetHostHistory
+    | GetHostBlock
+    | GetHostErrors
+    | GetHoldings
     | SetMark
     | Remove
     | Seek

@@ -6,7 +6,7 @@ writer's structures. A job's last log is stored as it is.
     lanes     how far each stream has come, and its first unfinished launches that the ring has lost
     stamps    a ring of launches that may write records, with the device's id and time for each
     records   a ring of launches, and of replays of graphs
-    text      a ring of names, stacks and graphs' lists of kernels, each after its size and kind
+    text      a ring of names, stacks and graphs' lists of kernels, as texts.py describes
 
 A record has positions in the text, and so have a stack and a list. The rings are overwritten.
 
@@ -21,6 +21,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hostcall.wire import texts
 from hostcall.wire.reports import Index
 
 LAUNCHED, REPLAYED = range(2)
@@ -42,9 +43,6 @@ _LANE = struct.Struct("<8Q")
 _STAMP = struct.Struct("<2I4Q2I")
 _RECORD = struct.Struct("<3Q2BH3I24s")
 _SHAPE = struct.Struct("<6I")
-_LISTED = struct.Struct("<I24s")
-_FRAME = struct.Struct("<4I")
-_TEXT_HEAD_BYTES = 4
 _LANES, _KEPT, _STAMPS, _RECORDS, _TEXT_BYTES = 256, 8, 1 << 13, 1 << 14, 1 << 21
 _LANE_BYTES = _LANE.size + _KEPT * _RECORD.size
 _STAMPS_START = _HEAD.size + _LANES * _LANE_BYTES
@@ -52,8 +50,6 @@ _RECORDS_START = _STAMPS_START + _STAMPS * _STAMP.size
 _TEXT_START = _RECORDS_START + _RECORDS * _RECORD.size
 _KEPT_AHEAD = 2048  # records, by which a lane keeps one before the ring loses it
 _UNDER_WAY = 1 << 18  # bytes of text that may be half written
-_NAME, _STACK, _LIST = range(3)
-_MOST_BYTES = {_NAME: 4096, _STACK: 64 * _FRAME.size, _LIST: 8192 * _LISTED.size}
 _SHARES_PREVIOUS, _IS_VOID = 1, 2
 
 BYTES = _TEXT_START + _TEXT_BYTES
@@ -104,15 +100,6 @@ class RawStamp(NamedTuple):
     time: int
 
 
-class RawFrame(NamedTuple):
-    """A frame of a stack. A native one has a library for its file, and an address for its line."""
-
-    file: bytes
-    function: bytes
-    line: int
-    native: bool
-
-
 def copy(descriptor: int, flags: int = 0) -> bytes:
     """The log as it is now, after a head from before the copy began. It reads and does not map, so
     the writer can do the reader no harm. Text that has never been written is left off."""
@@ -142,9 +129,8 @@ class Log:
         later = _HEAD.unpack_from(copied, _HEAD.size)
         self._later_records, self._later_text_end, self._later_stamps, self.flags = later
         self._data = memoryview(copied)[_HEAD.size :]
-        self.name = functools.cache(self._name)
-        self.stack = functools.cache(self._stack)
-        self.listed = functools.lru_cache(64)(self._listed)
+        ring = self._data[_TEXT_START:BYTES]
+        self.texts = texts.Texts(ring, self._later_text_end, _TEXT_BYTES - _UNDER_WAY)
 
     def newest_first(self) -> Iterator[Record]:
         first = max(0, max(self._records, self._later_records) - _RECORDS + 1)
@@ -189,48 +175,11 @@ class Log:
             if said:
                 yield RawStamp(number, kernel, stream, graph, *said)
 
-    def stacks_from(self, start: int) -> Iterator[tuple[RawFrame, ...]]:
+    def stacks_from(self, start: int) -> Iterator[texts.RawStack]:
         """Those written since the text ended at `start`, or else those of the records."""
-        if self._text(start) is None:
-            yield from map(self.stack, {record.stack for record in self.newest_first()})
-            return
-        while start < self.text_end and (found := self._text(start)):
-            if found[0] == _STACK:
-                yield self.stack(start)
-            start += _TEXT_HEAD_BYTES + len(found[1])
+        if self.texts.has(start):
+            return self.texts.stacks_between(start, self.text_end)
+        return map(self.texts.stack, {record.stack for record in self.newest_first()})
 
     def _record(self, position: int) -> Record:
         return Record._make(_RECORD.unpack_from(self._data, position))
-
-    def _name(self, position: int) -> bytes:
-        return self._text_of(_NAME, position, 1)
-
-    def _stack(self, position: int) -> tuple[RawFrame, ...]:
-        frames = _FRAME.iter_unpack(self._text_of(_STACK, position, _FRAME.size))
-        return tuple(
-            RawFrame(self.name(file), self.name(function), line, bool(native))
-            for file, function, line, native in frames
-        )
-
-    def _listed(self, position: int) -> list[tuple[int, bytes]]:
-        """A graph's kernels, as the position of a name and a shape."""
-        return [*_LISTED.iter_unpack(self._text_of(_LIST, position, _LISTED.size))]
-
-    def _text_of(self, wanted: int, position: int, unit: int) -> bytes:
-        kind, text = self._text(position) or (wanted, b"")
-        return text if kind == wanted and not len(text) % unit else b""
-
-    def _text(self, position: int) -> tuple[int, bytes] | None:
-        """None if it has been overwritten. A position has only its low 32 bits."""
-        age = (self._later_text_end - position) % 2**32
-        if not 0 < age < _TEXT_BYTES - _UNDER_WAY:
-            return None
-        kind, size = divmod(
-            int.from_bytes(self._slice(position, _TEXT_HEAD_BYTES), "little"), 2**24
-        )
-        return kind, self._slice(position + _TEXT_HEAD_BYTES, min(size, _MOST_BYTES.get(kind, 0)))
-
-    def _slice(self, position: int, size: int) -> bytes:
-        text = self._data[_TEXT_START:BYTES]
-        part = bytes(text[position % _TEXT_BYTES :][:size])
-        return part + bytes(text[: size - len(part)])

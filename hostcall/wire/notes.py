@@ -23,10 +23,12 @@ FAILURE_KINDS = (
     "bounds",
     "call_failed",
     "marker",
+    "heap_overrun",
 )
 FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
 
 MAX_SITES = 65_536
+MAX_POINTERS = 32  # of a launch's parameters
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -88,6 +90,7 @@ class Dumped(msgspec.Struct, tag="dumped"):
     shape: tuple[_Index, _Index] | None = None  # of the grid, and of its blocks
     thread: tuple[_Index, _Index] | None = None  # its block, and its index there
     frames: list[Frame] = []
+    pointers: list[tuple[_Count, _Count]] = []  # words of its parameters: an offset, and a value
 
 
 class StoppedWarps(msgspec.Struct, tag="stopped_warps"):
@@ -113,6 +116,14 @@ class CallFailure(msgspec.Struct, tag="call_failure"):
     posted: _Count
 
 
+class Overrun(msgspec.Struct, tag="overrun"):
+    """Blocks of one site that were still live at the job's end, and whose guards are damaged."""
+
+    site: _Count
+    blocks: _Count
+    message: str  # of the first
+
+
 class NativeFrame(msgspec.Struct, tag="native_frame"):
     """What an address in a library stands for in a launch's stack, innermost first."""
 
@@ -121,7 +132,18 @@ class NativeFrame(msgspec.Struct, tag="native_frame"):
     frames: list[Frame]
 
 
-Note = Sites | Mark | Tally | Fault | Dumped | StoppedWarps | Stopped | CallFailure | NativeFrame
+Note = (
+    Sites
+    | Mark
+    | Tally
+    | Fault
+    | Dumped
+    | StoppedWarps
+    | Stopped
+    | CallFailure
+    | Overrun
+    | NativeFrame
+)
 
 encode = msgspec.msgpack.encode
 decode = msgspec.msgpack.Decoder(Note).decode

@@ -12,19 +12,24 @@ from typing import Literal
 import msgspec
 
 from hostcall.kernel_names import short_name
-from hostcall.stacks import Frame, users_frame
-from hostcall.text import counted, one_line, place
+from hostcall.stacks import Frame, origin, users_frame
+from hostcall.text import counted, one_line, place, size
+from hostcall.wire.columns import Columns
 
 Index = tuple[int, int, int]
 State = Literal["running", "exited", "lost"]
 LaunchState = Literal["done", "running", "queued", "failed", "unknown"]
 Trend = Literal["once", "steady", "growing"]
+Memory = Literal["heap", "driver", "pool"]
+# A pool that has no books is there whole, and one that has with its spare room. The rest of the
+# card is other processes', and the driver's own.
+Owner = Literal["user", "pool", "spare", "library", "hostcall", "rest"]
 
 LAUNCH_MARKER, STOPPED_MARKER = "hc::launch", "hc::stopped"
-_SHOWN_CANDIDATES = 8
+_SHOWN_CANDIDATES = _SHOWN_LINES = 8
 
 
-class Row(msgspec.Struct, kw_only=True):
+class Row(msgspec.Struct, Columns, kw_only=True):
     """What every row about a job has: which job it is."""
 
     job: str
@@ -100,6 +105,80 @@ class Candidate(msgspec.Struct):
         return f"launches {self.launch_number:,} to {last:,}, a replay of a graph"
 
 
+class Block(Row, kw_only=True):
+    """A block, and the call that allocated it. One from the host has no launch or thread."""
+
+    address: int
+    bytes: int
+    kernel: str | None
+    file: str | None
+    line: int | None
+    launch: int | None
+    block: Index | None
+    thread: Index | None
+    time: float
+    launch_number: int | None = None
+    memory: Memory = "heap"
+    allocator: str | None = None  # the kind of the driver's block, or the pool's name
+    stack: list[Frame] = []
+    owner: str | None = None  # unless it is the user's
+    freed: float | None = None
+    freed_by: list[Frame] = []
+
+    def holding(self, address: int) -> str:
+        """Where in it the address lies, for people."""
+        who = f"by {short_name(self.kernel)} at {place(self.file, self.line)}"
+        if self.memory != "heap":
+            whose = f"for {self.owner} " if self.owner else ""
+            who = f"{whose}at {origin(self.stack)} ({self.allocator})"
+        text = (
+            f"{address:#x} is {counted(address - self.address, 'byte')} into a block of "
+            f"{counted(self.bytes, 'byte')} at {self.address:#x}, allocated {who}"
+        )
+        if self.freed is None:
+            return text
+        return f"{text}, and already freed{f' at {origin(self.freed_by)}' * bool(self.freed_by)}"
+
+
+class Parameter(msgspec.Struct):
+    """A word of a launch's parameters that points into a block, as that was at the launch."""
+
+    offset: int
+    address: int
+    block: Block
+
+    def __str__(self) -> str:
+        return f"the parameter at byte {self.offset}: {self.block.holding(self.address)}"
+
+
+class Holding(Row, kw_only=True):
+    """Memory from the host's allocations that one owner holds. `str` gives it for people."""
+
+    owner: Owner
+    bytes: int
+    memory: Memory = "driver"
+    name: str | None = None  # of the pool or the library. For a line of the user's, its allocator.
+    blocks: int = 0
+    on_card: bool = True  # False for pinned and managed memory
+    trend: Trend | None = None
+    stack: list[Frame] = []  # of the user's line, or of the one that grows most
+    exact: bool = True
+
+    def __str__(self) -> str:
+        whose = {
+            "user": f"from {origin(self.stack)}" if self.name else "from other lines",
+            "pool": f"in {self.name}'s {'pool' if self.on_card else 'host pool'}, seen only whole",
+            "spare": f"spare in {self.name}'s pool",
+            "library": f"held by {self.name}{'' if self.on_card else ' on the host'}",
+            "hostcall": "held by hostcall",
+            "rest": "held by other processes and the driver itself",
+        }[self.owner]
+        blocks = (
+            f" in {counted(self.blocks, 'block')}" if self.owner == "user" and self.name else ""
+        )
+        return f"{size(self.bytes)}{blocks} {whose}{', growing' * (self.trend == 'growing')}"
+
+
 class ErrorGroup(Row, kw_only=True):
     """The failures of one kind at one site. `str` gives them as a line for people."""
 
@@ -121,16 +200,25 @@ class ErrorGroup(Row, kw_only=True):
     exception: str | None = None  # and as a core dump does, for people
     device_stack: list[Frame] = []  # from that dump. With no line table, a file is an offset.
     trouble: str | None = None  # why --exact has given no line, or no launch is known
+    parameters: list[Parameter] = []  # from that dump
+    memory: Memory | None = None  # for a failed allocation or free of the host's
+    asked_bytes: int | None = None  # by that allocation
+    held: list[Holding] = []  # at that time: the user's lines, most bytes first, and then others
 
     def __post_init__(self) -> None:
         self.certain = self.kernel is not None  # an older daemon does not say
 
     def __str__(self) -> str:
+        if self.memory:
+            calls = f" ({self.count:,} calls)" if self.count > 1 else ""
+            return f"{self.kind} at {origin(self.stack)}: {self.message}{calls}"
         where = f" at {place(self.file, self.line)}" if self.file else ""
         if not where and self.device_stack:
             where = f" at {self.device_stack[0].function}{self.device_stack[0].file}"
         kernel = short_name(self.kernel or "an unknown kernel")
         text = f"{self.kind} in {kernel}{where}: {self.message}"
+        if self.kind == "heap_overrun":  # its threads are those that freed
+            return f"{text} ({counted(self.count, 'block')})"
         if not self.threads:
             return text
         first = self.threads[0]
@@ -153,16 +241,30 @@ def with_origin(group: ErrorGroup, read_line: Callable[[str, int], str] | None =
                 lines.append(f"  {one_line(text[:200])}")
 
     quoted: set[Frame] = set()
-    if group.stack and group.certain:
+    if group.memory:
+        add("called", group.stack)
+        lines += map(one_line, holders_of(group))
+    elif group.stack and group.certain:
         add("launched", group.stack)
     else:
         for candidate in group.candidates[:_SHOWN_CANDIDATES]:
             add(f"may be {candidate}, launched", candidate.stack)
         if (more := len(group.candidates) - _SHOWN_CANDIDATES) > 0:
             lines.append(f"or one of {more:,} more, which `hostcall errors --json` lists")
+    lines += (one_line(str(each)) for each in group.parameters)
     if group.trouble:
         lines.append(one_line(group.trouble))
     return "\n".join(lines)
+
+
+def holders_of(group: ErrorGroup, most: int = _SHOWN_LINES) -> list[str]:
+    """Who held what at a failed allocation, with up to `most` of the user's lines."""
+    lines = [row for row in group.held if row.owner == "user"]
+    shown = sorted(lines, key=lambda row: (row.trend != "growing", not row.name))[:most]
+    texts = [*map(str, shown)]
+    if rest := sum(row.bytes for row in lines) - sum(row.bytes for row in shown):
+        texts.append(f"{size(rest)} from other lines")
+    return texts + [str(row) for row in group.held if row.owner != "user" and row.bytes]
 
 
 def group_key(group: ErrorGroup) -> object:
@@ -217,7 +319,7 @@ class SizeBin(msgspec.Struct):
 
 
 class Allocs(Row, kw_only=True):
-    """The heap use of a kernel, or of one launch."""
+    """The heap use of a kernel or of one launch, or else what a line of the host has allocated."""
 
     kernel: str | None
     launch: int | None
@@ -230,16 +332,26 @@ class Allocs(Row, kw_only=True):
     reserved_bytes: int  # of the whole heap
     exact: bool
     launch_number: int | None = None
+    memory: Memory = "heap"
+    allocator: str | None = None
+    file: str | None = None
+    line: int | None = None
+    stack: list[Frame] = []
 
     def order(self) -> tuple[int, int]:
         return -self.live_bytes, -self.peak_bytes
 
 
 class HeapHistory(Row, kw_only=True):
-    """A kernel's live bytes over time, in up to 512 points."""
+    """A kernel's or a host line's live bytes over time, in up to 512 points."""
 
     kernel: str | None
     points: list[tuple[float, int, int]]  # a time, the bytes then, and the most since just before
+    memory: Memory = "heap"
+    allocator: str | None = None
+    file: str | None = None
+    line: int | None = None
+    stack: list[Frame] = []
 
 
 class Moment(Row, kw_only=True):
@@ -268,24 +380,12 @@ class Leak(Row, kw_only=True):
     launches: list[int]  # the first few
     threads: list[ThreadId]  # a few
     launch_numbers: list[int] = []  # of a few
+    memory: Memory = "heap"
+    allocator: str | None = None
+    stack: list[Frame] = []  # of most of its bytes
 
     def order(self) -> tuple[int, int]:
         return -self.bytes, -self.blocks
-
-
-class Block(Row, kw_only=True):
-    """A live heap block, and the call that allocated it."""
-
-    address: int
-    bytes: int
-    kernel: str | None
-    file: str | None
-    line: int | None
-    launch: int
-    block: Index
-    thread: Index
-    time: float
-    launch_number: int | None = None
 
 
 class Status(msgspec.Struct):

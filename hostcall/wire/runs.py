@@ -26,6 +26,7 @@ class Settings(msgspec.Struct):
     labels: dict[str, str] = {}
     options: dict[str, Any] = {}  # of attach
     exact: bool = False
+    memory: str | None = None
 
 
 class Attached(msgspec.Struct, tag=True):

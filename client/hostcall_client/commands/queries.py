@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from hostcall.errors import HostcallError
 from hostcall.text import counted, remark
-from hostcall.wire.reports import JobInfo
-from hostcall_client import checks, progress
+from hostcall_client import progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 from hostcall_client.daemons import Daemons
 from hostcall_client.output.lines import Gap
 from hostcall_client.render import show
-
-_READING_HEAP = "reading the heap's records"
 
 
 @click.command(epilog=shared.ABOUT_JOB)
@@ -121,108 +116,6 @@ def tail(
 @click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
-@shared.check
-@shared.allow_empty
-@shared.as_json
-def errors(
-    client: Client, job: str, check: bool, allow_empty: bool, as_json: bool, **chosen: Any
-) -> int:
-    """Show a job's failed asserts and other errors.
-
-    Errors are failed asserts and checks, misuses of malloc and free, and faults such as an illegal
-    address. Those of one source line are shown together, and the earliest come first.
-
-    \b
-    Examples:
-      hostcall errors train
-      hostcall errors train --check    # for CI
-    """
-    groups = client.errors(job, **chosen)
-    jobs = client.ps(job, **chosen)
-    (show.as_json if as_json else show.errors)(groups)
-    complete = all(found.errors_complete for found in jobs)
-    return _conclude("errors", jobs, bool(groups), complete, check, allow_empty)
-
-
-@click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
-@shared.job
-@click.option("--address", metavar="ADDRESS", help="Show who allocated the block at this address.")
-@flag("--launches", help="Show a row for each launch, and not for each kernel.")
-@flag("--sizes", help="Show a histogram of each kernel's allocation sizes.")
-@shared.as_json
-def allocs(
-    client: Client,
-    job: str,
-    address: str | None,
-    launches: bool,
-    sizes: bool,
-    as_json: bool,
-    **chosen: Any,
-) -> None:
-    """Show how much each kernel has allocated and freed.
-
-    It counts malloc and new inside kernels, and not cudaMalloc. Live blocks are those that have
-    not been freed.
-
-    \b
-    Examples:
-      hostcall allocs train
-      hostcall allocs train --address 0x7f2a00000040
-    """
-    if launches + sizes + (address is not None) > 1:
-        raise ValueError("choose one of --launches, --sizes and --address")
-    if address is not None:
-        wanted = _address(address)
-        if not (blocks := client.blocks_at(job, wanted, **chosen)):
-            raise HostcallError(f"no live block holds {wanted:#x}")
-        return show.as_json(blocks) if as_json else show.blocks(blocks, wanted)
-    with progress.showing(_READING_HEAP):
-        rows = client.allocs(job, launches=launches, **chosen)
-        jobs = client.ps(job, **chosen)
-    (show.as_json if as_json else show.sizes if sizes else show.allocs)(rows)
-    _conclude("allocations", jobs, bool(rows), all(found.heap_complete for found in jobs))
-
-
-@click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
-@shared.job
-@shared.since
-@shared.check
-@shared.allow_empty
-@shared.as_json
-def leaks(
-    client: Client,
-    job: str,
-    since: str | None,
-    check: bool,
-    allow_empty: bool,
-    as_json: bool,
-    **chosen: Any,
-) -> int:
-    """Show memory that kernels allocated and have not freed.
-
-    Each row is a source line that called malloc or new inside a kernel, with the most bytes first.
-    Memory from cudaMalloc is not counted.
-
-    \b
-    Examples:
-      hostcall leaks train
-      hostcall leaks train --since 5m --check
-    """
-    with progress.showing(_READING_HEAP):
-        rows = client.leaks(job, since=since, **chosen)
-        jobs = client.ps(job, **chosen)
-    (show.as_json if as_json else show.leaks)(rows)
-    complete = all(found.heap_complete for found in jobs)
-    # With records missing, a block that looks live may have been freed.
-    found = bool(rows) and (complete or not check)
-    return _conclude("leaks", jobs, found, complete, check, allow_empty)
-
-
-@click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
-@shared.job
 @click.option(
     "-n", type=int, default=20, metavar="N", help="How many to show of each job. The default is 20."
 )
@@ -271,34 +164,3 @@ def rm(client: Client, job: str, **chosen: Any) -> None:
       hostcall rm train
     """
     remark(f"deleted {', '.join(client.rm(job, **chosen))}")
-
-
-def _conclude(
-    what: str,
-    jobs: Sequence[JobInfo],
-    found: bool,
-    complete: bool,
-    check: bool = False,
-    allow_empty: bool = False,
-) -> int:
-    """Remarks on a report that is empty or may lack rows, and returns the exit status."""
-    instrumented = any(job.instrumented for job in jobs)
-    result = checks.Check(
-        found=found, complete=complete, instrumented=instrumented, allow_empty=allow_empty
-    )
-    if check and result.status() == checks.UNKNOWN:
-        raise HostcallError(result.cannot_tell(f"there are {what}"))
-    if reason := result.incomplete_reason():
-        remark(reason)
-    elif not found:
-        remark(f"no {what}")
-    return result.status() if check else 0
-
-
-def _address(given: str) -> int:
-    try:
-        if 0 <= (address := int(given, 0)) < 2**63:
-            return address
-    except ValueError:
-        pass
-    raise ValueError(f"--address takes a number such as 0x7f2a00000040, not {given!r}")

@@ -32,6 +32,11 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     "known. If the program itself fails, its status comes first.",
 )
 @flag("--no-leaks", help="Make --check ignore leaks.")
+@shared.memory(
+    "Which memory is watched, and which --check judges. heap: malloc and new in kernels. driver: "
+    "cudaMalloc and its kin. pool: torch's tensors and CuPy's arrays, which fail --check only if "
+    "they grow. Without it, heap and driver are watched, and the heap is judged."
+)
 @shared.allow_empty
 @flag("--asserts", help="Turn on asserts that Triton or -DNDEBUG would leave out of kernels.")
 @flag(
@@ -102,6 +107,11 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     metavar="SIZE",
     help="Memory to set aside for malloc in kernels at the start, and not as it is needed.",
 )
+@flag(
+    "--heap-guard",
+    help="Find writes just before or past a block from malloc or new in a kernel, when the block "
+    "is freed or at the end.",
+)
 @click.option(
     "--boundscheck/--no-boundscheck",
     default=None,
@@ -112,6 +122,7 @@ def run(
     name: str | None,
     check: bool,
     no_leaks: bool,
+    memory: str | None,
     allow_empty: bool,
     asserts: bool,
     no_driver: bool,
@@ -139,17 +150,25 @@ def run(
 
     if no_driver and (exact or hang is not None):
         raise ValueError("--exact and --hang need the launches, which --no-driver does not record")
+    if no_driver and memory not in (None, "heap"):
+        raise ValueError(
+            f"--memory {memory} needs the driver's calls, which --no-driver leaves alone"
+        )
     if hang is not None and not hang > 0:
         raise ValueError(f"--hang takes more than 0 seconds, not {hang:g}")
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
     options = dataclasses.asdict(Options(**chosen))
+    if not options["heap_guard"]:  # the program's Python may have a release that lacks it
+        del options["heap_guard"]
     if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
     name = as_stored(supervisor.default_name(command) if name is None else name)
     labelled = identity.stored_labels(dict(label.split("=", 1) for label in labels))
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
-    settings = runs.Settings(identity.new_run(), name, tokens, asserts, labelled, options, exact)
+    settings = runs.Settings(
+        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory
+    )
     status, events = supervisor.execute(command, settings, not no_driver, hang)
 
     from hostcall_client.run.verdict import Verdict

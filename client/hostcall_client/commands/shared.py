@@ -13,6 +13,7 @@ import click
 
 from hostcall.errors import HostcallError
 from hostcall.text import counted, printable, remark
+from hostcall.wire.memory_kinds import CHOICES
 
 if TYPE_CHECKING:  # `run` starts its program without them
     from hostcall_client.client import Client
@@ -72,6 +73,10 @@ connect = click.option(
     help="Ask the daemon at this address, or the one that keeps this directory, in place of the "
     "usual one. Repeat it to merge the answers of several.",
 )
+
+
+def memory(help: str) -> Callable[[Function], Function]:
+    return click.option("--memory", type=click.Choice(CHOICES, case_sensitive=False), help=help)
 
 
 def querying(kind: type[Asker]) -> Callable[[Function], Function]:

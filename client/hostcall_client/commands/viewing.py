@@ -32,16 +32,17 @@ def top(all_users: bool, connect: tuple[str, ...]) -> None:
 @shared.job
 @click.option(
     "--format",
-    type=click.Choice(["home", "trace", "html"], case_sensitive=False),
+    type=click.Choice(["home", "trace", "html", "speedscope"], case_sensitive=False),
     required=True,
-    help="html: one page with the errors, the leaks and a plot of the heap. trace: a timeline for "
-    "ui.perfetto.dev. home: a directory with the whole job, which hostcall reads on any machine.",
+    help="html: one page with the errors, the leaks and a plot of memory. trace: a timeline for "
+    "ui.perfetto.dev. speedscope: flame graphs of live memory, for speedscope.app. home: a "
+    "directory with the whole job, which hostcall reads on any machine.",
 )
 @click.option(
     "--output", "-o", type=click.Path(), required=True, help="The file, or new directory, to write."
 )
 def export(client: Client, job: str, format: str, output: str, **chosen: Any) -> None:
-    """Save a job as a web page, a timeline or a full copy.
+    """Save a job as a page, a timeline, a graph or a copy.
 
     \b
     Examples:

@@ -8,24 +8,24 @@ from collections.abc import Sequence
 from hostcall.text import counted
 from hostcall.wire import control, reports
 from hostcall_client.daemons import Daemons
-from hostcall_client.diagnosis import failures, hangs
+from hostcall_client.diagnosis import failures, hangs, memory
 from hostcall_client.diagnosis.answer import Diagnosis, Run, caveats_of
 from hostcall_client.diagnosis.standing import Standing
+from hostcall_client.memory import Coverage, host_errors
 
 _MOST_EVIDENCE = 12  # lines, so that it stays one screen
 
 
 def of_run(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> Diagnosis:
-    errors = reports.earliest_first(
-        error
-        for job in jobs
-        for error in daemons.rows(job.host, control.GetErrors(job=job.id), reports.ErrorGroup)
-    )
+    errors = host_errors(daemons, jobs)
+    for job in jobs:
+        errors += daemons.rows(job.host, control.GetErrors(job=job.id), reports.ErrorGroup)
+    errors = reports.earliest_first(errors)
     # Asked again, since it is by reading the logs that the daemon finds damage.
     run = Run([daemons.anew(job) for job in jobs])
     standings = [Standing.of(daemons, job) for job in run.jobs]
     found = failures.diagnose(run, errors, standings) or hangs.diagnose(run, standings)
-    found = found or _with_no_finding(run, standings)
+    found = found or _with_no_finding(run, standings, Coverage.of(daemons, run.jobs))
     found.evidence += (
         f"{run.subject(job)}: {'; '.join(caveats)}"
         for job in run.jobs
@@ -36,17 +36,20 @@ def of_run(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> Diagnosis:
     return found
 
 
-def _with_no_finding(run: Run, standings: Sequence[Standing]) -> Diagnosis:
+def _with_no_finding(run: Run, standings: Sequence[Standing], coverage: Coverage) -> Diagnosis:
     name = shlex.quote(run.name)
     if lost := [each for each in standings if each.job.state == "lost"]:
         first = min(lost, key=lambda each: each.job.ended or 0)
         verdict = f"{run.subject(first.job)} ended abruptly, and no error of its GPU is on record"
         found = run.answer("lost", verdict, first.job)
         found.evidence = [first.text()] if first.streams else []
+        found.evidence += coverage.others(["heap"]) if coverage.growing() else []
         found.next = (
             "look at the host: its own messages, a signal, or the kernel's out-of-memory killer"
         )
         return found
+    if growth := memory.of_growth(run, coverage):
+        return growth
     if gaps := [job for job in run.jobs if caveats_of(job)]:
         verdict = "no error is on record, but records are missing"
         found = run.answer("incomplete", verdict, gaps[0])
@@ -62,7 +65,8 @@ def _with_no_finding(run: Run, standings: Sequence[Standing]) -> Diagnosis:
     if not any(each.streams for each in standings):
         found.verdict = "no instrumented kernel has failed, and no launch was watched for a hang"
     found.evidence = [
-        "a stray access that stays inside allocated memory is no error, and is not seen"
+        "a stray access that stays inside allocated memory is no error, and is not seen",
+        *coverage.others(["heap"]),
     ]
-    found.next = f"`hostcall leaks {name}` for the heap, or compute-sanitizer for wrong results"
+    found.next = f"`hostcall leaks {name}` for memory, or compute-sanitizer for wrong results"
     return found

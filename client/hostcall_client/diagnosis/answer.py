@@ -12,7 +12,7 @@ from hostcall.text import counted, one_line, place
 from hostcall.wire.reports import JobInfo
 from hostcall_client.sources import Sources
 
-Kind = Literal["error", "hang", "lost", "incomplete", "unwatched", "none"]
+Kind = Literal["error", "hang", "leak", "lost", "incomplete", "unwatched", "none"]
 
 _MOST_NAMED = 8
 

@@ -11,6 +11,7 @@ from hostcall.stacks import origin, users_frame
 from hostcall.text import abridged, counted
 from hostcall.wire import notes
 from hostcall.wire.reports import ErrorGroup, JobInfo
+from hostcall_client.diagnosis import memory
 from hostcall_client.diagnosis.answer import Diagnosis, Run
 from hostcall_client.diagnosis.standing import Standing
 
@@ -46,10 +47,14 @@ def diagnose(
             f"{run.subject(each.job)}: {each.text()}" for each in standings if each.stuck
         )
     found.next = _advice(run, first)
+    if first.memory:
+        memory.add_to(found, run, first)
     return found
 
 
 def _in_words(error: ErrorGroup) -> str:
+    if error.memory:
+        return f"{error.kind.replace('_', ' ')} at {origin(error.stack)}: {error.message}"
     kernel = short_name(error.kernel) if error.kernel else "an unknown kernel"
     if not error.kernel and (count := len(error.candidates)):
         kernel = f"one of {count:,} launches" if count > 1 else "a replay of a graph"
@@ -67,7 +72,8 @@ def _about(error: ErrorGroup) -> list[str]:
     facts += (f"it may be {each}, from {origin(each.stack)}" for each in error.candidates[:8])
     if len(error.candidates) > 8:
         facts.append(f"or one of {len(error.candidates) - 8:,} more")
-    for thread in error.threads[:1]:
+    facts += map(str, sorted(error.parameters, key=lambda each: not each.block.freed)[:4])
+    for thread in error.threads[: error.kind != "heap_overrun"]:
         where = f"block {list(thread.block)}, thread {list(thread.thread)}"
         facts.append(
             where if error.cause else f"{counted(error.count, 'thread')}, first in {where}"
@@ -116,6 +122,10 @@ def _fate(other: Standing, first: ErrorGroup) -> str:
 
 def _advice(run: Run, error: ErrorGroup) -> str:
     name = shlex.quote(run.name)
+    if error.kind == "heap_overrun":
+        return "check the indices into the blocks that this line allocates, against their size"
+    if any(each.block.freed for each in error.parameters):
+        return "the launch was given a block that had been freed: keep that until the launch"
     if error.kind not in notes.FATAL_KINDS:
         return f"`hostcall errors {name} --json` has the values of its first threads"
     if not error.cause:

@@ -1,4 +1,4 @@
-"""`hostcall export`: a run as a home of its own, as a trace, or as a page."""
+"""`hostcall export`: a run as a home of its own, as a trace, as a page, or as flame graphs."""
 
 from __future__ import annotations
 
@@ -7,9 +7,14 @@ from pathlib import Path
 from hostcall.errors import HostcallError
 from hostcall.wire.reports import JobInfo
 from hostcall_client.daemons import Daemons
-from hostcall_client.export import home, page, trace
+from hostcall_client.export import home, page, speedscope, trace
 
-_WRITERS = {"home": home.write, "trace": trace.write, "html": page.write}
+_WRITERS = {
+    "home": home.write,
+    "trace": trace.write,
+    "html": page.write,
+    "speedscope": speedscope.write,
+}
 
 
 def write(daemons: Daemons, jobs: list[JobInfo], format: str, path: Path) -> None:

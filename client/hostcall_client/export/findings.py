@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from hostcall.wire import control, reports
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.answer import caveats_of
+from hostcall_client.memory import host_errors, host_rows
 
 
 @dataclass
 class Findings:
-    """A job's errors, heap history and time marks, as the daemon has them now."""
+    """A job's errors, memory over time and time marks, as the daemon has them now."""
 
     job: reports.JobInfo
     errors: list[reports.ErrorGroup]
@@ -24,6 +25,10 @@ class Findings:
     def of(cls, daemons: Daemons, job: reports.JobInfo) -> Findings:
         errors = daemons.rows(job.host, control.GetErrors(job=job.id), reports.ErrorGroup)
         histories = daemons.rows(job.host, control.GetHistory(job=job.id), reports.HeapHistory)
+        errors = reports.earliest_first(errors + host_errors(daemons, [job]))
+        histories += host_rows(
+            daemons, job, control.GetHostHistory(job=job.id), reports.HeapHistory
+        )
         marks = daemons.rows(job.host, control.GetMarks(job=job.id), reports.Moment)
         # Asked again, since it is by reading the logs that the daemon finds damage.
         job = daemons.anew(job)

@@ -10,17 +10,18 @@ from importlib import resources
 from pathlib import Path
 
 import hostcall
-from hostcall.cells import device_text, job_text, labels_text, launch_cell
+from hostcall.cells import device_text, job_text, labels_text, launch_cell, memory_text
 from hostcall.kernel_names import short_name
 from hostcall.stacks import users_frame
 from hostcall.text import counted, place, size
-from hostcall.wire import control, reports
+from hostcall.wire import control, memory_kinds, reports
 from hostcall_client import diagnosis, progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.answer import Diagnosis
 from hostcall_client.export import atomic, plot
 from hostcall_client.export.findings import Findings, shortened
 from hostcall_client.export.markup import Content, Markup, tag
+from hostcall_client.memory import Coverage, host_rows
 from hostcall_client.sources import Sources
 
 MOST_SITES = 500  # of errors, and of leaks
@@ -34,9 +35,10 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
         leaks: list[reports.Leak] = []
         for job in jobs:
             leaks += daemons.rows(job.host, control.GetLeaks(job=job.id), reports.Leak)
+            leaks += host_rows(daemons, job, control.GetHostLeaks(job=job.id), reports.Leak)
             found.append(Findings.of(daemons, job))
             bar.done += 1
-        body = _Page(found, leaks).body(diagnosis.of_run(daemons, jobs))
+        body = _Page(found, leaks, Coverage.of(daemons, jobs)).body(diagnosis.of_run(daemons, jobs))
         file.write(_document(f"{jobs[0].name} - hostcall", body))
 
 
@@ -55,7 +57,10 @@ def _document(title: str, body: Markup) -> str:
 class _Page:
     """Makes the page's body from what was found in each job."""
 
-    def __init__(self, found: Sequence[Findings], leaks: Sequence[reports.Leak]) -> None:
+    def __init__(
+        self, found: Sequence[Findings], leaks: Sequence[reports.Leak], coverage: Coverage
+    ) -> None:
+        self._coverage = coverage
         self._found = found
         self._sources = Sources()
         self._jobs = {(each.job.host, each.job.id): each.job for each in found}
@@ -84,7 +89,8 @@ class _Page:
             tag("h2", "Leaks"),
             *(leaks or [self._nothing("live blocks", heap_known)]),
             *_left_out(len(self._leaks), "leaks"),
-            tag("h2", "Heap"),
+            *self._covered(),
+            tag("h2", "Memory"),
             *(heap or [self._nothing("allocations", heap_known)]),
             tag("footer", f"Made by hostcall {hostcall.__version__}"),
         )
@@ -126,24 +132,36 @@ class _Page:
         body = (tag("tr", *(tag("td", cell) for cell in row.values())) for row in rows)
         return tag("div", tag("table", head, *body), class_="scrolls")
 
+    def _covered(self) -> Iterator[Markup]:
+        """Which memory those are of, and what else is held."""
+        coverage = self._coverage
+        if coverage.holdings or coverage.has_books("heap"):
+            yield tag("p", f"That covers blocks {coverage.covered(memory_kinds.KINDS)}.")
+        if apart := coverage.apart():
+            who = (f"Job {job_text(row)}: " if len(self._jobs) > 1 else "" for row in apart)
+            yield tag(
+                "ul", *(tag("li", f"{job}{row}") for job, row in zip(who, apart, strict=True))
+            )
+
     def _nothing(self, what: str, known: bool) -> Markup:
-        if not any(job.instrumented for job in self._jobs.values()):
+        if not self._coverage.has_books("heap") and not self._coverage.holdings:
             return tag("p", "Not known: nothing was instrumented.")
         return tag(
             "p", f"No {what}." if known else f"No {what} on record, but some may be missing."
         )
 
     def _error(self, error: reports.ErrorGroup) -> Markup:
-        facts = [counted(error.count, "thread")]
+        facts = [counted(error.count, "call" if error.memory else "thread")]
         if error.time is not None:
             facts.append(f"first at {error.time - self._start:,.3f} s")
         if error.launch is not None:
             facts.append(f"launch {launch_cell(error.launch_number, error.launch)}")
         elif error.launch_number is not None:
             facts.append(f"launch {error.launch_number}")
-        if frame := users_frame(error.stack):
+        if not error.memory and (frame := users_frame(error.stack)):
             facts.append(f"launched at {frame}")
         facts += (f"block {list(t.block)}, thread {list(t.thread)}" for t in error.threads[:1])
+        facts += (*map(str, error.parameters), *reports.holders_of(error))
         message = tag("p", shortened(error.message, _MOST_MESSAGE), class_="message")
         return self._site(error, tag("span", error.kind, class_="error"), message, _facts(*facts))
 
@@ -152,7 +170,9 @@ class _Page:
         facts = _facts(
             f"{counted(leak.blocks, 'block')} of {sizes} byte{'' if leak.largest == 1 else 's'}",
             f"trend: {leak.trend}",
-            f"from {leak.launch_count:,} launch{'' if leak.launch_count == 1 else 'es'}",
+            f"from {leak.launch_count:,} launch{'' if leak.launch_count == 1 else 'es'}"
+            if leak.memory == "heap"
+            else memory_text(leak),
             f"oldest at {leak.oldest - self._start:,.3f} s",
             *([] if leak.exact else ["not exact"]),
         )
@@ -161,7 +181,9 @@ class _Page:
     def _site(self, row: reports.ErrorGroup | reports.Leak, what: Markup, *more: Markup) -> Markup:
         where = [place(row.file, row.line)] if row.file else []
         where += [f"job {job_text(row)}"] if len(self._jobs) > 1 else []
-        heading = tag("h3", what, f" in {short_name(row.kernel or 'an unknown kernel')}")
+        frame = users_frame(row.stack) if row.memory not in (None, "heap") else None
+        who = frame.function or "the host" if frame else row.kernel or "an unknown kernel"
+        heading = tag("h3", what, f" in {short_name(who)}")
         excerpt = self._sources.around(self._jobs[row.host, row.job], row.file, row.line)
         lines = [
             tag(

@@ -1,4 +1,4 @@
-"""The heap over time, as SVG. Only the curves stretch with the page, so labels keep their size."""
+"""Memory over time, as SVG. Only the curves stretch with the page, so labels keep their size."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hostcall import text
-from hostcall.cells import job_text
-from hostcall.kernel_names import short_name
+from hostcall.cells import holder_text, job_text, memory_text
 from hostcall.wire.reports import HeapHistory
 from hostcall_client.export.findings import shortened
 from hostcall_client.export.markup import Markup, tag
@@ -49,13 +48,13 @@ def figure(histories: Sequence[HeapHistory], start: float, name_jobs: bool) -> M
         *_axes(x, y),
         tag("svg", *curves[::-1], viewBox="0 0 100 100", preserveAspectRatio="none"),
         role="img",
-        aria_label="Live bytes of each kernel over time",
+        aria_label="Live bytes of each site over time",
     )
     legend = [
         tag("li", _label(history, name_jobs), class_=f"series-{number}")
         for number, history in enumerate(shown)
     ]
-    caption = "Live bytes, by the kernel that allocated them."
+    caption = "Live bytes, by the kernel or the line that allocated them."
     if left_out := len(histories) - len(shown):
         caption += f" Not drawn: {left_out:,} more, with lower peaks."
     return tag(
@@ -73,7 +72,8 @@ def _peak(history: HeapHistory) -> int:
 def _label(history: HeapHistory, name_jobs: bool) -> str:
     job = f" in {job_text(history)}" if name_jobs else ""
     sizes = f"peak {text.size(_peak(history))}, last {text.size(history.points[-1][1])}"
-    return f"{shortened(short_name(history.kernel), 200)}{job} ({sizes})"
+    kind = "" if history.memory == "heap" else f"{memory_text(history)}, "
+    return f"{shortened(holder_text(history), 200)}{job} ({kind}{sizes})"
 
 
 def _time_axis(times: Sequence[float]) -> _Axis:

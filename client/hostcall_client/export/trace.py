@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from hostcall.cells import device_text, job_text, labels_text
+from hostcall.cells import device_text, holder_text, job_text, labels_text, memory_text
 from hostcall.kernel_names import short_name
 from hostcall.stacks import origin
 from hostcall.text import abridged, counted, one_line, place, printable, remark
@@ -210,7 +210,7 @@ class _Process:
         self._instant("errors", shortened(abridged(str(error)), _MOST_CHARACTERS), time, facts)
 
     def _write_counter(self, history: reports.HeapHistory) -> None:
-        name = one_line(f"heap {history.kernel or '?'}")
+        name = one_line(f"{memory_text(history)} {history.kernel or holder_text(history)}")
         previous = 0
 
         def add(time: int, size: int) -> None:

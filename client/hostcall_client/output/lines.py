@@ -8,6 +8,7 @@ from typing import TypeVar
 import msgspec
 
 from hostcall.text import counted, decode
+from hostcall.wire.columns import Columns
 from hostcall.wire.reports import Index, JobInfo
 
 T = TypeVar("T")
@@ -16,7 +17,7 @@ _ITEM_BYTES = 400  # of memory, beside its text
 _BATCH_BYTES = 1 << 19
 
 
-class Line(msgspec.Struct, gc=False):
+class Line(msgspec.Struct, Columns, gc=False):
     """A line that one thread printed. Time, file and line are those of its first piece."""
 
     job: str
@@ -39,8 +40,14 @@ class Line(msgspec.Struct, gc=False):
         """Without the newline. Bytes that are not UTF-8 are escaped, and control codes are not."""
         return decode(self.raw.removesuffix(b"\n"))
 
+    def _keys(self) -> tuple[str, ...]:
+        return _LINE_KEYS
 
-class Gap(msgspec.Struct):
+
+_LINE_KEYS = (*(key for key in Line.__struct_fields__ if key != "raw"), "text")
+
+
+class Gap(msgspec.Struct, Columns):
     """That many printf calls are missing here."""
 
     job: str

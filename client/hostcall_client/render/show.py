@@ -14,7 +14,7 @@ import msgspec
 from hostcall import cells, text
 from hostcall.kernel_names import short_name
 from hostcall.stacks import origin
-from hostcall.text import counted, one_line, place, printable
+from hostcall.text import one_line, place, printable
 from hostcall.wire import reports
 from hostcall_client.diagnosis import hangs
 from hostcall_client.diagnosis.answer import Run
@@ -114,10 +114,12 @@ def launches(rows: Sequence[reports.Launch]) -> None:
 
 
 def allocs(rows: Sequence[reports.Allocs]) -> None:
-    job_of = cells.job_column(rows)
+    job_of, site_of = cells.job_column(rows), cells.site_columns(rows)
+    has_lines = any(row.memory != "heap" for row in rows)
     table = (
         job_of(row)
-        | {"KERNEL": short_name(row.kernel)}
+        | site_of(row)
+        | ({"SITE": origin(row.stack) if row.stack else ""} if has_lines else {})
         | (
             {}
             if row.launch is None
@@ -133,6 +135,7 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
         for row in rows
     )
     _table(table, "FREES")
+    rows = [row for row in rows if row.memory == "heap"]
     heaps = {row.job: row.reserved_bytes for row in rows if row.reserved_bytes}
     for job, reserved in heaps.items():
         live = sum(row.live_bytes for row in rows if row.job == job)
@@ -141,10 +144,11 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
 
 def sizes(rows: Sequence[reports.Allocs]) -> None:
     job_of = cells.job_column(rows)
+    heading = "KERNEL" if all(row.memory == "heap" for row in rows) else "KERNEL OR SITE"
     _table(
         job_of(row)
         | {
-            "KERNEL": short_name(row.kernel),
+            heading: cells.holder_text(row),
             "BYTES UP TO": size.up_to,
             "MALLOCS": size.mallocs,
             "SHARE": "#" * math.ceil(30 * size.mallocs / row.mallocs),
@@ -156,6 +160,14 @@ def sizes(rows: Sequence[reports.Allocs]) -> None:
 
 def leaks(rows: Sequence[reports.Leak]) -> None:
     _table(cells.leak_cells(rows), "THREADS", "LAUNCHES", "SIZE", "AGE")
+
+
+def holdings(rows: Sequence[reports.Holding]) -> None:
+    """What is not the user's, a line for each job."""
+    by_job: dict[str, list[str]] = {}
+    for row in rows:
+        by_job.setdefault(cells.job_text(row), []).append(str(row))
+    write(one_line(f"job {job} has besides: {'; '.join(texts)}") for job, texts in by_job.items())
 
 
 def markers(rows: Sequence[reports.Marker]) -> None:
@@ -214,14 +226,14 @@ def where(standings: Sequence[Standing], with_markers: bool = True) -> None:
 
 
 def blocks(rows: Sequence[reports.Block], address: int) -> None:
+    def caller(row: reports.Block) -> str:
+        if row.launch is None or not row.block or not row.thread:
+            return ""
+        launch = cells.launch_cell(row.launch_number, row.launch)
+        return f"launch {launch}, block {list(row.block)}, thread {list(row.thread)}, "
+
     write(
-        one_line(
-            f"{address:#x} is {counted(address - row.address, 'byte')} into a block of "
-            f"{counted(row.bytes, 'byte')} at {row.address:#x}, "
-            f"allocated by {short_name(row.kernel)} at {place(row.file, row.line)} "
-            f"(job {row.job}, launch {cells.launch_cell(row.launch_number, row.launch)}, "
-            f"block {list(row.block)}, thread {list(row.thread)}, {_clock(row.time)})"
-        )
+        one_line(f"{row.holding(address)} (job {row.job}, {caller(row)}{_clock(row.time)})")
         for row in rows
     )
 

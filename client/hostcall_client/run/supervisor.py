@@ -22,7 +22,7 @@ from hostcall import paths
 from hostcall.core import identity
 from hostcall.errors import HostcallError
 from hostcall.text import remark
-from hostcall.wire import home, launcher, runs
+from hostcall.wire import home, launcher, memory_kinds, runs
 
 _PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -60,6 +60,9 @@ def execute(
             "HOSTCALL_PYTHON": sys.executable,
             "HOSTCALL_PYTHONPATH": _own_python_path(),
         }
+        environment.pop(memory_kinds.VARIABLE, None)
+        if settings.memory:
+            environment[memory_kinds.VARIABLE] = settings.memory
         environment.pop(runs.EXACT_VARIABLE, None)
         if settings.exact:
             environment[runs.EXACT_VARIABLE] = "1"

@@ -15,10 +15,11 @@ from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark, remark_indented, size
-from hostcall.wire import attach, control, home, notes, reports, runs
+from hostcall.wire import attach, control, home, memory_kinds, notes, reports, runs
 from hostcall_client import checks, diagnosis
 from hostcall_client.client import Client
 from hostcall_client.daemons import Daemons
+from hostcall_client.memory import Coverage, is_leak
 from hostcall_client.render import show
 
 _ENDING_SECONDS = 2.0  # for the daemon to see that a process has died
@@ -36,6 +37,7 @@ class Verdict:
         self._cuda_heaps = {e.job: e.bytes for e in events if isinstance(e, runs.CudaHeap)}
         self._missed = any(type(event) is runs.Missed for event in events)
         self._launches = 0
+        self._has_shown = False  # the findings of --check
         self._outgrown: list[tuple[int, int]] = []  # a heap's peak, and CUDA's limit
         self._modules = [event for event in events if isinstance(event, runs.Served)]
         self._precompiled = sorted({e.library for e in events if isinstance(e, runs.Precompiled)})
@@ -44,6 +46,8 @@ class Verdict:
         self._jobs: list[reports.JobInfo] = []
         self._errors: list[reports.ErrorGroup] = []
         self._leaks: list[reports.Leak] = []
+        self._judged = memory_kinds.named(settings.memory)
+        self._coverage = Coverage([], [])
 
     def gather(self, leaks: bool) -> None:
         """Asks the daemon for the run's jobs and their errors, and their leaks if wanted."""
@@ -56,11 +60,19 @@ class Verdict:
             for id in ids:
                 while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
                     time.sleep(0.01)
-                self._errors += client.errors(id)
-                self._leaks += client.leaks(id) if leaks else []
+                with contextlib.suppress(
+                    HostcallError
+                ):  # an older daemon, of which the job has told
+                    self._coverage.holdings += client.holdings(id)
+                has_books = any(row.job == id for row in self._coverage.holdings)
+                self._errors += client.errors(id, memory="all" if has_books else None)
+                if leaks and (has_books or "heap" in self._judged):
+                    memory = self._settings.memory if has_books else None
+                    self._leaks += client.leaks(id, memory=memory)
                 self._count_launches(client, id)
                 self._compare_heap(client, id)
                 self._jobs += client.ps(id)  # last, since those may have found damage
+        self._coverage.jobs = self._jobs
         if not ids:
             self._leave_empty_job()
 
@@ -74,11 +86,11 @@ class Verdict:
     def explain(self, shown_later: bool) -> None:
         """Shows what no process has: a failure that came as the program aborted, and a heap that
         would have run out without hostcall. Errors may be `shown_later` in any case."""
-        unexplained = [e for e in self._errors if e.job not in self._explained]
+        unexplained = [e for e in self._errors if e.memory or e.job not in self._explained]
         if not shown_later:
-            for error in [
-                e for e in unexplained if e.kind in notes.FATAL_KINDS and (e.stack or e.candidates)
-            ][:10]:
+            for error in [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)][
+                :10
+            ]:
                 remark_indented(reports.with_origin(error, linecache.getline))
         if self._outgrown:
             peak, limit = max(self._outgrown)
@@ -88,8 +100,14 @@ class Verdict:
             )
 
     def diagnose(self) -> None:
-        """Shows what `hostcall why` would, if a kernel has failed for good."""
-        if any(error.kind in notes.FATAL_KINDS for error in self._errors):
+        """Shows what `hostcall why` would, if a kernel or an allocation has failed for good. Or
+        else the host's other errors, and the memory that grows."""
+        if not any(map(_is_fatal, self._errors)):
+            for error in [e for e in self._errors if e.memory and not self._has_shown][:10]:
+                remark_indented(reports.with_origin(error, linecache.getline))
+            if self._coverage.growing() and not self._has_shown:
+                remark("; ".join(self._coverage.others(["heap"])))
+        else:
             with contextlib.suppress(HostcallError), contextlib.closing(Daemons()) as daemons:
                 remark_indented(f"why: {diagnosis.of_run(daemons, self._jobs)}")
 
@@ -98,7 +116,7 @@ class Verdict:
         beyond = "".join(f"; {name}'s own kernels are out of reach" for name in self._precompiled)
         if self._misses:
             beyond += f"; {counted(len(self._misses), 'part')} not instrumented"
-        if not self._instrumented() and not self._launches:
+        if not self._instrumented() and not self._launches and not self._has_allocated():
             if self._modules:
                 return f"nothing was instrumented: no kernel prints, asserts or allocates{beyond}"
             return f"nothing was instrumented: no kernel was seen{beyond}"
@@ -110,6 +128,8 @@ class Verdict:
         query = (
             "errors"
             if self._errors
+            else "leaks"
+            if self._coverage.growing() or not (self._launches or self._instrumented())
             else "tail"
             if self._instrumented() and not self._status
             else "launches"
@@ -156,21 +176,35 @@ class Verdict:
 
     def check(self, leaks: bool, allow_empty: bool) -> int:
         """Shows the findings, and returns the status."""
-        certain = [leak for leak in self._leaks if leak.exact]
+        self._has_shown = True
+        certain = [leak for leak in self._leaks if is_leak(leak)]
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
             show.errors(self._errors, linecache.getline)
             show.leaks(certain)
+        judges_host = self._judged != ("heap",)
+        judges_heap = leaks and "heap" in self._judged
         result = checks.Check(
-            found=bool(self._errors or certain),
-            complete=all(j.errors_complete and (j.heap_complete or not leaks) for j in self._jobs),
+            found=bool(certain) or any(judges_host or not error.memory for error in self._errors),
+            complete=all(
+                j.errors_complete and (j.heap_complete or not judges_heap) for j in self._jobs
+            ),
             missed=self._missed,
             running=any(job.state == "running" for job in self._jobs),
-            instrumented=self._instrumented(),
+            instrumented=self._instrumented() or (judges_host and bool(self._coverage.holdings)),
             allow_empty=allow_empty,
         )
+        if judges_host and (result.instrumented or not allow_empty):
+            result.unwatched = self._coverage.gap(self._judged if leaks else ["driver"])
+        if not judges_host and any(error.memory for error in self._errors):
+            remark("--check judges errors of the host's allocations only with --memory driver")
+        if leaks and result.status() == checks.PASSED and self._coverage.others(self._judged):
+            remark(f"--check finds no leak {self._coverage.covered(self._judged)}")
         if result.status() == checks.UNKNOWN:
             remark(result.cannot_tell("the run was clean"))
         return result.status()
+
+    def _has_allocated(self) -> bool:
+        return bool(self._coverage.holdings)
 
     def _instrumented(self) -> bool:
         return any(job.instrumented for job in self._jobs) or any(m.sites for m in self._modules)
@@ -193,3 +227,7 @@ class Verdict:
             return remark(f"the run is not recorded: {error}")
         link.segment.set_closed()
         link.detach(wait=True)
+
+
+def _is_fatal(error: reports.ErrorGroup) -> bool:
+    return error.kind in notes.FATAL_KINDS or error.asked_bytes is not None

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import io
-import itertools
 import os
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
 import pytest
 
-from hostcall import adapters
-from hostcall.core import owners
+from hostcall import adapters, cells
+from hostcall.core import identity, owners, stand_in
 from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
 from hostcall.errors import HostcallError, KernelError
 from hostcall.kernel_names import short_name
 from hostcall.text import counted, indented, one_line, parse_size, place
-from hostcall.wire import notes, runs
+from hostcall.wire import control, memory_kinds, notes, runs
 from hostcall.wire.reports import Leak, group_key
 from hostcall_client import checks
 from hostcall_client.client import Client
+from hostcall_client.daemons import Daemons
+from hostcall_client.memory import Coverage
 from hostcall_client.render import show
 
 _SHOWN_LINES = 1000  # the last of a test's; the store has them all
@@ -50,6 +52,7 @@ class DeviceReports:
         self._all_lost_in: list[str] = []  # the same, of every pytest-xdist worker
         self._missed: set[str] = set()
         self._instrumented = False
+        self._call_began = 0.0
         requested.options = {**(requested.options or {}), "echo": False}
         requested.asserts |= config.getoption("hostcall_asserts")
         owners.on_new_job.append(self._watch)
@@ -64,6 +67,7 @@ class DeviceReports:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         lost_before = self._lost_in
+        self._call_began = call.start
         try:
             failures = self._examine(item, call.when)
         except (HostcallError, ValueError) as error:
@@ -117,6 +121,7 @@ class DeviceReports:
     def _examine(self, item: pytest.Item, when: str) -> list[str]:
         """Adds to the report what has happened since the last phase, and returns what fails it."""
         limit = item.get_closest_marker("limit_device_leaks") if when == "call" else None
+        allowed, kinds = _limit(*limit.args, **limit.kwargs) if limit else (0, ())
         output = ""
         errors: list[str] = []
         leaks: list[Leak] = []
@@ -129,9 +134,9 @@ class DeviceReports:
                 with contextlib.suppress(KernelError):
                     job.synchronize()
             errors += self._new_errors(watched, item)
-            leaks += self._client.leaks(job.id, since=since) if limit else []
+            leaks += self._client.leaks(job.id, since=since) if "heap" in kinds else []
             [info] = self._client.ps(job.id)  # last, since those may have found a gap
-            heap_complete &= info.heap_complete
+            heap_complete &= info.heap_complete or "heap" not in kinds
             if not info.errors_complete and when == "call":
                 incomplete.append(f"job {job.id}")
             self._instrumented |= info.instrumented
@@ -150,8 +155,28 @@ class DeviceReports:
             result = checks.Check(found=bool(errors), complete=not incomplete)
             failures += _failures(result, errors, f"{' or '.join(incomplete)} had errors")
         if limit:
-            failures += _judge_leaks(limit, leaks, heap_complete)
+            result = checks.Check(complete=heap_complete)
+            if set(kinds) - {"heap"}:
+                leaks += self._host_leaks(kinds, result)
+            failures += _judge_leaks(allowed, leaks, result)
         return failures
+
+    def _host_leaks(self, kinds: tuple[str, ...], result: checks.Check) -> list[Leak]:
+        """Those of the test's call. `result` is told why there may be others."""
+        result.unwatched = memory_kinds.why_unwatched(kinds, bool(stand_in.library()))
+        if result.unwatched:
+            return []
+        gc.collect()  # what only a cycle holds is not kept
+        with contextlib.closing(Daemons()) as daemons:
+            jobs = daemons.find(control.Find(under=identity.under()[-1]))
+            coverage = Coverage.of(daemons, [job for job in jobs if job.pid == os.getpid()])
+        result.unwatched = coverage.gap(kinds) if coverage.holdings else None
+        return [
+            leak
+            for job in {row.job for row in coverage.holdings}
+            for kind in set(kinds) - {"heap"}
+            for leak in self._client.leaks(job, since=self._call_began, memory=kind)
+        ]
 
     def _output(self, job: JobCore, since: str | None, calls: int) -> str:
         items = list(self._client.tail(job.id, since=since, n=_SHOWN_LINES))
@@ -179,18 +204,26 @@ class DeviceReports:
         return found
 
 
-def _judge_leaks(marker: pytest.Mark, leaks: list[Leak], complete: bool) -> list[str]:
-    allowed = parse_size(str(next(itertools.chain(marker.args, marker.kwargs.values()), 0)))
+def _limit(
+    *given: object, memory: str | None = None, **named: object
+) -> tuple[int, tuple[str, ...]]:
+    """The arguments of limit_device_leaks, as bytes and kinds of memory."""
+    size = next(iter((*given, *named.values())), 0)
+    return parse_size(str(size)), memory_kinds.named(memory)
+
+
+def _judge_leaks(allowed: int, leaks: list[Leak], result: checks.Check) -> list[str]:
     sites = collections.Counter[str]()
     for leak in leaks:
-        site = f"{short_name(leak.kernel)} at {place(leak.file, leak.line)}"
-        sites[one_line(site)] += leak.bytes
+        who = f"{short_name(leak.kernel)} at " if leak.memory == "heap" else ""
+        sites[one_line(who + cells.site_text(leak))] += leak.bytes
+    where = "on the heap" if all(leak.memory == "heap" for leak in leaks) else "allocated"
     findings = [
-        f"the test left {counted(sites.total(), 'byte')} on the heap, and may leave {allowed:,}",
+        f"the test left {counted(sites.total(), 'byte')} {where}, and may leave {allowed:,}",
         *(f"  {counted(size, 'byte')} from {site}" for site, size in sites.most_common(10)),
     ]
     # With records missing, a block that looks live may have been freed.
-    result = checks.Check(found=complete and sites.total() > allowed, complete=complete)
+    result.found = result.complete and sites.total() > allowed
     return _failures(result, findings, "the test leaked")
 
 

@@ -13,7 +13,7 @@ from textual.widgets import Footer, Input, Static
 
 from hostcall_client.daemons import Daemons
 from hostcall_client.top.detail_feed import DetailFeed
-from hostcall_client.top.detail_panes import ErrorPane, HeapPane, LaunchPane
+from hostcall_client.top.detail_panes import ErrorPane, LaunchPane, MemoryPane
 from hostcall_client.top.feed import Feed, Key, key
 from hostcall_client.top.job_feed import JobFeed, JobRow
 from hostcall_client.top.job_pane import JobPane
@@ -71,11 +71,11 @@ class Top(App[None]):
         self.feeds: list[Feed[Any, Any]] = [*self._job_feeds, self._detail_feed, self._output_feed]
         self._banner = Static()
         self._jobs = JobPane()
-        self._heap = HeapPane()
+        self._memory = MemoryPane()
         self._errors = ErrorPane()
         self._launches = LaunchPane()
         self._output = OutputPane()
-        self._panes = self._jobs, self._heap, self._errors, self._launches, self._output
+        self._panes = self._jobs, self._memory, self._errors, self._launches, self._output
         self._filter = Input(placeholder="Text to look for. Enter keeps it.", compact=True)
         self._filter.can_focus = False
         self._listings: list[list[JobRow] | None] = [None] * len(self._job_feeds)
@@ -182,8 +182,8 @@ class Top(App[None]):
             detail = None
         if output and (key(output.job), output.filter_text) != (chosen, filter_text):
             output = None
-        self._heap.detail = self._errors.detail = self._launches.detail = detail
-        self._heap.trouble = self._detail_feed.trouble
+        self._memory.detail = self._errors.detail = self._launches.detail = detail
+        self._memory.trouble = self._detail_feed.trouble
         self._output.show(output)
         self._output.job_name = job.name if job else ""
         self._output.trouble = self._output_feed.trouble
@@ -192,13 +192,13 @@ class Top(App[None]):
         """Each pane takes what it needs, up to its share, and the output has the rest."""
         height = self.size.height
         jobs = len(self._jobs.rows or ())
-        detail = self._heap.detail
+        detail = self._memory.detail
         errors = len(detail.errors) if detail else 0
         self._banner.display = bool(self._warnings)
         self._jobs.display = not (jobs and self._zoomed)
         self._jobs.styles.height = 2 + min(jobs, max(height // 5, 1)) if jobs else "1fr"
-        self._heap.display = bool(jobs) and not self._zoomed
-        self._heap.styles.height = 2 if detail and not detail.kernels else max(height * 3 // 10, 3)
+        self._memory.display = bool(jobs) and not self._zoomed
+        self._memory.styles.height = 2 if detail and not detail.sites else max(height * 3 // 10, 3)
         self._errors.display = bool(errors)
         self._errors.styles.height = 1 + min(errors, max(height // (3 if self._zoomed else 10), 1))
         launches = len(detail.launches) if detail else 0

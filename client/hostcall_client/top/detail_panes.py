@@ -1,12 +1,13 @@
-"""The chosen job's heap by kernel, with its plot, its errors, and its last launches."""
+"""The chosen job's memory by site, with its plot, its errors, and its last launches."""
 
 from __future__ import annotations
 
 import itertools
+from pathlib import PurePath
 
 from rich.text import Text
 
-from hostcall.cells import duration
+from hostcall.cells import duration, holder_text
 from hostcall.kernel_names import short_name
 from hostcall.stacks import origin
 from hostcall.text import abridged, counted, one_line, size
@@ -18,30 +19,44 @@ from hostcall_client.top.pane import Pane, fit, heading, short_count, table
 _AXIS = 11  # columns, for the longest size and a tick
 
 
-class HeapPane(Pane):
-    """A table of heap use by kernel, beside a plot of it over time."""
+class MemoryPane(Pane):
+    """A table of memory use by kernel and by line of the host, beside a plot of it over time."""
 
     detail: Detail | None = None
     trouble: str | None = None
 
     def draw(self, width: int, height: int) -> tuple[Text, list[Text]]:
         if not self.detail:
-            return heading("Heap"), [Text(one_line(self.trouble or "Reading…"), "dim")]
-        kernels = self.detail.kernels
-        if not kernels:
-            return heading("Heap"), [Text("No kernel of this job has called malloc.", "dim")]
-        live = size(sum(row.live_bytes for row in kernels))
-        blocks = counted(sum(row.live_blocks for row in kernels), "block")
-        shown = kernels[: max(height - 1, 1)]
+            return heading("Memory"), [Text(one_line(self.trouble or "Reading…"), "dim")]
+        sites = self.detail.sites
+        pools = [
+            one_line(str(row))
+            for row in self.detail.apart
+            if row.owner in ("pool", "spare") and row.on_card
+        ]
+        if not sites:
+            others = ", and no line cudaMalloc" if self.detail.apart else ""
+            text = Text(f"No kernel of this job has called malloc{others}.", "dim")
+            return heading("Memory", *pools), [text]
+        live = size(sum(row.live_bytes for row in sites))
+        blocks = counted(sum(row.live_blocks for row in sites), "block")
+        shown = sites[: max(height - 1, 1)]
+        has_lines = any(row.memory != "heap" for row in sites)
         title = heading(
-            "Heap",
+            "Memory",
             f"{live} live in {blocks}",
-            f"{len(shown)} of {len(kernels):,} kernels" if shown != kernels else "",
-            "" if all(row.exact for row in kernels) else "not exact",
+            f"{len(shown)} of {len(sites):,} {'sites' if has_lines else 'kernels'}"
+            if shown != sites
+            else "",
+            "" if all(row.exact for row in sites) else "not exact",
+            *pools,
         )
         left = min(width // 2, 66)
-        cells = [_cells(row, place, left > 50) for place, row in enumerate(shown)]
-        figures = table(cells, left - 1, ["KERNEL"])
+        name = "SITE" if has_lines else "KERNEL"
+        cells = [
+            {name: _label(row, place)} | _cells(row, left > 50) for place, row in enumerate(shown)
+        ]
+        figures = table(cells, left - 1, [name])
         chart = _chart(self.detail, width - left - _AXIS, height - 1)
         pairs = itertools.zip_longest(figures, chart, fillvalue=Text())
         return title, [fit(row, left) + beside for row, beside in pairs]
@@ -84,10 +99,16 @@ class LaunchPane(Pane):
         return heading("Launches", one_line(self.detail.stuck) if self.detail else ""), rows
 
 
-def _cells(row: Allocs, place: int, wide: bool) -> dict[str, Text]:
+def _label(row: Allocs, place: int) -> Text:
     colour = plot.COLOURS[min(place, len(plot.COLOURS) - 1)]
+    name = holder_text(row)
+    if row.memory != "heap" and row.line:  # there is little room, and a path's end says most
+        name = f"{PurePath(row.file or '').name}:{row.line}"
+    return Text.assemble(("■ ", colour), one_line(name))
+
+
+def _cells(row: Allocs, wide: bool) -> dict[str, Text]:
     cells = {
-        "KERNEL": Text.assemble(("■ ", colour), one_line(short_name(row.kernel))),
         "LIVE": Text(size(row.live_bytes).rjust(9)),
         "PEAK": Text(size(row.peak_bytes).rjust(9)),
     }

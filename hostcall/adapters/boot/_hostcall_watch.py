@@ -21,6 +21,9 @@ WATCHED = {
     "triton": "triton.adapt",
 }
 
+# For a module, what gives a context manager that it is to be run in.
+run_within: dict[str, Callable[[ModuleType], Any]] = {}
+
 _watchers: list[_Watcher] = []
 
 
@@ -43,7 +46,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in WATCHED or name in self._finding:
+        if (name not in WATCHED and name not in run_within) or name in self._finding:
             return None
         self._finding.add(name)
         try:
@@ -68,5 +71,9 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._adapt(module)
+        if module.__name__ in run_within:
+            with run_within[module.__name__](module):
+                self._loader.exec_module(module)
+        else:
+            self._loader.exec_module(module)
+            self._adapt(module)

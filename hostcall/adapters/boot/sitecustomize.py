@@ -59,6 +59,13 @@ def _adapt(module: Any) -> None:
         adapters.adapt(module)
 
 
+def _watch_cupys_pool() -> None:
+    if stand_in := _stand_in():
+        import _hostcall_cupy_pool as pool  # type: ignore[import-not-found]
+
+        _hostcall_watch.run_within["cupy.cuda.memory_hook"] = lambda it: pool.hooking(it, stand_in)
+
+
 def _make_way() -> None:
     ours = sys.modules.pop(__name__)
     here = os.path.dirname(__file__)
@@ -72,5 +79,7 @@ def _make_way() -> None:
         sys.modules.setdefault(__name__, ours)  # the import that is under way looks for it
 
 
+if os.environ.get("HOSTCALL_MEMORY") in ("pool", "all"):
+    _watch_cupys_pool()
 _hostcall_watch.install(_adapt)
 _make_way()

@@ -36,11 +36,30 @@ HOSTCALL_OUTLINE void report_no_room(Context& context, u32 site, u64 size) {
                  "no room for %llu bytes: %llu live, %llu reserved, and the limit is %llu", values);
 }
 
+// For a block that is being freed at `site`. The failure is charged to the site that allocated it.
+HOSTCALL_OUTLINE void check_guards(Context& context, Heap& heap, u32 site, void* block) {
+  u64 address = reinterpret_cast<u64>(block), offset = static_cast<char*>(block) - heap.base;
+  if (!has_guards({load(&heap.states[offset >> page_shift])}, offset % page_bytes)) return;
+  Damage damage = find_damage(
+      address, [=](long long at) { return load(reinterpret_cast<const u64*>(address + at)); });
+  if (damage.kind == Damage::none) return;
+  u64 values[] = {address, damage.label.size, u64(damage.offset)};
+  bool is_known = damage.kind == Damage::in_guard;
+  report_failure(context, FailureKind::heap_overrun, is_known ? damage.label.site() : site, 0,
+                 is_known
+                     ? "the block at %p, of %llu bytes, was written at offset %lld"
+                     : "the block at %p, which is freed here, was written at offset -32 to -17",
+                 values);
+}
+
 // For an attached job.
 HOSTCALL_INLINE void* allocate(Context& context, u32 site, u64 size, u64 alignment) {
   Heap* heap = context.chosen_heap;
   Group group = group_by(site);
-  void* block = heap ? take_block(context, *heap, size, alignment) : native_malloc(size, alignment);
+  u32 front = heap && heap->guards ? guarded_start(alignment) : 0;
+  void* block =
+      heap ? take_block(context, *heap, size, alignment, front) : native_malloc(size, alignment);
+  if (front && block) write_guards(block, size, site);
   sync_lanes(group.lanes);  // so that lanes of different sizes still share a frame
   if (block) {
     fence();  // after the position of the free that gave this block back
@@ -74,8 +93,11 @@ HOSTCALL_INLINE void release(Context& context, u32 site, void* block) {
     fence();
     return_block(*heap, offset);
   };
-  if (heap && clear_live_bit(*heap, offset))
-    return attached ? record_block(context, FrameKind::free, site, block, 0, give) : give();
+  if (heap && clear_live_bit(*heap, offset)) {
+    if (!attached) return give();
+    if (heap->guards) check_guards(context, *heap, site, block);
+    return record_block(context, FrameKind::free, site, block, 0, give);
+  }
   if (!attached) return;
 
   // A block of CUDA's own heap cannot be told from any other foreign pointer, on which CUDA's free

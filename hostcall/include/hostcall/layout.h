@@ -129,7 +129,8 @@ enum class FailureKind : u32 {
   check,
   bounds,
   call_failed,
-  marker  // no failure: the name of the warp marker whose hash is in place of the line
+  marker,  // no failure: the name of the warp marker whose hash is in place of the line
+  heap_overrun
 };
 
 // What a failure frame has before its message.

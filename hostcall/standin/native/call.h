@@ -4,6 +4,7 @@
 #include <hostcall/layout.h>
 
 #include <array>
+#include <cstddef>
 #include <tuple>
 #include <type_traits>
 #include <utility>
@@ -27,7 +28,7 @@ struct Call {
   // The arguments with the types that a function of cuda.h gives them.
   template <class Result, class... Types>
   std::tuple<Types...> arguments(Result (*)(Types...)) const {
-    return [&]<size_t... at>(std::index_sequence<at...>) {
+    return [&]<std::size_t... at>(std::index_sequence<at...>) {
       return std::tuple<Types...>{(Types)words[at]...};
     }(std::index_sequence_for<Types...>{});
   }

@@ -13,7 +13,19 @@ namespace hostcall {
 
 // What the companion is told. companion.py says what the words mean.
 struct Message {
-  enum Kind : u64 { image, refused, open, kernel, unit, module, shared, follow, close } kind;
+  enum Kind : u64 {
+    image,
+    refused,
+    open,
+    kernel,
+    unit,
+    module,
+    shared,
+    follow,
+    close,
+    launching,
+    name_frames
+  } kind;
   u64 context = 0;
   u64 words[3] = {};
   std::string text = {};
@@ -21,7 +33,7 @@ struct Message {
 
 // Its answer. What it leaves out is zero.
 struct Answer {
-  u64 words[7];
+  u64 words[8];
 };
 
 // Our end of it. Any thread may use it.

@@ -11,7 +11,8 @@ GraphKernel described(WatchedContext& context, CUgraphNode node, const CUDA_KERN
   return {node, function ? process().kernel(context, function) : Kernel{}, shape};
 }
 
-void gather_kernels(WatchedContext& context, CUgraph graph, std::vector<GraphKernel>& kernels) {
+void gather_nodes(WatchedContext& context, CUgraph graph, Graph& kept) {
+  std::vector<GraphKernel>& kernels = kept.nodes;
   size_t count = 0;
   if (DRIVER(cuGraphGetNodes)(graph, nullptr, &count) || !count) return;
   std::vector<CUgraphNode> nodes(count);
@@ -26,12 +27,17 @@ void gather_kernels(WatchedContext& context, CUgraph graph, std::vector<GraphKer
       DRIVER(cuGraphKernelNodeGetParams)(node, &parameters);
       kernels.push_back(described(context, node, parameters));
     } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
-      if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child))
-        gather_kernels(context, child, kernels);
+      if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child)) gather_nodes(context, child, kept);
     } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
       auto& bodies = process().conditional_bodies[node];
       if (bodies.empty()) kernels.push_back({node, {}, {}});
-      for (CUgraph body : bodies) gather_kernels(context, body, kernels);
+      for (CUgraph body : bodies) gather_nodes(context, body, kept);
+    } else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) {
+      if (CUDA_MEM_ALLOC_NODE_PARAMS block; !DRIVER(cuGraphMemAllocNodeGetParams)(node, &block))
+        kept.memory.push_back({block.dptr, block.bytesize});
+    } else if (type == CU_GRAPH_NODE_TYPE_MEM_FREE) {
+      if (CUdeviceptr address; !DRIVER(cuGraphMemFreeNodeGetParams)(node, &address))
+        kept.memory.push_back({address, 0});
     }
   }
 }
@@ -41,7 +47,7 @@ void remember(CUgraphExec launchable, CUgraph graph) {
   std::lock_guard lock(state.mutex);
   Graph& kept = state.graphs[launchable] = {};
   kept.id = ++state.graphs_made;
-  if (WatchedContext* context = state.current()) gather_kernels(*context, graph, kept.nodes);
+  if (WatchedContext* context = state.current()) gather_nodes(*context, graph, kept);
 }
 
 // If the node is not one that we know, no kernel of the graph is known any longer.
@@ -93,12 +99,17 @@ int add_node_with(Call& call, u64 given) {
 
 int hooks::launch_graph(Call& call) {
   auto [launchable, stream] = ARGUMENTS(call, cuGraphLaunch);
-  return log_and_launch(call, stream, [launchable = launchable](WatchedContext& context) {
+  std::vector<MemoryNode> memory;
+  int status = log_and_launch(call, stream, [&, launchable = launchable](WatchedContext& context) {
     auto found = process().graphs.find(launchable);
-    if (found == process().graphs.end() || found->second.nodes.empty()) return Work{};
+    if (found == process().graphs.end()) return Work{};
+    memory = found->second.memory;
+    if (found->second.nodes.empty()) return Work{};
     if (found->second.context_id != context.id) prepare(found->second, context);
     return Work{.graph = &found->second};
   });
+  if (!status && !memory.empty()) book_replay(memory);
+  return status;
 }
 
 // Every form of these two begins with the same arguments.

@@ -35,7 +35,7 @@ struct Binding {
   std::atomic<Hook> hook;
   bool per_thread;
 };
-constexpr size_t most_bindings = 384;
+constexpr size_t most_bindings = 448;
 Binding bindings[most_bindings];
 
 u64 run(Hook hook, Call call) {

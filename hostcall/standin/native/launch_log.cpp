@@ -1,21 +1,10 @@
 #include "launch_log.h"
 
-#include <time.h>
-
-#include <cstring>
-
 namespace hostcall {
 namespace {
 
-constexpr u64 kept_ahead = 2048;  // records that may be written while a reader copies the log
-constexpr u32 longest_text = 4096;
+constexpr u64 kept_ahead = 2048;      // records that may be written while a reader copies the log
 constexpr size_t most_listed = 8192;  // the later kernels of a larger graph have no names
-enum TextKind : u32 { plain_text, stack_text, list_text };
-
-// A frame in a stack's text.
-struct StoredFrame {
-  u32 file, function, line, native;
-};
 
 // A kernel in a graph's text.
 struct StoredGrid {
@@ -25,15 +14,9 @@ struct StoredGrid {
 
 }  // namespace
 
-u64 LaunchLog::now() {
-  timespec time;
-  clock_gettime(CLOCK_REALTIME, &time);
-  return time.tv_sec * 1'000'000'000ull + time.tv_nsec;
-}
-
 bool LaunchLog::has(const Stack& stack) {
   renew_texts();
-  return stacks_.contains(stack.key());
+  return texts_.has(stack);
 }
 
 u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
@@ -52,7 +35,8 @@ u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const Laun
     std::vector<StoredGrid> stored;
     for (const Grid& grid : grids.first(std::min(grids.size(), most_listed)))
       stored.push_back({position_of(*grid.kernel), grid.shape});
-    list = {add_text(stored.data(), stored.size() * sizeof(StoredGrid), list_text), generation_};
+    list = {texts_.add(stored.data(), stored.size() * sizeof(StoredGrid), Texts::list),
+            generation_};
   }
   LogRecord record{};
   record.kind = LogRecord::replayed;
@@ -67,7 +51,7 @@ u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
   record.stream = facts.stream;
   record.flags = facts.flags;
   record.lane = facts.lane;
-  record.stack = position_of(facts.stack);
+  record.stack = texts_.position_of(facts.stack);
   launches_ = record.last();
   append(record);
   if (record.lane != no_lane) memory_->lanes[record.lane].last = launches_;
@@ -82,7 +66,7 @@ void LaunchLog::add_wait(u64 stream, u64 launches) {
   for (Lane& lane : lanes()) {
     u64 progress = Lane::passed(std::min(launches, lane.last));
     if ((stream != all_streams && lane.stream != stream) || progress <= lane.waited) continue;
-    if (progress > lane.marked) lane.moved_at = now();
+    if (progress > lane.marked) lane.moved_at = unix_now();
     lane.waited = progress;
   }
 }
@@ -144,45 +128,13 @@ void LaunchLog::keep_if_unfinished(const LogRecord& record) {
 
 void LaunchLog::renew_texts() {
   u64 generation = 1 + memory_->text_end / (log_text_bytes / 2);
-  if (std::exchange(generation_, generation) == generation) return;
-  texts_.clear();
-  stacks_.clear();
+  if (std::exchange(generation_, generation) != generation) texts_.forget();
 }
 
 u32 LaunchLog::position_of(Kernel& kernel) {
   if (kernel.written.generation != generation_)
-    kernel.written = {position_of(kernel.name), generation_};
+    kernel.written = {texts_.position_of(kernel.name), generation_};
   return kernel.written.position;
-}
-
-u32 LaunchLog::position_of(const std::string& text) {
-  auto [found, added] = texts_.try_emplace(text);
-  if (added)
-    found->second = add_text(text.data(), std::min<size_t>(text.size(), longest_text), plain_text);
-  return found->second;
-}
-
-u32 LaunchLog::position_of(const Stack& stack) {
-  auto [found, added] = stacks_.try_emplace(stack.key());
-  if (!added) return found->second;
-  std::vector<StoredFrame> stored;
-  for (const NamedFrame& frame : stack.frames())
-    stored.push_back(
-        {position_of(frame.file), position_of(frame.function), frame.line, frame.native});
-  return found->second = add_text(stored.data(), stored.size() * sizeof(StoredFrame), stack_text);
-}
-
-u32 LaunchLog::add_text(const void* bytes, u32 size, u32 kind) {
-  u64 start = memory_->text_end, at = start;
-  auto put = [&](const void* from, u32 count) {
-    for (u32 i = 0; i < count; i++)
-      memory_->text[at++ % log_text_bytes] = static_cast<const char*>(from)[i];
-  };
-  u32 head = size | kind << 24;
-  put(&head, sizeof head);
-  put(bytes, size);
-  memory_->text_end = at;
-  return u32(start);
 }
 
 }  // namespace hostcall

@@ -4,10 +4,9 @@
 #include <array>
 #include <span>
 #include <string>
-#include <unordered_map>
 
 #include "launch_log_layout.h"
-#include "stacks.h"
+#include "texts.h"
 
 namespace hostcall {
 
@@ -44,7 +43,8 @@ struct LaunchFacts {
 // For one thread at a time.
 class LaunchLog {
  public:
-  explicit LaunchLog(void* memory) : memory_(static_cast<LogMemory*>(memory)) {}
+  explicit LaunchLog(void* memory)
+      : memory_(static_cast<LogMemory*>(memory)), texts_(memory_->text, memory_->text_end) {}
 
   LogMemory& memory() { return *memory_; }
   u64 launches() const { return launches_; }
@@ -72,17 +72,12 @@ class LaunchLog {
   size_t add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags);
   void void_stamp(size_t offset);
 
-  static u64 now();
-
  private:
   u64 add(LogRecord record, const LaunchFacts& facts);
   void append(const LogRecord& record);
   void keep_if_unfinished(const LogRecord& record);
   void renew_texts();
   u32 position_of(Kernel& kernel);
-  u32 position_of(const std::string& text);
-  u32 position_of(const Stack& stack);
-  u32 add_text(const void* bytes, u32 size, u32 kind);
 
   LogMemory* memory_;
   u64 launches_ = 0;
@@ -91,8 +86,7 @@ class LaunchLog {
 
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.
   u64 generation_ = 1;
-  std::unordered_map<std::string, u32> texts_;
-  std::unordered_map<u64, u32> stacks_;
+  Texts texts_;
 };
 
 }  // namespace hostcall

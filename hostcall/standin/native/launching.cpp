@@ -11,14 +11,6 @@ namespace {
 // A kernel that has printed at all is heard of by then, since a stream queues no more launches.
 constexpr u64 stamps_on_trust = 1024;
 
-bool is_capturing(CUstream stream, bool per_thread) {
-  if (!process().has_captured) return false;
-  if (stream == CU_STREAM_LEGACY || (!stream && !per_thread)) return false;
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  DRIVER(cuStreamIsCapturing)(stream ? stream : CU_STREAM_PER_THREAD, &status);
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
-}
-
 // A thread's turn at a stream of its context. It begins with the process's mutex held.
 class Turn {
  public:
@@ -97,7 +89,7 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, con
     if (auto last = context.kernels.find(stream.last_function); last != context.kernels.end())
       last->second.precedes_overlap = true;
   stream.lane = log.lane_of(stream.id, stream.lane);
-  u64 time = LaunchLog::now(), number = log.launches() + 1;
+  u64 time = unix_now(), number = log.launches() + 1;
   u64 copies = process().copies;
   stream.may_be_held |= std::exchange(stream.copies, copies) != copies;
   MarkedWork marked = marked_work(work, stack);
@@ -108,6 +100,7 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, con
   u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
                           : log.add_launch(work.grid, facts);
   stream.last = log.launches();
+  if (context.books) context.books->launches.store(stream.last, std::memory_order_relaxed);
   stream.last_function = work.function;
   bool has_room = work.graph || !marked.is_behind_still_stream;
   size_t stamp = !has_room ? 0 : add_stamps(context, work, number, stream.id);
@@ -187,6 +180,14 @@ void close_launches(CUstream handle, bool per_thread, More more) {
 }
 
 }  // namespace
+
+bool is_capturing(CUstream stream, bool per_thread) {
+  if (!process().has_captured) return false;
+  if (stream == CU_STREAM_LEGACY || (!stream && !per_thread)) return false;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  DRIVER(cuStreamIsCapturing)(stream ? stream : CU_STREAM_PER_THREAD, &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
 
 int log_and_launch(Call& call, CUstream stream,
                    const std::function<Work(WatchedContext&)>& describe) {

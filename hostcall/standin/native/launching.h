@@ -13,6 +13,9 @@ struct Work {
   Graph* graph = nullptr;
 };
 
+// Whether what is put in the stream goes into a graph.
+bool is_capturing(CUstream stream, bool per_thread);
+
 // `describe` is called with the process's mutex held, and connects the kernels that are new.
 int log_and_launch(Call& call, CUstream stream,
                    const std::function<Work(WatchedContext&)>& describe);

@@ -134,6 +134,13 @@ WatchedContext* Process::current_if_watched() {
 }
 
 WatchedContext* Process::current() {
+  WatchedContext* context = current_before_launching();
+  if (context && !std::exchange(context->may_launch, true))
+    companion.tell({Message::launching, u64(context->handle)});
+  return context;
+}
+
+WatchedContext* Process::current_before_launching() {
   CUcontext handle = nullptr;
   unsigned long long id = 0;
   if (leaving || DRIVER(cuCtxGetCurrent)(&handle) || !handle || DRIVER(cuCtxGetId)(handle, &id))
@@ -153,12 +160,16 @@ WatchedContext* Process::current() {
 
 void Process::open(WatchedContext& context) {
   DRIVER(cuCtxGetDevice)(&context.device);
-  Message message{Message::open, u64(context.handle), {u64(context.device), intercepting()}};
-  auto [header, shift, activity, log, log_on_device, stamp_kernel, own_stream] =
+  bool wants_books = books_level() != BooksLevel::none;
+  Message message{
+      Message::open, u64(context.handle), {u64(context.device), intercepting(), wants_books}};
+  auto [header, shift, activity, books, log, log_on_device, stamp_kernel, own_stream] =
       companion.tell(message).value_or(Answer{}).words;
   context.header = reinterpret_cast<const Header*>(header);
   context.shift = shift;
   context.activity = activity;
+  context.books = reinterpret_cast<BooksMemory*>(books);
+  if (books) bookkeeper.open(context.handle, context.device, context.books);
   if (!log) return;
   context.log.emplace(reinterpret_cast<void*>(log));
   context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
@@ -216,8 +227,8 @@ void Process::follow(bool failed) {
         with_news.push_back(handle);
   }
   for (CUcontext handle : with_news) {  // other threads can launch meanwhile
-    auto [alive, activity, fault, undumped, _, __, ___] =
-        companion.tell({Message::follow, u64(handle)}).value_or(Answer{}).words;
+    Answer answer = companion.tell({Message::follow, u64(handle)}).value_or(Answer{});
+    auto& [alive, activity, fault, undumped] = reinterpret_cast<u64(&)[4]>(answer.words);
     std::lock_guard lock(mutex);
     if (fault) undumped_[fault] = undumped;
     if (auto found = contexts.find(handle); found != contexts.end()) {
@@ -247,6 +258,8 @@ void Process::close_primary(CUdevice device) {
 }
 
 void Process::close(WatchedContext& context, Ending why) {
+  // At an exit they stay open, for the destructors that have yet to run.
+  if (why != exits) bookkeeper.close(context.handle);
   companion.tell({Message::close, u64(context.handle), {why}});
   if (context.log) {
     remove_dumped_log(context.log->memory());

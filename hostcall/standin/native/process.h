@@ -8,6 +8,7 @@
 #include <memory>
 #include <set>
 
+#include "bookkeeper.h"
 #include "companion.h"
 #include "driver.h"
 #include "marks.h"
@@ -15,7 +16,7 @@
 
 namespace hostcall {
 
-// A CUDA context that has launched, and its job in the companion.
+// A CUDA context that has allocated or launched, and its job in the companion.
 struct WatchedContext {
   CUcontext handle;
   u64 id;  // a handle is used again after a reset
@@ -27,6 +28,8 @@ struct WatchedContext {
   u32 shift = 0;
   u64 activity = 0;
 
+  bool may_launch = false;  // the companion has been told
+  BooksMemory* books = nullptr;
   std::optional<LaunchLog> log;
   MarkBudget budget;
   MarkWriter writer;
@@ -61,6 +64,7 @@ struct GraphKernel {
 struct Graph {
   u64 id = 0;
   std::vector<GraphKernel> nodes;
+  std::vector<MemoryNode> memory;
 
   // These are for the context that last launched it.
   u64 context_id = 0;
@@ -74,6 +78,7 @@ struct Graph {
 // the members, and is taken before the companion's.
 struct Process {
   Companion companion;
+  Bookkeeper bookkeeper;
   // The watch holds this while it asks the driver, and so does whatever destroys a stream or a
   // context, or begins a capture. It is taken before `mutex`.
   std::timed_mutex querying;
@@ -91,12 +96,13 @@ struct Process {
   std::atomic<bool> has_own_job = false;  // whose rings we do not see
   std::atomic<u64> copies = 0;  // and other work of a stream that is no launch, and can fault
   bool has_green_context = false;
-  bool leaving = false;
+  std::atomic<bool> leaving = false;
 
-  // These four are for those who hold `mutex`.
+  // These five are for those who hold `mutex`.
 
   // The calling thread's context, which gets a job if it is new. Null if there is none.
   WatchedContext* current();
+  WatchedContext* current_before_launching();  // while the program can still set CUDA's limits
   WatchedContext* current_if_watched();
   WatchedContext* find(CUcontext handle, u64 id);
   // Connects the kernel if it is new and finished.

@@ -2,6 +2,7 @@
 // the driver, so this needs no GIL, and it calls only functions that read.
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <optional>
@@ -88,6 +89,8 @@ struct Python {
   }
 };
 
+std::atomic<bool> python_has_run;
+
 std::optional<Python> find_python() {
   auto find = []<class T>(T& function, const char* name) {
     return function = reinterpret_cast<T>(find_symbol(RTLD_DEFAULT, name));
@@ -116,8 +119,11 @@ u64 python_key() {
   u64 key = 0;
   if (!python()) return key;
   python()->walk([&](const char* code, int at) { key = mixed(key, python()->key(code, at)); });
+  if (key) python_has_run.store(true, std::memory_order_relaxed);
   return key;
 }
+
+bool python_has_finished() { return python_has_run && !python()->is_initialized(); }
 
 Frames python_frames() {
   Frames frames;

@@ -1,4 +1,4 @@
-// The host stack of the thread that launches.
+// The host stack of the thread that launches or allocates.
 #pragma once
 
 #include <hostcall/layout.h>
@@ -46,6 +46,9 @@ u64 python_key();
 Frames python_frames();
 u64 native_key();
 Frames native_frames();
+
+// Whether a stack has had Python frames, and Python has since begun to finalize.
+bool python_has_finished();
 
 // A C++ name as it is written. Others stay as they are.
 std::string demangled(const char* symbol);

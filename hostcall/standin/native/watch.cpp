@@ -28,7 +28,7 @@ std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_strea
   for (size_t index = 0; Lane& lane : log.lanes()) {
     u64 marked = lane.marked;
     if (std::exchange(context.seen_marks[index++], marked) != marked)
-      lane.moved_at = LaunchLog::now();
+      lane.moved_at = unix_now();
     else if (lane.is_busy())
       standing.insert(lane.stream);
   }

@@ -76,6 +76,10 @@ class AttachServer:
             elif isinstance(message, attach.LaunchLog) and peer.live and descriptors:
                 stop = functools.partial(_send_stop, peer) if message.stoppable else None
                 self._live_jobs.watch_launches(peer.live, descriptors[0], stop)
+            elif isinstance(message, attach.Books) and peer.live and descriptors:
+                self._live_jobs.watch_books(peer.live, descriptors[0])
+            elif isinstance(message, attach.LastNotes) and peer.live:
+                self._live_jobs.stop_awaiting(peer.live)
             elif isinstance(message, attach.Detach) and peer.live:
                 self._live_jobs.end(peer.live, detached=True)
             else:
@@ -109,7 +113,7 @@ class AttachServer:
         peer.live = live
         live.on_ended = lambda: self._answer(peer, attach.Goodbye())
         welcome = attach.encode(
-            attach.Welcome(live.job.id, live.job.meta.uuid, takes_launches=True)
+            attach.Welcome(live.job.id, live.job.meta.uuid, takes_launches=True, takes_books=True)
         )
         try:
             socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [live.memfd])
@@ -131,6 +135,8 @@ class AttachServer:
         if not peer.finished.is_set():
             peer.finished.set()
             self._loop.remove_reader(peer.connection)
+            if peer.live:
+                self._live_jobs.stop_awaiting(peer.live)
             peer.live = None
 
 

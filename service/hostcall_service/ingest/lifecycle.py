@@ -7,7 +7,7 @@ import time
 
 from hostcall.wire.reports import State
 from hostcall_service import _native
-from hostcall_service.store import launches, warp_markers
+from hostcall_service.store import shared_files, warp_markers
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.store.summary import summarize
 
@@ -32,7 +32,9 @@ def end(job: StoredJob, detached: bool) -> None:
     job.segment.finish()
     with contextlib.suppress(OSError):  # on a full disk
         warp_markers.write(job.directory, warp_markers.of_job(job))
-        launches.save(job)
+        for each in shared_files.ALL:
+            each.save(job)
+    shared_files.LAUNCHES.forget(job)
     _save_end(job, "exited" if detached or job.segment.closed() else "lost", job.segment)
 
 

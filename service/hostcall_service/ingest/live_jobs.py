@@ -16,10 +16,11 @@ from hostcall.text import size
 from hostcall.wire import attach
 from hostcall_service import _native
 from hostcall_service.ingest import lifecycle, segments
+from hostcall_service.ingest.exiting import Exiting
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.retention.quotas import Retention
-from hostcall_service.store import launches
 from hostcall_service.store.catalog import Store
+from hostcall_service.store.shared_files import BOOKS, LAUNCHES
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.config import Config
 from hostcall_service.system.systemd import ServiceManager
@@ -28,6 +29,7 @@ from hostcall_service.system.workers import Workers
 # Under these names and the job's id, the service manager keeps descriptors across a restart.
 STORED_SEGMENT = "segment-"
 STORED_PROCESS = "process-"
+_LAST_NOTES_SECONDS = 1.5  # for a companion whose program has died
 
 log = structlog.get_logger()
 
@@ -43,6 +45,8 @@ class LiveJob:
     ending: asyncio.Task[None] | None = None
     on_ended: Callable[[], None] = lambda: None  # says goodbye to its process
     awaits_welcome: bool = False  # it is new, and its process has not been sent the segment
+    awaits_companion: bool = False  # which has notes to write if the process dies
+    has_died: bool = False
 
 
 class LiveJobs:
@@ -66,6 +70,7 @@ class LiveJobs:
         self._limits = _native.JobLimits(config.frame_bytes, config.string_bytes, config.job_sites)
         self._loop = asyncio.get_running_loop()
         self._by_id: dict[str, LiveJob] = {}
+        self._exiting = Exiting(workers)
 
     def get(self, job: StoredJob) -> LiveJob | None:
         return self._by_id.get(job.id)
@@ -129,7 +134,7 @@ class LiveJobs:
         live = self._by_id[job.id] = LiveJob(job, segment, memfd, pidfd)
         self._polling.add(segment)
         if pidfd is not None:
-            self._loop.add_reader(pidfd, self.end, live, False)
+            self._loop.add_reader(pidfd, self._after_death, live)
             if not kept:
                 self._manager.store_descriptor(STORED_SEGMENT + job.id, memfd)
                 self._manager.store_descriptor(STORED_PROCESS + job.id, pidfd)
@@ -139,13 +144,29 @@ class LiveJobs:
         self, live: LiveJob, descriptor: int, stop: Callable[[bool], None] | None
     ) -> None:
         if not live.ending:
-            launches.watch(live.job, descriptor, stop)
+            LAUNCHES.watch(live.job, descriptor)
+            live.job.stop = stop
+
+    def watch_books(self, live: LiveJob, descriptor: int) -> None:
+        if not live.ending:
+            BOOKS.watch(live.job, descriptor)
+            live.awaits_companion = True
+
+    def stop_awaiting(self, live: LiveJob) -> None:
+        """For a job whose companion has no more to say."""
+        live.awaits_companion = False
+        if live.has_died:
+            self.end(live, detached=False)
 
     def end(self, live: LiveJob, detached: bool) -> asyncio.Task[None]:
         """Starts to store the rest of the job, once, and returns the task that does it."""
         if live.ending is None:
+            exiting = None
+            if live.pidfd is not None and detached and BOOKS.name in live.job.shared:
+                self._loop.remove_reader(live.pidfd)
+                exiting, live.pidfd = live.pidfd, None
             self._unwatch(live)
-            live.ending = self._loop.create_task(self._finish(live, detached))
+            live.ending = self._loop.create_task(self._finish(live, detached, exiting))
         return live.ending
 
     async def finish_endings(self) -> None:
@@ -155,11 +176,21 @@ class LiveJobs:
     async def close(self) -> None:
         """Stores what the rings hold. Jobs that go on bring their segments to the next daemon."""
         for live in self._by_id.values():
+            self.stop_awaiting(live)
             self._unwatch(live)
         await self.finish_endings()
+        await self._exiting.close()
         await asyncio.gather(
             *(asyncio.to_thread(live.segment.catch_up) for live in self._by_id.values())
         )
+
+    def _after_death(self, live: LiveJob) -> None:
+        self._unwatch(live)
+        live.has_died = True
+        if live.awaits_companion:
+            self._loop.call_later(_LAST_NOTES_SECONDS, self.end, live, False)
+        else:
+            self.end(live, detached=False)
 
     def _begin_new(self, job: StoredJob, memfd: int, pidfd: int) -> LiveJob:
         try:
@@ -177,10 +208,13 @@ class LiveJobs:
         self._store.set_ended(job)
         shutil.rmtree(self._store.remove(job), ignore_errors=True)
 
-    def _release(self, live: LiveJob) -> None:
+    def _release(self, live: LiveJob, exiting: int | None = None) -> None:
+        """`exiting` is the pidfd of a process that has detached."""
         del self._by_id[live.job.id]
         os.close(live.memfd)
-        launches.forget(live.job)
+        live.job.stop = None
+        LAUNCHES.forget(live.job)
+        self._exiting.take(live.job, exiting)
         for name in (STORED_SEGMENT, STORED_PROCESS):
             self._manager.remove_descriptor(name + live.job.id)
 
@@ -205,7 +239,7 @@ class LiveJobs:
             os.close(live.pidfd)
             live.pidfd = None
 
-    async def _finish(self, live: LiveJob, detached: bool) -> None:
+    async def _finish(self, live: LiveJob, detached: bool, exiting: int | None) -> None:
         job = live.job
         self._polling.remove(live.segment)
         try:
@@ -215,7 +249,7 @@ class LiveJobs:
         except Exception:
             log.exception("cannot end a job", job=job.id)
         finally:
-            self._release(live)
+            self._release(live, exiting)
             self._store.set_ended(job)
             self._retention.request_round()
             live.on_ended()

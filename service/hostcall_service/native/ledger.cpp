@@ -70,7 +70,7 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
   for (const Block& block : blocks) {
     origin.bytes += block.size();
     origin.uniform &= block.size() == blocks[0].size();
-    kernels_[kernel].sizes[block.size() ? std::bit_width(block.size() - 1) : 0]++;
+    kernels_[kernel].count_size(block.size());
   }
   kernels_[kernel].allocate(blocks.size(), origin.bytes);
   extend_history(kernel);

@@ -1,6 +1,8 @@
 // A job's ledger: a pure function of the heap ring's frames. Memory follows the live blocks.
 #pragma once
 
+#include <hostcall/account.h>
+
 #include <deque>
 #include <map>
 
@@ -14,25 +16,7 @@ constexpr size_t max_live_blocks = (1 << 25) - 2;  // for LiveBlock::origin
 constexpr size_t kept_launches = 4096;             // besides those that still have blocks
 constexpr size_t leak_samples = 8;
 
-// Counts of mallocs, frees and bytes. Frees are charged to whoever allocated.
-struct Account {
-  u64 mallocs = 0, frees = 0, live_bytes = 0, peak_bytes = 0;
-
-  void allocate(u64 count, u64 bytes) {
-    mallocs += count;
-    live_bytes += bytes;
-    peak_bytes = std::max(peak_bytes, live_bytes);
-  }
-  void free(u64 count, u64 bytes) {
-    frees += count;
-    live_bytes -= bytes;
-  }
-};
-
-// The account of all launches of a kernel.
-struct KernelAccount : Account {
-  std::array<u64, 41> sizes{};  // mallocs of more than half of 2^index bytes, up to that many
-};
+using KernelAccount = SizedAccount;  // of all launches of a kernel
 
 // The account of one launch.
 struct LaunchAccount : Account {

@@ -16,7 +16,7 @@ import hostcall
 from hostcall.errors import HostcallError
 from hostcall.text import encodable
 from hostcall.wire import control
-from hostcall.wire.reports import Status
+from hostcall.wire.reports import ErrorGroup, Status
 from hostcall_service import _native
 from hostcall_service.query import (
     blame,
@@ -24,12 +24,16 @@ from hostcall_service.query import (
     job_reports,
     launch_reports,
     listings,
+    memory_errors,
+    memory_reports,
     pages,
     snapshots,
+    time_marks,
 )
 from hostcall_service.query.read_ahead import ReadAhead
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
+from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system import daemon_log, users
 from hostcall_service.system.config import Config
@@ -97,8 +101,14 @@ class Handlers:
                     raise HostcallError(f"the log is for root and the group {users.ADMIN_GROUP}")
                 return await run(daemon_log.last_entries, self._store.directory, request.count)
         job = self._store.get(request.job, uid)
+        if isinstance(request, control.HostRequest) and request.of_context:
+            job = self._store.keeper_of(job)
         siblings = self._store.siblings(job)
         keeper = functools.partial(self._store.keeper_of, job)
+        if isinstance(mark := getattr(request, "since", None), str) and job.meta.identity.under:
+            others = self._store.of_same_process(job)
+            since = await run(time_marks.as_known, job, siblings, others, mark)
+            request = msgspec.structs.replace(request, since=since)
         match request:
             case control.Read():
                 if request.wait and pages.is_short(job, request.cursor):  # a follower with news
@@ -107,7 +117,7 @@ class Handlers:
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
-                return await run(blame.errors, job, keeper())
+                return await run(_errors, job, siblings, keeper())
             case control.GetLaunches():
                 return await run(launch_reports.rows, job, request)
             case control.GetStreams():
@@ -139,6 +149,18 @@ class Handlers:
                 return await run(heap_reports.leaks, job, siblings, keeper(), request.since)
             case control.GetBlock():
                 return await run(heap_reports.block, job, siblings, keeper(), request.address)
+            case control.GetHostLeaks():
+                return await run(memory_reports.leaks, job, siblings, request)
+            case control.GetHostAllocs():
+                return await run(memory_reports.allocs, job)
+            case control.GetHostHistory():
+                return await run(memory_reports.history, job)
+            case control.GetHostBlock():
+                return await run(memory_reports.block, job, request)
+            case control.GetHostErrors():
+                return await run(memory_errors.errors, job)
+            case control.GetHoldings():
+                return await run(memory_reports.holdings, job)
             case control.SetMark():
                 await run(lambda: job.meta_file.add_time_mark(request.name, job.contents.logs))
                 siblings.changed(job)
@@ -168,3 +190,9 @@ class Handlers:
             store_limit=self._config.store_bytes,
             problems=problems,
         )
+
+
+def _errors(job: StoredJob, siblings: Siblings, keeper: StoredJob) -> list[ErrorGroup]:
+    groups = blame.errors(job, keeper)
+    memory_errors.add_parameters(groups, job, siblings, keeper)
+    return groups

@@ -17,7 +17,7 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.wire import control
 from hostcall_service import _native
-from hostcall_service.store import files, launches, ledger_updates, metadata, warp_markers
+from hostcall_service.store import files, ledger_updates, metadata, shared_files, warp_markers
 from hostcall_service.store.contents import LOG_NAMES
 from hostcall_service.store.job_ledger import JobLedger
 from hostcall_service.store.siblings import Siblings
@@ -63,8 +63,7 @@ def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
     made = {metadata.FILE_NAME: msgspec.json.encode(replace(meta, summary=summary, sizes=sizes))}
     if last := _markers(job):
         made[warp_markers.FILE_NAME] = last
-    if last := launches.packed(job):
-        made[launches.FILE_NAME] = last
+    made |= {each.name: last for each in shared_files.ALL if (last := each.packed(job))}
     return chunks + [control.File(name, len(data), data) for name, data in made.items()]
 
 

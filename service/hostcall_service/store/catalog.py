@@ -18,7 +18,8 @@ from hostcall.errors import HostcallError
 from hostcall.wire import attach, control
 from hostcall.wire.home import Home
 from hostcall_service import _native
-from hostcall_service.store import files, launches, metadata
+from hostcall_service.store import files, metadata
+from hostcall_service.store.shared_files import LAUNCHES
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import SharedState, StoredJob
 from hostcall_service.system import users
@@ -194,19 +195,31 @@ class Store:
         """The job that has this one's launches. For a job of the program's own under `hostcall
         run`, that is the stand-in's job in the same context."""
         meta = job.meta
-        if not meta.identity.under or meta.identity.backend != "cuda" or launches.are_kept_by(job):
+        if not meta.identity.under or meta.identity.backend != "cuda" or LAUNCHES.is_kept_by(job):
             return job
-        context = (meta.pid, meta.identity.under, meta.identity.device)
-        for other in reversed(self._by_user[meta.uid].values()):
+        for other in self.of_same_process(job):
             its = other.meta
             if (
-                (its.pid, its.identity.under, its.identity.device) == context
-                and its.started <= (meta.ended or math.inf)
+                its.started <= (meta.ended or math.inf)
                 and meta.started <= (its.ended or math.inf)
-                and launches.are_kept_by(other)
+                and LAUNCHES.is_kept_by(other)
             ):
                 return other
         return job
+
+    def of_same_process(self, job: StoredJob) -> list[StoredJob]:
+        """Under one `hostcall run`, the stand-in's jobs and the program's own on that device.
+        Newest first."""
+
+        def context(of: StoredJob) -> object:
+            return of.meta.pid, of.meta.identity.under, of.meta.identity.device
+
+        jobs = reversed(self._by_user[job.meta.uid].values()) if job.meta.identity.under else ()
+        return [
+            other
+            for other in jobs
+            if other.meta.pid == job.meta.pid and context(other) == context(job)
+        ]
 
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""

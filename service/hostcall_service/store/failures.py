@@ -15,7 +15,9 @@ SAMPLE_THREADS = 8
 _MAX_TALLIES = 16_384
 _MAX_NAMES = 65_536
 _MAX_TEXT = 32 << 20
-_CALL_FAILED, _MARKER = map(notes.FAILURE_KINDS.index, ("call_failed", "marker"))
+_CALL_FAILED, _MARKER, _OVERRUN = map(
+    notes.FAILURE_KINDS.index, ("call_failed", "marker", "heap_overrun")
+)
 
 
 @dataclass
@@ -26,6 +28,7 @@ class Group:
     site: notes.Site = field(default_factory=notes.Site)
     message: str = ""
     count: int = 0
+    unfreed: int = 0  # blocks with damaged guards, which the device has not counted
     threads: list[ThreadId] = field(default_factory=list)
     messages: list[str] = field(default_factory=list)  # of those threads
     time: int | None = None  # on the device's clock
@@ -46,9 +49,13 @@ class Failures:
         self._calls: dict[int, notes.CallFailure] = {}  # by site
         self.marker_names: dict[tuple[int, int], str] = {}  # by site and hash
 
-    def take(self, note: notes.Tally | notes.Fault | notes.CallFailure) -> None:
+    def take(self, note: notes.Tally | notes.Fault | notes.CallFailure | notes.Overrun) -> None:
         if isinstance(note, notes.Fault):
             self._fault = self._fault or note
+        elif isinstance(note, notes.Overrun):
+            tally = self._count(note.site, _OVERRUN, 0)
+            tally.message = tally.message or self._kept(note.message)
+            tally.unfreed = note.blocks
         elif isinstance(note, notes.CallFailure):
             self._count(note.site, _CALL_FAILED, 0)
             if (note.site, _CALL_FAILED) in self._tallies:
@@ -102,7 +109,7 @@ class Failures:
             site = notes.Site(site.kernel, file or None, cause >> 8 or site.line)
             first = Group(kind, site, message, time=tally.time, launch=tally.launch)
             group = groups.setdefault((kind, site, kind == "assert" and message), first)
-            group.count += tally.count
+            group.count += tally.count + tally.unfreed
             if cause == _CALL_FAILED and (call := self._calls.get(index)):
                 group.count += call.posted
                 first.message = f"{tally.message or 'a posted call failed'}: {call.cause}"

@@ -35,7 +35,7 @@ class StoredJob:
         self.directory = directory
         self.meta_file = MetadataFile(directory, meta, shared.unsaved)
         self.segment: _native.Segment | None = None  # while it is being drained
-        self.launch_log: int | None = None  # its descriptor, while the job runs
+        self.shared: dict[str, int] = {}  # the descriptors of shared_files.py, by their names
         self.stop: Callable[[bool], None] | None = None  # sends attach.Stop, if it knows that
         self.sizes = meta.sizes  # as last measured
         self.checkpoint_wanted = False

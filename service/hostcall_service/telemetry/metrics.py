@@ -15,9 +15,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 import hostcall
+from hostcall.errors import HostcallError
 from hostcall.text import printable
 from hostcall.wire.remote import Address
-from hostcall_service.query import job_reports
+from hostcall_service.query import job_reports, memory_reports
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
@@ -25,6 +26,7 @@ from hostcall_service.system import daemon_log, listeners, users
 from hostcall_service.system.acceptor import Acceptor
 
 _JOB = ["id", "name", "user", "rank", "device"]  # `job` is Prometheus's own label
+_KINDS = {"pool": "pool_unwatched", "spare": "pool_spare"}  # by owner, where they differ
 _HOST_CONNECTIONS = 8
 _CONNECTIONS = 32
 _SCRAPE_SECONDS = 30.0
@@ -118,6 +120,9 @@ def _of_jobs(jobs: list[StoredJob]) -> Iterator[Metric]:
     heap = GaugeMetricFamily(
         "hostcall_job_heap_live_bytes", "Heap bytes not yet freed.", labels=_JOB
     )
+    memory = GaugeMetricFamily(
+        "hostcall_job_memory_live_bytes", "Bytes not yet freed, by kind.", labels=[*_JOB, "kind"]
+    )
     fill = GaugeMetricFamily(
         "hostcall_job_ring_fill_ratio", "How full its fuller ring is.", labels=_JOB
     )
@@ -134,4 +139,16 @@ def _of_jobs(jobs: list[StoredJob]) -> Iterator[Metric]:
             if info.state == "running":
                 heap.add_metric(labels, activity.live_bytes)
                 fill.add_metric(labels, activity.ring_fill)
-    yield from (lines, dropped, errors, heap, fill)
+                for kind, count in {"heap": activity.live_bytes, **_held(job)}.items():
+                    memory.add_metric([*labels, kind], count)
+    yield from (lines, dropped, errors, heap, memory, fill)
+
+
+def _held(job: StoredJob) -> collections.Counter[str]:
+    counts = collections.Counter[str]()
+    with contextlib.suppress(HostcallError):
+        for row in memory_reports.holdings(job):
+            counts[_KINDS.get(row.owner, row.owner) if row.owner != "user" else row.memory] += (
+                row.bytes
+            )
+    return counts

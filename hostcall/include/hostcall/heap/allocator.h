@@ -1,6 +1,7 @@
 // Blocks of any size, from slabs or from whole pages.
 #pragma once
 
+#include "guards.h"
 #include "slabs.h"
 
 namespace hostcall {
@@ -30,9 +31,12 @@ HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 ali
 }
 
 // Null if there is no room. `alignment` is a power of two, or zero for the usual 16 bytes.
-HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 alignment) {
+// With a `front`, the block has so many bytes before it, and room for a guard after it.
+HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 alignment,
+                                 u32 front = 0) {
   u64 range = heap.groups * group_bytes;
   if (size > range || alignment > range || alignment & (alignment - 1)) return nullptr;
+  if (front) size = front + guarded_end(size);
   if (!size) size = 1;
   // A multiple of the alignment has a class that is one too.
   u64 padded = alignment ? (size + alignment - 1) & -alignment : size;
@@ -46,6 +50,7 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
     offset = take_large(context, heap, stored >> page_shift, alignment);
   }
   if (offset == refused) return nullptr;
+  offset += front;
   fetch_or(live_word(heap, offset), live_bit(offset));
   fetch_add(&own_shard(heap).live_bytes, stored);
   return heap.base + offset;
@@ -76,8 +81,8 @@ HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
   u32 within = offset % page_bytes;
   PageState state{load(&heap.states[page])};
   if (!(state.word & PageState::cleared) || inside_large(heap, page)) return false;
-  return state.size_class() == large_class ? !within
-                                           : within % class_bytes(state.size_class()) == 0;
+  if (state.size_class() != large_class) within %= class_bytes(state.size_class());
+  return !within || (heap.guards && within >= front_guard && !(within & (within - 1)));
 }
 
 HOSTCALL_INLINE void return_block(Heap& heap, u64 offset) {

@@ -88,8 +88,9 @@ struct Heap {
   u64* run_tree;    // groups, by their longest run of free pages
   u64* slab_trees;  // for each class, slabs with free slots; and then the two below
   u32 slab_tree_words;
-  u32 groups;       // in the range
-  u64 limit_pages;  // the job's, like all above
+  u32 groups;  // in the range
+  u64 limit_pages;
+  u32 guards;  // whether new blocks get them. It is the job's, like all above.
 
   alignas(128) u64 used_pages;
 

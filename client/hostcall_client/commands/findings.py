@@ -1,0 +1,230 @@
+"""The commands about errors and memory. Their further keywords are `rank` and `device`.
+
+Tables show every kind of memory. --json and --check keep to the heap unless --memory is given."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from hostcall.errors import HostcallError
+from hostcall.text import counted, remark
+from hostcall.wire import memory_kinds
+from hostcall_client import checks, progress
+from hostcall_client.client import Client
+from hostcall_client.commands import shared
+from hostcall_client.commands.shared import flag
+from hostcall_client.memory import Coverage, is_leak
+from hostcall_client.render import show
+
+_READING = "reading the memory's records"
+_KINDS = (
+    "heap: malloc and new in kernels. driver: cudaMalloc and its kin. pool: tensors and arrays, "
+    "under `hostcall run --memory pool`. Without it a table has all, and --json"
+)
+
+
+@click.command(epilog=shared.ABOUT_JOB)
+@shared.querying(Client)
+@shared.job
+@shared.memory(
+    "With driver, pool or all, --json and --check also have the host's errors: a cudaFree that "
+    "failed, and running out of memory. A table always has them."
+)
+@shared.check
+@shared.allow_empty
+@shared.as_json
+def errors(
+    client: Client,
+    job: str,
+    memory: str | None,
+    check: bool,
+    allow_empty: bool,
+    as_json: bool,
+    **chosen: Any,
+) -> int:
+    """Show a job's failed asserts and other errors.
+
+    Errors are failed asserts and checks, misuses of malloc and free, and faults such as an illegal
+    address. Those of one source line are shown together, and the earliest come first.
+
+    \b
+    Examples:
+      hostcall errors train
+      hostcall errors train --check    # for CI
+    """
+    coverage = _coverage(client, job, chosen)
+    rows = client.errors(job, memory=_shown(memory, False, coverage), **chosen)
+    judged = [row for row in rows if memory or not row.memory]
+    jobs = client.ps(job, **chosen)  # last, since reading may have found damage
+    show.as_json(judged) if as_json else show.errors(rows)
+    others = len(rows) - len(judged)
+    if others and (as_json or check):
+        remark(f"--memory driver adds {counted(others, 'error')} of the host's allocations")
+    result = checks.Check(
+        found=bool(judged),
+        complete=all(found.errors_complete for found in jobs),
+        instrumented=any(found.instrumented for found in jobs),
+        allow_empty=allow_empty,
+    )
+    if memory not in (None, "heap"):
+        result.unwatched = coverage.gap(["driver"])
+        result.instrumented = True
+    return _conclude("errors", result, check, None if rows else "no errors")
+
+
+@click.command(epilog=shared.ABOUT_JOB)
+@shared.querying(Client)
+@shared.job
+@shared.memory(f"{_KINDS} the heap.")
+@click.option("--address", metavar="ADDRESS", help="Show who allocated the block at this address.")
+@flag("--launches", help="Show a row of the heap for each launch, and not for each kernel.")
+@flag("--sizes", help="Show a histogram of each row's allocation sizes.")
+@shared.as_json
+def allocs(
+    client: Client,
+    job: str,
+    memory: str | None,
+    address: str | None,
+    launches: bool,
+    sizes: bool,
+    as_json: bool,
+    **chosen: Any,
+) -> None:
+    """Show what each kernel and line has allocated and freed.
+
+    A kernel's row counts its malloc and new, and a line's row counts cudaMalloc, tensors or arrays.
+    Live blocks are those that have not been freed.
+
+    \b
+    Examples:
+      hostcall allocs train
+      hostcall allocs train --address 0x7f2a00000040
+    """
+    if launches + sizes + (address is not None) > 1:
+        raise ValueError("choose one of --launches, --sizes and --address")
+    wanted = None if address is None else _address(address)
+    coverage = _coverage(client, job, chosen)
+    shown = _shown(memory, as_json or launches, coverage)
+    if wanted is not None:
+        if blocks := client.blocks_at(job, wanted, memory=shown, **chosen):
+            return show.as_json(blocks) if as_json else show.blocks(blocks, wanted)
+        every = _shown(None, False, coverage)
+        others = client.blocks_at(job, wanted, memory=every, freed=True, **chosen)
+        facts = [f"{row.holding(wanted)} (--memory {row.memory})" for row in others[:1]]
+        raise HostcallError(": ".join([f"no live block holds {wanted:#x}", *facts]))
+    with progress.showing(_READING):
+        rows = client.allocs(job, launches=launches, memory=shown, **chosen)
+        coverage.jobs = client.ps(job, **chosen)
+    (show.as_json if as_json else show.sizes if sizes else show.allocs)(rows)
+    _conclude_memory("allocations", rows, coverage, _check(coverage, memory), shown, as_json)
+
+
+@click.command(epilog=shared.ABOUT_JOB)
+@shared.querying(Client)
+@shared.job
+@shared.memory(f"{_KINDS} and --check the heap. In a pool, only what grows fails --check.")
+@shared.since
+@shared.check
+@shared.allow_empty
+@shared.as_json
+def leaks(
+    client: Client,
+    job: str,
+    memory: str | None,
+    since: str | None,
+    check: bool,
+    allow_empty: bool,
+    as_json: bool,
+    **chosen: Any,
+) -> int:
+    """Show memory that was allocated and has not been freed.
+
+    Each row is a source line, with the most bytes first: malloc or new in a kernel, cudaMalloc and
+    its kin, or what makes a tensor or an array. A trend of `growing` is the mark of a leak.
+
+    \b
+    Examples:
+      hostcall leaks train
+      hostcall leaks train --memory all --since 5m --check
+    """
+    with progress.showing(_READING):
+        coverage = _coverage(client, job, chosen)
+        shown = _shown(memory, as_json, coverage)
+        rows = client.leaks(job, since=since, memory=shown, **chosen)
+        coverage.jobs = client.ps(job, **chosen)
+    (show.as_json if as_json else show.leaks)(rows)
+    judged = memory_kinds.named(memory)
+    result = _check(coverage, memory)
+    result.allow_empty = allow_empty
+    # With records missing, a block that looks live may have been freed.
+    result.found = any(
+        is_leak(row) and (result.complete or row.memory != "heap")
+        for row in rows
+        if row.memory in judged
+    )
+    status = _conclude_memory("leaks", rows, coverage, result, shown, as_json, check)
+    if check and rows and not status:
+        remark(f"--check finds no leak {coverage.covered(judged)}")
+    return status
+
+
+def _coverage(client: Client, job: str, chosen: dict[str, Any]) -> Coverage:
+    holdings = []
+    with contextlib.suppress(HostcallError):  # the heap needs neither a new daemon nor the books
+        holdings = client.holdings(job, **chosen)
+    return Coverage(client.ps(job, **chosen), holdings)
+
+
+def _shown(memory: str | None, keeps_to_heap: bool, coverage: Coverage) -> str:
+    return memory or ("heap" if keeps_to_heap or not coverage.holdings else "all")
+
+
+def _check(coverage: Coverage, memory: str | None) -> checks.Check:
+    kinds = memory_kinds.named(memory)
+    return checks.Check(
+        complete="heap" not in kinds or all(job.heap_complete for job in coverage.jobs),
+        unwatched=coverage.gap(kinds),
+        instrumented=any(map(coverage.has_books, kinds)),
+    )
+
+
+def _conclude_memory(
+    what: str,
+    rows: Sequence[object],
+    coverage: Coverage,
+    result: checks.Check,
+    shown: str,
+    as_json: bool,
+    check: bool = False,
+) -> int:
+    kinds = memory_kinds.named(shown)
+    if not as_json and kinds != ("heap",):
+        show.holdings(coverage.apart())
+    if not check and any(map(coverage.has_books, kinds)):
+        result.instrumented = True
+    if rows or result.incomplete_reason():
+        for fact in coverage.others(kinds):
+            remark(fact)
+    return _conclude(what, result, check, None if rows else f"no {what} {coverage.covered(kinds)}")
+
+
+def _conclude(what: str, result: checks.Check, check: bool, if_empty: str | None) -> int:
+    """Remarks on a report that is empty or may lack rows, and returns the exit status."""
+    if check and result.status() == checks.UNKNOWN:
+        raise HostcallError(result.cannot_tell(f"there are {what}"))
+    if said := result.incomplete_reason() or if_empty:
+        remark(said)
+    return result.status() if check else 0
+
+
+def _address(given: str) -> int:
+    try:
+        if 0 <= (address := int(given, 0)) < 2**63:
+            return address
+    except ValueError:
+        pass
+    raise ValueError(f"--address takes a number such as 0x7f2a00000040, not {given!r}")

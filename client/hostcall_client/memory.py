@@ -1,0 +1,124 @@
+"""Asking about each kind of memory, and saying which kinds an answer covers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from hostcall.errors import HostcallError
+from hostcall.stacks import origin
+from hostcall.text import counted, size
+from hostcall.wire import control, memory_kinds, reports
+from hostcall_client.daemons import Daemons
+
+R = TypeVar("R", reports.Leak, reports.Allocs, reports.HeapHistory, reports.ErrorGroup)
+
+_WORDS = {"heap": "kernels' heap", "driver": "cudaMalloc and its kin", "pool": "frameworks' pools"}
+
+
+def host_rows(
+    daemons: Daemons,
+    job: reports.JobInfo,
+    request: control.HostRequest,
+    kind: type[R],
+    memory: str | None = None,
+) -> list[R]:
+    """Without `memory` they are for a view that has more to show: they are of every kind, and
+    there are none if the daemon is too old or the books are damaged."""
+    with contextlib.suppress(*([] if memory else [HostcallError])):
+        wanted = memory_kinds.named(memory or "all")
+        return [row for row in daemons.rows(job.host, request, kind) if row.memory in wanted]
+    return []
+
+
+def host_errors(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> list[reports.ErrorGroup]:
+    return [
+        error
+        for job in jobs
+        for error in host_rows(daemons, job, control.GetHostErrors(job=job.id), reports.ErrorGroup)
+    ]
+
+
+@dataclass
+class Coverage:
+    """What had books in a run's jobs, and what is held in those."""
+
+    jobs: Sequence[reports.JobInfo]
+    holdings: list[reports.Holding]
+
+    @classmethod
+    def of(cls, daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> Coverage:
+        holdings = []
+        for job in jobs:
+            with contextlib.suppress(HostcallError):
+                holdings += daemons.rows(job.host, control.GetHoldings(job=job.id), reports.Holding)
+        return cls(jobs, holdings)
+
+    def has_books(self, kind: str) -> bool:
+        if kind == "heap":
+            return any(job.instrumented for job in self.jobs)
+        return any(row.owner == "user" and row.memory == kind for row in self.holdings)
+
+    def gap(self, kinds: Sequence[str]) -> str | None:
+        """Why the host's blocks of those kinds are not all known."""
+        if "driver" in kinds and not self.has_books("driver"):
+            return "cudaMalloc was not watched: that needs a GPU job under `hostcall run`"
+        if "pool" in kinds and not self.has_books("pool"):
+            return "no pool was watched: that needs a GPU job under `hostcall run --memory pool`"
+        if "pool" in kinds and (pools := self._unwatched_pools()):
+            return f"{pools[0].name}'s pool was not watched, and only its total is seen"
+        if set(kinds) != {"heap"} and not all(row.exact for row in self.holdings):
+            return "some of the host's allocations are missing, so the result is not exact"
+        return None
+
+    def growing(self, besides: Sequence[str] = ()) -> list[reports.Holding]:
+        """Less the user's of those kinds. Most bytes first."""
+        rows = (row for row in self.holdings if row.owner != "user" or row.memory not in besides)
+        return sorted((row for row in rows if row.trend == "growing"), key=lambda row: -row.bytes)
+
+    def covered(self, kinds: Sequence[str]) -> str:
+        """Such as `in kernels' heap`, and what that leaves out."""
+        watched = [kind for kind in kinds if self.has_books(kind)] or kinds
+        return "; ".join([f"in {_listed(watched)}", *self.others(watched)])
+
+    def others(self, shown: Sequence[str]) -> list[str]:
+        """What there is besides the user's blocks of those kinds."""
+        facts = []
+        for kind in ("driver", "pool"):
+            rows = [r for r in self.holdings if r.owner == "user" and r.memory == kind and r.blocks]
+            if rows and kind not in shown:
+                blocks = counted(sum(row.blocks for row in rows), "block")
+                grows = [f", growing at {origin(row.stack)}" for row in rows if row.stack][:1]
+                held = f"{size(sum(row.bytes for row in rows))} in {blocks}{''.join(grows)}"
+                facts.append(f"{_WORDS[kind]} hold {held} (--memory {kind})")
+        if not self.has_books("driver") and any(job.backend == "cuda" for job in self.jobs):
+            facts.append("cudaMalloc and pools were not watched, which needs `hostcall run`")
+        for name in dict.fromkeys(row.name for row in self._unwatched_pools()):
+            rows = [row for row in self._unwatched_pools() if row.name == name]
+            grows = [", growing" for row in rows if row.trend == "growing"][:1]
+            total = f"{size(sum(row.bytes for row in rows))}{''.join(grows)}"
+            can_be = name in ("PyTorch", "CuPy") and not self.has_books("pool")
+            hint = ": `hostcall run --memory pool` sees inside" if can_be else ""
+            facts.append(
+                f"{name}'s pool was not watched, and only its total is seen ({total}){hint}"
+            )
+        growing = (row for row in self.growing() if row.owner == "library" or not row.on_card)
+        return facts + [str(row) for row in growing if row.owner != "user"]
+
+    def apart(self) -> list[reports.Holding]:
+        """What is held, and is not the user's."""
+        return [row for row in self.holdings if row.owner != "user" and row.bytes]
+
+    def _unwatched_pools(self) -> list[reports.Holding]:
+        return [row for row in self.holdings if row.owner == "pool" and row.on_card]
+
+
+def is_leak(row: reports.Leak) -> bool:
+    """Whether a check fails on it. A healthy program holds its weights in a pool until the end."""
+    return row.exact and (row.memory != "pool" or row.trend == "growing")
+
+
+def _listed(kinds: Sequence[str]) -> str:
+    return ", or in ".join(_WORDS[kind] for kind in kinds)

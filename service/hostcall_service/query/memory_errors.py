@@ -1,0 +1,151 @@
+"""What the books show of errors: frees that the driver refused, an allocation that found no room,
+and the blocks that a faulting launch was given."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from hostcall.errors import HostcallError
+from hostcall.stacks import origin
+from hostcall.text import size
+from hostcall.wire import books, notes, reports
+from hostcall_service.query import heap_reports, job_reports, memory_reports
+from hostcall_service.query.job_reports import job_fields
+from hostcall_service.store import launches
+from hostcall_service.store.host_memory import HostMemory
+from hostcall_service.store.siblings import Siblings
+from hostcall_service.store.stored_job import StoredJob
+
+_MOST_LINES = 20  # of the user's, at a failure. The others are summed.
+_RECOVERED_TICKS = 100  # a program that goes on for so long has got over a failure
+_MOST_IN_HEAP = 8  # parameters that are sought in the device heap, which takes a pass for each
+
+
+def errors(job: StoredJob) -> list[reports.ErrorGroup]:
+    if not (memory := HostMemory.of(job)):
+        return []
+    found = [*_bad_frees(job, memory)]
+    if (failure := memory.books.failure) and not _has_recovered(job, memory, failure):
+        found.append(_out_of_memory(job, memory.at(failure), failure))
+    return reports.earliest_first(found)
+
+
+def add_parameters(
+    groups: Sequence[reports.ErrorGroup], job: StoredJob, siblings: Siblings, keeper: StoredJob
+) -> None:
+    """Gives a fault the blocks that its launch's parameters point into, if a dump has those."""
+    dumped = keeper.contents_with_notes().dumped
+    faults = [error for error in groups if error.cause and error.exception]
+    if not (dumped and dumped.pointers and faults):
+        return
+    pointers = dumped.pointers[: notes.MAX_POINTERS]
+    found = {}
+    with contextlib.suppress(HostcallError):  # damage to the books does not hide the error
+        if memory := HostMemory.of(keeper):
+            addresses = [address for _, address in pointers]
+            when = _launch_time(keeper, faults[0])
+            found = memory_reports.blocks_at(keeper, memory, addresses, when)
+    for address in [address for _, address in pointers if address not in found][:_MOST_IN_HEAP]:
+        for row in heap_reports.block(job, siblings, keeper, address):
+            found[address] = row
+    faults[0].parameters = [
+        reports.Parameter(offset, address, found[address])
+        for offset, address in pointers
+        if address in found
+    ]
+
+
+def _launch_time(keeper: StoredJob, error: reports.ErrorGroup) -> float:
+    """Of the earliest that it can be, since a pool's block may rightly be freed after that."""
+    numbers = {error.launch_number, *(each.launch_number for each in error.candidates)}
+    found = launches.of_job(keeper)
+    times = (
+        (e.record.time / 1e9 for e in found.newest_first() if e.number in numbers) if found else ()
+    )
+    return min(times, default=error.time or math.inf)
+
+
+def _error(
+    job: StoredJob, memory: HostMemory, site: int, kind: str, message: str, time: int
+) -> reports.ErrorGroup:
+    fields = memory_reports.line_fields(job, memory.line(site))
+    del fields["allocator"]
+    return reports.ErrorGroup(
+        **fields,
+        stack=memory.stack(site),
+        kind=kind,
+        message=message,
+        count=1,
+        threads=[],
+        messages=[],
+        time=time / 1e9,
+        launch=None,
+    )
+
+
+def _bad_frees(job: StoredJob, memory: HostMemory) -> Iterator[reports.ErrorGroup]:
+    groups: dict[object, reports.ErrorGroup] = {}
+    for bad in memory.books.bad_frees():
+        if memory.sites[bad.site].owner != books.USER:
+            continue
+        kind = "double_free" if bad.twice else "invalid_free"
+        error = _error(job, memory, bad.site, kind, _why_refused(memory, bad), bad.time)
+        first = groups.setdefault((kind, memory.line(bad.site)), error)
+        first.count = min(bad.calls + (first is not error) * first.count, memory_reports.MOST)
+    yield from groups.values()
+
+
+def _why_refused(memory: HostMemory, bad: books.BadFree) -> str:
+    if not (block := bad.block):
+        return f"{bad.address:#x} is in no block of this context"
+    made = f"block of {size(block.size)} from {origin(memory.stack(block.site))}"
+    if bad.twice:
+        freed = memory.stack(block.freed_by)
+        return f"{bad.address:#x}, a {made}, is already free" + (
+            f", since {origin(freed)}" if freed else ""
+        )
+    if bad.address != block.address:
+        return f"{bad.address:#x} is {bad.address - block.address:,} bytes into a {made}"
+    return f"{bad.address:#x} is a {memory.line(block.site).allocator} {made}, not for this call"
+
+
+def _has_recovered(job: StoredJob, memory: HostMemory, failure: books.Failure) -> bool:
+    head = memory.books.head
+    went_on = head.ticks - failure.tick
+    if failure.is_made_good or went_on >= _RECOVERED_TICKS:
+        return True
+    # A little more may be its cleaning up, or a launch with the pointer that it did not get.
+    ended_badly = job.meta.state == "lost" or head.flags & books.EXITED_WITH_FAILURE
+    has_faulted = any(error.kind in notes.FATAL_KINDS for error in job_reports.errors(job))
+    return went_on > 0 and not ended_badly and not has_faulted
+
+
+def _out_of_memory(
+    job: StoredJob, memory: HostMemory, failure: books.Failure
+) -> reports.ErrorGroup:
+    site = memory.sites[failure.site]
+    where = " in pinned memory" if site.kind == books.PINNED else ""
+    asker = "" if site.owner == books.USER else f", which {memory.name(failure.site)} asked for"
+    message = f"no room for {size(failure.size)}{where}{asker}"
+    if failure.total_bytes and not where:
+        message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
+    error = _error(job, memory, failure.site, "out_of_memory", message, failure.time)
+    error.asked_bytes = failure.size
+
+    lines = sorted(memory_reports.users_holdings(job, memory), key=lambda row: -row.bytes)
+    others = [*memory_reports.others_holdings(job, memory)]
+    error.held = lines[:_MOST_LINES]
+    if rest := lines[_MOST_LINES:]:
+        error.held.append(_summed(job, "user", sum(row.bytes for row in rest)))
+    error.held += others
+    if failure.total_bytes:
+        known = sum(row.bytes for row in (*lines, *others) if row.on_card)
+        error.held.append(_summed(job, "rest", failure.total_bytes - failure.free_bytes - known))
+    return error
+
+
+def _summed(job: StoredJob, owner: reports.Owner, count: int) -> reports.Holding:
+    count = min(max(count, 0), memory_reports.MOST)
+    return reports.Holding(**job_fields(job), owner=owner, bytes=count)

@@ -1,0 +1,254 @@
+"""The reports on the memory that a job's host code has allocated."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from hostcall.wire import books, control, reports
+from hostcall_service.query import time_marks
+from hostcall_service.query.job_reports import job_fields
+from hostcall_service.store.host_memory import HostMemory, Line
+from hostcall_service.store.siblings import Siblings
+from hostcall_service.store.stored_job import StoredJob
+
+MOST = 2**63 - 1  # whatever the books say, a sum fits a message
+
+
+def leaks(job: StoredJob, siblings: Siblings, request: control.GetHostLeaks) -> list[reports.Leak]:
+    if not (memory := HostMemory.of(job)):
+        return []
+    since = request.since
+    start = time_marks.find(job, siblings, since).time if isinstance(since, str) else since or 0
+    sizes, times = (collections.defaultdict[int, list[int]](list) for _ in range(2))
+    for _, size, made, site, _ in memory.books.live():
+        if made / 1e9 >= start:
+            sizes[site].append(size)
+            times[site].append(made)
+
+    def row(line: Line, trend: reports.Trend, sites: Sequence[int]) -> reports.Leak:
+        held = [size for site in sites for size in sizes[site]]
+        oldest = min(min(times[site]) for site in sites) / 1e9
+        return reports.Leak(
+            **line_fields(job, line),
+            stack=memory.stack(max(sites, key=lambda site: sum(sizes[site]))),
+            blocks=len(held),
+            bytes=min(sum(held), MOST),
+            exact=memory.exact,
+            smallest=min(held),
+            largest=max(held),
+            oldest=oldest,
+            newest=max(max(times[site]) for site in sites) / 1e9,
+            age=max((job.meta.ended or time.time()) - oldest, 0.0),
+            trend=trend,
+            launch_count=len(held),
+            launches=[],
+            threads=[],
+        )
+
+    rows = [
+        row(line, trend, part)
+        for line, trend, sites in memory.by_trend(i for i in memory.users_sites() if i in sizes)
+        for part in (memory.by_stack(sites) if request.by_stack else [sites])
+    ]
+    return sorted(rows, key=reports.Leak.order)
+
+
+def allocs(job: StoredJob) -> list[reports.Allocs]:
+    if not (memory := HostMemory.of(job)):
+        return []
+    reserved = _pool_sizes(memory)
+
+    def row(line: Line, indices: Sequence[int]) -> reports.Allocs:
+        sites = [memory.sites[index] for index in indices]
+        names = ("mallocs", "frees", "live_blocks", "live_bytes", "peak_bytes")
+        sums = {name: min(sum(getattr(site, name) for site in sites), MOST) for name in names}
+        counts = map(sum, zip(*(site.sizes() for site in sites), strict=True))
+        fields: dict[str, Any] = line_fields(job, line) | sums
+        return reports.Allocs(
+            **fields,
+            stack=memory.stack(max(indices, key=lambda index: memory.sites[index].peak_bytes)),
+            launch=None,
+            sizes=[reports.SizeBin(1 << at, min(n, MOST)) for at, n in enumerate(counts) if n],
+            reserved_bytes=min(reserved[line.allocator], MOST) if line.memory == "pool" else 0,
+            exact=memory.exact,
+        )
+
+    rows = itertools.starmap(row, memory.by_line(memory.users_sites()).items())
+    return sorted(rows, key=reports.Allocs.order)
+
+
+def history(job: StoredJob) -> list[reports.HeapHistory]:
+    if not (memory := HostMemory.of(job)):
+        return []
+    head = memory.books.head
+    end = job.meta.ended or time.time()
+
+    def row(line: Line, indices: Sequence[int]) -> reports.HeapHistory:
+        series = [points for index in indices if (points := memory.sites[index].points())]
+        length = max(map(len, series), default=0)
+        padded = (points + points[-1:] * (length - len(points)) for points in series)
+        sums = [min(sum(column), MOST) for column in zip(*padded, strict=True)]
+        span = 2 ** min(head.shift, 62)
+        changes = [
+            (min((head.start + (at + 1) * span) / 1e9, end), held, held)
+            for at, (before, held) in enumerate(itertools.pairwise([0, *sums]))
+            if held != before
+        ]
+        return reports.HeapHistory(
+            **line_fields(job, line), stack=[line.frame] if line.frame else [], points=changes
+        )
+
+    rows = itertools.starmap(row, memory.by_line(memory.users_sites()).items())
+    return [each for each in rows if each.points]
+
+
+def block(job: StoredJob, request: control.GetHostBlock) -> list[reports.Block]:
+    memory = HostMemory.of(job)
+    found = blocks_at(job, memory, [request.address], math.inf, request.memory) if memory else {}
+    return [*found.values()]
+
+
+def blocks_at(
+    job: StoredJob, memory: HostMemory, addresses: Sequence[int], when: float, kind: str = "all"
+) -> dict[int, reports.Block]:
+    """For each address, the block that held it at that time, or else the last that had. One in a
+    pool comes before the pool's own."""
+
+    def rank(block: books.Block) -> tuple[bool, bool, int]:
+        site = memory.sites[block.site]
+        is_live = not 0 < block.freed_at / 1e9 <= when
+        return site.owner != books.POOL, is_live, block.time
+
+    holders = collections.defaultdict[int, list[books.Block]](list)
+    for fields in itertools.chain(memory.books.live(), memory.books.freed()):
+        start, size, made, site = fields[:4]
+        for address in addresses:
+            holds = start and start <= address < start + max(size, 1) and made / 1e9 <= when
+            if holds and kind in ("all", memory.line(site).memory):
+                holders[address].append(books.Block(*fields))
+
+    def chosen(blocks: list[books.Block]) -> books.Block:
+        # What was freed before the live one around it was allocated is of no account.
+        since = max((block.time for block in blocks if rank(block)[1]), default=0)
+        return max((block for block in blocks if block.time >= since), key=rank)
+
+    return {at: block_row(job, memory, chosen(found), when) for at, found in holders.items()}
+
+
+def block_row(job: StoredJob, memory: HostMemory, block: books.Block, when: float) -> reports.Block:
+    is_freed = 0 < block.freed_at / 1e9 <= when
+    owner = memory.sites[block.site].owner
+    return reports.Block(
+        **line_fields(job, memory.line(block.site)),
+        stack=memory.stack(block.site),
+        address=block.address,
+        bytes=block.size,
+        launch=None,
+        block=None,
+        thread=None,
+        time=block.time / 1e9,
+        owner=None if owner == books.USER else _owners_name(memory.name(block.site), owner),
+        freed=block.freed_at / 1e9 if is_freed else None,
+        freed_by=memory.stack(block.freed_by) if is_freed else [],
+    )
+
+
+def holdings(job: StoredJob) -> list[reports.Holding]:
+    """The user's have a row for each kind of memory that has books, even with no blocks."""
+    if not (memory := HostMemory.of(job)):
+        return []
+    lines = [*users_holdings(job, memory)]
+    rows = []
+    kinds: tuple[reports.Memory, ...] = ("driver", "pool")
+    for kind in kinds[: 1 + bool(memory.books.head.flags & books.HAS_POOLS)]:
+        own = [row for row in lines if row.memory == kind]
+        growing = [row for row in own if row.trend == "growing"]
+        rows.append(
+            reports.Holding(
+                **job_fields(job),
+                memory=kind,
+                owner="user",
+                bytes=min(sum(row.bytes for row in own), MOST),
+                blocks=min(sum(row.blocks for row in own), MOST),
+                trend="growing" if growing else "steady",
+                stack=max(growing, key=lambda row: row.bytes).stack if growing else [],
+                exact=memory.exact,
+            )
+        )
+    return [*rows, *others_holdings(job, memory)]
+
+
+def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holding]:
+    """One for each line."""
+    live = (index for index in memory.users_sites() if memory.sites[index].live_blocks)
+    for line, trend, sites in memory.by_trend(live):
+        yield reports.Holding(
+            **job_fields(job),
+            **_totals(memory, sites),
+            memory=line.memory,
+            owner="user",
+            name=line.allocator,
+            trend=trend,
+            stack=memory.stack(max(sites, key=lambda index: memory.sites[index].live_bytes)),
+        )
+
+
+def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holding]:
+    """Of pools, libraries and hostcall. A pool that has books is there with its spare room."""
+    in_pools = collections.Counter[str]()
+    groups = collections.defaultdict[tuple[int, str, bool], list[int]](list)
+    for index, site in enumerate(memory.sites):
+        if site.kind == books.POOLED and site.mallocs:
+            in_pools[memory.name(index)] += site.live_bytes
+        elif site.owner != books.USER and site.live_blocks:
+            groups[site.owner, memory.name(index), site.kind == books.PINNED].append(index)
+    for (owner, name, on_host), sites in sorted(groups.items()):
+        row = reports.Holding(
+            **job_fields(job),
+            **_totals(memory, sites),
+            owner="pool" if owner == books.POOL else "library",
+            name=name,
+            trend=memory.trend(sites),
+        )
+        if owner == books.POOL and name in in_pools and not on_host:
+            row.owner, row.trend = "spare", None
+            row.bytes = max(row.bytes - in_pools[name], 0)
+        yield row
+    yield reports.Holding(**job_fields(job), owner="hostcall", bytes=memory.own_bytes)
+
+
+def line_fields(job: StoredJob, line: Line) -> dict[str, Any]:
+    """The fields with which a row names its job and its line."""
+    return job_fields(job) | {
+        "memory": line.memory,
+        "allocator": line.allocator,
+        "kernel": None,
+        "file": line.frame and line.frame.file,
+        "line": line.frame and line.frame.line,
+    }
+
+
+def _totals(memory: HostMemory, indices: Sequence[int]) -> dict[str, Any]:
+    sites = [memory.sites[index] for index in indices]
+    return {
+        "bytes": min(sum(site.live_bytes for site in sites), MOST),
+        "blocks": min(sum(site.live_blocks for site in sites), MOST),
+        "on_card": all(site.kind not in (books.PINNED, books.MANAGED) for site in sites),
+    }
+
+
+def _pool_sizes(memory: HostMemory) -> collections.Counter[str]:
+    sizes = collections.Counter[str]()
+    for index, site in enumerate(memory.sites):
+        if site.owner == books.POOL and site.kind != books.PINNED:
+            sizes[memory.name(index)] += site.live_bytes
+    return sizes
+
+
+def _owners_name(name: str, owner: int) -> str:
+    return f"{name}'s pool" if owner == books.POOL else name

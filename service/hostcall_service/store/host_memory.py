@@ -1,0 +1,131 @@
+"""A job's books at one moment: its sites with their stacks, grouped by the user's line."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from hostcall.stacks import Frame, is_library, users_frame
+from hostcall.text import decode
+from hostcall.wire import books, texts
+from hostcall.wire.reports import Trend
+from hostcall_service.store.shared_files import BOOKS
+from hostcall_service.store.stored_job import StoredJob
+
+_ENLARGEMENTS = 8  # in a row, from which a block that is replaced by a larger one is growing
+_BRIEF = 64  # a part of the job's ticks
+_OUR_HOOK = "/_hostcall_cupy_pool.py"
+
+
+class Line(NamedTuple):
+    """What the sites of one row have in common."""
+
+    memory: Literal["driver", "pool"]
+    allocator: str  # the kind of the driver's block, or the pool's name
+    frame: Frame | None
+
+
+class HostMemory:
+    """Sites are known by their indices."""
+
+    def __init__(self, copied: bytes, native: texts.NativeFrames) -> None:
+        self.books = books.Books(copied)
+        self.sites = self.books.sites
+        self.own_bytes = self.books.head.own_bytes
+        self.exact = not self.books.head.flags & books.INCOMPLETE
+        self._ticks = self.books.head.ticks
+        self._native = native
+        self._stacks: dict[int, list[Frame]] = {}
+
+    @classmethod
+    def of(cls, job: StoredJob) -> HostMemory | None:
+        """None if it has no books."""
+        copied = BOOKS.read(job)
+        return None if copied is None else cls(copied, job.contents_with_notes().native_frames)
+
+    def at(self, failure: books.Failure) -> HostMemory:
+        """With the accounts that the sites had then."""
+        then = copy.copy(self)
+        then.own_bytes, then._ticks = failure.own_bytes, failure.tick
+        then.sites = [
+            site._replace(
+                frees=site.mallocs - site.blocks_at_failure, live_bytes=site.bytes_at_failure
+            )
+            for site in self.sites
+        ]
+        return then
+
+    def stack(self, index: int) -> list[Frame]:
+        if index >= len(self.sites):
+            return []
+        if (position := self.sites[index].stack) not in self._stacks:
+            frames = self.books.texts.frames(position, self._native)
+            self._stacks[position] = frames[bool(frames and frames[0].file.endswith(_OUR_HOOK)) :]
+        return self._stacks[position]
+
+    def name(self, index: int) -> str:
+        """Of the library that owns the site's blocks, or of the pool that has them."""
+        return decode(self.books.texts.name(self.sites[index].owner_name))
+
+    def line(self, index: int) -> Line:
+        kind, frame = self.sites[index].kind, users_frame(self.stack(index))
+        if kind == books.POOLED:
+            return Line("pool", self.name(index), frame)
+        return Line("driver", books.KINDS[kind] if kind < len(books.KINDS) else "?", frame)
+
+    def users_sites(self) -> list[int]:
+        """Those that have allocated."""
+        return [i for i, site in enumerate(self.sites) if site.owner == books.USER and site.mallocs]
+
+    def by_line(self, indices: Iterable[int]) -> dict[Line, list[int]]:
+        groups: dict[Line, list[int]] = {}
+        for index in indices:
+            groups.setdefault(self.line(index), []).append(index)
+        return groups
+
+    def by_stack(self, indices: Iterable[int]) -> list[list[int]]:
+        """One stack can have several sites, as when a loop was unrolled."""
+        groups: dict[object, list[int]] = {}
+        for index in indices:
+            key = (self.sites[index].kind, self.sites[index].owner_name, *self.stack(index))
+            groups.setdefault(key, []).append(index)
+        return [*groups.values()]
+
+    def by_trend(self, indices: Iterable[int]) -> list[tuple[Line, Trend, list[int]]]:
+        """For sites with live blocks. A line's growing sites are apart from its others."""
+        rows: list[tuple[Line, Trend, list[int]]] = []
+        for line, sites in self.by_line(indices).items():
+            parts: dict[Trend, list[int]] = {"growing": [], "steady": [], "once": []}
+            for same in self.by_stack(sites):
+                parts[self.trend(same)] += same
+            if parts["steady"]:
+                parts["steady"] += parts.pop("once")
+            rows += ((line, trend, part) for trend, part in parts.items() if part)
+        return rows
+
+    def trend(self, indices: Sequence[int]) -> Trend:
+        """Of sites that stand for one."""
+        if sum(self.sites[index].mallocs for index in indices) == 1:
+            return "once"
+        alone = ([index] for index in indices)
+        return "growing" if any(map(self._grows, (indices, *alone))) else "steady"
+
+    def _grows(self, indices: Sequence[int]) -> bool:
+        sites = [self.sites[index] for index in indices]
+        first = min(site.first_tick for site in sites)
+        risen = max(site.rise_tick for site in sites)
+        live = sum(site.live_blocks for site in sites)
+        halfway = (first + self._ticks) / 2
+        if any(s.enlargements >= _ENLARGEMENTS and s.last_tick >= halfway for s in sites) and live:
+            return True
+        # As in a kernel's heap, a site that keeps its last few results stops rising early.
+        rising = 2 * sum(site.last_rise for site in sites) > sum(site.mallocs for site in sites)
+        accumulates = live > 1 and 2 * live > sum(site.most_blocks for site in sites)
+        # Weights rise until their last allocation, and the job then goes on without more.
+        if not (rising and accumulates and risen >= halfway):
+            return False
+        # So would what a library makes for each layer of a model, at the very end of a long job.
+        stack = self.stack(indices[0])
+        is_librarys = sites[0].kind == books.POOLED and stack and is_library(stack[0].file)
+        return not is_librarys or (risen - first) * _BRIEF >= self._ticks
