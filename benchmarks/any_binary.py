@@ -14,7 +14,7 @@ from harness import COMMAND, MI, Result, ratio, require
 
 from hostcall_client import Client
 
-# Prints the median seconds of a training step, and of one operation of a loop of tiny ones.
+# Prints the median seconds of a training step, and of one operation of loops of tiny ones.
 TORCH = """
 import json, statistics, sys, time, torch, transformers
 rounds = int(sys.argv[1])
@@ -31,6 +31,7 @@ def median(work, count):
 
 small = torch.zeros(8, device="cuda")
 tiny = median(lambda: small.add_(1), 2000)
+fresh = median(lambda: small + 1, 2000)
 with torch.device("cuda"):
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
     tokens = torch.randint(50257, (16, 1024))
@@ -39,7 +40,7 @@ def step():
     with torch.autocast("cuda", torch.bfloat16):
         loss = model(tokens, labels=tokens).loss
     loss.backward(), optimizer.step(), optimizer.zero_grad()
-print(json.dumps({"step": median(step, 1), "tiny": tiny}), file=sys.stderr)
+print(json.dumps({"step": median(step, 1), "tiny": tiny, "fresh": fresh}), file=sys.stderr)
 """
 # Prints the median milliseconds of each kernel.
 SERVICES = r"""#include <algorithm>

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import gpu_sharing
 import hostcall
 from exporting import run_two_ranks
-from fake_driver.fixtures import fake, fake_folder  # noqa: F401
+from fake_driver.fixtures import fake, fake_folder, fake_libraries  # noqa: F401
 from hostcall.devices import selection
 from hostcall_client import Client
 from support import Daemon, Processes

@@ -1,6 +1,5 @@
-// The device, its contexts and their memory, which is the host's.
+// The device, its contexts, and copies. Its memory is the host's.
 #include <dlfcn.h>
-#include <sys/mman.h>
 
 #include <cstring>
 
@@ -23,10 +22,6 @@ CUresult destroy(CUcontext context) { return give(context, CUctx_st{}); }
 CUresult copy(void* to, const void* from, size_t size) {
   if (!status()) std::memcpy(to, from, size);
   return status();
-}
-
-CUresult protect(CUdeviceptr address, size_t size, int access) {
-  return mprotect((void*)address, size, access) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -52,7 +47,6 @@ API cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPOR
 
 API cuInit(unsigned) { return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
 API cuDeviceGetCount(int* count) { return give(count, 1); }
-API cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, 1 << 30); }
 API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
   return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
 }
@@ -79,9 +73,6 @@ API cuCtxGetId(CUcontext context, unsigned long long* id) {
 }
 API cuCtxGetLimit(size_t* bytes, CUlimit) { return give(bytes, 8 << 20, status()); }
 
-API cuMemAlloc(CUdeviceptr* address, size_t size) {
-  return give(address, aligned_alloc(256, (size + 255) / 256 * 256), status());
-}
 API cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, CUstream) {
   std::memset((void*)address, byte, size);
   if (current) current->grid_ids++;
@@ -98,23 +89,4 @@ API cuMemHostRegister(void*, size_t, unsigned) { return status(); }
 API cuMemHostUnregister(void*) { return status(); }
 API cuMemHostGetDevicePointer(CUdeviceptr* address, void* host, unsigned) {
   return give(address, host, status());
-}
-
-API cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t step, CUdeviceptr,
-                        unsigned long long) {
-  void* start = mmap(0, size + step, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return give(address, (uint64_t(start) + step - 1) / step * step);
-}
-API cuMemAddressFree(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
-API cuMemCreate(CUmemGenericAllocationHandle* handle, size_t, const CUmemAllocationProp*,
-                unsigned long long) {
-  return give(handle, 1);
-}
-API cuMemRelease(CUmemGenericAllocationHandle) { return CUDA_SUCCESS; }
-API cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
-  return CUDA_SUCCESS;
-}
-API cuMemUnmap(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
-API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*, size_t) {
-  return protect(address, size, PROT_READ | PROT_WRITE);
 }

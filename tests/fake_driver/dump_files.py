@@ -41,7 +41,9 @@ def address_of(opcode):
     return ENTRY + 16 * codes.index(opcode)
 
 
-def dump_of(*warps, ended_at=None, image="nvcc13-lines.cubin", blocks=4, threads=128):
+def dump_of(
+    *warps, ended_at=None, image="nvcc13-lines.cubin", blocks=4, threads=128, parameters=b""
+):
     """`ended_at` is the address of a stray store whose warp has ended."""
     headers, content = [bytes(64)], bytearray(64)
 
@@ -54,7 +56,7 @@ def dump_of(*warps, ended_at=None, image="nvcc13-lines.cubin", blocks=4, threads
 
     add(7, [loaded(image)[0]], 0)
     grid = struct.pack("<Q16xQ40x6I", 9, ENTRY, blocks, 1, 1, threads, 1, 1)
-    add(12, [grid] * bool(warps), 136)
+    add(18, [parameters], 0, add(12, [grid] * bool(warps), 136))
     sms = add(11, [struct.pack("<8xIIQ", ILLEGAL_ADDRESS, 1, ended_at) if ended_at else b""], 48)
     table = add(13, [struct.pack("<Q3I", 9, warp.block, 0, 0) for warp in warps], 56, sms)
     for row, warp in enumerate(warps):

@@ -37,6 +37,20 @@ struct CUmod_st {
   std::map<std::string, CUfunc_st> functions;
 };
 
+// A kernel. Or else it allocates a block, or with no size frees it.
+struct CUgraphNode_st {
+  CUfunction function;
+  unsigned blocks, threads;
+  std::string script;
+  unsigned grid_id = 0;
+  CUdeviceptr block = 0;
+  size_t size = 0;
+};
+
+struct CUgraph_st {
+  std::vector<CUgraphNode_st> nodes;
+};
+
 struct CUstream_st {
   CUgraph capture = nullptr;
   bool stuck = false;

@@ -4,7 +4,7 @@ import ctypes
 import os
 from pathlib import Path
 
-IMAGES = Path(__file__).parents[1] / "job" / "standin" / "images"
+IMAGES = Path(__file__).resolve().parents[1] / "job" / "standin" / "images"
 SECOND = "_ZN4shop6secondIiEEvPPT_"
 
 driver = ctypes.CDLL(os.environ.get("DRIVER_NAME", "libcuda.so.1"))
@@ -52,3 +52,24 @@ def graph_of(stream, *launches):
 
 def wait():
     return driver.cuCtxSynchronize()
+
+
+def library(name):
+    """One of those in libraries.cpp."""
+    found = ctypes.CDLL(name)
+    found.take.restype = found.make_tensor.restype = ctypes.c_void_p
+    return found
+
+
+class Tensor:
+    """A block of the fake torch's pool."""
+
+    def __init__(self, size):
+        self.size, self.pool = size, library("libc10_cuda.so")
+        self.address = ctypes.c_void_p(self.pool.make_tensor(ctypes.c_int64(size)))
+        if not self.address:
+            raise MemoryError
+
+    def __del__(self):
+        if self.address:
+            self.pool.drop_tensor(self.address, ctypes.c_int64(self.size))

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -32,7 +33,7 @@ def fake_folder():
         if not (folder / "linked-asan").exists():
             parts = "".join(
                 f'#include "{FAKE}/{name}.cpp"\n'
-                for name in ("contexts", "modules", "launches", "dumps", "device")
+                for name in ("contexts", "memory", "modules", "launches", "dumps", "device")
             )
             driver = folder / "libcuda.so.1"
             linking = ["-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]
@@ -41,6 +42,26 @@ def fake_folder():
             for name, flags in (("linked", ["-O2"]), ("linked-asan", ["-fsanitize=address"])):
                 plainly(*compiler(), *flags, FAKE / "linked.cpp", driver, "-o", folder / name)
     return folder
+
+
+@pytest.fixture
+def fake_libraries(fake_folder, monkeypatch):
+    """Adds the libraries of libraries.cpp to that folder, and the program `leaking`. It also
+    installs fake_cuda.py, whose lines are then not the user's."""
+    monkeypatch.setenv("PYTHONPATH", str(installed := fake_folder / "site-packages"), os.pathsep)
+    with open(fake_folder / "libraries.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (fake_folder / "leaking").exists():
+            installed.mkdir(exist_ok=True)
+            (installed / "fake_cuda.py").symlink_to(FAKE / "fake_cuda.py")
+            build = [*compiler(), f"-L{fake_folder}"]
+            library = [*build, "-shared", "-fPIC", FAKE / "libraries.cpp"]
+            plainly(*library, "-DPROFILER", "-o", fake_folder / "libc10.so")
+            plainly(*library, "-lc10", "-lcuda", "-o", fake_folder / "libc10_cuda.so")
+            for name in ("libcublas.so.13", "xla_cuda_plugin.so", "libcustom.so"):
+                shutil.copy(fake_folder / "libc10_cuda.so", fake_folder / name)
+            plainly(*build, FAKE / "leaking.cpp", "-lcuda", "-o", fake_folder / "leaking")
+    return fake_folder
 
 
 @pytest.fixture

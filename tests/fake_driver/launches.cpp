@@ -5,17 +5,6 @@
 
 #include "fake.h"
 
-struct CUgraphNode_st {
-  CUfunction function;
-  unsigned blocks, threads;
-  std::string script;
-  unsigned grid_id = 0;
-};
-
-struct CUgraph_st {
-  std::vector<CUgraphNode_st> nodes;
-};
-
 namespace {
 
 bool is_default(CUstream stream) { return stream <= CU_STREAM_PER_THREAD; }
@@ -128,8 +117,10 @@ API cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
   return CUDA_SUCCESS;
 }
 
-API cuGraphNodeGetType(CUgraphNode, CUgraphNodeType* type) {
-  *type = CU_GRAPH_NODE_TYPE_KERNEL;
+API cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* type) {
+  *type = node->function ? CU_GRAPH_NODE_TYPE_KERNEL
+          : node->size   ? CU_GRAPH_NODE_TYPE_MEM_ALLOC
+                         : CU_GRAPH_NODE_TYPE_MEM_FREE;
   return CUDA_SUCCESS;
 }
 
@@ -147,6 +138,7 @@ API cuGraphInstantiateWithFlags(CUgraphExec* launchable, CUgraph graph, unsigned
 API cuGraphLaunch(CUgraphExec launchable, CUstream stream) {
   if (status()) return status();
   for (auto& node : CUgraph(launchable)->nodes)
-    run_in(stream, node.function, node.blocks, node.threads, node.script, node.grid_id);
+    if (node.function)
+      run_in(stream, node.function, node.blocks, node.threads, node.script, node.grid_id);
   return CUDA_SUCCESS;
 }

@@ -207,3 +207,13 @@ def test_the_plot_keeps_a_spike_and_holds_a_level():
     steps = plot.resample([(0.0, 2, 2), (5.0, 4, 8)], 0.0, 10.0)
     rows = plot.draw(plot.stack([steps], 4), top=8, height=2)
     assert [row.plain for row in rows] == ["  █ ", "▄▄██"]
+
+
+@piloted
+async def test_memory_shows_the_hosts_lines_and_a_pools_total(
+    daemon, fake, fake_libraries, tmp_path
+):
+    code = "start(); kept = Tensor(1)\nfor _ in 'abc': get('cuMemAlloc_v2', ctypes.c_size_t(1024))"
+    under_run(*fake(code, tmp_path / "sim.py"))
+    async with watching(size=(140, 40)) as viewer:
+        await viewer.sees(r"■ sim\.py:3 +3 KiB", "64 MiB in PyTorch's pool", "█")

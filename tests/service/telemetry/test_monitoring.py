@@ -62,7 +62,7 @@ def test_prometheus_scrapes_the_endpoint(home, tmp_path, processes, attach):
     ):
         fail(job)
         wanted = {"jobs": 1, "job_lines_total": 4, "job_dropped_total": 0, "job_errors_total": 3}
-        wanted |= {"job_heap_live_bytes": 40, "job_ring_fill_ratio": 0}
+        wanted |= {"job_heap_live_bytes": 40, "job_memory_live_bytes": 40, "job_ring_fill_ratio": 0}
         eventually(lambda: {name[9:]: value for name, (value, _) in figures().items()} == wanted)
         labels = figures()["hostcall_job_errors_total"][1]
         assert [labels[key] for key in ("id", "name", "rank", "kind")] == [

@@ -1,0 +1,106 @@
+// Allocations of every kind, on a card of 1 GiB.
+#include <sys/mman.h>
+
+#include <mutex>
+
+#include "fake.h"
+
+namespace {
+
+constexpr size_t card_bytes = 1 << 30, others_bytes = 100 << 20;
+
+struct Allocation {
+  size_t size;
+  bool on_host;
+};
+std::mutex memory_mutex;
+std::map<CUdeviceptr, Allocation> allocations;
+size_t used_bytes = others_bytes;
+
+CUresult allocate(void* result, size_t size, bool on_host = false) {
+  std::lock_guard lock(memory_mutex);
+  if (status()) return status();
+  if (!on_host && size > card_bytes - used_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  auto address = CUdeviceptr(aligned_alloc(256, (size + 255) / 256 * 256));
+  allocations[*static_cast<CUdeviceptr*>(result) = address] = {size, on_host};
+  used_bytes += on_host ? 0 : size;
+  return CUDA_SUCCESS;
+}
+
+CUresult release(CUdeviceptr address, bool on_host = false) {
+  std::lock_guard lock(memory_mutex);
+  if (!address || (current && status())) return status();
+  auto found = allocations.find(address);
+  if (found == allocations.end() || found->second.on_host != on_host)
+    return CUDA_ERROR_INVALID_VALUE;
+  used_bytes -= on_host ? 0 : found->second.size;
+  allocations.erase(found);
+  free((void*)address);
+  return CUDA_SUCCESS;
+}
+
+CUresult protect(CUdeviceptr address, size_t size, int access) {
+  return mprotect((void*)address, size, access) ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUgraph capture_of(CUstream stream) {
+  return stream > CU_STREAM_PER_THREAD ? stream->capture : nullptr;
+}
+
+}  // namespace
+
+API cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = card_bytes, CUDA_SUCCESS; }
+API cuMemGetInfo(size_t* left, size_t* total) {
+  *left = (*total = card_bytes) - used_bytes;
+  return status();
+}
+
+API cuMemAlloc(CUdeviceptr* address, size_t size) { return allocate(address, size); }
+API cuMemAllocManaged(CUdeviceptr* address, size_t size, unsigned) {
+  return allocate(address, size);
+}
+API cuMemAllocPitch(CUdeviceptr* address, size_t* pitch, size_t width, size_t height, unsigned) {
+  return allocate(address, (*pitch = (width + 511) / 512 * 512) * height);
+}
+API cuMemFree(CUdeviceptr address) { return release(address); }
+API cuMemHostAlloc(void** address, size_t size, unsigned) { return allocate(address, size, true); }
+API cuMemFreeHost(void* address) { return release(CUdeviceptr(address), true); }
+API cuArray3DCreate(CUarray* array, const CUDA_ARRAY3D_DESCRIPTOR*) { return allocate(array, 1); }
+API cuArrayDestroy(CUarray array) { return release(CUdeviceptr(array)); }
+
+API cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream stream) {
+  CUresult result = allocate(address, size);
+  if (CUgraph graph = capture_of(stream)) graph->nodes.push_back({.block = *address, .size = size});
+  return result;
+}
+API cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  if (!capture_of(stream)) return release(address);
+  stream->capture->nodes.push_back({.block = address});
+  return CUDA_SUCCESS;
+}
+API cuGraphMemAllocNodeGetParams(CUgraphNode node, CUDA_MEM_ALLOC_NODE_PARAMS* parameters) {
+  *parameters = {.bytesize = node->size, .dptr = node->block};
+  return CUDA_SUCCESS;
+}
+API cuGraphMemFreeNodeGetParams(CUgraphNode node, CUdeviceptr* address) {
+  return *address = node->block, CUDA_SUCCESS;
+}
+
+API cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t step, CUdeviceptr,
+                        unsigned long long) {
+  void* start = mmap(0, size + step, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *address = (uint64_t(start) + step - 1) / step * step, CUDA_SUCCESS;
+}
+API cuMemAddressFree(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
+API cuMemCreate(CUmemGenericAllocationHandle* handle, size_t, const CUmemAllocationProp*,
+                unsigned long long) {
+  return allocate(handle, 1, true);
+}
+API cuMemRelease(CUmemGenericAllocationHandle handle) { return release(handle, true); }
+API cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return CUDA_SUCCESS;
+}
+API cuMemUnmap(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
+API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*, size_t) {
+  return protect(address, size, PROT_READ | PROT_WRITE);
+}
