@@ -79,7 +79,7 @@ def under_run(name: str, *flags: str) -> list[str]:
 def figures(command: Sequence[str]) -> dict[str, float]:
     done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     require(done.returncode == 0 and "not instrumented" not in done.stderr, done.stderr)
-    return dict(json.loads(done.stderr.splitlines()[-1]))
+    return dict(json.loads(next(line for line in done.stderr.splitlines() if line.startswith("{"))))
 
 
 def torch_rows(with_sanitizer: bool) -> list[Result]:

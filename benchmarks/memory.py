@@ -18,12 +18,14 @@ from hostcall_client import Client
 CUDA = r"""#include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <unistd.h>
 #define ID (blockIdx.x * blockDim.x + threadIdx.x)
 __global__ void take(void** p) { if (!(p[ID] = malloc(64))) __trap(); }
 __global__ void give(void** p) { free(p[ID]); }
 template <class Launch> float timed(Launch launch) {
   cudaEvent_t start, stop;
   float ms;
+  usleep(30000);  // so that the daemon has emptied the ring
   cudaEventCreate(&start), cudaEventCreate(&stop), cudaEventRecord(start);
   launch(), cudaEventRecord(stop);
   if (cudaDeviceSynchronize() || cudaEventElapsedTime(&ms, start, stop)) exit(1);
@@ -64,21 +66,27 @@ def under_run(name: str, *flags: str) -> list[str]:
 def cuda_rows(scratch: Path) -> list[Result]:
     (source := scratch / "memory.cu").write_text(CUDA)
     program = str(scratch / "memory")
-    subprocess.run(["nvcc", "-arch=native", str(source), "-o", program], check=True)
-    plain = figures([program])
-    ours = figures([*under_run("books"), program, "kernels"])
+    build = ["nvcc", "-arch=native", str(source), "-o", program]
+    subprocess.run(build, check=True)
+    plain, ours = figures([program])["pair"], figures([*under_run("books"), program])["pair"]
+    times = (f"{plain:.2f} us", f"{ours:.2f} us", f"{ours - plain:+.2f} us")
+    rows = [Result("cudaMallocAsync and its free", *times, "+3 us", ours - plain <= 3)]
+    rows += guard_rows(program, "finished")
+    subprocess.run([*COMMAND, *build], check=True)
+    return rows + guard_rows(program, "recompiled")
+
+
+def guard_rows(program: str, kind: str) -> list[Result]:
+    without = figures([*under_run("bare"), program, "kernels"])
     guarded = figures([*under_run("guards", "--heap-guard"), program, "kernels"])
     with Client() as client:
         counts = sorted(row.frees for row in client.allocs("guards", memory="all"))
         require(counts == [1, 210_000, 9 * MI], f"frees are missing: {counts}")
-    added = ours["pair"] - plain["pair"]
-    before, after = (f"{each['pair']:.2f} us" for each in (plain, ours))
-    work = "cudaMallocAsync and its free"
-    rows = [Result(work, before, after, f"{added:+.2f} us", "+3 us", added <= 3)]
+    rows = []
     for key in ("malloc", "free"):
-        times = guarded[key] / ours[key]
-        before, after = (f"{each[key]:.3f} ms" for each in (ours, guarded))
-        work = f"1 Mi of {key} with --heap-guard, against without"
+        times = guarded[key] / without[key]
+        before, after = (f"{each[key]:.3f} ms" for each in (without, guarded))
+        work = f"1 Mi of {key}, {kind}, with --heap-guard against without"
         rows.append(Result(work, before, after, f"{times:.2f}x", "2x", times <= 2))
     return rows
 

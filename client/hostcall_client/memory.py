@@ -98,7 +98,8 @@ class Coverage:
         for name in dict.fromkeys(row.name for row in self._unwatched_pools()):
             rows = [row for row in self._unwatched_pools() if row.name == name]
             grows = [", growing" for row in rows if row.trend == "growing"][:1]
-            total = f"{size(sum(row.bytes for row in rows))}{''.join(grows)}"
+            held_now = sum(row.bytes for row in rows)
+            total = f"{size(held_now)}{''.join(grows)}" if held_now else "all given back"
             can_be = name in ("PyTorch", "CuPy") and not self.has_books("pool")
             hint = ": `hostcall run --memory pool` sees inside" if can_be else ""
             facts.append(

@@ -42,9 +42,10 @@ def device() -> CudaDevice | None:
 def _is_companions(on: CudaDevice) -> bool:
     """Whether its kernels report to the stand-in's job. A job of the program's own comes first, and
     the pytest plugin and global hooks need one."""
-    from hostcall.core import job, owners
+    from hostcall.core import owners
 
-    needs_own = owners.last_job(on) or owners.on_new_job or job.on_module
+    hooks = getattr(sys.modules.get("hostcall.core.job"), "on_module", None)
+    needs_own = owners.last_job(on) or owners.on_new_job or hooks
     return bool(stand_in.library()) and not needs_own
 
 

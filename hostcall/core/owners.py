@@ -10,15 +10,18 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from hostcall.core import exits, stand_in, streams
-from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device
 from hostcall.devices.gpu import GpuDevice
 from hostcall.errors import HostcallError, KernelError
 from hostcall.options import Options
 from hostcall.text import remark_indented
+
+if TYPE_CHECKING:  # under `hostcall run` most processes have no job of their own
+    from hostcall.core.job import JobCore
 
 on_new_job: list[Callable[[JobCore], None]] = []
 
@@ -37,6 +40,8 @@ def exclusively() -> Iterator[None]:
 
 def replace(device: Device, name: str, labels: dict[str, str], options: Options) -> JobCore:
     """Closes the device's job, and opens another."""
+    from hostcall.core.job import JobCore
+
     with exclusively():
         if earlier := _jobs.get(device):
             try:
@@ -48,6 +53,8 @@ def replace(device: Device, name: str, labels: dict[str, str], options: Options)
 
 def share(device: Device) -> JobCore | None:
     """The device's last job. If the run settings say so, one is opened where none is open."""
+    from hostcall.core.job import JobCore
+
     with exclusively():
         job = _jobs.get(device)
         if requested.options is None or (job and not job.closed):

@@ -203,6 +203,7 @@ class ErrorGroup(Row, kw_only=True):
     parameters: list[Parameter] = []  # from that dump
     memory: Memory | None = None  # for a failed allocation or free of the host's
     asked_bytes: int | None = None  # by that allocation
+    free_bytes: int | None = None  # of the card, then
     held: list[Holding] = []  # at that time: the user's lines, most bytes first, and then others
 
     def __post_init__(self) -> None:

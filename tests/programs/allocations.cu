@@ -14,6 +14,8 @@ __global__ void shade(float* pixels, int count) {
   pixels[threadIdx.x] = 1;
 }
 
+__global__ void doubled(volatile float* value) { *value = 2 * *value; }
+
 __global__ void overrun(int count) {
   int* values = new int[count];
   for (int i = 0; i <= count; i++) ((volatile int*)values)[i] = i;
@@ -82,7 +84,7 @@ int main(int, char** given) {
   }
   for (int i = 0; i < 200 && is("frames"); i++) frame();
   if (is("twice")) printf("%s\n", cudaGetErrorName(cudaFree(block)));
-  if (is("stale")) shade<<<1, 1>>>(block + 4, 1);
+  if (is("stale")) doubled<<<1, 1>>>(block + 4);
   if (is("overrun")) overrun<<<1, 64>>>(10);
   if (is("huge")) return cudaMalloc(&block, 1ull << 40);
   printf("%s\n", cudaGetErrorName(cudaDeviceSynchronize()));

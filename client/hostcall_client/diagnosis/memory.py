@@ -51,10 +51,8 @@ def _advice(run: Run, error: ErrorGroup, has_growing_line: bool) -> str:
         return "free each block once, by the address and with the call that its allocation gave"
     if has_growing_line:
         return "free what that line makes, or drop the references that keep it"
-    if (
-        held_by("rest")
-        > sum(map(held_by, ("user", "pool", "spare", "library"))) + error.asked_bytes
-    ):
+    own = sum(map(held_by, ("user", "pool", "spare", "library")))
+    if (error.free_bytes or 0) < error.asked_bytes < held_by("rest") - own:
         return "most of the card is held outside this program: see nvidia-smi for who has it"
     pools = {row.name for row in error.held if row.owner == "pool" and row.on_card}
     if pools & {"PyTorch", "CuPy"} and not any(row.memory == "pool" for row in error.held):

@@ -133,6 +133,7 @@ def _out_of_memory(
         message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
     error = _error(job, memory, failure.site, "out_of_memory", message, failure.time)
     error.asked_bytes = failure.size
+    error.free_bytes = failure.free_bytes if failure.total_bytes else None
 
     lines = sorted(memory_reports.users_holdings(job, memory), key=lambda row: -row.bytes)
     others = [*memory_reports.others_holdings(job, memory)]

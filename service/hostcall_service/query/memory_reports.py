@@ -205,7 +205,7 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Hold
     for index, site in enumerate(memory.sites):
         if site.kind == books.POOLED and site.mallocs:
             in_pools[memory.name(index)] += site.live_bytes
-        elif site.owner != books.USER and site.live_blocks:
+        elif site.owner != books.USER and site.mallocs:
             groups[site.owner, memory.name(index), site.kind == books.PINNED].append(index)
     for (owner, name, on_host), sites in sorted(groups.items()):
         row = reports.Holding(

@@ -125,6 +125,8 @@ class HostMemory:
         # Weights rise until their last allocation, and the job then goes on without more.
         if not (rising and accumulates and risen >= halfway):
             return False
+        if sites[0].owner == books.LIBRARY:  # which takes many at once as it is set up
+            return risen - first > 2 * live
         # So would what a library makes for each layer of a model, at the very end of a long job.
         stack = self.stack(indices[0])
         is_librarys = sites[0].kind == books.POOLED and stack and is_library(stack[0].file)

@@ -251,12 +251,12 @@ elsewhere.start(), elsewhere.join()
 
 def test_what_libraries_and_pools_hold_is_apart(fake, client):
     code = """
-for name in ("libcublas.so.13", "xla_cuda_plugin.so"):
-    library(name).take(size(3 << 20))
+taken = [library(name).take(size(1 << 20)) for name in 3 * ["xla_cuda_plugin.so"] + 3 * ["libcublas.so.13"]]
 block = library("libcustom.so").take(size(1000))
 print(block)
 if sys.argv[1:]:
-    driver.cuMemFree_v2(ctypes.c_void_p(block))
+    for each in (block, *taken[:3]):
+        driver.cuMemFree_v2(ctypes.c_void_p(each))
 """
     _, _, name = under_run(*fake(START + code))
     assert [row.bytes for row in client.leaks(name, memory="all")] == [1000]
@@ -268,7 +268,8 @@ if sys.argv[1:]:
         *fake(START + code), "free", flags=["--check", "--memory=all"], status=2
     )
     assert "JAX's pool was not watched, and only its total is seen" in err
-    assert b"only its total is seen (3 MiB)" in hostcall_command("leaks", name).stderr
+    said = hostcall_command("leaks", name).stderr
+    assert b"only its total is seen (all given back)" in said and b"growing" not in said
 
 
 def test_a_free_that_the_driver_refuses_is_an_error(fake, client, tmp_path):

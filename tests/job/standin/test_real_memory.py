@@ -51,7 +51,11 @@ def test_every_kind_of_block(client, program):
 
 
 def test_they_equal_compute_sanitizers(client, program):
-    command = [needs(shutil.which("compute-sanitizer"), "compute-sanitizer"), "--leak-check=full"]
+    command = [
+        needs(shutil.which("compute-sanitizer"), "compute-sanitizer"),
+        "--leak-check=full",
+        "--print-limit=0",
+    ]
     for case in ("pointers", "frames"):
         said = subprocess.run([*command, program, case], capture_output=True, text=True).stdout
         theirs = [int(n.replace(",", "")) for n in re.findall(r"Leaked ([\d,]+) bytes", said)]
@@ -61,7 +65,9 @@ def test_they_equal_compute_sanitizers(client, program):
 
 def test_a_librarys_blocks_are_not_the_users(client):
     code = "import cupy; cupy.zeros(1); from cupy.cuda import cublas; cublas.create()"
-    _, _, name = under_run(sys.executable, "-P", "-c", code, flags=["--check", "--memory", "driver"])
+    _, _, name = under_run(
+        sys.executable, "-P", "-c", code, flags=["--check", "--memory", "driver"]
+    )
     held = {row.name or row.owner: row.bytes for row in client.holdings(name)}
     assert held["cuBLAS"] > 0 and held["hostcall"] > 0 and not held["user"]
 
