@@ -50,5 +50,7 @@ set_source_files_properties(hostcall/standin/native/interpose.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 install(TARGETS hostcall_standin LIBRARY DESTINATION hostcall/standin)
 
+install(FILES hostcall/cmake/hostcallConfig.cmake DESTINATION ${SKBUILD_DATA_DIR}/share/cmake/hostcall)
+
 # For `hostcall install`.
 install(DIRECTORY deploy DESTINATION hostcall_client)

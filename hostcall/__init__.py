@@ -9,6 +9,7 @@ from hostcall.errors import CompileError, HostcallError, HostcallWarning, Kernel
 
 if TYPE_CHECKING:
     from hostcall.api.attaching import attach
+    from hostcall.api.functions import function
     from hostcall.api.hooks import global_hook
     from hostcall.api.job import Job
     from hostcall.api.module import Kernel, Module
@@ -23,17 +24,27 @@ __all__ = [
     "KernelError",
     "Module",
     "attach",
+    "function",
+    "get_include",
     "global_hook",
 ]
 
 # Loaded on first use: the daemon and the commands import this package, and need no numpy.
 _LAZY = {
     "attach": "api.attaching",
+    "function": "api.functions",
     "global_hook": "api.hooks",
     "Job": "api.job",
     "Kernel": "api.module",
     "Module": "api.module",
 }
+
+
+def get_include() -> str:
+    """The folder that has <hostcall.cuh>, for a compiler's -I."""
+    from hostcall import paths
+
+    return str(paths.INCLUDE)
 
 
 def __getattr__(name: str) -> object:

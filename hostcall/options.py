@@ -27,9 +27,11 @@ class Options:
     heap_reserve: int = 0
     boundscheck: bool = True
     heap_guard: bool = False
+    echo_to: str = "stdout"
 
     def __post_init__(self) -> None:
         _one_of("on_full", self.on_full, ("wait", "drop"))
+        _one_of("echo_to", self.echo_to, ("stdout", "stderr"))
         _one_of("heap", self.heap, HEAPS)
         if self.heap_guard and self.heap == "cuda":
             raise ValueError("heap_guard needs hostcall's allocator, and so not the heap 'cuda'")

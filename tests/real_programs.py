@@ -9,9 +9,9 @@ from support import PROGRAMS, needs, plainly
 NATIVE = "-arch=native"
 
 
-def built(folder, source, *flags):
+def built(folder, *arguments):
     needs(shutil.which("nvcc"), "nvcc")
-    plainly("nvcc", *flags, source, "-o", folder / "program")
+    plainly("nvcc", *arguments, "-o", folder / "program")
     return folder / "program"
 
 

@@ -19,7 +19,7 @@ from hostcall.text import one_line, remark
 # In the order of the help, with the module of commands/ that has each.
 _MODULES = {
     "demo": "operating",
-    **dict.fromkeys(("run", "nvcc"), "running"),
+    **dict.fromkeys(("run", "nvcc", "include"), "running"),
     "why": "diagnosing",
     **dict.fromkeys(("ps", "tail"), "queries"),
     "errors": "findings",

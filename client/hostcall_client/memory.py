@@ -15,6 +15,7 @@ from hostcall_client.daemons import Daemons
 
 R = TypeVar("R", reports.Leak, reports.Allocs, reports.HeapHistory, reports.ErrorGroup)
 
+_NEEDS_RUN = "that needs a GPU job under `hostcall run`, without --no-driver or --memory heap"
 _WORDS = {"heap": "kernels' heap", "driver": "cudaMalloc and its kin", "pool": "frameworks' pools"}
 
 
@@ -64,7 +65,7 @@ class Coverage:
     def gap(self, kinds: Sequence[str]) -> str | None:
         """Why the host's blocks of those kinds are not all known."""
         if "driver" in kinds and not self.has_books("driver"):
-            return "cudaMalloc was not watched: that needs a GPU job under `hostcall run`"
+            return f"cudaMalloc was not watched: {_NEEDS_RUN}"
         if "pool" in kinds and not self.has_books("pool"):
             return "no pool was watched: that needs a GPU job under `hostcall run --memory pool`"
         if "pool" in kinds and (pools := self._unwatched_pools()):
@@ -78,6 +79,12 @@ class Coverage:
         rows = (row for row in self.holdings if row.owner != "user" or row.memory not in besides)
         return sorted((row for row in rows if row.trend == "growing"), key=lambda row: -row.bytes)
 
+    def grown(self) -> list[reports.Holding]:
+        """Those whose lines grew for a long time, and no longer do. Most bytes first."""
+        return sorted(
+            (row for row in self.holdings if row.grew_to), key=lambda row: -(row.grew_to or 0)
+        )
+
     def covered(self, kinds: Sequence[str]) -> str:
         """Such as `in kernels' heap`, and what that leaves out."""
         watched = [kind for kind in kinds if self.has_books(kind)] or kinds
@@ -90,11 +97,18 @@ class Coverage:
             rows = [r for r in self.holdings if r.owner == "user" and r.memory == kind and r.blocks]
             if rows and kind not in shown:
                 blocks = counted(sum(row.blocks for row in rows), "block")
-                grows = [f", growing at {origin(row.stack)}" for row in rows if row.stack][:1]
+                grows = [
+                    f", growing at {origin(row.stack)}" for row in rows if row.trend == "growing"
+                ][:1]
                 held = f"{size(sum(row.bytes for row in rows))} in {blocks}{''.join(grows)}"
                 facts.append(f"{_WORDS[kind]} hold {held} (--memory {kind})")
+        facts += (
+            f"{origin(row.stack)} grew to {size(row.grew_to)} before it stopped or was freed"
+            for row in self.grown()[:1]
+            if row.grew_to
+        )
         if not self.has_books("driver") and any(job.backend == "cuda" for job in self.jobs):
-            facts.append("cudaMalloc and pools were not watched, which needs `hostcall run`")
+            facts.append(f"cudaMalloc and pools were not watched: {_NEEDS_RUN}")
         for name in dict.fromkeys(row.name for row in self._unwatched_pools()):
             rows = [row for row in self._unwatched_pools() if row.name == name]
             grows = [", growing" for row in rows if row.trend == "growing"][:1]
@@ -105,7 +119,7 @@ class Coverage:
             facts.append(
                 f"{name}'s pool was not watched, and only its total is seen ({total}){hint}"
             )
-        growing = (row for row in self.growing() if row.owner == "library" or not row.on_card)
+        growing = (row for row in self.growing() if row.owner == "library" or row.pinned)
         return facts + [str(row) for row in growing if row.owner != "user"]
 
     def apart(self) -> list[reports.Holding]:
@@ -113,7 +127,7 @@ class Coverage:
         return [row for row in self.holdings if row.owner != "user" and row.bytes]
 
     def _unwatched_pools(self) -> list[reports.Holding]:
-        return [row for row in self.holdings if row.owner == "pool" and row.on_card]
+        return [row for row in self.holdings if row.owner == "pool" and not row.pinned]
 
 
 def is_leak(row: reports.Leak) -> bool:

@@ -41,11 +41,12 @@ def device() -> CudaDevice | None:
 
 def _is_companions(on: CudaDevice) -> bool:
     """Whether its kernels report to the stand-in's job. A job of the program's own comes first, and
-    the pytest plugin and global hooks need one."""
+    the pytest plugin, global hooks and host functions need one."""
     from hostcall.core import owners
 
     hooks = getattr(sys.modules.get("hostcall.core.job"), "on_module", None)
-    needs_own = owners.last_job(on) or owners.on_new_job or hooks
+    functions = getattr(sys.modules.get("hostcall.calls.provided"), "functions", None)
+    needs_own = owners.last_job(on) or owners.on_new_job or hooks or functions
     return bool(stand_in.library()) and not needs_own
 
 

@@ -8,7 +8,6 @@ from typing import Any
 
 from hostcall.adapters import connecting, images, patching, sources
 from hostcall.core.attempt import attempt
-from hostcall.core.run_settings import requested
 from hostcall.wire import runs
 
 _NAME = "CuPy"
@@ -43,8 +42,8 @@ def adapt(cupy: Any) -> None:
         call = signature.bind(*arguments, **keywords)
         call.apply_defaults()
         given = call.arguments
-        given["options"] = requested.compiler_options(given["options"])
         text = given["source"]
+        given["options"] = sources.options_for(text, given["options"])
         given["source"] = sources.located(text, "cupy.cu")
         module = original(*call.args, **call.kwargs)
         given["source"] = text

@@ -4,8 +4,10 @@ kernel's PTX is made anyway, so one that prints or allocates is linked again fro
 from __future__ import annotations
 
 import importlib
+import linecache
 from typing import Any
 
+from hostcall import python_files
 from hostcall.adapters import connecting, images, patching
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
@@ -78,6 +80,47 @@ def adapt(_: Any) -> None:
 
     for wait in waits:
         wait(connecting.after_synchronize)
+    if requested.asserts:
+        _turn_on_asserts(dispatcher)
+
+
+def _turn_on_asserts(dispatcher: Any) -> None:
+    """Without debug=True, a failed assert or a raise only ends its thread. Each becomes an assert
+    of CUDA's. Numba's cache does not know of that, so it is neither read nor written."""
+    from llvmlite import ir
+
+    callconv = importlib.import_module("numba.cuda.core.callconv")
+    cgutils = importlib.import_module("numba.cuda.cgutils")
+    replace_caching = patching.wrap(dispatcher.CUDADispatcher, "enable_caching")
+    replace_raise = patching.wrap(callconv.CUDACallConv, "return_user_exc", ("exc_args", "loc"))
+    text, line, size = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
+    prototype = ir.FunctionType(ir.VoidType(), [text, text, line, text, size])
+    replace_caching(lambda *_: None)
+
+    @replace_raise
+    def leave(
+        original: Any,
+        self: Any,
+        builder: Any,
+        exc: Any,
+        exc_args: Any = None,
+        loc: Any = None,
+        func_name: Any = None,
+    ) -> None:
+        if not isinstance(
+            self.context.error_model, callconv.PythonErrorModel
+        ):  # as with debug=True
+            file, number = getattr(loc, "filename", None) or "", getattr(loc, "line", None) or 0
+            said = ", ".join(map(str, exc_args or ())) or linecache.getline(file, number).strip()
+            name = getattr(exc, "__name__", "raise")
+            message = said if said and exc is AssertionError else f"{name}: {said}".rstrip(": ")
+            first, second, third = (
+                self.context.insert_string_const_addrspace(builder, each)
+                for each in (message, python_files.shown(file), func_name or "")
+            )
+            fail = cgutils.get_or_insert_function(builder.module, prototype, "__assertfail")
+            builder.call(fail, [first, second, line(number), third, size(1)])
+        original(self, builder, exc, exc_args, loc, func_name)
 
 
 def inputs(driver: Any, library: Any) -> tuple[list[str], list[Any]]:
@@ -112,13 +155,14 @@ def instrumented(
     plain = images.registers_of(library.get_cubin().code)
     if len(texts) == 1 and not others and not library.needs_cudadevrt:
         options = ["-lineinfo", *([f"-maxrregcount={most}"] if most else [])]
-        return driver.ObjectCode.from_cubin(linker.load(texts[0], options, {}, plain)), []
+        image = linker.load(texts[0], options, python_files.renamed_in(texts[0]), plain)
+        return driver.ObjectCode.from_cubin(image), []
 
     most = most or registers.tier(plain[library._entry_name])
     theirs = driver._Linker(max_registers=most, cc=library._ensure_cc(None), lto=False)
     anchors = []
     for number, text in enumerate(texts):
-        if passed := redirect.instrument(text, {}, relocatable=True):
+        if passed := redirect.instrument(text, python_files.renamed_in(text), relocatable=True):
             runtime = nvrtc.runtime_ptx(ptx.architecture_of(text))
             text = splice.splice(passed, runtime, f"_{number}", min(most, registers.FREE))
             anchors.append(splice.anchor(f"_{number}"))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-import linecache
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from hostcall import paths, python_files
 from hostcall.adapters import images
 from hostcall.core.run_settings import requested
 from hostcall.text import one_line
@@ -46,6 +46,12 @@ def build(
         return cubins.load(source, architecture, cubins.key(source, architecture))
 
 
+def options_for(text: str, given: Sequence[str]) -> tuple[str, ...]:
+    """The framework's own, as the run wants them, and with our header in reach."""
+    header = [f"-I{paths.INCLUDE}"] if "hostcall.cuh" in text else []
+    return (*requested.compiler_options(given), *header)
+
+
 def located(text: str, filename: str) -> str:
     """Under --exact, the source with a directive that makes its line tables name where it is."""
     if not requested.exact or _knows_its_place(text):
@@ -72,8 +78,10 @@ def _place_in_python(text: str) -> tuple[str, int] | None:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if not _LIBRARY.search(file := frame.f_code.co_filename):
-            content = "".join(linecache.getlines(file))
+            content = python_files.text_of(file)
             for spelling in (text, text.replace("\\", "\\\\")):
                 if content.count(spelling) == 1:
-                    return file, content.count("\n", 0, content.index(spelling)) + 1
+                    return python_files.shown(file), content.count(
+                        "\n", 0, content.index(spelling)
+                    ) + 1
     return None

@@ -1,5 +1,4 @@
-"""PyTorch: `torch.cuda._compile_kernel`, its synchronizes, and what torch.compile needs in order to
-go through Triton's adapter."""
+"""PyTorch: `torch.cuda._compile_kernel`, and its synchronizes."""
 
 from __future__ import annotations
 
@@ -10,7 +9,6 @@ from typing import Any
 from hostcall.adapters import connecting, images, patching, sources
 from hostcall.core import stand_in
 from hostcall.core.attempt import attempt
-from hostcall.core.run_settings import requested
 from hostcall.wire import runs
 
 _NAME = "PyTorch"
@@ -35,17 +33,6 @@ def adapt(torch: Any) -> None:
         wait(connecting.after_synchronize)
 
 
-def adapt_inductor(config: Any) -> None:
-    """Its static launcher loads a binary from a file, past Triton. The setting is in its cache's
-    keys, so a plain run keeps its own entries."""
-    if hasattr(config, "use_static_cuda_launcher"):
-        config.use_static_cuda_launcher = False
-        # From torch 2.12 that holds for this thread alone, and any caller can patch it back.
-        config._config["use_static_cuda_launcher"].env_value_force = False
-    if getattr(config, "cpp_wrapper", False) and not stand_in.library():
-        runs.report(runs.Missed("torch.compile with cpp_wrapper loads its kernels past Triton"))
-
-
 def _adapt_nvrtc(utils: Any) -> None:
     replace_compile = patching.wrap(utils, "_nvrtc_compile", _PARAMETERS)
     replace_load = patching.wrap(utils, "_cuda_load_module")
@@ -56,9 +43,9 @@ def _adapt_nvrtc(utils: Any) -> None:
         call = signature.bind(*arguments, **keywords)
         call.apply_defaults()
         given = call.arguments
-        given["nvcc_options"] = list(requested.compiler_options(given["nvcc_options"] or ()))
         name = given["kernel_name"]
         text = given["kernel_source"]
+        given["nvcc_options"] = list(sources.options_for(text, given["nvcc_options"] or ()))
         given["kernel_source"] = sources.located(text, f"{name}.cu")
         result = original(*call.args, **call.kwargs)
         with attempt(_NAME, f"kernel {name}"):

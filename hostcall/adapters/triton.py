@@ -9,6 +9,7 @@ import re
 import types
 from typing import Any
 
+from hostcall import python_files
 from hostcall.adapters import connecting, images, patching
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
@@ -64,9 +65,10 @@ def instrumented(kernel: Any) -> bytes:
 
     text = kernel.asm["ptx"]
     plain = kernel.kernel
+    names = python_files.renamed_in(text)
 
     def build() -> bytes:
-        if not (passed := redirect.instrument(checks.expand(text), {})):
+        if not (passed := redirect.instrument(checks.expand(text), names)):
             return bytes(plain)
         most = None
         try:
@@ -80,7 +82,7 @@ def instrumented(kernel: Any) -> bytes:
             return cubin
         return _assemble(kernel, linker.with_runtime(registers.limit(passed, limits), most))
 
-    return cache.read(f"{cache.key(text, plain, nvrtc.version())}.cubin", build)
+    return cache.read(f"{cache.key(text, plain, names, nvrtc.version())}.cubin", build)
 
 
 def _assemble(kernel: Any, text: str) -> bytes:

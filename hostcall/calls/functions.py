@@ -38,6 +38,9 @@ class Functions:
             self._dispatcher = _native.Dispatcher(self._segment, int(self._patience * 1e9))
         return self._dispatcher
 
+    def has(self, name: str) -> bool:
+        return name in self._names.values()
+
     def register(self, name: str, signature: Signature, function: Any, batch: bool) -> None:
         from hostcall.calls import serving
 

@@ -86,6 +86,7 @@ def to_ptx(
 @contextlib.contextmanager
 def _compiled(source: Source, recording: Recording | None = None) -> Iterator[Any]:
     options = [*source.options, f"-I{paths.INCLUDE}", f"-I{paths.INCLUDE / 'hostcall' / 'nvrtc'}"]
+    options.append("-DHOSTCALL_COMPILES")
     if not any(re.match("--?std", option) for option in options):
         options.append("-std=c++17")
     if not {"-default-device", "--device-as-default-execution-space"} & {*options}:

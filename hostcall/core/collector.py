@@ -49,7 +49,7 @@ class Collector:
         self._reporter = Reporter(link, patience, warn)
         self._echo = None
         if options.echo:
-            self._echo = Echo(Connection(link.home, patience, patience), link.id)
+            self._echo = Echo(Connection(link.home, patience, patience), link.id, options.echo_to)
 
     def collect(self, fault: Fault | None, deadline: float, idle: bool = True) -> None:
         """Raises KernelError after a fault. `idle` says that the device has been waited for."""

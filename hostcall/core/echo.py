@@ -1,4 +1,4 @@
-"""Echo: a job reads its own output back from the daemon, and writes it to sys.stdout."""
+"""Echo: a job reads its own output back from the daemon, and writes it to a standard stream."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from hostcall.wire.pages import Page, PageReader
 class Echo:
     """A thread that follows the job's output, as `tail -f` would."""
 
-    def __init__(self, connection: Connection, job: str) -> None:
+    def __init__(self, connection: Connection, job: str, stream: str) -> None:
+        self._stream = stream
         self._connection = connection
         self._reader = PageReader(connection, control.Read(job=job))
         self._decoder = text.stream_decoder()  # a character may be printed a byte at a time
@@ -67,7 +68,7 @@ class Echo:
     def _show(self, page: Page) -> None:
         self._writing = True
         shown = text.printable(self._decoder.decode(page.text, final=page.head.ended))
-        if shown and (stream := sys.stdout):
+        if shown and (stream := getattr(sys, self._stream)):
             text.write(stream, shown)
             stream.flush()
         for remark in self._reader.remarks(page):

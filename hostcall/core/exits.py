@@ -42,7 +42,7 @@ def call_as_child_leaves(function: Callable[[], None], seconds: float) -> None:
     util = sys.modules.get("multiprocessing.util")
     if util and util.process.parent_process():
         util.Finalize(None, function, exitpriority=0)  # a worker runs only its own exit hooks
-    elif not _is_forked():
+    elif not is_forked(os.getpid()):
         return
     if isinstance(os._exit, _Exit):
         os._exit.seconds = max(os._exit.seconds, seconds)
@@ -50,9 +50,9 @@ def call_as_child_leaves(function: Callable[[], None], seconds: float) -> None:
         os._exit = _Exit(function, seconds)
 
 
-def _is_forked() -> bool:
+def is_forked(pid: int) -> bool:
     """The kernel is asked, since the fork may have come before hostcall was imported."""
     with contextlib.suppress(OSError):
-        after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         return bool(int(after_name[6]) & _FORKED_WITHOUT_EXEC)
     return False

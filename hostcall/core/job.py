@@ -9,16 +9,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from hostcall.calls import provided
 from hostcall.calls.functions import Functions
-from hostcall.core import hang_watch, identity
+from hostcall.core import hang_watch, identity, running_test
 from hostcall.core.collector import Collector
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.core.reporter import warn
+from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device, Loaded
 from hostcall.errors import HostcallError, KernelError
 from hostcall.faults import DeviceFault, Fault, unexplained
+from hostcall.instrument.sites import REQUESTS_GLOBAL
 from hostcall.options import Options
-from hostcall.text import remark, remark_each, remark_indented
+from hostcall.text import encodable, remark, remark_each, remark_indented
 from hostcall.wire import attach, home, notes, runs
 
 INTERRUPTED_SECONDS = 1.0
@@ -52,7 +55,9 @@ class JobCore:
         self._implicit = implicit
         self._warn = remark_indented if implicit else warn
         self._lock = threading.RLock()
+        self._sites_lock = threading.RLock()  # apart, since a host function adds sites too
         self._sites_sent = 0
+        self._serves_calls = False
         pid = pid or os.getpid()
 
         try:
@@ -85,12 +90,20 @@ class JobCore:
     @classmethod
     def for_program(cls, device: Device, options: Options, pid: int | None = None) -> JobCore:
         """An implicit job, with the name and labels that the environment gives."""
-        return cls(device, identity.default_name(), identity.labels({}), options, True, pid)
+        labels = identity.labels({})
+        if test := running_test.of_process(pid or os.getpid()):
+            labels.setdefault("test", encodable(test)[-256:])
+        return cls(device, identity.default_name(), labels, options, True, pid)
 
     @property
     def failure(self) -> KernelError | None:
         """What ended the device's context, once that has been explained."""
         return self.collector.failure
+
+    @property
+    def requests_state(self) -> int:
+        """The bits of request_layout.h."""
+        return 1 if self.options.boundscheck else 3
 
     def require_open(self) -> None:
         if not self._still_open():
@@ -111,6 +124,7 @@ class JobCore:
         for name, value in (
             ("__hostcall_first_site", module.first_site),
             ("__hostcall_boundscheck", self.options.boundscheck),
+            (REQUESTS_GLOBAL, self.requests_state),
             ("__hostcall_context", self.device.runtime_context),  # last: it turns the runtime on
         ):
             with self.device.current():
@@ -121,6 +135,25 @@ class JobCore:
             callback(self, module)
         if not self.closed:
             self._send_sites()
+
+    def serve_calls(self) -> None:
+        """Before a kernel that calls host functions can run."""
+        if self._serves_calls:
+            return
+        self._serves_calls = True
+        self.functions.start()
+        for path in requested.functions:
+            try:
+                provided.load(path)
+            except HostcallError as error:
+                runs.report(runs.Missed(str(error)))
+        provided.on_added.append(self._register)
+        for function in {each.name: each for each in provided.functions}.values():
+            if not self.functions.has(function.name):  # the job's own come first
+                self._register(function)
+
+    def _register(self, function: provided.Provided) -> None:
+        self.functions.register(*function)
 
     # ---- Keeping up
 
@@ -219,6 +252,7 @@ class JobCore:
         """Lets go of the parent's job in its child, and tells nobody."""
         if not self.closed:
             self.closed = True
+            self._stop_registering()
             self.link.drop_after_fork()
         self.device.lost_by = "a fork"
 
@@ -236,12 +270,16 @@ class JobCore:
         )
 
     def _send_sites(self) -> None:
-        with self._lock:
+        with self._sites_lock:
             for sites in _in_notes(self.device.sites[self._sites_sent :]):
                 self.link.notes.write(notes.Sites(self._sites_sent, sites))
                 self._sites_sent += len(sites)
                 if any(site.calls for site in sites):
-                    self.functions.start()
+                    self.serve_calls()
+
+    def _stop_registering(self) -> None:
+        with contextlib.suppress(ValueError):
+            provided.on_added.remove(self._register)
 
     def _wait_for_device(self, timeout: float | None) -> Fault | None:
         try:
@@ -272,6 +310,7 @@ class JobCore:
                 return
             self.closed = True
             self.device.explain = unexplained
+            self._stop_registering()
             self.functions.stop()
             if idle:
                 self.link.segment.set_closed()

@@ -19,6 +19,7 @@ class RunSettings:
     options: dict[str, Any] | None = None  # as keywords of `attach`
     asserts: bool = False
     exact: bool = False
+    functions: Sequence[str] = ()  # the files of --functions
 
     def compiler_options(self, given: Sequence[str]) -> tuple[str, ...]:
         """Less those that would compile out asserts, and with line tables, if those are wanted."""
@@ -29,4 +30,6 @@ class RunSettings:
 _inherited = runs.settings()
 requested = RunSettings()
 if _inherited:
-    requested = RunSettings(_inherited.options, _inherited.asserts, _inherited.exact)
+    requested = RunSettings(
+        _inherited.options, _inherited.asserts, _inherited.exact, _inherited.functions
+    )

@@ -1,4 +1,5 @@
-// hc::, for kernels that `job.compile` builds. printf, assert and malloc need no header.
+// hc::, for any kernel. It needs C++17, and does nothing while hostcall is not there.
+// printf, assert and malloc need no header.
 // docs/device.md and docs/host-functions.md describe it.
 #pragma once
 

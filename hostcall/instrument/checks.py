@@ -1,15 +1,19 @@
-"""Triton's checks. Inline assembly cannot declare a function, so hostcall.triton leaves a comment,
-which is harmless in a plain run, and the pass makes a call of it."""
+"""Checks in Triton's kernels. Inline assembly cannot declare a function, so hostcall.triton and the
+adapter of torch.compile leave a comment, which is harmless in a plain run, and the pass makes a
+call of it."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
 _TAG = "hostcall.check"
 
 _COMMENT = re.compile(rf"// {re.escape(_TAG)} ([0-9a-f]*) ([^\n]*)")
-_DECLARATION = ".extern .func (.param .b32 r) __hc_check(.param .b64 a, .param .b64 b);\n"
+_INDEX = re.compile(r"/\* hostcall\.index ([0-9a-f]*) ([0-9a-f]*) (\d+) (\S+) (\S+) \*/")
+_DECLARATION = ".extern .func (.param .b32 r) __hc_{}(.param .b64 a, .param .b64 b);\n"
+_FIRST_FILE = 9000  # a number past those of the module's own
 
 
 def comment(format: str, operands: Sequence[str]) -> str:
@@ -17,8 +21,16 @@ def comment(format: str, operands: Sequence[str]) -> str:
     return f"// {_TAG} {format.encode().hex()} {' '.join(operands)}\n"
 
 
+def index_comment(message: str, file: str, line: int) -> str:
+    """That of an assert at that line. $1 is its 32-bit condition, and $2 the index, of 64."""
+    return (
+        f"/* hostcall.index {os.fsencode(message).hex()} {os.fsencode(file).hex()} {line} $1 $2 */"
+    )
+
+
 def expand(text: str) -> str:
-    """Replaces each such comment in PTX with a call of `__hc_check`."""
+    """Replaces each such comment in PTX with a call of `__hc_check` or `__hc_index`."""
+    files: dict[str, int] = {}
     formats: dict[str, str] = {}
 
     def call(found: re.Match[str]) -> str:
@@ -43,10 +55,28 @@ def expand(text: str) -> str:
         $hostcall_checked:
         }}"""
 
-    text = _COMMENT.sub(call, text)
+    def fail(found: re.Match[str]) -> str:
+        message, file, line, condition, index = found.groups()
+        name = formats.setdefault(message, f"hostcall_format_{len(formats)}")
+        return f"""{{
+        .reg .pred %hostcall_fine; .reg .b64 %hostcall_a;
+        setp.ne.b32 %hostcall_fine, {condition}, 0;
+        @%hostcall_fine bra $hostcall_checked;
+        .loc {files.setdefault(file, _FIRST_FILE + len(files))} {line} 0
+        cvta.global.u64 %hostcall_a, {name};
+        {{ .param .b64 a; .param .b64 b; .param .b32 r;
+        st.param.b64 [a], %hostcall_a; st.param.b64 [b], {index};
+        call (r), __hc_index, (a, b); }}
+        $hostcall_checked:
+        }}"""
+
+    text = _INDEX.sub(fail, _COMMENT.sub(call, text))
     if not formats:
         return text
-    added = _DECLARATION
+    added = _DECLARATION.format("check") + _DECLARATION.format("index")
+    for digits, number in files.items():
+        escaped = re.sub(rb'["\\]|[^ -~]', lambda c: b"\\%03o" % c[0][0], bytes.fromhex(digits))
+        text += f'\n.file {number} "{escaped.decode()}"\n'
     for digits, name in formats.items():
         data = bytes.fromhex(digits) + b"\0"
         added += f".global .align 1 .b8 {name}[{len(data)}] = {{{','.join(map(str, data))}}};\n"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from hostcall.instrument.places import Place
 from hostcall.instrument.sites import unescape
 
 NAME = r"[A-Za-z_$%][\w$]*"
@@ -34,8 +35,10 @@ _CALL = (
 )
 _LOC = (
     r"\.loc\s+(?P<place>\d+\s+\d+\s+\d+)"
+    rf"(?:\s*,\s*function_name\s+(?P<label>{NAME}))?"
     r"(?:[^\n]*inlined_at\s+(?P<parent>\d+\s+\d+\s+\d+))?"
 )
+_DEBUG_STRING = re.compile(r"(\$L__info_string\d+):((?:\s*\.b8[\d, \t]+)+)")
 _CALL_OR_LOC = re.compile(f"{_CALL}|{_LOC}")
 # The first operand of an instruction, which is what it writes.
 _DESTINATION = re.compile(r"(?<![\w$.%])([a-z][\w.:]*)\s+(%\w+|\{[^{};]*\})\s*,([^;]*);")
@@ -68,7 +71,8 @@ class Call:
     callee: str
     arguments: list[str]
     indirect: bool
-    places: list[tuple[int, int]]  # file number and line, then those of each inlining caller
+    # A file's number, a line and the label of the function's name: its own, then each inliner's
+    places: list[tuple[int, int, str]]
 
 
 @dataclass(eq=False)
@@ -92,13 +96,13 @@ class Function:
     def calls(self) -> list[Call]:
         calls = []
         place: tuple[int, ...] = ()
-        chains: dict[tuple[int, ...], list[tuple[int, int]]] = {}
+        chains: dict[tuple[int, ...], list[tuple[int, int, str]]] = {}
         for found in _CALL_OR_LOC.finditer(self.body or ""):
             if found["place"]:
                 place = tuple(map(int, found["place"].split()))
                 parent = tuple(map(int, (found["parent"] or "").split()))
-                outer = chains.get(parent, [(parent[0], parent[1])]) if parent else []
-                chains[place] = [(place[0], place[1]), *outer]
+                outer = chains.get(parent, [(parent[0], parent[1], "")]) if parent else []
+                chains[place] = [(place[0], place[1], found["label"] or ""), *outer]
                 continue
             calls.append(
                 Call(
@@ -121,6 +125,15 @@ class Function:
             for register in re.findall(r"%\w+", destinations):
                 definitions.setdefault(register, []).append((opcode, sources.strip()))
         return definitions
+
+    def is_zero(self, call: Call, index: int) -> bool:
+        """Whether that argument is a literal zero."""
+        assert self.body is not None
+        parameter = re.escape(call.arguments[index])
+        store = re.compile(rf"st\.param\.\w+\s+\[{parameter}(?:\+0)?\]\s*,\s*(\S+)\s*;")
+        found = store.search(self.body, max(self.body.rfind("{", 0, call.start), 0), call.start)
+        value = found[1] if found else ""
+        return value == "0" or [source for _, source in self._definitions.get(value, ())] == ["0"]
 
     def symbol_passed(self, call: Call, index: int) -> str | None:
         """The variable whose address is this argument, if it is the same on every path."""
@@ -163,6 +176,7 @@ class Module:
         self.preamble = preamble[0]
         self.items = list(_split(text, preamble.end()))
         self.files = {int(number): unescape(name) for number, name in _FILE.findall(text)}
+        self._strings = dict(_DEBUG_STRING.findall(text))
         self.variables = {v.name: v for v in self.items if isinstance(v, Variable)}
         self.functions = {
             f.name: f for f in self.items if isinstance(f, Function) and f.body is not None
@@ -171,6 +185,15 @@ class Module:
 
     def __str__(self) -> str:
         return self.preamble + "".join(map(str, self.items))
+
+    def chain(self, call: Call) -> list[Place]:
+        """Where the call stands, and then each caller that it is inlined into."""
+
+        def symbol(label: str) -> str:
+            values = re.findall(r"\b\d+", self._strings.get(label, ""))
+            return bytes(map(int, values)).partition(b"\0")[0].decode("latin-1")
+
+        return [Place(self.files.get(n, ""), line, symbol(label)) for n, line, label in call.places]
 
     def remove_functions(self, pattern: str) -> None:
         self.items = [

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 import msgspec
 
 from hostcall import _native
-from hostcall.instrument import ptx
-from hostcall.instrument.sites import SITES_GLOBAL, SiteTable
+from hostcall.instrument import places, ptx
+from hostcall.instrument.sites import REQUESTS_GLOBAL, SITES_GLOBAL, SiteTable
 
 # Those of hc/services.h.
 SERVICES = ("check", "bounds", "first", "every", "flush", "mark", "call")
@@ -22,7 +22,7 @@ REPLACEMENTS = {
     "malloc": "__hostcall_malloc",
     "__cuda_syscall_aligned_malloc": "__hostcall_aligned_malloc",
     "free": "__hostcall_free",
-    **{f"__hc_{name}": f"__hostcall_{name}" for name in SERVICES},
+    **{f"__hc_{name}": f"__hostcall_{name}" for name in (*SERVICES, "index")},
 }
 
 # Of each function in runtime.cu, the width in bits of its result and of its parameters.
@@ -34,13 +34,14 @@ _SIGNATURES = {
     "__hostcall_aligned_malloc": (64, [64, 64, 32]),
     "__hostcall_free": (0, [64, 32]),
     **{f"__hostcall_{name}": (32, [64, 64, 32]) for name in SERVICES},
-    "__hostcall_bounds": (32, [64, 64, 32, 32]),
+    **{f"__hostcall_{name}": (32, [64, 64, 32, 32]) for name in ("bounds", "index", "request")},
     "__hostcall_leave": (0, []),
 }
 _RUNNING = "__hostcall_running"
 _ROWS = "__hostcall_rows"
 _RUNNING_SLOTS = 64  # as in runtime.cu
-_COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/|/hostcall/hc/")
+_MAY_EXIT, _AT_SITE = 1, 2  # as Ending in runtime.cu
+_REQUEST = re.compile(r"_ZZN2hc6detail7requestILi(\d)E")  # the format of one, by hc/services.h
 # NVRTC's and nvcc's, hc::print's, Triton's and Numba's. Other arrays could change.
 _LITERAL = re.compile(
     r"\$str(\$\d+)?|_ZZN2hc6detail7Literal\w+|printfFormat_\d+|\w*__conststring__[\w$]*"
@@ -66,6 +67,8 @@ def instrument(text: str, file_names: Mapping[str, str], relocatable: bool = Fal
     slots = max(len(redirect.row_of_kernel) * _RUNNING_SLOTS, 1)
     rows = [redirect.row_of_site.get(site, 0) for site in range(len(redirect.table.sites))]
     module.remove_functions("__hc_.*")
+    if state := module.variables.get(REQUESTS_GLOBAL):
+        state.text = re.sub(r"\s*(=[^;]*)?;", " = 1;", state.text, count=1)
     module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
         "{" + ",".join(map(str, table)) + "};\n",
@@ -84,10 +87,7 @@ class _Redirect:
         self, module: ptx.Module, file_names: Mapping[str, str], relocatable: bool
     ) -> None:
         self.module = module
-        self.files = {
-            number: file_names.get(name) or file_names.get(os.path.basename(name), name)
-            for number, name in module.files.items()
-        }
+        self.file_names = file_names
         self.table = SiteTable()
         self.used: set[str] = set()
         self.row_of_site: dict[int, int] = {}  # its kernel's, in the table of running kernels
@@ -107,7 +107,9 @@ class _Redirect:
         sharing = sorted({kernel for name in self.shared for kernel in self.kernels_of[name]})
         self.row_of_kernel = {kernel: row for row, kernel in enumerate(sharing)}
         self.kernels_with_markers = {
-            kernel for kernel, names in reach.items() if "__hc_mark" in names
+            kernel
+            for kernel, names in reach.items()
+            if "__hc_mark" in names or "__hc_mark" in map(_service_of, names)
         }
         waiting = {n for n, f in module.functions.items() if _WAITS_FOR_OTHERS.search(f.body or "")}
         self.may_exit = {kernel: not (names & waiting) for kernel, names in reach.items()}
@@ -144,21 +146,27 @@ class _Redirect:
         format = None
         after = ""
         extra: list[int] = []
-        if call.callee == "vprintf":
-            literal = self._literal(function.symbol_passed(call, 0))
+        service = call.callee
+        symbol = function.symbol_passed(call, 0) if service == "vprintf" else None
+        ending = _MAY_EXIT * (bool(kernels) and all(self.may_exit[k] for k in kernels))
+        place, is_moved = self._place(function, call)
+        if asked := _service_of(symbol or ""):
+            service, callee, extra = asked, "__hostcall_request", [ending]
+        elif service == "vprintf":
+            literal = self._literal(symbol)
             if literal is not None and (shape := _native.known_format(literal)):
                 callee = "__hostcall_printf_known"
                 format = literal
                 extra = list(shape)
-        elif call.callee in ("__assertfail", "__hc_bounds"):
-            extra = [int(bool(kernels) and all(self.may_exit[k] for k in kernels))]
+        elif service in ("__assertfail", "__hc_bounds", "__hc_index"):
+            extra = [ending | _AT_SITE * is_moved]
             # Otherwise the lanes that passed would wait here for those that failed, and never
             # reach an assert of their own.
             after = f"{call.guard}trap;"
 
         shared = function.name in self.shared
         owners: list[str | None] = [*kernels, None] if shared else [*kernels]
-        site = self.table.add(call.callee, owners or [None], *self._place(call), format)
+        site = self.table.add(service, owners or [None], *place, format)
         if shared:
             self.row_of_site.update(
                 enumerate((self.row_of_kernel[kernel] for kernel in kernels), site)
@@ -174,18 +182,33 @@ class _Redirect:
         invocation = f"{call.opcode} {call.result}{callee}, ({', '.join(call.arguments + names)})"
         return f"{{ {stores}{call.guard}{invocation}; }}{after}"
 
-    def _place(self, call: ptx.Call) -> tuple[str | None, int | None]:
-        for number, line in call.places:
-            file = self.files.get(number)
-            if file and not _COMPILER_HEADER.search(file):
-                return file, line
-        return None, None
+    def _place(
+        self, function: ptx.Function, call: ptx.Call
+    ) -> tuple[tuple[str | None, int | None], bool]:
+        """The site's file and line, and whether those are of a caller. A check brings its line."""
+        chain = self.module.chain(call)
+        place = own = places.innermost(chain)
+        is_assert = call.callee == "__assertfail"
+        allocates = call.callee.endswith(("malloc", "free"))
+        if is_assert or allocates:
+            place = places.users(chain, allocates, is_assert and function.is_zero(call, 2))
+        if not place:
+            return (None, None), False
+        names = self.file_names
+        file = names.get(place.file) or names.get(os.path.basename(place.file), place.file)
+        return (file, place.line), place != own
 
     def _literal(self, symbol: str | None) -> bytes | None:
         if not symbol or not _LITERAL.fullmatch(symbol) or symbol not in self.module.variables:
             return None
         values = re.findall(r"\d+", self.module.variables[symbol].value or "")
         return bytes(map(int, values)).partition(b"\0")[0]
+
+
+def _service_of(symbol: str) -> str | None:
+    """If it is the format of a request."""
+    found = _REQUEST.search(symbol)
+    return found and f"__hc_{SERVICES[int(found[1])]}"
 
 
 def _declaration(name: str) -> str:

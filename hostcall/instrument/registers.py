@@ -18,7 +18,7 @@ T = TypeVar("T")
 FREE = 32  # up to this many, every GPU holds all the warps that it can
 ANY_BLOCK = 64  # and up to this many, a block of any size can be launched
 
-_REPORTS = {"vprintf", "__assertfail", "__hc_check", "__hc_bounds", "__hc_mark"}
+_REPORTS = {"vprintf", "__assertfail", "__hc_check", "__hc_bounds", "__hc_mark", "__hc_index"}
 _VPRINTF = "\n.extern .func (.param .b32 r) vprintf(.param .b64 a, .param .b64 b);\n"
 
 

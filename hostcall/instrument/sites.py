@@ -11,6 +11,7 @@ from hostcall.text import decode
 from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
 
 SITES_GLOBAL = "__hostcall_sites"
+REQUESTS_GLOBAL = "_ZN2hc6detail5stateIvEE"  # see request_layout.h
 
 
 def signature(symbol: str) -> str:

@@ -83,10 +83,8 @@ class Plan:
         own_only = self.option("-MMD", "--generate-nonsystem-dependencies-with-compile") is not None
         files: dict[str, bool] = {}
         while self._preprocessed:
-            for name, flags in _LINE_MARKER.findall(self._preprocessed.pop(0).read_bytes()):
-                files.setdefault(
-                    os.fsdecode(re.sub(rb"\\(.)", rb"\1", name)), b"3" in flags.split()
-                )
+            for name, is_system in included_in(self._preprocessed.pop(0)).items():
+                files.setdefault(name, is_system)
         wanted = [
             _for_make(name)
             for name, is_system in files.items()
@@ -99,6 +97,14 @@ class Plan:
         if self.option("-MP", "--generate-dependency-targets") is not None:
             text += "".join(f"\n{name}:\n" for name in wanted[1:])
         path.write_bytes(os.fsencode(text))
+
+
+def included_in(preprocessed: Path) -> dict[str, bool]:
+    """Its files, and whether each is a system header."""
+    files: dict[str, bool] = {}
+    for name, flags in _LINE_MARKER.findall(preprocessed.read_bytes()):
+        files.setdefault(os.fsdecode(re.sub(rb"\\(.)", rb"\1", name)), b"3" in flags.split())
+    return files
 
 
 def _for_make(name: str) -> str:

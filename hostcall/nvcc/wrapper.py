@@ -17,10 +17,12 @@ from hostcall import _native, paths
 from hostcall.compile import cache
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import redirect, registers, splice
+from hostcall.nvcc import removed_asserts
 from hostcall.nvcc.steps import Failed, Plan, Step
 from hostcall.text import remark
 
 _GLUE = paths.INCLUDE / "hostcall" / "nvcc" / "glue.h"
+_LTO = re.compile(r" --?o?lto\b")
 _CALLBACK = re.compile(r"__nv_save_fatbinhandle_for_managed_rt\((__T\d+)\);")
 
 
@@ -34,7 +36,8 @@ def main(arguments: Sequence[str]) -> int:
 
     with tempfile.TemporaryDirectory(prefix="hostcall-nvcc-") as scratch:
         debug = {"-G", "--device-debug"} & {*arguments}
-        plan = Plan(compiler, [*arguments, *([] if debug else ["-lineinfo"])], scratch)
+        added = [f"-I{paths.INCLUDE}", *([] if debug else ["-lineinfo"])]
+        plan = Plan(compiler, [*arguments, *added], scratch)
         if not {"--dryrun", "-dryrun"} & {*arguments} and any(map(_host_code, plan.steps)):
             sys.stderr.write(plan.remarks)
             try:
@@ -42,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
             except Failed as failure:
                 return failure.status
             return 0
-    os.execv(compiler, [compiler, *arguments])
+    os.execv(compiler, [compiler, *arguments, *added[: bool(plan.steps)]])
 
 
 def _host_code(step: Step) -> Path | None:
@@ -57,7 +60,7 @@ def _build(plan: Plan, compiler: str, build: str) -> None:
         if step.tool == "cicc":
             source = step.value("--orig_src_path_name")
             unit = unit or _Unit(plan, compiler, source, cache.key(build, os.fsencode(source))[:12])
-            plan.run(step)
+            unit.compile(step)
             unit.instrument(step)
         elif host_code := _host_code(step):
             if unit:
@@ -77,10 +80,24 @@ class _Unit:
         self._source = source
         self._suffix = f"_{name}"
         self._has_sites = self._missed = False
+        self._lacks_asserts: bool | None = None
         self._most_registers = plan.option("-maxrregcount", "--maxrregcount")
 
+    def compile(self, cicc: Step) -> None:
+        """For the first architecture, it also finds out whether NDEBUG removes asserts."""
+        wanted = None
+        preprocessing = (s for s in self._plan.steps if "-E" in s.words and "-o" in s.words)
+        step = next((s for s in preprocessing if s.value("-o") in cicc.words), None)
+        if step and self._lacks_asserts is None and not _LTO.search(cicc.text):
+            wanted = removed_asserts.count_with_asserts(self._plan, step, cicc)
+            self._lacks_asserts = False
+        self._plan.run(cicc)
+        if wanted:
+            text = Path(cicc.value("-o")).read_text("latin-1")
+            self._lacks_asserts = removed_asserts.count(text) < wanted
+
     def instrument(self, cicc: Step) -> None:
-        if re.search(r" --?o?lto\b", cicc.text):
+        if _LTO.search(cicc.text):
             return self._miss("link-time optimization leaves no PTX; build without -dlto")
         path = Path(cicc.value("-o"))
         architecture = cicc.value("-arch").removeprefix("compute_")
@@ -99,7 +116,7 @@ class _Unit:
 
     def register(self, stub: Path) -> None:
         """Makes the anchor known to the CUDA runtime, as nvcc does for a __device__ variable."""
-        if not self._has_sites and not self._missed:
+        if not (self._has_sites or self._missed or self._lacks_asserts):
             return
         name = f'"{splice.anchor(self._suffix)}"'
         host = "__hostcall_anchor"
@@ -107,6 +124,9 @@ class _Unit:
         unit = "static __hostcall::Registration __hostcall_unit"
         if self._missed:  # a unit with no anchor, so that `hostcall run` can say so too
             added += f"{unit}_missed(0, 0); "
+        if self._lacks_asserts:
+            file = re.sub(r'["\\?]|[^ -~]', "_", self._source)
+            added += f'{unit}_asserts(HostcallUnit::asserts_removed, "{file}"); '
         if self._has_sites:
             added += rf"static char {host}[32]; __cudaRegisterVar(\1, {host}, (char*){name}, "
             added += f"{name}, 0, sizeof {host}, 0, 0); {unit}({_native.LAYOUT_VERSION}, {host});"

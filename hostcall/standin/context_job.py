@@ -12,6 +12,7 @@ from hostcall.devices.gpu import GpuModule, Unit
 from hostcall.errors import HostcallError
 from hostcall.faults import Fault
 from hostcall.instrument import gates
+from hostcall.instrument.sites import REQUESTS_GLOBAL
 from hostcall.options import Options
 from hostcall.standin.finished import FinishedKernels
 from hostcall.standin.images import Images
@@ -87,7 +88,10 @@ class ContextJob:
         whether it may print, allocate or free."""
         module = GpuModule(self.device, handle)
         if variable := module.find_global(gates.VARIABLE):
-            return self.finished_kernels().connect(variable[0], symbol)
+            writes_records = self.finished_kernels().connect(variable[0], symbol)
+            if state := writes_records and module.find_global(REQUESTS_GLOBAL):
+                self.finished_kernels().serve_requests(state[0])
+            return writes_records
         if found := module.find_global("__hostcall_context"):
             connected_to = int.from_bytes(self.device.read(*found), "little")
             if connected_to != self.device.runtime_context:

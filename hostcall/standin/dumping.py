@@ -18,7 +18,7 @@ from hostcall.text import remark
 from hostcall.wire import notes
 
 # By DumpState of native/dumps.h.
-_OBSTACLES = (
+OBSTACLES = (
     None,
     "the program's environment has lost HOSTCALL_EXACT",
     "the program has settings of its own for core dumps, which come first",
@@ -80,7 +80,7 @@ class Dumping:
     def _take(self, how: str) -> Dump:
         """`how` is the stand-in's function that returns once the dump is whole."""
         with self._lock:
-            if obstacle := _OBSTACLES[self._driver.invoke("dump_state")]:
+            if obstacle := OBSTACLES[self._driver.invoke("dump_state")]:
                 raise BadDump(obstacle)
             self._driver.invoke(how)
             content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)

@@ -11,6 +11,7 @@ from hostcall.devices.device import Loaded
 from hostcall.devices.gpu import GpuDevice, GpuModule
 from hostcall.instrument import gates
 from hostcall.instrument.sites import kernel_site
+from hostcall.standin import request_sites
 from hostcall.wire import runs
 from hostcall.wire.notes import Site
 
@@ -63,8 +64,19 @@ class FinishedKernels:
                 runs.report(runs.Finished())
         return gated.services != {b"__assertfail"}
 
+    def serve_requests(self, state: int) -> None:
+        """`state` is the address of the variable by which a module's hc:: knows of us."""
+        if not self._job.functions.has(request_sites.NAME):
+            self._job.serve_calls()
+            sites = request_sites.RequestSites(self._device.sites, self._id_of)
+            self._job.functions.register(request_sites.NAME, request_sites.SIGNATURE, sites, False)
+        self._device.write(state, self._job.requests_state.to_bytes(4, "little"))
+
     def _site_for(self, symbol: str | None, gated: gates.Gated) -> int:
-        holder = _OneSite(kernel_site(symbol, gated.allocates))
+        return self._id_of(kernel_site(symbol, gated.allocates))
+
+    def _id_of(self, site: Site) -> int:
+        holder = _OneSite(site)
         self._device.adopt(holder)
         self._job.connect(holder)
         return holder.first_site

@@ -25,11 +25,11 @@ from hostcall.wire import texts
 
 # By BlockKind. The last two are a block in a pool, and the site of a free.
 KINDS = ("plain", "pitched", "managed", "stream-ordered", "virtual", "pinned", "array", "graph")
-MANAGED, PINNED = KINDS.index("managed"), KINDS.index("pinned")
+MANAGED, PINNED, ARRAY = map(KINDS.index, ("managed", "pinned", "array"))
 POOLED, FREEING = len(KINDS), len(KINDS) + 1
 USER, POOL, LIBRARY = range(3)  # owners
 # The head's flags.
-HAS_POOLS, INCOMPLETE, CONTEXT_IS_GONE, EXITED_CLEANLY, EXITED_WITH_FAILURE = (
+HAS_POOLS, INCOMPLETE, IS_FINAL, EXITED_CLEANLY, EXITED_WITH_FAILURE = (
     1 << bit for bit in range(5)
 )
 
@@ -86,7 +86,7 @@ class Failure(NamedTuple):
     free_bytes: int
     total_bytes: int  # zero if the driver did not say
     own_bytes: int
-    is_made_good: bool  # its stack has allocated since, or another has as much
+    is_made_good: bool  # its stack has allocated a good part of it since, or another has as much
 
 
 class Site(NamedTuple):
@@ -102,13 +102,13 @@ class Site(NamedTuple):
     kind: int
     owner: int
     points_used: int
-    enlargements: int  # allocations in a row that were each larger than the one before
+    enlargements: int  # allocations larger than the one before, since the last that was smaller
     last_size: int
     most_blocks: int
     last_rise: int  # the last of its allocations, from 1, after which it held more than ever
     first_tick: int
     rise_tick: int
-    last_tick: int
+    enlarged_tick: int
     blocks_at_failure: int
     bytes_at_failure: int
     packed_points: bytes
@@ -127,7 +127,7 @@ class Site(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A block. An array has no address, and nor has virtual memory before it is mapped."""
+    """An array has its handle for an address, and virtual memory none until it is mapped."""
 
     address: int
     size: int

@@ -110,6 +110,10 @@ def copy(descriptor: int, flags: int = 0) -> bytes:
     return before + _HEAD.pack(*counts, own | flags) + content
 
 
+def is_empty(descriptor: int) -> bool:
+    return not any(os.pread(descriptor, 8, 0))
+
+
 def text_end(descriptor: int) -> int:
     return int(_HEAD.unpack(os.pread(descriptor, _HEAD.size, 0))[1])
 

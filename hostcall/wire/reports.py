@@ -160,16 +160,18 @@ class Holding(Row, kw_only=True):
     name: str | None = None  # of the pool or the library. For a line of the user's, its allocator.
     blocks: int = 0
     on_card: bool = True  # False for pinned and managed memory
+    pinned: bool = False
     trend: Trend | None = None
     stack: list[Frame] = []  # of the user's line, or of the one that grows most
+    grew_to: int | None = None  # if none grows now: the peak of that line, which once did
     exact: bool = True
 
     def __str__(self) -> str:
         whose = {
             "user": f"from {origin(self.stack)}" if self.name else "from other lines",
-            "pool": f"in {self.name}'s {'pool' if self.on_card else 'host pool'}, seen only whole",
+            "pool": f"in {self.name}'s {'pinned ' * self.pinned}pool, seen only whole",
             "spare": f"spare in {self.name}'s pool",
-            "library": f"held by {self.name}{'' if self.on_card else ' on the host'}",
+            "library": f"held by {self.name}{' on the host' * self.pinned}",
             "hostcall": "held by hostcall",
             "rest": "held by other processes and the driver itself",
         }[self.owner]

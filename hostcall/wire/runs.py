@@ -14,6 +14,7 @@ from hostcall.text import encodable, remark
 VARIABLE = "HOSTCALL_RUN"
 REPORT_VARIABLE = "HOSTCALL_REPORT"
 EXACT_VARIABLE = "HOSTCALL_EXACT"  # for the stand-in, which reads no JSON
+FUNCTIONS_VARIABLE = "HOSTCALL_FUNCTIONS"  # the same
 
 
 class Settings(msgspec.Struct):
@@ -27,6 +28,7 @@ class Settings(msgspec.Struct):
     options: dict[str, Any] = {}  # of attach
     exact: bool = False
     memory: str | None = None
+    functions: list[str] = []
 
 
 class Attached(msgspec.Struct, tag=True):
@@ -66,6 +68,12 @@ class Skipped(Missed, tag=True):
     """The stand-in has left something as it was. That changes no exit status."""
 
 
+class AssertsRemoved(msgspec.Struct, tag=True):
+    """A process has loaded a file that `hostcall nvcc` built, whose asserts NDEBUG took out."""
+
+    why: str  # the file
+
+
 class Explained(msgspec.Struct, tag=True):
     """A job has printed the failure that ended its context."""
 
@@ -79,7 +87,17 @@ class CudaHeap(msgspec.Struct, tag=True):
     bytes: int
 
 
-Event = Attached | Served | Missed | Precompiled | Finished | Skipped | Explained | CudaHeap
+Event = (
+    Attached
+    | Served
+    | Missed
+    | Precompiled
+    | Finished
+    | Skipped
+    | AssertsRemoved
+    | Explained
+    | CudaHeap
+)
 
 _decode = msgspec.json.Decoder(Event).decode
 missed: set[str] = set()  # what this process has said itself

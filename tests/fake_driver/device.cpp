@@ -89,12 +89,37 @@ u64 call(CUfunction caller, const char* service, std::vector<u64> arguments) {
   return function(pair(4), pair(6), pair(8), pair(10), pair(12), pair(14));
 }
 
+// As <hostcall.cuh> does, in a kernel that nvcc has built.
+int request(CUfunction kernel, Service service, const char* text, const void* value) {
+  const char format[] = {0, 'h', 'c', char(service)};
+  const char* file =
+      "a/folder/with/a/name/that/takes/several/calls/to/bring/to/the/host/kernels.cu";
+  Request asked{text, value, file, 9, -1}, *argument = &asked;
+  call(kernel, "vprintf", {u64(format), u64(&argument)});
+  return asked.result;
+}
+
+// The answer of an int32(int32) to 21.
+std::string host_call(CUfunction kernel, const char* name) {
+  Call made{0xcbf29ce484222325, 0x84, 1, false};
+  for (const char* at = name; *at; at++) made.name = (made.name ^ *at) * 0x100000001b3;
+  made.arguments[0] = {21, 0, 0};
+  request(kernel, Service::call, name, &made);
+  return std::to_string(int(made.result));
+}
+
 void follow(CUfunction kernel, const std::string& script) {
   std::istringstream steps(script);
   for (std::string step; std::getline(steps, step, ';');) {
     std::string verb = step.substr(0, step.find(' '));
     const char* text = step.c_str() + std::min(step.size(), verb.size() + 1);
-    if (verb == "print") call(kernel, "vprintf", {u64("%s\n"), u64(&text)});
+    const int line_and_count[] = {9, 0};
+    std::string answer = verb == "call" ? host_call(kernel, text) : "";
+    if (verb == "call") text = answer.c_str();
+    if (verb == "check") request(kernel, Service::check, text, line_and_count);
+    if (verb == "abort") text = cpu::self.thread.x % 2 ? "odd" : "even", verb = "assert";
+    if (verb == "first" && request(kernel, Service::first, nullptr, (void*)3)) verb = "print";
+    if (verb == "print" || verb == "call") call(kernel, "vprintf", {u64("%s\n"), u64(&text)});
     if (verb == "assert") call(kernel, "__assertfail", {u64(text), u64("kernels.cu"), 7, 0, 1});
     if (verb == "malloc")
       current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));

@@ -84,6 +84,8 @@ def where(
         show.where(standings, with_markers=not stop)
         show.markers(warps if stop else [])
 
+    for trouble in dict.fromkeys(row.trouble for row in warps if row.trouble and not stop):
+        remark(trouble)
     if stop:
         _remark_on_stop(found)
     elif not streams and launches:

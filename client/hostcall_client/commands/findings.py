@@ -60,7 +60,7 @@ def errors(
     rows = client.errors(job, memory=_shown(memory, False, coverage), **chosen)
     judged = [row for row in rows if memory or not row.memory]
     jobs = client.ps(job, **chosen)  # last, since reading may have found damage
-    show.as_json(judged) if as_json else show.errors(rows)
+    show.as_json(judged) if as_json else show.errors(rows, jobs=jobs)
     others = len(rows) - len(judged)
     if others and (as_json or check):
         remark(f"--memory driver adds {counted(others, 'error')} of the host's allocations")
@@ -70,6 +70,7 @@ def errors(
         instrumented=any(found.instrumented for found in jobs),
         allow_empty=allow_empty,
     )
+    result.instrumented |= bool(rows) and not check
     if memory not in (None, "heap"):
         result.unwatched = coverage.gap(["driver"])
         result.instrumented = True

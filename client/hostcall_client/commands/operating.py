@@ -85,7 +85,8 @@ def demo() -> None:
     """Try hostcall on a small built-in program.
 
     Its kernels print, leak memory and fail an assert on purpose, and the three reports are shown.
-    Without a GPU they run on the CPU.
+    Without a GPU they run on the CPU. With one, a CuPy program follows that leaks, stands still
+    for a few seconds, and reads an illegal address, which the system's log will show as an Xid.
 
     \b
     Example:
@@ -102,7 +103,8 @@ def doctor(as_json: bool) -> None:
     """Check that hostcall works on this machine.
 
     It shows the GPU driver, compiler and daemon that hostcall would use, runs a kernel that prints
-    one line, and reads that line back. It exits with 2 if any of that fails.
+    one line, and reads that line back. It exits with 2 if any of that fails. On a GPU it also tries
+    `hostcall run` on a harmless program, and says which of its answers this machine allows.
 
     \b
     Example:

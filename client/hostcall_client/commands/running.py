@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 from typing import Any
 
@@ -38,7 +39,18 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     "they grow. Without it, heap and driver are watched, and the heap is judged."
 )
 @shared.allow_empty
-@flag("--asserts", help="Turn on asserts that Triton or -DNDEBUG would leave out of kernels.")
+@flag(
+    "--asserts",
+    help="Turn on asserts that Triton, Numba or -DNDEBUG would leave out of kernels, and say where "
+    "that cannot be done.",
+)
+@click.option(
+    "--functions",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    metavar="FILE",
+    help="A Python file or a shared library with host functions, for hc::call. It can be repeated.",
+)
 @flag(
     "--no-driver",
     help="Leave the GPU driver's calls alone. Launches are then not recorded, and only kernels "
@@ -68,6 +80,12 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     default=None,
     help="Whether the kernels' output also goes to the program's standard output, as it does by "
     "default. It is stored either way.",
+)
+@click.option(
+    "--echo-to",
+    type=str.lower,
+    metavar="[stdout|stderr]",
+    help="Which stream of the program's gets it. Choose stderr if the program's output is data.",
 )
 @click.option(
     "--ring-bytes",
@@ -125,6 +143,7 @@ def run(
     memory: str | None,
     allow_empty: bool,
     asserts: bool,
+    functions: tuple[str, ...],
     no_driver: bool,
     exact: bool,
     hang: float | None,
@@ -158,8 +177,9 @@ def run(
         raise ValueError(f"--hang takes more than 0 seconds, not {hang:g}")
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
     options = dataclasses.asdict(Options(**chosen))
-    if not options["heap_guard"]:  # the program's Python may have a release that lacks it
-        del options["heap_guard"]
+    for key in ("heap_guard", "echo_to"):  # the program's Python may have a release that lacks it
+        if options[key] == getattr(Options, key):
+            del options[key]
     if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
     name = as_stored(supervisor.default_name(command) if name is None else name)
@@ -167,7 +187,7 @@ def run(
     identity.check(name, labelled)
     tokens = [*identity.under()[-7:], identity.process()]
     settings = runs.Settings(
-        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory
+        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, [*functions]
     )
     status, events = supervisor.execute(command, settings, not no_driver, hang)
 
@@ -184,6 +204,7 @@ def run(
     found = verdict.check(not no_leaks, allow_empty) if check else 0
     if not quiet:
         verdict.diagnose()
+        verdict.by_test(check and not no_leaks)
         remark(verdict.summary())
     supervisor.exit_as(status or found)
 
@@ -195,3 +216,18 @@ def nvcc() -> None:
 
     # As they were given, since the parser drops a `--`.
     sys.exit(wrapper.main(sys.argv[sys.argv.index("nvcc") + 1 :]))
+
+
+@click.command()
+@flag("--cmake", help="Print the folder of the CMake package, for -Dhostcall_DIR.")
+def include(cmake: bool) -> None:
+    """Print the folder that has <hostcall.cuh>.
+
+    \b
+    Examples:
+      nvcc -I"$(hostcall include)" sim.cu
+      cmake -B build -Dhostcall_DIR="$(hostcall include --cmake)"
+    """
+    from hostcall import paths
+
+    click.echo(os.fsencode(paths.PACKAGE / "cmake" if cmake else paths.INCLUDE))

@@ -55,7 +55,10 @@ def _with_no_finding(run: Run, standings: Sequence[Standing], coverage: Coverage
         found = run.answer("incomplete", verdict, gaps[0])
         found.next = "run it with a larger --ring-bytes, and see `hostcall status` for the store"
         return found
-    if not any(each.job.instrumented or each.streams for each in standings):
+    if (
+        not any(each.job.instrumented or each.streams for each in standings)
+        and not coverage.holdings
+    ):
         found = run.answer("unwatched", "nothing is known: no kernel of it was seen", None)
         found.next = "start the program with `hostcall run`, without --no-driver"
         return found

@@ -64,6 +64,8 @@ class Run:
     def subject(self, *jobs: JobInfo) -> str:
         """Such as `rank 2`, or `ranks 0, 1 and 3`."""
         ranks = sorted({job.rank for job in jobs if job.rank is not None})
+        if len(self.jobs) > 1 and not ranks and all("test" in job.labels for job in jobs):
+            return listed("test", [*dict.fromkeys(job.labels["test"] for job in jobs)])
         if any(job.rank is None for job in jobs):
             return "the job" if len(self.jobs) == 1 else listed("job", [job.id for job in jobs])
         return listed("rank", [*map(str, ranks)])

@@ -54,7 +54,7 @@ def _advice(run: Run, error: ErrorGroup, has_growing_line: bool) -> str:
     own = sum(map(held_by, ("user", "pool", "spare", "library")))
     if (error.free_bytes or 0) < error.asked_bytes < held_by("rest") - own:
         return "most of the card is held outside this program: see nvidia-smi for who has it"
-    pools = {row.name for row in error.held if row.owner == "pool" and row.on_card}
+    pools = {row.name for row in error.held if row.owner == "pool" and not row.pinned}
     if pools & {"PyTorch", "CuPy"} and not any(row.memory == "pool" for row in error.held):
         return "run it again with `hostcall run --memory pool`, to see who holds what in the pool"
     if (spare := held_by("spare")) > error.asked_bytes:

@@ -1,8 +1,13 @@
-"""`hostcall demo`: a job that prints, leaks and asserts, and then its three reports."""
+"""`hostcall demo`: a job that prints, leaks and asserts, with its reports. On a GPU, an unchanged
+program follows under `hostcall run`."""
 
 from __future__ import annotations
 
 import contextlib
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy
@@ -10,6 +15,7 @@ import numpy
 import hostcall
 from hostcall.text import remark
 from hostcall_client.client import Client
+from hostcall_client.machine import answers
 from hostcall_client.render import show
 
 _GRID = (4,)
@@ -37,3 +43,21 @@ def run() -> None:
         show.leaks(client.leaks(job.id))
         show.write(["", "$ hostcall errors demo"])
         show.errors(client.errors(job.id))
+        if job.backend == "cuda":
+            _run_unchanged(client)
+        else:
+            remark("on a GPU, the demo goes on to a hang, an illegal address and a leaked array")
+
+
+def _run_unchanged(client: Client) -> None:
+    flags = ["--exact", "--hang=1", "--memory=all"]
+    show.write(["", f"$ hostcall run {' '.join(flags)} -- python three_bugs.py"])
+    sys.stdout.flush()
+    with tempfile.TemporaryDirectory(prefix="hostcall-demo-") as folder:
+        # Reports pass over the lines of installed packages.
+        script = Path(folder, "three_bugs.py")
+        shutil.copy(Path(__file__).with_name("demo_program.py"), script)
+        if subprocess.run([*answers.RUN, *flags, "--", sys.executable, script]).returncode:
+            raise hostcall.HostcallError("the demo's program has failed: try `hostcall doctor`")
+    show.write(["", "$ hostcall leaks three_bugs --memory pool"])
+    show.leaks(client.leaks("three_bugs", memory="pool"))

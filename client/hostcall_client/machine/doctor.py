@@ -12,7 +12,7 @@ from hostcall.devices import selection
 from hostcall.driver import driver_version
 from hostcall.errors import HostcallError
 from hostcall_client.client import Client
-from hostcall_client.machine import stacks
+from hostcall_client.machine import answers, stacks
 
 _KERNEL = 'extern "C" __global__ void ping(int n) { printf("%d %s\\n", n, "pong"); }'
 
@@ -42,7 +42,18 @@ def examine() -> tuple[dict[str, str], str | None]:
         except (HostcallError, ValueError, OSError) as error:
             findings[name] = f"FAILED: {error}"
             trouble = trouble or str(error)
+    try:
+        findings |= _answers(trouble)
+    except HostcallError as error:
+        findings |= dict.fromkeys(answers.NAMES, f"FAILED: {error}")
+        trouble = str(error)
     return findings, trouble
+
+
+def _answers(trouble: str | None) -> dict[str, str]:
+    if trouble:
+        return dict.fromkeys(answers.NAMES, "not tried")
+    return answers.tried() if _uses_cuda() else dict.fromkeys(answers.NAMES, "no: it needs a GPU")
 
 
 def describe_stacks(present: list[str]) -> str:

@@ -56,7 +56,8 @@ class JobReader:
         self._joiner = Joiner(job, most_waiting, sought.unfinished, scratch, grep, memory)
         if job.backend == "cpu":
             self._joiner.numbers = LaunchNumbers(ids_are_numbers=True)
-        self._stamps_from = connection if numbered and job.backend == "cuda" else None
+        self._stamps_from = connection if job.backend == "cuda" else None
+        self._numbered = numbered
         self._select = select
         self._on_page = on_page
 
@@ -91,7 +92,8 @@ class JobReader:
             yield from self.held_lines()
 
     def lines_of(self, page: Page) -> Iterable[Item]:
-        if self._stamps_from and page.head.stamped and page.records:
+        needed = self._numbered or not all(site.kernel for site in page.head.sites.values())
+        if self._stamps_from and needed and page.head.stamped and page.records:
             stamps = self._stamps_from.rows(control.GetStamps(job=self.job.id), Stamp)
             self._joiner.numbers = LaunchNumbers(stamps)
             if self.job.state != "running":  # they will stay as they are

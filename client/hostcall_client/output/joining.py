@@ -99,6 +99,9 @@ class Joiner:
         start = 0
         for time, end, launch, bx, by, bz, tx, ty, tz, index in RECORD.iter_unpack(records):
             site = sites[index]
+            kernel = site.kernel
+            if not kernel and self.numbers:
+                kernel = self.numbers.kernel_of(launch, time)
             block = (bx, by, bz)
             thread = (tx, ty, tz)
             while start < end:
@@ -122,7 +125,7 @@ class Joiner:
                     continue
                 when = (time + offset) / 1e9
                 line = Line(
-                    job.id, job.rank, job.device, when, site.kernel, launch, block, thread,
+                    job.id, job.rank, job.device, when, kernel, launch, block, thread,
                     site.file, site.line, piece, job.host, 1,
                     number_of(site.kernel, launch, time) if number_of else None,
                 )  # fmt: skip

@@ -83,12 +83,20 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
 
 
 def errors(
-    rows: Sequence[reports.ErrorGroup], read_line: Callable[[str, int], str] | None = None
+    rows: Sequence[reports.ErrorGroup],
+    read_line: Callable[[str, int], str] | None = None,
+    jobs: Sequence[reports.JobInfo] = (),
 ) -> None:
+    """`jobs` give the names of tests."""
     many = cells.of_several_jobs(rows)
+    tests = {
+        job.id: one_line(f"test {job.labels['test']}: ") for job in jobs if "test" in job.labels
+    }
     write(
         text.indented(
-            (f"{cells.job_text(row)} " if many else "") + reports.with_origin(row, read_line)
+            (f"{cells.job_text(row)} " if many else "")
+            + tests.get(row.job, "")
+            + reports.with_origin(row, read_line)
         )
         for row in rows
     )

@@ -63,6 +63,8 @@ def execute(
         environment.pop(memory_kinds.VARIABLE, None)
         if settings.memory:
             environment[memory_kinds.VARIABLE] = settings.memory
+        if settings.functions:
+            environment[runs.FUNCTIONS_VARIABLE] = "1"
         environment.pop(runs.EXACT_VARIABLE, None)
         if settings.exact:
             environment[runs.EXACT_VARIABLE] = "1"

@@ -24,6 +24,7 @@ from hostcall_client.render import show
 
 _ENDING_SECONDS = 2.0  # for the daemon to see that a process has died
 _SHOWN_MISSES = 10
+_REMOVED = "the asserts in {}, which NDEBUG has compiled out: build it without -DNDEBUG"
 
 
 class Verdict:
@@ -32,11 +33,15 @@ class Verdict:
     def __init__(self, settings: runs.Settings, events: Sequence[runs.Event], status: int) -> None:
         self._settings = settings
         self._status = status
+        if settings.asserts:
+            removed = dict.fromkeys(e.why for e in events if isinstance(e, runs.AssertsRemoved))
+            events = [*events, *(runs.Missed(_REMOVED.format(file)) for file in removed)]
         self._finished = sum(isinstance(event, runs.Finished) for event in events)
         self._explained = {event.job for event in events if isinstance(event, runs.Explained)}
         self._cuda_heaps = {e.job: e.bytes for e in events if isinstance(e, runs.CudaHeap)}
         self._missed = any(type(event) is runs.Missed for event in events)
         self._launches = 0
+        self._idle: set[str] = set()  # jobs that have only allocated
         self._has_shown = False  # the findings of --check
         self._outgrown: list[tuple[int, int]] = []  # a heap's peak, and CUDA's limit
         self._modules = [event for event in events if isinstance(event, runs.Served)]
@@ -60,9 +65,7 @@ class Verdict:
             for id in ids:
                 while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
                     time.sleep(0.01)
-                with contextlib.suppress(
-                    HostcallError
-                ):  # an older daemon, of which the job has told
+                with contextlib.suppress(HostcallError):  # as from an older daemon
                     self._coverage.holdings += client.holdings(id)
                 has_books = any(row.job == id for row in self._coverage.holdings)
                 self._errors += client.errors(id, memory="all" if has_books else None)
@@ -86,11 +89,12 @@ class Verdict:
     def explain(self, shown_later: bool) -> None:
         """Shows what no process has: a failure that came as the program aborted, and a heap that
         would have run out without hostcall. Errors may be `shown_later` in any case."""
+        if self._settings.asserts and self._launches and (self._finished or not self._modules):
+            remark("--asserts cannot turn on asserts that were left out of finished kernels")
         unexplained = [e for e in self._errors if e.memory or e.job not in self._explained]
         if not shown_later:
-            for error in [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)][
-                :10
-            ]:
+            fatal = [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)]
+            for error in fatal[:10]:
                 remark_indented(reports.with_origin(error, linecache.getline))
         if self._outgrown:
             peak, limit = max(self._outgrown)
@@ -105,11 +109,32 @@ class Verdict:
         if not any(map(_is_fatal, self._errors)):
             for error in [e for e in self._errors if e.memory and not self._has_shown][:10]:
                 remark_indented(reports.with_origin(error, linecache.getline))
-            if self._coverage.growing() and not self._has_shown:
+            if (self._coverage.growing() or self._coverage.grown()) and not self._has_shown:
                 remark("; ".join(self._coverage.others(["heap"])))
         else:
             with contextlib.suppress(HostcallError), contextlib.closing(Daemons()) as daemons:
                 remark_indented(f"why: {diagnosis.of_run(daemons, self._jobs)}")
+
+    def by_test(self, leaks: bool) -> None:
+        """Where the jobs are those of tests: a line for each with findings, and how many passed."""
+        findings: dict[str, list[str]] = {}
+        for job in self._jobs:
+            if test := job.labels.get("test"):
+                errors = sum(error.job == job.id for error in self._errors)
+                leaked = sum(
+                    leak.bytes for leak in self._leaks if leak.job == job.id and is_leak(leak)
+                )
+                facts = [counted(errors, "error")] if errors else []
+                facts += [f"{size(leaked)} leaked"] if leaked else []
+                facts += ["ended abruptly"] if job.state == "lost" and not errors else []
+                found = findings.setdefault(test, [])
+                found += [f"{', '.join(facts)} (job {job.id})"] if facts else []
+        for test, found in sorted(findings.items()):
+            if found:
+                remark(f"test {test}: {'; '.join(found)}")
+        if clean := sum(not found for found in findings.values()):
+            sought = "error or leak" if leaks else "error"
+            remark(f"{counted(clean, 'test')} of {len(findings):,} on the GPU had no {sought}")
 
     def summary(self) -> str:
         """The closing line: what was instrumented, what it reported, and where to see more."""
@@ -166,7 +191,10 @@ class Verdict:
 
     def _count_launches(self, client: Client, job: str) -> None:
         with contextlib.suppress(HostcallError):  # an older daemon, of which the job has said so
-            self._launches += sum(last.launch_number for last in client.launches(job, n=1))
+            count = sum(last.launch_number for last in client.launches(job, n=1))
+            self._launches += count
+            if not count and any(row.job == job for row in self._coverage.holdings):
+                self._idle.add(job)
 
     def _compare_heap(self, client: Client, job: str) -> None:
         if (limit := self._cuda_heaps.get(job)) and (kernels := client.allocs(job)):
@@ -179,7 +207,7 @@ class Verdict:
         self._has_shown = True
         certain = [leak for leak in self._leaks if is_leak(leak)]
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-            show.errors(self._errors, linecache.getline)
+            show.errors(self._errors, linecache.getline, self._jobs)
             show.leaks(certain)
         judges_host = self._judged != ("heap",)
         judges_heap = leaks and "heap" in self._judged
@@ -189,7 +217,10 @@ class Verdict:
                 j.errors_complete and (j.heap_complete or not judges_heap) for j in self._jobs
             ),
             missed=self._missed,
-            running=any(job.state == "running" for job in self._jobs),
+            running=any(
+                job.state == "running" and (judges_host or job.id not in self._idle)
+                for job in self._jobs
+            ),
             instrumented=self._instrumented() or (judges_host and bool(self._coverage.holdings)),
             allow_empty=allow_empty,
         )

@@ -32,7 +32,7 @@ class MemoryPane(Pane):
         pools = [
             one_line(str(row))
             for row in self.detail.apart
-            if row.owner in ("pool", "spare") and row.on_card
+            if row.owner in ("pool", "spare") and not row.pinned
         ]
         if not sites:
             others = ", and no line cudaMalloc" if self.detail.apart else ""

@@ -15,9 +15,12 @@ if TYPE_CHECKING:
 # A module, and the function of hostcall.adapters that takes it once it has run.
 WATCHED = {
     "cupy": "cupy.adapt",
+    "IPython.core.compilerop": "ipython.adapt",
     "numba.cuda": "numba.adapt",
     "torch": "torch.adapt",
-    "torch._inductor.config": "torch.adapt_inductor",
+    "torch._inductor.codecache": "inductor.adapt_cache",
+    "torch._inductor.codegen.triton": "inductor.adapt_codegen",
+    "torch._inductor.config": "inductor.adapt_config",
     "triton": "triton.adapt",
 }
 

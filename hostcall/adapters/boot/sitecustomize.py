@@ -11,6 +11,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+_CLOSING_SECONDS = 10.0
+
 
 def _stand_in() -> Any:
     """As hostcall.core.stand_in.library, which this Python may not have."""
@@ -47,6 +49,8 @@ def _adapt(module: Any) -> None:
         import json
 
         why = f"{sys.executable} cannot import hostcall ({error}): install it there too"
+        if module.__name__.startswith("IPython"):
+            return
         # Its kernels are instrumented as finished ones, but only an adapter turns asserts on.
         if stand_in and not json.loads(os.environ["HOSTCALL_RUN"]).get("asserts"):
             return
@@ -66,6 +70,27 @@ def _watch_cupys_pool() -> None:
         _hostcall_watch.run_within["cupy.cuda.memory_hook"] = lambda it: pool.hooking(it, stand_in)
 
 
+def _close_as_child_leaves() -> None:
+    """For the child of a fork, whose clean end is os._exit. A watchdog may call that in a process
+    that is stuck, so closing gets a thread of its own, and only so much time."""
+    original = os._exit
+
+    def leave(status: int) -> Any:
+        try:
+            if (stand_in := _stand_in()) and stand_in.hostcall_has_jobs():
+                import ctypes
+                import threading
+
+                closing = threading.Thread(target=ctypes.CDLL(None).hostcall_close, daemon=True)
+                closing.start()
+                closing.join(_CLOSING_SECONDS)
+        finally:
+            original(status)
+
+    if getattr(original, "__module__", None) != __name__:  # as in a child's child
+        os._exit = leave
+
+
 def _make_way() -> None:
     ours = sys.modules.pop(__name__)
     here = os.path.dirname(__file__)
@@ -81,5 +106,6 @@ def _make_way() -> None:
 
 if os.environ.get("HOSTCALL_MEMORY") in ("pool", "all"):
     _watch_cupys_pool()
+os.register_at_fork(after_in_child=_close_as_child_leaves)
 _hostcall_watch.install(_adapt)
 _make_way()

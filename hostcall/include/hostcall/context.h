@@ -33,7 +33,7 @@ struct Ring {
 
 // Failing threads, counted by site and cause.
 struct Tally {
-  u64 key;  // 1 << 63 | site << 32 | Failure::cause; zero while the slot is free
+  u64 key;  // 1 << 63 | a message's hash << 48 | site << 32 | Failure::cause, or zero if free
   u64 count;
 };
 constexpr u32 tally_slots = 4096, tallies_per_bit = 8;

@@ -7,30 +7,37 @@ namespace hostcall {
 
 constexpr u64 described_threads = 8;  // as many as a report shows
 
-// Null if the table is full.
-HOSTCALL_INLINE Tally* find_tally(Context& context, u64 key) {
-  u32 start = u32(key * 0x9e3779b97f4a7c15ull >> 40);
+constexpr u64 message_bits = 0x7fffull << 48;  // of a key
+
+// Null if the table is full. If another message has the key's cause, the key gets a new one.
+HOSTCALL_INLINE Tally* find_tally(Context& context, u64& key) {
   HOSTCALL_ROLLED
-  for (u32 i = 0; i < tally_slots; i++) {
-    u32 slot = (start + i) % tally_slots;
+  for (u32 i = 0, others = 0; i < tally_slots; i++) {
+    u32 slot = (u32((key & ~message_bits) * 0x9e3779b97f4a7c15ull >> 40) + i) % tally_slots;
     u32 bit = slot / tallies_per_bit;
     Tally* tally = &context.tallies[slot];
     u64 found = load(&tally->key);
     if (!found) found = compare_swap(&tally->key, 0, key);
     if (!found) fetch_or(&context.used_tallies[bit / 64], 1ull << bit % 64);
     if (!found || found == key) return tally;
+    if ((found ^ key) & ~message_bits) continue;
+    if (++others == 128) return tally;
+    key = (key & ~0xff000000ull) | other_message | others << 24;
+    i = -1;
   }
   return nullptr;
 }
 
-// Counts the calling thread as failed. A frame goes out for the first few, and then each time the
+// Counts the calling thread as failed. An assert's `arguments` begin with its message.
+// A frame goes out for the first few, and then each time the
 // count passes a power of two, so a flood at one site cannot fill the ring. The line is part of the
 // key because compilers merge the calls of neighbouring asserts.
 HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 site, u32 line,
                                      const char* format, const void* arguments) {
   Ring& ring = context.rings[failure_ring];
-  u32 cause = u32(kind) | line << 8;
-  u64 key = 1ull << 63 | u64(site) << 32 | cause;
+  u64 key = 1ull << 63 | u64(site) << 32 | u32(kind) | line << 8;
+  if (kind == FailureKind::assertion && line < 1 << 16)  // its first argument is its message
+    key |= *static_cast<const u64*>(arguments) * 0x9e3779b97f4a7c15ull >> 1 & message_bits;
   Group group = group_by(key).sharing(reinterpret_cast<u64>(format));
   u64 before = refused;
   if (group.rank() == 0) {
@@ -41,6 +48,7 @@ HOSTCALL_OUTLINE void report_failure(Context& context, FailureKind kind, u32 sit
       fetch_add(&ring.dropped, group.size());
   }
   before = group.from_leader(before);
+  u32 cause = group.from_leader(u32(key));
   u64 after = before + group.size();
   if (before == refused || (before >= described_threads && (before ^ after) < before)) return;
   Failure failure{cause, u32(after), u32(after >> 32)};

@@ -24,6 +24,58 @@ HOSTCALL_INLINE u32 site_of(u64 return_address, const u16* sites) {
   return sites[__ldg(&tag->place)];
 }
 
+// For requests of hc::, 48 bits of a key and then its site.
+constexpr u32 request_slots = 1 << 14;
+__device__ u64 request_sites[request_slots];
+
+// The hash of NAME in hostcall/standin/request_sites.py, and the code of its SIGNATURE.
+constexpr u64 site_function = 0x1d831537f8211c06, site_signature = 0x94a5294a528;
+
+// Has the job make a site. Only the kernel's, if it cannot.
+HOSTCALL_OUTLINE u32 ask_for_site(Context& context, u64 key, u32 kernel, Service service,
+                                  const Request& request) {
+  Call call{site_function, site_signature, 8, false};
+  auto set = [&](u32 at, u64 word) { call.arguments[at] = {u32(word), u32(word >> 32), 0}; };
+  set(0, key);
+  set(1, u64(request.line) << 32 | kernel);
+  const char* rest = request.file;
+  HOSTCALL_ROLLED
+  for (u32 offset = 0; !call.result; offset += 40) {
+    set(2, u64(service) << 32 | offset);
+    HOSTCALL_ROLLED
+    for (u32 at = 3; at < 8; at++) {
+      u64 word = 0;
+      HOSTCALL_ROLLED
+      for (u32 shift = 0; shift < 64 && *rest; shift += 8) word |= u64(u8(*rest++)) << shift;
+      set(at, word);
+    }
+    if (exchange_call(context, Group{1u << lane()}, kernel, call) != CallStatus::ok) return kernel;
+  }
+  return u32(call.result) - 1;
+}
+
+HOSTCALL_OUTLINE u32 site_of_request(Context& context, u32 kernel, Service service,
+                                     const Request& request) {
+  u64 place = u64(kernel) << 40 | u64(service) << 32 | request.line;
+  u64 key = (reinterpret_cast<u64>(request.file) * 0x9e3779b97f4a7c15 ^ place) * 0xd6e8feb86659fd93;
+  key = key >> 16 | 1ull << 47;
+  Group group = group_by(key);
+  u32 site = kernel;
+  HOSTCALL_ROLLED
+  for (u32 i = 0; i < request_slots && group.rank() == 0; i++) {
+    u64* slot = &request_sites[((key >> 33) + i) % request_slots];
+    u64 found = load(slot);
+    if (!found) {
+      u64 own = key << 16 | ask_for_site(context, key, kernel, service, request);
+      if (!(found = compare_swap(slot, 0, own))) found = own;
+    }
+    if (found >> 16 != key) continue;
+    site = u16(found);
+    break;
+  }
+  return group.from_leader(site);
+}
+
 // A gate's arguments come after the most that any service has, which is four words.
 #define HOSTCALL_FROM_GATE u64 caller, const u16 *sites
 #define HOSTCALL_ENTRY extern "C" __device__ __noinline__
@@ -32,16 +84,23 @@ HOSTCALL_ENTRY int __hostcall_gate_printf(const char* format, const char* argume
                                           HOSTCALL_FROM_GATE) {
   Context* context = attached();
   if (!context) return vprintf(format, arguments);
-  return print(*context, site_of(caller, sites), format, arguments);
+  u32 site = site_of(caller, sites);
+  if (!format || format[0] || format[1] != 'h' || format[2] != 'c')
+    return print(*context, site, format, arguments);
+  Service service = Service(format[3]);
+  Request& request = **reinterpret_cast<Request* const*>(arguments);
+  if (service != Service::flush) site = site_of_request(*context, site, service, request);
+  serve(*context, site, service, request, 0);
+  return 0;
 }
 
 // The site has no file, so the message brings it.
 HOSTCALL_ENTRY void __hostcall_gate_assert(const char* message, const char* file, u64 line,
                                            const char* function, HOSTCALL_FROM_GATE) {
   if (Context* context = attached()) {
-    const char* texts[] = {file, message};
-    report_failure(*context, FailureKind::assertion, site_of(caller, sites), u32(line), "%s\n%s",
-                   texts);
+    const char* texts[] = {message, file, message};
+    report_failure(*context, FailureKind::assertion, site_of(caller, sites), u32(line),
+                   "%.0s%s\n%s", texts);
     await_kernel_end(*context, false);
   }
   __assertfail(message, file, u32(line), function, 1);

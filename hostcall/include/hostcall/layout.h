@@ -54,7 +54,7 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 // To add a kind of record that kernels write, give it a FrameKind here (3 bits hold 8), and then:
 //   write it    with `open_frame` of frame.h, from entry points in runtime.cu and cpu/runtime.cpp
 //   call it     declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
-//               hostcall/instrument/redirect.py
+//               hostcall/instrument/redirect.py, to request_layout.h and to `serve` in runtime.cu
 //   accept it   in the switch over kinds in service/hostcall_service/native/drain.cpp
 //   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
 //               folder, or service/hostcall_service/store/failures.py
@@ -133,9 +133,13 @@ enum class FailureKind : u32 {
   heap_overrun
 };
 
+// In the cause of an assert that has a second message at one site and line, as an abort function's
+// has. The line then has 16 bits, and the 7 above those tell such messages apart.
+constexpr u32 other_message = 1u << 31;
+
 // What a failure frame has before its message.
 struct Failure {
-  u32 cause;      // kind, 8 bits | source line, or zero for the site's own
+  u32 cause;      // kind, 8 bits | source line, or zero for the site's own; see `other_message`
   u32 count_low;  // threads that have failed so far, for this cause at this site
   u32 count_high;
 };

@@ -3,6 +3,7 @@
 #include "call.h"
 #include "heap.h"
 #include "progress.h"
+#include "request_layout.h"
 
 using namespace hostcall;
 
@@ -38,18 +39,44 @@ HOSTCALL_INLINE u32 site_id(u32 site) {
 
 // Returns in the one thread that is to end the kernel after a fatal failure.
 //
-// `may_exit` says that no thread waits for another. Then a failed thread can make way for the
+// `exits` says that no thread waits for another. Then a failed thread can make way for the
 // blocks that have not started. Otherwise its exit would release a barrier, and the survivors would
 // run on bad data.
-HOSTCALL_OUTLINE void await_kernel_end(Context& context, u32 may_exit) {
+HOSTCALL_OUTLINE void await_kernel_end(Context& context, u32 exits) {
   if (!load(&context.kernel_ending) && !exchange(&context.kernel_ending, 1)) {
     send_last_counts(context);
     __threadfence_system();  // the frames must have left before the context dies
-  } else if (may_exit) {
+  } else if (exits) {
     asm volatile("exit;");
   } else {
     u64 deadline = now() + 40 * counting_limit + context.rings[failure_ring].patience;
     while (now() < deadline) nap(10000);
+  }
+}
+
+// What the pass says of a fatal failure. With `at_site`, its own line is not the user's.
+enum Ending : u32 { may_exit = 1, at_site = 2 };
+
+// Answers a request of hc::.
+HOSTCALL_OUTLINE void serve(Context& context, u32 site, Service service, Request& request,
+                            u32 ending) {
+  u64 value = reinterpret_cast<u64>(request.value);
+  if (service == Service::check) {
+    report_check(context, site, request.text, request.value);
+  } else if (service == Service::bounds) {
+    report_bounds(context, site, request.value);
+    await_kernel_end(context, ending & may_exit);
+    __assertfail("index < size", request.file, request.line, "hc::span::operator[]", 1);
+  } else if (service == Service::first) {
+    request.result = among_first(context, site, value);
+  } else if (service == Service::every) {
+    request.result = on_interval(context, site, value);
+  } else if (service == Service::flush) {
+    request.result = flush(context);
+  } else if (service == Service::mark) {
+    set_marker(context, site, request.text, value);
+  } else if (service == Service::call) {
+    request.result = int(call_host(context, site, request.text, *reinterpret_cast<Call*>(value)));
   }
 }
 
@@ -72,12 +99,25 @@ __device__ __noinline__ int __hostcall_printf_known(const char* format, const ch
 
 __device__ __noinline__ void __hostcall_assert(const char* message, const char* file, u32 line,
                                                const char* function, size_t char_size, u32 site,
-                                               u32 may_exit) {
+                                               u32 ending) {
   if (Context* context = attached()) {
-    report_failure(*context, FailureKind::assertion, site_id(site), line, "%s", &message);
-    await_kernel_end(*context, may_exit);
+    report_failure(*context, FailureKind::assertion, site_id(site), ending & at_site ? 0 : line,
+                   "%s", &message);
+    await_kernel_end(*context, ending & may_exit);
   }
   __assertfail(message, file, line, function, char_size);
+}
+
+// An assert of torch.compile's has failed: see hostcall/instrument/checks.py.
+__device__ __noinline__ int __hostcall_index(const char* message, u64 index, u32 site, u32 ending) {
+  if (Context* context = attached()) {
+    u64 values[] = {reinterpret_cast<u64>(message), index};
+    report_failure(*context, FailureKind::assertion, site_id(site), 0, "%s (the index is %lld)",
+                   values);
+    await_kernel_end(*context, ending & may_exit);
+  }
+  __assertfail(message, "torch.compile", 0, "", 1);
+  return 0;
 }
 
 __device__ __noinline__ void* __hostcall_aligned_malloc(u64 size, u64 alignment, u32 site) {
@@ -98,16 +138,23 @@ __device__ __noinline__ void __hostcall_free(void* block, u32 site) {
 
 // ---- The services of hc/services.h
 
+__device__ __noinline__ int __hostcall_request(const char* format, Request** request, u32 site,
+                                               u32 ending) {
+  if (Context* context = attached())
+    serve(*context, site_id(site), Service(format[3]), **request, ending);
+  return 0;
+}
+
 __device__ __noinline__ int __hostcall_check(const char* format, const void* arguments, u32 site) {
   if (Context* context = attached()) report_check(*context, site_id(site), format, arguments);
   return 0;
 }
 
 __device__ __noinline__ int __hostcall_bounds(const char*, const void* values, u32 site,
-                                              u32 may_exit) {
+                                              u32 ending) {
   if (Context* context = attached()) {
     report_bounds(*context, site_id(site), values);
-    await_kernel_end(*context, may_exit);
+    await_kernel_end(*context, ending & may_exit);
   }
   __assertfail("index < size", "hostcall.cuh", 0, "hc::span::operator[]", 1);
   return 0;

@@ -14,18 +14,11 @@ int book_allocation(int status, BlockKind kind, const void* result, u64 size) {
   Origin origin{stack, kind, owner_of_call(kind)};
   if (is_full)
     process().bookkeeper.add_failure(origin, size);
-  else if (u64 value = *static_cast<const u64*>(result); value && kind == BlockKind::array)
-    process().bookkeeper.add(origin, {BlockKey::array, value}, 0, size);
-  else if (value)
-    process().bookkeeper.add(origin, {BlockKey::driver, value}, value, size);
+  else if (u64 value = *static_cast<const u64*>(result))
+    process().bookkeeper.add(origin,
+                             {kind == BlockKind::array ? BlockKey::array : BlockKey::driver, value},
+                             value, size);
   return status;
-}
-
-void plan_node(MemoryNode node) {
-  if (books_level() == BooksLevel::none) return;
-  Stack stack;
-  process().bookkeeper.with_site({stack, BlockKind::graph, calling_owner()}, Bookkeeper::any_device,
-                                 [&](OpenBooks& open, u32 site) { open.planned[node] = site; });
 }
 
 int allocate_in(Call& call, CUstream stream) {
@@ -112,6 +105,13 @@ int book_array(Call& call, const CUDA_ARRAY3D_DESCRIPTOR& shape, u32 levels) {
 }
 
 }  // namespace
+
+void plan_node(MemoryNode node) {
+  if (books_level() == BooksLevel::none) return;
+  Stack stack;
+  process().bookkeeper.with_site({stack, BlockKind::graph, calling_owner()}, Bookkeeper::any_device,
+                                 [&](OpenBooks& open, u32 site) { open.planned[node] = site; });
+}
 
 void book_replay(std::span<const MemoryNode> nodes) {
   if (books_level() == BooksLevel::none) return;

@@ -11,10 +11,8 @@ namespace {
 
 // The daemon judges by it whether the program has got over a failed allocation.
 void note_exit(int status, void*) {
-  process().bookkeeper.with_any([&](Books& books) {
-    books.memory().flags |= status ? BooksMemory::exited_with_failure : BooksMemory::exited_cleanly;
-    return false;
-  });
+  process().bookkeeper.set_flag(status ? BooksMemory::exited_with_failure
+                                       : BooksMemory::exited_cleanly);
 }
 
 // After the program's call, so that the job takes no memory that the program has counted on.
@@ -43,7 +41,14 @@ void Bookkeeper::open(CUcontext context, CUdevice device, void* memory) {
   [[maybe_unused]] static int once = on_exit(note_exit, nullptr);
   std::lock_guard lock(mutex_);
   Books& books = open_.emplace_back(OpenBooks{context, device, Books(memory)}).books;
-  if (books_level() == BooksLevel::pools) books.memory().flags |= BooksMemory::has_pools;
+  books.memory().flags = flags_ | (books_level() == BooksLevel::pools) * BooksMemory::has_pools;
+}
+
+void Bookkeeper::set_flag(BooksMemory::Flags flag) {
+  std::lock_guard lock(mutex_);
+  flags_ |= flag;
+  for (OpenBooks& each : open_) each.books.memory().flags |= flag;
+  for (BooksMemory* memory : failed_) memory->flags |= flag;
 }
 
 // What the context still had stays in them as it is.
@@ -52,8 +57,9 @@ void Bookkeeper::close(CUcontext context) {
   auto found = std::ranges::find(open_, context, &OpenBooks::context);
   if (found == open_.end()) return;
   BooksMemory* memory = &found->books.memory();
-  memory->flags |= BooksMemory::context_is_gone;
   open_.erase(found);
+  if (memory->failure.time && !memory->failure.is_made_good) return failed_.push_back(memory);
+  memory->flags |= BooksMemory::is_final;
   munmap(memory, sizeof *memory);
 }
 
@@ -84,10 +90,10 @@ bool Bookkeeper::with_site(const Origin& origin, CUdevice device,
 }
 
 void Bookkeeper::add(const Origin& origin, BlockKey key, u64 address, u64 size, CUdevice device) {
-  static std::atomic<bool> has_said;
   auto book = [&](OpenBooks& open, u32 site) { open.books.add(key, address, size, site); };
-  if (with_site(origin, device, book) || process().leaving || has_said.exchange(true)) return;
-  with_any([](Books& books) { return books.memory().flags |= BooksMemory::incomplete, false; });
+  if (with_site(origin, device, book) || process().leaving || flags_ & BooksMemory::incomplete)
+    return;
+  set_flag(BooksMemory::incomplete);
   report("Skipped", "an allocation of a thread whose context has no job");
 }
 

@@ -35,6 +35,7 @@ class Bookkeeper {
  public:
   void open(CUcontext context, CUdevice device, void* memory);
   void close(CUcontext context);
+  void set_flag(BooksMemory::Flags flag);  // in all books, and in those that are yet to open
 
   // Calls `use` with the books of the device, or else of the current context, which gets a job if
   // it is new. It gets the origin's site there. Returns false if there are none.
@@ -59,7 +60,12 @@ class Bookkeeper {
 
   std::mutex mutex_;
   std::list<OpenBooks> open_;
+  std::vector<BooksMemory*> failed_;  // closed, and waiting to hear how the process exits
+  std::atomic<u64> flags_ = 0;
 };
+
+// The calling thread has put it in a graph.
+void plan_node(MemoryNode node);
 
 // After a graph with such nodes has been launched.
 void book_replay(std::span<const MemoryNode> nodes);

@@ -5,6 +5,7 @@ namespace {
 
 constexpr u32 spare_sites = 1024;  // for those that have no stack
 constexpr u64 first_shift = 16;
+constexpr u64 smallest_retry = 16;  // as a part of what was first asked for
 
 }  // namespace
 
@@ -51,20 +52,21 @@ void Books::add(BlockKey key, u64 address, u64 size, u32 index) {
 
   memory_->allocations++;
   BookSite& site = memory_->sites[index];
-  site.last_tick = ticks();
-  if (!site.mallocs) site.first_tick = site.last_tick;
+  if (!site.mallocs) site.first_tick = ticks();
   site.allocate(1, size);
   site.count_size(size);
-  site.enlargements = size > std::exchange(site.last_size, size) ? site.enlargements + 1 : 0;
+  if (size < site.last_size) site.enlargements = 0;
+  if (size > std::exchange(site.last_size, size)) site.enlargements++, site.enlarged_tick = ticks();
   if (site.mallocs - site.frees > site.most_blocks) {
     site.most_blocks++;
     site.last_rise = site.mallocs;
-    site.rise_tick = site.last_tick;
+    site.rise_tick = ticks();
   }
   plot(site, time);
 
   FailedAllocation& failure = memory_->failure;
-  if (failure.time && (size >= failure.size || site.stack == memory_->sites[failure.site].stack))
+  bool is_retry = site.stack == memory_->sites[failure.site].stack;
+  if (failure.time && size >= failure.size / (is_retry ? smallest_retry : 1))
     failure.is_made_good = true;
 }
 
@@ -135,6 +137,8 @@ bool Books::add_bad_free(u64 address, u32 site) {
 }
 
 void Books::add_failure(u32 index, u64 size, u64 free_bytes, u64 total_bytes) {
+  if (BookSite& site = memory_->sites[index]; site.mallocs - site.frees == site.most_blocks)
+    site.rise_tick = ticks();  // as it would have
   for (BookSite& site : std::span(memory_->sites, memory_->site_count)) {
     site.blocks_at_failure = site.mallocs - site.frees;
     site.bytes_at_failure = site.live_bytes;

@@ -33,10 +33,10 @@ struct BookSite : SizedAccount {
   BlockKind kind;
   OwnerKind owner;
   u16 points_used;
-  u32 enlargements;  // allocations in a row that were each larger than the one before
+  u32 enlargements;  // allocations larger than the one before, since the last that was smaller
   u64 last_size, most_blocks;
   u64 last_rise;  // the last of its allocations, from 1, after which it held more blocks than ever
-  u64 first_tick, rise_tick, last_tick;
+  u64 first_tick, rise_tick, enlarged_tick;
   u64 blocks_at_failure, bytes_at_failure;
   u64 points[site_points];  // live bytes at the end of each span of time
 };
@@ -62,14 +62,14 @@ struct BadFree {
 // The last allocation that found no room, unless `time` is zero.
 struct FailedAllocation {
   u64 time, site, size, tick, free_bytes, total_bytes, own_bytes;
-  u64 is_made_good;  // its site has allocated since, or another has as much
+  u64 is_made_good;  // its stack has allocated a good part of it since, or another has as much
 };
 
 struct BooksMemory {
   enum Flags : u64 {
     has_pools = 1,  // the frameworks' pools get books too
     incomplete = 2,
-    context_is_gone = 4,
+    is_final = 4,
     exited_cleanly = 8,
     exited_with_failure = 16
   };

@@ -156,7 +156,8 @@ void Companion::spawn() {
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&actions, 1, "/dev/null", O_WRONLY, 0);
+  if (!std::getenv("HOSTCALL_FUNCTIONS"))  // those in C may print
+    posix_spawn_file_actions_addopen(&actions, 1, "/dev/null", O_WRONLY, 0);
   std::vector<int> ours, theirs;
   for (int pair[2];
        ours.size() <= channels && !socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair);) {
@@ -223,6 +224,7 @@ bool Companion::await_word(Message::Kind kind) {
 void report(const char* type, const char* why) {
   const char* path = std::getenv("HOSTCALL_REPORT");
   int file = path ? open(path, O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
+  if (file < 0 && std::string_view(type) == "AssertsRemoved") return;
   if (file < 0) return void(std::fprintf(stderr, "hostcall: not instrumented: %s\n", why));
   dprintf(file, "{\"type\":\"%s\",\"why\":\"%s\"}\n", type, why);
   close(file);

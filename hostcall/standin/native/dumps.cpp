@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <set>
 
+#include "call.h"
 #include "process.h"
 
 namespace hostcall {
@@ -237,6 +238,8 @@ bool has_dumped() {
 }
 
 DumpState dump_state() { return dumps->state; }
+
+EXPORT int hostcall_dump_state() { return int(dump_state()); }  // for `hostcall doctor`
 
 u64 await_dump() {
   std::unique_lock lock(dumps->mutex);

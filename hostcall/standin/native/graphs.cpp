@@ -87,6 +87,8 @@ void prepare(Graph& graph, const WatchedContext& context) {
 int add_node_with(Call& call, u64 given) {
   auto* parameters = reinterpret_cast<const CUgraphNodeParams*>(given);
   int status = call.pass_on();
+  if (!status && parameters->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
+    plan_node({parameters->alloc.dptr, parameters->alloc.bytesize});
   if (status || parameters->type != CU_GRAPH_NODE_TYPE_CONDITIONAL) return status;
   CUgraphNode node = *reinterpret_cast<CUgraphNode*>(call.words[0]);
   CUgraph* bodies = parameters->conditional.phGraph_out;

@@ -80,11 +80,14 @@ void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) 
     function(size, used, reserved, device);
 }
 
-// CuPy's pool and its arrays that have no pool call the driver from one library.
+// CuPy's arrays that have no pool call the driver from the same library as its pools, and a pool
+// can take its memory from the user's own allocator.
 const Owner& owner_of_call(BlockKind kind) {
   const Owner& owner = calling_owner();
-  bool is_direct = watches_cupy && !cupys_pool_grows && kind != BlockKind::pinned;
-  return is_direct && owner.name == "CuPy" ? owner_named(OwnerKind::user, "") : owner;
+  if (!watches_cupy || kind == BlockKind::pinned) return owner;
+  if (cupys_pool_grows && owner.kind == OwnerKind::user)
+    return owner_named(OwnerKind::pool, "CuPy");
+  return !cupys_pool_grows && owner.name == "CuPy" ? owner_named(OwnerKind::user, "") : owner;
 }
 
 EXPORT void hostcall_cupy_watched() { watches_cupy = true; }

@@ -80,6 +80,11 @@ u64 stream_id(CUstream stream, bool per_thread) {
   return stream == CU_STREAM_LEGACY ? 0 : u64(stream);
 }
 
+EXPORT int hostcall_has_jobs() {
+  std::unique_lock lock(process().mutex, std::try_to_lock);
+  return !lock || !process().contexts.empty();
+}
+
 // Also for a forked Python, which leaves without the exit hooks.
 EXPORT void hostcall_close() {
   bool was_inside = std::exchange(inside_hostcall, true);

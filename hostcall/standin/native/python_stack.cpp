@@ -113,7 +113,24 @@ const std::optional<Python>& python() {
   return found;
 }
 
+// A notebook's cells, by the names of their files. Any thread may read the list while one adds.
+struct NamedFile {
+  std::string file, name;
+  const NamedFile* next;
+};
+std::atomic<const NamedFile*> named_files;
+
+std::string shown(std::string file) {
+  for (const NamedFile* each = named_files; each; each = each->next)
+    if (each->file == file) return each->name;
+  return file;
+}
+
 }  // namespace
+
+EXPORT void hostcall_name_file(const char* file, const char* name) {
+  named_files = new NamedFile{file, name, named_files};
+}
 
 u64 python_key() {
   u64 key = 0;
@@ -131,8 +148,8 @@ Frames python_frames() {
   const Python& in = *python();
   in.walk([&](const char* code, int offset) {
     if (int line = in.line_at(code, offset); line > 0)  // the interpreter's own have none
-      frames.push_back({in.text(field(code, in.layout.file)), in.text(field(code, in.layout.name)),
-                        u32(line), false});
+      frames.push_back({shown(in.text(field(code, in.layout.file))),
+                        in.text(field(code, in.layout.name)), u32(line), false});
   });
   return frames;
 }

@@ -24,6 +24,8 @@ std::vector<const HostcallUnit*> unconnected_units(u64& version) {
 }  // namespace
 
 EXPORT void hostcall_add(const HostcallUnit* unit) {
+  if (unit->layout == HostcallUnit::asserts_removed)
+    return report("AssertsRemoved", static_cast<const char*>(unit->anchor));
   std::lock_guard lock(process().mutex);
   process().units.insert(unit);
   process().units_version++;

@@ -25,9 +25,7 @@ class Exiting:
     def take(self, job: StoredJob, pidfd: int | None) -> None:
         """Closes the books and `pidfd`, now or later."""
         descriptor = job.shared.get(BOOKS.name)
-        is_open = (
-            descriptor is not None and not books.head_of(descriptor).flags & books.CONTEXT_IS_GONE
-        )
+        is_open = descriptor is not None and not books.head_of(descriptor).flags & books.IS_FINAL
         if pidfd is not None and is_open and len(self._tasks) < _MOST_JOBS:
             gone = asyncio.Event()
             self._tasks[job] = asyncio.create_task(self._follow(job, pidfd, gone)), gone

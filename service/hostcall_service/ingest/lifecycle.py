@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
+from hostcall.wire import launch_log
 from hostcall.wire.reports import State
 from hostcall_service import _native
 from hostcall_service.store import shared_files, warp_markers
@@ -34,8 +35,12 @@ def end(job: StoredJob, detached: bool) -> None:
         warp_markers.write(job.directory, warp_markers.of_job(job))
         for each in shared_files.ALL:
             each.save(job)
+    with job.lock:
+        log = job.shared.get(shared_files.LAUNCHES.name)
+        never_launched = log is not None and launch_log.is_empty(log)
     shared_files.LAUNCHES.forget(job)
-    _save_end(job, "exited" if detached or job.segment.closed() else "lost", job.segment)
+    state: State = "exited" if detached or job.segment.closed() else "lost"
+    _save_end(job, state, job.segment, never_launched)
 
 
 def end_unseen(job: StoredJob) -> None:
@@ -43,12 +48,15 @@ def end_unseen(job: StoredJob) -> None:
     _save_end(job, "lost", None)
 
 
-def _save_end(job: StoredJob, state: State, segment: _native.Segment | None) -> None:
+def _save_end(
+    job: StoredJob, state: State, segment: _native.Segment | None, never_launched: bool = False
+) -> None:
     contents = job.contents_with_notes()
     with job.lock:
         if job.segment is not segment:  # it has come back after all
             return
-        summary = summarize(contents, segment, state)  # in the lock, so it misses no eviction
+        # In the lock, so that it misses no eviction
+        summary = summarize(contents, segment, state, never_launched and not contents.sites)
         sequences = tuple(ring.totals().sequence for ring in contents.logs)
         job.measure()
         job.meta_file.change(

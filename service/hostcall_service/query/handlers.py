@@ -132,7 +132,7 @@ class Handlers:
                 job.stop(request.end)
                 log.info("job stopped", job=job.id, uid=uid, end=request.end)
             case control.GetMarkers():
-                return await run(job_reports.where, job)
+                return await run(launch_reports.markers, job)
             case control.GetActivity():
                 return await run(lambda: [job_reports.activity(job)])
             case control.GetMarks():

@@ -21,14 +21,25 @@ def allocs(
 ) -> list[reports.Allocs]:
     ledger = ledger_updates.update(job, siblings)
     summary = job.summary()
-    numbers = launches.numbers(job, keeper) if by_launch else LaunchNumbers()
+    with ledger.lock:
+        has_nameless = any(account.mallocs for account in ledger.native.kernels()[:1])
+    numbers = launches.numbers(job, keeper) if by_launch or has_nameless else LaunchNumbers()
+
+    def kernel_of(account: int, launch: int | None) -> str | None:
+        """The first account's is known by its launches, if it has kept them all and they agree."""
+        if account or launch is not None:
+            return ledger.kernels[account] or numbers.kernel_of(launch or 0)
+        own = [each for each in ledger.native.launches() if not each.kernel]
+        kernels = {numbers.kernel_of(each.launch) for each in own}
+        has_all = sum(each.mallocs for each in own) == ledger.native.kernels()[0].mallocs
+        return kernels.pop() if len(kernels) == 1 and has_all else None
 
     def row(
         kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
     ) -> reports.Allocs:
         return reports.Allocs(
             **job_fields(job),
-            kernel=ledger.kernels[kernel],
+            kernel=kernel_of(kernel, launch),
             launch=launch,
             launch_number=None if launch is None else numbers.of(ledger.kernels[kernel], launch),
             mallocs=account.mallocs,
@@ -94,9 +105,11 @@ def _leak(
     if len(ids) == 1:
         samples += [(ids[0], at) for part in parts for at in (part.oldest, part.newest)]
     known = {numbers.of(site.kernel, *sample) for sample in samples}
+    kernels = {site.kernel or numbers.kernel_of(*sample) for sample in samples}
+    is_one = len(kernels) == 1 and sum(part.launches for part in parts) <= len(ids)
     return reports.Leak(
         **job_fields(job),
-        **site_fields(site),
+        **site_fields(site, kernels.pop() if is_one else None),
         blocks=sum(part.blocks for part in parts),
         bytes=sum(part.bytes for part in parts),
         exact=exact,
@@ -131,14 +144,15 @@ def block(
         return []
     caller = found.caller
     site = job.contents_with_notes().site(caller.site)
+    numbers = launches.numbers(job, keeper)
     return [
         reports.Block(
             **job_fields(job),
-            **site_fields(site),
+            **site_fields(site, numbers.kernel_of(caller.launch, caller.time)),
             address=found.address,
             bytes=found.size,
             launch=caller.launch,
-            launch_number=launches.numbers(job, keeper).of(site.kernel, caller.launch, caller.time),
+            launch_number=numbers.of(site.kernel, caller.launch, caller.time),
             block=as_index(caller.block),
             thread=as_index(caller.thread),
             time=unix_time(job, caller.time),

@@ -105,6 +105,6 @@ def job_fields(job: StoredJob) -> dict[str, Any]:
     return {"job": job.id, "rank": job.rank, "device": job.meta.identity.device}
 
 
-def site_fields(site: Site) -> dict[str, Any]:
-    """The fields with which a row names its site."""
-    return {"kernel": site.kernel, "file": site.file, "line": site.line}
+def site_fields(site: Site, launched: str | None = None) -> dict[str, Any]:
+    """The fields with which a row names its site. `launched` is for a site of no one kernel."""
+    return {"kernel": site.kernel or launched, "file": site.file, "line": site.line}

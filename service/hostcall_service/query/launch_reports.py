@@ -89,6 +89,21 @@ def streams(job: StoredJob) -> list[reports.Marker]:
     ]
 
 
+def markers(job: StoredJob) -> list[reports.Marker]:
+    """Less those that a finished kernel has left behind."""
+    rows = job_reports.where(job)
+    busy = (
+        [row for row in streams(job) if row.state != "done"] if any(r.trouble for r in rows) else []
+    )
+
+    def may_run(kernel: str | None) -> bool:
+        return any(
+            not (kernel and row.kernel) or is_same_kernel(row.kernel, kernel) for row in busy
+        )
+
+    return [row for row in rows if not row.trouble or may_run(row.kernel)]
+
+
 def stopped(job: StoredJob) -> list[reports.Marker]:
     """With no warps to show, there is one row of none."""
     contents = job.contents_with_notes()

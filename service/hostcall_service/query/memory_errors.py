@@ -19,7 +19,7 @@ from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
 _MOST_LINES = 20  # of the user's, at a failure. The others are summed.
-_RECOVERED_TICKS = 100  # a program that goes on for so long has got over a failure
+_RECOVERED_TICKS = 1000  # a program that goes on for so long has got over a failure
 _MOST_IN_HEAP = 8  # parameters that are sought in the device heap, which takes a pass for each
 
 
@@ -114,12 +114,15 @@ def _why_refused(memory: HostMemory, bad: books.BadFree) -> str:
 def _has_recovered(job: StoredJob, memory: HostMemory, failure: books.Failure) -> bool:
     head = memory.books.head
     went_on = head.ticks - failure.tick
-    if failure.is_made_good or went_on >= _RECOVERED_TICKS:
+    if failure.is_made_good:
         return True
-    # A little more may be its cleaning up, or a launch with the pointer that it did not get.
+    if memory.sites[failure.site].mallocs and memory.at(failure).trend([failure.site]) == "growing":
+        return False  # a leak has filled the card, whatever the program makes of that
+    # What follows may be its saving of a checkpoint, or a launch with the pointer that it lacks.
     ended_badly = job.meta.state == "lost" or head.flags & books.EXITED_WITH_FAILURE
-    has_faulted = any(error.kind in notes.FATAL_KINDS for error in job_reports.errors(job))
-    return went_on > 0 and not ended_badly and not has_faulted
+    if ended_badly or any(error.kind in notes.FATAL_KINDS for error in job_reports.errors(job)):
+        return went_on >= max(_RECOVERED_TICKS, failure.tick // 4)
+    return went_on > 0
 
 
 def _out_of_memory(

@@ -17,6 +17,7 @@ from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
 MOST = 2**63 - 1  # whatever the books say, a sum fits a message
+_OFF_CARD = books.PINNED, books.MANAGED
 
 
 def leaks(job: StoredJob, siblings: Siblings, request: control.GetHostLeaks) -> list[reports.Leak]:
@@ -129,7 +130,11 @@ def blocks_at(
         start, size, made, site = fields[:4]
         for address in addresses:
             holds = start and start <= address < start + max(size, 1) and made / 1e9 <= when
-            if holds and kind in ("all", memory.line(site).memory):
+            if (
+                holds
+                and memory.sites[site].kind != books.ARRAY
+                and kind in ("all", memory.line(site).memory)
+            ):
                 holders[address].append(books.Block(*fields))
 
     def chosen(blocks: list[books.Block]) -> books.Block:
@@ -168,6 +173,11 @@ def holdings(job: StoredJob) -> list[reports.Holding]:
     for kind in kinds[: 1 + bool(memory.books.head.flags & books.HAS_POOLS)]:
         own = [row for row in lines if row.memory == kind]
         growing = [row for row in own if row.trend == "growing"]
+        grown = [
+            i for i in memory.users_sites() if memory.has_grown(i) and memory.line(i).memory == kind
+        ]
+        most = max(grown, key=lambda index: memory.sites[index].peak_bytes, default=None)
+        stack = [] if most is None else memory.stack(most)
         rows.append(
             reports.Holding(
                 **job_fields(job),
@@ -176,7 +186,8 @@ def holdings(job: StoredJob) -> list[reports.Holding]:
                 bytes=min(sum(row.bytes for row in own), MOST),
                 blocks=min(sum(row.blocks for row in own), MOST),
                 trend="growing" if growing else "steady",
-                stack=max(growing, key=lambda row: row.bytes).stack if growing else [],
+                stack=max(growing, key=lambda row: row.bytes).stack if growing else stack,
+                grew_to=None if growing or most is None else memory.sites[most].peak_bytes,
                 exact=memory.exact,
             )
         )
@@ -201,23 +212,28 @@ def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holdi
 def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holding]:
     """Of pools, libraries and hostcall. A pool that has books is there with its spare room."""
     in_pools = collections.Counter[str]()
-    groups = collections.defaultdict[tuple[int, str, bool], list[int]](list)
+    groups = collections.defaultdict[tuple[int, str, int], list[int]](list)
     for index, site in enumerate(memory.sites):
         if site.kind == books.POOLED and site.mallocs:
             in_pools[memory.name(index)] += site.live_bytes
         elif site.owner != books.USER and site.mallocs:
-            groups[site.owner, memory.name(index), site.kind == books.PINNED].append(index)
-    for (owner, name, on_host), sites in sorted(groups.items()):
+            groups[site.owner, memory.name(index), site.kind * (site.kind in _OFF_CARD)].append(
+                index
+            )
+    for (owner, name, kind), sites in sorted(groups.items()):
         row = reports.Holding(
             **job_fields(job),
             **_totals(memory, sites),
             owner="pool" if owner == books.POOL else "library",
             name=name,
+            pinned=kind == books.PINNED,
             trend=memory.trend(sites),
         )
-        if owner == books.POOL and name in in_pools and not on_host:
+        if owner == books.POOL and name in in_pools and not row.pinned:
             row.owner, row.trend = "spare", None
-            row.bytes = max(row.bytes - in_pools[name], 0)
+            used = min(row.bytes, in_pools[name])
+            row.bytes -= used
+            in_pools[name] -= used
         yield row
     yield reports.Holding(**job_fields(job), owner="hostcall", bytes=memory.own_bytes)
 
@@ -238,7 +254,7 @@ def _totals(memory: HostMemory, indices: Sequence[int]) -> dict[str, Any]:
     return {
         "bytes": min(sum(site.live_bytes for site in sites), MOST),
         "blocks": min(sum(site.live_blocks for site in sites), MOST),
-        "on_card": all(site.kind not in (books.PINNED, books.MANAGED) for site in sites),
+        "on_card": all(site.kind not in _OFF_CARD for site in sites),
     }
 
 

@@ -15,6 +15,7 @@ SAMPLE_THREADS = 8
 _MAX_TALLIES = 16_384
 _MAX_NAMES = 65_536
 _MAX_TEXT = 32 << 20
+_OTHER_MESSAGE = 1 << 31  # as in layout.h
 _CALL_FAILED, _MARKER, _OVERRUN = map(
     notes.FAILURE_KINDS.index, ("call_failed", "marker", "heap_overrun")
 )
@@ -106,7 +107,8 @@ class Failures:
             if site.finished and kind == "assert":
                 file, _, message = message.partition("\n")
                 messages = [said.partition("\n")[2] for said in messages]
-            site = notes.Site(site.kernel, file or None, cause >> 8 or site.line)
+            line = cause >> 8 & 0xFFFF if cause & _OTHER_MESSAGE else cause >> 8
+            site = notes.Site(site.kernel, file or None, line or site.line)
             first = Group(kind, site, message, time=tally.time, launch=tally.launch)
             group = groups.setdefault((kind, site, kind == "assert" and message), first)
             group.count += tally.count + tally.unfreed

@@ -13,7 +13,7 @@ from hostcall.wire.reports import Trend
 from hostcall_service.store.shared_files import BOOKS
 from hostcall_service.store.stored_job import StoredJob
 
-_ENLARGEMENTS = 8  # in a row, from which a block that is replaced by a larger one is growing
+_MANY = 8  # blocks, or times that one has been replaced by a larger
 _BRIEF = 64  # a part of the job's ticks
 _OUR_HOOK = "/_hostcall_cupy_pool.py"
 
@@ -111,13 +111,26 @@ class HostMemory:
         alone = ([index] for index in indices)
         return "growing" if any(map(self._grows, (indices, *alone))) else "steady"
 
+    def has_grown(self, index: int) -> bool:
+        """Whether it gathered blocks for a good part of the job, whatever it does now."""
+        site = self.sites[index]
+        is_long = (site.rise_tick - site.first_tick) * 4 >= self._ticks
+        return is_long and site.most_blocks >= _MANY and 2 * site.last_rise > site.mallocs
+
     def _grows(self, indices: Sequence[int]) -> bool:
         sites = [self.sites[index] for index in indices]
         first = min(site.first_tick for site in sites)
         risen = max(site.rise_tick for site in sites)
         live = sum(site.live_blocks for site in sites)
         halfway = (first + self._ticks) / 2
-        if any(s.enlargements >= _ENLARGEMENTS and s.last_tick >= halfway for s in sites) and live:
+        owner = sites[0].owner
+        if owner == books.POOL and len(sites) > 1:
+            return self._keep_rising(sites)
+        stack = self.stack(indices[0])
+        is_librarys = sites[0].kind == books.POOLED and stack and is_library(stack[0].file)
+        is_users = owner == books.USER and not is_librarys
+        enlarged = (s.enlargements >= _MANY and s.enlarged_tick >= halfway for s in sites)
+        if is_users and live and any(enlarged):
             return True
         # As in a kernel's heap, a site that keeps its last few results stops rising early.
         rising = 2 * sum(site.last_rise for site in sites) > sum(site.mallocs for site in sites)
@@ -125,9 +138,14 @@ class HostMemory:
         # Weights rise until their last allocation, and the job then goes on without more.
         if not (rising and accumulates and risen >= halfway):
             return False
-        if sites[0].owner == books.LIBRARY:  # which takes many at once as it is set up
+        if owner == books.LIBRARY:  # which takes many at once as it is set up
             return risen - first > 2 * live
-        # So would what a library makes for each layer of a model, at the very end of a long job.
-        stack = self.stack(indices[0])
-        is_librarys = sites[0].kind == books.POOLED and stack and is_library(stack[0].file)
-        return not is_librarys or (risen - first) * _BRIEF >= self._ticks
+        # So do the results of one operation, or a model's layers, at the very end of a long job.
+        if (risen - first) * _BRIEF < self._ticks:
+            return is_users and live >= _MANY
+        return owner != books.POOL or live > 2
+
+    def _keep_rising(self, sites: Sequence[books.Site]) -> bool:
+        """For a pool, which grows for whatever stack finds it full: in most of the last eighths."""
+        ticks = (t for s in sites if s.live_blocks for t in (s.first_tick, s.rise_tick))
+        return len({8 * tick // (self._ticks + 1) for tick in ticks} & {4, 5, 6, 7}) >= 3

@@ -25,11 +25,13 @@ class Summary(msgspec.Struct):
     problems: list[str] = msgspec.field(default_factory=list)
 
 
-def summarize(contents: Contents, segment: _native.Segment | None, state: State) -> Summary:
+def summarize(
+    contents: Contents, segment: _native.Segment | None, state: State, never_launched: bool = False
+) -> Summary:
     totals = [ring.totals() for ring in contents.logs]
     closed = bool(segment and segment.closed())
     # Otherwise it may have detached with a kernel running, or have died of a fault.
-    stopped = closed or bool(segment and segment.context_dead())
+    stopped = closed or never_launched or bool(segment and segment.context_dead())
 
     def counted_all(ring: int) -> bool:
         if not segment or segment.corrupt(ring) or (state == "exited" and not stopped):

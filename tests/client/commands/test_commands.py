@@ -9,7 +9,7 @@ import pytest
 
 import hostcall
 from fake_device import MALLOC, FakeDevice
-from hostcall_client.machine import doctor
+from hostcall_client.machine import answers, doctor
 from support import build, ended, hostcall_command, json_rows
 
 SOURCE = """__global__ void leak(void** p) { p[ID] = malloc(100); }
@@ -114,16 +114,22 @@ def test_status_and_logs(job, shared_daemon):
 
 
 def test_demo(backend):
-    shown = hostcall_command("demo").stdout.decode()
+    done = hostcall_command("demo")
+    shown, remarks = done.stdout.decode(), done.stderr.decode()
     assert "particle 256 starts in cell 792" in shown
     assert re.search(r"seed +demo.cu:8 +103 +6,592", shown)
     assert "assert in deposit at demo.cu:21: cell < size (10 threads" in shown
+    if backend == "cuda":
+        assert "no stream has moved" in remarks and "table[rows[threadIdx.x]]" in remarks, remarks
+        assert re.search(r"three_bugs.py:21 .* 100 .* growing", shown), shown
 
 
 def test_doctor(backend):
     [found] = json_rows("doctor")
     assert found["backend"].startswith(f"{backend}, because")
     assert found["round_trip"].startswith("ok") and found["os"].startswith("Linux")
+    wanted = {"cpu": "no", "cuda": "yes"}[backend]
+    assert {found[name].partition(":")[0] for name in answers.NAMES} == {wanted}, found
 
 
 def test_doctor_says_what_is_broken():

@@ -151,8 +151,8 @@ def test_an_index_out_of_range_under_torch_compile(client, first):
     [error] = client.errors(name)
     assert (error.kind, error.count) == ("assert", 3) and "index out of bounds" in error.message
     assert error.kernel.startswith("triton_poi_fused_index")
-    with open(error.file) as generated:
-        assert "device_assert" in generated.readlines()[error.line - 1]
+    assert (error.file, error.line) == (str(command[1]), line_of(command[1], "table[indices]"))
+    assert error.message.endswith("(the index is 100)")
 
 
 def test_torchs_compile_kernel(client):

@@ -9,11 +9,21 @@ import subprocess
 import msgspec
 import pytest
 
+import hostcall
 from hostcall.instrument import checks, elf, ptx, redirect, splice
 from hostcall.instrument.registers import tier, trading_kernels
 from hostcall.instrument.sites import SITES_GLOBAL
 from hostcall.wire.notes import Site
-from support import PROGRAMS, ROOT, hostcall_command, line_of, needs, plainly, trading_registers
+from support import (
+    PROGRAMS,
+    ROOT,
+    hostcall_command,
+    line_of,
+    needs,
+    plainly,
+    trading_registers,
+    under_run,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -80,6 +90,42 @@ def test_nvcc_with_separate_compilation_links_without_the_wrapper():
     ours, theirs = (subprocess.run(name, capture_output=True) for name in ("./a.out", "./plain"))
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
     assert ours.stderr == theirs.stderr
+
+
+HEADER_USERS = [PROGRAMS / "with_header" / f"{name}.cu" for name in ("main", "other")]
+
+
+@pytest.mark.parametrize("flags", [["-DNDEBUG"], ["-G", "-rdc=true"]], ids=str)
+def test_the_header_needs_nothing_of_hostcall_but_its_folder(flags):
+    strict = ["-Werror=all-warnings", "-Xcompiler=-Wall,-Wextra,-Werror"]
+    plainly("nvcc", "-arch=sm_90", f"-I{hostcall.get_include()}", *strict, *flags, *HEADER_USERS)
+    assert "__hc_" not in plainly("strings", "a.out")
+
+
+def test_the_pass_gives_each_request_of_the_header_a_site(tmp_path):
+    hostcall_command("nvcc", "-arch=sm_90", "--keep", "-c", HEADER_USERS[0])
+    kernels = HEADER_USERS[0].with_name("kernels.h")
+    found = {(s.file, s.line) for s in sites_of((tmp_path / "main.ptx").read_text())}
+    calls = ("hc::mark", "hc::print", "HC_CHECK", "hc::call", "hc::first", "all[threadIdx.x]")
+    assert found >= {(str(kernels), line_of(kernels, call)) for call in calls}
+
+
+def test_a_librarys_calls_have_the_users_lines(tmp_path):
+    source = PROGRAMS / "helpers.cu"
+    hostcall_command("nvcc", "-arch=sm_90", "--keep", "-c", source)
+    sites = sites_of((tmp_path / "helpers.ptx").read_text())
+    calls = ("by a constructor", "thrust::malloc<", "weights(", "too long", "no such cell")
+    assert {(s.file, s.line) for s in sites if s.file} == {
+        (str(source), line_of(source, call)) for call in calls
+    }
+
+
+@pytest.mark.parametrize(("flags", "removed"), [([], False), (["-DNDEBUG"], True)])
+def test_a_file_says_whether_ndebug_has_removed_its_asserts(flags, removed):
+    hostcall_command("nvcc", "-arch=sm_90", *flags, PROGRAMS / "asserts.cu")
+    command = ["sh", "-c", "./a.out; true"]
+    err = under_run(*command, flags=["--asserts"])[1]
+    assert ("asserts.cu, which NDEBUG has compiled out" in err) == removed, err
 
 
 @pytest.mark.parametrize("flags", [["-MD", "-MT", "target"], ["-MMD", "-MP"]])

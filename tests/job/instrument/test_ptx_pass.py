@@ -8,12 +8,13 @@ import sys
 import msgspec
 import pytest
 
+import hostcall
 from hostcall import HostcallError
 from hostcall.compile.program import Parameter, Source
 from hostcall.instrument import elf, ptx, redirect, registers
 from hostcall.instrument.sites import SITES_GLOBAL
 from hostcall.wire.notes import Site
-from support import NEAR_THE_LIMIT_UNLESS_LINKED, near_the_limit, plainly
+from support import NEAR_THE_LIMIT_UNLESS_LINKED, PROGRAMS, near_the_limit, plainly
 
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc12 or nvrtc13 extra")
 nvrtc = importlib.import_module("hostcall.compile.nvrtc")
@@ -264,3 +265,13 @@ def test_compiling_leaves_the_programs_encoding_alone():
     )
     environment = os.environ | {"LC_ALL": "C.UTF-8"}
     assert plainly(sys.executable, "-P", "-c", program, env=environment) == "UTF-8\n"
+
+
+def test_the_header_compiles_with_no_option_of_ours():
+    from cuda.bindings import nvrtc as bare
+
+    source = (PROGRAMS / "with_header" / "kernels.h").read_bytes()
+    _, program = bare.nvrtcCreateProgram(source, b"kernels.h", 0, [], [])
+    options = [b"-arch=sm_90", b"-I" + hostcall.get_include().encode()]
+    assert bare.nvrtcCompileProgram(program, len(options), options) == (0,)
+    assert bare.nvrtcGetProgramLogSize(program)[1] == 1

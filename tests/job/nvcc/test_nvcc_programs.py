@@ -62,7 +62,7 @@ def test_cmake_with_separate_compilation(client, tmp_path):
     out, _, name = under_run(tmp_path / "separate")
     assert out == plainly(tmp_path / "separate") == "top\nlibrary 5\n"
     lines = [(line.kernel, os.path.basename(line.file)) for line in client.tail(name)]
-    assert lines == [("top", "main.cu"), (None, "library.cu")]
+    assert lines == [("top", "main.cu"), ("top", "library.cu")]
 
 
 def test_a_program_that_is_killed_is_lost_and_leaves_no_companion(client, processes, tmp_path):

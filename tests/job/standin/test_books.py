@@ -336,17 +336,40 @@ def test_running_out_of_memory_says_who_held_what(fake, client, tmp_path, then):
     assert why.verdict in err
 
 
+TOO_MUCH = """
+kernel, _ = kernels()
+def attempt(count):
+    return driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), size(count))
+for count in sizes:
+    attempt(count)
+"""
+
+
 @pytest.mark.parametrize(
-    "then",
+    ("sizes", "then", "is_error"),
     [
-        "launch(kernel); wait()",
-        "driver.cuMemFree_v2(block); malloc(100 << 20); sys.exit(3)",
-        "[launch(kernel) for _ in range(200)]; sys.exit(3)",
+        ([2 << 30], "launch(kernel); wait()", False),
+        ([2 << 30, 512 << 20], "sys.exit(3)", False),
+        ([2 << 30], "[launch(kernel) for _ in range(1200)]; sys.exit(3)", False),
+        ([2 << 30], "[launch(kernel) for _ in range(200)]; sys.exit(3)", True),  # a checkpoint
+        ([2 << 30, 4], "sys.exit(3)", True),  # a helper that all allocations pass through
+        ([2 << 30], "driver.cuDevicePrimaryCtxReset_v2(0); sys.exit(3)", True),
+        ([100 << 20] * 11, "launch(kernel); wait()", True),  # a leak has filled the card
     ],
+    ids=str,
 )
-def test_a_failure_that_the_program_gets_over_is_no_error(fake, client, then):
-    _, _, name = under_run(*fake(START + FILL + then), status=3 * ("exit" in then))
-    assert not client.errors(name, memory="all")
+def test_whether_the_program_has_got_over_a_failure(fake, client, sizes, then, is_error):
+    code = f"sizes = {sizes}\n{START}{TOO_MUCH}{then}"
+    _, _, name = under_run(*fake(code), status=3 * ("exit" in then))
+    assert [error.kind for error in client.errors(name, memory="all")] == [
+        "out_of_memory"
+    ] * is_error
+
+
+def test_a_process_that_only_allocates_and_is_killed_fails_no_check(fake, tmp_path):
+    helper = fake(START + "malloc(64); os.kill(os.getpid(), 9)", tmp_path / "helper.py")
+    code = f"import subprocess; subprocess.run({[*map(str, helper)]})\n"
+    under_run(*fake(code + "start(); launch(kernels()[0], 'print a'); wait()"), flags=["--check"])
 
 
 def test_a_faults_parameters_are_looked_up(fake, client, tmp_path, monkeypatch):

@@ -41,7 +41,7 @@ def test_a_program_from_plain_nvcc(client, tmp_path, flags, setting):
     out, err, name = under_run(*command, flags=["--check"], status=1)
     assert same_lines(out, plainly(*command)) and "not instrumented" not in err, err
     kernels = [line.kernel for line in client.tail(name)]
-    assert kernels[5:] == ["again"] * 3 and set(kernels[:5]) <= {"use", None}
+    assert kernels == ["use"] * 5 + ["again"] * 3
     assert [leak.blocks for leak in client.leaks(name)] == [2]
     assert [row.kernel for row in client.launches(name)] == ["make", "use", *["again"] * 3]
 
@@ -62,7 +62,7 @@ def test_a_cmake_project(client, tmp_path):
     plainly("cmake", "--build", tmp_path, "--parallel", "3")
     out, _, name = under_run(tmp_path / "separate")
     assert out == "top\nlibrary 5\n"
-    assert [line.kernel for line in client.tail(name)] == ["top", None]
+    assert [line.kernel for line in client.tail(name)] == ["top", "top"]
 
 
 def test_two_contexts_in_one_process(client, tmp_path):

@@ -77,7 +77,7 @@ HC_INLINE result<R> send(Name name, bool posted, A... arguments) {
    ...);
   result<R> answer{};
   name.announce();
-  answer.status = status(__hc_call(name.value, &call));
+  answer.status = status(HC_SERVICE(call, name, name.value, &call, int(status::unknown)));
   if constexpr (!is_any<R, void>())
     if (answer.ok()) memcpy(&answer.value, &call.result, sizeof(R));
   return answer;

@@ -3,37 +3,39 @@
 
 #include "services.h"
 
-extern "C" {
-// A global hook sets it from `attach(boundscheck=...)`.
-__device__ bool __hostcall_boundscheck = true;
-}
+#if defined(HC_REQUESTS) && !defined(__CUDACC_RTC__) && defined(NDEBUG)
+extern "C" __host__ __device__ void __assert_fail(const char*, const char*, unsigned,
+                                                  const char*) noexcept;
+#endif
 
 namespace hc {
 namespace detail {
 
+template <class T>
+HC_INLINE void put(char* arguments, unsigned& used, T value) {
+  used = (used + sizeof value - 1) / sizeof value * sizeof value;
+  memcpy(arguments + used, &value, sizeof value);
+  used += sizeof value;
+}
+
 template <class... T>
-HC_INLINE bool failed(int line, const char*, const char* format, T... values) {
+HC_INLINE bool failed(At<int> line, const char*, const char* format, T... values) {
   // The line, the count, and then the values as vprintf takes them.
   alignas(8) char arguments[8 * sizeof...(T) + 8];
   unsigned used = 0;
-  auto put = [&](auto value) {
-    used = (used + sizeof value - 1) / sizeof value * sizeof value;
-    memcpy(arguments + used, &value, sizeof value);
-    used += sizeof value;
-  };
-  put(line);
-  put(int(sizeof...(T)));
-  (put(promote(values)), ...);
-  __hc_check(format, arguments);
+  put(arguments, used, line.value);
+  put(arguments, used, int(sizeof...(T)));
+  (put(arguments, used, promote(values)), ...);
+  HC_SERVICE(check, line, format, arguments, 0);
   return false;
 }
 
-HC_INLINE bool failed(int line, const char* condition) {
+HC_INLINE bool failed(At<int> line, const char* condition) {
   return failed(line, nullptr, "%s", condition);
 }
 
 template <class T>
-HC_INLINE T finite(int line, T value, const char* expression) {
+HC_INLINE T finite(At<int> line, T value, const char* expression) {
   bool ok;
   if constexpr (is_any<T, double>())
     ok = fabs(value) <= 0x1.fffffffffffffp1023;
@@ -42,6 +44,17 @@ HC_INLINE T finite(int line, T value, const char* expression) {
   if (!ok) failed(line, nullptr, "%s is %g", expression, value);
   return value;
 }
+
+#ifdef HC_REQUESTS
+// As a failed assert does, whatever NDEBUG says.
+HC_INLINE void end_kernel(const char* file, unsigned line) {
+#ifdef __CUDACC_RTC__
+  __assertfail("index < size", file, line, "hc::span::operator[]", 1);
+#else
+  __assert_fail("index < size", file, line, "hc::span::operator[]");
+#endif
+}
+#endif
 
 }  // namespace detail
 
@@ -55,10 +68,13 @@ class span {
   HC_INLINE size_t size() const { return size_; }
 
   HC_INLINE T& operator[](detail::At<long long> index) const {
-    if (size_t(index.value) >= size_ && __hostcall_boundscheck) {
+    if (size_t(index.value) >= size_ && detail::checks_spans()) {
       long long values[] = {index.value, static_cast<long long>(size_)};
       index.announce();
-      __hc_bounds(nullptr, values);
+      HC_SERVICE(bounds, index, nullptr, values, 0);
+#ifdef HC_REQUESTS
+      detail::end_kernel(index.file, index.line);
+#endif
     }
     return data_[index.value];
   }

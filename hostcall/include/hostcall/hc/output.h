@@ -8,7 +8,7 @@ namespace detail {
 
 // With the digits that tell any two values of the type apart.
 template <class T>
-constexpr const char* conversion() {
+HC_CONSTEXPR const char* conversion() {
   using Promoted = decltype(promote(*static_cast<T*>(nullptr)));
   if (is_any<T, bool, char*, const char*>()) return "%s";
   if (is_any<T, char>()) return "%c";
@@ -28,7 +28,7 @@ template <class... T>
 struct LineFormat {
   char text[6 * sizeof...(T) + 2]{};
 
-  constexpr LineFormat() {
+  HC_CONSTEXPR LineFormat() {
     const char* parts[] = {conversion<T>()..., nullptr};
     int size = 0;
     for (int i = 0; parts[i]; i++) {
@@ -69,23 +69,23 @@ HC_INLINE void print(T... values) {
 // True for the first `count` threads that get here in this job.
 HC_INLINE bool first(detail::At<unsigned long long> count) {
   count.announce();
-  return __hc_first(nullptr, reinterpret_cast<const void*>(count.value));
+  return HC_SERVICE(first, count, nullptr, reinterpret_cast<const void*>(count.value), 1);
 }
 
 // True for the first thread that gets here in this job, and for every `count`th after it.
 HC_INLINE bool every(detail::At<unsigned long long> count) {
   count.announce();
-  return __hc_every(nullptr, reinterpret_cast<const void*>(count.value));
+  return HC_SERVICE(every, count, nullptr, reinterpret_cast<const void*>(count.value), 1);
 }
 
 // Returns when this thread's records are stored, or false when the job's patience has run out.
-HC_INLINE bool flush() { return __hc_flush(nullptr, nullptr); }
+HC_INLINE bool flush() { return HC_SERVICE(flush, detail::At<int>(0), nullptr, nullptr, 0); }
 
 // Sets this warp's marker, for `hostcall where`.
 HC_INLINE void mark(detail::Name name, int value = 0) {
   detail::u64 both = detail::hash(name.value) >> 32 << 32 | unsigned(value);
   name.announce();
-  __hc_mark(name.value, reinterpret_cast<const void*>(both));
+  HC_SERVICE(mark, name, name.value, reinterpret_cast<const void*>(both), 0);
 }
 
 }  // namespace hc

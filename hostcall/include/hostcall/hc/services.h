@@ -1,15 +1,28 @@
-// What hc:: calls. The passes give each call a site and send it to the runtime. All have the shape
-// of vprintf, which stands in for them when a kernel's own registers are counted.
+// What hc:: calls. Where hostcall compiles, those are functions that the passes give a site and
+// send to the runtime. All have the shape of vprintf, which stands in for them when a kernel's own
+// registers are counted. Elsewhere they are the requests of request_layout.h.
 #pragma once
 
 #include "../call_layout.h"
+#include "../request_layout.h"
 
 #ifdef __CUDACC__
 #define HC_INLINE __device__ __forceinline__
+#define HC_CONSTEXPR __host__ __device__ constexpr
 #else
 #define HC_INLINE inline __attribute__((always_inline))
+#define HC_CONSTEXPR constexpr
 #endif
 
+#if defined(__CUDACC__) && !defined(__CUDACC_RTC__)
+#include <assert.h>
+#include <stdio.h>
+#include <string.h>
+#endif
+
+#if defined(__CUDACC__) && !defined(HOSTCALL_COMPILES)
+#define HC_REQUESTS
+#else
 extern "C" {
 __device__ int __hc_check(const char* format, const void* arguments);
 __device__ int __hc_bounds(const char*, const void* index_size_line);
@@ -18,7 +31,11 @@ __device__ int __hc_every(const char*, const void* count);
 __device__ int __hc_flush(const char*, const void*);
 __device__ int __hc_mark(const char* name, const void* hash_and_value);  // and so are these
 __device__ int __hc_call(const char* name, const void* call);
+
+// A global hook sets it from `attach(boundscheck=...)`.
+__device__ bool __hostcall_boundscheck = true;
 }
+#endif
 
 struct __half;
 struct __nv_bfloat16;
@@ -38,7 +55,7 @@ struct Same<A, A> {
   static constexpr bool value = true;
 };
 template <class T, class... Any>
-constexpr bool is_any() {
+HC_CONSTEXPR bool is_any() {
   return (Same<const T, const Any>::value || ...);
 }
 
@@ -48,7 +65,13 @@ constexpr bool is_any() {
 template <class T>
 struct At {
   T value;
-#ifdef __CUDACC__
+#ifdef HC_REQUESTS
+  const char* file;
+  u32 line;
+  HC_INLINE At(T value, const char* file = __builtin_FILE(), u32 line = __builtin_LINE())
+      : value(value), file(file), line(line) {}
+  HC_INLINE void announce() const {}
+#elif defined(__CUDACC__)
   HC_INLINE At(T value) : value(value) {}
   HC_INLINE void announce() const {}
 #else
@@ -62,6 +85,36 @@ struct At {
 #endif
 };
 using Name = At<const char*>;
+
+#ifdef HC_REQUESTS
+
+// As a template, it is one variable however many files are linked.
+template <class = void>
+__device__ u32 state;
+
+// `otherwise` is the result with no job.
+template <int service, class T>
+HC_INLINE int request(const At<T>& at, const char* text, const void* value, int otherwise) {
+  if (!(state<> & hostcall::requests_are_served)) return otherwise;
+  static const char format[] = {0, 'h', 'c', service};
+  volatile hostcall::Request asked{text, value, at.file, at.line, otherwise};
+  (printf)(+format, &asked);
+  asm volatile("// hc %0" ::"n"(service));  // or two services could share one call
+  return asked.result;
+}
+
+#define HC_SERVICE(name, at, text, value, otherwise) \
+  ::hc::detail::request<int(::hostcall::Service::name)>(at, text, value, otherwise)
+
+HC_INLINE bool checks_spans() { return !(state<> & hostcall::spans_are_unchecked); }
+
+#else
+
+#define HC_SERVICE(name, at, text, value, otherwise) __hc_##name(text, value)
+
+HC_INLINE bool checks_spans() { return __hostcall_boundscheck; }
+
+#endif
 
 // FNV-1a, which the compiler works out for a literal.
 HC_INLINE u64 hash(const char* name) {

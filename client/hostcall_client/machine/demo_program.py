@@ -1,0 +1,27 @@
+"""A CuPy program that knows nothing of hostcall. It leaks, hangs, and reads out of bounds."""
+
+import cupy
+
+SOURCE = r"""
+extern "C" __global__ void await_peer(volatile int* ready) {
+  for (long long start = clock64(); !*ready && clock64() - start < 5000000000;) {}
+}
+
+extern "C" __global__ void gather(const float* table, const long long* rows, float* out) {
+  out[threadIdx.x] = table[rows[threadIdx.x]];
+}
+"""
+
+if __name__ == "__main__":
+    module = cupy.RawModule(code=SOURCE)
+    table, out, ready = cupy.empty(32, "f"), cupy.empty(32, "f"), cupy.zeros(1, "i")
+    rows = cupy.array([1 << 40 if row == 5 else row for row in range(32)])
+    history = []
+    for _ in range(100):
+        history.append(cupy.zeros(1 << 18, "f"))
+    module.get_function("await_peer")((1,), (1,), (ready,))
+    module.get_function("gather")((1,), (32,), (table, rows, out))
+    try:
+        cupy.cuda.Device().synchronize()
+    except RuntimeError as error:
+        print(f"all that CUDA says: {error}")

@@ -1,0 +1,100 @@
+"""The test that a process belongs to, where a ctest or pytest under `run` has started it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hostcall.core import exits
+from hostcall.wire import runs
+
+_PYTEST = "PYTEST_CURRENT_TEST"
+_LOG_FOLDER = "/Testing/Temporary/"
+_LISTING_SECONDS = 10.0
+
+
+def of_process(pid: int) -> str | None:
+    with contextlib.suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
+        if line := _line_under_run(pid):
+            return _from_ctest(line) or _from_pytest(line)
+    return None
+
+
+def _line_under_run(pid: int) -> list[int]:
+    """The process and its ancestors, as far as the program that `run` has started."""
+    line = []
+    with contextlib.suppress(PermissionError):
+        while pid > 1 and _at_start(pid, runs.VARIABLE):
+            line.append(pid)
+            pid = _parent_of(pid)
+    return line
+
+
+def _from_pytest(line: list[int]) -> str | None:
+    """pytest's own process runs many tests, and has no such name at its start."""
+    test = os.environ.get(_PYTEST) if exits.is_forked(line[0]) else _at_start(line[0], _PYTEST)
+    return test.rpartition(" ")[0] if test and test != _at_start(line[-1], _PYTEST) else None
+
+
+def _from_ctest(line: list[int]) -> str | None:
+    """ctest tells a test nothing, so its command is sought in the list that ctest gives."""
+    programs = [Path(f"/proc/{each}/comm").read_bytes() for each in line[1:]]
+    if b"ctest\n" not in programs:
+        return None
+    pid, parent = line[programs.index(b"ctest\n") :][:2]
+    command, environment = _words(pid, "cmdline"), set(_words(pid, "environ"))
+    folder = os.path.realpath(f"/proc/{pid}/cwd")
+
+    def fit(test: dict[str, Any]) -> tuple[bool, bool, bool, int]:
+        """A script's interpreter comes before the listed command, and `env` goes from it."""
+        listed = test.get("command") or [None]
+        shared = min(len(listed), len(command))
+        properties = {each["name"]: each["value"] for each in test.get("properties", ())}
+        variables = set(properties.get("ENVIRONMENT", ()))
+        is_there = os.path.realpath(properties.get("WORKING_DIRECTORY", "")) == folder
+        return (
+            listed[-shared:] == command[-shared:],
+            variables <= environment,
+            is_there,
+            shared + len(variables),
+        )
+
+    tests = _tests_of(parent)
+    best = max(map(fit, tests), default=(False,))
+    names = [test["name"] for test in tests if best[0] and fit(test) == best]
+    return " or ".join(names) or " ".join([os.path.basename(command[0]), *command[1:]])
+
+
+def _tests_of(ctest: int) -> list[dict[str, Any]]:
+    """It is asked from another folder, since it would write over the log of the one that runs."""
+    opened = (os.path.realpath(link) for link in Path(f"/proc/{ctest}/fd").iterdir())
+    if not (log := next((path for path in opened if _LOG_FOLDER in path), None)):
+        return []
+    given = _words(ctest, "cmdline")
+    chosen = [
+        given[at : at + 2] for at, word in enumerate(given) if word in ("-C", "--build-config")
+    ]
+    command = [os.readlink(f"/proc/{ctest}/exe"), "--show-only=json-v1", *(chosen or [[]])[0]]
+    with tempfile.TemporaryDirectory(prefix="hostcall-ctest-") as folder:
+        build = os.fsencode(log.rpartition(_LOG_FOLDER)[0])
+        Path(folder, "CTestTestfile.cmake").write_bytes(b"subdirs([====[%s]====])\n" % build)
+        done = subprocess.run(command, cwd=folder, capture_output=True, timeout=_LISTING_SECONDS)
+    return [] if done.returncode else list(json.loads(done.stdout)["tests"])
+
+
+def _at_start(pid: int, variable: str) -> str | None:
+    entries = (entry.partition("=") for entry in _words(pid, "environ"))
+    return next((value for name, _, value in entries if name == variable), None)
+
+
+def _parent_of(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+
+
+def _words(pid: int, file: str) -> list[str]:
+    return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")[:-1]

@@ -1,0 +1,60 @@
+"""Each guide of docs/symptoms.md ends in its answer, on a GPU."""
+
+import importlib.util
+import sys
+
+import pytest
+
+from real_programs import NATIVE, built
+from support import COMMAND, ROOT, hostcall_command, line_of, needs, plainly, under_run
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+
+SYMPTOMS = ROOT / "examples" / "symptoms"
+
+
+def at(name, text):
+    return f"{SYMPTOMS / name}:{line_of(SYMPTOMS / name, text)}"
+
+
+def with_torch(name):
+    needs(importlib.util.find_spec("torch"), "torch")
+    return sys.executable, SYMPTOMS / name
+
+
+def test_a_device_side_assert():
+    err = under_run(*with_torch("bad_token.py"), status=1)[1]
+    assert f"launched at {at('bad_token.py', 'hidden = ')}" in err, err
+
+
+def test_an_illegal_memory_access(tmp_path):
+    program = built(tmp_path, SYMPTOMS / "stray_read.cu", NATIVE, "-g", "-lineinfo")
+    assert at("stray_read.cu", "smooth<<<") in under_run(program, status=1)[1]
+    err = under_run(program, flags=["--exact"], status=1)[1]
+    assert at("stray_read.cu", "float other") in err, err
+
+
+def test_a_hang(processes, tmp_path):
+    program = built(tmp_path, SYMPTOMS / "stuck_lock.cu", NATIVE, "-g", "-lineinfo")
+    run = processes.spawn([*COMMAND, "run", "--exact", "--hang=1", "--name=stuck", "--", program])
+    assert "no stream has moved" in run.stderr.readline()
+    shown = hostcall_command("where", "stuck", "--stop").stdout.decode()
+    assert f"stuck_lock.cu:{line_of(SYMPTOMS / 'stuck_lock.cu', 'atomicCAS')}" in shown, shown
+    assert f"stuck_lock.cu:{line_of(SYMPTOMS / 'stuck_lock.cu', 'add<<<')}" in run.communicate()[1]
+
+
+def test_out_of_memory(client):
+    _, err, name = under_run(*with_torch("kept_outputs.py"), flags=["--memory=all"], status=1)
+    why = client.why(name)
+    assert why.verdict.startswith("out of memory") and why.verdict in err
+    assert (
+        at("kept_outputs.py", "outputs.append") in why.evidence[0] and "growing" in why.evidence[0]
+    )
+
+
+def test_missing_lines(tmp_path):
+    program = built(tmp_path, SYMPTOMS / "lost_lines.cu", NATIVE)
+    assert plainly(program).count("\n") < 1_000_000
+    name = under_run(program, flags=["--no-echo"])[2]
+    assert hostcall_command("tail", name, "--raw").stdout.count(b"\n") == 1_000_000
+    assert b"cell 1234 is broken" in hostcall_command("tail", name, "--grep", "broken").stdout
