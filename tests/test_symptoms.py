@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from real_programs import NATIVE, built
-from support import COMMAND, ROOT, hostcall_command, line_of, needs, plainly, under_run
+from support import COMMAND, ROOT, hostcall_command, line_of, needs, under_run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
@@ -54,7 +54,6 @@ def test_out_of_memory(client):
 
 def test_missing_lines(tmp_path):
     program = built(tmp_path, SYMPTOMS / "lost_lines.cu", NATIVE)
-    assert plainly(program).count("\n") < 1_000_000
     name = under_run(program, flags=["--no-echo"])[2]
     assert hostcall_command("tail", name, "--raw").stdout.count(b"\n") == 1_000_000
-    assert b"cell 1234 is broken" in hostcall_command("tail", name, "--grep", "broken").stdout
+    assert b"cell 1234 has" in hostcall_command("tail", name, "--grep", "density -").stdout

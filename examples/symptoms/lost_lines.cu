@@ -3,7 +3,7 @@
 
 __global__ void visit() {
   int cell = blockIdx.x * blockDim.x + threadIdx.x;
-  printf("cell %d is %s\n", cell, cell == 1234 ? "broken" : "fine");
+  printf("cell %d has density %d\n", cell, cell == 1234 ? -1 : 1);
 }
 
 int main() {

@@ -62,6 +62,8 @@ def _instrumented(compiler: Any, module: Any, given: dict[str, Any], plain: byte
         return None
     text = given["source"]
     options = (*given["options"], "-ftz=true")  # as CuPy adds it
+    if given.get("use_bundled_headers"):  # before CuPy 14.3, those are among the options
+        options = compiler._core.add_cupy_include_dirs(options)
     arch = given.get("arch")
     if given["backend"] == "nvcc":
         from hostcall.compile import linker

@@ -34,7 +34,7 @@ if case == "cupy":
     pool = cupy.get_default_memory_pool()
     weights, kept = cupy.ones((100, 100)), []
     for step in range(30):
-        result = cupy.sort(weights @ weights).sum()
+        result = cupy.sort(weights * weights).sum()
         kept.append(cupy.zeros(1000))  # an array is kept
         handed = [cupy.empty(77)]
         (other := threading.Thread(target=handed.clear)).start()

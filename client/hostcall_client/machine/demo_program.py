@@ -1,5 +1,8 @@
 """A CuPy program that knows nothing of hostcall. It leaks, hangs, and reads out of bounds."""
 
+import io
+import sys
+
 import cupy
 
 SOURCE = r"""
@@ -25,3 +28,4 @@ if __name__ == "__main__":
         cupy.cuda.Device().synchronize()
     except RuntimeError as error:
         print(f"all that CUDA says: {error}")
+        sys.stderr = io.StringIO()  # or CuPy says it again for all that it tears down

@@ -237,8 +237,8 @@ def test_two_processes_under_torchrun(client):
 def test_numba(client, first):
     command = python("with_numba.py", needs="numba_cuda")
     _, lines = same_with_warm_caches(client, command, first)
-    kernels = [f"__main__::{name}" for name in ("show", "debugged", "linked")]
-    assert [line.kernel for line in lines[::2]] == [*kernels, None, None]
+    kernels = ("show", "debugged", "linked", "unoptimized", "with_ptx")
+    assert [line.kernel for line in lines[::2]] == [f"__main__::{name}" for name in kernels]
     assert lines[-1].text == "from PTX"
     assert lines[2].line == line_of(command[1], '"debugged"')
     if first == "run":  # what Numba has cached from a plain run has no line numbers
