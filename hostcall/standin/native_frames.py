@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
@@ -106,9 +107,28 @@ def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Fr
             found = _PLACE.fullmatch(where)
             line = int(found[2]) if found and found[2] != "?" else 0
             source = found[1] if found and line else decode(file)
+            if source.endswith(".cudafe1.cpp"):
+                source = _first_files(file).get(os.path.basename(source), source)
             if line or function != "??":
                 frames.append(
                     Frame(source[-_MOST_CHARACTERS:], line or None, function[:_MOST_CHARACTERS])
                 )
         if frames:
             yield address, frames[-_MOST_INLINED:]
+
+
+@functools.cache
+def _first_files(file: bytes) -> dict[str, str]:
+    """File 1 of each line table of DWARF 5, by the name of file 0. addr2line 2.40 gives the one for
+    the other, and nvcc's file 0 is a temporary one that has no lines of its own."""
+    from elftools.elf.elffile import ELFFile
+
+    found = {}
+    with contextlib.suppress(Exception), open(file, "rb") as stream:  # it raises many kinds
+        dwarf = ELFFile(stream).get_dwarf_info(follow_links=False)
+        for table in filter(None, map(dwarf.line_program_for_CU, dwarf.iter_CUs())):
+            if table["version"] >= 5 and len(table["file_entry"]) > 1:
+                folders, (unit, first) = table["include_directory"], table["file_entry"][:2]
+                path = os.path.join(folders[0], folders[first.dir_index], first.name)
+                found[os.path.basename(decode(unit.name))] = decode(path)
+    return found

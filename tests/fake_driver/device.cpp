@@ -117,6 +117,7 @@ void follow(CUfunction kernel, const std::string& script) {
     std::string answer = verb == "call" ? host_call(kernel, text) : "";
     if (verb == "call") text = answer.c_str();
     if (verb == "check") request(kernel, Service::check, text, line_and_count);
+    if (verb == "mark") request(kernel, Service::mark, text, (void*)(u64(*text) << 56 | 5));
     if (verb == "abort") text = cpu::self.thread.x % 2 ? "odd" : "even", verb = "assert";
     if (verb == "first" && request(kernel, Service::first, nullptr, (void*)3)) verb = "print";
     if (verb == "print" || verb == "call") call(kernel, "vprintf", {u64("%s\n"), u64(&text)});

@@ -15,7 +15,8 @@ bool is_stuck(CUstream stream) {
 void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned threads,
             const std::string& script, unsigned grid_id) {
   if (is_stuck(stream) || status() || current->is_barred) return;
-  if (script != "hang") return run(function, blocks, threads, script, grid_id);
+  if (script != "hang") run(function, blocks, threads, script, grid_id);
+  if (!script.ends_with("hang")) return;
   (is_default(stream) ? current->legacy : *stream).stuck = true;
   current->is_stuck = true;
 }

@@ -56,16 +56,18 @@ HOSTCALL_OUTLINE void announce_marker(Context& context, u32 site, const char* na
 }
 
 HOSTCALL_INLINE void set_marker(Context& context, u32 site, const char* name, u64 hash_and_value) {
-  u32 lanes = active_lanes();
+  u32 lanes = group_by(0u).lanes;
   u32 slot = warp_slot();
   u32 hash = hash_and_value >> 53;
-  if (lane() != lowest_bit(lanes)) return;
-  store(&context.marking_lanes[slot], lanes);
-  store_unit(&context.calls->markers[slot], site | warp_in_block() << 16 | hash << 21,
-             u32(hash_and_value), linear_block(), coarse_time());
-  u64 bit = 1ull << hash % 64;
-  if (!(peek(&context.site_words[site]) & bit) && !(fetch_or(&context.site_words[site], bit) & bit))
-    announce_marker(context, site, name, hash);
+  if (lane() == lowest_bit(lanes)) {
+    store(&context.marking_lanes[slot], lanes);
+    store_unit(&context.calls->markers[slot], site | warp_in_block() << 16 | hash << 21,
+               u32(hash_and_value), linear_block(), coarse_time());
+    u64 bit = 1ull << hash % 64, *announced = &context.site_words[site];
+    if (!(peek(announced) & bit) && !(fetch_or(announced, bit) & bit))
+      announce_marker(context, site, name, hash);
+  }
+  sync_lanes(lanes);  // or the others could go on to spin, and never give that lane its turn
 }
 
 // For a thread that is ending. Clears the warp marker once all the lanes that set it have ended.

@@ -42,6 +42,15 @@ def diagnosed(client, name):
     return eventually(lambda: (why := client.why(name)).kind == "hang" and why)
 
 
+def test_a_finished_kernels_marker_shows_only_while_its_kernel_may_run(standing, client):
+    code = """first, second = kernels(image("header-nvcc13.fatbin"))
+launch(second, "mark over", blocks=2), wait()
+launch(first, "mark waiting;hang")"""
+    standing("marked", code)
+    [row] = eventually(lambda: client.where("marked"), 10)
+    assert (row.marker, row.value, row.kernel, row.line) == ("waiting", 5, "first", 9)
+
+
 def test_each_streams_launch_while_it_hangs_and_after_a_kill(standing, client, tmp_path):
     code = """launch(first)
 launch(second, "hang")  # it

@@ -26,7 +26,7 @@ def works_with_and_without(client, *command, flags=FUNCTIONS, file=KERNELS, **op
     assert not file or (error.file, error.line) == (str(file), line_of(KERNELS, "HC_CHECK"))
 
 
-@pytest.mark.parametrize("flags", [[NATIVE], [NATIVE, "-G"], [NATIVE, "-rdc=true", "-DNDEBUG"], []], ids=str)  # fmt: skip
+@pytest.mark.parametrize("flags", [[NATIVE], [NATIVE, "-G"], [NATIVE, "-rdc=true", "-DNDEBUG"], ["-lineinfo"]], ids=str)  # fmt: skip
 def test_plain_nvcc(client, tmp_path, flags):
     program = built(tmp_path, *SOURCES, f"-I{hostcall.get_include()}", *flags)
     works_with_and_without(client, program)

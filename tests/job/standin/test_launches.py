@@ -5,7 +5,17 @@ import signal
 
 from exporting import among, events_of, page_of
 from fake_driver.paths import IMAGES, LINKED
-from support import COMMAND, ended, eventually, hostcall_command, json_rows, line_of, under_run
+from hostcall.standin import native_frames
+from support import (
+    COMMAND,
+    ended,
+    eventually,
+    hostcall_command,
+    json_rows,
+    line_of,
+    plainly,
+    under_run,
+)
 
 
 def test_a_launch_has_its_kernel_shape_stream_and_python_line(fake, client, tmp_path):
@@ -183,3 +193,13 @@ def test_the_exports_have_launches_and_where_an_error_was_launched(fake, client,
     [error] = among(events, "errors")
     assert "fake_cuda.py:" in error["args"]["launched at"]
     assert f"launched at {error['args']['launched at']}" in page_of(client, name, tmp_path).text
+
+
+def test_the_first_file_of_nvccs_unit_has_its_own_name(tmp_path):
+    (unit := tmp_path / "tmpxft_1-6_sim.cudafe1.cpp").write_text(
+        '#line 7 "/src/sim.cu"\nint main() {}'
+    )
+    plainly("c++", "-g", "-no-pie", unit, "-o", program := tmp_path / "sim")
+    [symbol] = [row for row in plainly("nm", program).splitlines() if row.endswith(" main")]
+    [(_, [frame])] = native_frames._looked_up(bytes(program), [int(symbol[:16], 16)])
+    assert (frame.file, frame.line, frame.function) == ("/src/sim.cu", 7, "main")
