@@ -50,7 +50,13 @@ set_source_files_properties(hostcall/standin/native/interpose.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 install(TARGETS hostcall_standin LIBRARY DESTINATION hostcall/standin)
 
-install(FILES hostcall/cmake/hostcallConfig.cmake DESTINATION ${SKBUILD_DATA_DIR}/share/cmake/hostcall)
+include(CMakePackageConfigHelpers)
+set(version_file ${CMAKE_CURRENT_BINARY_DIR}/hostcallConfigVersion.cmake)
+write_basic_package_version_file(${version_file}
+  VERSION ${SKBUILD_PROJECT_VERSION} COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
+install(FILES ${version_file} DESTINATION hostcall/cmake)
+install(FILES hostcall/cmake/hostcallConfig.cmake ${version_file}
+  DESTINATION ${SKBUILD_DATA_DIR}/share/cmake/hostcall)
 
 # For `hostcall install`.
 install(DIRECTORY deploy DESTINATION hostcall_client)

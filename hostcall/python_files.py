@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import re
@@ -25,7 +26,8 @@ def shown(file: str) -> str:
 def text_of(file: str) -> str:
     """Empty if it is not known."""
     if file == COMMAND_LINE and sys.argv[:1] == ["-c"]:
-        return sys.orig_argv[-len(sys.argv)]
+        pairs = itertools.pairwise(sys.orig_argv)
+        return next((code for flag, code in pairs if re.fullmatch(r"-[a-zA-Z]*c", flag)), "")
     return "".join(linecache.getlines(file))
 
 

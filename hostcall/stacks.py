@@ -13,7 +13,8 @@ from hostcall.text import place
 
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib/python\d|^<frozen |/hostcall/(adapters|include)/"
-    r"|^/(usr/(local/)?)?(lib|lib64|include|cuda[^/]*)/|/include/(crt/|cuda|thrust/|cub/)"
+    r"|^/(usr/(local/)?)?(lib|lib64|include|cuda[^/]*)/|/targets/\w+-linux/include/"
+    r"|/include/(crt/|cccl/|cuda/(std/|__)|thrust/|cub/|cuda_(runtime(_api)?|[a-z]+\d+)\.h(pp)?$)"
     r"|/torchinductor_[^/]*/"
     r"|/lib(cuda(rt)?\.|cu(blas|dnn|dss|fft|file|pti|rand|solver|sparse|tensor)|nccl|npp|nv)[^/]*so"
     r"[.\d]*$|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"

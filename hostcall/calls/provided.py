@@ -3,7 +3,11 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import ctypes
+import gc
+import io
 import os
 import sys
 import types
@@ -34,6 +38,8 @@ _loaded: dict[str, str | None] = {}  # with what was wrong
 
 def add(function: Provided) -> None:
     name_hash(function.name)
+    if function.batch and function.signature.has_spans:
+        raise ValueError(f"{function.name} has a span, and batch=True is for functions of scalars")
     functions.append(function)
     for callback in on_added:
         callback(function)
@@ -54,6 +60,18 @@ def load(path: str) -> None:
         raise HostcallError(f"the host functions of {path}: {_loaded[path]}")
 
 
+def finish() -> None:
+    """What the files' code expects of its process's exit, for a companion, which has none."""
+    if not _loaded:
+        return
+    atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        with contextlib.suppress(Exception):
+            if isinstance(each, io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+                each.flush()
+    ctypes.CDLL(None).fflush(None)
+
+
 def _load_python(path: str) -> None:
     module = sys.modules[_LIST] = types.ModuleType(_LIST)
     module.__file__ = path
@@ -69,5 +87,5 @@ def _load_library(path: str) -> None:
     for entry in filter(str.strip, listed.replace("\n", ";").split(";")):
         name, _, signature = map(str.strip, entry.partition(":"))
         add(Provided(name, Signature.parse(signature), library[name], False))
-    c = ctypes.CDLL(None)  # a companion ends without flushing what those print
+    c = ctypes.CDLL(None)  # so that what they print comes out in its turn
     c.setvbuf(ctypes.c_void_p.in_dll(c, "stdout"), None, _LINE_BUFFERED, 0)

@@ -153,7 +153,10 @@ class JobCore:
                 self._register(function)
 
     def _register(self, function: provided.Provided) -> None:
-        self.functions.register(*function)
+        try:
+            self.functions.register(*function)
+        except (TypeError, ValueError) as error:
+            runs.report(runs.Missed(f"the host function {function.name}: {error}"))
 
     # ---- Keeping up
 

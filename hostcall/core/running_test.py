@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from hostcall.core import exits
 from hostcall.wire import runs
 
 _PYTEST = "PYTEST_CURRENT_TEST"
+_CTESTS_OWN = re.compile(r"CTEST_|CMAKE_|DART_|DASHBOARD_")
 _LOG_FOLDER = "/Testing/Temporary/"
 _LISTING_SECONDS = 10.0
 
@@ -50,36 +52,41 @@ def _from_ctest(line: list[int]) -> str | None:
     command, environment = _words(pid, "cmdline"), set(_words(pid, "environ"))
     folder = os.path.realpath(f"/proc/{pid}/cwd")
 
+    added = environment - set(_words(parent, "environ"))
+    added = {entry for entry in added if not _CTESTS_OWN.match(entry)}
+
     def fit(test: dict[str, Any]) -> tuple[bool, bool, bool, int]:
         """A script's interpreter comes before the listed command, and `env` goes from it."""
         listed = test.get("command") or [None]
         shared = min(len(listed), len(command))
         properties = {each["name"]: each["value"] for each in test.get("properties", ())}
         variables = set(properties.get("ENVIRONMENT", ()))
+        changes = properties.get("ENVIRONMENT_MODIFICATION", ())
+        variables |= {each.replace("=set:", "=", 1) for each in changes if "=set:" in each}
+        named = {each.partition("=")[0] for each in (*variables, *changes, *filter(None, listed))}
+        # Otherwise a script has put that command in its own place, and it may be another test's.
+        is_explained = all(entry.partition("=")[0] in named for entry in added)
         is_there = os.path.realpath(properties.get("WORKING_DIRECTORY", "")) == folder
         return (
-            listed[-shared:] == command[-shared:],
+            listed[-shared:] == command[-shared:] and is_explained,
             variables <= environment,
             is_there,
             shared + len(variables),
         )
 
-    tests = _tests_of(parent)
+    tests = _tests_of(parent, _at_start(pid, "CMAKE_CONFIG_TYPE"))
     best = max(map(fit, tests), default=(False,))
     names = [test["name"] for test in tests if best[0] and fit(test) == best]
     return " or ".join(names) or " ".join([os.path.basename(command[0]), *command[1:]])
 
 
-def _tests_of(ctest: int) -> list[dict[str, Any]]:
+def _tests_of(ctest: int, configuration: str | None) -> list[dict[str, Any]]:
     """It is asked from another folder, since it would write over the log of the one that runs."""
     opened = (os.path.realpath(link) for link in Path(f"/proc/{ctest}/fd").iterdir())
     if not (log := next((path for path in opened if _LOG_FOLDER in path), None)):
         return []
-    given = _words(ctest, "cmdline")
-    chosen = [
-        given[at : at + 2] for at, word in enumerate(given) if word in ("-C", "--build-config")
-    ]
-    command = [os.readlink(f"/proc/{ctest}/exe"), "--show-only=json-v1", *(chosen or [[]])[0]]
+    chosen = ["-C", configuration] if configuration else []
+    command = [os.readlink(f"/proc/{ctest}/exe"), "--show-only=json-v1", *chosen]
     with tempfile.TemporaryDirectory(prefix="hostcall-ctest-") as folder:
         build = os.fsencode(log.rpartition(_LOG_FOLDER)[0])
         Path(folder, "CTestTestfile.cmake").write_bytes(b"subdirs([====[%s]====])\n" % build)

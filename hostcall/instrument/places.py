@@ -12,8 +12,8 @@ from hostcall.stacks import is_library
 
 _COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/|/hostcall/hc/")
 _BUNDLED = re.compile(
-    r"(?i)(?:^|/)(?:thrust|cub|libcudacxx|cccl|cuda/std|cutlass|cute|eigen3?|kokkos|raja|_deps"
-    r"|third[_-]?party|3rd_?party|extern(?:al)?|vendor|spack)/|(?:^|/)kokkos_\w+\.hpp$"
+    r"(?i)(?<![^/])(?:thrust|cub|libcudacxx|cccl|cuda/std|cutlass|cute|eigen3?|kokkos|raja|_deps"
+    r"|third[_-]?party|3rd_?party|extern(?:al)?|vendor|spack)/|(?<![^/])kokkos_\w+\.hpp$"
 )
 _ABORTS = re.compile(r"(?i)(?:abort|panic|fatal|terminate)(?:<.*)?$")
 _MAKES = re.compile(r"(?:^|::)(\w+)(?:<.*>)?::~?\1(?:<.*>)?$|operator (?:new|delete)")
@@ -36,6 +36,9 @@ def users(chain: Sequence[Place], allocates: bool, has_no_line: bool) -> Place |
     """The innermost that is in no library, abort function or constructor. A constructor that
     asserts counts if it is in its caller's file. A call that `has_no_line` is an abort's."""
     places = _written(chain)
+    # A project that is itself in such a folder is not its own library.
+    folders = [_bundles(place.file) for place in places if not is_library(place.file)]
+    own = set.intersection(*folders) if folders else set()
     for at, (place, caller) in enumerate(zip(places, [*places[1:], None], strict=False)):
         name = without_parameters(_native.demangle(place.symbol))
         is_helper = caller and (
@@ -43,7 +46,7 @@ def users(chain: Sequence[Place], allocates: bool, has_no_line: bool) -> Place |
             or _ABORTS.search(name)
             or (_MAKES.search(name) and (allocates or caller.file != place.file))
         )
-        if not is_helper and not _is_librarys(place.file, places[-1].file):
+        if not is_helper and not is_library(place.file) and _bundles(place.file) <= own:
             return place if place.line else innermost(chain)
     return innermost(chain)
 
@@ -52,8 +55,5 @@ def _written(chain: Sequence[Place]) -> list[Place]:
     return [place for place in chain if place.file and not _COMPILER_HEADER.search(place.file)]
 
 
-def _is_librarys(file: str, kernels_file: str) -> bool:
-    """A project that is itself in such a folder is not its own library."""
-    bundled = {found.lower() for found in _BUNDLED.findall(file)}
-    is_bundled = bundled - {found.lower() for found in _BUNDLED.findall(kernels_file)}
-    return is_library(file) or bool(is_bundled) or bool(bundled and is_library(kernels_file))
+def _bundles(file: str) -> set[str]:
+    return {found.lower() for found in _BUNDLED.findall(file)}

@@ -11,7 +11,7 @@ from hostcall.instrument import places, ptx
 from hostcall.nvcc.steps import Plan, Step, included_in
 from hostcall.stacks import is_library
 
-_ASSERT = re.compile(rb"(?<![\w.])assert\s*\(")
+_ASSERT = re.compile(rb"(?<![\w.])assert\b(?!\.h)")
 _DEFINES = re.compile(rb"#\s*define\s+NDEBUG\b")
 
 
@@ -28,7 +28,8 @@ def count_with_asserts(plan: Plan, preprocess: Step, compile: Step) -> int | Non
     (folder := Path(plan.environment["TMPDIR"], "asserts")).mkdir(exist_ok=True)
     (folder / "assert.h").write_text("#undef NDEBUG\n#include_next <assert.h>\n")
     kept = preprocessed.read_bytes()
-    commands = f"{preprocess.text} -UNDEBUG -I{shlex.quote(str(folder))} && {compile.text}"
+    lenient = compile.text.replace(" --promote_warnings", "")
+    commands = f"{preprocess.text} -w -UNDEBUG -I{shlex.quote(str(folder))} && {lenient}"
     done = subprocess.run(commands, shell=True, env=plan.environment, capture_output=True)
     preprocessed.write_bytes(kept)
     # Asserts that do not even compile are certainly not in it.

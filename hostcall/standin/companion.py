@@ -178,6 +178,8 @@ class Companion:
         if job := self._jobs.pop(context, None):
             job.core.collector.explains_all = context not in self._shared
             job.close(context_remains=why == _EXITS, context_is_gone=why == _HAS_GONE)
+        if requested.functions and why == _EXITS and not self._jobs:
+            _finish_functions()
         return None
 
     def _job(self, context: int) -> ContextJob:
@@ -191,6 +193,12 @@ class Companion:
                 job.use_cudas_heap("a module that is not instrumented calls free")
             elif context in self._shared:
                 job.use_cudas_heap("the program has a job of its own")
+
+
+def _finish_functions() -> None:
+    from hostcall.calls import provided
+
+    provided.finish()
 
 
 def serve(pid: int) -> None:
@@ -207,6 +215,8 @@ def serve(pid: int) -> None:
     sys.stderr = StandardError(driver)
     companion = Companion(pid, driver)
     before_leaving.append(companion.outlive_program)
+    if requested.functions:
+        before_leaving.append(_finish_functions)
     # The program can load its images meanwhile, and then make its context.
     later = ("hostcall.standin.context_job",)
     threading.Thread(target=importlib.import_module, args=later, daemon=True).start()

@@ -47,7 +47,7 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
 @click.option(
     "--functions",
     multiple=True,
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True),
+    type=click.Path(exists=True, dir_okay=False),
     metavar="FILE",
     help="A Python file or a shared library with host functions, for hc::call. It can be repeated.",
 )
@@ -185,9 +185,12 @@ def run(
     name = as_stored(supervisor.default_name(command) if name is None else name)
     labelled = identity.stored_labels(dict(label.split("=", 1) for label in labels))
     identity.check(name, labelled)
+    files = [*map(os.path.abspath, functions)]
+    if bad := [file for file in files if as_stored(file) != file]:
+        raise ValueError(f"--functions takes a path in UTF-8, not {as_stored(bad[0])}")
     tokens = [*identity.under()[-7:], identity.process()]
     settings = runs.Settings(
-        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, [*functions]
+        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, files
     )
     status, events = supervisor.execute(command, settings, not no_driver, hang)
 

@@ -133,8 +133,9 @@ class Verdict:
             if found:
                 remark(f"test {test}: {'; '.join(found)}")
         if clean := sum(not found for found in findings.values()):
-            sought = "error or leak" if leaks else "error"
-            remark(f"{counted(clean, 'test')} of {len(findings):,} on the GPU had no {sought}")
+            sought = f"error or {' or '.join(self._judged)} leak" if leaks else "error"
+            some = f"{counted(clean, 'test')} of {len(findings):,} on the GPU"
+            remark(f"{some} had no {sought} in what was watched")
 
     def summary(self) -> str:
         """The closing line: what was instrumented, what it reported, and where to see more."""

@@ -90,4 +90,4 @@ def test_results_by_test_under_ctest(tmp_path):
     )
     err = under_run("ctest", "-j3", cwd=tmp_path, flags=["--check"], status=8)[1]
     assert "test failing: 1 error" in err and "test leaky: " in err, err
-    assert "1 test of 3 on the GPU had no error or leak" in err
+    assert "1 test of 3 on the GPU had no error or heap leak" in err

@@ -128,6 +128,19 @@ def test_a_file_says_whether_ndebug_has_removed_its_asserts(flags, removed):
     assert ("asserts.cu, which NDEBUG has compiled out" in err) == removed, err
 
 
+@pytest.mark.parametrize(
+    ("text", "removed"),
+    [
+        ("void f(unsigned x) { assert(x >= 0); }", False),
+        ("#define CHECK assert\n__global__ void k(int* p) { CHECK(*p); }", True),
+    ],
+)
+def test_asserts_of_the_host_and_behind_a_macro(tmp_path, text, removed):
+    (tmp_path / "a.cu").write_text(f"#include <assert.h>\n{text}\nint main() {{}}")
+    hostcall_command("nvcc", "-arch=sm_90", "-DNDEBUG", "-Werror=all-warnings", "a.cu")
+    assert ("compiled out" in under_run("./a.out", flags=["--asserts"])[1]) == removed
+
+
 @pytest.mark.parametrize("flags", [["-MD", "-MT", "target"], ["-MMD", "-MP"]])
 def test_nvccs_dependency_files(tmp_path, flags):
     directory = shutil.copytree(PROGRAMS / "separate", tmp_path / "with space")

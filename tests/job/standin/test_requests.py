@@ -10,6 +10,7 @@ import pytest
 from support import PROGRAMS, hostcall_command, needs, plainly, under_run
 
 START = 'start(); first, second = kernels(image("header-nvcc13.fatbin"))\n'
+BATCH_OF_SPANS = "import hostcall; hostcall.function('void(int32[])', batch=True)(print)"
 LONG = "a/folder/with/a/name/that/takes/several/calls/to/bring/to/the/host/kernels.cu"
 
 
@@ -45,12 +46,23 @@ def test_host_functions_from_a_file(fake, tmp_path, kind):
     assert "no function" in under_run(*command, flags=["--check"], status=1)[1]
 
 
-@pytest.mark.parametrize("text", ["", "import nonsense", "def ("])
+@pytest.mark.parametrize("text", ["", "import nonsense", "def (", BATCH_OF_SPANS])
 def test_a_file_without_usable_functions_is_named_and_the_program_runs(fake, tmp_path, text):
     (file := tmp_path / "mine.py").write_text(text)
     command = fake(START + 'launch(first, "print fine"); wait()')
     out, err, _ = under_run(*command, flags=["--functions", file, "--check"], status=2)
     assert out == "fine\n" and f"the host functions of {file}" in err
+
+
+def test_what_host_functions_write_is_kept(fake, tmp_path):
+    (tmp_path / "real").write_text("""import atexit, hostcall
+log = open("log", "w")
+atexit.register(log.write, " and done")
+hostcall.function("int32(int32)", name="twice")(lambda i: log.write(str(i)))""")
+    (tmp_path / "link.py").symlink_to("real")
+    command = fake(START + 'launch(first, "call twice"); wait()')
+    under_run(*command, flags=["--functions", "link.py", "--check"], cwd=tmp_path)
+    assert (tmp_path / "log").read_text() == "21 and done"
 
 
 def test_echo_goes_where_it_is_sent(fake):
@@ -80,8 +92,26 @@ def test_results_by_test_under_ctest(fake, client, tmp_path):
     assert "100% tests passed" in out
     assert {job.labels["test"] for job in client.ps(name)} == {*steps}
     assert "test failing: 1 error" in err and "test leaky: 64 B leaked" in err, err
-    assert "1 test of 3 on the GPU had no error or leak" in err
+    assert "1 test of 3 on the GPU had no error or heap leak" in err
     assert "clean one" in (tmp_path / "Testing/Temporary/LastTest.log").read_text()
+
+
+def test_ctests_tests_with_one_command_are_not_taken_for_each_other(fake, client, tmp_path):
+    ctest = needs(shutil.which("ctest", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}"), "ctest")  # fmt: skip
+    fake("start(); launch(kernels()[0], 'print ' + os.getenv('SIZE', 'none')); wait()", tmp_path / "a.py")  # fmt: skip
+    command = f"{sys.executable} a.py"
+    (tmp_path / "CTestTestfile.cmake").write_text(f"""add_test(plain {command})
+add_test(wrapped sh -c "SIZE=huge exec {command}")
+if(CTEST_CONFIGURATION_TYPE STREQUAL Release)
+add_test(changed {command})
+set_tests_properties(changed PROPERTIES ENVIRONMENT_MODIFICATION SIZE=set:large)
+endif()""")
+    name = under_run(ctest, "--build-config=Release", cwd=tmp_path)[2]
+    assert {next(client.tail(job.id)).text: job.labels["test"] for job in client.ps(name)} == {
+        "none": "plain",
+        "large": "changed",
+        "huge": f"{Path(sys.executable).name} a.py",
+    }
 
 
 def test_a_test_that_starts_run_is_no_label(fake, client):

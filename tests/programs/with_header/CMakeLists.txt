@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
 project(with_header LANGUAGES CXX CUDA)
-find_package(hostcall REQUIRED)
+find_package(hostcall 0.1 REQUIRED)
 add_executable(with_header main.cu other.cu)
 target_link_libraries(with_header PRIVATE hostcall::hostcall)
