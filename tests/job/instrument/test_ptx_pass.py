@@ -275,3 +275,6 @@ def test_the_header_compiles_with_no_option_of_ours():
     options = [b"-arch=sm_90", b"-I" + hostcall.get_include().encode()]
     assert bare.nvrtcCompileProgram(program, len(options), options) == (0,)
     assert bare.nvrtcGetProgramLogSize(program)[1] == 1
+    cubin = bytes(bare.nvrtcGetCUBINSize(program)[1])
+    assert bare.nvrtcGetCUBIN(program, cubin) == (0,)
+    assert b"kernels.h\0" in cubin  # a check has its file, even where other calls have none

@@ -89,7 +89,7 @@ class span {
 // Yields the condition. If it is false, records a printf-style message, or else the condition's
 // text.
 #define HC_CHECK(condition, ...) \
-  ((condition) ? true : ::hc::detail::failed(__LINE__, #condition, ##__VA_ARGS__))
+  ((condition) ? true : ::hc::detail::failed(HC_HERE, #condition, ##__VA_ARGS__))
 
 // Yields the value, and records it if it is NaN or infinite.
-#define HC_FINITE(value) ::hc::detail::finite(__LINE__, value, #value)
+#define HC_FINITE(value) ::hc::detail::finite(HC_HERE, value, #value)

@@ -37,6 +37,25 @@ __device__ bool __hostcall_boundscheck = true;
 }
 #endif
 
+// NVRTC before 12.9 cannot tell a function where it was called.
+#ifdef __CUDACC_RTC__
+#if !__has_builtin(__builtin_LINE)
+#define HC_CALLERS_FILE ""
+#define HC_CALLERS_LINE 0
+#endif
+#endif
+#ifndef HC_CALLERS_LINE
+#define HC_CALLERS_FILE __builtin_FILE()
+#define HC_CALLERS_LINE __builtin_LINE()
+#endif
+
+// A macro's place, which every compiler knows.
+#ifdef HC_REQUESTS
+#define HC_HERE ::hc::detail::At<int>(__LINE__, __FILE__, __LINE__)
+#else
+#define HC_HERE __LINE__
+#endif
+
 struct __half;
 struct __nv_bfloat16;
 
@@ -68,7 +87,7 @@ struct At {
 #ifdef HC_REQUESTS
   const char* file;
   u32 line;
-  HC_INLINE At(T value, const char* file = __builtin_FILE(), u32 line = __builtin_LINE())
+  HC_INLINE At(T value, const char* file = HC_CALLERS_FILE, u32 line = HC_CALLERS_LINE)
       : value(value), file(file), line(line) {}
   HC_INLINE void announce() const {}
 #elif defined(__CUDACC__)
