@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import struct
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,9 +88,12 @@ def connect(
         client.connect(f"tcp://{remote.address.resolved()}")
     except (OSError, UnicodeError) as error:
         raise HostcallError(f"cannot find {remote}: {error}") from None
-    match (
-        events.poll(int(patience * 1000)) and struct.unpack_from("H", events.recv_multipart()[0])[0]
-    ):
+    deadline = time.monotonic() + patience
+    outcome = _next_event(events, deadline)
+    # A daemon that is dying can still take a connection, and then drops it.
+    while again and outcome == zmq.EVENT_DISCONNECTED and (later := _next_event(events, deadline)):
+        outcome = later
+    match outcome:
         case zmq.EVENT_HANDSHAKE_SUCCEEDED:
             return events
         case zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -99,6 +103,12 @@ def connect(
         case _:
             why = "does not answer: see whether it runs, with that tcp_address"
     raise HostcallError(f"the daemon at {remote} {why}")
+
+
+def _next_event(events: zmq.Socket[bytes], deadline: float) -> int | None:
+    if (left := deadline - time.monotonic()) <= 0 or not events.poll(int(left * 1000)):
+        return None
+    return int(struct.unpack_from("H", events.recv_multipart()[0])[0])
 
 
 def parse_key(text: str) -> bytes:

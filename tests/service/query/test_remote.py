@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zmq
@@ -105,6 +107,21 @@ def test_following_two_daemons_across_a_restart(fleet, processes, monkeypatch):
             device.print(b"%d\n" % number)
             assert follower.stdout.readline() == f"{number}\n"
     assert (follower.communicate(), follower.returncode) == (("", ""), 0)
+
+
+def test_a_restart_is_awaited_though_the_dying_daemon_hangs_up(fleet):
+    address, daemon = next(iter(fleet.items()))
+    with Client(connect=[address]) as client, ThreadPoolExecutor() as pool:
+        client.ps()
+        daemon.kill()
+        # A process that is killed can drop its connections while it still listens.
+        with socket.create_server(("127.0.0.1", remote.Address.parse(address).port)) as dying:
+            dying.settimeout(30)
+            answer = pool.submit(client.ps)
+            for _ in range(3):
+                dying.accept()[0].close()
+        daemon.start()
+        assert answer.result() == []
 
 
 def test_a_key_is_its_user(fleet, jobs, tmp_path, monkeypatch):
