@@ -17,6 +17,7 @@ _MOST_EVIDENCE = 12  # lines, so that it stays one screen
 
 
 def of_run(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> Diagnosis:
+    jobs = sorted(jobs, key=lambda job: job.started)  # so that every caller shows the same screen
     errors = host_errors(daemons, jobs)
     for job in jobs:
         errors += daemons.rows(job.host, control.GetErrors(job=job.id), reports.ErrorGroup)

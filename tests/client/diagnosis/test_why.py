@@ -1,5 +1,6 @@
 """What `hostcall why` makes of a run."""
 
+import contextlib
 import json
 
 import pytest
@@ -8,7 +9,8 @@ from exporting import page_of
 from hostcall import HostcallWarning
 from hostcall.stacks import Frame
 from hostcall.wire import reports
-from hostcall_client.diagnosis import hangs
+from hostcall_client.daemons import Daemons
+from hostcall_client.diagnosis import hangs, of_run
 from hostcall_client.diagnosis.answer import Run
 from hostcall_client.diagnosis.standing import Standing
 from support import build, hostcall_command, print_numbers, under_run
@@ -42,6 +44,9 @@ def test_the_rank_that_failed_first_leads_everywhere(fake, client, tmp_path):
     assert screen.startswith(verdict) and f"hostcall: why: {screen}" in err
     assert "later in rank 0: a failed assert" in screen and "ranks 1 and 3: no GPU error" in screen
     assert "None)  # <b>\\x1b[31m" in screen and len(screen.splitlines()) < 24
+    with contextlib.closing(Daemons()) as daemons:
+        jobs = client.ps(name)
+        assert str(of_run(daemons, jobs)) == str(of_run(daemons, jobs[::-1]))
     answer = json.loads(hostcall_command("why", name, "--json").stdout)
     assert (answer["verdict"], answer["kind"], answer["rank"]) == (verdict, "error", 2)
     page = page_of(client, name, tmp_path)
