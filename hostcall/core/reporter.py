@@ -12,13 +12,14 @@ from collections.abc import Callable
 
 from hostcall import _native, paths
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.error_text import with_origin
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
 from hostcall.faults import Fault
 from hostcall.kernel_names import short_name
 from hostcall.text import counted, indented
 from hostcall.wire import control, notes
 from hostcall.wire.connection import Connection
-from hostcall.wire.reports import ErrorGroup, group_key, with_origin
+from hostcall.wire.reports import ErrorGroup, group_key
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
 _UNWRITABLE = "the store has no room or cannot be written: `hostcall ps` says which"

@@ -6,14 +6,14 @@ Times are Unix seconds.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
 from hostcall.kernel_names import short_name
-from hostcall.stacks import Frame, origin, users_frame
-from hostcall.text import counted, one_line, place, size
+from hostcall.stacks import Frame, origin
+from hostcall.text import counted, place, size
 from hostcall.wire.columns import Columns
 
 Index = tuple[int, int, int]
@@ -26,7 +26,6 @@ Memory = Literal["heap", "driver", "pool"]
 Owner = Literal["user", "pool", "spare", "library", "hostcall", "rest"]
 
 LAUNCH_MARKER, STOPPED_MARKER = "hc::launch", "hc::stopped"
-_SHOWN_CANDIDATES = _SHOWN_LINES = 8
 
 
 class Row(msgspec.Struct, Columns, kw_only=True):
@@ -229,45 +228,6 @@ class ErrorGroup(Row, kw_only=True):
             f"{text} ({counted(self.count, 'thread')}, "
             f"first in block {list(first.block)}, thread {list(first.thread)})"
         )
-
-
-def with_origin(group: ErrorGroup, read_line: Callable[[str, int], str] | None = None) -> str:
-    """The error's line, and lines that say where it was launched. `read_line` gives their text."""
-    lines = [str(group)]
-
-    def add(what: str, stack: list[Frame]) -> None:
-        frame = users_frame(stack)
-        lines.append(one_line(f"{what} at {frame}" if frame else what))
-        if frame and frame.line and read_line and frame not in quoted:
-            quoted.add(frame)
-            if text := read_line(frame.file, frame.line).strip():
-                lines.append(f"  {one_line(text[:200])}")
-
-    quoted: set[Frame] = set()
-    if group.memory:
-        add("called", group.stack)
-        lines += map(one_line, holders_of(group))
-    elif group.stack and group.certain:
-        add("launched", group.stack)
-    else:
-        for candidate in group.candidates[:_SHOWN_CANDIDATES]:
-            add(f"may be {candidate}, launched", candidate.stack)
-        if (more := len(group.candidates) - _SHOWN_CANDIDATES) > 0:
-            lines.append(f"or one of {more:,} more, which `hostcall errors --json` lists")
-    lines += (one_line(str(each)) for each in group.parameters)
-    if group.trouble:
-        lines.append(one_line(group.trouble))
-    return "\n".join(lines)
-
-
-def holders_of(group: ErrorGroup, most: int = _SHOWN_LINES) -> list[str]:
-    """Who held what at a failed allocation, with up to `most` of the user's lines."""
-    lines = [row for row in group.held if row.owner == "user"]
-    shown = sorted(lines, key=lambda row: (row.trend != "growing", not row.name))[:most]
-    texts = [*map(str, shown)]
-    if rest := sum(row.bytes for row in lines) - sum(row.bytes for row in shown):
-        texts.append(f"{size(rest)} from other lines")
-    return texts + [str(row) for row in group.held if row.owner != "user" and row.bytes]
 
 
 def group_key(group: ErrorGroup) -> object:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import shlex
 
+from hostcall.error_text import holders_of
 from hostcall.stacks import origin, users_frame
 from hostcall.text import size
-from hostcall.wire.reports import ErrorGroup, holders_of
+from hostcall.wire.reports import ErrorGroup
 from hostcall_client.diagnosis.answer import Diagnosis, Run
 from hostcall_client.memory import Coverage
 

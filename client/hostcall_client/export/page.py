@@ -11,6 +11,7 @@ from pathlib import Path
 
 import hostcall
 from hostcall.cells import device_text, job_text, labels_text, launch_cell, memory_text
+from hostcall.error_text import holders_of
 from hostcall.kernel_names import short_name
 from hostcall.stacks import users_frame
 from hostcall.text import counted, place, size
@@ -161,7 +162,7 @@ class _Page:
         if not error.memory and (frame := users_frame(error.stack)):
             facts.append(f"launched at {frame}")
         facts += (f"block {list(t.block)}, thread {list(t.thread)}" for t in error.threads[:1])
-        facts += (*map(str, error.parameters), *reports.holders_of(error))
+        facts += (*map(str, error.parameters), *holders_of(error))
         message = tag("p", shortened(error.message, _MOST_MESSAGE), class_="message")
         return self._site(error, tag("span", error.kind, class_="error"), message, _facts(*facts))
 

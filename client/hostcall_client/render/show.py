@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from hostcall import cells, text
+from hostcall.error_text import with_origin
 from hostcall.kernel_names import short_name
 from hostcall.stacks import origin
 from hostcall.text import one_line, place, printable
@@ -96,7 +97,7 @@ def errors(
         text.indented(
             (f"{cells.job_text(row)} " if many else "")
             + tests.get(row.job, "")
-            + reports.with_origin(row, read_line)
+            + with_origin(row, read_line)
         )
         for row in rows
     )

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from hostcall import _native
 from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.error_text import with_origin
 from hostcall.errors import HostcallError
 from hostcall.text import counted, remark, remark_indented, size
 from hostcall.wire import attach, control, home, memory_kinds, notes, reports, runs
@@ -95,7 +96,7 @@ class Verdict:
         if not shown_later:
             fatal = [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)]
             for error in fatal[:10]:
-                remark_indented(reports.with_origin(error, linecache.getline))
+                remark_indented(with_origin(error, linecache.getline))
         if self._outgrown:
             peak, limit = max(self._outgrown)
             remark(
@@ -108,7 +109,7 @@ class Verdict:
         else the host's other errors, and the memory that grows."""
         if not any(map(_is_fatal, self._errors)):
             for error in [e for e in self._errors if e.memory and not self._has_shown][:10]:
-                remark_indented(reports.with_origin(error, linecache.getline))
+                remark_indented(with_origin(error, linecache.getline))
             if (self._coverage.growing() or self._coverage.grown()) and not self._has_shown:
                 remark("; ".join(self._coverage.others(["heap"])))
         else:
