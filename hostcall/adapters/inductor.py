@@ -72,7 +72,7 @@ def _with_line_and_index(line: str, index: str, buffer: Any) -> str:
     message = found[2] + "".join(f", or at {place(other.file, other.line)}" for other in others[:4])
     comment = checks.index_comment(message, first.file, first.line or 0)
     operands = f"[tl.cast({found[1]}, tl.int32), tl.cast({index}, tl.int64)]"
-    assembly = f'"{comment} mov.b32 $0, 0;", "=r,r,l", {operands}, tl.int32, False, 1'
+    assembly = f'"mov.b32 $0, 0; {comment}", "=r,r,l", {operands}, tl.int32, False, 1'
     return f"tl.inline_asm_elementwise({assembly}); {line}"
 
 

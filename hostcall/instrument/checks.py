@@ -11,7 +11,7 @@ from collections.abc import Sequence
 _TAG = "hostcall.check"
 
 _COMMENT = re.compile(rf"// {re.escape(_TAG)} ([0-9a-f]*) ([^\n]*)")
-_INDEX = re.compile(r"/\* hostcall\.index ([0-9a-f]*) ([0-9a-f]*) (\d+) (\S+) (\S+) \*/")
+_INDEX = re.compile(r"// hostcall\.index ([0-9a-f]*) ([0-9a-f]*) (\d+) (\S+) (\S+)")
 _DECLARATION = ".extern .func (.param .b32 r) __hc_{}(.param .b64 a, .param .b64 b);\n"
 _FIRST_FILE = 9000  # a number past those of the module's own
 
@@ -22,10 +22,10 @@ def comment(format: str, operands: Sequence[str]) -> str:
 
 
 def index_comment(message: str, file: str, line: int) -> str:
-    """That of an assert at that line. $1 is its 32-bit condition, and $2 the index, of 64."""
-    return (
-        f"/* hostcall.index {os.fsencode(message).hex()} {os.fsencode(file).hex()} {line} $1 $2 */"
-    )
+    """That of an assert at that line. $1 is its 32-bit condition, and $2 the index, of 64.
+    It must end the assembly. It has no escape, since torch.compile puts a kernel's source in a
+    string, and is no block comment, since AOTInductor puts that source in one."""
+    return f"// hostcall.index {os.fsencode(message).hex()} {os.fsencode(file).hex()} {line} $1 $2"
 
 
 def expand(text: str) -> str:

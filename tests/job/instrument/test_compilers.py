@@ -5,6 +5,7 @@ import importlib.util
 import re
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -209,6 +210,36 @@ def test_triton(tmp_path, monkeypatch, architecture):
     cubin = instrumented(kernel)
     assert b"__hostcall_check" in cubin
     assert elf.registers(cubin)["k"] <= tier(elf.registers(kernel.kernel)["k"])
+
+
+def test_the_check_of_an_index_under_torch_compile(tmp_path, monkeypatch):
+    triton = framework("triton")
+    from hostcall.adapters import inductor
+    from hostcall.adapters.triton import instrumented
+
+    monkeypatch.setattr(inductor, "_keys_have_lines", True)
+    trace = 'File "/a */ b\\c.py", line 7, in forward'
+    node = SimpleNamespace(target="aten.index", meta={"stack_trace": trace})
+    generated = 'tl.device_assert(tmp0 < 8, "index out of bounds: tmp0 < 8")'
+    line = inductor._with_line_and_index(
+        generated, "tmp0", SimpleNamespace(get_origins=lambda: [node])
+    )
+    # That source goes into a Python string, and under AOTInductor into a comment of C++.
+    assert line.endswith(f"; {generated}") and not re.search(r"\\|\*/|'''", line)
+
+    (tmp_path / "generated.py").write_text(f"""import triton, triton.language as tl
+@triton.jit
+def k(p):
+    tmp0 = tl.load(p + tl.arange(0, 32))
+    {line}
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    source = triton.compiler.ASTSource(importlib.import_module("generated").k, {"p": "*i64"})
+    target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+    kernel = triton.compile(source, target, {"debug": True, "sanitize_overflow": False})
+    first = sites_of(redirect.instrument(checks.expand(kernel.asm["ptx"]), {}))[0]
+    assert (first.file, first.line) == ("/a */ b\\c.py", 7)
+    assert b"__hostcall_index" in instrumented(kernel)
 
 
 def disassembled(triton, cubin, tmp_path):
