@@ -40,7 +40,7 @@ def test_a_hang(processes, tmp_path):
     assert "no stream has moved" in run.stderr.readline()
     shown = hostcall_command("where", "stuck", "--stop").stdout.decode()
     assert f"stuck_lock.cu:{line_of(SYMPTOMS / 'stuck_lock.cu', 'atomicCAS')}" in shown, shown
-    assert f"stuck_lock.cu:{line_of(SYMPTOMS / 'stuck_lock.cu', 'add<<<')}" in run.communicate()[1]
+    assert f"stuck_lock.cu:{line_of(SYMPTOMS / 'stuck_lock.cu', 'add<<<')}" in run.stderr.read()
 
 
 def test_out_of_memory(client):

@@ -68,7 +68,7 @@ def test_a_terminals_signals_arrive_once(processes):
     os.close(ours), os.close(theirs)  # a hangup, which the kernel tells the leader alone
     assert run.stdout.readline() == "SIGHUP\n"
     run.terminate()
-    assert run.communicate()[0] == ""
+    assert run.stdout.read() == ""
 
 
 def test_the_users_sitecustomize_runs_and_nothing_of_ours_is_loaded(tmp_path, monkeypatch):

@@ -193,6 +193,7 @@ def test_launch_numbers_through_copies_replays_and_every_way_to_launch(client, t
 def test_a_model_from_aot_inductor(client, tmp_path):
     command = python("with_aot_inductor.py", "torch")
     out, err, name = under_run(*command, tmp_path / "model.pt2", status=1)
+    assert out == "[2.0, 14.0]\n", err
     [error] = client.errors(name)
-    assert out == "[2.0, 14.0]\n" and "out of bounds" in error.message, err
+    assert "out of bounds" in error.message, err
     assert f"launched at {command[1]}:{line_of(command[1], '# out of range')} " in err, err

@@ -106,7 +106,7 @@ def test_following_two_daemons_across_a_restart(fleet, processes, monkeypatch):
                 second.start()
             device.print(b"%d\n" % number)
             assert follower.stdout.readline() == f"{number}\n"
-    assert (follower.communicate(), follower.returncode) == (("", ""), 0)
+    assert (follower.stdout.read(), follower.stderr.read(), follower.wait()) == ("", "", 0)
 
 
 def test_a_restart_is_awaited_though_the_dying_daemon_hangs_up(fleet):
