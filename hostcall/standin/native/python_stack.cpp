@@ -17,18 +17,18 @@ namespace {
 struct Layout {
   int minor;
   int top, through;  // the thread's innermost frame, or a structure that has it at `through`
-  int previous, code, instruction, owner;  // in a frame
-  int file, name, first_line, bytecode;    // in a code object
+  int previous, code, instruction, owner;         // in a frame
+  int file, name, first_line, bytecode, version;  // in a code object
 };
 constexpr int none = -1;
 constexpr long telling_characters = 12;  // at the end of a file's name
 constexpr char owned_by_c = 3;           // and above: a frame that stands for native code
 constexpr Layout layouts[] = {
-    {10, 24, none, 24, 32, 96, none, 104, 112, 40, none},
-    {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184},
-    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192},
-    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200},
-    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208},
+    {10, 24, none, 24, 32, 96, none, 104, 112, 40, none, none},
+    {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184, none},
+    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192, 92},
+    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200, 92},
+    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, 92},
 };
 
 template <class T = const char*>
@@ -37,6 +37,13 @@ T field(const char* structure, int offset) {
   std::memcpy(&value, structure + offset, sizeof value);
   return value;
 }
+
+// The key of a frame that was seen before. Threads share these with no lock: two words that are not
+// of one write fail the check.
+struct KnownFrame {
+  std::atomic<u64> key, check;
+};
+KnownFrame known_frames[4096];
 
 // The interpreter of this process.
 struct Python {
@@ -63,8 +70,23 @@ struct Python {
     }
   }
 
-  // Tells a frame from others, also from those of a code object that has had the same address.
+  // From 3.12 no two code objects have the same version, unless it is zero.
   u64 key(const char* code, int offset) const {
+    u32 version = layout.version == none ? 0 : field<u32>(code, layout.version);
+    if (!version) return key_from_names(code, offset);
+    u64 identity = mixed(mixed(0, u64(code)), u64(version) << 32 | u32(offset));
+    KnownFrame& known = known_frames[identity % std::size(known_frames)];
+    u64 key = known.key.load(std::memory_order_relaxed);
+    if (known.check.load(std::memory_order_relaxed) == (identity ^ key)) return key;
+    key = key_from_names(code, offset);
+    known.key.store(key, std::memory_order_relaxed);
+    known.check.store(identity ^ key, std::memory_order_relaxed);
+    return key;
+  }
+
+  // Tells a frame from others, also from those of a code object that has had the same address. Code
+  // that is compiled again and again keeps its key, as long as it keeps its address.
+  u64 key_from_names(const char* code, int offset) const {
     const char* file = field(code, layout.file);
     long end = length(file);
     u64 key = u64(code) + field<u64>(code, layout.name) * 31 + end;
@@ -135,7 +157,8 @@ EXPORT void hostcall_name_file(const char* file, const char* name) {
 u64 python_key() {
   u64 key = 0;
   if (!python()) return key;
-  python()->walk([&](const char* code, int at) { key = mixed(key, python()->key(code, at)); });
+  const Python& in = *python();
+  in.walk([&](const char* code, int at) { key = mixed(key, in.key(code, at)); });
   if (key) python_has_run.store(true, std::memory_order_relaxed);
   return key;
 }
