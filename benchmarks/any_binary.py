@@ -10,38 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import harness
+import torch_turns
 from harness import COMMAND, MI, Result, ratio, require
 
 from hostcall_client import Client
 
-# Prints the median seconds of a training step, and of one operation of loops of tiny ones.
-TORCH = """
-import json, statistics, sys, time, torch, transformers
-rounds = int(sys.argv[1])
-def timed(work, count):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        work()
-    torch.cuda.synchronize()
-    return (time.perf_counter() - start) / count
-def median(work, count):
-    timed(work, count)
-    return statistics.median(timed(work, count) for _ in range(rounds))
-
-small = torch.zeros(8, device="cuda")
-tiny = median(lambda: small.add_(1), 2000)
-fresh = median(lambda: small + 1, 2000)
-with torch.device("cuda"):
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
-    tokens = torch.randint(50257, (16, 1024))
-optimizer = torch.optim.AdamW(model.parameters())
-def step():
-    with torch.autocast("cuda", torch.bfloat16):
-        loss = model(tokens, labels=tokens).loss
-    loss.backward(), optimizer.step(), optimizer.zero_grad()
-print(json.dumps({"step": median(step, 1), "tiny": tiny, "fresh": fresh}), file=sys.stderr)
-"""
 # Prints the median milliseconds of each kernel.
 SERVICES = r"""#include <algorithm>
 #include <cstdio>
@@ -83,14 +56,17 @@ def figures(command: Sequence[str]) -> dict[str, float]:
 
 
 def torch_rows(with_sanitizer: bool) -> list[Result]:
-    def measure(before: Sequence[str], rounds: int = 15) -> dict[str, float]:
-        return figures([*before, sys.executable, "-P", "-c", TORCH, str(rounds)])
-
-    plain, ours = measure([]), measure(under_run("torch"))
-    exact = measure(under_run("exact", "--exact"))
-    others = {"CUDA_LAUNCH_BLOCKING": measure(["env", "CUDA_LAUNCH_BLOCKING=1"], 5)}
+    commands = {
+        "plain": [],
+        "run": under_run("torch"),
+        "exact": under_run("exact", "--exact"),
+        "CUDA_LAUNCH_BLOCKING": ["env", "CUDA_LAUNCH_BLOCKING=1"],
+    }
+    others = torch_turns.medians(commands)
+    plain, ours, exact = (others.pop(way) for way in ("plain", "run", "exact"))
     if with_sanitizer:
-        others["compute-sanitizer"] = measure(["compute-sanitizer", "--report-api-errors=no"], 1)
+        sanitizer = ["compute-sanitizer", "--report-api-errors=no"]
+        others |= torch_turns.medians({"compute-sanitizer": sanitizer}, turns=1)
     with Client() as client:
         require(all(row.stack for row in client.launches("torch", n=5000)), "a stack is missing")
 

@@ -8,7 +8,8 @@ import sys
 from pathlib import Path
 
 import harness
-from any_binary import TORCH, figures
+import torch_turns
+from any_binary import figures
 from harness import COMMAND, MI, Result, require
 
 from hostcall_client import Client
@@ -92,10 +93,8 @@ def guard_rows(program: str, kind: str) -> list[Result]:
 
 
 def torch_rows() -> list[Result]:
-    def measure(*before: str, prelude: str = "") -> dict[str, float]:
-        return figures([*before, sys.executable, "-P", "-c", prelude + TORCH, "15"])
-
-    plain, ours, history = measure(), measure(*under_run("pool")), measure(prelude=HISTORY)
+    commands = {"plain": [], "run": under_run("pool"), "history": []}
+    plain, ours, history = torch_turns.medians(commands, preludes={"history": HISTORY}).values()
     with Client() as client:
         require(
             sum(row.mallocs for row in client.allocs("pool", memory="pool")) > 30_000, "no books"
