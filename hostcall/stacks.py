@@ -19,6 +19,7 @@ _LIBRARY = re.compile(
     r"|/lib(cuda(rt)?\.|cu(blas|dnn|dss|fft|file|pti|rand|solver|sparse|tensor)|nccl|npp|nv)[^/]*so"
     r"[.\d]*$|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
 )
+_IN_PACKAGE = re.compile(r"/(?:site|dist)-packages/(([^/]+).*)")
 # What nvcc and the static runtime put between a launch and the driver.
 _GENERATED = re.compile(r"__device_stub_|__wrapper__device_stub_|_*cuda[A-Z]|_*(lib)?cudart")
 
@@ -56,6 +57,16 @@ def users_frame(stack: Sequence[Frame]) -> Frame | None:
 def origin(stack: Sequence[Frame]) -> str:
     """That frame, for a table."""
     return str(users_frame(stack) or "?")
+
+
+def called_within(stack: Sequence[Frame]) -> str:
+    """Where the user's line had got to in each Python package, innermost first. It may be empty."""
+    inner = stack[: stack.index(own)] if (own := users_frame(stack)) else []
+    packages: dict[str, Frame] = {}
+    for frame in inner:
+        if found := _IN_PACKAGE.search(frame.file):
+            packages.setdefault(found[2], Frame(found[1], frame.line, frame.function))
+    return ", under ".join([*map(str, packages.values())][:3])
 
 
 def _has_host_twin(stack: Sequence[Frame], stubs: Sequence[int]) -> bool:

@@ -1,6 +1,7 @@
 """Each guide of docs/symptoms.md ends in its answer, on a GPU."""
 
 import importlib.util
+import re
 import sys
 
 import pytest
@@ -25,13 +26,14 @@ def with_torch(name):
 def test_a_device_side_assert():
     err = under_run(*with_torch("bad_token.py"), status=1)[1]
     assert f"launched at {at('bad_token.py', 'hidden = ')}" in err, err
+    assert re.search(r"it is from torch/nn/functional.py:\d+ in embedding\n", err), err
 
 
 def test_an_illegal_memory_access(tmp_path):
     program = built(tmp_path, SYMPTOMS / "stray_read.cu", NATIVE, "-g", "-lineinfo")
     assert at("stray_read.cu", "smooth<<<") in under_run(program, status=1)[1]
     err = under_run(program, flags=["--exact"], status=1)[1]
-    assert at("stray_read.cu", "float other") in err, err
+    assert at("stray_read.cu", "float other") in err and "or another of its warp" in err, err
 
 
 def test_a_hang(processes, tmp_path):
@@ -47,6 +49,7 @@ def test_out_of_memory(client):
     _, err, name = under_run(*with_torch("kept_outputs.py"), flags=["--memory=all"], status=1)
     why = client.why(name)
     assert why.verdict.startswith("out of memory") and why.verdict in err
+    assert why.verdict.endswith("may have a limit of its own")
     assert (
         at("kept_outputs.py", "outputs.append") in why.evidence[0] and "growing" in why.evidence[0]
     )

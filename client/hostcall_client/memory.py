@@ -97,11 +97,11 @@ class Coverage:
             rows = [r for r in self.holdings if r.owner == "user" and r.memory == kind and r.blocks]
             if rows and kind not in shown:
                 blocks = counted(sum(row.blocks for row in rows), "block")
-                grows = [
-                    f", growing at {origin(row.stack)}" for row in rows if row.trend == "growing"
-                ][:1]
-                held = f"{size(sum(row.bytes for row in rows))} in {blocks}{''.join(grows)}"
-                facts.append(f"{_WORDS[kind]} hold {held} (--memory {kind})")
+                held = f"{size(sum(row.bytes for row in rows))} in {blocks}"
+                if growing_rows := [row for row in rows if row.trend == "growing"]:
+                    most = max(growing_rows, key=lambda row: row.bytes)
+                    held += f", growing at {origin(most.stack)}, which has {size(most.bytes)}"
+                facts.append(f"{_WORDS[kind]} hold {held} (leaks --memory {kind})")
         facts += (
             f"{origin(row.stack)} grew to {size(row.grew_to)} before it stopped or was freed"
             for row in self.grown()[:1]

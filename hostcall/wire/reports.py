@@ -223,11 +223,15 @@ class ErrorGroup(Row, kw_only=True):
             return f"{text} ({counted(self.count, 'block')})"
         if not self.threads:
             return text
-        first = self.threads[0]
-        return (
-            f"{text} ({counted(self.count, 'thread')}, "
-            f"first in block {list(first.block)}, thread {list(first.thread)})"
-        )
+        return f"{text} ({threads_of(self)})"
+
+
+def threads_of(group: ErrorGroup) -> str:
+    """For a group that has some. A GPU charges a fault to a whole warp."""
+    block, thread = list(group.threads[0].block), list(group.threads[0].thread)
+    if group.cause:
+        return f"in block {block}, thread {thread} or another of its warp"
+    return f"{counted(group.count, 'thread')}, first in block {block}, thread {thread}"
 
 
 def group_key(group: ErrorGroup) -> object:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from hostcall.text import counted, remark
+from hostcall.wire.reports import Launch
 from hostcall_client import progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
@@ -134,6 +136,17 @@ def launches(client: Client, job: str, as_json: bool, **chosen: Any) -> None:
     (show.as_json if as_json else show.launches)(rows)
     if not rows and chosen["n"]:
         remark("no such launch is recorded: only `hostcall run` records them, without --no-driver")
+    if rows and not as_json and not chosen["kernel"]:
+        _point_to_failure(client, job, rows)
+
+
+def _point_to_failure(client: Client, job: str, shown: Sequence[Launch]) -> None:
+    """A program often queues many launches behind the one that fails."""
+    for error in client.errors(job):
+        numbers = [row.launch_number for row in shown if row.job == error.job]
+        if numbers and error.launch_number and error.launch_number < numbers[0]:
+            count = numbers[-1] - error.launch_number + 1
+            return remark(f"launch {error.launch_number:,} failed, and -n {count} goes back to it")
 
 
 @click.command(epilog=shared.ABOUT_JOB)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from hostcall.cells import duration
 from hostcall.kernel_names import short_name
-from hostcall.stacks import origin, users_frame
+from hostcall.stacks import called_within, origin, users_frame
 from hostcall.text import abridged, counted
 from hostcall.wire import notes
-from hostcall.wire.reports import ErrorGroup, JobInfo
+from hostcall.wire.reports import ErrorGroup, JobInfo, threads_of
 from hostcall_client.diagnosis import memory
 from hostcall_client.diagnosis.answer import Diagnosis, Run
 from hostcall_client.diagnosis.standing import Standing
@@ -69,15 +69,14 @@ def _about(error: ErrorGroup) -> list[str]:
     facts = []
     if error.launch_number is not None:
         facts.append(f"it is launch {error.launch_number:,}, and can be no other")
+    if not error.memory and (called := called_within(error.stack)):
+        facts.append(f"within that line, it is from {called}")
     facts += (f"it may be {each}, from {origin(each.stack)}" for each in error.candidates[:8])
     if len(error.candidates) > 8:
         facts.append(f"or one of {len(error.candidates) - 8:,} more")
     facts += map(str, sorted(error.parameters, key=lambda each: not each.block.freed)[:4])
-    for thread in error.threads[: error.kind != "heap_overrun"]:
-        where = f"block {list(thread.block)}, thread {list(thread.thread)}"
-        facts.append(
-            where if error.cause else f"{counted(error.count, 'thread')}, first in {where}"
-        )
+    if error.threads and error.kind != "heap_overrun":
+        facts.append(threads_of(error))
     if len(error.device_stack) > 1 or (error.device_stack and not error.line):
         facts.append(f"on the device: {', from '.join(map(str, error.device_stack[:4]))}")
     return facts + ([error.trouble] if error.trouble else [])
@@ -136,4 +135,5 @@ def _advice(run: Run, error: ErrorGroup) -> str:
         return "build the kernel with -lineinfo, and run it again with --exact"
     if error.trouble:
         return "run it under compute-sanitizer, which can name the line"
-    return "run it again with `hostcall run --exact`, for the one launch and the kernel's line"
+    launch = "the one launch and " * (error.launch_number is None)
+    return f"run it again with `hostcall run --exact`, for {launch}the kernel's line"

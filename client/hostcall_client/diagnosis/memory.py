@@ -5,9 +5,9 @@ from __future__ import annotations
 import shlex
 
 from hostcall.error_text import holders_of
-from hostcall.stacks import origin, users_frame
+from hostcall.stacks import called_within, origin, users_frame
 from hostcall.text import size
-from hostcall.wire.reports import ErrorGroup
+from hostcall.wire.reports import ErrorGroup, Holding
 from hostcall_client.diagnosis.answer import Diagnosis, Run
 from hostcall_client.memory import Coverage
 
@@ -23,7 +23,9 @@ def add_to(found: Diagnosis, run: Run, error: ErrorGroup) -> None:
     if frame := growing and users_frame(growing.stack):
         found.source += run.quote(job, "what grows is from", frame.file, frame.line)
     found.evidence[:0] = holders_of(error, _SHOWN_LINES)
-    found.next = _advice(run, error, bool(growing))
+    if growing and (called := called_within(growing.stack)):
+        found.evidence.append(f"most of what grows is made by {called}")
+    found.next = _advice(run, error, growing)
 
 
 def of_growth(run: Run, coverage: Coverage) -> Diagnosis | None:
@@ -44,13 +46,15 @@ def of_growth(run: Run, coverage: Coverage) -> Diagnosis | None:
     return found
 
 
-def _advice(run: Run, error: ErrorGroup, has_growing_line: bool) -> str:
+def _advice(run: Run, error: ErrorGroup, growing: Holding | None) -> str:
     def held_by(owner: str) -> int:
         return sum(row.bytes for row in error.held if row.owner == owner and row.on_card)
 
     if error.asked_bytes is None:
         return "free each block once, by the address and with the call that its allocation gave"
-    if has_growing_line:
+    if growing and growing.memory == "pool":
+        return "drop the references to what that line makes: a slice or a view keeps all of it"
+    if growing:
         return "free what that line makes, or drop the references that keep it"
     own = sum(map(held_by, ("user", "pool", "spare", "library")))
     if (error.free_bytes or 0) < error.asked_bytes < held_by("rest") - own:

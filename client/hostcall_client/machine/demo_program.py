@@ -6,8 +6,14 @@ import sys
 import cupy
 
 SOURCE = r"""
+__device__ long long nanoseconds() {
+  long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 extern "C" __global__ void await_peer(volatile int* ready) {
-  for (long long start = clock64(); !*ready && clock64() - start < 5000000000;) {}
+  for (long long start = nanoseconds(); !*ready && nanoseconds() - start < 2500000000;) {}
 }
 
 extern "C" __global__ void gather(const float* table, const long long* rows, float* out) {

@@ -91,7 +91,10 @@ class Verdict:
         """Shows what no process has: a failure that came as the program aborted, and a heap that
         would have run out without hostcall. Errors may be `shown_later` in any case."""
         if self._settings.asserts and self._launches and (self._finished or not self._modules):
-            remark("--asserts cannot turn on asserts that were left out of finished kernels")
+            remark(
+                "--asserts cannot turn on asserts that a build has left out: build your own "
+                "kernels without -DNDEBUG, which CMake's Release sets"
+            )
         unexplained = [e for e in self._errors if e.memory or e.job not in self._explained]
         if not shown_later:
             fatal = [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)]
@@ -158,7 +161,7 @@ class Verdict:
             else "leaks"
             if self._coverage.growing() or not (self._launches or self._instrumented())
             else "tail"
-            if self._instrumented() and not self._status
+            if any(job.lines for job in self._jobs) and not self._status
             else "launches"
         )
         if query == "launches" and not self._launches:

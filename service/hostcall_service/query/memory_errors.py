@@ -20,6 +20,7 @@ from hostcall_service.store.stored_job import StoredJob
 
 _MOST_LINES = 20  # of the user's, at a failure. The others are summed.
 _RECOVERED_TICKS = 1000  # a program that goes on for so long has got over a failure
+_POOLS_STEP = 64 << 20  # more than a pool asks the driver for, to make a small block
 _MOST_IN_HEAP = 8  # parameters that are sought in the device heap, which takes a pass for each
 
 
@@ -134,6 +135,8 @@ def _out_of_memory(
     message = f"no room for {size(failure.size)}{where}{asker}"
     if failure.total_bytes and not where:
         message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
+        if failure.free_bytes > 2 * failure.size + _POOLS_STEP:
+            message += ", so the program may have a limit of its own"
     error = _error(job, memory, failure.site, "out_of_memory", message, failure.time)
     error.asked_bytes = failure.size
     error.free_bytes = failure.free_bytes if failure.total_bytes else None

@@ -121,7 +121,7 @@ def test_demo(backend):
     assert "assert in deposit at demo.cu:21: cell < size (10 threads" in shown
     if backend == "cuda":
         assert "no stream has moved" in remarks and "table[rows[threadIdx.x]]" in remarks, remarks
-        assert re.search(r"three_bugs.py:24 .* 100 .* growing", shown), shown
+        assert re.search(r"three_bugs.py:30 .* 100 .* growing", shown), shown
 
 
 def test_doctor(backend):

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from exporting import page_of
 from hostcall import HostcallWarning
-from hostcall.stacks import Frame
+from hostcall.stacks import Frame, called_within
 from hostcall.wire import reports
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis import hangs, of_run
@@ -51,6 +52,38 @@ def test_the_rank_that_failed_first_leads_everywhere(fake, client, tmp_path):
     assert (answer["verdict"], answer["kind"], answer["rank"]) == (verdict, "error", 2)
     page = page_of(client, name, tmp_path)
     assert page.text.index(verdict) < page.text.index("Jobs") and "# <b>" in page.text
+
+
+def test_each_package_within_the_users_line_is_named_once():
+    def installed(file, function):
+        return Frame(f"/v/lib/python3.12/site-packages/{file}", 7, function)
+
+    stack = [
+        installed("torch/nn/functional.py", "embedding"),
+        installed("torch/nn/modules/module.py", "_call_impl"),
+        installed("models/gpt.py", "forward"),
+        installed("torch/nn/modules/module.py", "_call_impl"),
+        Frame("/home/train.py", 10, "step"),
+        installed("trainer/loop.py", "fit"),
+    ]
+    wanted = "torch/nn/functional.py:7 in embedding, under models/gpt.py:7 in forward"
+    assert called_within(stack) == wanted
+    assert called_within(stack[4:]) == called_within(stack[:4]) == called_within([]) == ""
+
+
+def test_a_fault_is_charged_to_a_warp_and_an_assert_to_its_thread():
+    thread = reports.ThreadId((76, 0, 0), (128, 0, 0))
+    failed = SimpleNamespace(threads=[thread], count=1, cause=None)
+    assert reports.threads_of(failed) == "1 thread, first in block [76, 0, 0], thread [128, 0, 0]"
+    failed.cause = "illegal_address"
+    assert reports.threads_of(failed).endswith("thread [128, 0, 0] or another of its warp")
+
+
+def test_launches_says_how_far_back_the_failure_is(fake):
+    code = 'start(); k, _ = kernels(); launch(k); launch(k, "assert x"); launch(k)'
+    name = under_run(*fake(code))[2]
+    assert b"launch 2 failed, and -n 2 goes" in hostcall_command("launches", name, "-n", 1).stderr
+    assert not hostcall_command("launches", name, "-n", 2).stderr
 
 
 def test_a_clean_run_says_what_was_not_watched(fake, client):

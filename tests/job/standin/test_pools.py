@@ -39,7 +39,7 @@ def test_tensors_are_under_their_lines_and_no_byte_counts_twice(fake, client, tm
     assert (
         held["user", "driver"] == 0 and held["user", "pool"] + held["spare", "driver"] == 256 * MI
     )
-    assert f"growing at {script}:{line_of(script, '# kept')}" in err
+    assert f"growing at {script}:{line_of(script, '# kept')} in <module>, which has 200 MiB" in err
 
 
 def test_a_check_fails_only_on_what_grows(fake):
@@ -71,6 +71,7 @@ def test_a_loop_that_keeps_tensors_until_memory_runs_out(fake, client, tmp_path)
     assert first.trend == "growing" and not any(row.trend == "growing" for row in others)
     assert sum(row.bytes for row in error.held if row.owner in ("user", "spare")) == 14 * 64 * MI
     assert "what grows is from" in err and "spare in PyTorch's pool" in err
+    assert "made by fake_cuda.py:" in err and "a view keeps" in err and "limit of its" not in err
 
 
 def test_an_address_is_found_in_a_tensor_or_in_its_pool(fake, client):
