@@ -73,7 +73,7 @@ def torch_rows(with_sanitizer: bool) -> list[Result]:
     rows = []
     for key, work, unit, scale, must, exact_must in (
         ("step", "a training step of GPT-2", "ms", 1e3, 1.02, 1.08),
-        ("tiny", "an operation on 8 elements", "us", 1e6, 1.25, 1.45),
+        ("tiny", "an operation on 8 elements", "us", 1e6, 1.2, 1.45),
     ):
         times = ours[key] / plain[key]
         beside = "".join(f"; {name} {its[key] / plain[key]:.2f}x" for name, its in others.items())
