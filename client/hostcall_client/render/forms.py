@@ -16,11 +16,12 @@ from hostcall_client.output.lines import Line
 from hostcall_client.output.whole_lines import WholeLines
 from hostcall_client.render import show
 
-# Blanks that are filled here. Like the native ones, they are codes that escaped text cannot have.
+# Replaced here. Like the native blanks, they are codes that escaped text cannot have.
 _LAUNCH = "\x10"
 _LAUNCH_NUMBER = "\x11"
 _BACKSLASH = "\x12"
 
+_PLAIN_IN_JSON = b"\n" + bytes(range(0x20, 0x7F)).translate(None, b'"\\')
 _JSON_BLANKS = {
     "time": _native.TIME,
     "launch": _LAUNCH,
@@ -40,9 +41,9 @@ def as_json(whole: WholeLines) -> None:
         return shown
 
     def escape(text: str) -> str:
+        if not text.encode().translate(None, _PLAIN_IN_JSON):
+            return text  # nearly always, and many times faster than the encoder
         shown = show.json_text(text)[1:-1]
-        if "\\" not in text:
-            return shown.replace("\\n", "\n")
         return shown.replace("\\\\", _BACKSLASH).replace("\\n", "\n").replace(_BACKSLASH, "\\\\")
 
     _fill(whole, form, escape)
