@@ -107,7 +107,10 @@ class Tail:
     def batches(self) -> Iterator[list[Item]]:
         """Lines and gaps, in lists that are each worth a write."""
         for batch in self.pages_or_batches():
-            yield from in_batches(batch) if isinstance(batch, WholeLines) else [batch]
+            if isinstance(batch, WholeLines):
+                yield from in_batches(batch)
+            else:
+                yield batch
 
     def pages_or_batches(self) -> Iterator[WholeLines | list[Item]]:
         """As `batches`, but a page stays whole where nothing has to look at each of its lines."""

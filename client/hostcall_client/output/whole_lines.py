@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from hostcall.wire.launch_numbers import LaunchNumbers
 from hostcall.wire.pages import Page
 from hostcall.wire.reports import JobInfo
-from hostcall_client.output.lines import Line
+from hostcall_client.output.lines import Item
 
 
 @dataclass
@@ -18,7 +18,7 @@ class WholeLines:
     job: JobInfo
     page: Page
     numbers: LaunchNumbers | None
-    lines: Iterator[Line]  # made only as they are asked for
+    lines: Iterator[Item]  # made only as they are asked for
 
-    def __iter__(self) -> Iterator[Line]:
+    def __iter__(self) -> Iterator[Item]:
         return self.lines
