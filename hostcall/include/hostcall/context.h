@@ -18,6 +18,7 @@ struct Ring {
   u64 patience;  // nanoseconds without progress before a writer drops; zero drops at once
   u32 shift;
   u16 frame_units, string_bytes;  // at most
+  u32 takes_series;
 
   alignas(128) u64 head;
 
