@@ -33,7 +33,8 @@ HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, vo
   placed();
   sync_lanes(group.lanes);
   Series series{};
-  if (ring.takes_series && find_series(group, kind, reinterpret_cast<u64>(address), size, series))
+  if (ring.series == series_allowed &&
+      find_series(group, kind, reinterpret_cast<u64>(address), size, series))
     kind = FrameKind::series;
   Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes, series);
   if (!frame || kind == FrameKind::series) return;

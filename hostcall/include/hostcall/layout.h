@@ -55,7 +55,7 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 //   write it    with `open_frame` of frame.h, from entry points in runtime.cu and cpu/runtime.cpp
 //   call it     declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
 //               hostcall/instrument/redirect.py, to request_layout.h and to `serve` in runtime.cu
-//   accept it   in the switch over kinds in service/hostcall_service/native/drain.cpp
+//   accept it   in the switch over kinds in service/hostcall_service/native/ring_reader.cpp
 //   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
 //               folder, or service/hostcall_service/store/failures.py
 // An older daemon takes a new kind for damage, so raise `layout_version` above and `store_format`
