@@ -57,6 +57,7 @@ def test_the_daemon_cannot_map_the_segment(daemon, client):
 
 
 def test_the_welcome_cannot_be_sent(daemon, client):
+    client.status()  # the daemon listens before it has made its log
     with launcher.dial(homes.find(), 30) as connection:
         connection.shutdown(socket.SHUT_RD)
         say_hello(connection)
