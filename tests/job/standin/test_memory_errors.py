@@ -1,0 +1,125 @@
+"""Errors that the books explain, on the fake driver: bad frees, no room, and a fault's blocks."""
+
+import struct
+
+import pytest
+
+from fake_driver import dump_files
+from fake_driver.allocating import FILL, MI, START, lines
+from fake_driver.dump_files import ILLEGAL_ADDRESS, STORE, Warp, dump_of
+from support import hostcall_command, json_rows, line_of, under_run
+
+pytestmark = pytest.mark.usefixtures("fake_libraries")
+
+
+def test_a_free_that_the_driver_refuses_is_an_error(fake, client, tmp_path):
+    script = tmp_path / "frees.py"
+    code = """
+block, pinned = malloc(100), get("cuMemHostAlloc", size(10), 0)
+assert driver.cuMemFree_v2(ctypes.c_void_p(block.value + 8)) == 1  # inside
+assert driver.cuMemFree_v2(pinned) == 1  # pinned
+assert driver.cuMemFree_v2(ctypes.c_void_p(4096)) == 1  # wild
+assert not driver.cuMemFree_v2(block) and not driver.cuMemFree_v2(None)  # first
+for _ in range(3):
+    assert driver.cuMemFree_v2(block) == 1  # again
+print(block.value)
+"""
+    out, err, name = under_run(
+        *fake(START + code, script), flags=["--check", "--allow-empty", "--no-leaks"]
+    )
+    found = lines(client.errors(name, memory="driver"), script)
+    assert {key: (row.kind, row.count, row.kernel) for key, row in found.items()} == {
+        **dict.fromkeys(("inside", "pinned", "wild"), ("invalid_free", 1, None)),
+        "again": ("double_free", 3, None),
+    }
+    assert "8 bytes into a block of 100 B" in found["inside"].message and "double_free" in err
+    assert f"since {script}:{line_of(script, '# first')}" in found["again"].message
+    assert not client.errors(name) and not json_rows("errors", name, "--check", "--allow-empty")
+    assert b"double_free" in hostcall_command("errors", name).stdout
+    hostcall_command("errors", name, "--check", "--memory", "driver", status=1)
+    assert (
+        b"already freed at"
+        in hostcall_command("allocs", name, "--address", out.strip(), status=2).stderr
+    )
+    assert client.why(name).source[0].line == line_of(script, "# inside")
+
+
+@pytest.mark.parametrize("then", ["", "malloc(1); sys.exit(3)", "launch(kernel, 'stray'); wait()"])
+def test_running_out_of_memory_says_who_held_what(fake, client, tmp_path, then):
+    script = tmp_path / "fill.py"
+    code = START + FILL + "driver.cuMemFree_v2(block)\n" + then
+    _, err, name = under_run(*fake(code, script), status=3 * ("exit" in then))
+    error = client.errors(name, memory="driver")[0]
+    assert (error.kind, error.line, error.asked_bytes) == (
+        "out_of_memory",
+        line_of(script, "# fills"),
+        100 * MI,
+    )
+    held = {row.owner: row for row in error.held}
+    assert (held["user"].bytes, held["user"].trend, held["library"].bytes) == (
+        900 * MI,
+        "growing",
+        4 * MI,
+    )
+    assert 100 * MI <= held["rest"].bytes < 101 * MI
+    why = client.why(name)
+    assert why.verdict.startswith("out of memory") and "900 MiB in 9 blocks" in why.evidence[0]
+    assert why.verdict in err
+
+
+TOO_MUCH = """
+kernel, _ = kernels()
+def attempt(count):
+    return driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), size(count))
+for count in sizes:
+    attempt(count)
+"""
+
+
+@pytest.mark.parametrize(
+    ("sizes", "then", "is_error"),
+    [
+        ([2 << 30], "launch(kernel); wait()", False),
+        ([2 << 30, 512 << 20], "sys.exit(3)", False),
+        ([2 << 30], "[launch(kernel) for _ in range(1200)]; sys.exit(3)", False),
+        ([2 << 30], "[launch(kernel) for _ in range(200)]; sys.exit(3)", True),  # a checkpoint
+        ([2 << 30, 4], "sys.exit(3)", True),  # a helper that all allocations pass through
+        ([2 << 30], "driver.cuDevicePrimaryCtxReset_v2(0); sys.exit(3)", True),
+        ([100 << 20] * 11, "launch(kernel); wait()", True),  # a leak has filled the card
+    ],
+    ids=str,
+)
+def test_whether_the_program_has_got_over_a_failure(fake, client, sizes, then, is_error):
+    code = f"sizes = {sizes}\n{START}{TOO_MUCH}{then}"
+    _, _, name = under_run(*fake(code), status=3 * ("exit" in then))
+    assert [error.kind for error in client.errors(name, memory="all")] == [
+        "out_of_memory"
+    ] * is_error
+
+
+def test_a_faults_parameters_are_looked_up(fake, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_DUMP", str(dump := tmp_path / "dump"))
+    blank = struct.pack("<3Q", 1 << 60, 2 << 60, 3 << 60)
+    dump.write_bytes(
+        dump_of(Warp(3, 70, dump_files.address_of(STORE), ILLEGAL_ADDRESS), parameters=blank)
+    )
+    script = tmp_path / "stale.py"
+    code = f"""
+import struct
+kernel, _ = kernels()
+live, stale = malloc(100 << 20), malloc(200 << 20)  # which are mapped as high as a GPU's
+driver.cuMemFree_v2(stale)  # too soon
+given = struct.pack("<3Q", 7, live.value + 16, stale.value)
+dump = Path({str(dump)!r})
+dump.write_bytes(dump.read_bytes().replace({blank!r}, given))
+launch(kernel, "stray")
+driver.cuMemFree_v2(live)
+"""
+    _, err, name = under_run(*fake(START + code, script), flags=["--exact"])
+    [error] = client.errors(name)
+    assert [(p.offset, p.block.bytes, bool(p.block.freed)) for p in error.parameters] == [
+        (8, 100 * MI, False),
+        (16, 200 * MI, True),
+    ], err
+    assert f"already freed at {script}:{line_of(script, '# too soon')}" in err
+    assert not client.leaks(name, memory="driver")
