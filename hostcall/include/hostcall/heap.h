@@ -8,6 +8,18 @@
 
 namespace hostcall {
 
+// Whether the lanes' blocks are a series, and if so which.
+HOSTCALL_INLINE bool find_series(Group group, FrameKind kind, u64 address, u64 size,
+                                 Series& series) {
+  if (group.size() < series_units) return false;
+  u64 first = group.from_leader(address);
+  u32 second_lane = lowest_bit(group.lanes & (group.lanes - 1));
+  u16 step = from_lane(group.lanes, u32(address), second_lane) - u32(first);
+  u16 bytes = group.from_leader(u32(size));
+  series = {u32(first), u32(first >> 32) | u32(kind) << 24, u32(step) << 16 | bytes};
+  return group.all(address == first + group.rank() * step && size == bytes && !(address >> 56));
+}
+
 // Calls `placed()` once the record has its position. The frame is written after that, because a
 // fence would otherwise wait for its stores to cross the bus.
 template <class Placed>
@@ -20,9 +32,14 @@ HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, vo
   Room room = reserve_together(ring, group, units, group.lanes);
   placed();
   sync_lanes(group.lanes);
-  Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes);
+  Series series{};
+  if (ring.series == series_allowed &&
+      find_series(group, kind, reinterpret_cast<u64>(address), size, series))
+    kind = FrameKind::series;
+  Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes, series);
+  if (!frame || kind == FrameKind::series) return;
   Block block = make_block(reinterpret_cast<u64>(address), size);
-  if (frame) frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
+  frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
 }
 
 HOSTCALL_OUTLINE void report_no_room(Context& context, u32 site, u64 size) {

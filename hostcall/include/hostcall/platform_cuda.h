@@ -79,6 +79,25 @@ HOSTCALL_INLINE void store_unit(Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
                : "memory");
 }
 
+// These two take no branch, across which the assembler would not move other work.
+HOSTCALL_INLINE void store_unit_if(bool wanted, Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %3, 0; mov.b128 v, {%1, %2};"
+      " @p st.relaxed.sys.global.b128 [%0], v; }"
+      :
+      : "l"(__cvta_generic_to_global(unit)), "l"(u64(b) << 32 | a), "l"(u64(tag) << 32 | c),
+        "r"(u32(wanted))
+      : "memory");
+}
+HOSTCALL_INLINE u32 load_if(u32 wanted, const u32* word) {
+  u32 value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.u32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(word), "r"(wanted)
+               : "memory");
+  return value;
+}
+
 // ---- Time
 
 HOSTCALL_INLINE u64 now() {
@@ -116,6 +135,7 @@ template <class T>
 HOSTCALL_INLINE T from_lane(u32 lanes, T value, u32 source) {
   return __shfl_sync(lanes, value, source);
 }
+HOSTCALL_INLINE bool in_all_lanes(u32 lanes, bool holds) { return __all_sync(lanes, holds); }
 HOSTCALL_INLINE void sync_lanes(u32 lanes) { __syncwarp(lanes); }
 
 // ---- The grid

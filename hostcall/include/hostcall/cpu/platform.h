@@ -41,6 +41,10 @@ inline void store_unit(Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
   unit->words[2] = c;
   __atomic_store_n(&unit->tag, tag, __ATOMIC_RELEASE);
 }
+inline void store_unit_if(bool wanted, Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
+  if (wanted) store_unit(unit, a, b, c, tag);
+}
+inline u32 load_if(u32 wanted, const u32* word) { return wanted ? *word : 0; }
 
 inline u64 now() {
   timespec time;
@@ -73,6 +77,7 @@ template <class T>
 T from_lane(u32, T value, u32) {
   return value;
 }
+inline bool in_all_lanes(u32, bool holds) { return holds; }
 inline void sync_lanes(u32) {}
 
 inline u32 launch_id() { return cpu::self.launch; }

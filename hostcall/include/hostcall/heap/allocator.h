@@ -11,10 +11,6 @@ HOSTCALL_INLINE u64* live_word(Heap& heap, u64 offset) {
 }
 HOSTCALL_INLINE u64 live_bit(u64 offset) { return 1ull << offset / 16 % 64; }
 
-HOSTCALL_INLINE u64 stored_bytes(PageState state) {
-  return state.is_slab() ? class_bytes(state.size_class()) : state.pages() * page_bytes;
-}
-
 HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 alignment) {
   u64* lock = &own_shard(heap).slabs[large_class];
   Group group = group_by(reinterpret_cast<u64>(lock));
@@ -27,6 +23,7 @@ HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 ali
   if (page == none) return refused;
   fence();
   activate(heap, page, large_class, 0, pages);
+  fetch_add(&own_shard(heap).live_bytes, pages * page_bytes);
   return page * page_bytes;
 }
 
@@ -40,19 +37,12 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
   if (!size) size = 1;
   // A multiple of the alignment has a class that is one too.
   u64 padded = alignment ? (size + alignment - 1) & -alignment : size;
-  u64 offset, stored;
-  if (padded <= largest_small) {
-    u32 size_class = class_of(padded);
-    stored = class_bytes(size_class);
-    offset = take_small(context, heap, size_class);
-  } else {
-    stored = (size + page_bytes - 1) & -page_bytes;
-    offset = take_large(context, heap, stored >> page_shift, alignment);
-  }
+  u64 offset = padded <= largest_small
+                   ? take_small(context, heap, class_of(padded))
+                   : take_large(context, heap, (size + page_bytes - 1) >> page_shift, alignment);
   if (offset == refused) return nullptr;
   offset += front;
   fetch_or(live_word(heap, offset), live_bit(offset));
-  fetch_add(&own_shard(heap).live_bytes, stored);
   return heap.base + offset;
 }
 
@@ -88,8 +78,8 @@ HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
 HOSTCALL_INLINE void return_block(Heap& heap, u64 offset) {
   u32 page = offset >> page_shift;
   PageState state{load(&heap.states[page])};
-  fetch_add(&own_shard(heap).live_bytes, -stored_bytes(state));
   if (state.is_slab()) return return_small(heap, offset, state.size_class());
+  fetch_add(&own_shard(heap).live_bytes, -(state.pages() * page_bytes));
   fetch_add(&heap.states[page], -PageState::active);
   return_pages(heap, page, state.pages());
 }

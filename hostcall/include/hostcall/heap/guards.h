@@ -61,13 +61,15 @@ HOSTCALL_INLINE Damage find_damage(u64 address, Read word_at) {
 }
 
 HOSTCALL_OUTLINE void write_guards(void* block, u64 size, u32 site) {
-  u64* words = static_cast<u64*>(block);
+  struct alignas(16) Pair {  // of words, for half as many stores
+    u64 first, second;
+  };
+  auto* pairs = static_cast<Pair*>(block);
   Label label = Label::of(reinterpret_cast<u64>(block), size, site);
-  words[-4] = label.size;
-  words[-3] = label.site_and_check;
-  words[-2] = words[-1] = guard_word;
+  pairs[-2] = {label.size, label.site_and_check};
+  pairs[-1] = {guard_word, guard_word};
   HOSTCALL_ROLLED
-  for (u64 at = size / 8; at < guarded_end(size) / 8; at++) words[at] = guard_word;
+  for (u64 at = size / 16; at < guarded_end(size) / 16; at++) pairs[at] = {guard_word, guard_word};
 }
 
 }  // namespace hostcall

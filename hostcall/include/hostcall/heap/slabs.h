@@ -69,14 +69,16 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
   return {};
 }
 
-// New slabs: twice as many as last time, as long as all shards' spare ones stay a small part of the
-// heap. Only one is worth growing the heap for. Those that stay empty can be reclaimed.
+// New slabs: twice as many as last time, as long as all shards' spare ones stay a part of the heap,
+// and 512 calls like this one would fill them. Only one is worth growing the heap for. Those that
+// stay empty can be reclaimed.
 HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
-  u64 pages = load(&heap.used_pages);
-  u32 count = last ? 2 * last : 1;
+  u64 pages = load(&heap.backed_groups) * group_pages;
+  bool is_tight = load(&heap.used_pages) > heap.limit_pages / 2;
+  u32 count = last ? 2 * last : 1, most_slots = 512 * (used > 2 ? used : 2);
   u32 first = none;
-  while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > 1024 ||
-                       (count - 1) * 512 > pages || pages > heap.limit_pages / 2))
+  while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > most_slots ||
+                       (count - 1) * 2 * shard_count > pages || is_tight))
     count /= 2;
   if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
     fetch_add(&heap.used_pages, -u64(count));
@@ -146,13 +148,12 @@ HOSTCALL_INLINE Promise promise_slots(Context& context, Heap& heap, u32 size_cla
   }
 }
 
-// Ends, because the promise keeps a slot free for the caller.
-HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot) {
+// For a lane that has tried `slot`, whose word was `before`. Ends, because the promise keeps a slot
+// free for it.
+HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot, u64 before) {
   HOSTCALL_ROLLED
-  for (;;) {
+  while (before >> slot % 64 & 1) {
     u32 word = slot / 64;
-    u64 before = fetch_or(&taken[word], 1ull << slot % 64);
-    if (!(before >> slot % 64 & 1)) return slot;
     u64 open;
     HOSTCALL_ROLLED
     while (!(open = ~before & low_bits(slots - word * 64))) {
@@ -160,36 +161,51 @@ HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot) {
       before = load(&taken[word]);
     }
     slot = word * 64 + next_bit(open, slot + lane() * 2);
+    before = fetch_or(&taken[word], 1ull << slot % 64);
   }
+  return slot;
 }
 
 // The block's offset in the heap, or `refused`.
 HOSTCALL_INLINE u64 take_small(Context& context, Heap& heap, u32 size_class) {
   Promise promise{};
-  u32 rank;
+  Group group = group_by(size_class);
+  u32 slot;
   HOSTCALL_ROLLED
-  for (Group group = group_by(size_class);;) {
-    rank = group.rank();
-    if (rank == 0) promise = promise_slots(context, heap, size_class, group.size());
+  for (bool is_promised = false; !is_promised;) {
+    u32 rank = group.rank();
+    if (rank == 0) {
+      promise = promise_slots(context, heap, size_class, group.size());
+      fetch_add(&own_shard(heap).live_bytes, promise.count * class_bytes(size_class));
+    }
     sync_lanes(group.lanes);  // the others must see the slab as the leader does
     u64 word =
         group.from_leader(u64(promise.page) << 32 | u32(promise.first) << 16 | promise.count);
     promise = {u32(word >> 32), u16(word >> 16), u16(word)};
     if (!promise.count) return refused;
-    group = group.sharing(u32(rank < promise.count));
-    if (rank < promise.count) break;
+    slot = promise.first + rank;
+    is_promised = rank < promise.count;
+    group = group.sharing(is_promised ? slot / 64 : none);
   }
-  u32 slot =
-      claim_slot(heap.bits[promise.page].taken, class_slots(size_class), promise.first + rank);
+  // Lanes whose slots are in one word try them together.
+  u64* taken = heap.bits[promise.page].taken;
+  u64 before = group.rank() ? 0 : fetch_or(&taken[slot / 64], low_bits(group.size()) << slot % 64);
+  sync_lanes(group.lanes);
+  slot = claim_slot(taken, class_slots(size_class), slot, group.from_leader(before));
   return promise.page * page_bytes + slot * class_bytes(size_class);
 }
 
+// The lanes whose blocks are in one slab count them together.
 HOSTCALL_INLINE void return_small(Heap& heap, u64 offset, u32 size_class) {
   u32 page = offset >> page_shift;
   u32 slot = u32(offset % page_bytes) / class_bytes(size_class);
+  Group group = group_by(reinterpret_cast<u64>(&heap.states[page]));
   fetch_and(&heap.bits[page].taken[slot / 64], ~(1ull << slot % 64));
   fence();  // the bit must be clear before the slot is promised again, or the page given back
-  return_slots(heap, page, 1);
+  sync_lanes(group.lanes);
+  if (group.rank()) return;
+  fetch_add(&own_shard(heap).live_bytes, -u64(group.size() * class_bytes(size_class)));
+  return_slots(heap, page, group.size());
 }
 
 }  // namespace hostcall
