@@ -219,11 +219,14 @@ class ErrorGroup(Row, kw_only=True):
             where = f" at {self.device_stack[0].function}{self.device_stack[0].file}"
         kernel = short_name(self.kernel or "an unknown kernel")
         text = f"{self.kind} in {kernel}{where}: {self.message}"
-        if self.kind == "heap_overrun":  # its threads are those that freed
-            return f"{text} ({counted(self.count, 'block')})"
-        if not self.threads:
-            return text
-        return f"{text} ({threads_of(self)})"
+        return f"{text} ({extent})" if (extent := extent_of(self)) else text
+
+
+def extent_of(group: ErrorGroup) -> str:
+    """How much of a kernel failed, if that is known."""
+    if group.kind == "heap_overrun":  # its threads are those that freed
+        return counted(group.count, "block")
+    return threads_of(group) if group.threads else ""
 
 
 def threads_of(group: ErrorGroup) -> str:

@@ -152,7 +152,8 @@ class _Page:
         )
 
     def _error(self, error: reports.ErrorGroup) -> Markup:
-        facts = [counted(error.count, "call" if error.memory else "thread")]
+        extent = counted(error.count, "call") if error.memory else reports.extent_of(error)
+        facts = [extent] if extent else []
         if error.time is not None:
             facts.append(f"first at {error.time - self._start:,.3f} s")
         if error.launch is not None:
@@ -161,7 +162,6 @@ class _Page:
             facts.append(f"launch {error.launch_number}")
         if not error.memory and (frame := users_frame(error.stack)):
             facts.append(f"launched at {frame}")
-        facts += (f"block {list(t.block)}, thread {list(t.thread)}" for t in error.threads[:1])
         facts += (*map(str, error.parameters), *holders_of(error))
         message = tag("p", shortened(error.message, _MOST_MESSAGE), class_="message")
         return self._site(error, tag("span", error.kind, class_="error"), message, _facts(*facts))

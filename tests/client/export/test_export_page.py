@@ -5,11 +5,13 @@ import hashlib
 import os
 
 import msgspec
+import pytest
 
 from exporting import HOSTILE, SHOWN, Parsed, page_of
 from fake_device import MALLOC, FakeDevice
 from hostcall.wire import notes
 from hostcall_client.export import page
+from hostcall_client.export.findings import Findings
 from hostcall_client.sources import Sources
 from support import hostcall_command
 
@@ -45,6 +47,26 @@ def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
         and "The source was not found." in parsed.text
     )
     assert f"{SHOWN} (peak 10 B" in parsed.text and not parsed.all("script")
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({}, "1 thread, first in block [0, 0, 0], thread [1, 0, 0]"),
+        ({"cause": "illegal_address"}, "thread [1, 0, 0] or another of its warp"),
+        ({"kind": "heap_overrun", "count": 7}, "7 blocks"),
+    ],
+)
+def test_a_page_blames_no_more_exactly_than_errors_does(
+    exported, client, tmp_path, monkeypatch, changes, said
+):
+    def changed(daemons, job, real=Findings.of):
+        found = real(daemons, job)
+        found.errors = [msgspec.structs.replace(error, **changes) for error in found.errors]
+        return found
+
+    monkeypatch.setattr(Findings, "of", changed)
+    assert page_of(client, exported, tmp_path).text.count(said) >= 2
 
 
 def test_a_page_says_what_it_leaves_out(client, tmp_path, monkeypatch):
