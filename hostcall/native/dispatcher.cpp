@@ -25,8 +25,9 @@ std::shared_ptr<Function> Dispatcher::add(u64 name, u64 signature, bool batch) {
   std::lock_guard lock(mutex_);
   auto& function = functions_[name];
   if (function) function->stop();
-  return function =
-             std::make_shared<Function>(signature, batch, static_cast<Ports&>(*this), failures_);
+  function = std::make_shared<Function>(signature, batch, static_cast<Ports&>(*this), failures_);
+  if (stopping_) function->stop();  // or its thread would outlive the ports
+  return function;
 }
 
 void Dispatcher::share(u64 address, u64 bytes) {
@@ -50,6 +51,7 @@ void Dispatcher::stop() {
   stopping_ = true;
   thread_->join();
   thread_.reset();
+  std::lock_guard lock(mutex_);
   for (auto& [name, function] : functions_) function->stop();
 }
 
