@@ -25,7 +25,7 @@ struct Ring {
   alignas(128) u64 head;
 
   alignas(128) u64 limit;  // the last tail that anyone read, plus the ring's size
-  u64 dropped;             // records
+  u64 dropped;             // records; loaded with `limit`
 
   alignas(128)
       u64 polls;  // raised before and after a writer reads the host's tail, so odd while it does

@@ -23,6 +23,11 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+// Two words that one instruction can move.
+struct alignas(16) WordPair {
+  u64 first, second;
+};
+
 // Raise this if a word of the header, the rings or the context moves or changes its meaning. The
 // daemon and `hostcall run` must then still serve the released layouts. Frames are stored as they
 // are, so a change to them also needs a new store format.

@@ -22,6 +22,14 @@ HOSTCALL_INLINE u64 load(const u64* word) {
   asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
   return value;
 }
+HOSTCALL_INLINE WordPair load_pair(const u64* words) {
+  WordPair pair;
+  asm volatile("ld.relaxed.gpu.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.first), "=l"(pair.second)
+               : "l"(words)
+               : "memory");
+  return pair;
+}
 HOSTCALL_INLINE void store(u64* word, u64 value) {
   asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
@@ -34,13 +42,35 @@ HOSTCALL_INLINE u64 fetch_add(u64* word, u64 value) {
                : "memory");
   return before;
 }
-HOSTCALL_INLINE u64 fetch_or(u64* word, u64 bits) { return atomicOr(word, bits); }
-HOSTCALL_INLINE u64 fetch_and(u64* word, u64 bits) { return atomicAnd(word, bits); }
-HOSTCALL_INLINE u64 exchange(u64* word, u64 value) { return atomicExch(word, value); }
+// Or each atomic would come with code for shared and local memory.
+HOSTCALL_INLINE u64* in_global(u64* word) {
+  __builtin_assume(__isGlobal(word));
+  return word;
+}
+HOSTCALL_INLINE u64 fetch_or(u64* word, u64 bits) { return atomicOr(in_global(word), bits); }
+HOSTCALL_INLINE u64 fetch_and(u64* word, u64 bits) { return atomicAnd(in_global(word), bits); }
+HOSTCALL_INLINE u64 exchange(u64* word, u64 value) { return atomicExch(in_global(word), value); }
 HOSTCALL_INLINE u64 compare_swap(u64* word, u64 old, u64 value) {
-  return atomicCAS(word, old, value);
+  return atomicCAS(in_global(word), old, value);
 }
 HOSTCALL_INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// These come after all that the thread has done or seen. A fence would also empty the
+// multiprocessor's cache.
+HOSTCALL_INLINE u64 release_add(u64* word, u64 value) {
+  u64 before;
+  asm volatile("atom.release.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(__cvta_generic_to_global(word)), "l"(value)
+               : "memory");
+  return before;
+}
+HOSTCALL_INLINE void release_and(u64* word, u64 bits) {
+  asm volatile("red.release.gpu.global.and.b64 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(word)), "l"(bits)
+               : "memory");
+}
 
 // From the cache, so it may be old.
 HOSTCALL_INLINE u64 peek(const u64* word) {

@@ -5,8 +5,7 @@
 // it for ever, so writers give up together:
 //
 //   close   One writer freezes `limit`, then sets `latch` in `head`. The frames that end above the
-//   frozen
-//           limit are all dropped, and they are the last ones that have positions.
+//           frozen limit are all dropped, and they are the last ones that have positions.
 //   drop    Each of their writers counts its units as abandoned. Newcomers see the latch in the
 //           result of their add, and have no position to give back.
 //   reopen  When all those units are accounted for and the daemon has made room, `head` goes back
@@ -130,11 +129,10 @@ struct Claim : Room {
   HOSTCALL_INLINE bool fits(u32 units) const { return at + units <= (limit & ~latch); }
 };
 
-// The limit only grows, so an old value is safe, and all three accesses can travel together.
+// The limit only grows, so an old value is safe, and both accesses can travel together.
 HOSTCALL_INLINE Claim claim_position(Ring& ring, u32 units) {
-  u64 limit = load(&ring.limit);
-  u32 dropped = u32(load(&ring.dropped));
-  return {{fetch_add(&ring.head, units), dropped}, limit};
+  WordPair limit_and_dropped = load_pair(&ring.limit);
+  return {{fetch_add(&ring.head, units), u32(limit_and_dropped.second)}, limit_and_dropped.first};
 }
 
 // For a claim that does not fit. It waits for room, or counts the frame's `records` as dropped.

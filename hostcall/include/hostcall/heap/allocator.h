@@ -46,11 +46,19 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
   return heap.base + offset;
 }
 
-// Whether the offset is a live block's. If so it no longer is, and the caller must `return_block`.
+HOSTCALL_INLINE PageState state_at(Heap& heap, u64 offset) {
+  return {load(&heap.states[offset >> page_shift])};
+}
+
+// The bits of a page that was never used are not zero, or not even backed.
+HOSTCALL_INLINE bool could_be_live(PageState state, u64 offset) {
+  return offset % 16 == 0 && state.word & PageState::cleared;
+}
+
+// Whether the offset is a live block's. If so it no longer is, and the caller must `begin_return`.
 HOSTCALL_INLINE bool clear_live_bit(Heap& heap, u64 offset) {
-  // The bits of a page that was never used are not zero, or not even backed.
-  if (offset % 16 || !(load(&heap.states[offset >> page_shift]) & PageState::cleared)) return false;
-  return fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
+  return could_be_live(state_at(heap, offset), offset) &&
+         fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
 }
 
 // Whether the page is a later one of a large block.
@@ -75,13 +83,18 @@ HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
   return !within || (heap.guards && within >= front_guard && !(within & (within - 1)));
 }
 
-HOSTCALL_INLINE void return_block(Heap& heap, u64 offset) {
-  u32 page = offset >> page_shift;
-  PageState state{load(&heap.states[page])};
-  if (state.is_slab()) return return_small(heap, offset, state.size_class());
-  fetch_add(&own_shard(heap).live_bytes, -(state.pages() * page_bytes));
+// For most small blocks this is all. What the thread did before comes before the block's next use.
+HOSTCALL_INLINE Returned begin_return(Heap& heap, u64 offset, PageState state) {
+  return state.is_slab() ? return_small(heap, offset, state.size_class()) : Returned{state, 1};
+}
+
+// If `begin_return` has left a count.
+HOSTCALL_OUTLINE void end_return(Heap& heap, u32 page, PageState before, u32 count) {
+  if (before.is_slab()) return refile_slab(heap, page, before, count);
+  fence();
+  fetch_add(&own_shard(heap).live_bytes, -(before.pages() * page_bytes));
   fetch_add(&heap.states[page], -PageState::active);
-  return_pages(heap, page, state.pages());
+  return_pages(heap, page, before.pages());
 }
 
 HOSTCALL_INLINE u64 live_bytes(Heap& heap) {

@@ -22,8 +22,8 @@ struct Promise {
   u16 count;
 };
 
-HOSTCALL_OUTLINE void return_slots(Heap& heap, u32 page, u32 count) {
-  PageState before{fetch_add(&heap.states[page], -u64(count))};
+// For whoever has taken `count` off a page's state.
+HOSTCALL_OUTLINE void refile_slab(Heap& heap, u32 page, PageState before, u32 count) {
   PageState after{before.word - count};
   if (!after.is_slab()) return;
   u32 size_class = after.size_class();
@@ -62,7 +62,8 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
       PageState before{fetch_add(&heap.states[page], wanted)};
       u32 room = room_in(before, size_class, slots);
       u32 count = room < wanted ? room : wanted;
-      if (count < wanted) return_slots(heap, page, wanted - count);
+      if (u32 excess = wanted - count)
+        refile_slab(heap, page, {fetch_add(&heap.states[page], -u64(excess))}, excess);
       if (count) return {page, u16(before.used()), u16(count)};
     }
   }
@@ -195,17 +196,26 @@ HOSTCALL_INLINE u64 take_small(Context& context, Heap& heap, u32 size_class) {
   return promise.page * page_bytes + slot * class_bytes(size_class);
 }
 
+// What is left to do for a page, once blocks in it have been given up.
+struct Returned {
+  PageState before;
+  u32 count;  // zero if there is nothing
+};
+
 // The lanes whose blocks are in one slab count them together.
-HOSTCALL_INLINE void return_small(Heap& heap, u64 offset, u32 size_class) {
-  u32 page = offset >> page_shift;
-  u32 slot = u32(offset % page_bytes) / class_bytes(size_class);
-  Group group = group_by(reinterpret_cast<u64>(&heap.states[page]));
-  fetch_and(&heap.bits[page].taken[slot / 64], ~(1ull << slot % 64));
-  fence();  // the bit must be clear before the slot is promised again, or the page given back
+HOSTCALL_INLINE Returned return_small(Heap& heap, u64 offset, u32 size_class) {
+  u32 page = offset >> page_shift, bytes = class_bytes(size_class);
+  u32 slot = u32(offset % page_bytes) / bytes;
+  u64* state = &heap.states[page];
+  Group group = group_by(reinterpret_cast<u64>(state));
+  release_and(&heap.bits[page].taken[slot / 64], ~(1ull << slot % 64));
   sync_lanes(group.lanes);
-  if (group.rank()) return;
-  fetch_add(&own_shard(heap).live_bytes, -u64(group.size() * class_bytes(size_class)));
-  return_slots(heap, page, group.size());
+  u32 count = group.rank() ? 0 : group.size();
+  // The bits must be clear before the slots are promised again, or the page is given back.
+  PageState before{count ? release_add(state, -u64(count)) : 0};
+  if (count) fetch_add(&own_shard(heap).live_bytes, -u64(count * bytes));
+  bool was_full = (before.used() + 1ull) * bytes > page_bytes;
+  return {before, was_full || before.used() == count ? count : 0};
 }
 
 }  // namespace hostcall
