@@ -27,21 +27,20 @@ void bind_calls(nb::module_& m) {
   nb::class_<Function>(m, "Function")
       .def("take",
            [](Function& function) {
-             const Work* work;
+             static thread_local std::vector<Value> values;
+             size_t calls;
              {
                nb::gil_scoped_release released;
-               work = &function.take();
+               calls = function.take(values);
              }
-             return nb::make_tuple(work->calls,
-                                   nb::bytes(work->words.data(), work->words.size() * sizeof(u64)));
+             return nb::make_tuple(calls, nb::bytes(values.data(), values.size() * sizeof(Value)));
            })
       .def("begin_call", &Function::begin_call)
       .def("finish",
-           [](Function& function, nb::bytearray results, nb::bytearray raised,
-              const std::string& cause) {
+           [](Function& function, nb::bytes answers, const std::string& cause) {
              function.finish(
-                 {static_cast<const u64*>(results.data()), results.size() / sizeof(u64)},
-                 {static_cast<const u8*>(raised.data()), raised.size()}, cause);
+                 {static_cast<const Answer*>(answers.data()), answers.size() / sizeof(Answer)},
+                 cause);
            })
       .def("serve_with", [](Function& self, u64 address) {
         // The thread holds no Python object, so it may outlive the interpreter.

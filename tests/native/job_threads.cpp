@@ -54,10 +54,11 @@ u64 negate(u64 value) { return -value; }
 // As the thread of a Python function does. Returns the sum of all the arguments.
 u64 serve_batches(Function& function) {
   u64 total = 0;
-  for (std::vector<u64> words; !(words = function.take().words).empty();) {
+  for (std::vector<Value> values; function.take(values);) {
     CHECK(function.begin_call());
-    for (u64& word : words) total += word, word *= 2;
-    function.finish(words, std::vector<u8>(words.size()), {});
+    std::vector<Answer> answers;
+    for (Value value : values) answers.push_back({value.bits * 2, 0}), total += value.bits;
+    function.finish(answers, {});
   }
   return total;
 }

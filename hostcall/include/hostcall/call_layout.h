@@ -30,7 +30,8 @@ struct Call {
   Block arguments[max_arguments];  // a span, or a scalar's 64 bits in the first two words
 };
 
-// span_code, in the place of each argument that has it.
-HOSTCALL_INLINE u64 span_bits(u64 signature) { return signature & 0x108421084200; }
+HOSTCALL_INLINE bool has_spans(u64 signature) {
+  return signature & 0x108421084200;  // span_code, in the place of each argument
+}
 
 }  // namespace hostcall

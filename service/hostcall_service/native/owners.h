@@ -50,8 +50,10 @@ class Owners {
   std::map<u32, LaterFrees> read(Replay& replay) {
     std::map<u32, LaterFrees> found;
     replay.run([&](StoredFrame& frame) {
-      for (const Block& block : frame.blocks())
+      for (u32 lane = 0; lane < frame.count(); lane++) {
+        auto block = frame.body.read<Block>();
         if (auto live = blocks_.remove(block.address())) found[live->origin].add(frame, block);
+      }
     });
     return found;
   }
