@@ -152,8 +152,8 @@ class _Page:
         )
 
     def _error(self, error: reports.ErrorGroup) -> Markup:
-        extent = counted(error.count, "call") if error.memory else reports.extent_of(error)
-        facts = [extent] if extent else []
+        count = counted(error.count, "call" if error.memory else "thread")
+        facts = [reports.extent_of(error) or count]
         if error.time is not None:
             facts.append(f"first at {error.time - self._start:,.3f} s")
         if error.launch is not None:

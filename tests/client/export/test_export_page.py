@@ -55,6 +55,7 @@ def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
         ({}, "1 thread, first in block [0, 0, 0], thread [1, 0, 0]"),
         ({"cause": "illegal_address"}, "thread [1, 0, 0] or another of its warp"),
         ({"kind": "heap_overrun", "count": 7}, "7 blocks"),
+        ({"threads": [], "count": 9}, "9 threads"),
     ],
 )
 def test_a_page_blames_no_more_exactly_than_errors_does(
