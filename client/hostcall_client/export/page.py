@@ -152,8 +152,11 @@ class _Page:
         )
 
     def _error(self, error: reports.ErrorGroup) -> Markup:
-        count = counted(error.count, "call" if error.memory else "thread")
-        facts = [reports.extent_of(error) or count]
+        facts = []
+        if extent := reports.extent_of(error):
+            facts.append(extent)
+        elif not error.cause:  # the GPU does not count the threads of a fault
+            facts.append(counted(error.count, "call" if error.memory else "thread"))
         if error.time is not None:
             facts.append(f"first at {error.time - self._start:,.3f} s")
         if error.launch is not None:

@@ -49,6 +49,20 @@ def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
     assert f"{SHOWN} (peak 10 B" in parsed.text and not parsed.all("script")
 
 
+@pytest.fixture
+def page_with_errors(exported, client, tmp_path, monkeypatch):
+    def text(**changes):
+        def changed(daemons, job, real=Findings.of):
+            found = real(daemons, job)
+            found.errors = [msgspec.structs.replace(error, **changes) for error in found.errors]
+            return found
+
+        monkeypatch.setattr(Findings, "of", changed)
+        return page_of(client, exported, tmp_path).text
+
+    return text
+
+
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
@@ -58,16 +72,12 @@ def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
         ({"threads": [], "count": 9}, "9 threads"),
     ],
 )
-def test_a_page_blames_no_more_exactly_than_errors_does(
-    exported, client, tmp_path, monkeypatch, changes, said
-):
-    def changed(daemons, job, real=Findings.of):
-        found = real(daemons, job)
-        found.errors = [msgspec.structs.replace(error, **changes) for error in found.errors]
-        return found
+def test_a_page_blames_no_more_exactly_than_errors_does(page_with_errors, changes, said):
+    assert page_with_errors(**changes).count(said) >= 2
 
-    monkeypatch.setattr(Findings, "of", changed)
-    assert page_of(client, exported, tmp_path).text.count(said) >= 2
+
+def test_a_page_counts_no_threads_of_a_fault(page_with_errors):
+    assert "9 threads" not in page_with_errors(threads=[], count=9, cause="illegal_address")
 
 
 def test_a_page_says_what_it_leaves_out(client, tmp_path, monkeypatch):
