@@ -33,6 +33,7 @@ endfunction()
 native_module(hostcall hostcall)
 target_include_directories(hostcall SYSTEM PRIVATE ${CUDA_HEADERS})
 native_module(hostcall_service service/hostcall_service)
+native_module(hostcall_client client/hostcall_client)
 
 # What `hostcall run` preloads. It brings its own C++ library, so that a program gets the one that
 # it would have, and it exports nothing of that.

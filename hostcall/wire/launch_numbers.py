@@ -38,10 +38,10 @@ class LaunchNumbers:
         self._plain: dict[int, Stamp] = {}  # by the id of the launch
         self._streams: dict[int, list[list[Stamp]]] = {}  # the rows of each stamp
         self._kernels: dict[int, str | None] = {}  # by number
-        self._has_replays = False
+        self.has_replays = False  # without which no answer depends on the time
         for stamp in stamps:
             self._kernels[stamp.number] = stamp.kernel
-            self._has_replays |= bool(stamp.graph)
+            self.has_replays |= bool(stamp.graph)
             if not stamp.graph:
                 self._plain[(stamp.grid_id + 1) % 2**32] = stamp
             in_stream = self._streams.setdefault(stamp.stream, [])
@@ -56,7 +56,7 @@ class LaunchNumbers:
             return grid_id
         if plain := self._plain.get(grid_id):
             return plain.number if kernel is None or is_same_kernel(kernel, plain.kernel) else None
-        return self._of_replay(kernel, grid_id, time) if time and self._has_replays else None
+        return self._of_replay(kernel, grid_id, time) if time and self.has_replays else None
 
     def kernel_of(self, grid_id: int, time: int | None = None) -> str | None:
         """For a record whose site has none, as in a function that another file's kernel calls."""

@@ -88,7 +88,10 @@ def tail(
       hostcall tail -f
       hostcall tail train -n 20 --kernel step --grep nan
     """
-    from hostcall_client.output.tail import Tail  # it would slow each command's start
+    # They would slow each command's start.
+    from hostcall_client.output.tail import Tail
+    from hostcall_client.output.whole_lines import WholeLines
+    from hostcall_client.render import forms
 
     if raw and (as_json or options["collapse"]):
         raise ValueError("--raw is the exact bytes, so it goes with neither --json nor --collapse")
@@ -105,9 +108,15 @@ def tail(
                     sys.stdout.buffer.flush()
             return
         name_jobs = len(reading.jobs) > 1 or reading.jobs[0].rank is not None
-        for number, items in enumerate(reading.batches()):
+        for number, items in enumerate(reading.pages_or_batches()):
             reading.progress.make_way()
-            if as_json:
+            if isinstance(items, WholeLines):
+                name_jobs |= items.job.id != reading.jobs[0].id
+                if as_json:
+                    forms.as_json(items)
+                else:
+                    forms.lines(items, name_jobs, bare)
+            elif as_json:
                 show.as_json(map(show.line_fields, items))
             else:
                 if not (number and options["sort"]):  # sorted lines all have one form

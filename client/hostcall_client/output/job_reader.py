@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
@@ -86,19 +87,23 @@ class JobReader:
     def stored_lines(self, following: bool = False) -> Iterator[Item]:
         """The lines and gaps of `stored_pages`. For a caller that is `following` the job, lines
         that have no newline yet are held back."""
-        for page in self.stored_pages():
-            yield from self.lines_of(page)
-        if not following or self.pages.ended:
-            yield from self.held_lines()
+        return itertools.chain.from_iterable(self.stored_stretches(following))
 
-    def lines_of(self, page: Page) -> Iterable[Item]:
+    def stored_stretches(self, following: bool = False) -> Iterator[Iterable[Item]]:
+        """As `stored_lines`, in stretches that must each be used up before the next."""
+        for page in self.stored_pages():
+            yield from self.stretches_of(page)
+        if not following or self.pages.ended:
+            yield self.held_lines()
+
+    def stretches_of(self, page: Page) -> Iterator[Iterable[Item]]:
         needed = self._numbered or not all(site.kernel for site in page.head.sites.values())
         if self._stamps_from and needed and page.head.stamped and page.records:
             stamps = self._stamps_from.rows(control.GetStamps(job=self.job.id), Stamp)
             self._joiner.numbers = LaunchNumbers(stamps)
             if self.job.state != "running":  # they will stay as they are
                 self._stamps_from = None
-        return self._select(self._joiner.feed(page))
+        return map(self._select, self._joiner.feed(page))
 
     def held_lines(self) -> Iterable[Item]:
         """Lets go of the lines that have no newline yet, and of those that wait behind them."""

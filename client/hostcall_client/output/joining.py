@@ -12,6 +12,7 @@ from hostcall_client.output.grep import Grep
 from hostcall_client.output.lines import Gap, Item, Line
 from hostcall_client.output.partial_lines import PartialLines, Thread
 from hostcall_client.output.scratch import Queue, Scratch
+from hostcall_client.output.whole_lines import WholeLines
 
 AMPLE_MEMORY = 1 << 30  # enough for every thread of a full GPU to be in the middle of a line
 _MAX_LINE_BYTES = 1 << 20  # of a thread that never prints a newline
@@ -22,7 +23,8 @@ class Joiner:
     `most_waiting` later lines have to wait for its end. Otherwise it is overtaken, and comes when
     it is finished.
 
-    Each iterator that it returns must be used up before the next is asked for.
+    Each iterator or stretch that it gives, but for WholeLines, must be used up before the next is
+    asked for.
     """
 
     def __init__(
@@ -47,13 +49,17 @@ class Joiner:
         self._passed = 0  # partial lines up to this number have left the queue
         self._overtaken = 0  # how many of those are still unfinished
 
-    def feed(self, page: Page) -> Iterator[Item]:
+    def feed(self, page: Page) -> Iterator[Iterable[Item]]:
+        """Stretches of lines and gaps."""
         if page.head.lost:  # pieces on its two sides may not belong together
-            yield from self.flush()
-            yield Gap.of(self._job, page.head.lost)
+            yield itertools.chain(self.flush(), [Gap.of(self._job, page.head.lost)])
             self._begun.clear()
-        yield from self._join(page)
-        yield from self._release(self._most_waiting)
+        lines = self._join(page)
+        holds_any = self._partials.unfinished or self._waiting.length or self._begun
+        if page.text and page.head.whole_lines and not holds_any:
+            yield WholeLines(self._job, page, self.numbers, lines)
+        else:
+            yield itertools.chain(lines, self._release(self._most_waiting))
 
     def flush(self) -> Iterator[Line]:
         """All that is held, with the lines that have no newline yet."""

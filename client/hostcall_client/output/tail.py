@@ -22,6 +22,7 @@ from hostcall_client.output.job_reader import JobReader
 from hostcall_client.output.joining import AMPLE_MEMORY
 from hostcall_client.output.lines import Gap, Item, Line, in_batches
 from hostcall_client.output.scratch import Scratch
+from hostcall_client.output.whole_lines import WholeLines
 from hostcall_client.progress import Progress
 
 Coordinates = int | Sequence[int] | None
@@ -105,9 +106,17 @@ class Tail:
 
     def batches(self) -> Iterator[list[Item]]:
         """Lines and gaps, in lists that are each worth a write."""
+        for batch in self.pages_or_batches():
+            if isinstance(batch, WholeLines):
+                yield from in_batches(batch)
+            else:
+                yield batch
+
+    def pages_or_batches(self) -> Iterator[WholeLines | list[Item]]:
+        """As `batches`, but a page stays whole where nothing has to look at each of its lines."""
         try:
             for items in [self._sorted()] if self._sort else self._unsorted(self._last):
-                yield from in_batches(items)
+                yield from [items] if isinstance(items, WholeLines) else in_batches(items)
         finally:
             self._scratch.close()
             if self._grep:
@@ -134,7 +143,9 @@ class Tail:
             yield items
         else:
             readers = self._open_all()
-            if not self._follow:
+            if not self._follow and len(readers) == 1 and not self._collapse:
+                yield from readers[0].stored_stretches()
+            elif not self._follow:
                 yield self._combined([reader.stored_lines() for reader in readers])
         if self._follow:
             yield from self._followed_lines(readers)
@@ -158,13 +169,13 @@ class Tail:
         for reader, page in self._followed_pages(readers):
             if self._gathers and len(readers) > _READ_TOGETHER:
                 reader.pages.close()  # or each would hold the page that it has asked for ahead
-            items = reader.lines_of(page) if page else ()
+            stretches = reader.stretches_of(page) if page else ()
             if not page or page.head.ended:
-                items = itertools.chain(items, reader.held_lines())
+                stretches = itertools.chain(stretches, [reader.held_lines()])
             if not self._collapse:
-                yield items
+                yield from stretches
                 continue
-            collapser.feed(items)
+            collapser.feed(itertools.chain.from_iterable(stretches))
             if not page or (not page.head.more and time.monotonic() - shown_at > _HOLD_SECONDS):
                 yield collapser.flush()
                 shown_at = time.monotonic()
@@ -242,7 +253,7 @@ class Tail:
             job,
             calls,
             self._scratch,
-            select=self._grep.matching if self._grep else iter,
+            select=self._grep.matching if self._grep else lambda items: items,
             request=self._request,
             on_page=self._note_page,
             numbered=self.numbered,

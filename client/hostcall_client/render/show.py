@@ -20,18 +20,26 @@ from hostcall.wire import reports
 from hostcall_client.diagnosis import hangs
 from hostcall_client.diagnosis.answer import Run
 from hostcall_client.diagnosis.standing import Standing
-from hostcall_client.output.lines import Gap, Item, gap_text
+from hostcall_client.output.lines import Gap, Item, Line, gap_text
 from hostcall_client.render import tables
 
 
 def write(lines: Iterable[str]) -> None:
-    text.write(sys.stdout, "".join(f"{line}\n" for line in lines))
+    write_text("".join(f"{line}\n" for line in lines))
+
+
+def write_text(shown: str) -> None:
+    text.write(sys.stdout, shown)
     sys.stdout.flush()
 
 
 def as_json(rows: Iterable[object]) -> None:
+    write(map(json_text, rows))
+
+
+def json_text(value: object) -> str:
     # The standard encoder escapes all but ASCII, and so the C1 control codes too.
-    write(json.dumps(msgspec.to_builtins(row)).replace("\x7f", "\\u007f") for row in rows)
+    return json.dumps(msgspec.to_builtins(value)).replace("\x7f", "\\u007f")
 
 
 def line_fields(item: Item) -> dict[str, Any]:
@@ -43,6 +51,7 @@ def line_fields(item: Item) -> dict[str, Any]:
 
 
 def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
+    """forms.py shows a page of whole lines in the same way."""
     shown = []
     sites: dict[object, str] = {}
     for item in items:
@@ -56,11 +65,15 @@ def lines(items: Sequence[Item], name_jobs: bool, bare: bool) -> None:
             continue
         key = (item.kernel, item.file, item.line)
         if key not in sites:
-            sites[key] = one_line(f"{short_name(item.kernel)} {place(item.file, item.line)}")
+            sites[key] = site_text(item)
         where = cells.thread_text(item.block, item.thread)
         shown.append(f"{who}{sites[key]} {where} | {item.text}{repeats}")
     if shown:
         write([printable("\n".join(shown))])
+
+
+def site_text(line: Line) -> str:
+    return one_line(f"{short_name(line.kernel)} {place(line.file, line.line)}")
 
 
 def jobs(rows: Sequence[reports.JobInfo]) -> None:

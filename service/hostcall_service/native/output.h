@@ -1,6 +1,8 @@
 // Reading a job's output: pages of text, filtered and then formatted in parallel.
 #pragma once
 
+#include <hostcall/page_layout.h>
+
 #include <atomic>
 #include <map>
 #include <shared_mutex>
@@ -10,18 +12,6 @@
 #include "formatter.h"
 
 namespace hostcall {
-
-// A call in a page. RECORD in hostcall/wire/pages.py has the same layout.
-struct Record {
-  u64 time;
-  u32 end;  // of its text
-  u32 launch;
-  u32 block_x;
-  u16 block_y, block_z;
-  u16 thread[3];
-  u16 site;
-};
-static_assert(sizeof(Record) == 32);
 
 // Which printf calls a reader wants.
 struct Filter {

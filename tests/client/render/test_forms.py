@@ -1,0 +1,195 @@
+"""A page of whole lines is shown exactly as its lines are one by one."""
+
+import contextlib
+import io
+import random
+from types import SimpleNamespace
+from unittest import mock
+
+import msgspec
+import pytest
+from click.testing import CliRunner
+
+from fake_device import FakeDevice, text
+from hostcall.wire import control, pages
+from hostcall.wire.launch_numbers import LaunchNumbers, Stamp
+from hostcall.wire.notes import Site
+from hostcall_client import cli
+from hostcall_client.output.joining import Joiner
+from hostcall_client.output.scratch import Scratch
+from hostcall_client.output.whole_lines import WholeLines
+from hostcall_client.render import forms, show
+
+PLAIN = [b"", b"a", b"i=7 x=3.5", b"n", b"\n"]
+AWKWARD = [
+    *(b"\\", b"\\n", b'"', b"\r\n", b"\xe2\x82", b"\xed\xa0\x80"),
+    *(each.encode() for each in "é\x85\x9b\u2028\u202e😀"),
+    *(bytes([code]) for code in [*range(0x20), 0x7F, 0x80, 0xFF]),
+]
+NAMES = [None, "", "k", "other", '"time": null', "é\\\n\t\x01\x02\x10\x11\x7f", f"f<{'T, ' * 40}>"]
+STAMPS = [
+    Stamp(10, "k", 0, 0, 0, 5),
+    Stamp(11, "other", 0, 0, 1, 6),
+    Stamp(12, "k", 0, 1, 50, 10**6),
+    Stamp(13, "k", 0, 1, 51, 10**12),
+    Stamp(14, "other", 0, 2, 52, 10**18),
+]
+
+
+def number(chance, bits):
+    """Of any magnitude, and often at an end of the range."""
+    return chance.choice([0, 2**bits - 1, chance.getrandbits(chance.randint(1, bits))])
+
+
+def printed(chance, parts, whole):
+    body = b"".join(chance.choices(parts, k=chance.randrange(4)))
+    return body + b"\n" if whole and chance.random() < 0.9 else b"" if whole else body
+
+
+def random_pages(chance):
+    sites = {
+        index: Site(chance.choice(NAMES), chance.choice(NAMES), chance.choice([None, 0, 12]))
+        for index in (0, 1, 65535)
+    }
+    threads = [[number(chance, bits) for bits in (32, 16, 16, 16, 16, 16)] for _ in range(2)]
+    launches = chance.sample([0, 1, 2, 3, 2**32 - 1], 2)
+    offset = chance.choice(
+        [0, 10**9, 1_790_000_000 * 10**9, number(chance, 63), -number(chance, 63)]
+    )
+    for _ in range(6):
+        parts = chance.choice([PLAIN, [*PLAIN, chance.choice(AWKWARD)], PLAIN + AWKWARD])
+        whole = chance.random() < 0.8
+        data, records, whole_lines, time = b"", b"", True, 0
+        for _ in range(chance.choice([0, 1, 3, 30])):
+            data += printed(chance, parts, whole)
+            whole_lines &= not data or data.endswith(b"\n")
+            time = chance.choice([time, number(chance, 64), chance.getrandbits(61)])
+            who = chance.choice(launches), *chance.choice(threads), chance.choice([*sites])
+            records += pages.RECORD.pack(time, len(data), *who)
+        lost = chance.choice([0, 0, 0, 5])
+        head = control.PageHead((0, 0), lost, False, False, offset, sites, {}, whole_lines)
+        yield pages.Page(head, memoryview(data), memoryview(records))
+
+
+def one_by_one(page):
+    """The same page, for which no short cut is taken."""
+    return pages.Page(
+        msgspec.structs.replace(page.head, whole_lines=False), page.text, page.records
+    )
+
+
+def shown(seed, view, alter):
+    """Returns what is written, and how many pages were shown whole."""
+    chance = random.Random(seed)
+    job = SimpleNamespace(
+        id="0a1b2c3d",
+        rank=chance.choice([None, 0, 3]),
+        device=chance.randrange(2),
+        host=chance.choice([*NAMES, "caf\udce9"]),
+    )
+    joiner = Joiner(job, chance.choice([0, 2, 1000]), [], Scratch())
+    joiner.numbers = chance.choice(
+        [
+            None,
+            LaunchNumbers(ids_are_numbers=True),
+            LaunchNumbers(STAMPS[:2]),
+            LaunchNumbers(STAMPS),
+        ]
+    )
+    out = io.TextIOWrapper(io.BytesIO(), chance.choice(["utf-8", "utf-8", "ascii", "utf-16"]))
+    whole_pages = 0
+    with contextlib.redirect_stdout(out):
+        for page in random_pages(chance):
+            for items in joiner.feed(alter(page)):
+                if isinstance(items, WholeLines):
+                    whole_pages += 1
+                    forms.lines(items, **view) if view else forms.as_json(items)
+                elif view:
+                    show.lines(list(items), **view)
+                else:
+                    show.as_json(map(show.line_fields, items))
+        show.write([])
+    return out.buffer.getvalue(), whole_pages
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        pytest.param(None, id="json"),
+        pytest.param({"name_jobs": False, "bare": False}, id="plain"),
+        pytest.param({"name_jobs": True, "bare": False}, id="named"),
+        pytest.param({"name_jobs": False, "bare": True}, id="bare"),
+    ],
+)
+def test_any_pages_are_shown_as_their_lines_are(view):
+    whole_pages = 0
+    for seed in range(300):
+        fast, count = shown(seed, view, lambda page: page)
+        assert shown(seed, view, one_by_one) == (fast, 0), f"seed {seed}"
+        whole_pages += count
+    assert whole_pages > 500
+
+
+@pytest.fixture(scope="module")
+def run():
+    """Two jobs with gaps, which end pages. One of each job's pages has lines in pieces."""
+    chance = random.Random(7)
+    ids = []
+    for _ in range(2):
+        with FakeDevice([Site("k", "k.cu", 1), Site("other", "é.cu", 2)], name="forms") as device:
+            for step in range(120):
+                parts = PLAIN + AWKWARD * (step > 30)
+                rows = [text(printed(chance, parts, step // 30 != 2)) for _ in range(32)]
+                where = {"block": step % 3, "launch": step // 7, "site": chance.randrange(2)}
+                device.print(b"%s", *rows, warp=3 << 10 | 3 << 20, dropped=step // 30, **where)
+        ids.append(device.id)
+    return ids
+
+
+@pytest.mark.parametrize("view", ["--json", "", "--bare"])
+@pytest.mark.parametrize(
+    ("options", "is_fast"),
+    [
+        ("JOB", True),
+        ("JOB -f", True),
+        ("JOB --kernel other --block 1 --thread 2", True),
+        ("forms -f", True),
+        ("forms", False),
+        ("JOB -n 1500", False),
+        ("JOB --grep a", False),
+        ("JOB --sort", False),
+        ("JOB --collapse", False),
+        ("JOB --collapse -f", False),
+    ],
+)
+def test_the_command_shows_the_same_either_way(run, view, options, is_fast):
+    def tail():
+        arguments = ["tail", *options.replace("JOB", run[0]).split(), *view.split()]
+        with mock.patch.object(forms, "_fill", wraps=forms._fill) as fill:
+            done = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
+        assert done.exit_code == 0 and done.stdout_bytes
+        return done.stdout_bytes, fill.called
+
+    read = pages.PageReader.read
+    with mock.patch.object(pages.PageReader, "read", lambda *given: one_by_one(read(*given))):
+        wanted, _ = tail()
+    assert tail() == (wanted, is_fast)
+
+
+def page_of(data, end):
+    head = control.PageHead((0, 0), 0, False, False, 0, {0: Site("k" * 1000)}, {}, True)
+    page = pages.Page(head, memoryview(data), memoryview(pages.RECORD.pack(1, end, *[0] * 8)))
+    return WholeLines(SimpleNamespace(id="a", rank=None, device=0, host=None), page, None, iter([]))
+
+
+def test_a_page_that_grows_a_thousandfold_is_written_in_small_parts(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(show, "write_text", lambda shown: sizes.append(len(shown)))
+    forms.lines(page_of(b"\n" * 20_000, 20_000), name_jobs=False, bare=False)
+    assert sum(sizes) == 20_000 * len(f"{'k' * 1000} ? b0 t0 | \n") and max(sizes) < 1 << 20
+
+
+@pytest.mark.parametrize(("data", "end"), [(b"a\n", 9), (b"a", 1)])
+def test_a_page_whose_records_do_not_fit_its_text_is_refused(data, end):
+    with pytest.raises(ValueError, match="damaged"):
+        forms.as_json(page_of(data, end))
