@@ -78,18 +78,18 @@ def round_trips(job: hostcall.Job, module: hostcall.Module, host: ctypes.CDLL) -
     echo.join()
     require(reached == 5 * TRIPS, "the bare round trips did not finish")
 
-    def row(work: str, kernel: str, must: int) -> Result:
+    def row(work: str, kernel: str, must: float) -> Result:
         ms = median_of(5, lambda: kernel_ms(lambda: module[kernel]((1,), (1,), (box, TRIPS))))
         require(box[0] == TRIPS, "an answer was wrong")
         box[0] = 0
         times = (f"{t * 1e3 / TRIPS:.2f} us" for t in (bare, ms))
         return Result(
-            work, next(times), next(times), f"{ms / bare:.1f}x", f"{must}x", ms <= must * bare
+            work, next(times), next(times), f"{ms / bare:.2f}x", f"{must}x", ms <= must * bare
         )
 
     return [
-        row("C function, round trip", "in_c", 3),
-        row("Python function, round trip", "in_python", 8),
+        row("C function, round trip", "in_c", 1.6),
+        row("Python function, round trip", "in_python", 2.2),
     ]
 
 
@@ -99,7 +99,7 @@ def batches(job: hostcall.Job, module: hostcall.Module) -> Result:
     require((out == job.xp.arange(4 * MI) * 0.5).all(), "a batched answer was wrong")
     rate = 4 * MI / ms / 1e3
     return Result(
-        "batched Python function, full grid", "", "", f"{rate:.1f} M/s", "10 M/s", rate >= 10
+        "batched Python function, full grid", "", "", f"{rate:.1f} M/s", "60 M/s", rate >= 60
     )
 
 

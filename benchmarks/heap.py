@@ -146,7 +146,7 @@ def replay(client: Client) -> Result:
     require(
         (totals.frees, totals.live_bytes, totals.exact) == (BLOCKS, 0, True), "the ledger is wrong"
     )
-    return Result(f"{LEDGER} events", "", "", f"{rate:.0f} M/s", "15 M/s", rate >= 15)
+    return Result(f"{LEDGER} events", "", "", f"{rate:.0f} M/s", "50 M/s", rate >= 50)
 
 
 def main() -> int:

@@ -107,7 +107,7 @@ def burst(client: Client, own: dict[str, Any]) -> Result:
     check_lines(b"".join(c for c in client.raw(job.id) if isinstance(c, bytes)), MI, 9)
     client.rm(job.id)
     work = "burst of 1 Mi lines, kernel time"
-    return ratio(work, f"{own['ms']:.0f} ms", f"{ms:.3f} ms", own["ms"] / ms, 200)
+    return ratio(work, f"{own['ms']:.0f} ms", f"{ms:.3f} ms", own["ms"] / ms, 700)
 
 
 def one_thread(client: Client, own: dict[str, Any]) -> Result:
@@ -122,7 +122,7 @@ def one_thread(client: Client, own: dict[str, Any]) -> Result:
         cycles = median_of(5, once)
     require(client.ps(job.id)[0].lines == 1000, "one thread's lines are missing")
     work = "one thread, cycles a line"
-    return ratio(work, f"{own['cycles']:,}", f"{cycles:,}", own["cycles"] / cycles, 15)
+    return ratio(work, f"{own['cycles']:,}", f"{cycles:,}", own["cycles"] / cycles, 30)
 
 
 def stored(client: Client, own: dict[str, Any]) -> Result:
@@ -138,7 +138,7 @@ def stored(client: Client, own: dict[str, Any]) -> Result:
         client.rm(job.id)
         return 64 * MI / seconds
 
-    return rate("64 Mi lines, launch until stored", own, median_of(3, once), 25)
+    return rate("64 Mi lines, launch until stored", own, median_of(3, once), 120)
 
 
 def in_a_file(client: Client, own: dict[str, Any], path: Path) -> Result:
@@ -156,7 +156,7 @@ def in_a_file(client: Client, own: dict[str, Any], path: Path) -> Result:
     figure = median_of(3, once)
     check_lines(path.read_bytes(), 16 * MI)
     path.unlink()
-    return rate("16 Mi lines, launch until text in a file", own, figure, 10)
+    return rate("16 Mi lines, launch until text in a file", own, figure, 40)
 
 
 def rate(work: str, own: dict[str, Any], figure: float, must: float) -> Result:

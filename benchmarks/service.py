@@ -67,8 +67,8 @@ def idle() -> int:
         share = (harness.cpu_seconds(pid) - before) / (time.monotonic() - began)
         megabytes = harness.megabytes(pid)
         require(client.status().running == JOBS, "jobs are missing")
-    print(f"{JOBS} idle jobs: {share:.2%} of a core (must 3%), {megabytes:.0f} MB (must 150)")
-    return int(share > 0.03 or megabytes > 150)
+    print(f"{JOBS} idle jobs: {share:.2%} of a core (must 1%), {megabytes:.0f} MB (must 150)")
+    return int(share > 0.01 or megabytes > 150)
 
 
 def soak(minutes: int) -> int:

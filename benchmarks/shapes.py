@@ -37,7 +37,7 @@ JOBS = 8
 
 
 def shape(
-    client: Client, work: str, kernel: str, threads: int, lines: int, size: int = 0
+    client: Client, work: str, kernel: str, threads: int, lines: int, size: int = 0, must: int = 0
 ) -> Result:
     with hostcall.attach("shape", echo=False) as job:
         launch = job.compile(SOURCE)[kernel]
@@ -51,9 +51,8 @@ def shape(
         rate = 3 * lines / (time.perf_counter() - start) / 1e6
     require(client.ps(job.id)[0].lines == 3 * lines, f"lines of {kernel} are missing")
     client.rm(job.id)
-    return Result(
-        f"{work}, {lines:,} lines", "", f"{sorted(times)[1]:.2f} ms", f"{rate:.1f} M/s stored"
-    )
+    figures = f"{sorted(times)[1]:.2f} ms", f"{rate:.1f} M/s stored", f"{must} M/s" if must else ""
+    return Result(f"{work}, {lines:,} lines", "", *figures, rate >= must)
 
 
 def echoed() -> Result:
@@ -129,9 +128,9 @@ def main() -> int:
         results = [
             shape(client, "the usual line", "usual", MI, MI),
             shape(client, "one active lane a warp", "one_lane", 8 * MI, MI // 4),
-            shape(client, "16 arguments", "sixteen", MI, MI),
+            shape(client, "16 arguments", "sixteen", MI, MI, must=28),
             shape(client, "a string of 8 bytes", "strings", MI, MI, 8),
-            shape(client, "a string of 256 bytes", "strings", MI // 4, MI // 4, 256),
+            shape(client, "a string of 256 bytes", "strings", MI // 4, MI // 4, 256, must=10),
             shape(client, "a string of 4,000 bytes", "strings", MI // 64, MI // 64, 4000),
             echoed(),
             together(client),

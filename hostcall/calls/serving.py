@@ -13,17 +13,16 @@ import numpy
 from hostcall import _native
 from hostcall.calls.signature import TYPES, Signature
 
-_RAISED = struct.pack("2Q", 0, 3)  # an Answer of function.h
 _STOPPED = (0, b"")  # what `take` then gives
 _MAX_CAUSE = 4000
 _LETTERS = dict(zip(TYPES, "x?bhiqBHIQfd", strict=True))
 
 
 def _field(name: str) -> str:
-    """A Value or an Answer of function.h: 16 bytes."""
+    """An argument or a result, as the words of function.h."""
     if name.endswith("[]"):
         return "QQ"
-    return f"{_LETTERS[name]}{16 - struct.calcsize(_LETTERS[name])}x"
+    return f"{_LETTERS[name]}{8 - struct.calcsize(_LETTERS[name])}x"
 
 
 def serve_singly(
@@ -35,7 +34,7 @@ def serve_singly(
     void = signature.result == "void"
     spans = signature.has_spans
     for count, data in iter(calls.take, _STOPPED):
-        answers = [_RAISED] * count
+        results, raised = bytearray(8 * count), bytearray(count)
         cause = ""
         for lane in range(count):
             if not calls.begin_call():
@@ -43,32 +42,34 @@ def serve_singly(
             values = row.unpack_from(data, lane * row.size)
             try:
                 result = function(*(_with_views(signature, values) if spans else values))
-                answers[lane] = answer.pack() if void else _packed(answer, signature, result)
+                if not void:
+                    _pack(answer, signature, result, results, 8 * lane)
             except BaseException as error:  # the thread must outlive a sys.exit too
+                raised[lane] = True
                 cause = cause or _describe(error)
-        calls.finish(b"".join(answers), cause)
+        calls.finish(results, raised, cause)
 
 
 def serve_batches(
     calls: _native.Function, signature: Signature, function: Callable[..., Any]
 ) -> None:
     """Calls the function with arrays of all the calls that are waiting, until it is stopped."""
-    width = 16 * len(signature.arguments)
+    width = 8 * len(signature.arguments)
     for count, data in iter(calls.take, _STOPPED):
-        answers = bytearray(16 * count)
+        results, raised = bytearray(8 * count), bytearray(count)
         cause = ""
         try:
             if calls.begin_call():
                 columns = enumerate(signature.arguments)
                 result = function(
-                    *(_column(data, count, t, 16 * i, width).copy() for i, t in columns)
+                    *(_column(data, count, t, 8 * i, width).copy() for i, t in columns)
                 )
                 if signature.result != "void":
-                    _copy_result(result, _column(answers, count, signature.result, 0, 16))
+                    _copy_result(result, _column(results, count, signature.result, 0, 8))
         except BaseException as error:
-            answers = bytearray(_RAISED * count)
+            results, raised = bytearray(8 * count), bytearray(b"\1" * count)
             cause = _describe(error)
-        calls.finish(bytes(answers), cause)
+        calls.finish(results, raised, cause)
 
 
 def _copy_result(result: Any, out: Any) -> None:
@@ -81,9 +82,11 @@ def _column(data: Any, count: int, dtype: str, offset: int, stride: int) -> Any:
     return numpy.ndarray(count, dtype, data, offset, (stride,))
 
 
-def _packed(answer: struct.Struct, signature: Signature, result: object) -> bytes:
+def _pack(
+    answer: struct.Struct, signature: Signature, result: object, into: bytearray, at: int
+) -> None:
     try:
-        return answer.pack(result)
+        answer.pack_into(into, at, result)
     except (struct.error, OverflowError):
         raise TypeError(f"it returned {result!r}, which is no {signature.result}") from None
 

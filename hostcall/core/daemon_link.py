@@ -20,6 +20,7 @@ from hostcall.text import remark
 from hostcall.wire import attach, launcher, spool
 from hostcall.wire.home import Home, is_replaced
 
+_WAKING_SECONDS = 0.1  # more than an idle daemon sleeps between its polls
 _HANDSHAKE_SECONDS = 10.0
 
 
@@ -67,7 +68,7 @@ class DaemonLink:
             now = time.monotonic()
             if progress != (progress := self.segment.progress()):
                 moved = now
-            elif now - moved > self._patience:
+            elif now - moved > max(self._patience, _WAKING_SECONDS):
                 return False
             if now > deadline:
                 raise TimeoutError

@@ -27,20 +27,21 @@ void bind_calls(nb::module_& m) {
   nb::class_<Function>(m, "Function")
       .def("take",
            [](Function& function) {
-             static thread_local std::vector<Value> values;
-             size_t calls;
+             const Work* work;
              {
                nb::gil_scoped_release released;
-               calls = function.take(values);
+               work = &function.take();
              }
-             return nb::make_tuple(calls, nb::bytes(values.data(), values.size() * sizeof(Value)));
+             return nb::make_tuple(work->calls,
+                                   nb::bytes(work->words.data(), work->words.size() * sizeof(u64)));
            })
       .def("begin_call", &Function::begin_call)
       .def("finish",
-           [](Function& function, nb::bytes answers, const std::string& cause) {
+           [](Function& function, nb::bytearray results, nb::bytearray raised,
+              const std::string& cause) {
              function.finish(
-                 {static_cast<const Answer*>(answers.data()), answers.size() / sizeof(Answer)},
-                 cause);
+                 {static_cast<const u64*>(results.data()), results.size() / sizeof(u64)},
+                 {static_cast<const u8*>(raised.data()), raised.size()}, cause);
            })
       .def("serve_with", [](Function& self, u64 address) {
         // The thread holds no Python object, so it may outlive the interpreter.

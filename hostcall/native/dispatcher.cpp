@@ -12,8 +12,8 @@ namespace hostcall {
 using namespace std::chrono_literals;
 
 static void prefetch(const CallPort& port) {
-  __builtin_prefetch(port.head);
-  for (u32 unit = 0; unit < 64; unit += 4) __builtin_prefetch(&port.arguments[unit]);
+  __builtin_prefetch(port.head, 0, 2);
+  for (u32 unit = 0; unit <= 64; unit += 4) __builtin_prefetch(&port.arguments[unit], 0, 2);
 }
 
 Dispatcher::Dispatcher(Calls& calls, Clock::duration patience)
@@ -25,7 +25,9 @@ std::shared_ptr<Function> Dispatcher::add(u64 name, u64 signature, bool batch) {
   std::lock_guard lock(mutex_);
   auto& function = functions_[name];
   if (function) function->stop();
-  return function = std::make_shared<Function>(signature, batch, failures_);
+  function = std::make_shared<Function>(signature, batch, static_cast<Ports&>(*this), failures_);
+  if (stopping_) function->stop();  // or its thread would outlive the ports
+  return function;
 }
 
 void Dispatcher::share(u64 address, u64 bytes) {
@@ -49,6 +51,7 @@ void Dispatcher::stop() {
   stopping_ = true;
   thread_->join();
   thread_.reset();
+  std::lock_guard lock(mutex_);
   for (auto& [name, function] : functions_) function->stop();
 }
 
@@ -57,23 +60,9 @@ void Dispatcher::run() {
   auto last_call = Clock::now() - 1h;
   auto last_heartbeat = Clock::now();
   while (!stopping_) {
-    if (std::memcmp(seen_, calls_.tickets, sizeof seen_)) {
-      std::lock_guard lock(mutex_);
-      for (u32 start = 0; start < call_ports; start += 32) {
-        if (!std::memcmp(seen_ + start, calls_.tickets + start, 32 * sizeof(u32))) continue;
-        // The device has just written these, so each would otherwise be a cache miss in its turn.
-        for (u32 i = start; i < start + 32; i++)
-          if (__atomic_load_n(&calls_.tickets[i], __ATOMIC_RELAXED) != seen_[i])
-            prefetch(calls_.ports[i]);
-        for (u32 i = start; i < start + 32; i++) {
-          u32 ticket = __atomic_load_n(&calls_.tickets[i], __ATOMIC_ACQUIRE);
-          if (ticket == seen_[i] || !receive(i, ticket)) continue;
-          seen_[i] = ticket;
-          last_call = Clock::now();
-        }
-      }
-    }
     auto now = Clock::now();
+    auto until = stands_back_until_.load(std::memory_order_relaxed);
+    last_call = now >= until && receive_all() ? Clock::now() : std::max(last_call, until);
     if (now - last_heartbeat > 500us) {
       last_heartbeat = now;
       store(&calls_.heartbeat, calls_.heartbeat + 1);
@@ -87,6 +76,31 @@ void Dispatcher::run() {
   }
 }
 
+void Dispatcher::leave_to_caller(Clock::time_point until) {
+  stands_back_until_.store(until, std::memory_order_relaxed);
+}
+
+// Returns whether there were any.
+bool Dispatcher::receive_all() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  bool any = false;
+  for (u32 start = 0; lock && start < call_ports; start += 64) {
+    if (!std::memcmp(seen_ + start, calls_.tickets + start, 64 * sizeof(u32))) continue;
+    u32 changed[64], count = 0;
+    for (u32 i = start; i < start + 64; i++)
+      if (__atomic_load_n(&calls_.tickets[i], __ATOMIC_RELAXED) != seen_[i]) changed[count++] = i;
+    // The device has just written these, so each would otherwise be a cache miss in its turn.
+    for (u32 at = 0, fetched = 0; at < count; at++) {
+      while (fetched < std::min(at + 3, count)) prefetch(calls_.ports[changed[fetched++]]);
+      u32 ticket = __atomic_load_n(&calls_.tickets[changed[at]], __ATOMIC_ACQUIRE);
+      if (!receive(changed[at], ticket)) continue;
+      seen_[changed[at]] = ticket;
+      any = true;
+    }
+  }
+  return any;
+}
+
 // False while some of the call's units are still on their way.
 bool Dispatcher::receive(u32 index, u32 ticket) {
   CallPort& port = calls_.ports[index];
@@ -95,27 +109,29 @@ bool Dispatcher::receive(u32 index, u32 ticket) {
   if (first.tag != ticket || second.tag != ticket) return false;
   u64 signature = pair(second);
   u32 lanes = std::clamp(first.words[2] & 63, 1u, 32u);
-  u32 count = count_arguments(signature);
-  Request request{&port,
-                  ticket,
-                  second.words[2],
-                  lanes,
-                  bool(first.words[2] >> 8),
-                  std::vector<Value>(lanes * count)};
-  for (u32 i = 0; i < count; i++)
+  u32 each = words_of_call(signature);
+  bool posted = first.words[2] >> 8;
+  u64 all_words[32 * 2 * max_arguments];
+  const Unit* next = port.arguments;
+  for (u32 at = 0, argument = 1; at < each; at++, argument++) {
+    bool is_span = code_at(signature, argument) & span_code;
     for (u32 lane = 0; lane < lanes; lane++) {
-      Unit unit = load_unit(&port.arguments[i * lanes + lane]);
+      Unit unit = load_unit(next++);
       if (unit.tag != ticket) return false;
-      Block block{unit.words[0], unit.words[1], unit.words[2]};
-      bool is_span = code_at(signature, i + 1) & span_code;
-      request.values[lane * count + i] =
-          is_span ? Value{block.address(), block.size()} : Value{pair(unit), 0};
+      Block span{unit.words[0], unit.words[1], unit.words[2]};
+      u64* words = &all_words[lane * each + at];
+      words[0] = is_span ? span.address() : pair(unit);
+      if (is_span) words[1] = span.size();
     }
-  route(std::move(request), pair(first), signature);
+    at += is_span;
+  }
+  route({&port, ticket, second.words[2], lanes, posted}, {all_words, lanes * each}, pair(first),
+        signature);
   return true;
 }
 
-void Dispatcher::route(Request request, u64 name, u64 signature) {
+void Dispatcher::route(const Request& request, std::span<const u64> words, u64 name,
+                       u64 signature) {
   auto fail = [&](CallStatus status, CallFailures::Cause cause) {
     failures_->add(request, request.lanes, std::move(cause));
     refuse(request, status);
@@ -126,23 +142,27 @@ void Dispatcher::route(Request request, u64 name, u64 signature) {
   Function& function = *found->second;
   if (signature != function.signature)
     return fail(CallStatus::mismatch, Mismatch{name, signature, function.signature});
-  for (size_t i = 0; has_spans(signature) && i < request.values.size(); i++)
-    if (u32 at = i % function.arguments + 1;
-        !is_valid_argument(request.values[i], code_at(signature, at)))
-      return fail(CallStatus::mismatch,
-                  "argument " + std::to_string(at) +
-                      " is a span that is misaligned, or not within one job.shared array");
-  function.enqueue(std::move(request));
+  const u64* word = words.data();
+  for (u32 lane = 0; span_bits(signature) && lane < request.lanes; lane++)
+    for (u32 at = 1, count = count_arguments(signature); at <= count; at++) {
+      u32 code = code_at(signature, at);
+      if (code & span_code && !is_valid_span(word[0], word[1], code))
+        return fail(CallStatus::mismatch,
+                    "argument " + std::to_string(at) +
+                        " is a span that is misaligned, or not within one job.shared array");
+      word += code & span_code ? 2 : 1;
+    }
+  function.enqueue(request, words);
 }
 
-// Any scalar is. A span must be aligned, and lie within one shared array.
-bool Dispatcher::is_valid_argument(Value span, u32 code) const {
-  if (!(code & span_code) || !span.count) return true;
+// It must be aligned, and lie within one shared array.
+bool Dispatcher::is_valid_span(u64 address, u64 count, u32 code) const {
+  if (!count) return true;
   constexpr u8 sizes[16] = {1, 1, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8, 1, 1, 1, 1};
   u64 size = sizes[code % 16];
-  auto array = shared_.upper_bound(span.bits);
-  return span.bits % size == 0 && array != shared_.end() && array->second <= span.bits &&
-         span.count <= (array->first - span.bits) / size;
+  auto array = shared_.upper_bound(address);
+  return address % size == 0 && array != shared_.end() && array->second <= address &&
+         count <= (array->first - address) / size;
 }
 
 }  // namespace hostcall

@@ -1,5 +1,6 @@
 // The dispatcher: a thread in the job that takes calls from the ports, checks them, and queues them
 // for their functions. It takes no GIL and runs no function, so it can always refuse a late one.
+// The thread of a function that has just answered does that work for a moment.
 #pragma once
 
 #include <thread>
@@ -9,7 +10,7 @@
 namespace hostcall {
 
 // Owns that thread, and the job's functions by their hashed names.
-class Dispatcher {
+class Dispatcher final : Ports {
  public:
   // The segment must stay mapped until `stop`.
   Dispatcher(Calls& calls, Clock::duration patience);
@@ -29,9 +30,12 @@ class Dispatcher {
 
  private:
   void run();
+  void look() override { receive_all(); }
+  void leave_to_caller(Clock::time_point until) override;
+  bool receive_all();
   bool receive(u32 index, u32 ticket);
-  void route(Request request, u64 name, u64 signature);
-  bool is_valid_argument(Value span, u32 code) const;
+  void route(const Request& request, std::span<const u64> words, u64 name, u64 signature);
+  bool is_valid_span(u64 address, u64 count, u32 code) const;
 
   Calls& calls_;
   const Clock::duration patience_;
@@ -41,6 +45,7 @@ class Dispatcher {
   std::map<u64, std::shared_ptr<Function>> functions_;
   std::map<u64, u64> shared_;  // by its end, the start of each
   u32 seen_[call_ports]{};     // each port's last ticket
+  alignas(128) std::atomic<Clock::time_point> stands_back_until_{};
   std::atomic<bool> stopping_ = false;
   std::unique_ptr<std::thread> thread_;
 };

@@ -2,6 +2,7 @@
 
 #include <hostcall/platform.h>
 
+#include <algorithm>
 #include <bit>
 #include <thread>
 #include <utility>
@@ -12,6 +13,7 @@ namespace {
 // Well under what the ports hold, so that the device, the dispatcher and the function work at once,
 // and little enough to stay in a core's cache.
 constexpr size_t batch_calls = 4096;
+constexpr size_t most_spare = 8;
 
 // Locks without sleeping, which would cost more than a call. Nobody holds the mutex for long.
 std::unique_lock<std::mutex> spin_lock(std::mutex& mutex) {
@@ -36,24 +38,35 @@ Result invoke(void* address, const u64* integers, const double* reals, std::inde
   return reinterpret_cast<Shape>(address)(integers[i]..., reals[j]...);
 }
 
-u64 call_c(void* address, u64 signature, std::span<const Value> values) {
+u64 call_c(void* address, u64 signature, const u64* words) {
   u64 integers[2 * max_arguments]{};
   double reals[max_arguments]{};
   u64* next_integer = integers;
   double* next_real = reals;
-  for (u32 i = 0; i < values.size(); i++) {
+  for (u32 i = 0, count = count_arguments(signature); i < count; i++) {
     u32 code = code_at(signature, i + 1);
     if (is_real(code))
-      *next_real++ = std::bit_cast<double>(values[i].bits);
+      *next_real++ = std::bit_cast<double>(*words++);
     else
-      *next_integer++ = values[i].bits;
-    if (code & span_code) *next_integer++ = values[i].count;
+      *next_integer++ = *words++;
+    if (code & span_code) *next_integer++ = *words++;
   }
   std::make_index_sequence<2 * max_arguments> all_integers;
   std::make_index_sequence<max_arguments> all_reals;
   if (!is_real(code_at(signature, 0)))
     return invoke<u64>(address, integers, reals, all_integers, all_reals);
   return std::bit_cast<u64>(invoke<double>(address, integers, reals, all_integers, all_reals));
+}
+
+// The first goes last: the warp watches it, and then reads the others.
+template <class OfLane>
+void answer(const Request& request, OfLane of_lane) {
+  Unit* answers = request.port->answers;
+  u32 ticket = request.ticket;
+  for (u32 lane = request.lanes; lane--;) {
+    auto [bits, status] = of_lane(lane);
+    store_unit(&answers[lane], bits, bits >> 32, u32(status), ticket);
+  }
 }
 
 }  // namespace
@@ -69,22 +82,12 @@ std::map<u32, CallFailures::Entry> CallFailures::take() {
   return std::exchange(entries_, {});
 }
 
-// The first goes last: the warp watches it, and then reads the others.
-void answer(const Request& request, const Answer* answers) {
-  for (u32 i = request.lanes; i--;)
-    store_unit(&request.port->answers[i], answers[i].bits, answers[i].bits >> 32, answers[i].status,
-               request.ticket);
-}
-
 void refuse(const Request& request, CallStatus status) {
-  answer(request, std::vector<Answer>(request.lanes, {0, u64(status)}).data());
+  answer(request, [=](u32) { return std::pair(u64(0), status); });
 }
 
-Function::Function(u64 signature, bool batch, std::shared_ptr<CallFailures> failures)
-    : signature(signature),
-      arguments(count_arguments(signature)),
-      batch_(batch),
-      failures_(std::move(failures)) {}
+Function::Function(u64 signature, bool batch, Ports& ports, std::shared_ptr<CallFailures> failures)
+    : signature(signature), batch_(batch), ports_(ports), failures_(std::move(failures)) {}
 
 void Function::time_out(const Request& request) {
   failures_->add(request, request.lanes,
@@ -94,26 +97,35 @@ void Function::time_out(const Request& request) {
   refuse(request, CallStatus::timeout);
 }
 
-void Function::enqueue(Request request) {
+void Function::enqueue(const Request& request, std::span<const u64> words) {
   auto lock = spin_lock(mutex_);
   if (overdue_ || stopped_) return time_out(request);
   if (!busy_ && queue_.empty()) progress_ = Clock::now();
-  queue_.push_back(std::move(request));
-  has_work_ = true;
-  arrived_.notify_one();
+  if (queue_.empty() || !batch_ || queue_.back().calls >= batch_calls) {
+    queue_.push_back(spare_.empty() ? Work() : std::move(spare_.back()));
+    if (!spare_.empty()) spare_.pop_back();
+    has_work_ = true;
+    arrived_.notify_one();
+  }
+  Work& work = queue_.back();
+  work.requests.push_back(request);
+  work.words.insert(work.words.end(), words.begin(), words.end());
+  work.calls += request.lanes;
 }
 
 void Function::expire(Clock::duration patience) {
   std::lock_guard lock(mutex_);
-  if ((taken_.empty() && queue_.empty()) || Clock::now() - progress_ < patience) return;
-  for (const Request& request : std::exchange(taken_, {})) time_out(request);
-  for (const Request& request : std::exchange(queue_, {})) time_out(request);
+  if ((!owes_answers_ && queue_.empty()) || Clock::now() - progress_ < patience) return;
+  if (std::exchange(owes_answers_, false))
+    for (const Request& request : taken_.requests) time_out(request);
+  for (const Work& work : std::exchange(queue_, {}))
+    for (const Request& request : work.requests) time_out(request);
   overdue_ = true;
 }
 
 bool Function::idle() {
   std::lock_guard lock(mutex_);
-  return taken_.empty() && queue_.empty();
+  return !owes_answers_ && queue_.empty();
 }
 
 void Function::stop() {
@@ -123,72 +135,83 @@ void Function::stop() {
     arrived_.notify_one();
   }
   expire({});
-  std::lock_guard answering(answering_);  // after this, nothing writes to the segment
+  std::lock_guard last_use(in_segment_);
 }
 
-size_t Function::take(std::vector<Value>& values) {
+// Batches come faster from two threads than from one.
+void Function::spin_for_work() {
+  std::lock_guard in_segment(in_segment_);
+  if (has_work_) return;
+  auto start = Clock::now();
+  if (!batch_) ports_.leave_to_caller(start + eager_time);
+  for (auto now = start; !has_work_ && now - start < spin_time; now = Clock::now()) {
+    if (batch_ || now - start > eager_time) {
+      std::this_thread::yield();
+      continue;
+    }
+    for (int looks = 0; looks < 8 && !has_work_; looks++) ports_.look();
+  }
+}
+
+const Work& Function::take() {
   auto lock = spin_lock(mutex_);
-  busy_ = running_ = overdue_ = false;
+  busy_ = running_ = overdue_ = owes_answers_ = false;
   has_work_ = stopped_ || !queue_.empty();
+  taken_.requests.clear();
+  taken_.words.clear();
+  taken_.calls = 0;
+  if (spare_.size() < most_spare) spare_.push_back(std::exchange(taken_, {}));
   lock.unlock();
-  for (auto start = Clock::now(); !has_work_ && Clock::now() - start < spin_time;)
-    std::this_thread::yield();
+  spin_for_work();
   lock = spin_lock(mutex_);
   arrived_.wait(lock, [&] { return stopped_ || !queue_.empty(); });
-  values.clear();
-  size_t calls = 0;
-  while (!stopped_ && !queue_.empty() && calls < (batch_ ? batch_calls : 1)) {
-    Request& request = taken_.emplace_back(std::move(queue_.front()));
-    queue_.pop_front();
-    values.insert(values.end(), request.values.begin(), request.values.end());
-    calls += request.lanes;
-  }
-  busy_ = true;
+  if (stopped_) return taken_;
+  taken_ = std::move(queue_.front());
+  queue_.pop_front();
+  busy_ = owes_answers_ = true;
   progress_ = Clock::now();
-  return calls;
+  return taken_;
 }
 
 bool Function::begin_call() {
   auto lock = spin_lock(mutex_);
   running_ = true;
   progress_ = Clock::now();
-  return !taken_.empty();
+  return owes_answers_;
 }
 
-void Function::finish(std::span<const Answer> answers, const std::string& cause) {
-  std::lock_guard answering(answering_);
-  std::vector<Request> done;
+void Function::finish(std::span<const u64> results, std::span<const u8> raised,
+                      const std::string& cause) {
+  if (std::min(results.size(), raised.size()) < taken_.calls)
+    throw std::length_error("too few answers");
+  const std::vector<Request>& requests = taken_.requests;
+  std::lock_guard in_segment(in_segment_);
   {
     auto lock = spin_lock(mutex_);
-    auto rest = answers;
-    for (const Request& request : taken_) {
-      if (rest.size() < request.lanes) throw std::length_error("too few answers");
-      u64 failed = 0;
-      for (const Answer& one : rest.first(request.lanes)) failed += one.status != 0;
-      if (failed) failures_->add(request, failed, cause);
-      rest = rest.subspan(request.lanes);
-    }
-    done.swap(taken_);
+    if (!std::exchange(owes_answers_, false)) return;
+    for (size_t at = 0, first = 0; !cause.empty() && at < requests.size();
+         first += requests[at++].lanes)
+      if (u64 failed = std::ranges::count(raised.subspan(first, requests[at].lanes), 1))
+        failures_->add(requests[at], failed, cause);
     progress_ = Clock::now();
   }
   // Without the lock, so that the dispatcher can queue the calls that these answers make room for.
-  for (size_t at = 0; at < done.size(); at++) {
-    const Request& request = done[at];
-    const Request& later = done[std::min(at + 2, done.size() - 1)];
+  for (size_t at = 0, first = 0; at < requests.size(); first += requests[at++].lanes) {
+    const Request& later = requests[std::min(at + 2, requests.size() - 1)];
     for (u32 i = 0; i < later.lanes; i += 4) __builtin_prefetch(&later.port->answers[i], 1);
-    answer(request, answers.data());
-    answers = answers.subspan(request.lanes);
+    answer(requests[at], [&](u32 lane) {
+      return std::pair(results[first + lane],
+                       raised[first + lane] ? CallStatus::raised : CallStatus::ok);
+    });
   }
 }
 
 void Function::serve_with(void* address) {
-  std::vector<Value> values;
-  for (Answer answers[32]; size_t calls = take(values);) {
-    for (size_t i = 0; i < calls && begin_call(); i++)
-      answers[i] = {call_c(address, signature, std::span(values).subspan(i * arguments, arguments)),
-                    0};
-    finish({answers, calls}, {});
-  }
+  u32 each = words_of_call(signature);
+  const u8 raised[32] = {};
+  for (u64 results[32]; take().calls; finish(results, raised, {}))
+    for (size_t i = 0; i < taken_.calls && begin_call(); i++)
+      results[i] = call_c(address, signature, taken_.words.data() + i * each);
 }
 
 }  // namespace hostcall

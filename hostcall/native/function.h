@@ -5,6 +5,7 @@
 #include <hostcall/call_layout.h>
 
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
@@ -23,24 +24,31 @@ using Clock = std::chrono::steady_clock;
 // How long a thread spins for the next call after one has come.
 constexpr auto spin_time = std::chrono::microseconds(300);
 
-// One argument of one call.
-struct Value {
-  u64 bits;   // or a span's address
-  u64 count;  // of a span's elements
+// How long a function's thread looks at the ports in the dispatcher's place, without yielding.
+constexpr auto eager_time = std::chrono::microseconds(20);
+
+// What a function's thread can ask of the dispatcher, so that a call need not pass through both.
+class Ports {
+ public:
+  virtual void look() = 0;  // queues the calls that have come, unless another thread is doing so
+  virtual void leave_to_caller(Clock::time_point until) = 0;
+
+ protected:
+  ~Ports() = default;
 };
 
-// The call of one warp, copied out of its port.
+// The call of one warp, less its arguments.
 struct Request {
   CallPort* port;
   u32 ticket, site, lanes;
   bool posted;
-  std::vector<Value> values;  // by lane, then by argument
 };
 
-// One call's result, and its CallStatus.
-struct Answer {
-  u64 bits;
-  u64 status;
+// What a function's thread takes at once: one request, or for a batched function several.
+struct Work {
+  std::vector<Request> requests;
+  std::vector<u64> words;  // by call, then by argument; a span has its address and its count
+  size_t calls = 0;
 };
 
 // A call whose types are not its function's.
@@ -68,40 +76,49 @@ class CallFailures {
   std::map<u32, Entry> entries_;
 };
 
-void answer(const Request& request, const Answer* answers);
 void refuse(const Request& request, CallStatus status);
+
+inline u32 words_of_call(u64 signature) {
+  return count_arguments(signature) + std::popcount(span_bits(signature));
+}
 
 // The calls of one host function, from their arrival until they are answered or time out.
 class Function : public std::enable_shared_from_this<Function> {
  public:
-  Function(u64 signature, bool batch, std::shared_ptr<CallFailures> failures);
+  // `ports` must last until `stop`.
+  Function(u64 signature, bool batch, Ports& ports, std::shared_ptr<CallFailures> failures);
 
   const u64 signature;
-  const u32 arguments;
 
   // For the dispatcher. While the function is overdue, its calls are refused.
-  void enqueue(Request request);
+  void enqueue(const Request& request, std::span<const u64> words);
   void expire(Clock::duration patience);
   bool idle();
   void stop();
 
-  // For the function's thread. `take` waits for calls and gives their number, or 0 once stopped.
-  size_t take(std::vector<Value>& values);
+  // For the function's thread. `take` waits for calls, and gives none once stopped. They last until
+  // the next `take`.
+  const Work& take();
   bool begin_call();  // false if they have expired
-  void finish(std::span<const Answer> answers, const std::string& cause);
+  void finish(std::span<const u64> results, std::span<const u8> raised, const std::string& cause);
 
   // Serves the calls with a C function until stopped.
   void serve_with(void* address);
 
  private:
   void time_out(const Request& request);
+  void spin_for_work();
 
   const bool batch_;
+  Ports& ports_;
   std::shared_ptr<CallFailures> failures_;
-  std::mutex mutex_, answering_;
+  std::mutex mutex_;
+  std::mutex in_segment_;  // held by its thread while that may use the ports, and taken first
   std::condition_variable arrived_;
-  std::deque<Request> queue_;
-  std::vector<Request> taken_;
+  std::deque<Work> queue_;
+  std::vector<Work> spare_;    // for their memory
+  Work taken_;                 // only its thread changes it
+  bool owes_answers_ = false;  // for that
   std::atomic<bool> has_work_ = false;
   Clock::time_point progress_;  // patience counts from here
   bool busy_ = false;           // its thread has taken calls

@@ -36,7 +36,7 @@ from hostcall_service.system import daemon_log, listeners
 from hostcall_service.system.acceptor import USER_CONNECTIONS, Acceptor
 from hostcall_service.system.config import Config
 from hostcall_service.system.home_watch import HomeWatch
-from hostcall_service.system.periodic import Backoff, repeat
+from hostcall_service.system.periodic import Backoff, repeat, until_tick
 from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
 from hostcall_service.telemetry.forwarding import Forwarding
@@ -114,7 +114,7 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         loops = [
             repeat(ledgers.start_where_behind, backoff(_TICK_SECONDS)),
             repeat(syncer.sync, lambda: asyncio.sleep(config.sync_seconds)),
-            repeat(recovery.check, lambda: asyncio.sleep(2.0)),
+            repeat(recovery.check, lambda: asyncio.sleep(until_tick(2.0))),
             repeat(forwarding.forward, backoff(1.0)),
         ]
         if manager.watchdog_seconds:
@@ -139,7 +139,7 @@ async def _until_idle(stop: asyncio.Event, busy: Callable[[], bool]) -> None:
     last = time.monotonic()
     while not stop.is_set() and time.monotonic() - last <= IDLE_SECONDS:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.wait(), _TICK_SECONDS)
+            await asyncio.wait_for(stop.wait(), until_tick(_TICK_SECONDS))
         if busy():
             last = time.monotonic()
 

@@ -58,10 +58,12 @@ struct Job {
   void write(u32 writer, u32 count) {
     for (u32 i = 0; i < count; i++) {
       u32 number = writer * calls + i;
-      if (i % 3)
-        print_known(*context, number_site, &number, 1);
-      else
+      Ring& ring = context->rings[print_ring];
+      Room claimed{refused, 0};
+      if (i % 3 == 0)
         print(*context, 2, number_format, reinterpret_cast<const char*>(&number));
+      else if (i % 3 == 1 || !print_alone(ring, 1, number_site, {&number, 1}, claimed))
+        print_known(ring, number_site, {&number, 1}, claimed);
       if (loss == Loss::dropped && i % 256 == 0) nap(100000);
     }
   }

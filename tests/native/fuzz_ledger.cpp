@@ -47,7 +47,9 @@ void apply_any_frame(Random& random, u64 addresses, Ledger& ledger, Model& model
   Words rows;
   u64 size = random.below(1 << 18);
   for (u32 lanes = head.lanes; lanes; lanes &= lanes - 1) {
-    u64 address = (0xffull << 48) + random.below(addresses) * 16;
+    // Regions have different steps, as slabs do, and now and then a block is out of step.
+    u64 offset = random.below(addresses) * 16, step = 16 + offset / 65536 % 7 * 48;
+    u64 address = (0xffull << 48) + offset - (random.one_in(300) ? 0 : offset % 65536 % step);
     if (!uniform) size = random.edgy() % (1ull << 40);
     Block block = make_block(address, frees ? 0 : size);
     rows.insert(rows.end(), {block.address_low, block.high, block.size_low});
@@ -156,6 +158,8 @@ int main() {
     u32 frames = random.below(100);
     run(random, frames, 16ull << random.below(20));
   });
+  // Enough in each of a few regions for those to become arrays.
+  for_each_seed(3, [](Random& random) { run(random, 200, 16384); });
   // Enough for old launches to be forgotten, and for a checkpoint of several pieces.
   for_each_seed(1, [](Random& random) { run(random, kept_launches * 2 / 3, 512); });
 }

@@ -54,11 +54,10 @@ u64 negate(u64 value) { return -value; }
 // As the thread of a Python function does. Returns the sum of all the arguments.
 u64 serve_batches(Function& function) {
   u64 total = 0;
-  for (std::vector<Value> values; function.take(values);) {
+  for (std::vector<u64> words; !(words = function.take().words).empty();) {
     CHECK(function.begin_call());
-    std::vector<Answer> answers;
-    for (Value value : values) answers.push_back({value.bits * 2, 0}), total += value.bits;
-    function.finish(answers, {});
+    for (u64& word : words) total += word, word *= 2;
+    function.finish(words, std::vector<u8>(words.size()), {});
   }
   return total;
 }

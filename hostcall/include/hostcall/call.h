@@ -15,10 +15,11 @@ constexpr u64 port_taken = 1, port_unanswered = 2;
 // Ends a wait once the dispatcher's heartbeat has stood still for the job's patience.
 struct Watchdog {
   Context& context;
-  u64 since = now();
+  u64 since = 0;
   u64 beat = 0;
 
   HOSTCALL_INLINE bool expired() {
+    if (!since) since = now();
     if (now() - since < context.rings[heap_ring].patience) return false;
     u64 seen = load_host(&context.calls->heartbeat);
     if (seen == beat) return true;
@@ -62,21 +63,24 @@ HOSTCALL_INLINE u64 take_port(Context& context, Watchdog& watchdog) {
 }
 
 HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site, Call& call) {
-  bool spans = has_spans(call.signature);
+  u64 name = call.name, signature = call.signature;
+  u32 count = call.count, posted = call.posted;
+  bool spans = span_bits(signature);
   if (spans) {
     fence_system();  // the function must see what the kernel wrote
     sync_lanes(group.lanes);
   }
   Watchdog watchdog{context};
+  Calls& calls = *context.calls;
   u32 rank = group.rank();
   u64 taken = group.from_leader(rank == 0 ? take_port(context, watchdog) : 0);
   if (taken == refused) return CallStatus::timeout;
 
   u32 index = u32(taken);
   u32 ticket = taken >> 32;
-  CallPort& port = context.calls->ports[index];
+  CallPort& port = calls.ports[index];
   HOSTCALL_ROLLED
-  for (u32 i = 0; i < call.count; i++) {
+  for (u32 i = 0; i < count; i++) {
     const Block& value = call.arguments[i];
     store_unit(&port.arguments[i * group.size() + rank], value.address_low, value.high,
                value.size_low, ticket);
@@ -84,19 +88,18 @@ HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site
   Unit answer{};
   bool answered = false;
   if (rank == 0) {
-    store_unit(&port.head[0], u32(call.name), call.name >> 32, group.size() | call.posted << 8,
-               ticket);
-    store_unit(&port.head[1], u32(call.signature), call.signature >> 32, site, ticket);
+    store_unit(&port.head[0], u32(name), name >> 32, group.size() | posted << 8, ticket);
+    store_unit(&port.head[1], u32(signature), signature >> 32, site, ticket);
+    store_host(&calls.tickets[index], ticket);
     store_unit(&port.caller, site | warp_in_block() << 16, 0, linear_block(), coarse_time());
-    store_host(&context.calls->tickets[index], ticket);
-    if (!call.posted) answered = await_answer(watchdog, port.answers, ticket, answer);
+    if (!posted) answered = await_answer(watchdog, port.answers, ticket, answer);
   }
   // The first answer is written last, so the others seldom wait. But nothing orders their loads
   // after the leader's, so each trusts only the ticket on its own answer.
   answered = group.from_leader(u32(answered));
   if (answered && rank) answered = await_answer(watchdog, &port.answers[rank], ticket, answer);
   if (spans && answered) fence_system();  // and the kernel what the function wrote
-  u32 status = call.posted ? 0 : answered ? answer.words[2] : u32(CallStatus::timeout);
+  u32 status = posted ? 0 : answered ? answer.words[2] : u32(CallStatus::timeout);
   call.result = u64(answer.words[1]) << 32 | answer.words[0];
   sync_lanes(group.lanes);  // all have their answers before another warp's can come
   if (rank == 0)

@@ -30,8 +30,7 @@ struct Call {
   Block arguments[max_arguments];  // a span, or a scalar's 64 bits in the first two words
 };
 
-HOSTCALL_INLINE bool has_spans(u64 signature) {
-  return signature & 0x108421084200;  // span_code, in the place of each argument
-}
+// span_code, in the place of each argument that has it.
+HOSTCALL_INLINE u64 span_bits(u64 signature) { return signature & 0x108421084200; }
 
 }  // namespace hostcall

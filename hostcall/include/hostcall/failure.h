@@ -104,8 +104,8 @@ HOSTCALL_INLINE void send_count(Context& context, Tally& tally) {
   u64 key = load(&tally.key);
   if (!key) return;
   u64 count = load(&tally.count);
-  Frame frame = open_frame(context.rings[failure_ring], SingleLane{1u << lane()},
-                           FrameKind::failure, u16(key >> 32), head_units + 1, 0);
+  Frame frame = open_frame(context.rings[failure_ring], Group{1u << lane()}, FrameKind::failure,
+                           u16(key >> 32), head_units + 1, 0);
   if (frame) frame.put(head_units, u32(key), u32(count), u32(count >> 32));
 }
 

@@ -23,6 +23,8 @@ struct Group {
     return {lanes_with(lanes, value)};
   }
 
+  HOSTCALL_INLINE bool all(bool holds) const { return in_all_lanes(lanes, holds); }
+
   HOSTCALL_INLINE u32 largest(u32 value) const {
     if (sharing(value).lanes == lanes) return value;
     u32 most = 0;
@@ -32,15 +34,6 @@ struct Group {
     }
     return most;
   }
-};
-
-// A group that is known to be the calling lane alone, for which most of the work folds away.
-struct SingleLane {
-  u32 lanes;
-
-  HOSTCALL_INLINE u32 size() const { return 1; }
-  HOSTCALL_INLINE u32 rank() const { return 0; }
-  HOSTCALL_INLINE u64 from_leader(u64 value) const { return value; }
 };
 
 // Lanes from different sites can converge inside the runtime, so being active together is not
@@ -77,54 +70,61 @@ struct Frame {
     store_unit(units + (u32(position) & ((1u << shift) - 1)), a, b, c,
                lap_tag(position, shift) | start);
   }
+
+  HOSTCALL_INLINE void put_head(const FrameHead& head) const {
+    put(0, head.label, head.lanes, head.dropped, frame_start);
+    put(1, head.block_x, head.block_yz, head.warp);
+    put(2, head.time_low, head.time_high, head.launch);
+  }
 };
 
+HOSTCALL_INLINE FrameHead head_of(FrameKind kind, u32 site, u32 units, u32 rows, u32 dropped) {
+  u64 time = now();
+  uint3 block = block_index(), size = block_size();
+  u32 warp = (linear_thread() - lane()) | (size.x - 1) << 10 | (size.y - 1) << 20;
+  return {frame_label(units, kind, site),
+          rows,
+          dropped,
+          block.x,
+          block.y | block.z << 16,
+          warp,
+          u32(time),
+          u32(time >> 32),
+          launch_id()};
+}
+
 // `rows` is the group's lanes, or none.
-template <class Lanes>
-HOSTCALL_INLINE Room reserve_together(Ring& ring, Lanes group, u32 units, u32 rows) {
+HOSTCALL_INLINE Room reserve_together(Ring& ring, Group group, u32 units, u32 rows) {
   Room room{};
   if (group.rank() == 0) room = reserve(ring, units, count_bits(rows));
   room.at = group.from_leader(room.at);
   return room;
 }
 
-// Writes the head. Unless the frame is false, the group must then write each remaining unit.
-template <class Lanes>
-HOSTCALL_INLINE Frame begin_frame(Ring& ring, Lanes group, Room room, FrameKind kind, u32 site,
-                                  u32 units, u32 rows) {
+// Writes the head, and the series if that is the kind. Unless the frame is false, the group must
+// then write each remaining unit of any other kind.
+HOSTCALL_INLINE Frame begin_frame(Ring& ring, Group group, Room room, FrameKind kind, u32 site,
+                                  u32 units, u32 rows, Series series = {}) {
   Frame frame{ring.units, room.at, ring.shift};
   if (!frame) return frame;
   u32 rank = group.rank();
-  u64 time = now();
-
-  uint3 block = block_index(), size = block_size();
-  u32 first = linear_thread() - lane();
-  u32 warp = first | (size.x - 1) << 10 | (size.y - 1) << 20;
-  u32 label = frame_label(units, kind, site), block_yz = block.y | block.z << 16;
+  FrameHead head = head_of(kind, site, units, rows, room.dropped);
   if (group.size() >= head_units) {
     // One store instruction, so that the head crosses the bus in one piece.
-    if (rank < head_units)
-      frame.put(rank,
-                rank == 0   ? label
-                : rank == 1 ? block.x
-                            : u32(time),
-                rank == 0   ? rows
-                : rank == 1 ? block_yz
-                            : u32(time >> 32),
-                rank == 0   ? room.dropped
-                : rank == 1 ? warp
-                            : launch_id(),
-                rank == 0 ? frame_start : 0);
+    auto own = [=](u32 a, u32 b, u32 c, u32 d) {
+      return rank == 0 ? a : rank == 1 ? b : rank == 2 || kind != FrameKind::series ? c : d;
+    };
+    if (rank < (kind == FrameKind::series ? series_units : head_units))
+      frame.put(rank, own(head.label, head.block_x, head.time_low, series.address_low),
+                own(head.lanes, head.block_yz, head.time_high, series.high),
+                own(head.dropped, head.warp, head.launch, series.sizes), rank ? 0 : frame_start);
   } else if (rank == 0) {
-    frame.put(0, label, rows, room.dropped, frame_start);
-    frame.put(1, block.x, block_yz, warp);
-    frame.put(2, u32(time), u32(time >> 32), launch_id());
+    frame.put_head(head);
   }
   return frame;
 }
 
-template <class Lanes>
-HOSTCALL_INLINE Frame open_frame(Ring& ring, Lanes group, FrameKind kind, u32 site, u32 units,
+HOSTCALL_INLINE Frame open_frame(Ring& ring, Group group, FrameKind kind, u32 site, u32 units,
                                  u32 rows) {
   return begin_frame(ring, group, reserve_together(ring, group, units, rows), kind, site, units,
                      rows);

@@ -23,6 +23,11 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+// Two words that one instruction can move.
+struct alignas(16) WordPair {
+  u64 first, second;
+};
+
 // Raise this if a word of the header, the rings or the context moves or changes its meaning. The
 // daemon and `hostcall run` must then still serve the released layouts. Frames are stored as they
 // are, so a change to them also needs a new store format.
@@ -55,7 +60,7 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 //   write it    with `open_frame` of frame.h, from entry points in runtime.cu and cpu/runtime.cpp
 //   call it     declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
 //               hostcall/instrument/redirect.py, to request_layout.h and to `serve` in runtime.cu
-//   accept it   in the switch over kinds in service/hostcall_service/native/drain.cpp
+//   accept it   in the switch over kinds in service/hostcall_service/native/ring_reader.cpp
 //   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
 //               folder, or service/hostcall_service/store/failures.py
 // An older daemon takes a new kind for damage, so raise `layout_version` above and `store_format`
@@ -68,6 +73,7 @@ enum class FrameKind : u32 {
   free,         // row: Block, with no size
   failure,      // shared: Failure, and then as `print` unless the frame has no lanes
   note,         // shared: a byte count, then a message of hostcall/wire/notes.py
+  series,       // shared: Series. It is never stored.
 };
 
 // The first three units of every frame: what it is, and who wrote it when.
@@ -119,6 +125,22 @@ struct Block {
 HOSTCALL_INLINE Block make_block(u64 address, u64 size) {
   return {u32(address), u32(address >> 32) | u32(size >> 32) << 24, u32(size)};
 }
+
+// Mallocs or frees of equal blocks at equal steps, which spares the bus most of a frame. It takes
+// the room of the frame that it stands for, of which it writes only the head and this. The daemon
+// stores that frame.
+struct Series {
+  u32 address_low;
+  u32 high;   // address, 24 bits | FrameKind, 8 bits
+  u32 sizes;  // of a block, 16 bits | of a step, 16 bits
+
+  HOSTCALL_INLINE FrameKind kind() const { return FrameKind(high >> 24); }
+  HOSTCALL_INLINE Block block(u32 rank) const {
+    return make_block((u64(high & 0xffffff) << 32 | address_low) + rank * (sizes >> 16),
+                      u16(sizes));
+  }
+};
+constexpr u32 series_units = head_units + 1;
 
 // In the order of FAILURE_KINDS in hostcall/wire/notes.py.
 enum class FailureKind : u32 {
@@ -189,6 +211,7 @@ struct Header {
   u32 version;
   u32 swept;  // all that a dead context left is stored
   JobLimits limits;
+  u32 takes_series;  // which the release 0.1.0 does not
 
   // The job's.
   alignas(128) JobState state;

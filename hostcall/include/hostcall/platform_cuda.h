@@ -22,6 +22,14 @@ HOSTCALL_INLINE u64 load(const u64* word) {
   asm volatile("ld.relaxed.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
   return value;
 }
+HOSTCALL_INLINE WordPair load_pair(const u64* words) {
+  WordPair pair;
+  asm volatile("ld.relaxed.gpu.v2.u64 {%0, %1}, [%2];"
+               : "=l"(pair.first), "=l"(pair.second)
+               : "l"(words)
+               : "memory");
+  return pair;
+}
 HOSTCALL_INLINE void store(u64* word, u64 value) {
   asm volatile("st.relaxed.gpu.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 }
@@ -34,13 +42,35 @@ HOSTCALL_INLINE u64 fetch_add(u64* word, u64 value) {
                : "memory");
   return before;
 }
-HOSTCALL_INLINE u64 fetch_or(u64* word, u64 bits) { return atomicOr(word, bits); }
-HOSTCALL_INLINE u64 fetch_and(u64* word, u64 bits) { return atomicAnd(word, bits); }
-HOSTCALL_INLINE u64 exchange(u64* word, u64 value) { return atomicExch(word, value); }
+// Or each atomic would come with code for shared and local memory.
+HOSTCALL_INLINE u64* in_global(u64* word) {
+  __builtin_assume(__isGlobal(word));
+  return word;
+}
+HOSTCALL_INLINE u64 fetch_or(u64* word, u64 bits) { return atomicOr(in_global(word), bits); }
+HOSTCALL_INLINE u64 fetch_and(u64* word, u64 bits) { return atomicAnd(in_global(word), bits); }
+HOSTCALL_INLINE u64 exchange(u64* word, u64 value) { return atomicExch(in_global(word), value); }
 HOSTCALL_INLINE u64 compare_swap(u64* word, u64 old, u64 value) {
-  return atomicCAS(word, old, value);
+  return atomicCAS(in_global(word), old, value);
 }
 HOSTCALL_INLINE void fence() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+// These come after all that the thread has done or seen. A fence would also empty the
+// multiprocessor's cache.
+HOSTCALL_INLINE u64 release_add(u64* word, u64 value) {
+  u64 before;
+  asm volatile("atom.release.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(before)
+               : "l"(__cvta_generic_to_global(word)), "l"(value)
+               : "memory");
+  return before;
+}
+HOSTCALL_INLINE void release_and(u64* word, u64 bits) {
+  asm volatile("red.release.gpu.global.and.b64 [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(word)), "l"(bits)
+               : "memory");
+}
 
 // From the cache, so it may be old.
 HOSTCALL_INLINE u64 peek(const u64* word) {
@@ -77,6 +107,25 @@ HOSTCALL_INLINE void store_unit(Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
                :
                : "l"(__cvta_generic_to_global(unit)), "l"(u64(b) << 32 | a), "l"(u64(tag) << 32 | c)
                : "memory");
+}
+
+// These two take no branch, across which the assembler would not move other work.
+HOSTCALL_INLINE void store_unit_if(bool wanted, Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %3, 0; mov.b128 v, {%1, %2};"
+      " @p st.relaxed.sys.global.b128 [%0], v; }"
+      :
+      : "l"(__cvta_generic_to_global(unit)), "l"(u64(b) << 32 | a), "l"(u64(tag) << 32 | c),
+        "r"(u32(wanted))
+      : "memory");
+}
+HOSTCALL_INLINE u32 load_if(u32 wanted, const u32* word) {
+  u32 value = 0;
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.u32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(word), "r"(wanted)
+               : "memory");
+  return value;
 }
 
 // ---- Time
@@ -116,6 +165,7 @@ template <class T>
 HOSTCALL_INLINE T from_lane(u32 lanes, T value, u32 source) {
   return __shfl_sync(lanes, value, source);
 }
+HOSTCALL_INLINE bool in_all_lanes(u32 lanes, bool holds) { return __all_sync(lanes, holds); }
 HOSTCALL_INLINE void sync_lanes(u32 lanes) { __syncwarp(lanes); }
 
 // ---- The grid

@@ -134,37 +134,59 @@ HOSTCALL_INLINE int print(Context& context, u32 site, const char* format, const 
   return write_message(context.rings[print_ring], group, site, format, arguments, nullptr);
 }
 
-// A call whose format the PTX pass has read: a literal with no strings. `words` has a bit for each
-// word of the buffer that holds an argument rather than padding.
-template <class Lanes>
-HOSTCALL_INLINE void print_known(Ring& ring, Lanes group, u32 site, const u32* arguments,
-                                 u32 words) {
-  u32 units = head_units + units_for(count_bits(words)) * group.size();
-  auto next = [&] {
-    u32 word = words ? arguments[lowest_bit(words)] : 0;
+// The arguments of a call whose format the PTX pass has read: a literal with no strings.
+struct KnownArguments {
+  const u32* buffer;
+  u32 words;  // a bit for each word of the buffer that holds an argument rather than padding
+
+  HOSTCALL_INLINE u32 next() {
+    u32 word = load_if(words, buffer + lowest_bit(words | 1u << 31));
     words &= words - 1;
     return word;
-  };
-  u32 a = next(), b = next(), c = next();  // loaded while the reservation is under way
-  Frame frame = open_frame(ring, group, FrameKind::print_known, site, units, group.lanes);
+  }
+};
+
+// `claimed` is what `print_alone` has left, or else is `refused`.
+HOSTCALL_INLINE void print_known(Ring& ring, u32 site, KnownArguments row, Room claimed) {
+  Group group = group_by(claimed.at == refused ? site : max_sites + lane());
+  u32 units = head_units + units_for(count_bits(row.words)) * group.size();
+  u32 a = row.next(), b = row.next(), c = row.next();  // loaded while the reservation is under way
+  Room room = claimed.at == refused ? reserve_together(ring, group, units, group.lanes)
+                                    : await_room(ring, claimed, units, 1);
+  Frame frame = begin_frame(ring, group, room, FrameKind::print_known, site, units, group.lanes);
   if (!frame) return;
   HOSTCALL_ROLLED
   for (u32 index = head_units + group.rank(); index < units; index += group.size()) {
     frame.put(index, a, b, c);
-    if (!words) break;
-    a = next();
-    b = next();
-    c = next();
+    if (!row.words) break;
+    a = row.next(), b = row.next(), c = row.next();
   }
 }
 
-// One thread's time goes into instructions, not into waiting for memory, so it has its own path.
-HOSTCALL_INLINE void print_known(Context& context, u32 site, const u32* arguments, u32 words) {
-  Ring& ring = context.rings[print_ring];
-  if (u32 lanes = active_lanes(); lanes & (lanes - 1))
-    print_known(ring, Group{lanes}.sharing(site), site, arguments, words);
-  else
-    print_known(ring, SingleLane{lanes}, site, arguments, words);
+// The same for a lone lane, whose time goes into instructions. With no branch, all that needs no
+// position is done while that is being claimed. False if the frame has to wait or to wrap around.
+HOSTCALL_INLINE bool print_alone(Ring& ring, u32 lanes, u32 site, KnownArguments row,
+                                 Room& claimed) {
+  u32 units = head_units + units_for(count_bits(row.words));
+  Unit* unit = ring.units;
+  u32 shift = ring.shift;
+  Claim claim = claim_position(ring, units);
+  u32 a = row.next(), b = row.next(), c = row.next();
+  FrameHead head = head_of(FrameKind::print_known, site, units, lanes, claim.dropped);
+  u32 index = u32(claim.at) & ((1u << shift) - 1), tag = lap_tag(claim.at, shift);
+  bool fits = claim.fits(units) & (index + units <= 1u << shift);
+  unit += index;
+  store_unit_if(fits, unit, head.label, head.lanes, head.dropped, tag | frame_start);
+  store_unit_if(fits, unit + 1, head.block_x, head.block_yz, head.warp, tag);
+  store_unit_if(fits, unit + 2, head.time_low, head.time_high, head.launch, tag);
+  store_unit_if(fits & (units > head_units), unit += head_units, a, b, c, tag);
+  HOSTCALL_ROLLED
+  while (fits && row.words) {
+    a = row.next(), b = row.next(), c = row.next();
+    store_unit(++unit, a, b, c, tag);
+  }
+  claimed = claim;
+  return fits;
 }
 
 }  // namespace hostcall

@@ -5,8 +5,7 @@
 // it for ever, so writers give up together:
 //
 //   close   One writer freezes `limit`, then sets `latch` in `head`. The frames that end above the
-//   frozen
-//           limit are all dropped, and they are the last ones that have positions.
+//           frozen limit are all dropped, and they are the last ones that have positions.
 //   drop    Each of their writers counts its units as abandoned. Newcomers see the latch in the
 //           result of their add, and have no position to give back.
 //   reopen  When all those units are accounted for and the daemon has made room, `head` goes back
@@ -123,21 +122,32 @@ struct Room {
   u32 dropped;  // what the frame's head carries
 };
 
-// Takes room for a frame that holds `records`, or counts them as dropped.
-HOSTCALL_INLINE Room reserve(Ring& ring, u32 units, u32 records) {
-  // The limit only grows, so an old value is safe, and all three accesses can travel together.
-  u64 limit = load(&ring.limit) & ~latch;
-  u32 dropped = u32(load(&ring.dropped));
-  u64 at = fetch_add(&ring.head, units);
-  if (at + units <= limit) return {at, dropped};
+// A position that has been taken, and may have no room yet.
+struct Claim : Room {
+  u64 limit;
 
-  bool was_closed = at & latch;
-  at = wait_for_room(ring, at, units);
-  if (at == refused)
+  HOSTCALL_INLINE bool fits(u32 units) const { return at + units <= (limit & ~latch); }
+};
+
+// The limit only grows, so an old value is safe, and both accesses can travel together.
+HOSTCALL_INLINE Claim claim_position(Ring& ring, u32 units) {
+  WordPair limit_and_dropped = load_pair(&ring.limit);
+  return {{fetch_add(&ring.head, units), u32(limit_and_dropped.second)}, limit_and_dropped.first};
+}
+
+// For a claim that does not fit. It waits for room, or counts the frame's `records` as dropped.
+HOSTCALL_INLINE Room await_room(Ring& ring, Room claimed, u32 units, u32 records) {
+  Room room{wait_for_room(ring, claimed.at, units), claimed.dropped};
+  if (room.at == refused)
     fetch_add(&ring.dropped, records);
-  else if (was_closed)
-    dropped = u32(load(&ring.dropped));
-  return {at, dropped};
+  else if (claimed.at & latch)
+    room.dropped = u32(load(&ring.dropped));
+  return room;
+}
+
+HOSTCALL_INLINE Room reserve(Ring& ring, u32 units, u32 records) {
+  Claim claim = claim_position(ring, units);
+  return claim.fits(units) ? Room(claim) : await_room(ring, claim, units, records);
 }
 
 }  // namespace hostcall

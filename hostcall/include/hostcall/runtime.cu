@@ -88,13 +88,28 @@ __device__ __noinline__ int __hostcall_printf(const char* format, const char* ar
   return print(*context, site_id(site), format, arguments);
 }
 
+HOSTCALL_OUTLINE int print_in_general(const char* format, const char* arguments, u32 site,
+                                      u32 words, int count, u32 dropped, u64 claimed) {
+  if (words && !arguments) return __hostcall_printf(format, arguments, site);
+  Context* context = claimed == refused ? attached() : __hostcall_context;
+  if (!context) return vprintf(format, arguments);
+  print_known(context->rings[print_ring], site_id(site),
+              {reinterpret_cast<const u32*>(arguments), words}, {claimed, dropped});
+  return count;
+}
+
+// Nothing is live across its one call, or it would begin by saving registers.
 __device__ __noinline__ int __hostcall_printf_known(const char* format, const char* arguments,
                                                     u32 site, u32 words, int count) {
-  if (words && !arguments) return __hostcall_printf(format, arguments, site);
-  Context* context = attached();
-  if (!context) return vprintf(format, arguments);
-  print_known(*context, site_id(site), reinterpret_cast<const u32*>(arguments), words);
-  return count;
+  Context* context = __hostcall_context;
+  u32 lanes = active_lanes();
+  bool is_simple = !(lanes & (lanes - 1)) & (site < max_sites) & (!words | !!arguments) & !!context;
+  Room claimed{refused, 0};
+  if (is_simple && context->attached() &&
+      print_alone(context->rings[print_ring], lanes, __hostcall_first_site + site,
+                  {reinterpret_cast<const u32*>(arguments), words}, claimed))
+    return count;
+  return print_in_general(format, arguments, site, words, count, claimed.dropped, claimed.at);
 }
 
 __device__ __noinline__ void __hostcall_assert(const char* message, const char* file, u32 line,

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <bit>
+#include <numeric>
 #include <optional>
 #include <unordered_map>
 #include <utility>
@@ -34,34 +35,32 @@ class BlockTable {
   // Returns the block that had this address, if there was one.
   std::optional<LiveBlock> insert(const LiveBlock& block) {
     Region& region = *region_of(block.address, true);
-    if (region.touched * 2 >= region.slots.size()) region.rebuild();
-    Slot& slot = region.slots[region.find(block.address)];
+    Slot& slot = region.room_for(block.address);
     std::optional<LiveBlock> old;
     if (slot.live()) {
       old = take(block.address, slot);
     } else {
       region.live++;
       size_++;
-      region.touched += !slot.used;
+      region.touched += !slot.used();
     }
     if (block.size >= large) large_sizes_[block.address] = block.size;
-    slot = {u16(block.address), 1, block.size < large ? block.size : large, block.origin,
-            block.lane};
+    slot = Slot::of(block);
     return old;
   }
 
   std::optional<LiveBlock> remove(u64 address) {
     Region* region = region_of(address, false);
     Slot* slot = region ? &region->slots[region->find(address)] : nullptr;
-    if (!slot || !slot->live()) return std::nullopt;
+    if (!slot || !slot->live() || slot->offset() != u16(address)) return std::nullopt;
     LiveBlock block = take(address, *slot);
-    slot->origin = freed;
+    slot->word |= freed << 39;
     size_--;
     if (!--region->live) {
       regions_.erase(address >> 16);
       recent_[(address >> 16) % recent_.size()] = {};
     } else if (region->live * 64 < region->slots.size()) {
-      region->rebuild();
+      region->rebuild(false);
     }
     return block;
   }
@@ -70,7 +69,7 @@ class BlockTable {
   void for_each(Visit visit) const {
     for (const auto& [key, region] : regions_)
       for (Slot slot : region.slots)
-        if (slot.live()) visit(block_of(key << 16 | slot.offset, slot));
+        if (slot.live()) visit(block_of(key << 16 | slot.offset(), slot));
   }
 
  private:
@@ -79,53 +78,92 @@ class BlockTable {
   static constexpr u64 freed = (1 << 25) - 1;  // in place of an origin
 
   // A block, packed into 8 bytes.
+  // Bit fields would be written in pieces, and a read of the whole would wait for those.
   struct Slot {
-    u64 offset : 16, used : 1, size : 17, origin : 25, lane : 5;
+    u64 word = 0;  // offset, 16 bits | used, 1 bit | size, 17 bits | lane, 5 bits | origin, 25 bits
 
-    bool live() const { return used && origin != freed; }
+    static Slot of(const LiveBlock& block) {
+      return {u16(block.address) | 1 << 16 | std::min(block.size, large) << 17 |
+              u64(block.lane) << 34 | u64(block.origin) << 39};
+    }
+    u16 offset() const { return word; }
+    bool used() const { return word; }
+    u64 size() const { return word >> 17 & large; }
+    u32 lane() const { return word >> 34 & 31; }
+    u32 origin() const { return word >> 39; }
+    bool live() const { return used() && origin() != freed; }
   };
   static_assert(sizeof(Slot) == 8);
 
   // Linear probing, at most half full. A freed block keeps its slot, since its address will be
-  // back.
+  // back. With many blocks at even steps, as a slab has, it is a plain array of a slot for each.
   struct Region {
-    std::vector<Slot> slots{2};
-    size_t live = 0, touched = 0;
+    std::vector<Slot> slots = std::vector<Slot>(2);
+    u32 live = 0, touched = 0;
+    u64 steps_per_byte = 0;  // times 2^32, for an array
 
     // Blocks are evenly spaced, so folding the offset gives fewer collisions than mixing it would.
     size_t home(u16 offset) const {
+      if (steps_per_byte) return offset * steps_per_byte >> 32;
       return (offset / 16 + (offset / 16 >> std::countr_zero(slots.size()))) & (slots.size() - 1);
     }
 
+    // In an array, that may be the slot of another offset.
     size_t find(u16 offset) const {
       size_t at = home(offset);
-      while (slots[at].used && slots[at].offset != offset) at = (at + 1) & (slots.size() - 1);
+      while (!steps_per_byte && slots[at].used() && slots[at].offset() != offset)
+        at = (at + 1) & (slots.size() - 1);
       return at;
     }
 
-    void rebuild() {
-      size_t count = std::bit_ceil(live * (live < 128 ? 8 : 4));
-      for (Slot slot : std::exchange(slots, std::vector<Slot>(count)))
-        if (slot.live()) slots[find(slot.offset)] = slot;
+    Slot& room_for(u16 offset) {
+      if (!steps_per_byte && touched * 2 >= slots.size()) rebuild(true);
+      if (Slot& slot = slots[find(offset)]; !slot.live() || slot.offset() == offset) return slot;
+      rebuild(false);
+      return slots[find(offset)];
+    }
+
+    [[gnu::noinline]] void rebuild(bool may_be_array) {
+      size_t count = std::bit_ceil(size_t(live) * (live < 128 ? 8 : 4));
+      u32 step = may_be_array && live >= 8 ? common_step() : 0;
+      bool is_array = step && 0xffff / step < 32 * live;
+      steps_per_byte = is_array ? ((1ull << 32) + step - 1) / step : 0;
+      for (Slot slot : std::exchange(slots, std::vector<Slot>(is_array ? home(0xffff) + 1 : count)))
+        if (slot.live()) slots[find(slot.offset())] = slot;
       touched = live;
+    }
+
+    u32 common_step() const {
+      u32 step = 0;
+      std::optional<int> first;
+      for (Slot slot : slots)
+        if (slot.live()) {
+          if (!first) first = int(slot.offset());
+          step = std::gcd(step, u32(std::abs(int(slot.offset()) - *first)));
+        }
+      return step;
     }
   };
 
   LiveBlock block_of(u64 address, Slot slot) const {
-    return {address, slot.size < large ? slot.size : large_sizes_.at(address), u32(slot.origin),
-            u32(slot.lane)};
+    return {address, slot.size() < large ? slot.size() : large_sizes_.at(address),
+            u32(slot.origin()), u32(slot.lane())};
   }
 
   LiveBlock take(u64 address, Slot slot) {
     LiveBlock block = block_of(address, slot);
-    if (slot.size == large) large_sizes_.erase(address);
+    if (slot.size() == large) large_sizes_.erase(address);
     return block;
   }
 
   Region* region_of(u64 address, bool make) {
     u64 key = address >> 16;
     Recent& recent = recent_[key % recent_.size()];
-    if (recent.region && recent.key == key) return recent.region;
+    return recent.key == key ? recent.region : look_up(key, make);
+  }
+
+  [[gnu::noinline]] Region* look_up(u64 key, bool make) {
+    Recent& recent = recent_[key % recent_.size()];
     auto found = make ? regions_.try_emplace(key).first : regions_.find(key);
     if (found == regions_.end()) return nullptr;
     recent = {key, &found->second};
@@ -134,8 +172,8 @@ class BlockTable {
 
   // The lanes of one frame are in as many regions as they have size classes.
   struct Recent {
-    u64 key;
-    Region* region;
+    u64 key = ~0ull;
+    Region* region = nullptr;
   };
 
   std::unordered_map<u64, Region> regions_;

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <system_error>
@@ -9,10 +10,6 @@
 namespace hostcall {
 namespace {
 
-// Small enough to stay in a core's cache between the copy, the checksum and the write, and to give
-// a page of text many batches to format in parallel.
-constexpr u32 batch_words = (128 << 10) / sizeof(u32);
-constexpr u32 buffer_words = batch_head_words + batch_words + 4096 * unit_words + 1;
 constexpr const char* ring_names[] = {"print", "heap", "failure", "note"};
 constexpr int garbage = -1, too_many_notes = -2;
 
@@ -37,9 +34,7 @@ u64 load_count(const u64& word) {
 RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<Log> log,
                      WriteQuota& quota)
     : id_(id),
-      shift_(ring_shift(id, job_shift)),
-      capacity_(1ull << shift_),
-      units_(reinterpret_cast<Unit*>(reinterpret_cast<char*>(header) + ring_offset(id, job_shift))),
+      ring_(header, id, job_shift),
       words_(header->rings[id]),
       log_(std::move(log)),
       quota_(quota),
@@ -56,34 +51,6 @@ RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<L
   publish();
 }
 
-bool RingDrain::plausible(const FrameHead& head) const {
-  if (head.units() < head_units || head.units() > max_frame_units(shift_)) return false;
-  switch (head.kind()) {
-    case FrameKind::print:
-    case FrameKind::print_known: return id_ == print_ring && head.lanes;
-    case FrameKind::malloc:
-    case FrameKind::free:
-      return id_ == heap_ring && head.units() == head_units + std::popcount(head.lanes);
-    case FrameKind::failure: return id_ == failure_ring && head.units() > head_units;
-    case FrameKind::note: return id_ == note_ring && head.units() > head_units;
-  }
-  return false;
-}
-
-RingDrain::Found RingDrain::copy_frame(u32* out, FrameHead& head) const {
-  if (!written(position_)) return Found::incomplete;
-  std::memcpy(out, &unit(position_), unit_payload);
-  std::memcpy(static_cast<void*>(&head), out, unit_payload);
-  if (!starts_frame(position_) || !plausible(head)) return Found::garbage;
-  for (u64 at = position_ + 1, end = position_ + head.units(); at < end; at++) {
-    if (tag(at) != lap_tag(at, shift_))
-      return written(at) && starts_frame(at) ? Found::garbage : Found::incomplete;
-    out += unit_words;
-    std::memcpy(out, &unit(at), sizeof(Unit));  // the next unit covers the tag
-  }
-  return Found::frame;
-}
-
 bool RingDrain::heartbeat_due() {
   auto now = Clock::now();
   if (!waiting_since_) waiting_since_ = last_heartbeat_ = now;
@@ -95,7 +62,7 @@ bool RingDrain::heartbeat_due() {
 
 bool RingDrain::pass() {
   if (ended_) return false;
-  if (!written(position_)) {
+  if (!ring_.written(position_)) {
     u64 dropped = load_count(words_.settled_dropped);
     if (dropped > totals_.dropped && position_ >= load(words_.settled_head)) {
       totals_.dropped = dropped;
@@ -120,28 +87,22 @@ bool RingDrain::pass() {
     }
   }
 
-  static thread_local std::vector<u32> buffer(buffer_words);
-  u32* words = buffer.data();
-  u32 used = batch_head_words;
-  u32 count = 0;
-  u64 begin = position_;
-  for (FrameHead head; used < enough_words;) {
-    Found found = copy_frame(words + used, head);
-    if (found == Found::garbage) {
-      problem_code_ = garbage;
-      ended_ = true;
-    }
-    if (found != Found::frame) break;
-    // Warps read the count at different times, so it can step back.
-    if (int newly = head.dropped - u32(totals_.dropped); newly > 0) {
-      if (position_ != begin) break;
-      totals_.dropped += newly;
-    }
-    used += head.units() * unit_words;
-    count += std::popcount(head.lanes);
-    position_ += head.units();
+  RingPlace begin{position_, totals_.dropped};
+  CopiedBatch* batch = enough_words == batch_words ? ahead_.take(begin) : nullptr;
+  if (!batch) {
+    static thread_local CopiedBatch own;
+    ahead_.stop();
+    ring_.copy(*(batch = &own), begin, enough_words);
+    if (own.used >= batch_words) ahead_.start(own.end);
   }
-  bool stored = position_ != begin && store({words, used}, begin, count, refusal);
+  if (batch->garbage) {
+    problem_code_ = garbage;
+    ended_ = true;
+  }
+  position_ = batch->end.position;
+  totals_.dropped = batch->end.dropped;
+  bool stored = position_ != begin.position &&
+                store({batch->words(), begin.position, batch->count, batch->checksum}, refusal);
   if (ended_) {
     totals_.torn++;
     store_loss();
@@ -153,9 +114,9 @@ bool RingDrain::past_note_limit() const {
   return id_ >= failure_ring && log_->end() >= quota_.note_bytes;
 }
 
-int RingDrain::append(std::span<u32> words, u64 begin, u32 count, u64 chunk_bytes) {
-  int error = log_->append(words, begin, count, totals_, chunk_bytes);
-  if (!error) quota_.spend(words.size_bytes());
+int RingDrain::append(const NewBatch& batch, u64 chunk_bytes) {
+  int error = log_->append(batch, totals_, chunk_bytes);
+  if (!error) quota_.spend(batch.words.size_bytes());
   if (disk_is_full(error)) {
     quota_.set_disk_error(error);
     quota_.request_grant();
@@ -164,10 +125,11 @@ int RingDrain::append(std::span<u32> words, u64 begin, u32 count, u64 chunk_byte
 }
 
 // `refusal` is zero, or the reason why the frames may not be written.
-bool RingDrain::store(std::span<u32> words, u64 begin, u32 count, int refusal) {
+bool RingDrain::store(const NewBatch& batch, int refusal) {
+  auto [words, begin, count, _] = batch;
   if (words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
   totals_.records += count;
-  int error = refusal ? refusal : append(words, begin, count, quota_.chunk_bytes);
+  int error = refusal ? refusal : append(batch, quota_.chunk_bytes);
   loss_unstored_ &= error != 0;
   if (error) {
     totals_.records -= count;
@@ -190,12 +152,12 @@ bool RingDrain::store(std::span<u32> words, u64 begin, u32 count, int refusal) {
 
 bool RingDrain::store_loss() {
   u32 head[batch_head_words];
-  return store(head, position_, 0);
+  return store({head, position_, 0});
 }
 
 bool RingDrain::start_chunk() {
   u32 head[batch_head_words];
-  return !append(head, position_, 0, 0);
+  return !append({head, position_, 0}, 0);
 }
 
 // The tail goes last: a job that sees it reads the others.
@@ -208,13 +170,13 @@ void RingDrain::publish() {
 
 void RingDrain::catch_up() {
   // A ring that is exactly full needs one more pass, for the drops that came after its last frame.
-  for (u64 limit = position_ + capacity_; position_ <= limit && pass();) {
+  for (u64 limit = position_ + ring_.capacity(); position_ <= limit && pass();) {
   }
 }
 
 void RingDrain::sweep() {
   // No writer could have gone further, and one that only claims to be dead must not keep us here.
-  u64 limit = position_ + capacity_;
+  u64 limit = position_ + ring_.capacity();
   do
     while (position_ < limit && pass()) {
     }
@@ -223,18 +185,16 @@ void RingDrain::sweep() {
 }
 
 bool RingDrain::skip_torn(u64 limit) {
-  FrameHead head;
-  bool has_head = starts_frame(position_);
-  std::memcpy(static_cast<void*>(&head), &unit(position_), unit_payload);
+  ahead_.stop();
   u64 next = position_ + 1;
   u64 lost = 1;  // without a head, all we know is that there was one
-  if (has_head && plausible(head)) {
-    next = position_ + head.units();
-    lost = std::popcount(head.lanes);
+  if (auto head = ring_.head_at(position_)) {
+    next = position_ + head->units();
+    lost = std::popcount(head->lanes);
   } else {
-    u64 end = written(position_) ? next : 0;
-    for (; next < limit && !starts_frame(next); next++)
-      if (written(next)) end = next + 1;
+    u64 end = ring_.written(position_) ? next : 0;
+    for (; next < limit && !ring_.starts_frame(next); next++)
+      if (ring_.written(next)) end = next + 1;
     if (next == limit) next = end;
     if (!next) return false;
   }
@@ -248,12 +208,12 @@ bool RingDrain::skip_torn(u64 limit) {
 double RingDrain::fill() const {
   u64 tail = load(words_.tail);
   u64 low = 0;
-  for (u64 high = capacity_; low < high;)
-    if (u64 middle = (low + high) / 2; written(tail + middle))
+  for (u64 high = ring_.capacity(); low < high;)
+    if (u64 middle = (low + high) / 2; ring_.reached(tail + middle))
       low = middle + 1;
     else
       high = middle;
-  return double(low) / capacity_;
+  return double(low) / ring_.capacity();
 }
 
 bool RingDrain::corrupt() const { return problem_code_ == garbage; }
@@ -284,11 +244,15 @@ Segment::Segment(int descriptor, u32 shift, JobLimits limits,
   calls_ = reinterpret_cast<Calls*>(static_cast<char*>(memory) + calls_offset(shift));
   header_->version = layout_version;
   header_->limits = limits;
+  header_->takes_series = 1;
   for (u32 id = 0; id < ring_count; id++)
     rings_.emplace_back(header_, RingId(id), shift, logs[id], *quota_);
 }
 
-Segment::~Segment() { munmap(header_, bytes_); }
+Segment::~Segment() {
+  rings_.clear();
+  munmap(header_, bytes_);
+}
 
 JobState Segment::state() const {
   JobState state;

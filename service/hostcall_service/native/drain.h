@@ -1,4 +1,4 @@
-// The daemon's side of a segment. It trusts nothing there: bytes are copied out, then checked.
+// The daemon's side of a segment.
 #pragma once
 
 #include <array>
@@ -8,7 +8,7 @@
 #include <memory>
 #include <string>
 
-#include "log.h"
+#include "read_ahead.h"
 #include "write_quota.h"
 
 namespace hostcall {
@@ -41,37 +41,28 @@ class RingDrain {
   bool corrupt() const;
   bool settled() const;
   bool overflowed() const;
-  void close() { log_->close(); }
+  void close() {
+    ahead_.stop();
+    log_->close();
+  }
 
   // Empty, or why the ring has been set aside or its log could not be written.
   std::string problem() const;
 
  private:
-  enum class Found { frame, incomplete, garbage };
   using Clock = std::chrono::steady_clock;
 
   bool heartbeat_due();
-  Found copy_frame(u32* out, FrameHead& head) const;
-  bool plausible(const FrameHead& head) const;
-  const Unit& unit(u64 position) const { return units_[position & (capacity_ - 1)]; }
-  u32 tag(u64 position) const { return __atomic_load_n(&unit(position).tag, __ATOMIC_ACQUIRE); }
-  bool written(u64 position) const {
-    return (tag(position) & ~frame_start) == lap_tag(position, shift_);
-  }
-  bool starts_frame(u64 position) const {
-    return tag(position) == (lap_tag(position, shift_) | frame_start);
-  }
   bool skip_torn(u64 limit);
-  bool store(std::span<u32> words, u64 begin, u32 count, int refusal = 0);
+  bool store(const NewBatch& batch, int refusal = 0);
   bool past_note_limit() const;
-  int append(std::span<u32> words, u64 begin, u32 count, u64 chunk_bytes);
+  int append(const NewBatch& batch, u64 chunk_bytes);
   bool store_loss();
   void publish();
 
   const RingId id_;
-  const u32 shift_;
-  const u64 capacity_;
-  const Unit* const units_;
+  const RingReader ring_;
+  ReadAhead ahead_{ring_};
   RingWords& words_;
   std::shared_ptr<Log> log_;
   WriteQuota& quota_;

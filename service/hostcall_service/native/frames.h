@@ -61,8 +61,15 @@ struct StoredFrame {
   FrameHead head;
   u64 position;  // in the ring
   WordReader body;
+  std::span<const u32> following = {};  // the rest of its batch
 
   u32 count() const { return std::popcount(head.lanes); }
+
+  // Of a frame of the heap ring.
+  std::span<const Block> blocks() const {
+    return {reinterpret_cast<const Block*>(body.words.data()),
+            std::min<size_t>(count(), body.words.size() / unit_words)};
+  }
 
   // One lane's row, once the shared part has been taken from `body`.
   std::span<const u32> row(u32 rank, u32 width, std::vector<u32>& scratch) const {
@@ -86,7 +93,8 @@ void for_each_frame(const Batch& batch, std::span<const u32> words, Visit visit)
   for (u64 position = batch.head.position; !reader.words.empty();) {
     auto head = reader.read<FrameHead>();
     if (head.units() < head_units) return;
-    StoredFrame frame{head, position, {reader.take((head.units() - head_units) * unit_words)}};
+    StoredFrame frame{
+        head, position, {reader.take((head.units() - head_units) * unit_words)}, reader.words};
     if (reader.overrun || !visit(frame)) return;
     position += head.units();
   }

@@ -2,29 +2,26 @@
 
 namespace hostcall {
 
-std::span<Block> Ledger::read_blocks(StoredFrame& frame, Block* room) {
-  std::span blocks(room, frame.count());
-  for (Block& block : blocks) {
-    block = frame.body.read<Block>();
-    blocks_.prefetch(block.address());
-  }
-  return blocks;
+void Ledger::prefetch_next(const StoredFrame& frame) {
+  WordReader rest{frame.following};
+  StoredFrame next{rest.read<FrameHead>(), 0, rest};
+  for (const Block& block : next.blocks()) blocks_.prefetch(block.address());
 }
 
-void Ledger::apply(StoredFrame& frame, const std::vector<u32>& kernels) {
-  Block room[32];
+void Ledger::apply(const StoredFrame& frame, const std::vector<u32>& kernels) {
+  prefetch_next(frame);
   time_ = frame.head.time();
   launch_ = frame.head.launch;
   u32 site = frame.head.site();
   if (frame.head.kind() == FrameKind::malloc)
-    add(frame, read_blocks(frame, room), site < kernels.size() ? kernels[site] : 0);
+    add(frame, frame.blocks(), site < kernels.size() ? kernels[site] : 0);
   else
-    remove(read_blocks(frame, room));
+    remove(frame.blocks());
 }
 
-void Ledger::apply_later(StoredFrame& frame) {
-  Block room[32];
-  apply_later(frame.head.time(), frame.head.launch, read_blocks(frame, room));
+void Ledger::apply_later(const StoredFrame& frame) {
+  prefetch_next(frame);
+  apply_later(frame.head.time(), frame.head.launch, frame.blocks());
 }
 
 void Ledger::apply_later(u64 time, u32 launch, std::span<const Block> blocks) {
@@ -41,13 +38,16 @@ void Ledger::remove(std::span<const Block> blocks) {
     auto found = blocks_.remove(block.address());
     if (!found) continue;
     if (run.lanes && found->origin != run.origin) forget(std::exchange(run, {}));
+    if (!run.lanes)
+      __builtin_prefetch(&origins_[found->origin].head.lanes),
+          __builtin_prefetch(&origins_[found->origin].bytes);
     run = {found->origin, run.lanes | 1u << found->lane, run.bytes + found->size};
   }
   if (run.lanes) forget(run);
 }
 
 void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel) {
-  if (blocks.empty()) return;
+  if (blocks.empty() || blocks.size() != frame.count()) return;
   if (blocks_.size() + blocks.size() > limit_) {
     overfull_ = true;
     return;
@@ -67,11 +67,16 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
 
   LaunchAccount& launch = launch_account(kernel, head.launch);
   Origin& origin = origins_[index] = {head, true, &launch, frame.position, 0};
-  for (const Block& block : blocks) {
-    origin.bytes += block.size();
-    origin.uniform &= block.size() == blocks[0].size();
-    kernels_[kernel].count_size(block.size());
-  }
+  u64 bytes = 0, differences = 0;
+  for (const Block& block : blocks)
+    bytes += block.size(), differences |= block.size() ^ blocks[0].size();
+  origin.bytes = bytes;
+  origin.uniform = !differences;
+  KernelAccount& account = kernels_[kernel];
+  if (origin.uniform)
+    account.count_size(blocks[0].size(), blocks.size());
+  else
+    for (const Block& block : blocks) account.count_size(block.size());
   kernels_[kernel].allocate(blocks.size(), origin.bytes);
   extend_history(kernel);
   launch.allocate(blocks.size(), origin.bytes);

@@ -64,11 +64,11 @@ class Ledger {
   std::string load(const std::filesystem::path& path);
 
   // `kernels` gives each site's account. Account 0 takes the sites that it leaves out.
-  void apply(StoredFrame& frame, const std::vector<u32>& kernels);
+  void apply(const StoredFrame& frame, const std::vector<u32>& kernels);
 
   // For a frame of a later job on the same heap. An address that it frees, or is given, is
   // no longer a block of ours.
-  void apply_later(StoredFrame& frame);
+  void apply_later(const StoredFrame& frame);
 
   // The same for the addresses of one such frame.
   void apply_later(u64 time, u32 launch, std::span<const Block> blocks);
@@ -121,7 +121,7 @@ class Ledger {
     }
   };
 
-  std::span<Block> read_blocks(StoredFrame& frame, Block* room);
+  void prefetch_next(const StoredFrame& frame);
   void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
   void remove(std::span<const Block> blocks);
   void extend_history(u32 kernel);

@@ -134,8 +134,8 @@ u64 Log::end() const {
   return state_.end;
 }
 
-int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& totals,
-                u64 chunk_bytes) {
+int Log::append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes) {
+  auto [words, position, count, known] = batch;
   std::unique_lock lock(mutex_);
   u64 offset = state_.end;
   bool fresh = state_.chunks.empty() || offset - state_.chunks.back() >= chunk_bytes;
@@ -153,7 +153,8 @@ int Log::append(std::span<u32> words, u64 position, u32 count, const Totals& tot
 
   auto body = words.subspan(batch_head_words);
   u32 bytes = body.size_bytes();
-  BatchHead head{batch_magic, 0, checksum(body.data(), bytes, 0), bytes, count, position, totals};
+  u64 sum = known ? *known : checksum(body.data(), bytes, 0);
+  BatchHead head{batch_magic, 0, sum, bytes, count, position, totals};
   head.head_checksum = head_checksum(head, offset);
   std::memcpy(words.data(), &head, sizeof head);
   for (auto rest = std::as_bytes(words); !rest.empty();) {  // a short write names no cause

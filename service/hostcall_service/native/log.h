@@ -56,6 +56,14 @@ struct Batch {
   u64 end() const { return offset + sizeof(BatchHead) + head.bytes; }
 };
 
+// What a log is given to make a batch of.
+struct NewBatch {
+  std::span<u32> words;  // room for the head, and then the frames
+  u64 position;
+  u32 count;
+  std::optional<u64> body_checksum = {};  // if the caller has it
+};
+
 // A place in a log: the next record's number, and the offset of a batch that is not after it.
 struct Cursor {
   u64 offset = 0, sequence = 0;
@@ -129,9 +137,9 @@ class Log {
 
   u64 end() const;
 
-  // `words` has room for the head and then the frames. It begins a new chunk if the last has
-  // `chunk_bytes`. Returns an errno, with nothing stored, or 0.
-  int append(std::span<u32> words, u64 position, u32 count, const Totals& totals, u64 chunk_bytes);
+  // It begins a new chunk if the last has `chunk_bytes`. Returns an errno, with nothing stored, or
+  // 0.
+  int append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes);
   void close();
 
   // Shows readers a loss that could not be written down.

@@ -50,10 +50,8 @@ class Owners {
   std::map<u32, LaterFrees> read(Replay& replay) {
     std::map<u32, LaterFrees> found;
     replay.run([&](StoredFrame& frame) {
-      for (u32 lane = 0; lane < frame.count(); lane++) {
-        auto block = frame.body.read<Block>();
+      for (const Block& block : frame.blocks())
         if (auto live = blocks_.remove(block.address())) found[live->origin].add(frame, block);
-      }
     });
     return found;
   }

@@ -13,9 +13,10 @@ using Clock = std::chrono::steady_clock;
 // A job that has just written will often write again, and an idle daemon must cost next to nothing.
 constexpr Clock::duration spin_time = 500us, alert_time = 2s, alert_sleep = 100us;
 
-// A round takes time for each job, so with many there are fewer rounds.
-static Clock::duration idle_sleep(size_t jobs) {
-  return 1ms * std::clamp<size_t>((jobs + 7) / 8, 1, 8);
+// A round takes time for each job, so with many there are fewer rounds. A job that breaks a long
+// silence then waits for a small share of that silence at most.
+static Clock::duration idle_sleep(size_t jobs, Clock::duration silence) {
+  return std::min<Clock::duration>(1ms * std::clamp<size_t>(jobs / 2, 1, 32), silence / 400);
 }
 
 namespace {
@@ -104,7 +105,8 @@ void Poller::run(Thread& self) {
     else if (now - last_work < spin_time)
       std::this_thread::yield();
     else
-      std::this_thread::sleep_for(now - last_work < alert_time ? alert_sleep : idle_sleep(count_));
+      std::this_thread::sleep_for(
+          now - last_work < alert_time ? alert_sleep : idle_sleep(count_, now - last_work));
   }
 }
 

@@ -17,6 +17,7 @@ from hostcall_service.retention.ledger_tasks import LedgerTasks
 from hostcall_service.retention.syncing import Syncer
 from hostcall_service.store.catalog import Store
 from hostcall_service.system.config import Config
+from hostcall_service.system.periodic import until_tick
 
 _CHECK_SECONDS = 1.0  # while jobs write
 _IDLE_SECONDS = 30.0  # while none does, since others may fill the disk
@@ -80,7 +81,7 @@ class Retention:
         began = time.monotonic()
         while not self._due.is_set():
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_CHECK_SECONDS):
+                async with asyncio.timeout(until_tick(_CHECK_SECONDS)):
                     await self._due.wait()
             behind = self.outcome.exhausted or self.outcome.checkpointing
             if behind or self.spent() != self._written or time.monotonic() - began > _IDLE_SECONDS:

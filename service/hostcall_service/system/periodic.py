@@ -13,6 +13,12 @@ _QUIET_SECONDS = 10.0  # how long a change keeps the pause short, and the longes
 log = structlog.get_logger()
 
 
+def until_tick(seconds: float) -> float:
+    """The time to the clock's next multiple of that. Loops that wait so wake together, and waking
+    is most of what an idle daemon costs."""
+    return seconds - time.monotonic() % seconds
+
+
 class Backoff:
     """A pause between runs of periodic work, which grows long while `activity()` stays the same."""
 
@@ -25,7 +31,7 @@ class Backoff:
     async def pause(self) -> None:
         began = time.monotonic()
         while True:
-            await asyncio.sleep(self._seconds)
+            await asyncio.sleep(until_tick(self._seconds))
             now = time.monotonic()
             if (activity := self._activity()) != self._seen:
                 self._seen = activity

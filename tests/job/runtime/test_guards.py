@@ -19,6 +19,7 @@ struct alignas(256) Wide { char bytes[256]; };
 __global__ void take_wide(char** p) { p[ID] = (char*)new Wide; }
 __global__ void fill(char** p, size_t* sizes) { for (size_t i = 0; i < sizes[ID]; i++) p[ID][i] = 1; }
 __global__ void poke(char** p, long long at) { p[ID][at] = 0; }
+__global__ void poke_each(char** p, long long* at) { p[ID][at[ID]] = 0; }
 __global__ void give(char** p) { delete[] p[ID]; }"""
 
 
@@ -80,6 +81,23 @@ def test_a_write_beside_a_block_has_its_site_and_offset(attach, client, size, at
         blocks.module = build(job, SOURCE)
         blocks.run("give")
         assert not errors(job)
+
+
+@pytest.mark.parametrize("least", [0, 16])
+def test_a_free_finds_a_write_to_any_byte_of_the_guards(attach, least):
+    job = attach(heap_guard=True)
+    written = 0
+    for sizes in (range(least, least + 8), range(least + 8, least + 16)):
+        places = [
+            (size, at)
+            for size in sizes
+            for at in (*range(-16, 0), *range(size, -(-size // 16) * 16 + 32))
+        ]
+        blocks = Blocks(job, [size for size, _ in places])
+        blocks.run("poke_each", job.xp.asarray([at for _, at in places], "int64"))
+        blocks.run("give")
+        written += len(places)
+    assert sum(error.count for error in errors(job)) == written
 
 
 def test_a_write_to_its_label_and_a_second_free(attach):

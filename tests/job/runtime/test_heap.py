@@ -115,3 +115,30 @@ def test_a_gap_in_the_heap_ring_makes_reports_inexact(daemon, attach, client):
     assert not row.exact and 0 < row.blocks < 8192
     assert pointers.all()
     module["give"]((32,), (256,), (pointers, 1))
+
+
+def test_a_warps_blocks_are_exact_in_any_order_and_at_any_step(attach):
+    """On a GPU, equal blocks at equal steps travel as one series, and no others may."""
+    source = """__global__ void take(void** p, unsigned lanes, int size, int odd_lane) {
+      if (lanes >> ID % 32 & 1) p[ID] = malloc(size - (ID % 32 == odd_lane));
+    }
+    __global__ void give(void** p, int flip) { free(p[ID ^ flip]); }"""
+    job = attach()
+    module = build(job, source)
+    mallocs = 0
+    for lanes, size, odd_lane, flip in (
+        (2**32 - 1, 64, -1, 0),
+        (2**32 - 1, 64, 31, 31),
+        (0xAAAAAAA0, 2048, -1, 1),
+        (0x0F, 32768, 0, 0),
+        (0x1F, 65536, -1, 0),
+    ):
+        pointers = job.xp.zeros(64, np.uint64)
+        module["take"]((1,), (64,), (pointers, np.uint32(lanes), size, odd_lane))
+        count = 2 * lanes.bit_count()
+        [leak] = job.leaks()
+        assert (leak.blocks, leak.bytes) == (count, count * size - 2 * (odd_lane >= 0))
+        module["give"]((1,), (64,), (pointers, flip))
+        mallocs += count
+        [totals] = job.allocs()
+        assert (totals.mallocs, totals.frees, totals.exact) == (mallocs, mallocs, True)

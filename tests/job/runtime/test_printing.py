@@ -245,3 +245,19 @@ def test_echo_escapes_control_codes_and_joins_split_characters(attach, client):
         run(job, client, r'printf("\x1b[2J\xff\t\xc3");')
         run(job, client, r'printf("\xa9\xc2\x9b\n");')
     assert stream.getvalue() == "\\x1b[2J\\xff\té\\x9b\n"
+
+
+def test_one_thread_goes_round_a_small_ring(backend, attach, client):
+    """Its frames of three sizes come to wrap around at every place, and to wait for room."""
+    job = attach(ring_bytes=64 << 10, echo=False)
+    source = r"""__global__ void k(int count) {
+      for (int i = 0; i < count; i++) {
+        printf("next\n");
+        printf("%d %.1f\n", i, i * 0.5);
+        printf("%d %lld %d %d %lld\n", i, i * 3ll, -i, 7, 1ll << 40);
+      }
+    }"""
+    build(job, source)["k"]((1,), (1,), (8000,))
+    job.close()
+    wanted = (f"next\n{i} {i / 2}\n{i} {3 * i} {-i} 7 {2**40}\n" for i in range(8000))
+    assert b"".join(client.raw(job.id)).decode() == "".join(wanted)

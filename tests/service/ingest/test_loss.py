@@ -1,9 +1,11 @@
 """Whatever is lost is counted, and the gap shows where it fell."""
 
+import math
 import os
 import resource
 import signal
 import struct
+import time
 import warnings
 
 import pytest
@@ -172,3 +174,13 @@ def test_a_disk_that_takes_no_more_stalls_no_kernel(daemon, attach, client):
     lost = -sum(item for item in items if isinstance(item, int))
     assert lost > 0 and items[-1] == "-1"
     assert sum(isinstance(item, str) for item in items) == 300_001 - lost
+
+
+def test_a_daemon_is_not_given_up_within_its_idle_sleep(daemon):
+    with FakeDevice() as device, daemon.stopped(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device.link, "_patience", 0.001)
+        device.print(b"late\n")
+        device.settle()
+        start = time.monotonic()
+        assert not device.link.wait_until_stored(math.inf)
+        assert time.monotonic() - start > 0.032

@@ -10,6 +10,7 @@
 namespace hostcall {
 
 inline u64 load(const u64* word) { return __atomic_load_n(word, __ATOMIC_ACQUIRE); }
+inline WordPair load_pair(const u64* words) { return {load(words), load(words + 1)}; }
 inline void store(u64* word, u64 value) { __atomic_store_n(word, value, __ATOMIC_RELEASE); }
 inline u64 fetch_add(u64* word, u64 n) { return __atomic_fetch_add(word, n, __ATOMIC_ACQ_REL); }
 inline u64 fetch_or(u64* word, u64 bits) { return __atomic_fetch_or(word, bits, __ATOMIC_ACQ_REL); }
@@ -23,6 +24,8 @@ inline u64 compare_swap(u64* word, u64 old, u64 value) {
 }
 // The operations above already acquire and release.
 inline void fence() {}
+inline u64 release_add(u64* word, u64 n) { return fetch_add(word, n); }
+inline void release_and(u64* word, u64 bits) { fetch_and(word, bits); }
 
 inline u64 peek(const u64* word) { return load(word); }
 
@@ -41,6 +44,10 @@ inline void store_unit(Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
   unit->words[2] = c;
   __atomic_store_n(&unit->tag, tag, __ATOMIC_RELEASE);
 }
+inline void store_unit_if(bool wanted, Unit* unit, u32 a, u32 b, u32 c, u32 tag) {
+  if (wanted) store_unit(unit, a, b, c, tag);
+}
+inline u32 load_if(u32 wanted, const u32* word) { return wanted ? *word : 0; }
 
 inline u64 now() {
   timespec time;
@@ -73,6 +80,7 @@ template <class T>
 T from_lane(u32, T value, u32) {
   return value;
 }
+inline bool in_all_lanes(u32, bool holds) { return holds; }
 inline void sync_lanes(u32) {}
 
 inline u32 launch_id() { return cpu::self.launch; }

@@ -11,10 +11,6 @@ HOSTCALL_INLINE u64* live_word(Heap& heap, u64 offset) {
 }
 HOSTCALL_INLINE u64 live_bit(u64 offset) { return 1ull << offset / 16 % 64; }
 
-HOSTCALL_INLINE u64 stored_bytes(PageState state) {
-  return state.is_slab() ? class_bytes(state.size_class()) : state.pages() * page_bytes;
-}
-
 HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 alignment) {
   u64* lock = &own_shard(heap).slabs[large_class];
   Group group = group_by(reinterpret_cast<u64>(lock));
@@ -27,6 +23,7 @@ HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 ali
   if (page == none) return refused;
   fence();
   activate(heap, page, large_class, 0, pages);
+  fetch_add(&own_shard(heap).live_bytes, pages * page_bytes);
   return page * page_bytes;
 }
 
@@ -40,27 +37,28 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
   if (!size) size = 1;
   // A multiple of the alignment has a class that is one too.
   u64 padded = alignment ? (size + alignment - 1) & -alignment : size;
-  u64 offset, stored;
-  if (padded <= largest_small) {
-    u32 size_class = class_of(padded);
-    stored = class_bytes(size_class);
-    offset = take_small(context, heap, size_class);
-  } else {
-    stored = (size + page_bytes - 1) & -page_bytes;
-    offset = take_large(context, heap, stored >> page_shift, alignment);
-  }
+  u64 offset = padded <= largest_small
+                   ? take_small(context, heap, class_of(padded))
+                   : take_large(context, heap, (size + page_bytes - 1) >> page_shift, alignment);
   if (offset == refused) return nullptr;
   offset += front;
   fetch_or(live_word(heap, offset), live_bit(offset));
-  fetch_add(&own_shard(heap).live_bytes, stored);
   return heap.base + offset;
 }
 
-// Whether the offset is a live block's. If so it no longer is, and the caller must `return_block`.
+HOSTCALL_INLINE PageState state_at(Heap& heap, u64 offset) {
+  return {load(&heap.states[offset >> page_shift])};
+}
+
+// The bits of a page that was never used are not zero, or not even backed.
+HOSTCALL_INLINE bool could_be_live(PageState state, u64 offset) {
+  return offset % 16 == 0 && state.word & PageState::cleared;
+}
+
+// Whether the offset is a live block's. If so it no longer is, and the caller must `begin_return`.
 HOSTCALL_INLINE bool clear_live_bit(Heap& heap, u64 offset) {
-  // The bits of a page that was never used are not zero, or not even backed.
-  if (offset % 16 || !(load(&heap.states[offset >> page_shift]) & PageState::cleared)) return false;
-  return fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
+  return could_be_live(state_at(heap, offset), offset) &&
+         fetch_and(live_word(heap, offset), ~live_bit(offset)) & live_bit(offset);
 }
 
 // Whether the page is a later one of a large block.
@@ -85,13 +83,18 @@ HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
   return !within || (heap.guards && within >= front_guard && !(within & (within - 1)));
 }
 
-HOSTCALL_INLINE void return_block(Heap& heap, u64 offset) {
-  u32 page = offset >> page_shift;
-  PageState state{load(&heap.states[page])};
-  fetch_add(&own_shard(heap).live_bytes, -stored_bytes(state));
-  if (state.is_slab()) return return_small(heap, offset, state.size_class());
+// For most small blocks this is all. What the thread did before comes before the block's next use.
+HOSTCALL_INLINE Returned begin_return(Heap& heap, u64 offset, PageState state) {
+  return state.is_slab() ? return_small(heap, offset, state.size_class()) : Returned{state, 1};
+}
+
+// If `begin_return` has left a count.
+HOSTCALL_OUTLINE void end_return(Heap& heap, u32 page, PageState before, u32 count) {
+  if (before.is_slab()) return refile_slab(heap, page, before, count);
+  fence();
+  fetch_add(&own_shard(heap).live_bytes, -(before.pages() * page_bytes));
   fetch_add(&heap.states[page], -PageState::active);
-  return_pages(heap, page, state.pages());
+  return_pages(heap, page, before.pages());
 }
 
 HOSTCALL_INLINE u64 live_bytes(Heap& heap) {

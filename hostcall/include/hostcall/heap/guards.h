@@ -60,14 +60,31 @@ HOSTCALL_INLINE Damage find_damage(u64 address, Read word_at) {
   return {Damage::none, 0, label};
 }
 
+// Whether `find_damage` would find none, in two round trips.
+HOSTCALL_INLINE bool are_guards_whole(const void* block) {
+  auto* words = static_cast<const u64*>(block);
+  WordPair label = load_pair(words - 4), front = load_pair(words - 2);
+  if (!Label{label.first, label.second}.is_whole(reinterpret_cast<u64>(block))) return false;
+  // The first pair begins with the block's last bytes, unless it is the second pair too.
+  const u64* last = words + guarded_end(label.first) / 8 - 2;
+  WordPair shared = load_pair(words + label.first / 16 * 2), next = load_pair(last - 2),
+           end = load_pair(last);
+  auto change = [](WordPair pair) {
+    return (pair.first ^ guard_word) | (pair.second ^ guard_word);
+  };
+  u32 own_bits = label.first % 16 * 8;
+  u64 low = shared.first ^ guard_word, high = shared.second ^ guard_word;
+  return !(change(front) | change(next) | change(end) |
+           (own_bits < 64 ? low >> own_bits | high : high >> (own_bits - 64)));
+}
+
 HOSTCALL_OUTLINE void write_guards(void* block, u64 size, u32 site) {
-  u64* words = static_cast<u64*>(block);
+  auto* pairs = static_cast<WordPair*>(block);
   Label label = Label::of(reinterpret_cast<u64>(block), size, site);
-  words[-4] = label.size;
-  words[-3] = label.site_and_check;
-  words[-2] = words[-1] = guard_word;
+  pairs[-2] = {label.size, label.site_and_check};
+  pairs[-1] = {guard_word, guard_word};
   HOSTCALL_ROLLED
-  for (u64 at = size / 8; at < guarded_end(size) / 8; at++) words[at] = guard_word;
+  for (u64 at = size / 16; at < guarded_end(size) / 16; at++) pairs[at] = {guard_word, guard_word};
 }
 
 }  // namespace hostcall

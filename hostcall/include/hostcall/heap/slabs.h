@@ -22,8 +22,8 @@ struct Promise {
   u16 count;
 };
 
-HOSTCALL_OUTLINE void return_slots(Heap& heap, u32 page, u32 count) {
-  PageState before{fetch_add(&heap.states[page], -u64(count))};
+// For whoever has taken `count` off a page's state.
+HOSTCALL_OUTLINE void refile_slab(Heap& heap, u32 page, PageState before, u32 count) {
   PageState after{before.word - count};
   if (!after.is_slab()) return;
   u32 size_class = after.size_class();
@@ -62,21 +62,24 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
       PageState before{fetch_add(&heap.states[page], wanted)};
       u32 room = room_in(before, size_class, slots);
       u32 count = room < wanted ? room : wanted;
-      if (count < wanted) return_slots(heap, page, wanted - count);
+      if (u32 excess = wanted - count)
+        refile_slab(heap, page, {fetch_add(&heap.states[page], -u64(excess))}, excess);
       if (count) return {page, u16(before.used()), u16(count)};
     }
   }
   return {};
 }
 
-// New slabs: twice as many as last time, as long as all shards' spare ones stay a small part of the
-// heap. Only one is worth growing the heap for. Those that stay empty can be reclaimed.
+// New slabs: twice as many as last time, as long as all shards' spare ones stay a part of the heap,
+// and 512 calls like this one would fill them. Only one is worth growing the heap for. Those that
+// stay empty can be reclaimed.
 HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
-  u64 pages = load(&heap.used_pages);
-  u32 count = last ? 2 * last : 1;
+  u64 pages = load(&heap.backed_groups) * group_pages;
+  bool is_tight = load(&heap.used_pages) > heap.limit_pages / 2;
+  u32 count = last ? 2 * last : 1, most_slots = 512 * (used > 2 ? used : 2);
   u32 first = none;
-  while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > 1024 ||
-                       (count - 1) * 512 > pages || pages > heap.limit_pages / 2))
+  while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > most_slots ||
+                       (count - 1) * 2 * shard_count > pages || is_tight))
     count /= 2;
   if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
     fetch_add(&heap.used_pages, -u64(count));
@@ -146,13 +149,12 @@ HOSTCALL_INLINE Promise promise_slots(Context& context, Heap& heap, u32 size_cla
   }
 }
 
-// Ends, because the promise keeps a slot free for the caller.
-HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot) {
+// For a lane that has tried `slot`, whose word was `before`. Ends, because the promise keeps a slot
+// free for it.
+HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot, u64 before) {
   HOSTCALL_ROLLED
-  for (;;) {
+  while (before >> slot % 64 & 1) {
     u32 word = slot / 64;
-    u64 before = fetch_or(&taken[word], 1ull << slot % 64);
-    if (!(before >> slot % 64 & 1)) return slot;
     u64 open;
     HOSTCALL_ROLLED
     while (!(open = ~before & low_bits(slots - word * 64))) {
@@ -160,36 +162,60 @@ HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot) {
       before = load(&taken[word]);
     }
     slot = word * 64 + next_bit(open, slot + lane() * 2);
+    before = fetch_or(&taken[word], 1ull << slot % 64);
   }
+  return slot;
 }
 
 // The block's offset in the heap, or `refused`.
 HOSTCALL_INLINE u64 take_small(Context& context, Heap& heap, u32 size_class) {
   Promise promise{};
-  u32 rank;
+  Group group = group_by(size_class);
+  u32 slot;
   HOSTCALL_ROLLED
-  for (Group group = group_by(size_class);;) {
-    rank = group.rank();
-    if (rank == 0) promise = promise_slots(context, heap, size_class, group.size());
+  for (bool is_promised = false; !is_promised;) {
+    u32 rank = group.rank();
+    if (rank == 0) {
+      promise = promise_slots(context, heap, size_class, group.size());
+      fetch_add(&own_shard(heap).live_bytes, promise.count * class_bytes(size_class));
+    }
     sync_lanes(group.lanes);  // the others must see the slab as the leader does
     u64 word =
         group.from_leader(u64(promise.page) << 32 | u32(promise.first) << 16 | promise.count);
     promise = {u32(word >> 32), u16(word >> 16), u16(word)};
     if (!promise.count) return refused;
-    group = group.sharing(u32(rank < promise.count));
-    if (rank < promise.count) break;
+    slot = promise.first + rank;
+    is_promised = rank < promise.count;
+    group = group.sharing(is_promised ? slot / 64 : none);
   }
-  u32 slot =
-      claim_slot(heap.bits[promise.page].taken, class_slots(size_class), promise.first + rank);
+  // Lanes whose slots are in one word try them together.
+  u64* taken = heap.bits[promise.page].taken;
+  u64 before = group.rank() ? 0 : fetch_or(&taken[slot / 64], low_bits(group.size()) << slot % 64);
+  sync_lanes(group.lanes);
+  slot = claim_slot(taken, class_slots(size_class), slot, group.from_leader(before));
   return promise.page * page_bytes + slot * class_bytes(size_class);
 }
 
-HOSTCALL_INLINE void return_small(Heap& heap, u64 offset, u32 size_class) {
-  u32 page = offset >> page_shift;
-  u32 slot = u32(offset % page_bytes) / class_bytes(size_class);
-  fetch_and(&heap.bits[page].taken[slot / 64], ~(1ull << slot % 64));
-  fence();  // the bit must be clear before the slot is promised again, or the page given back
-  return_slots(heap, page, 1);
+// What is left to do for a page, once blocks in it have been given up.
+struct Returned {
+  PageState before;
+  u32 count;  // zero if there is nothing
+};
+
+// The lanes whose blocks are in one slab count them together.
+HOSTCALL_INLINE Returned return_small(Heap& heap, u64 offset, u32 size_class) {
+  u32 page = offset >> page_shift, bytes = class_bytes(size_class);
+  u32 slot = u32(offset % page_bytes) / bytes;
+  u64* state = &heap.states[page];
+  Group group = group_by(reinterpret_cast<u64>(state));
+  release_and(&heap.bits[page].taken[slot / 64], ~(1ull << slot % 64));
+  sync_lanes(group.lanes);
+  u32 count = group.rank() ? 0 : group.size();
+  // The bits must be clear before the slots are promised again, or the page is given back.
+  PageState before{count ? release_add(state, -u64(count)) : 0};
+  if (count) fetch_add(&own_shard(heap).live_bytes, -u64(count * bytes));
+  bool was_full = (before.used() + 1ull) * bytes > page_bytes;
+  return {before, was_full || before.used() == count ? count : 0};
 }
 
 }  // namespace hostcall

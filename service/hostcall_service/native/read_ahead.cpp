@@ -1,0 +1,87 @@
+#include "read_ahead.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <system_error>
+
+#include "checksum.h"
+
+namespace hostcall {
+namespace {
+
+constexpr u32 backlog_worth_a_thread = 16;  // batches
+
+// A thread whose drain has other rings to serve, or waits for room, gives up its core.
+constexpr std::chrono::milliseconds longest_spin{2};
+
+std::atomic<int> vacant_threads = [] {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) ? 4 : std::min(CPU_COUNT(&cores) / 2, 4);
+}();
+
+}  // namespace
+
+bool ReadAhead::has_backlog(u64 position, u32 batches) const {
+  return ring_.reached(position + batches * (batch_words / unit_words));
+}
+
+CopiedBatch* ReadAhead::take(RingPlace place) {
+  if (!batches_) return nullptr;
+  released_ = taken_;
+  while (!ended_ && copied_ == taken_) std::this_thread::yield();
+  if (CopiedBatch& next = (*batches_)[taken_ % batches_->size()];
+      copied_ > taken_++ && next.begin == place)
+    return &next;
+  stop();
+  return nullptr;
+}
+
+void ReadAhead::stop() {
+  if (!batches_) return;
+  stopping_ = true;
+  thread_.join();
+  batches_.reset();
+}
+
+void ReadAhead::start(RingPlace place) {
+  if (batches_ || !has_backlog(place.position, backlog_worth_a_thread)) return;
+  if (vacant_threads-- > 0) try {
+      released_ = copied_ = taken_ = 0;
+      stopping_ = ended_ = false;
+      batches_ = std::make_unique<Batches>();
+      thread_ = std::thread(&ReadAhead::run, this, place);
+      return;
+    } catch (const std::system_error&) {  // at the limit of threads
+      batches_.reset();
+    }
+  vacant_threads++;
+}
+
+void ReadAhead::run(RingPlace place) {
+  pthread_setname_np(pthread_self(), "hostcall-ahead");
+  auto has_room = [this] {
+    auto deadline = std::chrono::steady_clock::now() + longest_spin;
+    while (!stopping_ && copied_ - released_ == batches_->size()) {
+      if (std::chrono::steady_clock::now() > deadline) return false;
+      std::this_thread::yield();
+    }
+    return !stopping_;
+  };
+  while (has_room() && has_backlog(place.position, 1)) {
+    CopiedBatch& batch = (*batches_)[copied_ % batches_->size()];
+    ring_.copy(batch, place, batch_words);
+    if (batch.end == place || batch.garbage) break;
+    place = batch.end;
+    // Whichever of the two threads has time to spare works out the checksum.
+    if (auto frames = batch.words().subspan(batch_head_words); copied_ - released_ > 1)
+      batch.checksum = checksum(frames.data(), frames.size_bytes(), 0);
+    copied_++;
+  }
+  vacant_threads++;
+  ended_ = true;
+}
+
+}  // namespace hostcall
