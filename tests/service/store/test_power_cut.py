@@ -1,5 +1,6 @@
 """What is on the disk when the power fails: a copy of a file system's image, taken while in use."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -79,7 +80,16 @@ def test_an_old_job_that_has_just_given_up_output_stays(disk):
         device.flood(500)
     disk.daemon.stop()
     disk.serve("--job-output-bytes=1MiB")
-    eventually(lambda: b'"evicted":0' not in (disk.jobs / device.id / "job.json").read_bytes())
+    folder = disk.jobs / device.id
+
+    def has_given_up_enough():
+        with contextlib.suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in folder.glob("print.*")) <= 1 << 20
+
+    eventually(has_given_up_enough)
+    with Client() as client:
+        evicted = b'"evicted":%d' % -story(client, device.id)[0]
+    eventually(lambda: evicted in (folder / "job.json").read_bytes())
     disk.cut_power()
     disk.serve()
     with Client() as client:
