@@ -6,6 +6,7 @@
 #include "../../hostcall/native/segment.h"
 #include "output.h"
 #include "poller.h"
+#include "replay.h"
 #include "support.h"
 
 using namespace hostcall;

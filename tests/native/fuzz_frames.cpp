@@ -2,6 +2,7 @@
 #include "drain.h"
 #include "ledger.h"
 #include "output.h"
+#include "replay.h"
 #include "support.h"
 
 using namespace hostcall;

@@ -18,7 +18,7 @@ struct Model {
     u32 site, launch, lane;
   };
   std::map<u64, Live> blocks;
-  Account kernels[3];
+  KernelAccount kernels[3];
   bool exact = true;
 
   void free(u64 address) {
@@ -33,24 +33,26 @@ struct Model {
     exact &= !blocks.contains(address);
     free(address);
     blocks[address] = block;
-    Account& account = kernels[kernel_of_site[block.site]];
+    KernelAccount& account = kernels[kernel_of_site[block.site]];
     account.mallocs++, account.live_bytes += block.size;
+    account.count_size(block.size);
   }
 };
 
 void apply_any_frame(Random& random, u64 addresses, Ledger& ledger, Model& model) {
-  bool frees = random.one_in(3), uniform = random.one_in(2);
+  bool frees = random.one_in(3), uniform = random.one_in(2), rising = random.one_in(2);
   FrameHead head{};
   head.lanes = random.lanes(), head.launch = random.below(1 << 16), head.warp = 31 << 10;
   u32 site = random.below(sites);
   head.label = frame_label(0, frees ? FrameKind::free : FrameKind::malloc, site);
   Words rows;
-  u64 size = random.below(1 << 18);
+  u64 size = random.below(1 << random.below(19)), offset = random.below(addresses) * 16;
   for (u32 lanes = head.lanes; lanes; lanes &= lanes - 1) {
     // Regions have different steps, as slabs do, and now and then a block is out of step.
-    u64 offset = random.below(addresses) * 16, step = 16 + offset / 65536 % 7 * 48;
+    offset = rising ? offset + random.below(20) * 16 : random.below(addresses) * 16;
+    u64 step = 16 + offset / 65536 % 7 * 48;
     u64 address = (0xffull << 48) + offset - (random.one_in(300) ? 0 : offset % 65536 % step);
-    if (!uniform) size = random.edgy() % (1ull << 40);
+    if (!uniform) size = rising ? size + 1 : random.edgy() % (1ull << 40);
     Block block = make_block(address, frees ? 0 : size);
     rows.insert(rows.end(), {block.address_low, block.high, block.size_low});
     if (frees)
@@ -66,8 +68,9 @@ void compare(const Ledger& ledger, const Model& model) {
   CHECK(ledger.live_blocks() == model.blocks.size() && ledger.exact() == model.exact);
   u64 live_bytes = 0;
   for (u32 i = 0; i < 3; i++) {
-    Account found = i < ledger.kernels().size() ? Account(ledger.kernels()[i]) : Account();
-    const Account& wanted = model.kernels[i];
+    KernelAccount found = i < ledger.kernels().size() ? ledger.kernels()[i] : KernelAccount();
+    const KernelAccount& wanted = model.kernels[i];
+    CHECK(found.sizes == wanted.sizes);
     CHECK(found.mallocs == wanted.mallocs && found.frees == wanted.frees);
     CHECK(found.live_bytes == wanted.live_bytes && found.peak_bytes >= wanted.live_bytes);
     live_bytes += wanted.live_bytes;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "output.h"
+#include "replay.h"
 #include "support.h"
 
 using namespace hostcall;

@@ -4,10 +4,10 @@
 #include <hostcall/layout.h>
 #include <stddef.h>
 
-#include <array>
 #include <bit>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -27,9 +27,13 @@ class BlockTable {
  public:
   size_t size() const { return size_; }
 
-  void prefetch(u64 address) {
-    if (Region* region = region_of(address, false))
-      __builtin_prefetch(&region->slots[region->home(address)], 1);
+  // Neighbours mostly share a cache line of slots, so some stand for all.
+  void prefetch(std::span<const Block> blocks) {
+    for (size_t at = 0; !blocks.empty() && at < blocks.size() + 3; at += 4) {
+      u64 address = blocks[std::min(at, blocks.size() - 1)].address();
+      if (Region* region = region_of(address, false))
+        __builtin_prefetch(&region->slots[region->home(address)], 1);
+    }
   }
 
   // Returns the block that had this address, if there was one.
@@ -49,20 +53,61 @@ class BlockTable {
     return old;
   }
 
-  std::optional<LiveBlock> remove(u64 address) {
-    Region* region = region_of(address, false);
-    Slot* slot = region ? &region->slots[region->find(address)] : nullptr;
-    if (!slot || !slot->live() || slot->offset() != u16(address)) return std::nullopt;
-    LiveBlock block = take(address, *slot);
-    slot->word |= freed << 39;
-    size_--;
-    if (!--region->live) {
-      regions_.erase(address >> 16);
-      recent_[(address >> 16) % recent_.size()] = {};
-    } else if (region->live * 64 < region->slots.size()) {
-      region->rebuild(false);
+  // Inserts the blocks of a frame, one for each of `lanes`. Calls `replaced(block)` for each that
+  // had one of their addresses.
+  template <class Replaced>
+  void insert(std::span<const Block> blocks, u32 origin, u32 lanes, Replaced replaced) {
+    for (auto next = blocks.begin(), end = blocks.end(); next != end;) {
+      auto live_block = [&] {
+        return LiveBlock{next->address(), next->size(), origin, u32(std::countr_zero(lanes))};
+      };
+      auto first = next;
+      Region& region = *region_of(first->address(), true);
+      Slot* slots = region.slots.data();
+      // The usual case, with nothing to look up or count for each block.
+      if (u64 steps_per_byte = region.steps_per_byte)
+        for (u64 key = first->address() >> 16; next != end; next++, lanes &= lanes - 1) {
+          LiveBlock block = live_block();
+          Slot& slot = slots[u16(block.address) * steps_per_byte >> 32];
+          if (block.address >> 16 != key || block.size >= large || slot.live()) break;
+          slot = Slot::of(block);
+        }
+      region.live += next - first;
+      size_ += next - first;
+      if (next != first) continue;
+      if (auto old = insert(live_block())) replaced(*old);
+      next++, lanes &= lanes - 1;
     }
-    return block;
+  }
+
+  // Calls `removed(named, block)` for those of a frame's addresses that are live.
+  template <class Removed>
+  void remove(std::span<const Block> blocks, Removed removed) {
+    for (size_t next = 0; next < blocks.size();) {
+      u64 key = blocks[next].address() >> 16;
+      Region* region = region_of(key << 16, false);
+      if (!region) {
+        next++;
+        continue;
+      }
+      u32 count = 0;
+      for (u64 address; next < blocks.size() && (address = blocks[next].address()) >> 16 == key;
+           next++) {
+        Slot& slot = region->slots[region->find(address)];
+        if (!slot.live() || slot.offset() != u16(address)) continue;
+        LiveBlock block = take(address, slot);
+        slot.word |= freed << 39;
+        count++;
+        removed(blocks[next], block);
+      }
+      size_ -= count;
+      if (!(region->live -= count)) {
+        regions_.erase(key);
+        recent_of(key) = {};
+      } else if (region->live * 64 < region->slots.size()) {
+        region->rebuild(false);
+      }
+    }
   }
 
   template <class Visit>
@@ -156,29 +201,33 @@ class BlockTable {
     return block;
   }
 
-  Region* region_of(u64 address, bool make) {
-    u64 key = address >> 16;
-    Recent& recent = recent_[key % recent_.size()];
-    return recent.key == key ? recent.region : look_up(key, make);
-  }
-
-  [[gnu::noinline]] Region* look_up(u64 key, bool make) {
-    Recent& recent = recent_[key % recent_.size()];
-    auto found = make ? regions_.try_emplace(key).first : regions_.find(key);
-    if (found == regions_.end()) return nullptr;
-    recent = {key, &found->second};
-    return recent.region;
-  }
-
-  // The lanes of one frame are in as many regions as they have size classes.
+  // The lanes of one frame are in as many regions as they have size classes, and the warps of a
+  // full GPU in thousands.
   struct Recent {
     u64 key = ~0ull;
     Region* region = nullptr;
   };
+  static constexpr size_t most_recent = 1 << 15;
+
+  Recent& recent_of(u64 key) { return recent_[key & (recent_.size() - 1)]; }
+
+  Region* region_of(u64 address, bool make) {
+    u64 key = address >> 16;
+    Recent& recent = recent_of(key);
+    return recent.key == key ? recent.region : look_up(key, make);
+  }
+
+  [[gnu::noinline]] Region* look_up(u64 key, bool make) {
+    auto found = make ? regions_.try_emplace(key).first : regions_.find(key);
+    if (found == regions_.end()) return nullptr;
+    if (recent_.size() < std::min(regions_.size(), most_recent))
+      recent_.assign(recent_.size() * 4, {});
+    return (recent_of(key) = {key, &found->second}).region;
+  }
 
   std::unordered_map<u64, Region> regions_;
   std::unordered_map<u64, u64> large_sizes_;
-  std::array<Recent, 2048> recent_{};
+  std::vector<Recent> recent_ = std::vector<Recent>(32);
   size_t size_ = 0;
 };
 

@@ -5,7 +5,6 @@
 #include <array>
 #include <bit>
 #include <cstring>
-#include <memory>
 #include <span>
 #include <string_view>
 
@@ -99,39 +98,5 @@ void for_each_frame(const Batch& batch, std::span<const u32> words, Visit visit)
     position += head.units();
   }
 }
-
-// Goes through a log once, a piece at each call. One thread at a time.
-struct Replay {
-  std::shared_ptr<Log> log;
-  u64 offset = 0;
-  u64 sequence = 0;
-  u64 missing = 0;  // records that were lost or are damaged
-
-  bool behind() const { return sequence < log->totals().sequence() || offset < log->end(); }
-
-  // Calls `visit(frame)` for each new frame in the batches before the offset `end`.
-  template <class Visit>
-  void run(Visit visit, u64 end = ~0ull) {
-    LogView view = log->view();
-    std::vector<u32> words;
-    auto b = view.batch_from(offset);
-    for (; b && b->offset < end; b = view.batch_from(offset)) {
-      bool intact = view.read(*b, words);
-      if (intact)
-        for_each_frame(*b, words, [&](StoredFrame& frame) {
-          visit(frame);
-          return true;
-        });
-      missing += b->head.totals.sequence() - sequence - (intact ? b->head.count : 0);
-      offset = b->end();
-      sequence = b->head.totals.sequence();
-    }
-    offset = std::max(offset, b ? b->offset : view.state().end);
-    if (u64 last = view.state().totals.sequence(); !b && last > sequence) {
-      missing += last - sequence;
-      sequence = last;
-    }
-  }
-};
 
 }  // namespace hostcall

@@ -5,7 +5,7 @@ namespace hostcall {
 void Ledger::prefetch_next(const StoredFrame& frame) {
   WordReader rest{frame.following};
   StoredFrame next{rest.read<FrameHead>(), 0, rest};
-  for (const Block& block : next.blocks()) blocks_.prefetch(block.address());
+  blocks_.prefetch(next.blocks());
 }
 
 void Ledger::apply(const StoredFrame& frame, const std::vector<u32>& kernels) {
@@ -33,17 +33,19 @@ void Ledger::apply_later(u64 time, u32 launch, std::span<const Block> blocks) {
 // A block that we never saw is older than the job, or from code that is not instrumented.
 void Ledger::remove(std::span<const Block> blocks) {
   // Neighbouring lanes mostly free what neighbouring lanes allocated.
-  Freed run{};
-  for (const Block& block : blocks) {
-    auto found = blocks_.remove(block.address());
-    if (!found) continue;
-    if (run.lanes && found->origin != run.origin) forget(std::exchange(run, {}));
-    if (!run.lanes)
-      __builtin_prefetch(&origins_[found->origin].head.lanes),
-          __builtin_prefetch(&origins_[found->origin].bytes);
-    run = {found->origin, run.lanes | 1u << found->lane, run.bytes + found->size};
-  }
-  if (run.lanes) forget(run);
+  u32 origin = ~0u, lanes = 0;
+  u64 bytes = 0;
+  blocks_.remove(blocks, [&](const Block&, const LiveBlock& found) {
+    if (found.origin != origin) {
+      if (lanes) forget(origin, std::exchange(lanes, 0), std::exchange(bytes, 0));
+      origin = found.origin;
+      __builtin_prefetch(&origins_[origin].head.lanes);
+      __builtin_prefetch(&origins_[origin].bytes);
+    }
+    lanes |= 1u << found.lane;
+    bytes += found.size;
+  });
+  if (lanes) forget(origin, lanes, bytes);
 }
 
 void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel) {
@@ -67,16 +69,17 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
 
   LaunchAccount& launch = launch_account(kernel, head.launch);
   Origin& origin = origins_[index] = {head, true, &launch, frame.position, 0};
-  u64 bytes = 0, differences = 0;
-  for (const Block& block : blocks)
-    bytes += block.size(), differences |= block.size() ^ blocks[0].size();
+  KernelAccount& account = kernels_[kernel];
+  u64 bytes = 0, differences = 0, first_size = blocks[0].size();
+  for (auto next = blocks.begin(); next != blocks.end();) {  // by runs in one bar of the histogram
+    auto first = next;
+    u64 most = std::bit_ceil(first->size()), least = most > 1 ? most / 2 + 1 : 0;
+    for (u64 size; next != blocks.end() && (size = next->size()) - least <= most - least; next++)
+      bytes += size, differences |= size ^ first_size;
+    account.count_size(most, next - first);
+  }
   origin.bytes = bytes;
   origin.uniform = !differences;
-  KernelAccount& account = kernels_[kernel];
-  if (origin.uniform)
-    account.count_size(blocks[0].size(), blocks.size());
-  else
-    for (const Block& block : blocks) account.count_size(block.size());
   kernels_[kernel].allocate(blocks.size(), origin.bytes);
   extend_history(kernel);
   launch.allocate(blocks.size(), origin.bytes);
@@ -88,15 +91,10 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
   }
   site.allocate(blocks.size(), origin.bytes);
 
-  u32 lanes = head.lanes;
-  for (const Block& block : blocks) {
-    u32 lane = std::countr_zero(lanes);
-    lanes &= lanes - 1;
-    if (auto old = blocks_.insert({block.address(), block.size(), index, lane})) {
-      forget({old->origin, 1u << old->lane, old->size});
-      exact_ = false;
-    }
-  }
+  blocks_.insert(blocks, index, head.lanes, [&](const LiveBlock& old) {
+    forget(old.origin, 1u << old.lane, old.size);
+    exact_ = false;
+  });
 }
 
 void Ledger::extend_history(u32 kernel) {
@@ -104,18 +102,18 @@ void Ledger::extend_history(u32 kernel) {
   histories_[kernel].add({time_, live, live});
 }
 
-void Ledger::forget(const Freed& freed) {
-  Origin& origin = origins_[freed.origin];
-  u32 count = std::popcount(freed.lanes);
-  kernels_[origin.launch->kernel].free(count, freed.bytes);
+void Ledger::forget(u32 index, u32 lanes, u64 bytes) {
+  Origin& origin = origins_[index];
+  u32 count = std::popcount(lanes);
+  kernels_[origin.launch->kernel].free(count, bytes);
   extend_history(origin.launch->kernel);
   sites_[origin.head.site()].touch(launch_);
-  sites_[origin.head.site()].free(count, freed.bytes);
-  origin.launch->free(count, freed.bytes);
-  origin.bytes -= freed.bytes;
-  origin.head.lanes &= ~freed.lanes;
+  sites_[origin.head.site()].free(count, bytes);
+  origin.launch->free(count, bytes);
+  origin.bytes -= bytes;
+  origin.head.lanes &= ~lanes;
   if (!origin.head.lanes) {
-    free_origins_.push_back(freed.origin);
+    free_origins_.push_back(index);
     drop_if_spent(*origin.launch);
   }
 }

@@ -101,12 +101,6 @@ class Ledger {
     }
   };
 
-  // Blocks of one origin that are freed together.
-  struct Freed {
-    u32 origin, lanes;
-    u64 bytes;
-  };
-
   // The account of one call of malloc in the source.
   struct SiteAccount : Account {
     u64 launches = 0, last_launch = 0, last_rise = 0, most_held = 0, touched_by = 0;
@@ -125,7 +119,7 @@ class Ledger {
   void add(const StoredFrame& frame, std::span<const Block> blocks, u32 kernel);
   void remove(std::span<const Block> blocks);
   void extend_history(u32 kernel);
-  void forget(const Freed& freed);
+  void forget(u32 origin, u32 lanes, u64 bytes);  // of blocks that are freed together
   LaunchAccount& launch_account(u32 kernel, u32 launch);
   void drop_if_spent(const LaunchAccount& account);
 

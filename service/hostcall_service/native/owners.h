@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ledger.h"
+#include "replay.h"
 
 namespace hostcall {
 
@@ -50,8 +51,9 @@ class Owners {
   std::map<u32, LaterFrees> read(Replay& replay) {
     std::map<u32, LaterFrees> found;
     replay.run([&](StoredFrame& frame) {
-      for (const Block& block : frame.blocks())
-        if (auto live = blocks_.remove(block.address())) found[live->origin].add(frame, block);
+      blocks_.remove(frame.blocks(), [&](const Block& named, const LiveBlock& live) {
+        found[live.origin].add(frame, named);
+      });
     });
     return found;
   }
