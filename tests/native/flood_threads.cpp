@@ -3,7 +3,7 @@
 #include <sys/eventfd.h>
 
 #include "drain.h"
-#include "frames.h"
+#include "replay.h"
 #include "support.h"
 
 using namespace hostcall;
@@ -51,6 +51,7 @@ struct Rig {
       Block block = make_block(address + u64(rank) * step, size);
       rows.insert(rows.end(), {block.address_low, block.high, block.size_low});
     }
+    if (random.one_in(2)) rows.resize((aligned_units(count) - head_units) * unit_words);
     Words frame = make_frame(kind, 7, lanes, rows, dropped);
     if (!unwritten && !wrong_kind) expected.insert(expected.end(), frame.begin(), frame.end());
     if (!as_series) return put(frame, head_units + count), count;
@@ -73,6 +74,23 @@ struct Rig {
     }
     return all;
   }
+
+  Words replayed() const {
+    Words all;
+    Replay replay{log};
+    for (u64 end : {log->end() / 3, ~0ull}) {
+      replay.run(
+          [&](StoredFrame& frame) {
+            auto* head = reinterpret_cast<const u32*>(&frame.head);
+            all.insert(all.end(), head, head + head_units * unit_words);
+            all.insert(all.end(), frame.body.words.begin(), frame.body.words.end());
+          },
+          end);
+      CHECK(replay.behind() == (end != ~0ull));
+    }
+    CHECK(replay.missing == dropped);
+    return all;
+  }
 };
 
 void laps_with_a_quota_that_runs_out(Random& random) {
@@ -90,7 +108,7 @@ void laps_with_a_quota_that_runs_out(Random& random) {
   writer.join();
   rig.drain.catch_up();
   CHECK(rig.stored() == rig.expected && rig.log->totals().dropped == rig.dropped);
-  CHECK(rig.log->state().position == rig.head);
+  CHECK(rig.log->state().position == rig.head && rig.replayed() == rig.expected);
 }
 
 void batches_that_are_read_ahead_are_the_same(Random& random) {

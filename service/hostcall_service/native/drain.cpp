@@ -101,8 +101,11 @@ bool RingDrain::pass() {
   }
   position_ = batch->end.position;
   totals_.dropped = batch->end.dropped;
-  bool stored = position_ != begin.position &&
-                store({batch->words(), begin.position, batch->count, batch->checksum}, refusal);
+  bool flooded = batch->used >= batch_words && ring_.reached(position_ + flood_units);
+  bool stored =
+      position_ != begin.position && store({batch->words(), begin.position, batch->count,
+                                            batch->checksum, flooded * flood_units * unit_payload},
+                                           refusal);
   if (ended_) {
     totals_.torn++;
     store_loss();
@@ -126,8 +129,9 @@ int RingDrain::append(const NewBatch& batch, u64 chunk_bytes) {
 
 // `refusal` is zero, or the reason why the frames may not be written.
 bool RingDrain::store(const NewBatch& batch, int refusal) {
-  auto [words, begin, count, _] = batch;
-  if (words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
+  u32 count = batch.count;
+  u64 begin = batch.position;
+  if (batch.words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
   totals_.records += count;
   int error = refusal ? refusal : append(batch, quota_.chunk_bytes);
   loss_unstored_ &= error != 0;

@@ -135,7 +135,7 @@ u64 Log::end() const {
 }
 
 int Log::append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes) {
-  auto [words, position, count, known] = batch;
+  auto [words, position, count, known, to_come] = batch;
   std::unique_lock lock(mutex_);
   u64 offset = state_.end;
   bool fresh = state_.chunks.empty() || offset - state_.chunks.back() >= chunk_bytes;
@@ -149,6 +149,13 @@ int Log::append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes) {
       close();
       return error;
     }
+  }
+
+  // Writes are a fifth faster where the file system has found the room already. If it cannot, they
+  // will say so themselves.
+  if (u64 end = offset + words.size_bytes(); to_come && end > reserved_) {
+    reserved_ = std::max(end, std::min(end + to_come, start + chunk_bytes));
+    fallocate(file_, FALLOC_FL_KEEP_SIZE, offset - start, reserved_ - offset);
   }
 
   auto body = words.subspan(batch_head_words);
@@ -205,6 +212,7 @@ u64 Log::evicted() const {
 void Log::close() {
   if (file_ >= 0) ::close(file_);
   file_ = -1;
+  reserved_ = 0;
 }
 
 }  // namespace hostcall

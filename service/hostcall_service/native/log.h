@@ -62,6 +62,7 @@ struct NewBatch {
   u64 position;
   u32 count;
   std::optional<u64> body_checksum = {};  // if the caller has it
+  u64 bytes_to_come = 0;                  // at least, which wait to be written next
 };
 
 // A place in a log: the next record's number, and the offset of a batch that is not after it.
@@ -157,6 +158,7 @@ class Log {
   mutable std::mutex mutex_;
   LogState state_;
   int file_ = -1;
+  u64 reserved_ = 0;  // the offset up to which that file has its room on the disk
 };
 
 }  // namespace hostcall

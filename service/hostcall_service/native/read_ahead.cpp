@@ -12,8 +12,6 @@
 namespace hostcall {
 namespace {
 
-constexpr u32 backlog_worth_a_thread = 16;  // batches
-
 // A thread whose drain has other rings to serve, or waits for room, gives up its core.
 constexpr std::chrono::milliseconds longest_spin{2};
 
@@ -23,10 +21,6 @@ std::atomic<int> vacant_threads = [] {
 }();
 
 }  // namespace
-
-bool ReadAhead::has_backlog(u64 position, u32 batches) const {
-  return ring_.reached(position + batches * (batch_words / unit_words));
-}
 
 CopiedBatch* ReadAhead::take(RingPlace place) {
   if (!batches_) return nullptr;
@@ -47,7 +41,7 @@ void ReadAhead::stop() {
 }
 
 void ReadAhead::start(RingPlace place) {
-  if (batches_ || !has_backlog(place.position, backlog_worth_a_thread)) return;
+  if (batches_ || !ring_.reached(place.position + flood_units)) return;
   if (vacant_threads-- > 0) try {
       released_ = copied_ = taken_ = 0;
       stopping_ = ended_ = false;
@@ -70,7 +64,7 @@ void ReadAhead::run(RingPlace place) {
     }
     return !stopping_;
   };
-  while (has_room() && has_backlog(place.position, 1)) {
+  while (has_room() && ring_.reached(place.position + batch_words / unit_words)) {
     CopiedBatch& batch = (*batches_)[copied_ % batches_->size()];
     ring_.copy(batch, place, batch_words);
     if (batch.end == place || batch.garbage) break;

@@ -31,7 +31,6 @@ class ReadAhead {
   using Batches = std::array<CopiedBatch, 4>;
 
   void run(RingPlace place);
-  bool has_backlog(u64 position, u32 batches) const;
 
   const RingReader& ring_;
   std::unique_ptr<Batches> batches_;  // while there is a thread to join

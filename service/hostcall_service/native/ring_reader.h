@@ -9,6 +9,9 @@ namespace hostcall {
 // a page of text many batches to format in parallel.
 constexpr u32 batch_words = (128 << 10) / sizeof(u32);
 
+// A ring that is this far ahead of its drain is in a flood.
+constexpr u64 flood_units = 16 * batch_words / unit_words;
+
 // Where a batch begins.
 struct RingPlace {
   u64 position;
@@ -42,7 +45,7 @@ class RingReader {
   bool starts_frame(u64 position) const {
     return tag(position) == (lap_tag(position, shift_) | frame_start);
   }
-  // Whether a writer has come so far, though it may have left that unit out of a series.
+  // Whether a writer has come so far, though it may have left that unit of a frame out.
   bool reached(u64 position) const;
 
   // The first unit of a frame that may be torn.
