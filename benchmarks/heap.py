@@ -82,9 +82,9 @@ def allocator(own: dict[str, Times]) -> list[Result]:
         module = job.compile(SOURCE)
 
         def ours(count: int, size: int) -> tuple[Times, Times]:
-            """The first cycle, in which the heap may grow, and the median of the next five."""
+            """The first cycle, in which the heap may grow, and the median of the next nine."""
             first, *rest = (
-                cycle(module.get_function, job.synchronize, count, size) for _ in range(6)
+                cycle(module.get_function, job.synchronize, count, size) for _ in range(10)
             )
             return first, median_times(rest)
 
