@@ -19,6 +19,12 @@ constexpr auto powers_of_ten = [] {
   return powers;
 }();
 
+constexpr auto digit_pairs = [] {
+  std::array<std::array<char, 2>, 100> pairs;
+  for (int i = 0; i < 100; i++) pairs[i] = {char('0' + i / 10), char('0' + i % 10)};
+  return pairs;
+}();
+
 // Lays out a prefix, leading zeros and a body within the width.
 void field(Text& out, const Conversion& c, std::string_view prefix, size_t zeros,
            std::string_view body, bool may_pad_with_zeros) {
@@ -95,7 +101,9 @@ char* short_fixed(char* at, double magnitude, int precision) {
   at = std::to_chars(at, at + 20, whole).ptr;
   if (!precision) return at;
   *at++ = '.';
-  for (int i = precision; i--; fraction /= 10) at[i] = '0' + fraction % 10;
+  int end = precision;
+  for (; end > 1; fraction /= 100) std::memcpy(at + (end -= 2), &digit_pairs[fraction % 100], 2);
+  if (end) *at = '0' + fraction;
   return at + precision;
 }
 
@@ -197,6 +205,35 @@ u32 convert(Text& out, Conversion c, WordReader& row) {
   return 0;
 }
 
+// The commonest conversions, %d, %u and %f with no flag or width, go straight into the text.
+// Returns false, having taken nothing, for any other.
+bool convert_plain(Text& out, const Conversion& c, WordReader& row) {
+  size_t words = c.argument == Argument::int32 ? 1 : 2;
+  if (c.flags || c.width != absent || row.words.size() < words) return false;
+  WordReader rest = row;
+  u64 value = words == 1 ? rest.read<u32>() : rest.read<u64>();
+  char* start = out.room(40);
+  char* at = start;
+  if (c.letter == 'f') {
+    int precision = c.precision == absent ? 6 : c.precision;
+    double magnitude = std::fabs(std::bit_cast<double>(value));
+    if (precision < 0 || precision > 19 || !(magnitude < 0x1p53)) return false;
+    if (value >> 63) *at++ = '-';
+    at = short_fixed(at, magnitude, precision);
+  } else if (c.precision != absent || (words == 1 && c.length != Length::none)) {
+    return false;
+  } else if (c.letter == 'd') {
+    at = std::to_chars(at, at + 20, words == 1 ? int(value) : (long long)value).ptr;
+  } else if (c.letter == 'u') {
+    at = std::to_chars(at, at + 20, value).ptr;
+  } else {
+    return false;
+  }
+  out.advance(at - start);
+  row = rest;
+  return true;
+}
+
 }  // namespace
 
 void Text::grow(size_t needed) {
@@ -249,8 +286,9 @@ u32 Format::render(std::span<const u32> words, Text& out) const {
   u32 problems = problems_;
   for (const Piece& piece : pieces_) {
     out.append(piece.literal);
-    if (piece.conversion.argument != Argument::unknown)
-      problems |= convert(out, piece.conversion, row);
+    const Conversion& c = piece.conversion;
+    if (c.argument != Argument::unknown && !convert_plain(out, c, row))
+      problems |= convert(out, c, row);
     if (row.overrun || out.size() > limit) {
       out.truncate(std::min(out.size(), limit));
       out.append(cut_mark);
