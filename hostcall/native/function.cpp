@@ -30,7 +30,7 @@ bool is_real(u32 code) { return code == 10 || code == 11; }
 //
 // This is by hand because libffi costs too much. For a function of an int and a double, on 2 Xeon
 // cores, ffi_call took 64 ns and this 8 ns. That would hold one C function to 16 million calls a
-// second, under the 35 million of a batched Python function.
+// second, far fewer than a batched Python function answers.
 template <class Result, size_t... i, size_t... j>
 Result invoke(void* address, const u64* integers, const double* reals, std::index_sequence<i...>,
               std::index_sequence<j...>) {
