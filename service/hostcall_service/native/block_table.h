@@ -191,8 +191,8 @@ class BlockTable {
   };
 
   LiveBlock block_of(u64 address, Slot slot) const {
-    return {address, slot.size() < large ? slot.size() : large_sizes_.at(address),
-            u32(slot.origin()), u32(slot.lane())};
+    return {address, slot.size() < large ? slot.size() : large_sizes_.at(address), slot.origin(),
+            slot.lane()};
   }
 
   LiveBlock take(u64 address, Slot slot) {

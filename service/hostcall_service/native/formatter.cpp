@@ -80,7 +80,13 @@ void integer(Text& out, const Conversion& c, u64 value) {
   field(out, c, {prefix, prefix_end}, zeros, {digits, count}, c.precision == absent);
 }
 
-// %f of a value below 2^53 with at most 19 decimals, exactly, in integer arithmetic.
+int decimals_of(const Conversion& c) { return c.precision == absent ? 6 : c.precision; }
+
+bool is_short_fixed(double magnitude, int precision) {
+  return magnitude < 0x1p53 && precision >= 0 && precision <= 19;
+}
+
+// %f of such a value, exactly, in integer arithmetic.
 char* short_fixed(char* at, double magnitude, int precision) {
   using Wide = unsigned __int128;
   u64 bits = std::bit_cast<u64>(magnitude), whole = u64(magnitude), fraction = 0;
@@ -122,14 +128,14 @@ void real_by_library(Text& out, const Conversion& c, double value) {
 }
 
 void real(Text& out, const Conversion& c, double value) {
-  int precision = c.precision == absent ? 6 : c.precision;
+  int precision = decimals_of(c);
   double magnitude = std::fabs(value);
   bool common = c.letter == 'f' || c.letter == 'e' || c.letter == 'g';
   if (!common || c.flags & alternate || precision > 19 || !std::isfinite(value))
     return real_by_library(out, c, value);
 
   char digits[400], *end;
-  if (c.letter == 'f' && magnitude < 0x1p53) {
+  if (c.letter == 'f' && is_short_fixed(magnitude, precision)) {
     end = short_fixed(digits, magnitude, precision);
   } else {
     using enum std::chars_format;
@@ -215,9 +221,9 @@ bool convert_plain(Text& out, const Conversion& c, WordReader& row) {
   char* start = out.room(40);
   char* at = start;
   if (c.letter == 'f') {
-    int precision = c.precision == absent ? 6 : c.precision;
+    int precision = decimals_of(c);
     double magnitude = std::fabs(std::bit_cast<double>(value));
-    if (precision < 0 || precision > 19 || !(magnitude < 0x1p53)) return false;
+    if (!is_short_fixed(magnitude, precision)) return false;
     if (value >> 63) *at++ = '-';
     at = short_fixed(at, magnitude, precision);
   } else if (c.precision != absent || (words == 1 && c.length != Length::none)) {

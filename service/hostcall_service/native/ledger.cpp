@@ -80,7 +80,7 @@ void Ledger::add(const StoredFrame& frame, std::span<const Block> blocks, u32 ke
   }
   origin.bytes = bytes;
   origin.uniform = !differences;
-  kernels_[kernel].allocate(blocks.size(), origin.bytes);
+  account.allocate(blocks.size(), origin.bytes);
   extend_history(kernel);
   launch.allocate(blocks.size(), origin.bytes);
   SiteAccount& site = sites_[head.site()];

@@ -35,6 +35,10 @@ bool intact(const BatchHead& head, u64 offset) {
 
 }  // namespace
 
+u64 frames_checksum(std::span<const u32> frames) {
+  return checksum(frames.data(), frames.size_bytes(), 0);
+}
+
 LogView::LogView(std::filesystem::path prefix, LogState state)
     : prefix_(std::move(prefix)), state_(std::move(state)) {}
 
@@ -89,7 +93,7 @@ bool LogView::read(const Batch& batch, std::vector<u32>& words) const {
   words.resize(bytes / sizeof(u32));
   u64 at = batch.offset - state_.chunks[chunk] + sizeof(BatchHead);
   return pread(files_.at(chunk), words.data(), bytes, at) == bytes &&
-         checksum(words.data(), bytes, 0) == batch.head.body_checksum;
+         frames_checksum(words) == batch.head.body_checksum;
 }
 
 Log::Log(std::filesystem::path prefix, u64 known) : prefix_(std::move(prefix)) {
@@ -160,7 +164,7 @@ int Log::append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes) {
 
   auto body = words.subspan(batch_head_words);
   u32 bytes = body.size_bytes();
-  u64 sum = known ? *known : checksum(body.data(), bytes, 0);
+  u64 sum = known ? *known : frames_checksum(body);
   BatchHead head{batch_magic, 0, sum, bytes, count, position, totals};
   head.head_checksum = head_checksum(head, offset);
   std::memcpy(words.data(), &head, sizeof head);

@@ -49,6 +49,9 @@ constexpr u32 batch_head_words = sizeof(BatchHead) / sizeof(u32);
 constexpr u32 max_batch_bytes = 1 << 20;
 constexpr u64 max_chunk_bytes = 16 << 20;
 
+// What a head has as its `body_checksum`.
+u64 frames_checksum(std::span<const u32> frames);
+
 // A batch's head, and where in the log it lies.
 struct Batch {
   u64 offset;

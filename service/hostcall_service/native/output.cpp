@@ -1,6 +1,6 @@
 #include "output.h"
 
-#include <sched.h>
+#include <hostcall/cpu/cores.h>
 
 #include <future>
 
@@ -27,10 +27,7 @@ bool matches(const Filter& filter, const FrameHead& head) {
   return head.time() >= filter.since && matches(filter.block, block_of(head));
 }
 
-size_t format_threads() {
-  cpu_set_t set;
-  return sched_getaffinity(0, sizeof set, &set) ? 1 : std::min(CPU_COUNT(&set), 12);
-}
+size_t format_threads() { return std::min(usable_cores(), 12); }
 
 }  // namespace
 

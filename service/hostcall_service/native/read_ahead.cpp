@@ -1,13 +1,11 @@
 #include "read_ahead.h"
 
+#include <hostcall/cpu/cores.h>
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <chrono>
 #include <system_error>
-
-#include "checksum.h"
 
 namespace hostcall {
 namespace {
@@ -15,10 +13,7 @@ namespace {
 // A thread whose drain has other rings to serve, or waits for room, gives up its core.
 constexpr std::chrono::milliseconds longest_spin{2};
 
-std::atomic<int> vacant_threads = [] {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) ? 4 : std::min(CPU_COUNT(&cores) / 2, 4);
-}();
+std::atomic<int> vacant_threads = std::min(usable_cores(8) / 2, 4);
 
 }  // namespace
 
@@ -70,8 +65,8 @@ void ReadAhead::run(RingPlace place) {
     if (batch.end == place || batch.garbage) break;
     place = batch.end;
     // Whichever of the two threads has time to spare works out the checksum.
-    if (auto frames = batch.words().subspan(batch_head_words); copied_ - released_ > 1)
-      batch.checksum = checksum(frames.data(), frames.size_bytes(), 0);
+    if (copied_ - released_ > 1)
+      batch.checksum = frames_checksum(batch.words().subspan(batch_head_words));
     copied_++;
   }
   vacant_threads++;

@@ -1,6 +1,5 @@
 // Runs a grid on CPU threads. Each takes whole blocks, and runs a block's threads one after
 // another: as plain calls, or as fibers that take turns between barriers.
-#include <sched.h>
 #include <setjmp.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -12,6 +11,7 @@
 #include <vector>
 
 #include "../failure.h"
+#include "cores.h"
 
 namespace hostcall::cpu {
 namespace {
@@ -150,11 +150,6 @@ class Worker {
   int votes_ = 0, last_votes_ = 0;
   bool broken_ = false;
 };
-
-u64 usable_cores() {
-  cpu_set_t set;
-  return sched_getaffinity(0, sizeof set, &set) ? 1 : CPU_COUNT(&set);
-}
 
 }  // namespace
 
