@@ -51,6 +51,7 @@ struct Rig {
       Block block = make_block(address + u64(rank) * step, size);
       rows.insert(rows.end(), {block.address_low, block.high, block.size_low});
     }
+    if (random.one_in(2)) rows.resize((aligned_units(count) - head_units) * unit_words);
     Words frame = make_frame(kind, 7, lanes, rows, dropped);
     if (!unwritten && !wrong_kind) expected.insert(expected.end(), frame.begin(), frame.end());
     if (!as_series) return put(frame, head_units + count), count;

@@ -1,4 +1,4 @@
-// The job's dispatcher, functions and agent, called by the device's own code.
+// The job's dispatcher, functions, agent and rings, used by the device's own code.
 #include <hostcall/call.h>
 #include <hostcall/port.h>
 
@@ -152,9 +152,22 @@ void the_agent_backs_what_it_grants() {
   device.join();
 }
 
+void a_writer_never_meets_the_limit_while_the_daemon_keeps_up() {
+  constexpr u32 units = 36;
+  RingWords host{};
+  Ring ring{};
+  ring.host = &host, ring.shift = min_shift, ring.limit = 1 << min_shift;
+  for (u64 at = 0; at < 5 << min_shift; host.tail = at += units) {
+    CHECK(at + units <= ring.limit && ring.limit <= at + (1 << min_shift));
+    CHECK(reserve(ring, units, 1).at == at);
+  }
+  CHECK(ring.polls == 2 * 5 * 8);  // two for each
+}
+
 }  // namespace
 
 int main() {
+  a_writer_never_meets_the_limit_while_the_daemon_keeps_up();
   every_call_is_answered_once();
   a_stuck_function_is_answered_for();
   the_agent_backs_what_it_grants();

@@ -28,13 +28,13 @@ HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, vo
   Ring& ring = context.rings[heap_ring];
   Group group = group_by(site);
   sync_lanes(group.lanes);  // the leader reserves for lanes whose blocks it has not seen
-  u32 units = head_units + group.size();
+  bool takes_series = ring.series == series_allowed;
+  u32 units = takes_series ? aligned_units(group.size()) : head_units + group.size();
   Room room = reserve_together(ring, group, units, group.lanes);
   placed();
   sync_lanes(group.lanes);
   Series series{};
-  if (ring.series == series_allowed &&
-      find_series(group, kind, reinterpret_cast<u64>(address), size, series))
+  if (takes_series && find_series(group, kind, reinterpret_cast<u64>(address), size, series))
     kind = FrameKind::series;
   Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes, series);
   if (!frame || kind == FrameKind::series) return;

@@ -142,6 +142,11 @@ struct Series {
 };
 constexpr u32 series_units = head_units + 1;
 
+// The room of a heap frame, for a daemon that takes series. Each then fills one 64-byte line of the
+// host's cache, and not parts of two. Units after the rows are not written, and are stored as
+// zeros.
+HOSTCALL_INLINE u32 aligned_units(u32 rows) { return (head_units + rows + 3) & ~3u; }
+
 // In the order of FAILURE_KINDS in hostcall/wire/notes.py.
 enum class FailureKind : u32 {
   assertion,

@@ -77,6 +77,21 @@ HOSTCALL_INLINE void await_reopen_attempt(Ring& ring) {
   end_poll(ring);
 }
 
+// Whether the frame ends in another eighth of the ring. Its writer then renews the limit, or all
+// warps would stop at the old one once a lap, however much room the daemon has made.
+HOSTCALL_INLINE bool renews_limit(const Ring& ring, u64 at, u32 units) {
+  return (u32(at) ^ u32(at + units)) >> (ring.shift - 3);
+}
+
+HOSTCALL_INLINE void renew_limit(Ring& ring) {
+  if (!try_begin_poll(ring)) return;
+  if (load(&ring.limit) & latch)
+    try_reopen(ring);  // which others expect of any poll
+  else
+    store(&ring.limit, host_limit(ring));
+  end_poll(ring);
+}
+
 // Waits until the frame at `at` fits. Returns its position, or `refused`.
 HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
   if (at & latch) {
@@ -84,6 +99,7 @@ HOSTCALL_OUTLINE u64 wait_for_room(Ring& ring, u64 at, u32 units) {
     at = fetch_add(&ring.head, units);
     if (at & latch) return refused;
   }
+  if (renews_limit(ring, at, units)) renew_limit(ring);
   u64 end = at + units;
   u64 seen = 0, since = 0;  // the last limit, and when it came
   for (;;) {
@@ -135,7 +151,7 @@ HOSTCALL_INLINE Claim claim_position(Ring& ring, u32 units) {
   return {{fetch_add(&ring.head, units), u32(limit_and_dropped.second)}, limit_and_dropped.first};
 }
 
-// For a claim that does not fit. It waits for room, or counts the frame's `records` as dropped.
+// For a claim that may not fit. It waits for room, or counts the frame's `records` as dropped.
 HOSTCALL_INLINE Room await_room(Ring& ring, Room claimed, u32 units, u32 records) {
   Room room{wait_for_room(ring, claimed.at, units), claimed.dropped};
   if (room.at == refused)
@@ -147,7 +163,8 @@ HOSTCALL_INLINE Room await_room(Ring& ring, Room claimed, u32 units, u32 records
 
 HOSTCALL_INLINE Room reserve(Ring& ring, u32 units, u32 records) {
   Claim claim = claim_position(ring, units);
-  return claim.fits(units) ? Room(claim) : await_room(ring, claim, units, records);
+  bool is_done = claim.fits(units) && !renews_limit(ring, claim.at, units);
+  return is_done ? Room(claim) : await_room(ring, claim, units, records);
 }
 
 }  // namespace hostcall

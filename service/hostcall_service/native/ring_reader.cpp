@@ -15,7 +15,7 @@ RingReader::RingReader(const Header* header, RingId id, u32 job_shift)
                                            ring_offset(id, job_shift))) {}
 
 bool RingReader::reached(u64 position) const {
-  for (u64 at = position; at < position + (id_ == heap_ring ? 32 : 1); at++)
+  for (u64 at = position; at < position + (id_ == heap_ring ? aligned_units(32) : 1); at++)
     if (written(at)) return true;
   return false;
 }
@@ -28,7 +28,8 @@ bool RingReader::plausible(const FrameHead& head) const {
     case FrameKind::malloc:
     case FrameKind::free:
     case FrameKind::series:
-      return id_ == heap_ring && head.units() == head_units + std::popcount(head.lanes);
+      return id_ == heap_ring && (head.units() == head_units + std::popcount(head.lanes) ||
+                                  head.units() == aligned_units(std::popcount(head.lanes)));
     case FrameKind::failure: return id_ == failure_ring && head.units() > head_units;
     case FrameKind::note: return id_ == note_ring && head.units() > head_units;
   }
@@ -70,8 +71,12 @@ RingReader::Found RingReader::copy_frame(u64 position, u32* out, FrameHead& head
   std::memcpy(out, &unit(position), unit_payload);
   std::memcpy(static_cast<void*>(&head), out, unit_payload);
   if (!starts_frame(position) || !plausible(head)) return Found::garbage;
-  return head.kind() == FrameKind::series ? copy_series(position, out, head)
-                                          : copy_rest(position, out, head.units());
+  if (id_ != heap_ring) return copy_rest(position, out, head.units());
+  u32 used = head_units + std::popcount(head.lanes);
+  Found found = head.kind() == FrameKind::series ? copy_series(position, out, head)
+                                                 : copy_rest(position, out, used);
+  std::fill(out + used * unit_words, out + head.units() * unit_words, 0);
+  return found;
 }
 
 // Makes the frame that it stands for.
@@ -83,7 +88,7 @@ RingReader::Found RingReader::copy_series(u64 position, u32* out, const FrameHea
   std::memcpy(&series, rows, sizeof series);
   if (series.kind() != FrameKind::malloc && series.kind() != FrameKind::free) return Found::garbage;
   out[0] = frame_label(head.units(), series.kind(), head.site());
-  for (u32 rank = 0, count = head.units() - head_units; rank < count; rank++) {
+  for (u32 rank = 0, count = std::popcount(head.lanes); rank < count; rank++) {
     Block block = series.block(rank);
     std::memcpy(rows + rank * unit_words, &block, sizeof block);
   }

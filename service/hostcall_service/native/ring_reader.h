@@ -45,7 +45,7 @@ class RingReader {
   bool starts_frame(u64 position) const {
     return tag(position) == (lap_tag(position, shift_) | frame_start);
   }
-  // Whether a writer has come so far, though it may have left that unit out of a series.
+  // Whether a writer has come so far, though it may have left that unit of a frame out.
   bool reached(u64 position) const;
 
   // The first unit of a frame that may be torn.

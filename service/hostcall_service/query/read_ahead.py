@@ -34,6 +34,7 @@ class ReadAhead:
             task = self._ahead[key] = asyncio.create_task(self._make(job, following, uid))
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
             asyncio.get_running_loop().call_later(_KEPT_SECONDS, self._ahead.pop, key, None)
+            await asyncio.sleep(0)  # so that it begins before this page is sent, which takes long
         return page
 
     async def _make(self, job: StoredJob, request: control.Read, uid: int) -> _Page:
