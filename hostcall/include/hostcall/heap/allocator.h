@@ -77,7 +77,7 @@ HOSTCALL_INLINE bool inside_large(Heap& heap, u32 page) {
 HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
   u32 page = offset >> page_shift;
   u32 within = offset % page_bytes;
-  PageState state{load(&heap.states[page])};
+  PageState state = state_at(heap, offset);
   if (!(state.word & PageState::cleared) || inside_large(heap, page)) return false;
   if (state.size_class() != large_class) within %= class_bytes(state.size_class());
   return !within || (heap.guards && within >= front_guard && !(within & (within - 1)));
