@@ -79,15 +79,15 @@ nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bo
   }
   nb::bytes text(nullptr, text_size);
   nb::bytes records(nullptr, record_count * sizeof(Record));
-  char* text_at = const_cast<char*>(text.c_str());
+  char* text_start = const_cast<char*>(text.c_str());
   char* record_at = const_cast<char*>(records.c_str());
   std::map<u32, u32> sites;
   bool whole_lines = true;
   {
     nb::gil_scoped_release released;
+    page.copy_text(text_start);
     u32 before = 0;
     for (Part& part : page.parts) {
-      text_at = std::ranges::copy(part.text.view(), text_at).out;
       for (Record record : part.records) {
         whole_lines &= !record.end || part.text.view()[record.end - 1] == '\n';
         record.end += before;

@@ -10,7 +10,9 @@ namespace hostcall {
 namespace {
 
 constexpr size_t max_page_batches = 4096, max_page_input = 64 << 20;
-constexpr size_t bytes_per_thread = 96 << 10;  // less is not worth a thread's start
+// Less is not worth a thread's start.
+constexpr size_t bytes_per_thread = 96 << 10, copied_per_thread = 768 << 10;
+constexpr size_t most_threads = 12;
 
 // Several turns of every thread of a full GPU, and more warps than it holds.
 constexpr u64 look_back_bytes = 64 << 20;
@@ -27,9 +29,27 @@ bool matches(const Filter& filter, const FrameHead& head) {
   return head.time() >= filter.since && matches(filter.block, block_of(head));
 }
 
-size_t format_threads() { return std::min(usable_cores(), 12); }
+// Runs it on that many threads at once, the caller's among them, as far as there are cores.
+template <class Work>
+void on_threads(size_t count, Work work) {
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min<size_t>({count, most_threads, size_t(usable_cores())}))
+    helpers.push_back(std::async(std::launch::async, work));
+  work();
+  for (auto& helper : helpers) helper.get();
+}
 
 }  // namespace
+
+void Page::copy_text(char* to) const {
+  std::vector<char*> starts{to};
+  for (const Part& part : parts) starts.push_back(starts.back() + part.text.size());
+  std::atomic<size_t> claimed = 0;
+  on_threads((starts.back() - to) / copied_per_thread, [&] {
+    for (size_t i; (i = claimed++) < parts.size();)
+      std::ranges::copy(parts[i].text.view(), starts[i]);
+  });
+}
 
 void take_inline_format(StoredFrame& frame, Format& format) {
   u32 measured = frame.body.read<u32>();
@@ -126,15 +146,10 @@ Page Output::read(Cursor from, u64 end, const Filter& filter, bool with_records,
 
   std::vector<Part> parts(batches.size());
   std::atomic<size_t> claimed = 0, made = 0;
-  auto work = [&] {
+  on_threads(input / bytes_per_thread, [&] {
     for (size_t i; made < budget && (i = claimed++) < batches.size(); made += parts[i].size())
       format_batch(view, batches[i], from.sequence, filter, with_records, budget, parts[i]);
-  };
-  std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min(format_threads(), input / bytes_per_thread))
-    helpers.push_back(std::async(std::launch::async, work));
-  work();
-  for (auto& helper : helpers) helper.get();
+  });
 
   size_t size = 0, used = 0;
   for (size_t i = 0; i < std::min<size_t>(claimed, parts.size()); i++) {

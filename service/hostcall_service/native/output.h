@@ -36,6 +36,9 @@ struct Page {
   u64 lost = 0;
   std::vector<Part> parts;
   Cursor next;
+
+  // That of all parts, one after another.
+  void copy_text(char* to) const;
 };
 
 // The `launch`, `block_x`, `block_yz`, `warp` and `lanes` of a FrameHead.
