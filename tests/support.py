@@ -97,9 +97,13 @@ def ended(client, job):
     return eventually(lambda: [j for j in client.ps(job) if j.state != "running"])[0]
 
 
+def _check_status(done, status):
+    assert done.returncode == status, (done.stderr + done.stdout[-2000:]).decode(errors="replace")
+
+
 def hostcall_command(*arguments, status=0, **options):
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
-    assert done.returncode == status, (done.stderr + done.stdout[-2000:]).decode(errors="replace")
+    _check_status(done, status)
     return done
 
 
@@ -113,10 +117,16 @@ ROOT = TESTS.parent
 PROGRAMS = TESTS / "programs"
 
 
-def under_run(*command, flags=(), status=0, **options):
-    """Returns its output, its remarks, and a name that means this run alone."""
-    name = f"run-{uuid.uuid4().hex[:8]}"
-    done = hostcall_command("run", "--name", name, *flags, "--", *command, status=status, **options)
+def under_run(*command, flags=(), status=0, tries=3, **options):
+    """Returns its output, its remarks, and a name that means this run alone. On a shared GPU the
+    driver misses a few asserts, as docs/device.md says, and such a run is repeated."""
+    for _ in range(tries):
+        name = f"run-{uuid.uuid4().hex[:8]}"
+        words = ["run", "--name", name, *flags, "--", *command]
+        done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, **options)
+        if b"and the GPU driver hangs" not in done.stderr:
+            break
+    _check_status(done, status)
     return done.stdout.decode(), done.stderr.decode(), name
 
 
