@@ -13,6 +13,7 @@ from pathlib import Path
 import harness
 import numpy
 from harness import MI, Result, kernel_ms, median_of, require
+from numpy.typing import NDArray
 
 import hostcall
 from hostcall.compile import cubins, cxx
@@ -24,8 +25,8 @@ extern "C" void echo(volatile int* box) { while (box[0] >= 0) box[32] = box[0]; 
 """
 SOURCE = r"""
 #include <hostcall.cuh>
-__global__ void bare(volatile int* box, int from, int count) {
-  for (int i = from + 1; i <= from + count; i++) {
+__global__ void bare(volatile int* box, int count) {
+  for (int i = 1; i <= count; i++) {
     box[0] = i;
     for (int looks = 0; box[32] != i; looks++) if (looks == 1000000) return;
   }
@@ -62,34 +63,48 @@ extern "C" __global__ void k(float* p, int n) {
   }
   for (int i = 0; i < LIVE; i++) p[i] = a[i];
 }"""
-TRIPS = 20_000
+TRIPS = 5000
+TURNS = 31
 
 
-def round_trips(job: hostcall.Job, module: hostcall.Module, host: ctypes.CDLL) -> list[Result]:
+def bare_trips(job: hostcall.Job, module: hostcall.Module, host: ctypes.CDLL) -> float:
+    """With a new thread and new memory, since one pair can be half again as slow as the next."""
     box = job.shared(64, numpy.int32)
-    starts = iter(range(0, 5 * TRIPS, TRIPS))
     echo = threading.Thread(target=host.echo, args=(ctypes.c_void_p(box.ctypes.data),))
     echo.start()
-    bare = median_of(
-        5, lambda: kernel_ms(lambda: module["bare"]((1,), (1,), (box, next(starts), TRIPS)))
-    )
+    ms = kernel_ms(lambda: module["bare"]((1,), (1,), (box, TRIPS)))
     reached = box[0]
     box[0] = -1
     echo.join()
-    require(reached == 5 * TRIPS, "the bare round trips did not finish")
+    require(reached == TRIPS, "the bare round trips did not finish")
+    return ms
 
-    def row(work: str, kernel: str, must: float) -> Result:
-        ms = median_of(5, lambda: kernel_ms(lambda: module[kernel]((1,), (1,), (box, TRIPS))))
-        require(box[0] == TRIPS, "an answer was wrong")
-        box[0] = 0
-        times = (f"{t * 1e3 / TRIPS:.2f} us" for t in (bare, ms))
-        return Result(
-            work, next(times), next(times), f"{ms / bare:.2f}x", f"{must}x", ms <= must * bare
-        )
+
+def round_trips(job: hostcall.Job, module: hostcall.Module, host: ctypes.CDLL) -> list[Result]:
+    total = job.shared(1, numpy.int32)
+
+    def trips(kernel: str) -> float:
+        total[0] = 0
+        ms = kernel_ms(lambda: module[kernel]((1,), (1,), (total, TRIPS)))
+        require(total[0] == TRIPS, "an answer was wrong")
+        return ms
+
+    def shown(microseconds: NDArray[numpy.float64]) -> str:
+        low, middle, high = numpy.percentile(microseconds, [10, 50, 90])
+        return f"{middle:.2f} us ({low:.2f} to {high:.2f})"
+
+    turns = [
+        (bare_trips(job, module, host), trips("in_c"), trips("in_python")) for _ in range(TURNS)
+    ]
+    bare, in_c, in_python = numpy.array(turns).T * 1e3 / TRIPS
+
+    def row(work: str, ours: NDArray[numpy.float64], must: float) -> Result:
+        times = float(numpy.median(ours) / numpy.median(bare))
+        return Result(work, shown(bare), shown(ours), f"{times:.2f}x", f"{must}x", times <= must)
 
     return [
-        row("C function, round trip", "in_c", 1.6),
-        row("Python function, round trip", "in_python", 2.2),
+        row("C function, round trip", in_c, 1.6),
+        row("Python function, round trip", in_python, 2.2),
     ]
 
 
