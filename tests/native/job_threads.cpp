@@ -164,9 +164,30 @@ void a_writer_never_meets_the_limit_while_the_daemon_keeps_up() {
   CHECK(ring.polls == 2 * 5 * 8);  // two for each
 }
 
+void the_first_look_comes_just_after_a_steady_answer() {
+  constexpr u32 crossing = 2000;
+  auto misses = [](u32& delay, u32 ready) {
+    u32 count = 0;
+    for (u32 call = 0; call < 900; call++) {
+      u32 looks = 1 + (ready > delay ? (ready - delay + crossing - 1) / crossing : 0);
+      count += looks > 1;
+      delay = next_delay(delay, looks);
+    }
+    return count;
+  };
+  u32 delay = 0;
+  for (u32 ready : {1500, 4000, 300}) {
+    misses(delay, ready);
+    CHECK(misses(delay, ready) == 100 && delay + 16 >= ready && delay < ready + 128);
+  }
+  misses(delay, 100000);
+  CHECK(delay == 0);
+}
+
 }  // namespace
 
 int main() {
+  the_first_look_comes_just_after_a_steady_answer();
   a_writer_never_meets_the_limit_while_the_daemon_keeps_up();
   every_call_is_answered_once();
   a_stuck_function_is_answered_for();

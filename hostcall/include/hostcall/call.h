@@ -9,8 +9,19 @@
 
 namespace hostcall {
 
-// In Context::port_states, below the ticket of the port's last call.
+// A word of Context::port_states is the ticket of the port's last call << 32 | its delay << 16 |
+// these flags.
 constexpr u64 port_taken = 1, port_unanswered = 2;
+
+// A look at the answer crosses the bus twice, so one that comes just too soon costs a microsecond.
+// The first therefore waits for a delay, in cycles, after which about nine answers in ten are
+// there. Answers that take many looks are not worth that.
+HOSTCALL_INLINE u32 next_delay(u32 delay, u32 looks) {
+  constexpr u32 step_up = 128, step_down = 16, longest = 5120;
+  if (looks > 4) return delay / 2;
+  if (looks > 1) return delay < longest ? delay + step_up : delay;
+  return delay > step_down ? delay - step_down : 0;
+}
 
 // Ends a wait once the dispatcher's heartbeat has stood still for the job's patience.
 struct Watchdog {
@@ -29,18 +40,20 @@ struct Watchdog {
   }
 };
 
-HOSTCALL_INLINE bool await_answer(Watchdog& watchdog, const Unit* unit, u32 ticket, Unit& answer) {
+// How many looks it took, up to 200, or zero if there is no answer.
+HOSTCALL_INLINE u32 await_answer(Watchdog& watchdog, const Unit* unit, u32 ticket, Unit& answer) {
+  u32 looks = 1;
   HOSTCALL_ROLLED
-  for (u32 looks = 0; (answer = load_unit(unit)).tag != ticket; looks++) {
+  for (; (answer = load_unit(unit)).tag != ticket; looks += looks < 200) {
     // A quick answer is not kept waiting, and a thousand slow ones do not flood the bus.
-    if (looks < 16) continue;
-    if (watchdog.expired()) return false;
-    nap(looks < 200 ? looks * 250 : 50000);
+    if (looks <= 16) continue;
+    if (watchdog.expired()) return 0;
+    nap(looks * 250);
   }
-  return true;
+  return looks;
 }
 
-// The port's index, and above it the ticket for this call. Or `refused`.
+// The ticket for this call << 32 | the port's delay << 16 | its index. Or `refused`.
 HOSTCALL_INLINE u64 take_port(Context& context, Watchdog& watchdog) {
   HOSTCALL_ROLLED
   for (u32 port = warp_slot() * 2654435761u >> 16, pause = 100;; port = port * 5 + 1) {
@@ -58,7 +71,7 @@ HOSTCALL_INLINE u64 take_port(Context& context, Watchdog& watchdog) {
       return refused;
     }
     u32 ticket = u32(state >> 32) + 1;
-    return u64(ticket ? ticket : 1) << 32 | port % call_ports;
+    return u64(ticket ? ticket : 1) << 32 | (state & 0xffff0000) | port % call_ports;
   }
 }
 
@@ -76,7 +89,7 @@ HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site
   u64 taken = group.from_leader(rank == 0 ? take_port(context, watchdog) : 0);
   if (taken == refused) return CallStatus::timeout;
 
-  u32 index = u32(taken);
+  u32 index = u16(taken), delay = u16(taken >> 16);
   u32 ticket = taken >> 32;
   CallPort& port = calls.ports[index];
   HOSTCALL_ROLLED
@@ -92,7 +105,12 @@ HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site
     store_unit(&port.head[1], u32(signature), signature >> 32, site, ticket);
     store_host(&calls.tickets[index], ticket);
     store_unit(&port.caller, site | warp_in_block() << 16, 0, linear_block(), coarse_time());
-    if (!posted) answered = await_answer(watchdog, port.answers, ticket, answer);
+    if (!posted) {
+      spin(delay);
+      u32 looks = await_answer(watchdog, port.answers, ticket, answer);
+      answered = looks;
+      delay = next_delay(delay, looks);
+    }
   }
   // The first answer is written last, so the others seldom wait. But nothing orders their loads
   // after the leader's, so each trusts only the ticket on its own answer.
@@ -102,8 +120,8 @@ HOSTCALL_INLINE CallStatus exchange_call(Context& context, Group group, u32 site
   u32 status = posted ? 0 : answered ? answer.words[2] : u32(CallStatus::timeout);
   call.result = u64(answer.words[1]) << 32 | answer.words[0];
   sync_lanes(group.lanes);  // all have their answers before another warp's can come
-  if (rank == 0)
-    store(&context.port_states[index], u64(ticket) << 32 | (answered ? 0 : port_unanswered));
+  u64 state = u64(ticket) << 32 | delay << 16 | (answered ? 0 : port_unanswered);
+  if (rank == 0) store(&context.port_states[index], state);
   return CallStatus(status);
 }
 

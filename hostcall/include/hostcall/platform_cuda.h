@@ -136,6 +136,10 @@ HOSTCALL_INLINE u64 now() {
   return nanoseconds;
 }
 HOSTCALL_INLINE void nap(u32 nanoseconds) { __nanosleep(nanoseconds); }
+// For a wait that is shorter than any nap.
+HOSTCALL_INLINE void spin(u32 cycles) {
+  for (u32 start = clock(); u32(clock()) - start < cycles;) continue;
+}
 // A waiting warp takes no core from the daemon, so its naps need not grow.
 HOSTCALL_INLINE u32 back_off(u64) { return 0; }
 

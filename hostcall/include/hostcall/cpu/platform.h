@@ -59,6 +59,8 @@ inline void nap(u32 nanoseconds) {
   nanosleep(&time, nullptr);
 }
 
+// There is no bus here whose crossings it would spare.
+inline void spin(u32) {}
 // What to add to a nap in a wait that began at `since`. Threads that keep waking take the cores
 // from the daemon that they are waiting for.
 inline u32 back_off(u64 since) {
