@@ -97,12 +97,16 @@ def ended(client, job):
     return eventually(lambda: [j for j in client.ps(job) if j.state != "running"])[0]
 
 
+def _hostcall(*arguments, **options):
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
+
+
 def _check_status(done, status):
     assert done.returncode == status, (done.stderr + done.stdout[-2000:]).decode(errors="replace")
 
 
 def hostcall_command(*arguments, status=0, **options):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, **options)
+    done = _hostcall(*arguments, **options)
     _check_status(done, status)
     return done
 
@@ -120,10 +124,9 @@ PROGRAMS = TESTS / "programs"
 def under_run(*command, flags=(), status=0, tries=3, **options):
     """Returns its output, its remarks, and a name that means this run alone. On a shared GPU the
     driver misses a few asserts, as docs/device.md says, and such a run is repeated."""
-    for _ in range(tries):
+    for _ in range(tries if os.environ.get("HOSTCALL_BACKEND") == "cuda" else 1):
         name = f"run-{uuid.uuid4().hex[:8]}"
-        words = ["run", "--name", name, *flags, "--", *command]
-        done = subprocess.run([*COMMAND, *map(str, words)], capture_output=True, **options)
+        done = _hostcall("run", "--name", name, *flags, "--", *command, **options)
         if b"and the GPU driver hangs" not in done.stderr:
             break
     _check_status(done, status)
