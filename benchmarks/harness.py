@@ -21,6 +21,7 @@ from rich.table import Table
 
 COMMAND = [sys.executable, "-P", "-m", "hostcall_client"]
 MI = 1 << 20
+AS_RELEASE = "--as-release"
 
 
 @dataclass
@@ -92,6 +93,15 @@ def in_fresh_process(script: str, mode: str, stdout: Path) -> Any:
         done = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, env=environment)
     require(done.returncode == 0, done.stderr.decode())
     return json.loads(done.stderr.splitlines()[-1])
+
+
+def with_release(folder: str, script: str) -> Any:
+    """The JSON that `script --as-release` prints with the hostcall that `pip install --target` has
+    put in the folder. Rates differ by two times between hosts, so they are judged against those."""
+    require(Path(folder, "hostcall_client").is_dir(), f"{folder} has no install of hostcall")
+    path = os.pathsep.join(filter(None, [os.path.abspath(folder), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, script, AS_RELEASE]
+    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
 
 
 def kernel_ms(launch: Callable[[], object]) -> float:

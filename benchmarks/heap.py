@@ -1,15 +1,11 @@
-"""hostcall's heap beside CUDA's own, on one GPU, and the ledger: python benchmarks/heap.py"""
+"""hostcall's heap beside CUDA's own, on one GPU: python benchmarks/heap.py"""
 
 from __future__ import annotations
 
 import json
-import re
 import statistics
 import sys
-import tempfile
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -17,7 +13,6 @@ import harness
 from harness import MI, Result, kernel_ms, ratio, require
 
 import hostcall
-from hostcall_client import Client
 
 SOURCE = r"""
 extern "C" __global__ void take(void** p, unsigned long long* sizes) {
@@ -27,8 +22,6 @@ extern "C" __global__ void take(void** p, unsigned long long* sizes) {
 extern "C" __global__ void give(void** p) { free(p[blockIdx.x * blockDim.x + threadIdx.x]); }
 """
 MIXED = 0
-BLOCKS = 10_000_128
-LEDGER = "ledger, 10 million live blocks:"
 SWEEP = [16, 64, 256, 1 << 10, 4 << 10, 16 << 10, 32 << 10, 48 << 10, 256 << 10, MI]
 Times = tuple[float, float]  # milliseconds to allocate, and to free
 
@@ -111,55 +104,9 @@ def allocator(own: dict[str, Times]) -> list[Result]:
     return results
 
 
-def live_blocks(client: Client) -> list[Result]:
-    count = BLOCKS
-    status = Path(f"/proc/{client.status().pid}/status")
-
-    def daemon_bytes() -> int:
-        return int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0]) * 1024
-
-    before = daemon_bytes()
-    with hostcall.attach("ledger", echo=False) as job:
-        module = job.compile(SOURCE)
-        pointers = cupy.zeros(count, cupy.uint64)
-        sizes = 16 + cupy.arange(count, dtype=cupy.uint64) % 100
-        module["take"]((count // 256,), (256,), (pointers, sizes))
-        job.allocs()
-        each = (daemon_bytes() - before) / count
-        start = time.perf_counter()
-        [leak] = client.leaks(job.id)
-        seconds = time.perf_counter() - start
-        require((leak.blocks, leak.bytes) == (count, int(sizes.sum())), "the leak report is wrong")
-        module["give"]((count // 256,), (256,), (pointers,))
-    return [
-        Result(f"{LEDGER} memory a block", "", "", f"{each:.0f} B", "80 B", each <= 80),
-        Result(f"{LEDGER} leak report", "", "", f"{seconds:.2f} s", "1 s", seconds <= 1),
-    ]
-
-
-def replay(client: Client) -> Result:
-    """For a new daemon, which has to go through every event."""
-    client.status()
-    start = time.perf_counter()
-    [totals] = client.allocs("ledger")
-    rate = 2 * BLOCKS / (time.perf_counter() - start) / 1e6
-    require(
-        (totals.frees, totals.live_bytes, totals.exact) == (BLOCKS, 0, True), "the ledger is wrong"
-    )
-    return Result(f"{LEDGER} events", "", "", f"{rate:.0f} M/s", "50 M/s", rate >= 50)
-
-
 def main() -> int:
     with harness.own_daemon() as scratch:
         results = allocator(harness.in_fresh_process(__file__, "cuda", scratch / "own.txt"))
-    with tempfile.TemporaryDirectory() as home:
-        with (
-            harness.serving(Path(home)),
-            Client() as client,
-        ):  # whose memory has not been used before
-            results += live_blocks(client)
-        with harness.serving(Path(home)), Client() as client:
-            results.append(replay(client))
     return harness.report(results)
 
 

@@ -14,7 +14,7 @@ from harness import Result, require
 import hostcall
 
 SIZE = 8192
-ROUNDS = 15
+ROUNDS = 25
 LAUNCHES = 10
 CASES = (
     ("pipelined", "assert"),
@@ -27,10 +27,10 @@ CASES = (
 torch: Any = importlib.import_module("torch")
 
 
-def loaded(name: str, site: str, a: Any, b: Any) -> tuple[Callable[[], object], Any]:
+def loaded(name: str, site: str, a: Any, b: Any, c: Any) -> tuple[Callable[[], object], Any]:
     """A launch of a new copy of the kernel, and that copy. It is instrumented under a job."""
     kernels = importlib.reload(importlib.import_module("hopper_kernels"))
-    c = torch.zeros_like(a)
+    c.zero_()
     tiles = ((a, [128, 64]), (b, [256, 64]), (c, [128, 256]))
     if name == "pipelined":
         describe = importlib.import_module("triton.tools.tensor_descriptor").TensorDescriptor
@@ -60,13 +60,19 @@ def milliseconds(launch: Callable[[], object]) -> float:
     return harness.kernel_ms(launches) / LAUNCHES
 
 
+def both(theirs: Callable[[], object], ours: Callable[[], object]) -> tuple[float, float]:
+    """Each goes first once, since the card's clock drifts as it warms."""
+    first, second, third, fourth = map(milliseconds, (theirs, ours, ours, theirs))
+    return (first + fourth) / 2, (second + third) / 2
+
+
 def main() -> int:
-    a, b = torch.randn(2, SIZE, SIZE, device="cuda", dtype=torch.float16)
-    plain = [loaded(*case, a, b) for case in CASES]
+    a, b, c = torch.randn(3, SIZE, SIZE, device="cuda", dtype=torch.float16)
+    plain = [loaded(*case, a, b, c) for case in CASES]
     results = []
     with harness.own_daemon(), hostcall.attach("matmul") as job:
         for case, (theirs, their_kernel) in zip(CASES, plain, strict=True):
-            ours, our_kernel = loaded(*case, a, b)
+            ours, our_kernel = loaded(*case, a, b, c)
             instrumented = [
                 job._device.driver.status(  # type: ignore[attr-defined]
                     "cuModuleGetGlobal_v2", bytearray(8), 0, kernel.module, b"__hostcall_sites"
@@ -77,10 +83,9 @@ def main() -> int:
             require(
                 instrumented == [False, True], f"{case} is not instrumented, or its baseline is"
             )
-            # In turns, since the card's clock drifts as it warms.
-            times = [(milliseconds(theirs), milliseconds(ours)) for _ in range(ROUNDS)]
+            times = [both(theirs, ours) for _ in range(ROUNDS)]
             before, after = map(statistics.median, zip(*times, strict=True))
-            change = after / before - 1
+            change = statistics.median(second / first for first, second in times) - 1
             results.append(
                 Result(
                     "{}, with {}".format(*case),

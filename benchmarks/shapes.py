@@ -1,8 +1,9 @@
-"""The shapes of use that the others leave out: python benchmarks/shapes.py"""
+"""The shapes of use that the others leave out: python benchmarks/shapes.py [RELEASE]"""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -34,11 +35,21 @@ __global__ void pieces(const char*) {
 }
 """
 JOBS = 8
+# A kernel, its threads, its lines, and the size of its string.
+SHAPES = {
+    "the usual line": ("usual", MI, MI, 0),
+    "one active lane a warp": ("one_lane", 8 * MI, MI // 4, 0),
+    "16 arguments": ("sixteen", MI, MI, 0),
+    "a string of 8 bytes": ("strings", MI, MI, 8),
+    "a string of 256 bytes": ("strings", MI // 4, MI // 4, 256),
+    "a string of 4,000 bytes": ("strings", MI // 64, MI // 64, 4000),
+}
+# These must be doubled. They are in M/s, from the host for which the musts were set.
+RELEASES_RATES = {"16 arguments": 14.0, "a string of 256 bytes": 5.0}
 
 
-def shape(
-    client: Client, work: str, kernel: str, threads: int, lines: int, size: int = 0, must: int = 0
-) -> Result:
+def bursts(client: Client, kernel: str, threads: int, lines: int, size: int) -> tuple[float, float]:
+    """The kernel's milliseconds, and the millions of lines that are stored in a second."""
     with hostcall.attach("shape", echo=False) as job:
         launch = job.compile(SOURCE)[kernel]
         text = job.xp.zeros(size + 1, "uint8")
@@ -51,8 +62,20 @@ def shape(
         rate = 3 * lines / (time.perf_counter() - start) / 1e6
     require(client.ps(job.id)[0].lines == 3 * lines, f"lines of {kernel} are missing")
     client.rm(job.id)
-    figures = f"{sorted(times)[1]:.2f} ms", f"{rate:.1f} M/s stored", f"{must} M/s" if must else ""
-    return Result(f"{work}, {lines:,} lines", "", *figures, rate >= must)
+    return sorted(times)[1], rate
+
+
+def median_bursts(client: Client, work: str) -> tuple[float, float]:
+    return sorted((bursts(client, *SHAPES[work]) for _ in range(3)), key=lambda b: b[1])[1]
+
+
+def shape(client: Client, work: str, measured: dict[str, float]) -> Result:
+    """`measured` has the release's rates, if it has run."""
+    ms, rate = median_bursts(client, work)
+    must = 2 * (measured or RELEASES_RATES).get(work, 0)
+    theirs = f"{measured[work]:.1f} M/s" if work in measured else ""
+    figures = f"{ms:.2f} ms", f"{rate:.1f} M/s stored", f"{must:.1f} M/s" if must else ""
+    return Result(f"{work}, {SHAPES[work][2]:,} lines", theirs, *figures, rate >= must)
 
 
 def echoed() -> Result:
@@ -123,21 +146,23 @@ def queries(client: Client) -> Iterator[Result]:
     yield command("100 million pieces of lines", "tail pieces -n 10", 10)
 
 
-def main() -> int:
+def as_release() -> None:
     with harness.own_daemon(), Client() as client:
-        results = [
-            shape(client, "the usual line", "usual", MI, MI),
-            shape(client, "one active lane a warp", "one_lane", 8 * MI, MI // 4),
-            shape(client, "16 arguments", "sixteen", MI, MI, must=28),
-            shape(client, "a string of 8 bytes", "strings", MI, MI, 8),
-            shape(client, "a string of 256 bytes", "strings", MI // 4, MI // 4, 256, must=10),
-            shape(client, "a string of 4,000 bytes", "strings", MI // 64, MI // 64, 4000),
-            echoed(),
-            together(client),
-            *queries(client),
-        ]
-    return harness.report(results, baseline="")
+        print(json.dumps({work: median_bursts(client, work)[1] for work in RELEASES_RATES}))
+
+
+def main(release: str | None = None) -> int:
+    measured = harness.with_release(release, __file__) if release else {}
+    with harness.own_daemon(), Client() as client:
+        results = [shape(client, work, measured) for work in SHAPES]
+        results += [echoed(), together(client), *queries(client)]
+    return harness.report(results, baseline="0.1.0")
 
 
 if __name__ == "__main__":
-    one_of_many() if sys.argv[1:] == ["job"] else sys.exit(main())
+    if sys.argv[1:] == ["job"]:
+        one_of_many()
+    elif sys.argv[1:] == [harness.AS_RELEASE]:
+        as_release()
+    else:
+        sys.exit(main(*sys.argv[1:]))

@@ -146,12 +146,15 @@ def _include_path(options: list[str]) -> Iterator[str]:
 @functools.cache
 def toolkit_headers() -> list[str]:
     """Where cuda_fp16.h, <cuda/std/...> and CuPy's own headers are, if they are installed."""
-    directories = [pathfinder.find_nvidia_header_directory(name) for name in ("cudart", "cccl")]
+    own: list[Path] = []
     if (cupy := importlib.util.find_spec("cupy")) and cupy.origin:
         bundled = Path(cupy.origin).parent / "_core" / "include"
-        libraries = [bundled / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
-        directories = [*map(str, libraries), str(bundled), *directories]
-    return [directory for directory in directories if directory]
+        own = [bundled / "cupy" / "_cccl" / name for name in ("cub", "thrust", "libcudacxx")]
+        own.append(bundled)
+    # CuPy's CCCL would hide any other, and the search for one may start a process.
+    wanted = ["cudart"] if own and own[0].is_dir() else ["cudart", "cccl"]
+    found = map(pathfinder.find_nvidia_header_directory, wanted)
+    return [*map(str, own), *filter(None, found)]
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

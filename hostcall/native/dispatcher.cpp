@@ -6,10 +6,13 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace hostcall {
 
 using namespace std::chrono_literals;
+
+constexpr u32 group_ports = 64;  // whose tickets are compared at once
 
 static void prefetch(const CallPort& port) {
   __builtin_prefetch(port.head, 0, 2);
@@ -80,23 +83,36 @@ void Dispatcher::leave_to_caller(Clock::time_point until) {
   stands_back_until_.store(until, std::memory_order_relaxed);
 }
 
+// It ends at the first calls, which would otherwise wait for the rest of the round.
+void Dispatcher::look() {
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  for (u32 groups = 0; lock && groups < call_ports / group_ports; groups++)
+    if (receive_next_group()) return;
+}
+
 // Returns whether there were any.
 bool Dispatcher::receive_all() {
   std::unique_lock lock(mutex_, std::try_to_lock);
   bool any = false;
-  for (u32 start = 0; lock && start < call_ports; start += 64) {
-    if (!std::memcmp(seen_ + start, calls_.tickets + start, 64 * sizeof(u32))) continue;
-    u32 changed[64], count = 0;
-    for (u32 i = start; i < start + 64; i++)
-      if (__atomic_load_n(&calls_.tickets[i], __ATOMIC_RELAXED) != seen_[i]) changed[count++] = i;
-    // The device has just written these, so each would otherwise be a cache miss in its turn.
-    for (u32 at = 0, fetched = 0; at < count; at++) {
-      while (fetched < std::min(at + 3, count)) prefetch(calls_.ports[changed[fetched++]]);
-      u32 ticket = __atomic_load_n(&calls_.tickets[changed[at]], __ATOMIC_ACQUIRE);
-      if (!receive(changed[at], ticket)) continue;
-      seen_[changed[at]] = ticket;
-      any = true;
-    }
+  for (u32 groups = 0; lock && groups < call_ports / group_ports; groups++)
+    any |= receive_next_group();
+  return any;
+}
+
+bool Dispatcher::receive_next_group() {
+  u32 start = std::exchange(next_group_, (next_group_ + group_ports) % call_ports);
+  if (!std::memcmp(seen_ + start, calls_.tickets + start, group_ports * sizeof(u32))) return false;
+  u32 changed[group_ports], count = 0;
+  for (u32 i = start; i < start + group_ports; i++)
+    if (__atomic_load_n(&calls_.tickets[i], __ATOMIC_RELAXED) != seen_[i]) changed[count++] = i;
+  bool any = false;
+  // The device has just written these, so each would otherwise be a cache miss in its turn.
+  for (u32 at = 0, fetched = 0; at < count; at++) {
+    while (fetched < std::min(at + 3, count)) prefetch(calls_.ports[changed[fetched++]]);
+    u32 ticket = __atomic_load_n(&calls_.tickets[changed[at]], __ATOMIC_ACQUIRE);
+    if (!receive(changed[at], ticket)) continue;
+    seen_[changed[at]] = ticket;
+    any = true;
   }
   return any;
 }

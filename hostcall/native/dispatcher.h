@@ -30,9 +30,10 @@ class Dispatcher final : Ports {
 
  private:
   void run();
-  void look() override { receive_all(); }
+  void look() override;
   void leave_to_caller(Clock::time_point until) override;
   bool receive_all();
+  bool receive_next_group();
   bool receive(u32 index, u32 ticket);
   void route(const Request& request, std::span<const u64> words, u64 name, u64 signature);
   bool is_valid_span(u64 address, u64 count, u32 code) const;
@@ -41,10 +42,11 @@ class Dispatcher final : Ports {
   const Clock::duration patience_;
   const int process_;
   std::shared_ptr<CallFailures> failures_ = std::make_shared<CallFailures>();
-  std::mutex mutex_;  // over the next three
+  std::mutex mutex_;  // over the next four
   std::map<u64, std::shared_ptr<Function>> functions_;
   std::map<u64, u64> shared_;  // by its end, the start of each
   u32 seen_[call_ports]{};     // each port's last ticket
+  u32 next_group_ = 0;         // its first port
   alignas(128) std::atomic<Clock::time_point> stands_back_until_{};
   std::atomic<bool> stopping_ = false;
   std::unique_ptr<std::thread> thread_;

@@ -100,7 +100,7 @@ void Function::time_out(const Request& request) {
 void Function::enqueue(const Request& request, std::span<const u64> words) {
   auto lock = spin_lock(mutex_);
   if (overdue_ || stopped_) return time_out(request);
-  if (!busy_ && queue_.empty()) progress_ = Clock::now();
+  if (!busy_ && queue_.empty()) has_progressed_ = true;
   if (queue_.empty() || !batch_ || queue_.back().calls >= batch_calls) {
     queue_.push_back(spare_.empty() ? Work() : std::move(spare_.back()));
     if (!spare_.empty()) spare_.pop_back();
@@ -115,7 +115,9 @@ void Function::enqueue(const Request& request, std::span<const u64> words) {
 
 void Function::expire(Clock::duration patience) {
   std::lock_guard lock(mutex_);
-  if ((!owes_answers_ && queue_.empty()) || Clock::now() - progress_ < patience) return;
+  auto now = Clock::now();
+  if (std::exchange(has_progressed_, false)) progress_ = now;
+  if ((!owes_answers_ && queue_.empty()) || now - progress_ < patience) return;
   if (std::exchange(owes_answers_, false))
     for (const Request& request : taken_.requests) time_out(request);
   for (const Work& work : std::exchange(queue_, {}))
@@ -144,12 +146,12 @@ void Function::spin_for_work() {
   if (has_work_) return;
   auto start = Clock::now();
   if (!batch_) ports_.leave_to_caller(start + eager_time);
-  for (auto now = start; !has_work_ && now - start < spin_time; now = Clock::now()) {
-    if (batch_ || now - start > eager_time) {
+  for (auto now = start; now - start < spin_time; now = Clock::now()) {
+    if (batch_ || now - start > eager_time)
       std::this_thread::yield();
-      continue;
-    }
-    for (int looks = 0; looks < 8 && !has_work_; looks++) ports_.look();
+    else
+      for (int looks = 0; looks < 8 && !has_work_; looks++) ports_.look();
+    if (has_work_) return;
   }
 }
 
@@ -169,14 +171,14 @@ const Work& Function::take() {
   taken_ = std::move(queue_.front());
   queue_.pop_front();
   busy_ = owes_answers_ = true;
-  progress_ = Clock::now();
+  has_progressed_ = true;
   return taken_;
 }
 
 bool Function::begin_call() {
   auto lock = spin_lock(mutex_);
   running_ = true;
-  progress_ = Clock::now();
+  has_progressed_ = true;
   return owes_answers_;
 }
 
@@ -193,7 +195,7 @@ void Function::finish(std::span<const u64> results, std::span<const u8> raised,
          first += requests[at++].lanes)
       if (u64 failed = std::ranges::count(raised.subspan(first, requests[at].lanes), 1))
         failures_->add(requests[at], failed, cause);
-    progress_ = Clock::now();
+    has_progressed_ = true;
   }
   // Without the lock, so that the dispatcher can queue the calls that these answers make room for.
   for (size_t at = 0, first = 0; at < requests.size(); first += requests[at++].lanes) {

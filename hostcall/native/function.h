@@ -30,7 +30,7 @@ constexpr auto eager_time = std::chrono::microseconds(20);
 // What a function's thread can ask of the dispatcher, so that a call need not pass through both.
 class Ports {
  public:
-  virtual void look() = 0;  // queues the calls that have come, unless another thread is doing so
+  virtual void look() = 0;  // queues the next calls, unless another thread is doing so
   virtual void leave_to_caller(Clock::time_point until) = 0;
 
  protected:
@@ -120,9 +120,10 @@ class Function : public std::enable_shared_from_this<Function> {
   Work taken_;                 // only its thread changes it
   bool owes_answers_ = false;  // for that
   std::atomic<bool> has_work_ = false;
-  Clock::time_point progress_;  // patience counts from here
-  bool busy_ = false;           // its thread has taken calls
-  bool running_ = false;        // and has begun one, so it is not waiting for the GIL
+  Clock::time_point progress_;   // patience counts from here
+  bool has_progressed_ = false;  // since the last `expire`, so that a call need not read the clock
+  bool busy_ = false;            // its thread has taken calls
+  bool running_ = false;         // and has begun one, so it is not waiting for the GIL
   bool overdue_ = false;
   bool stopped_ = false;
 };

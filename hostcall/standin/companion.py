@@ -7,6 +7,7 @@ that, and then the memory for dumps. It holds a job for each context that alloca
 from __future__ import annotations
 
 import contextlib
+import gc
 import importlib
 import os
 import queue
@@ -228,6 +229,7 @@ def serve(pid: int) -> None:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # none during the imports that the program waits for
     os.closerange(_DUMPS + requested.exact, os.sysconf("SC_OPEN_MAX"))
     with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # the program has ended
         serve(int(sys.argv[1]))

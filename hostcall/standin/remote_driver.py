@@ -119,13 +119,9 @@ class RemoteDriver(Driver):
 
 def _invoke(channel: socket.socket, name: str, context: int, arguments: Sequence[Argument]) -> int:
     words = [a % 2**64 if isinstance(a, int) else len(a) for a in arguments]
-    # A buffer of zeros need not go there.
-    sent = {at: a for at, a in enumerate(arguments) if not isinstance(a, int) and a.strip(b"\0")}
-    results = [
-        at
-        for at, a in enumerate(arguments)
-        if not isinstance(a, int) and (at not in sent or isinstance(a, bytearray))
-    ]
+    buffers = {at: a for at, a in enumerate(arguments) if not isinstance(a, int)}
+    sent = {at: a for at, a in buffers.items() if a != bytes(len(a))}  # zeros need not go there
+    results = [at for at, a in buffers.items() if at not in sent or isinstance(a, bytearray)]
     masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
     request = _REQUEST.pack(name.encode(), context, *words, *[0] * (12 - len(words)), *masks)
     with contextlib.suppress(OSError):

@@ -22,7 +22,7 @@ from hostcall import paths
 from hostcall.core import identity
 from hostcall.errors import HostcallError
 from hostcall.text import remark
-from hostcall.wire import home, launcher, memory_kinds, runs
+from hostcall.wire import home, memory_kinds, runs
 
 _PASSED_ON = {
     *(signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -144,21 +144,26 @@ def _supervise(
 def _watch(token: str, hang: float | None, ended: threading.Event) -> None:
     """While the program runs: starts the daemon, loads what the end needs, and watches for a hang.
     Whoever needs the daemon reports a failure."""
+    from hostcall.wire import launcher  # these would slow the program's start
+
     with contextlib.suppress(HostcallError):
         launcher.dial(home.find(), 1.0).close()
     importlib.import_module("hostcall_client.run.verdict")
     if hang:
-        from hostcall_client.run import hang_report  # it would slow the program's start
+        from hostcall_client.run import hang_report
 
         hang_report.watch(token, hang, ended)
 
 
 def exit_as(status: int) -> None:
-    """Ends as the program did, by the same signal too."""
+    """Ends as the program did, by the same signal too. Python's own ending is left out, since
+    whoever waits for the run would wait for that too."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):  # the program's status matters more
+            stream.flush()
     if status < 0:
-        sys.stdout.flush()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no handler to reset
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
-    sys.exit(128 - status if status < 0 else status)
+    os._exit(128 - status if status < 0 else status)
