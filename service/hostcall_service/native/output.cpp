@@ -32,9 +32,9 @@ bool matches(const Filter& filter, const FrameHead& head) {
 // Runs it on that many threads at once, the caller's among them, as far as there are cores.
 template <class Work>
 void on_threads(size_t count, Work work) {
+  if (count > 1) count = std::min<size_t>({count, most_threads, size_t(usable_cores())});
   std::vector<std::future<void>> helpers;
-  while (helpers.size() + 1 < std::min<size_t>({count, most_threads, size_t(usable_cores())}))
-    helpers.push_back(std::async(std::launch::async, work));
+  while (helpers.size() + 1 < count) helpers.push_back(std::async(std::launch::async, work));
   work();
   for (auto& helper : helpers) helper.get();
 }
