@@ -55,6 +55,12 @@ def test_its_assert_is_counted_under_the_launching_line(client, tmp_path):
     assert f"launched at {source}:{line_of(source, '<<<')} in main" in err, err
 
 
+def test_echo_can_leave_standard_output_to_the_program(tmp_path):
+    command = built(tmp_path, PROGRAMS / "asserts.cu", NATIVE)
+    out, err, _ = under_run(command, flags=["--echo-to", "stderr"], status=7)
+    assert out == "asserted\n" and "checking\n" in err, err
+
+
 def test_a_cmake_project(client, tmp_path):
     plainly(
         "cmake", "-S", PROGRAMS / "separate", "-B", tmp_path, "-DCMAKE_CUDA_ARCHITECTURES=native"
