@@ -84,10 +84,11 @@ def descriptors(pid: int) -> int:
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
-def in_fresh_process(script: str, mode: str, stdout: Path) -> Any:
+def in_fresh_process(script: str, mode: str, stdout: Path, **variables: str) -> Any:
     """Runs `script mode`, which ends its standard error with JSON. CUDA's limits need a process of
     their own, and its printf needs the standard output."""
-    environment = {**os.environ, "PYTHONUNBUFFERED": ""}  # which would slow the C library's output
+    environment = {**os.environ, **variables}
+    environment["PYTHONUNBUFFERED"] = ""  # which would slow the C library's output
     with stdout.open("wb") as file:
         command = [sys.executable, script, mode]
         done = subprocess.run(command, stdout=file, stderr=subprocess.PIPE, env=environment)
@@ -100,8 +101,7 @@ def with_release(folder: str, script: str) -> Any:
     put in the folder. Rates differ by two times between hosts, so they are judged against those."""
     require(Path(folder, "hostcall_client").is_dir(), f"{folder} has no install of hostcall")
     path = os.pathsep.join(filter(None, [os.path.abspath(folder), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, script, AS_RELEASE]
-    return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
+    return in_fresh_process(script, AS_RELEASE, Path(os.devnull), PYTHONPATH=path)
 
 
 def kernel_ms(launch: Callable[[], object]) -> float:

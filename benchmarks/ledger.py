@@ -81,6 +81,6 @@ def main(release: str | None = None) -> int:
 
 if __name__ == "__main__":
     if sys.argv[1:] == [harness.AS_RELEASE]:
-        print(json.dumps(measure()[1]))
+        print(json.dumps(measure()[1]), file=sys.stderr)
     else:
         sys.exit(main(*sys.argv[1:]))

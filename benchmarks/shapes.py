@@ -148,7 +148,8 @@ def queries(client: Client) -> Iterator[Result]:
 
 def as_release() -> None:
     with harness.own_daemon(), Client() as client:
-        print(json.dumps({work: median_bursts(client, work)[1] for work in RELEASES_RATES}))
+        rates = {work: median_bursts(client, work)[1] for work in RELEASES_RATES}
+    print(json.dumps(rates), file=sys.stderr)
 
 
 def main(release: str | None = None) -> int:
