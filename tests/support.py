@@ -125,10 +125,10 @@ PROGRAMS = TESTS / "programs"
 def under_run(*command, flags=(), status=0, tries=3, **options):
     """Returns its output, its remarks, and a name that means this run alone. On a shared GPU the
     driver misses a few asserts, as docs/device.md says, and such a run is repeated with a warning."""
-    for _ in range(tries if os.environ.get("HOSTCALL_BACKEND") == "cuda" else 1):
+    for left in reversed(range(tries if os.environ.get("HOSTCALL_BACKEND") == "cuda" else 1)):
         name = f"run-{uuid.uuid4().hex[:8]}"
         done = _hostcall("run", "--name", name, *flags, "--", *command, **options)
-        if b"and the GPU driver hangs" not in done.stderr:
+        if not left or b"and the GPU driver hangs" not in done.stderr:
             break
         warnings.warn(f"the driver missed an assert in {name}", stacklevel=2)
     _check_status(done, status)
