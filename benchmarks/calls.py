@@ -67,6 +67,19 @@ TRIPS = 5000
 TURNS = 31
 
 
+def host_library(scratch: Path) -> ctypes.CDLL:
+    library = scratch / "host.so"
+    command = [*cxx.compiler(), "-O2", "-shared", "-fPIC", "-xc++", "-", f"-o{library}"]
+    subprocess.run(command, input=HOST.encode(), check=True)
+    return ctypes.CDLL(str(library))
+
+
+def offer_functions(job: hostcall.Job, host: ctypes.CDLL) -> None:
+    job.function("int32(int32)")(host.successor)
+    job.function("int32(int32)", name="python")(lambda n: n + 1)
+    job.function("float64(int32, float64)", name="scale", batch=True)(lambda i, x: i * x)
+
+
 def bare_trips(job: hostcall.Job, module: hostcall.Module, host: ctypes.CDLL) -> float:
     """With a new thread and new memory, since one pair can be half again as slow as the next."""
     box = job.shared(64, numpy.int32)
@@ -144,14 +157,9 @@ def registers(live: int) -> Result:
 
 def main() -> int:
     with harness.own_daemon() as scratch, hostcall.attach("calls") as job:
-        library = Path(scratch, "host.so")
-        command = [*cxx.compiler(), "-O2", "-shared", "-fPIC", "-xc++", "-", f"-o{library}"]
-        subprocess.run(command, input=HOST.encode(), check=True)
-        host = ctypes.CDLL(str(library))
+        host = host_library(scratch)
         module = job.compile(SOURCE)
-        job.function("int32(int32)")(host.successor)
-        job.function("int32(int32)", name="python")(lambda n: n + 1)
-        job.function("float64(int32, float64)", name="scale", batch=True)(lambda i, x: i * x)
+        offer_functions(job, host)
         results = [*round_trips(job, module, host), batches(job, module)]
         results += [marker(job, module, 1, 32), marker(job, module, 500, 256), idle()]
         require(not job.errors(), "a call failed")

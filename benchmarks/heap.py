@@ -30,13 +30,17 @@ def sweep_count(size: int) -> int:
     return min(1 << 16, (1 << 30) // size // 256 * 256)
 
 
+def block_sizes(count: int, size: int) -> Any:
+    index = cupy.arange(count, dtype=cupy.uint64)
+    return cupy.full_like(index, size) if size else 16 + (index * 2654435761 % 2**32 >> 20)
+
+
 def cycle(
     kernel: Callable[[str], Any], settle: Callable[[], object], count: int, size: int
 ) -> Times:
     """Allocates and frees `count` blocks, and checks that none is null or overlaps another."""
-    index = cupy.arange(count, dtype=cupy.uint64)
-    sizes = cupy.full_like(index, size) if size else 16 + (index * 2654435761 % 2**32 >> 20)
-    pointers = cupy.zeros_like(index)
+    sizes = block_sizes(count, size)
+    pointers = cupy.zeros_like(sizes)
     shape = ((count // 256,), (256,))
     take = kernel("take")
     give = kernel("give")
