@@ -98,6 +98,35 @@ def test_freed_memory_serves_every_other_size(fresh):
     assert min(counts) >= 56 * MIB, counts
 
 
+BY_ONE_BLOCK = """__global__ void renew(void** p, int block) {
+  if (blockIdx.x == block) free(*p), *p = malloc(32 << 10);
+}
+__global__ void give(void** p) { free(*p); *p = nullptr; }"""
+
+
+def test_the_last_free_slot_is_found_behind_slabs_that_have_filled_again(fresh):
+    """The first job leaves pages to spare, which the limit of the second forbids. Each of eight
+    blocks of threads then renews a block of its own newest slab, which stays listed as having room.
+    """
+    code = """
+    start(heap_reserve=16 << 20)
+    start(heap_limit=4 << 20)
+    module, pointers = build(job, sys.argv[1]), job.xp.zeros(128, np.uint64)
+    def renew(slot, block):
+        module["renew"]((8,), (1,), (pointers[slot:], block))
+    for slot in range(128):
+        renew(slot, slot // 2 % 8)
+    for hole in range(0, 112, 14):
+        for slot in range(112, 128, 2):
+            renew(slot, slot // 2 % 8)
+        module["give"]((1,), (1,), (pointers[hole:],))
+        renew(hole, hole // 14)
+    job.synchronize()
+    report(got(pointers), len(job.errors()))
+    """
+    assert fresh(code, BY_ONE_BLOCK) == [128, 0]
+
+
 GROW = """__global__ void k(void** p, volatile int* flags, int pause) {
   if (!threadIdx.x) await(flags, 1), sleep_ms(pause);
   __syncthreads();

@@ -98,6 +98,14 @@ HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u
   return Hint::of(first, count);
 }
 
+// A slab that fills through a hint stays in its class's tree, and a thousand can. After so many
+// looks in vain, a search takes free pages if there are plenty, since its shard waits meanwhile.
+constexpr u32 most_full_slabs = 5;
+
+HOSTCALL_INLINE bool has_pages_to_spare(Heap& heap) {
+  return load(&heap.used_pages) + group_pages <= load(&heap.backed_groups) * group_pages;
+}
+
 // For the thread that holds the latch in `own`, which it gives up: a slab with room, new ones, or
 // another shard's.
 HOSTCALL_OUTLINE Promise seek_slabs(Context& context, Heap& heap, u64* own, u32 size_class,
@@ -108,9 +116,10 @@ HOSTCALL_OUTLINE Promise seek_slabs(Context& context, Heap& heap, u64* own, u32 
   Hint hint = last;
   Promise found;
   HOSTCALL_ROLLED
-  for (u32 other = 0; !(found = try_slabs(heap, hint, size_class, wanted)).count;) {
+  for (u32 other = 0, full = 0; !(found = try_slabs(heap, hint, size_class, wanted)).count;) {
     u32 page = none;
-    if (!other) {
+    bool leaves_tree = ++full == most_full_slabs && has_pages_to_spare(heap);
+    if (!other && !leaves_tree) {
       do page = with_room.find(~0ull, processor() * 37 % 64);
       while (page != none && !with_room.remove(page));
     }
@@ -124,6 +133,7 @@ HOSTCALL_OUTLINE Promise seek_slabs(Context& context, Heap& heap, u64* own, u32 
       found = {hint.first(), 0, u16(count)};
       break;
     }
+    if (leaves_tree) continue;  // the limit allows no new slab, so the tree is needed after all
     if (other == shard_count) break;
     hint = {load(&heap.shards[other++].slabs[size_class]) & ~latch};
   }
