@@ -5,42 +5,9 @@
 
 #include "failure.h"
 #include "heap/allocator.h"
+#include "heap/records.h"
 
 namespace hostcall {
-
-// Whether the lanes' blocks are a series, and if so which.
-HOSTCALL_INLINE bool find_series(Group group, FrameKind kind, u64 address, u64 size,
-                                 Series& series) {
-  if (group.size() < series_units) return false;
-  u64 first = group.from_leader(address);
-  u32 second_lane = lowest_bit(group.lanes & (group.lanes - 1));
-  u16 step = from_lane(group.lanes, u32(address), second_lane) - u32(first);
-  u16 bytes = group.from_leader(u32(size));
-  series = {u32(first), u32(first >> 32) | u32(kind) << 24, u32(step) << 16 | bytes};
-  return group.all(address == first + group.rank() * step && size == bytes && !(address >> 56));
-}
-
-// Calls `placed()` once the record has its position. The frame is written after that, because a
-// fence would otherwise wait for its stores to cross the bus.
-template <class Placed>
-HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, void* address,
-                                  u64 size, Placed placed) {
-  Ring& ring = context.rings[heap_ring];
-  Group group = group_by(site);
-  sync_lanes(group.lanes);  // the leader reserves for lanes whose blocks it has not seen
-  bool takes_series = ring.series == series_allowed;
-  u32 units = takes_series ? aligned_units(group.size()) : head_units + group.size();
-  Room room = reserve_together(ring, group, units, group.lanes);
-  placed();
-  sync_lanes(group.lanes);
-  Series series{};
-  if (takes_series && find_series(group, kind, reinterpret_cast<u64>(address), size, series))
-    kind = FrameKind::series;
-  Frame frame = begin_frame(ring, group, room, kind, site, units, group.lanes, series);
-  if (!frame || kind == FrameKind::series) return;
-  Block block = make_block(reinterpret_cast<u64>(address), size);
-  frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
-}
 
 HOSTCALL_OUTLINE void report_no_room(Context& context, u32 site, u64 size) {
   Heap* heap = context.chosen_heap;
@@ -68,13 +35,13 @@ HOSTCALL_OUTLINE void report_damage(Context& context, u32 site, void* block) {
                  values);
 }
 
-// For a pointer into the heap that is about to be freed at `site`.
-HOSTCALL_OUTLINE void check_guards(Context& context, Heap& heap, u32 site, void* block) {
-  u64 offset = static_cast<char*>(block) - heap.base;
+// For a pointer into the heap that is about to be freed.
+HOSTCALL_INLINE bool is_damaged(Heap& heap, void* block) {
+  if (!heap.guards) return false;
+  u64 offset = offset_in(heap, block);
   PageState state = state_at(heap, offset);
-  if (could_be_live(state, offset) && load(live_word(heap, offset)) & live_bit(offset) &&
-      has_guards(state, offset % page_bytes) && !are_guards_whole(block))
-    report_damage(context, site, block);
+  return could_be_live(state, offset) && load(live_word(heap, offset)) & live_bit(offset) &&
+         has_guards(state, offset % page_bytes) && !are_guards_whole(block);
 }
 
 // For an attached job.
@@ -97,8 +64,7 @@ HOSTCALL_INLINE void* allocate(Context& context, u32 site, u64 size, u64 alignme
 
 HOSTCALL_INLINE Heap* owner_of(Context& context, void* block) {
   for (Heap* heap : context.heaps)
-    if (heap && u64(static_cast<char*>(block) - heap->base) < heap->groups * group_bytes)
-      return heap;
+    if (heap && offset_in(*heap, block) < heap->groups * group_bytes) return heap;
   return nullptr;
 }
 
@@ -114,7 +80,7 @@ HOSTCALL_OUTLINE void release_unknown(Context& context, Heap* heap, u32 site, vo
 
   // A block of CUDA's own heap cannot be told from any other foreign pointer, on which CUDA's free
   // would do harm. So it is left alone too.
-  bool twice = heap && was_block(*heap, static_cast<char*>(block) - heap->base);
+  bool twice = heap && was_block(*heap, offset_in(*heap, block));
   report_failure(context, twice ? FailureKind::double_free : FailureKind::invalid_free, site, 0,
                  twice  ? "%p is already free"
                  : heap ? "%p is not the start of a block"
@@ -122,23 +88,48 @@ HOSTCALL_OUTLINE void release_unknown(Context& context, Heap* heap, u32 site, vo
                  &block);
 }
 
-// With or without a job, since blocks outlive the job that made them. Few values are live across
-// its calls, since each of those is saved at the start of every free.
+// For a free that has its position, and room or a refusal.
+HOSTCALL_INLINE void finish_release(Ring& ring, Heap& heap, Group group, Room room, u32 site,
+                                    void* block) {
+  u64 offset = offset_in(heap, block);
+  Returned rest = begin_return(heap, offset);
+  write_records(ring, group, room, FrameKind::free, site, block, 0);
+  if (rest.count) end_return(heap, offset >> page_shift, rest.before, rest.count);
+}
+
+// `group` and `claimed` are what `release` has left. With no lanes, it has changed nothing.
+HOSTCALL_OUTLINE void release_in_general(Context& context, u32 site, void* block, Group group,
+                                         Room claimed) {
+  Ring& ring = context.rings[heap_ring];
+  Heap* heap = owner_of(context, block);
+  if (!group.lanes) {
+    if (heap && context.attached() && is_damaged(*heap, block)) report_damage(context, site, block);
+    u64 offset = heap ? offset_in(*heap, block) : 0;
+    if (!heap || !clear_live_bit(*heap, offset)) return release_unknown(context, heap, site, block);
+    if (!context.attached()) {
+      Returned rest = begin_return(*heap, offset);
+      if (rest.count) end_return(*heap, offset >> page_shift, rest.before, rest.count);
+      return;
+    }
+    RecordsClaim claim = claim_records(ring, site);
+    group = claim.group;
+    claimed = claim.claimed;
+  }
+  finish_release(ring, *heap, group, await_records(ring, group, claimed), site, block);
+}
+
+// With or without a job, since blocks outlive the job that made them. No value is live across a
+// call here, since each of those would go through the stack in every free.
 HOSTCALL_INLINE void release(Context& context, u32 site, void* block) {
   if (!block) return;
+  Ring& ring = context.rings[heap_ring];
   Heap* heap = owner_of(context, block);
-  if (heap && heap->guards && context.attached()) check_guards(context, *heap, site, block);
-  u64 offset = heap ? static_cast<char*>(block) - heap->base : 0;
-  if (!heap || !clear_live_bit(*heap, offset)) return release_unknown(context, heap, site, block);
-
-  PageState state = state_at(*heap, offset);
-  Returned rest;
-  auto give = [&] { rest = begin_return(*heap, offset, state); };
-  if (context.attached())
-    record_block(context, FrameKind::free, site, block, 0, give);
-  else
-    give();
-  if (rest.count) end_return(*heap, offset >> page_shift, rest.before, rest.count);
+  RecordsClaim claim{};
+  if (heap && context.attached() && !is_damaged(*heap, block) &&
+      clear_live_bit(*heap, offset_in(*heap, block)))
+    claim = claim_records(ring, site);
+  if (!claim.has_room) return release_in_general(context, site, block, claim.group, claim.claimed);
+  finish_release(ring, *heap, claim.group, claim.claimed, site, block);
 }
 
 }  // namespace hostcall

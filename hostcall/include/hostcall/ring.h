@@ -161,10 +161,14 @@ HOSTCALL_INLINE Room await_room(Ring& ring, Room claimed, u32 units, u32 records
   return room;
 }
 
+// Whether its writer may go on at once.
+HOSTCALL_INLINE bool has_room(const Ring& ring, const Claim& claim, u32 units) {
+  return claim.fits(units) && !renews_limit(ring, claim.at, units);
+}
+
 HOSTCALL_INLINE Room reserve(Ring& ring, u32 units, u32 records) {
   Claim claim = claim_position(ring, units);
-  bool is_done = claim.fits(units) && !renews_limit(ring, claim.at, units);
-  return is_done ? Room(claim) : await_room(ring, claim, units, records);
+  return has_room(ring, claim, units) ? Room(claim) : await_room(ring, claim, units, records);
 }
 
 }  // namespace hostcall

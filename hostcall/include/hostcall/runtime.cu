@@ -98,7 +98,7 @@ HOSTCALL_OUTLINE int print_in_general(const char* format, const char* arguments,
   return count;
 }
 
-// Nothing is live across its one call, or it would begin by saving registers.
+// Nothing is live across its one call, or more would go through the stack.
 __device__ __noinline__ int __hostcall_printf_known(const char* format, const char* arguments,
                                                     u32 site, u32 words, int count) {
   Context* context = __hostcall_context;

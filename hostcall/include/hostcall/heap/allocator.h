@@ -46,6 +46,10 @@ HOSTCALL_INLINE void* take_block(Context& context, Heap& heap, u64 size, u64 ali
   return heap.base + offset;
 }
 
+HOSTCALL_INLINE u64 offset_in(const Heap& heap, const void* block) {
+  return reinterpret_cast<u64>(block) - reinterpret_cast<u64>(heap.base);
+}
+
 HOSTCALL_INLINE PageState state_at(Heap& heap, u64 offset) {
   return {load(&heap.states[offset >> page_shift])};
 }
@@ -84,7 +88,8 @@ HOSTCALL_OUTLINE bool was_block(Heap& heap, u64 offset) {
 }
 
 // For most small blocks this is all. What the thread did before comes before the block's next use.
-HOSTCALL_INLINE Returned begin_return(Heap& heap, u64 offset, PageState state) {
+HOSTCALL_INLINE Returned begin_return(Heap& heap, u64 offset) {
+  PageState state = state_at(heap, offset);
   return state.is_slab() ? return_small(heap, offset, state.size_class()) : Returned{state, 1};
 }
 
