@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable
 
 from hostcall.wire import control
@@ -11,6 +12,14 @@ from hostcall_service.system.config import Config
 
 # Waits up to some seconds for a condition, which it tries whenever something is stored.
 WaitUntil = Callable[[Callable[[], bool], float], Awaitable[None]]
+
+_TICK_SECONDS = 10.0
+
+
+def shortened(seconds: float, now: float) -> float:
+    """A long wait ends at a tick of the clock, so that the echoes of idle jobs ask again together.
+    Waking for each alone would cost the daemon more than answering does."""
+    return seconds - (now + seconds) % _TICK_SECONDS if seconds >= 2 * _TICK_SECONDS else seconds
 
 
 class Followers:
@@ -30,5 +39,6 @@ class Followers:
         def has_news() -> bool:
             return any(pages.has_news(job, sequence) for job, sequence in watched)
 
-        await self._wait_until(has_news, min(request.wait, self._most_seconds))
+        seconds = min(request.wait, self._most_seconds)
+        await self._wait_until(has_news, shortened(seconds, time.monotonic()))
         return has_news()
