@@ -1,5 +1,6 @@
-// After some dumps, such as of a stack overflow, driver 580 crashes as the program exits. The
-// program should still end with its own status, and with its output written.
+// After some dumps, such as of a stack overflow, driver 580 crashes as the program exits, and
+// not always in one way. The program should still end with its own status, and with its output
+// written.
 #include <dlfcn.h>
 #include <signal.h>
 #include <ucontext.h>
@@ -14,21 +15,26 @@
 namespace hostcall {
 namespace {
 
-int exit_status;
-struct sigaction programs_action;
+constexpr int crash_signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL};
 
-void on_crash(int, siginfo_t*, void* given) {
+int exit_status;
+struct sigaction programs_actions[NSIG];
+
+void on_crash(int signal, siginfo_t* cause, void* given) {
+  bool was_sent = cause->si_code <= 0;
   const auto& machine = static_cast<ucontext_t*>(given)->uc_mcontext;
 #if defined(__x86_64__)
   void* instruction = reinterpret_cast<void*>(machine.gregs[REG_RIP]);
 #else
   void* instruction = reinterpret_cast<void*>(machine.pc);
 #endif
-  if (Dl_info in; dladdr(instruction, &in) && std::strstr(in.dli_fname, "libcudadebugger")) {
+  if (Dl_info in;
+      !was_sent && dladdr(instruction, &in) && std::strstr(in.dli_fname, "libcudadebugger")) {
     std::fflush(nullptr);
     _exit(exit_status);
   }
-  sigaction(SIGSEGV, &programs_action, nullptr);  // and the instruction fails again
+  sigaction(signal, &programs_actions[signal], nullptr);
+  if (was_sent) raise(signal);  // otherwise the instruction fails again
 }
 
 void on_leaving(int status, void* close) {
@@ -36,7 +42,7 @@ void on_leaving(int status, void* close) {
   struct sigaction ours = {};
   ours.sa_sigaction = on_crash;
   ours.sa_flags = SA_SIGINFO;
-  sigaction(SIGSEGV, &ours, &programs_action);
+  for (int signal : crash_signals) sigaction(signal, &ours, &programs_actions[signal]);
   reinterpret_cast<void (*)()>(close)();
 }
 
