@@ -98,6 +98,7 @@ HOSTCALL_INLINE void finish_release(Ring& ring, Heap& heap, Group group, Room ro
 }
 
 // `group` and `claimed` are what `release` has left. With no lanes, it has changed nothing.
+// Passed as one `RecordsClaim`, they would go through the stack.
 HOSTCALL_OUTLINE void release_in_general(Context& context, u32 site, void* block, Group group,
                                          Room claimed) {
   Ring& ring = context.rings[heap_ring];

@@ -60,7 +60,8 @@ HOSTCALL_INLINE void write_records(Ring& ring, Group group, Room room, FrameKind
   frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
 }
 
-// Calls `placed()` once the record has its position.
+// Calls `placed()` once the record has its position. The leader claims and waits in one step,
+// which takes fewer instructions than `claim_records` and then `await_records`.
 template <class Placed>
 HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, void* address,
                                   u64 size, Placed placed) {
