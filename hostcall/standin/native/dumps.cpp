@@ -232,11 +232,6 @@ int after_any_dump(int status) {
   return fault;
 }
 
-bool has_dumped() {
-  std::lock_guard lock(dumps->mutex);
-  return dumps->count;
-}
-
 DumpState dump_state() { return dumps->state; }
 
 EXPORT int hostcall_dump_state() { return int(dump_state()); }  // for `hostcall doctor`

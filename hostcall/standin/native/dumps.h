@@ -15,6 +15,9 @@ enum class DumpState : u64 { on, not_asked, users_own, refused, no_place, sandbo
 // The memory that the companion finds a dump in. Negative without --exact.
 int dump_descriptor();
 
+// Before the driver starts, and loads the library that makes dumps.
+void spare_debugger_at_exit();
+
 // Once the driver has started, and before it has a context.
 void set_up_dumps();
 
@@ -37,12 +40,6 @@ void thaw(LogMemory& log, u64 over);
 // What a call in the current context would have returned with no dump. If one is under way, that
 // waits for the driver to own up to the fault.
 int after_any_dump(int status);
-
-// Whether the driver has made one for us.
-bool has_dumped();
-
-// After a dump. `close` is called as the program exits, before the driver can crash.
-void guard_exit(void (*close)());
 
 // These three are for the companion.
 DumpState dump_state();

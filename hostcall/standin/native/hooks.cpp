@@ -86,6 +86,7 @@ int hooks::get_address(Call& call) {
 
 int hooks::initialize(Call& call) {
   process().companion.start();
+  if (is_exact()) spare_debugger_at_exit();
   int status = call.pass_on();
   if (!status) set_up_dumps();
   return status;

@@ -217,7 +217,6 @@ int Process::heard(int status) {
   status = after_any_dump(status);
   if (!is_fault(status)) return status;
   follow(true);
-  if (has_dumped()) guard_exit(hostcall_close);
   std::lock_guard lock(mutex);
   return undumped_.try_emplace(status, status).first->second;
 }

@@ -1,7 +1,6 @@
 """The launch behind a fault, on the fake driver."""
 
 import os
-import platform
 import random
 import signal
 
@@ -132,29 +131,26 @@ def test_exact_gives_the_users_line_and_the_program_its_error(fake, client, dump
     assert "fault in first at /project/kernels.cu:3" in err
 
 
-STRAY = "*(volatile int*)0 = 1"
-DIVIDE = "volatile int zero = 0, ten = 10; zero = ten / zero"
-ON_X86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="others give another signal")
-
-
 @pytest.mark.parametrize(
-    ("library", "crash", "status"),
-    [
-        ("libcudadebugger.so", STRAY, 5),
-        ("libown.so", STRAY, -signal.SIGSEGV),
-        pytest.param("libcudadebugger.so", DIVIDE, 5, marks=ON_X86),
-        pytest.param("libown.so", DIVIDE, -signal.SIGFPE, marks=ON_X86),
-        pytest.param("libcudadebugger.so", "__builtin_trap()", 5, marks=ON_X86),
-        ("libown.so", "raise(SIGBUS)", -signal.SIGBUS),
-    ],
+    ("flags", "ran"),
+    [(["--exact"], "libown"), ([], "libcudadebugger libown")],
+    ids=["exact", "usual"],
 )
-def test_only_the_drivers_crash_at_exit_is_hidden(fake, dump, tmp_path, library, status, crash):
-    source = f"""#include <signal.h>
-    #include <stdlib.h>
-    int registered = atexit([] {{ {crash}; }});"""
-    plainly("c++", "-shared", "-fPIC", "-xc++", "-", "-o", tmp_path / library, input=source)
-    code = f"launch(first), ctypes.CDLL('{tmp_path / library}'), launch(first, 'stray'), wait(), exit(5)"
-    under_run(*fake(START + code), flags=["--exact"], status=status)
+def test_only_the_exit_handlers_of_the_drivers_debugger_are_left_out(
+    fake, dump, tmp_path, flags, ran
+):
+    code = "launch(first)\n"
+    for name in ("libown", "libcudadebugger"):
+        source = f"""#include <stdio.h>
+        #include <stdlib.h>
+        struct Table {{ ~Table() {{ puts("{name}"); }} }} table;
+        int registered = atexit([] {{ puts("{name}"); }});"""
+        library = tmp_path / f"{name}.so.1"
+        plainly("c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, input=source)
+        code += f"ctypes.CDLL('{library}')\n"
+    code += "launch(first, 'stray'), wait(), exit(5)"
+    out, _, _ = under_run(*fake(START + code), flags=flags, status=5)
+    assert out.split() == sorted(ran.split() * 2)
 
 
 def test_an_assert_stays_an_assert_under_exact(fake, client, dump):
