@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from hostcall.api.job import Job
     from hostcall.api.module import Kernel, Module
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CompileError",
     "HostcallError",

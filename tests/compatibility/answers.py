@@ -92,6 +92,9 @@ def _call(client, method, arguments, keywords):
     if method == "export":
         return _exported(client, *arguments)
     result = getattr(client, method)(*arguments, **keywords)
+    if method == "why":
+        kept = ("kind", "job", "rank", "kernel", "launch_number", "stack")
+        return {name: getattr(result, name) for name in kept}
     if method == "status":
         return {name: getattr(result, name) for name in ("jobs", "running", "problems")}
     return _joined(result) if method in ("tail", "raw") else result

@@ -8,13 +8,15 @@ import re
 import subprocess
 import tarfile
 
+from compatibility import home_programs
 from compatibility.installs import wait_until
+from fake_driver import dump_files, fixtures
 
 _PAGE = 4096
 _NO_PROCESS = 2**22 + 1  # above any pid of Linux
 
 
-def write(install, home):
+def write(install, home, scratch):
     """HOSTCALL_HOME must be `home`. It is shared, so that no job starts a daemon of its own."""
 
     def run(job, **environment):
@@ -43,10 +45,24 @@ def write(install, home):
         with paused("churned"):
             folder = home / "jobs" / rows("ps", "churned")[0]["id"]
             wait_until(lambda: not (folder / f"heap.{0:016x}").exists())
+        _run_programs(install, scratch)
         with paused("spooled"), paused("orphaned") as orphaned:
             daemon.kill()
             daemon.wait()
             orphaned.kill()
+
+
+def _run_programs(install, folder):
+    fixtures.build_driver(folder)
+    fixtures.build_libraries(folder)
+    warp = dump_files.Warp(
+        3, 70, dump_files.address_of(dump_files.STORE), dump_files.ILLEGAL_ADDRESS
+    )
+    (folder / "dump").write_bytes(dump_files.dump_of(warp))
+    fake = {"LD_LIBRARY_PATH": str(folder), "FAKE_DUMP": str(folder / "dump")}
+    for name in home_programs.PROGRAMS:
+        done = install.run(*home_programs.arguments_of(name), **fake)
+        assert b"recorded" in done.stderr and b"not instrumented" not in done.stderr, done.stderr
 
 
 def pack(home, archive):

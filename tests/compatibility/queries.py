@@ -4,6 +4,7 @@ import shlex
 
 JOBS = ["sim", "asserted", "overran", "trapped", "idle", "warps", "evicted", "hung", "churned"]
 JOBS += ["spooled", "orphaned"]
+RUNS = ["trained", "exhausted", "faulted", "dumped", "stuck"]
 
 
 def call(method, *arguments, **keywords):
@@ -18,6 +19,11 @@ def of_client(address, moment):
         queries += [call(method, job) for method in ("raw", "errors", "allocs", "leaks", "where")]
         queries.append(call("allocs", job, launches=True))
         queries += [call("export", job, format) for format in ("home", "trace", "html")]
+    for run in RUNS:
+        queries += [call(method, run) for method in ("tail", "holdings", "why")]
+        queries += [call(method, run, memory="all") for method in ("errors", "allocs", "leaks")]
+        queries += [call("launches", run, n=99), call("where", run, launches=True)]
+        queries += [call("export", run, format) for format in ("home", "trace", "html")]
     for option in (
         {"n": 2},
         {"follow": True, "n": 1},
@@ -74,6 +80,11 @@ def of_commands(address):
         leaks idle --json --check
         leaks orphaned --json --check
         where hung --json
+        where stuck --json
+        launches trained --json --kernel first -n 3
+        errors dumped --json --check
+        errors trained --json --check --memory driver
+        leaks trained --json --check --memory pool
         mark hung new
         mark hung 5m
         rm overran

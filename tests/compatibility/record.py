@@ -1,4 +1,4 @@
-"""Writes a release's record: `python -m compatibility.record VERSION COMMIT`, in tests/."""
+"""Writes a release's record: `python -m compatibility.record NAME COMMIT`, in tests/."""
 
 import json
 import os
@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import zstandard
 
 from compatibility import homes, queries
 from compatibility.answers import VARIES
@@ -17,7 +19,7 @@ from compatibility.releases import CHECKOUT, Release
 def record(release, scratch):
     release.install()
     install = Install(release.python(scratch / "python"))
-    assert install.run("--version").stdout.decode() == f"hostcall {release}\n"
+    assert install.run("--version").stdout.decode() == f"hostcall {release.version}\n"
     # Nothing of the recorder's settings, ranks or labels may reach the record.
     path = os.environ["PATH"]
     os.environ.clear()
@@ -30,9 +32,10 @@ def record(release, scratch):
 
     archive = release.record / "home.tar.xz"
     os.environ["HOSTCALL_HOME"] = str(scratch / "home")
-    homes.write(install, scratch / "home")
+    homes.write(install, scratch / "home", scratch)
     homes.pack(scratch / "home", archive)
     for name, data in homes.contents(archive).items():
+        data = zstandard.decompress(data) if name.endswith(".zst") else data
         for word in (scratch, CHECKOUT, Path(install.python).parent.parent, socket.gethostname()):
             assert len(str(word)) < 4 or str(word).encode() not in data, f"{name} names {word}"
 
@@ -65,8 +68,8 @@ def _agreed(first, second):
     return first if first == second else VARIES
 
 
-def main(version, commit):
-    release = Release(version)
+def main(name, commit):
+    release = Release(name)
     release.record.mkdir()  # a record is written once
     lookup = ["git", "-C", CHECKOUT, "rev-parse", "--verify", f"{commit}^{{commit}}"]
     (release.record / "commit").write_bytes(subprocess.check_output(lookup))

@@ -5,6 +5,7 @@ As a script, it installs those that are not in the cache yet.
 
 import fcntl
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -24,16 +25,21 @@ _QUICK_BUILD = (
 
 @dataclass(frozen=True)
 class Release:
-    """A released version, whose record is a folder of that name."""
+    """A release, whose record is a folder of its name. That is its version, with a dash and its
+    commit if an earlier release has the same version."""
 
-    version: str
+    name: str
 
     def __str__(self):
-        return self.version
+        return self.name
+
+    @property
+    def version(self):
+        return self.name.partition("-")[0]
 
     @property
     def record(self):
-        return RECORDS / self.version
+        return RECORDS / self.name
 
     @property
     def commit(self):
@@ -42,7 +48,7 @@ class Release:
     @property
     def variable(self):
         """Names an install to use in place of the cached one."""
-        return f"HOSTCALL_TEST_RELEASE_{self.version.replace('.', '_')}"
+        return "HOSTCALL_TEST_RELEASE_" + re.sub(r"\W", "_", self.name).upper()
 
     @property
     def _venv(self):
@@ -69,7 +75,7 @@ class Release:
             _check_out(self.commit, source)
             venv.create(self._venv, clear=True, symlinks=True)
             pip = [sys.executable, "-m", "pip", "--python", self._venv / "bin/python"]
-            install = [*pip, "install", "--quiet", "--no-compile", source, "pytest"]
+            install = [*pip, "install", "--quiet", "--no-compile", f"{source}[nvrtc12]", "pytest"]
             subprocess.run(install, env=os.environ | {"CMAKE_ARGS": _QUICK_BUILD}, check=True)
             (self._venv / "complete").touch()
 

@@ -4,14 +4,16 @@ import json
 
 import pytest
 
+import hostcall
 from compatibility import homes
 from compatibility.answers import VARIES, ask_again, differences
 from compatibility.installs import TODAY
 from compatibility.releases import RELEASES
 
 
-def test_the_first_release_has_its_record():
-    assert "0.1.0" in map(str, RELEASES)
+def test_each_release_has_its_record_and_this_tree_a_version_of_its_own():
+    assert {"0.1.0", "0.1.0-dffa202"} <= {*map(str, RELEASES)}
+    assert hostcall.__version__ not in {release.version for release in RELEASES}
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=str)

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, TESTS, needs, plainly
-
-FAKE = TESTS / "fake_driver"
+from fake_driver.paths import FAKE
+from support import ROOT, needs, plainly
 
 
 def compiler():
@@ -23,45 +22,54 @@ def compiler():
     return ["c++", "-std=c++20", "-g", f"-I{headers}", f"-I{ROOT}/hostcall/include"]
 
 
+def build_driver(folder):
+    """And `linked`, with and without AddressSanitizer."""
+    names = ("contexts", "memory", "modules", "launches", "dumps", "device")
+    parts = "".join(f'#include "{FAKE}/{name}.cpp"\n' for name in names)
+    driver = folder / "libcuda.so.1"
+    linking = ["-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]
+    plainly(*compiler(), *linking, "-xc++", "-", "-o", driver, input=parts)
+    (folder / "libcuda.so").symlink_to(driver.name)
+    for name, flags in (("linked", ["-O2"]), ("linked-asan", ["-fsanitize=address"])):
+        plainly(*compiler(), *flags, FAKE / "linked.cpp", driver, "-o", folder / name)
+
+
+def build_libraries(folder):
+    """Those of libraries.cpp, and the program `leaking`."""
+    (installed := folder / "site-packages").mkdir(exist_ok=True)
+    (installed / "fake_cuda.py").symlink_to(FAKE / "fake_cuda.py")
+    build = [*compiler(), f"-L{folder}"]
+    library = [*build, "-shared", "-fPIC", FAKE / "libraries.cpp"]
+    plainly(*library, "-DPROFILER", "-o", folder / "libc10.so")
+    plainly(*library, "-lc10", "-lcuda", "-o", folder / "libc10_cuda.so")
+    for name in ("libcublas.so.13", "xla_cuda_plugin.so", "libcustom.so"):
+        shutil.copy(folder / "libc10_cuda.so", folder / name)
+    plainly(*build, FAKE / "leaking.cpp", "-lcuda", "-o", folder / "leaking")
+
+
+def built_once(folder, build):
+    """All workers share what it makes."""
+    with open(folder / f"{build.__name__}.lock", "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (done := folder / f"{build.__name__}.done").exists():
+            build(folder)
+            done.touch()
+    return folder
+
+
 @pytest.fixture(scope="session")
 def fake_folder():
-    """It has the driver, and `linked` with and without AddressSanitizer. All workers share it."""
     folder = Path(os.environ["HOSTCALL_CACHE"], "fake-driver")
     folder.mkdir(exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "linked-asan").exists():
-            parts = "".join(
-                f'#include "{FAKE}/{name}.cpp"\n'
-                for name in ("contexts", "memory", "modules", "launches", "dumps", "device")
-            )
-            driver = folder / "libcuda.so.1"
-            linking = ["-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]
-            plainly(*compiler(), *linking, "-xc++", "-", "-o", driver, input=parts)
-            (folder / "libcuda.so").symlink_to(driver.name)
-            for name, flags in (("linked", ["-O2"]), ("linked-asan", ["-fsanitize=address"])):
-                plainly(*compiler(), *flags, FAKE / "linked.cpp", driver, "-o", folder / name)
-    return folder
+    return built_once(folder, build_driver)
 
 
 @pytest.fixture
 def fake_libraries(fake_folder, monkeypatch):
-    """Adds the libraries of libraries.cpp to that folder, and the program `leaking`. It also
-    installs fake_cuda.py, whose lines are then not the user's."""
-    monkeypatch.setenv("PYTHONPATH", str(installed := fake_folder / "site-packages"), os.pathsep)
-    with open(fake_folder / "libraries.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (fake_folder / "leaking").exists():
-            installed.mkdir(exist_ok=True)
-            (installed / "fake_cuda.py").symlink_to(FAKE / "fake_cuda.py")
-            build = [*compiler(), f"-L{fake_folder}"]
-            library = [*build, "-shared", "-fPIC", FAKE / "libraries.cpp"]
-            plainly(*library, "-DPROFILER", "-o", fake_folder / "libc10.so")
-            plainly(*library, "-lc10", "-lcuda", "-o", fake_folder / "libc10_cuda.so")
-            for name in ("libcublas.so.13", "xla_cuda_plugin.so", "libcustom.so"):
-                shutil.copy(fake_folder / "libc10_cuda.so", fake_folder / name)
-            plainly(*build, FAKE / "leaking.cpp", "-lcuda", "-o", fake_folder / "leaking")
-    return fake_folder
+    """Adds the libraries to that folder. It also installs fake_cuda.py, whose lines are then not
+    the user's."""
+    monkeypatch.setenv("PYTHONPATH", str(fake_folder / "site-packages"), os.pathsep)
+    return built_once(fake_folder, build_libraries)
 
 
 @pytest.fixture

@@ -2,5 +2,6 @@
 
 from support import TESTS
 
+FAKE = TESTS / "fake_driver"
 IMAGES = TESTS / "job" / "standin" / "images"
-LINKED = TESTS / "fake_driver" / "linked.cpp"
+LINKED = FAKE / "linked.cpp"
