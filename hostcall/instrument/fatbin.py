@@ -18,7 +18,8 @@ _HEAD = struct.Struct("<IHHQ")  # a magic number, a version, its own size, the e
 _MAGIC = 0xBA55ED50
 _ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
 _PTX, _CUBIN = 1, 2
-_LZ4, _ZSTD, _ARCHITECTURE_SPECIFIC = 0x2000, 0x8000, 0x100000
+_LZ4, _ZSTD, _ARCHITECTURE_SPECIFIC, _FAMILY_SPECIFIC = 0x2000, 0x8000, 0x100000, 0x200000
+_TEGRA = (72, 87, 88, 101, 110)  # whose machine code and families are their own
 _MOST_ENTRIES = 4096
 _TEXT_STEP = 1 << 16
 
@@ -47,11 +48,7 @@ def code_for(read: Read, position: int, architecture: int, force_ptx: bool = Fal
         return _text(read, position)
 
     entries = list(_entries(read, position))
-    cubins = [
-        entry
-        for entry in entries
-        if entry.kind == _CUBIN and entry.architecture // 10 == architecture // 10
-    ]
+    cubins = [entry for entry in entries if entry.kind == _CUBIN]
     texts = [entry for entry in entries if entry.kind == _PTX]
     chosen = (None if force_ptx else _best(cubins, architecture)) or _best(texts, architecture)
     if not chosen:
@@ -81,12 +78,17 @@ def _entries(read: Read, position: int) -> Iterator[_Entry]:
 
 
 def _best(entries: list[_Entry], architecture: int) -> _Entry | None:
-    """The newest that can run, and among those the one made for this architecture alone."""
+    """The newest that can run, and among those the one made for the fewest architectures."""
 
-    def rank(entry: _Entry) -> tuple[int, bool]:
-        return entry.architecture, bool(entry.flags & _ARCHITECTURE_SPECIFIC)
+    def rank(entry: _Entry) -> tuple[int, bool, bool]:
+        flags = entry.flags
+        return (
+            entry.architecture,
+            bool(flags & _ARCHITECTURE_SPECIFIC),
+            bool(flags & _FAMILY_SPECIFIC),
+        )
 
-    fitting = [e for e in entries if rank(e) == (architecture, True) or _runs_on(e, architecture)]
+    fitting = [entry for entry in entries if _runs_on(entry, architecture)]
     best = max(fitting, key=rank, default=None)
     if best and sum(rank(entry) == rank(best) for entry in fitting) > 1:
         raise BadImage(f"it holds several modules for sm_{best.architecture}")
@@ -94,7 +96,11 @@ def _best(entries: list[_Entry], architecture: int) -> _Entry | None:
 
 
 def _runs_on(entry: _Entry, architecture: int) -> bool:
-    return entry.architecture <= architecture and not entry.flags & _ARCHITECTURE_SPECIFIC
+    if entry.architecture >= architecture or entry.flags & _ARCHITECTURE_SPECIFIC:
+        return entry.architecture == architecture
+    if entry.kind == _PTX and not entry.flags & _FAMILY_SPECIFIC:
+        return True
+    return entry.architecture // 10 == architecture // 10 and entry.architecture not in _TEGRA
 
 
 def _unpacked(read: Read, entry: _Entry) -> bytes:

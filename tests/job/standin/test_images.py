@@ -83,3 +83,22 @@ def test_a_damaged_image_is_refused_or_stays_a_cubin(path):
                 assert cubin.elf_size(lambda at, n, new=added[0]: new[at : at + n]) > len(code)
             refused -= 1
     assert 0 < refused < 600
+
+
+def chosen(architecture, *entries):
+    """Each entry is a kind, an architecture and flags. Returns the index of the one chosen."""
+    body = b"".join(
+        struct.pack("<H2xIQI8xI8xQ8xQ", kind, 64, 8, 0, its, flags, 0) + b"%-8d" % index
+        for index, (kind, its, flags) in enumerate(entries)
+    )
+    code = code_of(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body, architecture)
+    return int(code) if code else None
+
+
+def test_code_for_tegra_or_for_one_family_goes_nowhere_else():
+    ptx, cubin, family = 1, 2, 0x200000
+    assert [chosen(sm, (cubin, 86, 0), (cubin, 87, 0)) for sm in (86, 87, 89)] == [0, 1, 0]
+    assert chosen(89, (ptx, 87, 0)) == 0
+    both = (ptx, 90, 0), (ptx, 100, family)
+    assert [chosen(sm, *both) for sm in (100, 103, 110, 120)] == [1, 1, 0, 0]
+    assert chosen(120, (ptx, 100, family)) is None
