@@ -18,10 +18,10 @@ execute_process(
   OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
 find_path(CUDA_HEADERS cuda.h HINTS ${python_path} PATH_SUFFIXES nvidia/cu13/include REQUIRED)
 
-# Builds DIRECTORY/native/*.cpp as the module PACKAGE._native.
+# Builds DIRECTORY/native/*.cpp, and any further sources, as the module PACKAGE._native.
 function(native_module package directory)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${directory}/native/*.cpp)
-  nanobind_add_module(${package} NOMINSIZE ${sources})
+  nanobind_add_module(${package} NOMINSIZE ${sources} ${ARGN})
   target_include_directories(${package} PRIVATE hostcall/include)
   target_compile_options(${package} PRIVATE -Wall -Wextra)
   target_link_libraries(${package} PRIVATE Threads::Threads)
@@ -32,18 +32,22 @@ endfunction()
 
 native_module(hostcall hostcall)
 target_include_directories(hostcall SYSTEM PRIVATE ${CUDA_HEADERS})
-native_module(hostcall_service service/hostcall_service)
+file(GLOB reading_sources CONFIGURE_DEPENDS hostcall/native/reading/*.cpp)
+native_module(hostcall_service service/hostcall_service ${reading_sources})
+target_include_directories(hostcall_service PRIVATE hostcall/native)
 native_module(hostcall_client client/hostcall_client)
 
 # What `hostcall run` preloads. It brings its own C++ library, so that a program gets the one that
 # it would have, and it exports nothing of that.
 file(GLOB standin_sources CONFIGURE_DEPENDS hostcall/standin/native/*.cpp)
-add_library(hostcall_standin MODULE ${standin_sources})
+add_library(hostcall_standin MODULE ${standin_sources} ${reading_sources}
+  hostcall/native/agent.cpp hostcall/native/echo.cpp hostcall/native/heap.cpp
+  hostcall/native/cuda/heap_range.cpp)
 target_include_directories(hostcall_standin PRIVATE hostcall/include hostcall/native)
 target_include_directories(hostcall_standin SYSTEM PRIVATE ${CUDA_HEADERS})
 target_compile_options(hostcall_standin PRIVATE -Wall -Wextra -fvisibility=hidden)
 target_link_options(hostcall_standin PRIVATE -static-libstdc++ -static-libgcc
-  -Wl,--gc-sections,--as-needed,-z,nodelete
+  -Wl,--gc-sections,--as-needed,-z,nodelete,--no-undefined
   -Wl,--version-script=${CMAKE_SOURCE_DIR}/hostcall/standin/native/exports.map)
 target_link_libraries(hostcall_standin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # It defines the driver's functions, and so cannot be in one unit with those that read cuda.h.

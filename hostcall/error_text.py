@@ -11,8 +11,9 @@ from hostcall.wire.reports import ErrorGroup
 _SHOWN_CANDIDATES = _SHOWN_LINES = 8
 
 
-def with_origin(group: ErrorGroup, read_line: Callable[[str, int], str] | None = None) -> str:
-    """The error's line, and lines that say where it was launched. `read_line` gives their text."""
+def with_origin(group: ErrorGroup, read_line: Callable[[str, str, int], str] | None = None) -> str:
+    """The error's line, and lines that say where it was launched. `read_line` gives the text of
+    a job's line."""
     lines = [str(group)]
 
     def add(what: str, stack: list[Frame]) -> None:
@@ -20,7 +21,7 @@ def with_origin(group: ErrorGroup, read_line: Callable[[str, int], str] | None =
         lines.append(one_line(f"{what} at {frame}" if frame else what))
         if frame and frame.line and read_line and frame not in quoted:
             quoted.add(frame)
-            if text := read_line(frame.file, frame.line).strip():
+            if text := read_line(group.job, frame.file, frame.line).strip():
                 lines.append(f"  {one_line(text[:200])}")
 
     quoted: set[Frame] = set()

@@ -7,6 +7,14 @@ from typing import Literal
 
 from hostcall.errors import KernelError
 
+# The causes that come from outside the program. The kernel that ran then is not to blame.
+OUTSIDE_CAUSES = {
+    "ecc_uncorrectable": "an error of the GPU's memory that ECC cannot correct",
+    "nvlink_uncorrectable": "an error of NVLink that cannot be corrected",
+    "mps_client_terminated": "the MPS server has ended this client",
+    "external_device": "an error of a device outside the GPU",
+}
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -16,6 +24,9 @@ class Fault:
     description: str
     candidates: tuple[str, ...] = ()  # the kernels that were launched since the last synchronize
     status: int = 0  # the driver's
+    # A fault ends every context of a process.
+    is_anothers: bool = False  # it has come from another, whose job tells of it
+    other_jobs: tuple[str, ...] = ()  # of those that it may have come from as well
 
     @property
     def kind(self) -> Literal["assert", "fault"]:
@@ -24,7 +35,11 @@ class Fault:
     @property
     def kernel(self) -> str | None:
         """The one to blame, if there is no other that it could be."""
-        return self.candidates[0] if len(self.candidates) == 1 else None
+        return (
+            self.candidates[0]
+            if len(self.candidates) == 1 and self.cause not in OUTSIDE_CAUSES
+            else None
+        )
 
     def __str__(self) -> str:
         if not self.candidates:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 
 import msgspec
 
 from hostcall.kernel_names import short_name
-from hostcall.text import place
+from hostcall.text import counted, place
 
 _LIBRARY = re.compile(
     r"/(site|dist)-packages/|/lib/python\d|^<frozen |/hostcall/(adapters|include)/"
@@ -19,6 +20,8 @@ _LIBRARY = re.compile(
     r"|/lib(cuda(rt)?\.|cu(blas|dnn|dss|fft|file|pti|rand|solver|sparse|tensor)|nccl|npp|nv)[^/]*so"
     r"[.\d]*$|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
 )
+_TOO_DEEP = "<a frame too deep to be recorded>"  # as in standin/native/stacks.h
+_MOST_FRAMES = 64
 _IN_PACKAGE = re.compile(r"/(?:site|dist)-packages/(([^/]+).*)")
 # What nvcc and the static runtime put between a launch and the driver.
 _GENERATED = re.compile(r"__device_stub_|__wrapper__device_stub_|_*cuda[A-Z]|_*(lib)?cudart")
@@ -43,7 +46,8 @@ def is_library(file: str) -> bool:
 
 
 def users_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's own code, or else the innermost of all."""
+    """The innermost frame of the user's own code. Or else the innermost of all, unless the user's
+    may be among those that were not recorded."""
     # nvcc makes a host function with the kernel's name, which calls its stub.
     stubs = [at for at, frame in enumerate(stack) if "__device_stub_" in frame.function]
     own = (
@@ -51,7 +55,24 @@ def users_frame(stack: Sequence[Frame]) -> Frame | None:
         for frame in (stack[stubs[-1] + 2 :] if _has_host_twin(stack, stubs) else stack)
         if frame.function and not is_library(frame.file) and not _GENERATED.match(frame.function)
     )
-    return next(own, stack[0] if stack else None)
+    is_cut = bool(stack) and stack[-1].file == _TOO_DEEP
+    return next(own, stack[-1 if is_cut else 0] if stack else None)
+
+
+def shortened(stack: list[Frame]) -> list[Frame]:
+    """A deep stack keeps its two ends and the user's own frames, and says what it leaves out."""
+    if len(stack) <= _MOST_FRAMES:
+        return stack
+    own = [at for at, frame in enumerate(stack) if not is_library(frame.file)]
+    wanted = [*range(_MOST_FRAMES // 4), len(stack) - 1, *own, *range(len(stack))]
+    kept = {*[*dict.fromkeys(wanted)][:_MOST_FRAMES]}
+    frames = []
+    for is_kept, run in itertools.groupby(range(len(stack)), kept.__contains__):
+        part = [stack[at] for at in run]
+        frames += (
+            part if is_kept else [Frame(f"<{counted(len(part), 'frame')} left out>", None, "")]
+        )
+    return frames
 
 
 def origin(stack: Sequence[Frame]) -> str:

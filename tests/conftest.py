@@ -109,7 +109,8 @@ def shared_daemon(tmp_path_factory):
     os.environ["HOSTCALL_HOME"] = str(home)
     with Daemon(home) as daemon:
         yield daemon
-    shutil.rmtree(home)
+    Daemon.stop_whoever_serves(home)  # a process that has outlived its test may have started one
+    shutil.rmtree(home, ignore_errors=True)
 
 
 @pytest.fixture

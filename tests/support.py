@@ -13,7 +13,6 @@ import tempfile
 import textwrap
 import time
 import uuid
-import warnings
 from pathlib import Path
 
 from hostcall.wire import home as homes
@@ -122,17 +121,25 @@ ROOT = TESTS.parent
 PROGRAMS = TESTS / "programs"
 
 
-def under_run(*command, flags=(), status=0, tries=3, **options):
-    """Returns its output, its remarks, and a name that means this run alone. On a shared GPU the
-    driver misses a few asserts, as docs/device.md says, and such a run is repeated with a warning."""
-    for left in reversed(range(tries if os.environ.get("HOSTCALL_BACKEND") == "cuda" else 1)):
-        name = f"run-{uuid.uuid4().hex[:8]}"
-        done = _hostcall("run", "--name", name, *flags, "--", *command, **options)
-        if not left or b"and the GPU driver hangs" not in done.stderr:
-            break
-        warnings.warn(f"the driver missed an assert in {name}", stacklevel=2)
+def under_run(*command, flags=(), status=0, driver_hangs=False, **options):
+    """Returns its output, its remarks, and a name that means this run alone."""
+    name = f"run-{uuid.uuid4().hex[:8]}"
+    done = _hostcall("run", "--name", name, *flags, "--", *command, **options)
+    if b"and the GPU driver hangs" in done.stderr and not driver_hangs:
+        _check_missed_assert(done, name)
     _check_status(done, status)
     return done.stdout.decode(), done.stderr.decode(), name
+
+
+def _check_missed_assert(done, name):
+    """On a shared GPU the driver misses a few asserts, as docs/device.md says. The run must then
+    have ended with the assert explained, and the rest of the test has nothing to look at."""
+    import pytest
+
+    fatal = [row for row in json_rows("errors", name) if row["kind"] in ("assert", "bounds")]
+    assert done.returncode and fatal and fatal[0]["line"], done.stderr
+    assert f"{fatal[0]['file']}:{fatal[0]['line']}".encode() in done.stderr, done.stderr
+    pytest.skip("the driver missed an assert, and hostcall explained it and ended the program")
 
 
 def plainly(*command, status=0, **options):

@@ -1,3 +1,14 @@
-from hostcall_client.cli import main
+"""Where the `hostcall` command starts."""
 
-main()
+from hostcall import import_order
+
+
+def main() -> None:
+    import_order.put_own_packages_first()
+    from hostcall_client import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

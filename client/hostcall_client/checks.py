@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import msgspec
+
+from hostcall.wire.reports import JobInfo
 
 PASSED, FOUND, UNKNOWN = range(3)  # the exit statuses of --check
 
 _NOT_INSTRUMENTED = "nothing was instrumented"
+
+
+def were_watched(jobs: Sequence[JobInfo]) -> bool:
+    """Whether they have a site that is instrumented, or have launched only code that needs none."""
+    return any(job.instrumented for job in jobs) or {j.watched for j in jobs} - {None} == {True}
 
 
 class Check(msgspec.Struct, kw_only=True):

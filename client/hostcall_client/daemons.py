@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from hostcall.errors import HostcallError
+from hostcall.sources import Sources
 from hostcall.text import as_stored
 from hostcall.wire import control, remote, reports
 from hostcall.wire import home as homes
@@ -104,6 +105,9 @@ class Daemons:
         rows = [] if host in self._failed else self._connections[host].rows(request, kind)
         for row in rows:
             row.host = host
+            if isinstance(row, reports.ErrorGroup):
+                for inner in (*row.held, *(parameter.block for parameter in row.parameters)):
+                    inner.host = host
         return rows
 
     def last_launches(self, job: reports.JobInfo, count: int) -> list[reports.Launch]:
@@ -111,6 +115,11 @@ class Daemons:
 
     def streams(self, job: reports.JobInfo) -> list[reports.Marker]:
         return self._if_known(job, control.GetStreams(job=job.id), reports.Marker)
+
+    def sources(self) -> Sources:
+        return Sources(
+            lambda job: self.rows(job.host, control.GetSourceTimes(job=job.id), reports.SourceTimes)
+        )
 
     def anew(self, job: reports.JobInfo) -> reports.JobInfo:
         """As it is now."""

@@ -11,11 +11,13 @@ from hostcall.errors import HostcallError
 from hostcall.stacks import origin
 from hostcall.text import counted, size
 from hostcall.wire import control, memory_kinds, reports
+from hostcall_client.checks import were_watched
 from hostcall_client.daemons import Daemons
 
 R = TypeVar("R", reports.Leak, reports.Allocs, reports.HeapHistory, reports.ErrorGroup)
 
 _NEEDS_RUN = "that needs a GPU job under `hostcall run`, without --no-driver or --memory heap"
+_NOT_EXACT = "some of the host's allocations are missing, so the result is not exact"
 _WORDS = {"heap": "kernels' heap", "driver": "cudaMalloc and its kin", "pool": "frameworks' pools"}
 
 
@@ -59,7 +61,7 @@ class Coverage:
 
     def has_books(self, kind: str) -> bool:
         if kind == "heap":
-            return any(job.instrumented for job in self.jobs)
+            return were_watched(self.jobs)
         return any(row.owner == "user" and row.memory == kind for row in self.holdings)
 
     def gap(self, kinds: Sequence[str]) -> str | None:
@@ -71,7 +73,7 @@ class Coverage:
         if "pool" in kinds and (pools := self._unwatched_pools()):
             return f"{pools[0].name}'s pool was not watched, and only its total is seen"
         if set(kinds) != {"heap"} and not all(row.exact for row in self.holdings):
-            return "some of the host's allocations are missing, so the result is not exact"
+            return _NOT_EXACT
         return None
 
     def growing(self, besides: Sequence[str] = ()) -> list[reports.Holding]:
@@ -92,7 +94,7 @@ class Coverage:
 
     def others(self, shown: Sequence[str]) -> list[str]:
         """What there is besides the user's blocks of those kinds."""
-        facts = []
+        facts = [] if all(row.exact for row in self.holdings) else [_NOT_EXACT]
         for kind in ("driver", "pool"):
             rows = [r for r in self.holdings if r.owner == "user" and r.memory == kind and r.blocks]
             if rows and kind not in shown:

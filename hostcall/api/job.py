@@ -76,6 +76,7 @@ class Job:
         try:
             code = self._device.load(msgspec.structs.replace(request, options=compiler_options))
             self._core.connect(code)
+            self._core.note_source(request.filename, source)
         except DeviceFault as error:
             raise self._core.explain(error.fault) from None
         return Module(self._device, code)

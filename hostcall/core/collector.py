@@ -17,7 +17,6 @@ from hostcall.faults import DeviceFault, Fault
 from hostcall.options import Options
 from hostcall.text import remark_each
 from hostcall.wire import notes
-from hostcall.wire.connection import Connection
 
 _BUSY_SECONDS = 0.1
 _KERNEL_CHARACTERS = 1000
@@ -34,22 +33,21 @@ class Collector:
         functions: Functions,
         options: Options,
         warn: Callable[[str], None],
+        echo: Echo | None,
     ) -> None:
         self.failure: KernelError | None = None
         self.faulted = False  # even if explaining it was interrupted
         self.daemon_stalled = False
-        self.activity: int | None = 0  # the segment's, when all had been echoed
+        # The segment's, by ring, when all had been echoed and told of.
+        self.activity: dict[int, int | None] = {_native.PRINT_RING: 0, _native.FAILURE_RING: 0}
         self.explains_all = True  # False if another job has kernels in the same context
         self.examine: Callable[[Fault], Fault] = lambda fault: fault  # before it is explained
         self._device = device
         self._link = link
         self._functions = functions
-        self._patience = patience = options.patience
         self._failures_seen = 0
-        self._reporter = Reporter(link, patience, warn)
-        self._echo = None
-        if options.echo:
-            self._echo = Echo(Connection(link.home, patience, patience), link.id, options.echo_to)
+        self._reporter = Reporter(link, options.patience, warn)
+        self._echo = echo
 
     def collect(self, fault: Fault | None, deadline: float, idle: bool = True) -> None:
         """Raises KernelError after a fault. `idle` says that the device has been waited for."""
@@ -78,6 +76,10 @@ class Collector:
             self._reporter.warn_of_failures()
         self._device.launched.clear()
 
+    def has_news(self) -> bool:
+        now = self._link.segment.activity
+        return any(seen is None or seen != now(ring) for ring, seen in self.activity.items())
+
     def check_guards(self, kind: str, deadline: float) -> None:
         """Of the blocks that an idle device still has in that heap."""
         found = [*self._device.heaps.overruns(kind)]
@@ -94,11 +96,12 @@ class Collector:
 
     def close(self, echo_seconds: float) -> None:
         if self._echo:
-            self._echo.stop(0 if self.daemon_stalled else echo_seconds)
+            self._echo.stop(echo_seconds)
+            self._echo = None
         self._reporter.close()
 
     def _with_candidates(self, fault: Fault) -> Fault:
-        return dataclasses.replace(fault, candidates=tuple(sorted(self._device.launched)))
+        return dataclasses.replace(fault, candidates=tuple(sorted(self._device.suspects())))
 
     def _send_counts(self, deadline: float, idle: bool) -> int:
         """Tells the daemon the device's counts, and returns that of failures."""
@@ -123,23 +126,24 @@ class Collector:
     def _send_fault(self, fault: Fault, heard: float) -> None:
         self.faulted = True
         kernel = fault.kernel and fault.kernel[:_KERNEL_CHARACTERS]
+        self.explains_all &= not fault.is_anothers
         if self.explains_all:
             message = str(fault)[:_MESSAGE_CHARACTERS]
-            self._link.notes.write(notes.Fault(fault.kind, message, kernel, fault.cause, heard))
+            self._link.notes.write(
+                notes.Fault(fault.kind, message, kernel, fault.cause, heard, [*fault.other_jobs])
+            )
         if not self._device.readable_after_fault:
             self._link.segment.set_context_dead()
 
     def _await_daemon(self, deadline: float) -> None:
-        """Waits until all is stored and echoed, and warns of what will not be."""
-        segment = self._link.segment
+        """Waits until all is echoed and stored, and warns of what will not be."""
+        if self._echo:
+            self._echo.catch_up(deadline)
         self.daemon_stalled = not self._link.wait_until_stored(deadline)
-        self.activity = segment.activity()
+        self.activity = {ring: self._link.segment.activity(ring) for ring in self.activity}
         if self.daemon_stalled:
             self._reporter.warn_of_stall()
-        elif self._echo:
-            printed = segment.sequence(_native.PRINT_RING)
-            if not self._echo.wait_for(printed, self._patience, deadline):
-                self._reporter.warn_of_no_echo()
-            elif not self.faulted:
-                self._reporter.warn_of_unechoed(self._echo.lost)
+        if self._echo:
+            self._echo.catch_up(deadline)  # what came meanwhile is no longer news
+            self._reporter.warn_of_echo(self._echo, self._device.sites)
         self._reporter.warn_of_losses()

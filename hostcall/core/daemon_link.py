@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import select
 import socket
 import threading
 import time
@@ -22,6 +23,9 @@ from hostcall.wire.home import Home, is_replaced
 
 _WAKING_SECONDS = 0.1  # more than an idle daemon sleeps between its polls
 _HANDSHAKE_SECONDS = 10.0
+_DYING_SECONDS = 5.0  # from the closing of a process's sockets until the driver has let it go
+_GOODBYE_SECONDS = 2.0
+_SPOOLED = {attach.LaunchLog: spool.LAUNCHES, attach.Books: spool.BOOKS}
 
 
 class DaemonLink:
@@ -31,6 +35,8 @@ class DaemonLink:
         self.home = home
         self._identity = identity
         self._patience = patience
+        self._pid = pid
+        self._is_attached = True
         self._token = uuid.uuid4().hex
         self._uuid = ""
         self.trouble: str | None = None  # why it cannot attach again
@@ -87,12 +93,18 @@ class DaemonLink:
         """As `show_launch_log`."""
         return self._show(attach.Books(), descriptor)
 
-    def send_last_notes(self) -> None:
-        """For a companion that leaves without detaching."""
+    def outlive_program(self) -> None:
+        """For a companion whose program has died, or has let go of it. In the first case, what no
+        daemon takes is left in a file."""
         self.notes.flush()
+        self._stopped_waiting = True
         with self._lock, contextlib.suppress(OSError):
             if self._takes[attach.Books]:
                 self._socket.send(attach.encode(attach.LastNotes()))
+        if _ends_within(self._pid, _DYING_SECONDS):
+            self._gone.wait(_GOODBYE_SECONDS if self._is_attached else 0)
+            if not self._heard_goodbye:
+                self._spool(has_died=True)
 
     def _show(self, message: attach.LaunchLog | attach.Books, descriptor: int) -> bool:
         with self._lock, contextlib.suppress(OSError):
@@ -116,13 +128,17 @@ class DaemonLink:
             self._socket.shutdown(socket.SHUT_RDWR)
         if not self._heard_goodbye:
             try:
-                spool.write(self.home, self._uuid, self.segment)
+                self._spool(has_died=False)
             except OSError as error:
                 why = self.home_trouble() or error.strerror
                 remark(
                     f"job {self.id} ends with no daemon and cannot write to "
                     f"{spool.directory(self.home)} ({why}): records may be lost"
                 )
+
+    def _spool(self, has_died: bool) -> None:
+        shared = {_SPOOLED[type(message)]: descriptor for message, descriptor in self._shown}
+        spool.write(self.home, self._uuid, self.segment, shared, has_died)
 
     def home_trouble(self) -> str | None:
         """Says so if the home is gone, which is then why nothing can be stored."""
@@ -187,6 +203,7 @@ class DaemonLink:
         while True:
             with contextlib.suppress(OSError):
                 self._heard_goodbye = self._await_last_word()
+            self._is_attached = False
             if self._stopped_waiting or self._heard_goodbye:
                 break
             try:
@@ -196,7 +213,7 @@ class DaemonLink:
                 if self._heard_goodbye or self._leaving.wait(1.0):
                     break
                 continue
-            self.trouble = None
+            self.trouble, self._is_attached = None, True
             with self._lock, contextlib.suppress(OSError):
                 self._socket.close()
                 self._socket = connection
@@ -219,6 +236,12 @@ class DaemonLink:
         self._socket.close()
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+
+def _ends_within(pid: int, seconds: float) -> bool:
+    with contextlib.suppress(ProcessLookupError), open(_native.pidfd(pid), "rb") as process:
+        return bool(select.select([process], [], [], seconds)[0])
+    return True
 
 
 def _decode_answer(data: bytes) -> attach.Welcome | attach.Goodbye | attach.Refusal:

@@ -1,80 +1,92 @@
-"""Echo: a job reads its own output back from the daemon, and writes it to a standard stream."""
+"""Echo: a job's output on one of its own standard streams. native/echo.h makes the text."""
 
 from __future__ import annotations
 
 import sys
 import threading
 import time
+from collections.abc import Mapping
+from typing import Protocol
 
-from hostcall import text
-from hostcall.errors import HostcallError
-from hostcall.wire import control
-from hostcall.wire.connection import Connection
-from hostcall.wire.pages import Page, PageReader
+from hostcall import _native, text
+from hostcall.options import Options
 
 
-class Echo:
-    """A thread that follows the job's output, as `tail -f` would."""
+class Echo(Protocol):
+    """Of one job, in this process or in the program of a companion."""
 
-    def __init__(self, connection: Connection, job: str, stream: str) -> None:
-        self._stream = stream
-        self._connection = connection
-        self._reader = PageReader(connection, control.Read(job=job))
+    def set_format(self, site: int, format: bytes) -> None: ...
+
+    def catch_up(self, deadline: float) -> None:
+        """Waits until all that finished kernels have printed is written. A stream that blocks is
+        the user's choice. Raises TimeoutError."""
+
+    def problems(self) -> Mapping[int, int]:
+        """By site, as bits of PROBLEMS in wire/pages.py."""
+
+    def left_out(self) -> int:
+        """Calls that found the stream blocked for too long."""
+
+    def stop(self, timeout: float) -> None: ...
+
+
+class LocalEcho:
+    """A thread that writes to whatever sys.stdout or sys.stderr is. Unless it `escapes`, a stream
+    that takes bytes gets those that CUDA would have written."""
+
+    def __init__(self, segment: int, options: Options, escapes: bool) -> None:
+        self._native = _native.Echo(segment, options.shift, int(options.patience * 1e9))
+        self._stream: str | None = options.echo_to
+        self._escapes = escapes
         self._decoder = text.stream_decoder()  # a character may be printed a byte at a time
         self._changed = threading.Condition()
-        self._sequence = 0
-        self.lost = 0  # records in the gaps that it has passed
-        self._writing = False
-        self._stopped = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="hostcall-echo", daemon=True)
+        self._written = 0  # batches
+        self._thread = threading.Thread(target=self._run, name="hostcall-output", daemon=True)
         self._thread.start()
 
-    def wait_for(self, sequence: int, patience: float, deadline: float) -> bool:
-        """Waits until that many records are echoed. False if the daemon gives none for `patience`
-        seconds; a stream that blocks is the user's choice. Raises TimeoutError."""
+    def set_format(self, site: int, format: bytes) -> None:
+        self._native.set_format(site, format)
+
+    def catch_up(self, deadline: float) -> None:
+        wanted = self._native.catch_up()
         with self._changed:
-            while self._sequence < sequence and not self._stopped.is_set():
-                left = deadline - time.monotonic()
-                if left <= 0:
+            while self._written < wanted:
+                if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError
-                woken = self._changed.wait(min(patience, left))
-                if not woken and not self._writing and patience <= left:
-                    return False
-        return True
+                self._changed.wait(min(left, 0.1))  # a Ctrl-C may be seen only at a wait's end
+
+    def problems(self) -> Mapping[int, int]:
+        return self._native.problems()
+
+    def left_out(self) -> int:
+        return self._native.left_out()
 
     def stop(self, timeout: float) -> None:
-        """The thread ends at the job's last page, and is told to give up after `timeout`."""
+        """The thread ends after the last batch, and writes no more after `timeout`."""
+        self._native.catch_up()
+        self._native.stop()
         self._thread.join(timeout)
-        self._stopped.set()
+        self._stream = None
 
     def _run(self) -> None:
-        try:
-            while not self._reader.ended and not self._stopped.is_set():
-                try:
-                    page = self._reader.read(control.MAX_WAIT_SECONDS)
-                except HostcallError:  # synchronize says so if the daemon stays away
-                    self._stopped.wait(0.1)
-                    continue
-                if not self._stopped.is_set():
-                    self._show(page)
-        except Exception as error:  # whatever the user's stream raises
-            text.remark(f"echo has stopped ({error}): `hostcall tail` still has the output")
-        finally:
-            self._connection.close()
+        while (data := self._native.next_text()) is not None:
+            self._show(data)
             with self._changed:
-                self._stopped.set()
+                self._written += 1
                 self._changed.notify_all()
+        self._show(b"", final=True)
 
-    def _show(self, page: Page) -> None:
-        self._writing = True
-        shown = text.printable(self._decoder.decode(page.text, final=page.head.ended))
-        if shown and (stream := getattr(sys, self._stream)):
-            text.write(stream, shown)
-            stream.flush()
-        for remark in self._reader.remarks(page):
-            text.remark(remark)
-        with self._changed:
-            self._writing = False
-            self.lost += page.head.lost
-            self._sequence = page.head.cursor[1]
-            self._changed.notify_all()
+    def _show(self, data: bytes, final: bool = False) -> None:
+        try:
+            if not (stream := self._stream and getattr(sys, self._stream)):
+                return
+            if data and not self._escapes and hasattr(stream, "buffer"):
+                stream.flush()
+                stream.buffer.write(data)
+                stream.flush()
+            elif shown := self._decoder.decode(data, final):
+                text.write(stream, text.printable(shown) if self._escapes else shown)
+                stream.flush()
+        except Exception as error:  # whatever the user's stream raises
+            self._stream = None
+            text.remark(f"echo has stopped ({error}): `hostcall tail` still has the output")

@@ -6,15 +6,13 @@ and Python has no hook for it, so os._exit is wrapped in such a child, and nowhe
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import NoReturn
 
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC, among the flags in /proc/PID/stat
+from hostcall import processes
 
 
 class _Exit:
@@ -42,17 +40,9 @@ def call_as_child_leaves(function: Callable[[], None], seconds: float) -> None:
     util = sys.modules.get("multiprocessing.util")
     if util and util.process.parent_process():
         util.Finalize(None, function, exitpriority=0)  # a worker runs only its own exit hooks
-    elif not is_forked(os.getpid()):
+    elif not processes.is_forked(os.getpid()):  # which may be from before hostcall was imported
         return
     if isinstance(os._exit, _Exit):
         os._exit.seconds = max(os._exit.seconds, seconds)
     else:
         os._exit = _Exit(function, seconds)
-
-
-def is_forked(pid: int) -> bool:
-    """The kernel is asked, since the fork may have come before hostcall was imported."""
-    with contextlib.suppress(OSError):
-        after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return bool(int(after_name[6]) & _FORKED_WITHOUT_EXEC)
-    return False

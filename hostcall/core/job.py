@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from hostcall import sources
 from hostcall.calls import provided
 from hostcall.calls.functions import Functions
 from hostcall.core import hang_watch, identity, running_test
 from hostcall.core.collector import Collector
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.core.echo import Echo, LocalEcho
 from hostcall.core.reporter import warn
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device, Loaded
@@ -25,6 +27,7 @@ from hostcall.text import encodable, remark, remark_each, remark_indented
 from hostcall.wire import attach, home, notes, runs
 
 INTERRUPTED_SECONDS = 1.0
+_IDLE_SECONDS = 0.05  # in which an idle device says so
 _SITES_PER_NOTE_BYTES = 30_000  # with one more site of the largest size, a note still fits a frame
 
 # Called when a job has filled in its own globals of a module.
@@ -35,7 +38,8 @@ class JobCore:
     """One device's job: it points the device at a segment, and keeps up with what kernels write.
 
     An `implicit` job is for a program that did not ask for one, so it remarks where another would
-    warn. A job lasts no longer than the process `pid`, by default this one.
+    warn. A job lasts no longer than the process `pid`, by default this one. `start_echo` is
+    for an echo that runs elsewhere.
     """
 
     def __init__(
@@ -46,6 +50,7 @@ class JobCore:
         options: Options,
         implicit: bool = False,
         pid: int | None = None,
+        start_echo: Callable[[], Echo] | None = None,
     ) -> None:
         self.device = device
         self.name = name
@@ -57,6 +62,8 @@ class JobCore:
         self._lock = threading.RLock()
         self._sites_lock = threading.RLock()  # apart, since a host function adds sites too
         self._sites_sent = 0
+        self._noted_sources: set[tuple[str, int]] = set()
+        self._echo: Echo | None = None
         self._serves_calls = False
         pid = pid or os.getpid()
 
@@ -68,15 +75,22 @@ class JobCore:
         self.id = self.link.id
         self.functions = Functions(self.link.segment, options.patience)
         try:
+            for note in sources.notes_of_process(pid):
+                self.link.notes.write(note)
             self._send_sites()
             device.bind(self.link.segment, self.link.memfd, options)
+            if options.echo:
+                self._echo = (start_echo or self._start_local_echo)()
+                self._give_formats(0, device.sites)
         except BaseException:
             self.functions.stop()
             self.link.detach(wait=True)
             raise
         device.launched.clear()
         device.explain = self.explain
-        self.collector = Collector(device, self.link, self.functions, options, self._warn)
+        self.collector = Collector(
+            device, self.link, self.functions, options, self._warn, self._echo
+        )
         if device.backend == "cuda":
             hang_watch.start(device, self.link, options, pid, self.collector.explain_hang)
         runs.report(runs.Attached(self.id))
@@ -88,12 +102,18 @@ class JobCore:
             raise
 
     @classmethod
-    def for_program(cls, device: Device, options: Options, pid: int | None = None) -> JobCore:
+    def for_program(
+        cls,
+        device: Device,
+        options: Options,
+        pid: int | None = None,
+        start_echo: Callable[[], Echo] | None = None,
+    ) -> JobCore:
         """An implicit job, with the name and labels that the environment gives."""
         labels = identity.labels({})
         if test := running_test.of_process(pid or os.getpid()):
             labels.setdefault("test", encodable(test)[-256:])
-        return cls(device, identity.default_name(), labels, options, True, pid)
+        return cls(device, identity.default_name(), labels, options, True, pid, start_echo)
 
     @property
     def failure(self) -> KernelError | None:
@@ -136,6 +156,14 @@ class JobCore:
         if not self.closed:
             self._send_sites()
 
+    def note_source(self, file: str, source: str) -> None:
+        """It has been compiled under that file's name."""
+        if (known := (file, hash(source))) not in self._noted_sources:
+            self._noted_sources.add(known)
+            if note := sources.note_of_text(file, source):
+                self.link.notes.write(note)
+            self.link.notes.write(sources.note_of_path(file))
+
     def serve_calls(self) -> None:
         """Before a kernel that calls host functions can run."""
         if self._serves_calls:
@@ -177,10 +205,7 @@ class JobCore:
     def has_news(self) -> bool:
         """Whether `catch_up` has anything to do. It costs a few loads."""
         with self._lock:
-            if self.closed or self.failure:
-                return False
-            seen = self.collector.activity
-            return seen is None or seen != self.link.segment.activity()
+            return not (self.closed or self.failure) and self.collector.has_news()
 
     def catch_up(self) -> None:
         """Follows a framework's own synchronize. It waits for no kernel, and prints a failure that
@@ -203,16 +228,17 @@ class JobCore:
 
     # ---- Ending
 
-    def close(self, timeout: float | None = None) -> None:
-        """Synchronizes and detaches. Raises a KernelError that has not been raised yet."""
+    def close(self, timeout: float | None = None, kernels_until: float = math.inf) -> None:
+        """Synchronizes and detaches. Raises a KernelError that has not been raised yet. Kernels
+        that still run are waited for no longer than `kernels_until`, on the monotonic clock."""
         if not self._still_open():
             return
         idle = bool(self.failure)
-        deadline = _deadline(timeout)
+        deadline = min(_deadline(timeout), max(kernels_until, _deadline(_IDLE_SECONDS)))
         try:
             if not self.failure:
-                self._wait_for_device(timeout)
-                idle = True
+                self._wait_for_device(deadline - time.monotonic())
+                idle, deadline = True, _deadline(timeout)
                 self.synchronize(timeout)
                 if self.options.heap_guard:
                     with contextlib.suppress(DeviceFault):  # another thread has launched since
@@ -229,14 +255,21 @@ class JobCore:
             usable = self.device.readable_after_fault or not self.collector.faulted
             self._detach(idle and usable)
 
-    def close_with_remarks(self) -> None:
+    def close_with_remarks(self, kernels_until: float = math.inf) -> None:
         """Closes within `patience`, and prints what `close` would raise."""
         try:
-            self.close(self.options.patience)
+            self.close(self.options.patience, kernels_until)
         except KernelError as error:
             self._print(error)
         except HostcallError as error:
             remark(str(error))
+
+    def close_at_exit(self, since: float) -> None:
+        """The devices of a process wait together, from the moment `since` which it has exited."""
+        seconds = self.options.patience
+        if self._implicit:
+            seconds = requested.seconds_for_kernels_at_exit(seconds)
+        self.close_with_remarks(since + seconds)
 
     def close_before_reset(self) -> None:
         if not self.closed and not self._implicit:  # an implicit job has a successor
@@ -276,9 +309,18 @@ class JobCore:
         with self._sites_lock:
             for sites in _in_notes(self.device.sites[self._sites_sent :]):
                 self.link.notes.write(notes.Sites(self._sites_sent, sites))
+                self._give_formats(self._sites_sent, sites)
                 self._sites_sent += len(sites)
                 if any(site.calls for site in sites):
                     self.serve_calls()
+
+    def _start_local_echo(self) -> Echo:
+        return LocalEcho(self.link.memfd, self.options, escapes=not self._implicit)
+
+    def _give_formats(self, first: int, sites: Sequence[notes.Site]) -> None:
+        for index, site in enumerate(sites, first):
+            if self._echo and site.format is not None:
+                self._echo.set_format(index, site.format)
 
     def _stop_registering(self) -> None:
         with contextlib.suppress(ValueError):
@@ -318,7 +360,8 @@ class JobCore:
             if idle:
                 self.link.segment.set_closed()
             self.link.detach(wait=not self.collector.daemon_stalled)
-            self.collector.close(INTERRUPTED_SECONDS)
+            self._echo = None
+            self.collector.close(0 if self.collector.daemon_stalled else INTERRUPTED_SECONDS)
             if idle:
                 self.device.unbind()
                 self.functions.release_arrays()

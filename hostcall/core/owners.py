@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -98,8 +99,9 @@ def _add(job: JobCore) -> JobCore:
 
 @atexit.register
 def _close_all() -> None:
+    since = time.monotonic()
     for job in list(_jobs.values()):
-        job.close_with_remarks()
+        job.close_at_exit(since)
 
 
 def _forget_all() -> None:

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import inspect
-import linecache
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from hostcall import _native, paths
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.core.echo import Echo
 from hostcall.error_text import with_origin
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
 from hostcall.faults import Fault
 from hostcall.kernel_names import short_name
-from hostcall.text import counted, indented
+from hostcall.sources import Sources
+from hostcall.text import counted, indented, remark
 from hostcall.wire import control, notes
 from hostcall.wire.connection import Connection
-from hostcall.wire.reports import ErrorGroup, group_key
+from hostcall.wire.pages import problems_of
+from hostcall.wire.reports import ErrorGroup, JobInfo, SourceTimes, group_key
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
-_UNWRITABLE = "the store has no room or cannot be written: `hostcall ps` says which"
+_UNWRITABLE = "it has no room, cannot be written or had no daemon: `hostcall ps` says which"
 _RECORDS = {
     _native.PRINT_RING: "printf call",
     _native.HEAP_RING: "heap record",
@@ -59,9 +62,6 @@ class Reporter:
             "records wait for it in the rings, and what does not fit there is dropped"
         )
 
-    def warn_of_no_echo(self) -> None:
-        self._say(f"the daemon is not echoing: `hostcall tail {self._link.id}` has the output")
-
     def warn_of_losses(self) -> None:
         segment = self._link.segment
         for ring, noun in _RECORDS.items():
@@ -69,14 +69,19 @@ class Reporter:
                 self._say(f"{counted(newly, noun)} dropped, because the ring was full")
             if newly := self._newly_lost((ring, "discarded"), segment.discarded(ring)):
                 why = self._link.home_trouble() or _UNWRITABLE
-                self._say(f"{counted(newly, noun)} dropped, because {why}")
+                self._say(f"{counted(newly, noun)} dropped from the store, because {why}")
 
-    def warn_of_unechoed(self, skipped: int) -> None:
-        segment = self._link.segment
-        known = segment.dropped(_native.PRINT_RING) + segment.discarded(_native.PRINT_RING)
-        if newly := self._newly_lost("evicted", skipped - known):
-            calls = counted(newly, "printf call")
-            self._say(f"{calls} evicted from the store before the echo came")
+    def warn_of_echo(self, echo: Echo, sites: Sequence[notes.Site]) -> None:
+        for index, bits in echo.problems().items():
+            for problem in problems_of(sites[index] if index < len(sites) else notes.Site(), bits):
+                if problem not in self._failures_told:
+                    self._failures_told.add(problem)
+                    remark(problem)
+        if newly := self._newly_lost("unechoed", echo.left_out()):
+            self._say(
+                f"{counted(newly, 'printf call')} not echoed, because the output stood still for "
+                f"{self._patience:g} s: `hostcall tail {self._link.id}` has them"
+            )
 
     def warn_of_failures(self) -> None:
         for group in self._groups():
@@ -94,7 +99,7 @@ class Reporter:
             text = f"{fault.kind}: {dataclasses.replace(fault, candidates=names)}"
             return KernelError(indented(text), fault.kind, fault.kernel)
         first = fatal[0]
-        text = "\n".join(indented(with_origin(group, linecache.getline)) for group in fatal[:10])
+        text = "\n".join(indented(with_origin(group, self._source_line)) for group in fatal[:10])
         block = first.threads[0].block if first.threads else None
         thread = first.threads[0].thread if first.threads else None
         where = (first.kernel, first.file, first.line)
@@ -102,6 +107,15 @@ class Reporter:
 
     def close(self) -> None:
         self._connection.close()
+
+    def _source_line(self, job: str, file: str, line: int) -> str:
+        def times_of(_: JobInfo) -> list[SourceTimes]:
+            return self._connection.rows(control.GetSourceTimes(job=job), SourceTimes)
+
+        with contextlib.suppress(HostcallError):
+            for found in self._connection.rows(control.Find(job=job), JobInfo):
+                return Sources(times_of).line(found, file, line)
+        return ""
 
     def _newly_lost(self, how: object, total: int) -> int:
         newly = max(total - self._losses_told[how], 0)

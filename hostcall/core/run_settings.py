@@ -9,6 +9,7 @@ from typing import Any
 from hostcall.wire import runs
 
 _NO_ASSERTS = ("-DNDEBUG", "-DNDEBUG=1", "--define-macro=NDEBUG")
+_FAULT_SECONDS = 0.35  # the driver can take that long to tell of a fault
 _LINE_TABLES = {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}
 
 
@@ -20,6 +21,12 @@ class RunSettings:
     asserts: bool = False
     exact: bool = False
     functions: Sequence[str] = ()  # the files of --functions
+    check: bool = False
+
+    def seconds_for_kernels_at_exit(self, patience: float) -> float:
+        """For all devices together. A program on its own leaves without waiting for its kernels,
+        but a check cannot tell unless they have ended."""
+        return patience if self.check else min(patience, _FAULT_SECONDS)
 
     def compiler_options(self, given: Sequence[str]) -> tuple[str, ...]:
         """Less those that would compile out asserts, and with line tables, if those are wanted."""
@@ -31,5 +38,9 @@ _inherited = runs.settings()
 requested = RunSettings()
 if _inherited:
     requested = RunSettings(
-        _inherited.options, _inherited.asserts, _inherited.exact, _inherited.functions
+        _inherited.options,
+        _inherited.asserts,
+        _inherited.exact,
+        _inherited.functions,
+        _inherited.check,
     )

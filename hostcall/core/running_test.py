@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hostcall.core import exits
+from hostcall import processes
 from hostcall.wire import runs
 
 _PYTEST = "PYTEST_CURRENT_TEST"
@@ -33,13 +33,13 @@ def _line_under_run(pid: int) -> list[int]:
     with contextlib.suppress(PermissionError):
         while pid > 1 and _at_start(pid, runs.VARIABLE):
             line.append(pid)
-            pid = _parent_of(pid)
+            pid = processes.parent_of(pid)
     return line
 
 
 def _from_pytest(line: list[int]) -> str | None:
     """pytest's own process runs many tests, and has no such name at its start."""
-    test = os.environ.get(_PYTEST) if exits.is_forked(line[0]) else _at_start(line[0], _PYTEST)
+    test = os.environ.get(_PYTEST) if processes.is_forked(line[0]) else _at_start(line[0], _PYTEST)
     return test.rpartition(" ")[0] if test and test != _at_start(line[-1], _PYTEST) else None
 
 
@@ -77,7 +77,8 @@ def _from_ctest(line: list[int]) -> str | None:
     tests = _tests_of(parent, _at_start(pid, "CMAKE_CONFIG_TYPE"))
     best = max(map(fit, tests), default=(False,))
     names = [test["name"] for test in tests if best[0] and fit(test) == best]
-    return " or ".join(names) or " ".join([os.path.basename(command[0]), *command[1:]])
+    # Never by its arguments, which may hold secrets.
+    return " or ".join(names) or f"{os.path.basename(command[0])} (process {pid})"
 
 
 def _tests_of(ctest: int, configuration: str | None) -> list[dict[str, Any]]:
@@ -97,10 +98,6 @@ def _tests_of(ctest: int, configuration: str | None) -> list[dict[str, Any]]:
 def _at_start(pid: int, variable: str) -> str | None:
     entries = (entry.partition("=") for entry in _words(pid, "environ"))
     return next((value for name, _, value in entries if name == variable), None)
-
-
-def _parent_of(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _words(pid: int, file: str) -> list[str]:

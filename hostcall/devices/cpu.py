@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import itertools
 import mmap
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -90,12 +91,13 @@ class CpuCode(Code):
         launch_id = next(device.launch_ids)
 
         def run(_keep_alive: object = owners) -> None:
-            if device.fault:
-                return
-            pointers = ctypes.c_void_p(table.address)
-            outcome = self._launch(self._table, index, pointers, sizes, launch_id, self._barriers)
-            device.fault = _FAULTS[outcome]
+            if not device.fault:
+                pointers = ctypes.c_void_p(table.address)
+                given = (self._table, index, pointers, sizes, launch_id, self._barriers)
+                device.fault = _FAULTS[self._launch(*given)]
+            device.count_unfinished(-1)
 
+        device.count_unfinished(1)
         device.stream.submit(run)
 
 
@@ -113,7 +115,15 @@ class CpuDevice(LocalDevice):
         self.launch_ids = itertools.count(1)
         self.stream = Worker("hostcall-cpu")
         self._memory: list[mmap.mmap] = []
+        self._unfinished = 0  # kernels
+        self._counting = threading.Lock()
         self.runtime_context = self.zeros(_native.CONTEXT_BYTES)
+
+    def count_unfinished(self, change: int) -> None:
+        with self._counting:
+            self._unfinished += change
+            if self._bound:
+                self._bound[0].set_idle(not self._unfinished and not self.fault)
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -168,6 +178,7 @@ class CpuDevice(LocalDevice):
         return CpuCode(self, compiled.path)
 
     def _pin(self, segment: _native.Segment, memfd: int) -> int:
+        segment.set_idle(True)
         return segment.address
 
     def _unpin(self, segment: _native.Segment) -> None:

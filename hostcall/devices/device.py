@@ -15,7 +15,7 @@ from hostcall import _native
 from hostcall.compile import cache
 from hostcall.compile.dependencies import Dependencies
 from hostcall.compile.program import Entry, Source
-from hostcall.devices.heaps import Heaps
+from hostcall.devices.heaps import Heap, Heaps
 from hostcall.errors import HostcallError, KernelError
 from hostcall.faults import DeviceFault, Fault, unexplained
 from hostcall.options import Options
@@ -109,7 +109,7 @@ class Device(abc.ABC):
             patience = int(options.patience * 1e9)
             self._bound = (segment, options)
             drop = options.on_full == "drop"
-            self.write(self.runtime_context, segment.context(address, patience, drop))
+            self.write(self.runtime_context, segment.context(address, patience, drop, options.echo))
             self._start_heap(self.sites)
 
     def unbind(self) -> None:
@@ -130,6 +130,13 @@ class Device(abc.ABC):
     def was_reset(self) -> bool:
         """Whether the program has destroyed the context, and with it all that we had there."""
         return False
+
+    def heap_started(self, heap: Heap) -> None:  # noqa: B027
+        """Called before malloc is pointed at it."""
+
+    def suspects(self) -> set[str]:
+        """The kernels that may be behind a fault here."""
+        return self.launched
 
     def _start_heap(self, sites: Sequence[Site]) -> None:
         """Starts the heap if a site allocates, so that a job that only prints pays nothing."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 import time
+import weakref
 
 import msgspec
 
@@ -36,6 +37,8 @@ _CLOCK = b""".version 7.0
   st.v4.u32 [%at], {%check, %id, %low, %high};
 }"""
 _DESTROYED = (_native.CUDA_ERROR_INVALID_CONTEXT, _native.CUDA_ERROR_CONTEXT_IS_DESTROYED)
+
+_devices: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
 
 
 class GpuModule(Loaded):
@@ -87,6 +90,7 @@ class GpuDevice(Device):
         self.driver = driver
         self.index = index
         self._waiter = Worker("hostcall-cuda")
+        _devices.add(self)
         self._has_had_a_job = False
         self._ranges: list[tuple[_native.Range, int]] = []  # of its heaps, with their sizes
         # Every framework uses the primary context too. This reference keeps it for good.
@@ -119,6 +123,11 @@ class GpuDevice(Device):
     def wait(self, timeout: float | None) -> None:
         # On another thread, since the driver's wait takes neither a timeout nor Ctrl-C.
         self._waiter.call(self._synchronize, timeout)
+
+    def suspects(self) -> set[str]:
+        """A fault ends every context of a process."""
+        others = (each.launched for each in [*_devices] if not each.lost_by)
+        return self.launched.union(*others)
 
     def _synchronize(self) -> None:
         self.driver.call("cuCtxSetCurrent", self.cuda_context)

@@ -29,6 +29,7 @@ class HeapHost(Protocol):
     def zeros(self, size: int) -> int: ...
     def reserve(self, size: int, on_host: bool) -> _native.Range: ...
     def memory_bytes(self, on_host: bool) -> int: ...
+    def heap_started(self, heap: Heap) -> None: ...
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Heap:
 
     memory: _native.HeapMemory
     base: int
+    bits: int  # the address of the bits that describe the blocks
+    groups: int
     tables: int  # the address of its Heap in heap/layout.h
 
 
@@ -76,6 +79,7 @@ class Heaps:
             image = heap.memory.image(heap.tables, limit or 2**63, options.heap_guard)
             self._device.write(heap.tables, image)
             self._agent = _native.Agent(segment, heap.memory)
+            self._device.heap_started(heap)
             tables = [self._heaps[k].tables if k in self._heaps else 0 for k in KINDS]
             pointers = struct.pack("3Q", heap.tables, *tables)
             self._device.write(self._device.runtime_context + _native.CHOSEN_HEAP_OFFSET, pointers)
@@ -119,4 +123,4 @@ class Heaps:
         blocks = device.reserve(groups * _native.GROUP_BYTES, on_host)
         bits = device.reserve(_native.HeapMemory.bits_bytes(groups), False)
         memory = _native.HeapMemory(blocks, bits, groups)
-        return Heap(memory, blocks.address, device.zeros(memory.table_bytes))
+        return Heap(memory, blocks.address, bits.address, groups, device.zeros(memory.table_bytes))

@@ -34,22 +34,27 @@ class _Function(NamedTuple):
     is_kernel: bool
     image: Sections
     section: int
+    context: int
 
 
 class Code:
     """The functions that were loaded, and their line tables."""
 
-    def __init__(self, images: Iterable[memoryview]) -> None:
+    def __init__(self, images: Iterable[tuple[int, memoryview]]) -> None:
+        """Each image comes with the handle of its context."""
         self._functions: list[_Function] = []
         self._holding = functools.cache(self._find_holding)
         self._after_barriers = functools.cache(_after_barriers)
         self._lines = functools.cache(_lines_of)
-        for image in images:
+        for context, image in images:
             with contextlib.suppress(BadDump):  # the others may have what is wanted
-                self._functions += _functions_of(Sections(image))
+                self._functions += _functions_of(Sections(image), context)
 
     def has(self, address: int) -> bool:
         return bool(self._holding(address))
+
+    def context_at(self, address: int) -> int:
+        return next((each.context for each in self._holding(address)), 0)
 
     def kernel_at(self, address: int) -> str | None:
         found = next((each for each in self._holding(address) if each.is_kernel), None)
@@ -91,13 +96,13 @@ def _name(symbol: bytes) -> str:
     return kernel_name(decode(own)) or "?"
 
 
-def _functions_of(image: Sections) -> Iterable[_Function]:
+def _functions_of(image: Sections, context: int) -> Iterable[_Function]:
     for table in list(image.of_type(_SYMTAB))[:1]:
         names = bytes(image.content(image[table.link]))
         for name, info, other, section, start, size in image.rows(table, _SYMBOL):
             if info & 0xF == _FUNCTION and size and start >= _LOWEST_ADDRESS:
                 symbol = names[name : name + 4096].partition(b"\0")[0]
-                yield _Function(start, size, symbol, bool(other & _KERNEL), image, section)
+                yield _Function(start, size, symbol, bool(other & _KERNEL), image, section, context)
 
 
 def _after_barriers(image: Sections, number: int) -> dict[int, int]:

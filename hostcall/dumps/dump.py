@@ -4,7 +4,7 @@ table is a section that names the row of another that it belongs to."""
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hostcall.dumps.code import Code
@@ -12,11 +12,12 @@ from hostcall.dumps.sections import BadDump, Bytes, Section, Sections
 from hostcall.stacks import Frame
 from hostcall.wire.reports import Index
 
-_IMAGE, _CALLS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS, _PARAMETERS = (
-    0x80000000 + kind for kind in (7, 8, 11, 12, 13, 14, 15, 18)
+_IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS, _PARAMETERS = (
+    0x80000000 + kind for kind in (7, 8, 10, 11, 12, 13, 14, 15, 18)
 )
 _SM = struct.Struct("<8xIIQ")
-_GRID = struct.Struct("<Q16xQ40x6I")
+_CONTEXT = struct.Struct("<Q")
+_GRID = struct.Struct("<2Q8xQ40x6I")
 _BLOCK = struct.Struct("<Q3I")
 _WARP = struct.Struct("<Q8xIII")
 _THREAD = struct.Struct("<Q8x5I")
@@ -33,6 +34,7 @@ class Grid(NamedTuple):
     grid_dim: Index
     block_dim: Index
     parameters: bytes  # empty if the dump has none
+    context: int  # its handle
 
 
 class Thread(NamedTuple):
@@ -69,19 +71,30 @@ class Dump:
 
     def __init__(self, data: Bytes) -> None:
         self._file = file = Sections(data)
-        for kind in (_IMAGE, _CALLS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS):
+        for kind in (_IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS):
             if sum(section.size for section in file.of_type(kind)) > len(data):
                 raise BadDump("the core dump is cut short")
-        self.code = Code(map(file.content, file.of_type(_IMAGE)))
-        given = {(each.link, each.info): each for each in file.of_type(_PARAMETERS)}
-        self._grids = {}
+        contexts = {
+            (section.number, number): handle
+            for section in file.of_type(_CONTEXTS)
+            for number, [handle] in enumerate(file.rows(section, _CONTEXT))
+        }
+        self.code = Code(
+            (contexts.get(file[image.link].owner, 0), file.content(image))
+            for image in file.of_type(_IMAGE)
+        )
+        given = {each.owner: each for each in file.of_type(_PARAMETERS)}
+        self._grids: dict[object, Grid | None] = {}  # by device and id
         for section in file.of_type(_GRIDS):
-            for number, row in enumerate(file.rows(section, _GRID)):
+            for number, (id, context, entry, *sizes) in enumerate(file.rows(section, _GRID)):
                 its = given.get((section.number, number))
                 parameters = bytes(file.content(its)[:_MOST_PARAMETER_BYTES]) if its else b""
-                kernel = self.code.kernel_at(row[1])
-                self._grids[row[0]] = Grid(kernel, row[2:5], row[5:8], parameters)
-        self._calls = {(each.link, each.info): each for each in file.of_type(_CALLS) if each.size}
+                shape = _index(sizes[:3]), _index(sizes[3:])
+                grid = Grid(self.code.kernel_at(entry), *shape, parameters, context)
+                # Two contexts of one device can have the same id, and a block does not say whose.
+                is_first = (section.owner, id) not in self._grids
+                self._grids[section.owner, id] = grid if is_first else None
+        self._calls = {each.owner: each for each in file.of_type(_CALLS) if each.size}
 
     def failures(self) -> Iterator[Failure]:
         """Those with a thread come first."""
@@ -113,19 +126,21 @@ class Dump:
     def _warps(self) -> Iterator[_Warp]:
         file = self._file
         blocks = {
-            (section.number, number): row
+            (section.number, number): (file[section.link].owner, *row)
             for section in file.of_type(_BLOCKS)
             for number, row in enumerate(file.rows(section, _BLOCK))
         }
-        threads = {(section.link, section.info): section for section in file.of_type(_THREADS)}
+        threads = {section.owner: section for section in file.of_type(_THREADS)}
         for section in file.of_type(_WARPS):
-            if not (block := blocks.get((section.link, section.info))):
+            if not (block := blocks.get(section.owner)):
                 raise BadDump("the core dump is damaged")
             for number, (address, active, trapped, failed) in enumerate(file.rows(section, _WARP)):
                 if table := threads.get((section.number, number)):
-                    grid = self._grids.get(block[0])
+                    grid = self._grids.get(block[:2])
                     error_address = address if failed else None
-                    yield _Warp(grid, block[1:], error_address, active, bool(trapped), table)
+                    yield _Warp(
+                        grid, _index(block[2:]), error_address, active, bool(trapped), table
+                    )
 
     def _threads_of(self, warp: _Warp) -> Iterator[tuple[int, tuple[Any, ...]]]:
         return enumerate(self._file.rows(warp.threads, _THREAD))
@@ -136,4 +151,8 @@ class Dump:
         if len(returns) > _MOST_CALLS:  # as after a runaway recursion
             del returns[_MOST_CALLS // 2 : -_MOST_CALLS // 2]
         calls = tuple(at - _INSTRUCTION_BYTES for at in returns)
-        return Thread(warp.grid, warp.block, (index[0], index[1], index[2]), address, calls)
+        return Thread(warp.grid, warp.block, _index(index), address, calls)
+
+
+def _index(values: Sequence[Any]) -> Index:
+    return values[0], values[1], values[2]

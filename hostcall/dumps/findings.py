@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from hostcall import _native
-from hostcall.dumps.dump import Dump, Thread
+from hostcall.dumps.dump import Dump, Grid, Thread
 from hostcall.stacks import Frame, users_frame
 from hostcall.wire import notes
 
@@ -26,18 +27,43 @@ _EXCEPTIONS = {
     14: "an illegal address",
     17: "an address outside the cluster's shared memory",
     18: "an access to a block of the cluster that has ended",
+    19: "an overwritten canary of the stack",
+    20: "an access outside the block's tensor memory",
+    21: "tensor memory that was not freed",
+    22: "a call that needs a newer driver",
+    23: "a jump to a misaligned address",
+    24: "a jump past the end of the address space",
+    25: "a misaligned register",
+    26: "an instruction that is wrongly encoded",
+    27: "an instruction with an illegal operand",
+    28: "a register that the kernel does not have",
+    29: "an invalid address in constant memory",
+    30: "an illegal address",
+    31: "an arrival at an mbarrier that is locked or expects no more",
+    32: "an error in the cluster's shared memory that cannot be corrected",
+    33: "a stack past the limit that CUDA has set",
+    34: "an operation on a block of the cluster that is not there",
     35: "an overflow of the stack",
+    36: "a failed copy of the tensor memory accelerator",
 }
 _MOST_FRAMES = 12
 _MOST_GROUPS = 500
 _SAMPLES = 8
 
 
-def of_fault(dump: Dump, status: int) -> tuple[notes.Dumped, int]:
-    """Also returns what the driver's `status` would have been with no dump."""
+class OfFault(NamedTuple):
+    """What a dump says of a fault."""
+
+    note: notes.Dumped
+    status: int  # that the driver would have given with no dump
+    context: int = 0  # the handle of the one that it has come from, if that is known
+
+
+def of_fault(dump: Dump, status: int) -> OfFault:
     failure = min(dump.failures(), key=lambda each: each.exception == _TRAP, default=None)
     if not failure:
-        return notes.Dumped("the dump shows no failure, which may have been that of a copy"), status
+        why = "the dump shows no failure, which may have been that of a copy"
+        return OfFault(notes.Dumped(why), status)
     exception, address, thread = failure
     what = _EXCEPTIONS.get(exception, f"exception {exception}")
     if exception == _ASSERT:
@@ -56,13 +82,13 @@ def of_fault(dump: Dump, status: int) -> tuple[notes.Dumped, int]:
         frames=frames,
         pointers=_pointers(grid.parameters) if grid else [],
     )
-    return note, status
+    return OfFault(note, status, _context_of(dump, grid, address or 0))
 
 
-def of_stop(dump: Dump) -> list[notes.StoppedWarps]:
-    """Groups warps by the user's line. Smallest first. One whose threads stand apart is in each of
-    their groups."""
-    groups: dict[object, tuple[str | None, list[Frame], set[tuple[int, int]]]] = {}
+def of_stop(dump: Dump) -> dict[int, list[notes.StoppedWarps]]:
+    """Groups each context's warps by the user's line. Smallest first. One whose threads stand apart
+    is in each of their groups."""
+    groups: dict[tuple[int, str | None, object], tuple[list[Frame], set[tuple[int, int]]]] = {}
     places: dict[object, tuple[list[Frame], Frame | None]] = {}
     for thread in dump.standing():
         if (key := (thread.address, thread.calls)) not in places:
@@ -70,12 +96,18 @@ def of_stop(dump: Dump) -> list[notes.StoppedWarps]:
             places[key] = frames, users_frame(frames)
         frames, own = places[key]
         kernel = thread.grid.kernel if thread.grid else None
-        groups.setdefault((kernel, own), (kernel, frames, set()))[2].add(_warp_of(thread))
-    found = [
-        notes.StoppedWarps(kernel, frames, len(warps), sorted(warps)[:_SAMPLES])
-        for kernel, frames, warps in groups.values()
-    ]
-    return sorted(found, key=lambda group: group.warps)[:_MOST_GROUPS]
+        context = _context_of(dump, thread.grid, thread.address)
+        groups.setdefault((context, kernel, own), (frames, set()))[1].add(_warp_of(thread))
+    found: dict[int, list[notes.StoppedWarps]] = {}
+    smallest_first = sorted(groups.items(), key=lambda each: len(each[1][1]))
+    for (context, kernel, _), (frames, warps) in smallest_first[:_MOST_GROUPS]:
+        group = notes.StoppedWarps(kernel, frames, len(warps), sorted(warps)[:_SAMPLES])
+        found.setdefault(context, []).append(group)
+    return found
+
+
+def _context_of(dump: Dump, grid: Grid | None, address: int) -> int:
+    return grid.context if grid else dump.code.context_at(address)
 
 
 def _pointers(parameters: bytes) -> list[tuple[int, int]]:

@@ -32,6 +32,10 @@ class Section(NamedTuple):
     info: int  # and the row of that table
     entry_size: int
 
+    @property
+    def owner(self) -> tuple[int, int]:
+        return self.link, self.info
+
 
 class Sections:
     """A damaged file raises BadDump."""

@@ -17,6 +17,7 @@ import re
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import xxhash
 
@@ -92,6 +93,16 @@ class Gated:
         return not self.services.isdisjoint(SERVICES[2:])
 
 
+class FreeGate(NamedTuple):
+    """The gate of free, for the preloaded library to connect where no job can."""
+
+    code: bytes
+    offset: int  # in the variable
+    table: int  # likewise
+    low: int  # where in the code each half of the table's address goes
+    high: int
+
+
 def key_of(variable: bytes) -> bytes:
     return variable[GATE_BYTES - _KEY_BYTES : GATE_BYTES]
 
@@ -113,9 +124,18 @@ def add(code: bytes) -> tuple[bytes, Gated] | None:
 
 def connected(entries: tuple[int, ...], variable: int, gated: Gated, unknown_site: int) -> bytes:
     """What a job writes at `variable`. `entries` are the addresses of finished.cu's functions."""
-    arguments = _copy(12, 20) + _copy(13, 21) + _set_pair(14, variable + TABLE_OFFSET)
-    gates = (arguments + _jump(entry, gated.architecture) for entry in entries)
+    gates = (_gate(entry, variable + TABLE_OFFSET, gated.architecture) for entry in entries)
     return _variable(gates, gated.key, unknown_site, len(gated.places))
+
+
+def free_gate(entries: tuple[int, ...], architecture: int) -> FreeGate:
+    index = SERVICES.index(b"free")
+    code = _gate(entries[index], int.from_bytes(b"low_high", "little"), architecture)
+    return FreeGate(code, GATE_BYTES * index, TABLE_OFFSET, code.find(b"low_"), code.find(b"high"))
+
+
+def _gate(entry: int, table: int, architecture: int) -> bytes:
+    return _copy(12, 20) + _copy(13, 21) + _set_pair(14, table) + _jump(entry, architecture)
 
 
 def _variable(gates: Iterable[bytes], key: bytes, site: int, kernels: int) -> bytes:

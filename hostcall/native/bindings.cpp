@@ -18,6 +18,7 @@
 
 #include "activity.h"
 #include "agent.h"
+#include "failure_reader.h"
 #include "hang_watch.h"
 #include "segment.h"
 
@@ -27,6 +28,7 @@ using namespace hostcall;
 namespace hostcall {
 void bind_calls(nb::module_& m);
 void bind_cuda(nb::module_& m);
+void bind_echo(nb::module_& m);
 }  // namespace hostcall
 
 namespace {
@@ -212,6 +214,7 @@ NB_MODULE(_native, m) {
   bind_heap(m);
   bind_calls(m);
   bind_cuda(m);
+  bind_echo(m);
   bind_hang_watch(m);
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);
@@ -228,9 +231,11 @@ NB_MODULE(_native, m) {
   m.def("demangle", demangle);
   m.def("known_format", known_format);
   m.def("tallies", tallies);
+  m.def("has_fatal_failure", [](JobSegment& s) { return FailureReader(s).finds_fatal_failure(); });
   // Python builds that target old C libraries lack os.pidfd_open.
   m.def("pidfd", [](int pid) {
-    long descriptor = syscall(SYS_pidfd_open, pid, 0);
+    constexpr long pidfd_open = 434;  // on x86-64 and Arm alike. glibc 2.28 has no name for it.
+    long descriptor = syscall(pidfd_open, pid, 0);
     if (descriptor >= 0) return descriptor;
     PyErr_SetFromErrno(PyExc_OSError);
     throw nb::python_error();
@@ -241,8 +246,8 @@ NB_MODULE(_native, m) {
       .def_prop_ro("address", [](JobSegment& s) { return reinterpret_cast<u64>(&s.header()); })
       .def_prop_ro("size", &JobSegment::bytes)
       .def("context",
-           [](JobSegment& s, u64 address, u64 patience, bool drop_prints) {
-             return to_bytes(s.context(address, patience, drop_prints));
+           [](JobSegment& s, u64 address, u64 patience, bool drop_prints, bool echoes) {
+             return to_bytes(s.context(address, patience, drop_prints, echoes));
            })
       .def("write_note",
            [](JobSegment& s, nb::bytes note) { return s.write_note({note.c_str(), note.size()}); })
@@ -251,12 +256,15 @@ NB_MODULE(_native, m) {
       .def("stored", stored)
       .def("head", ring_word<&RingWords::settled_head>)
       .def("dropped", ring_word<&RingWords::settled_dropped>)
-      .def("sequence", ring_word<&RingWords::sequence>)
       .def("discarded", ring_word<&RingWords::discarded>)
-      .def("activity", [](JobSegment& s) { return activity(s.header(), s.shift()); })
+      .def("activity",
+           [](JobSegment& s, u32 ring) {
+             return activity(s.header(), s.shift(), RingId(ring % ring_count));
+           })
       .def("unstored", &JobSegment::unstored)
       .def_prop_ro("site_limit", [](JobSegment& s) { return s.header().limits.sites; })
       .def("set_context_dead", enter<JobState::context_dead>)
+      .def("set_idle", [](JobSegment& s, bool is) { store_host(&s.header().is_idle, is); })
       .def("set_closed", enter<JobState::closed>)
       .def("unmap", &JobSegment::unmap);
 }

@@ -44,10 +44,14 @@ Ring JobSegment::ring_at(u64 address, u32 id, u64 patience) const {
   return ring;
 }
 
-std::string JobSegment::context(u64 address, u64 patience, bool drop_prints) const {
+std::string JobSegment::context(u64 address, u64 patience, bool drop_prints, bool echoes) const {
   auto context = std::make_unique<Context>();
   for (u32 id = 0; id < note_ring; id++)
     context->rings[id] = ring_at(address, id, id == print_ring && drop_prints ? 0 : patience);
+  if (Ring& ring = context->rings[print_ring]; echoes) {
+    ring.host = reinterpret_cast<RingWords*>(address + offsetof(Header, echo.ring));
+    ring.patience *= 2;  // after half of that the echo goes on without the daemon
+  }
   context->open = 1;
   context->calls = reinterpret_cast<Calls*>(address + calls_offset(shift_));
   context->heap_port = reinterpret_cast<Port*>(address + offsetof(Header, heap_port));

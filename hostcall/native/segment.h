@@ -31,7 +31,7 @@ class JobSegment {
   u64 bytes() const { return segment_bytes(shift_); }
 
   // The context of a device that sees this segment at `address`, less the part that is kept.
-  std::string context(u64 address, u64 patience, bool drop_prints) const;
+  std::string context(u64 address, u64 patience, bool drop_prints, bool echoes = false) const;
 
   // The offsets and sizes of the parts that a daemon would still need.
   std::vector<std::pair<u64, u64>> unstored() const;

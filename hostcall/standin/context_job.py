@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
+import threading
+import time
 from typing import TYPE_CHECKING
 
 from hostcall import _native
@@ -19,11 +22,14 @@ from hostcall.standin.images import Images
 from hostcall.standin.native_frames import NativeFrames
 from hostcall.standin.remote_device import RemoteDevice
 from hostcall.standin.remote_driver import RemoteDriver
-from hostcall.wire import attach, books, launch_log, runs
+from hostcall.standin.remote_echo import RemoteEcho
+from hostcall.wire import attach, books, launch_log, notes, runs
 
 if TYPE_CHECKING:
     from hostcall.standin.dumping import Dumping
+    from hostcall.standin.suspects import Suspects
 
+_CROWDED_SECONDS = 1.0
 _UNKNOWN_ACTIVITY = 2**64 - 1
 _OLD_DAEMON = "launches and cudaMalloc, which this daemon cannot keep: upgrade it"
 
@@ -33,14 +39,23 @@ class ContextJob:
 
     def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
         self.device = device
-        self.core = JobCore.for_program(device, options, pid)
-        self.for_launching = (0, 0, 0, 0)  # as Process::open in native/process.cpp takes them
+        self.core = JobCore.for_program(device, options, pid, lambda: RemoteEcho(device, options))
+        self.id = self.core.id
+        self.context = device.cuda_context
+        self.for_launching = (0, 0, 0, 0)  # as begin_watching in native/process.cpp takes them
         self.books = 0  # their address there
         self.undumped = (0, 0)  # the driver's status for a fault, and what it is with no dump
+        self.uses_cudas_heap = False
         self._images = images
         self._finished: FinishedKernels | None = None
-        self._frames = NativeFrames(self.core.link.notes)
+        self._frames = NativeFrames(self.core.link.notes, pid)
         self._descriptors: list[int] = []
+        self._log: int | None = None
+        self._suspects: Suspects | None = None
+        self._units: set[tuple[int, int]] = set()  # anchors, with the version that they came in
+        self._has_told_of_skips = False
+        self._builds_told = 0
+        self._telling = threading.Lock()
 
     @property
     def driver(self) -> RemoteDriver:
@@ -48,7 +63,7 @@ class ContextJob:
 
     @property
     def activity(self) -> int:
-        seen = self.core.collector.activity
+        seen = self.core.collector.activity[_native.FAILURE_RING]
         return _UNKNOWN_ACTIVITY if seen is None else seen
 
     def begin_books(self) -> None:
@@ -59,16 +74,49 @@ class ContextJob:
         if not self.core.link.show_books(descriptor):
             runs.report(runs.Skipped(_OLD_DAEMON))
 
-    def begin_launch_log(self, dumping: Dumping | None) -> None:
+    def begin_launch_log(self, suspects: Suspects, dumping: Dumping | None) -> None:
         descriptor, address = self._share("hostcall-launches", launch_log.BYTES)
+        self._log, self._suspects = descriptor, suspects
+        suspects.add(self)
         self.for_launching = (address, 0, 0, self.device.stream)
         self._frames.follow_log(descriptor)
-        self.core.collector.examine = functools.partial(self._examine, dumping)
-        on_stop = functools.partial(self._stop, dumping) if dumping else None
+        self.core.collector.examine = functools.partial(self._examine, suspects)
+        on_stop = None
+        if dumping:
+            dumping.add(self.context)
+            on_stop = functools.partial(self._stop, dumping)
         if not self.core.link.show_launch_log(descriptor, on_stop):
             runs.report(runs.Skipped(_OLD_DAEMON))
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
         self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
+
+    def begin_launching(self) -> None:
+        if self._log is not None:
+            self.core.link.notes.write(notes.Watched(all_code=True))
+        if self._images.gated:
+            self.finished_kernels()
+
+    def note_images(self) -> None:
+        """Tells the daemon what is new of the images that the program has loaded."""
+        with self._telling:
+            if self.core.closed:
+                return
+            if self._images.has_skipped and not self._has_told_of_skips:
+                self._has_told_of_skips = True
+                self.core.link.notes.write(notes.Watched(all_code=False))
+            for built in self._images.builds[self._builds_told :]:
+                self._builds_told += 1
+                self.core.link.notes.write(built)
+
+    def has_fault(self) -> bool:
+        return self.driver.status("cuStreamSynchronize", self.device.stream) in _native.CUDA_FAULTS
+
+    def has_fatal_record(self) -> bool:
+        """Whether a kernel has said itself that it fails, as one does at an assert."""
+        return _native.has_fatal_failure(self.core.link.segment)
+
+    def has_unfinished_launch(self) -> bool:
+        return self._log is not None and launch_log.Log(launch_log.copy(self._log)).is_unfinished
 
     def name_frames(self) -> None:
         self._frames.catch_up()
@@ -76,7 +124,7 @@ class ContextJob:
     def outlive_program(self) -> None:
         """The program has died, or has let go of us."""
         self._frames.stop()
-        self.core.link.send_last_notes()
+        self.core.link.outlive_program()
 
     def finished_kernels(self) -> FinishedKernels:
         if self._finished is None:
@@ -101,7 +149,11 @@ class ContextJob:
     def connect_module(self, framework: str, handle: int) -> None:
         self.core.adopt(framework, GpuModule(self.device, handle))
 
-    def connect_unit(self, framework: str, anchor: int, layout: int) -> None:
+    def connect_unit(self, framework: str, anchor: int, layout: int, version: int) -> None:
+        """Two threads can ask for the same unit, and then have the same `version`, if any."""
+        if version and (anchor, version) in self._units:
+            return
+        self._units.add((anchor, version))
         if not anchor:
             raise HostcallError("`hostcall nvcc` said why as it built it")
         if layout != _native.LAYOUT_VERSION:
@@ -110,23 +162,36 @@ class ContextJob:
 
     def use_cudas_heap(self, why: str) -> None:
         """For new blocks, since some kernel's free would not know hostcall's."""
+        self.uses_cudas_heap = True
         self.device.heaps.yield_to_cuda(
             lambda: runs.report(
                 runs.Skipped(f"hostcall's heap, since {why}: new blocks come from CUDA's")
             )
         )
 
-    def close(self, context_remains: bool, context_is_gone: bool) -> None:
+    def close_at_exit(self, since: float) -> None:
         self._frames.stop()
-        if context_is_gone:
+        self._report_heap()
+        # With no launch to wait for, the answer is slow only on a crowded host.
+        is_busy = self._log is None or self.has_unfinished_launch()
+        self.core.close_at_exit(since if is_busy else time.monotonic() + _CROWDED_SECONDS)
+        self._let_go()
+
+    def close_with_context(self, has_gone: bool) -> None:
+        self._frames.stop()
+        if has_gone:
             self.core.close_after_reset()
         else:
             self._report_heap()
             self.core.close_with_remarks()
-        if not context_remains:
-            self.device.release()
-            if self.for_launching[1] and not context_is_gone:
-                self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
+        self._let_go()
+        self.device.release()
+        if self.for_launching[1] and not has_gone:
+            self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
+
+    def _let_go(self) -> None:
+        if self._suspects:
+            self._suspects.remove(self)
         self.device.on_holding = None
         while self._descriptors:
             os.close(self._descriptors.pop())
@@ -137,19 +202,24 @@ class ContextJob:
         os.ftruncate(descriptor, size)
         return descriptor, self.driver.map(descriptor, size)
 
-    def _examine(self, dumping: Dumping | None, fault: Fault) -> Fault:
+    def _examine(self, suspects: Suspects, fault: Fault) -> Fault:
         self._frames.catch_up()
-        if not dumping:
-            return fault
-        note, status = dumping.examine(fault.status)
-        self.core.link.notes.write(note)
-        self.undumped = (fault.status, status)
-        return self.driver.fault(status)
+        share = suspects.share_of(self, fault.status)
+        for other in share.others:
+            other.name_frames()
+        if share.dumped:
+            self.core.link.notes.write(share.dumped)
+        self.undumped = (fault.status, share.status)
+        return dataclasses.replace(
+            self.driver.fault(share.status),
+            is_anothers=not share.tells,
+            other_jobs=tuple(other.id for other in share.others),
+        )
 
     def _stop(self, dumping: Dumping, request: attach.Stop) -> None:
         if not request.end:
             self._frames.catch_up()
-        dumping.stop(self.core.link, request.end)
+        dumping.stop(self.core.link, self.context, request.end)
 
     def _report_heap(self) -> None:
         limit = bytearray(8)

@@ -39,33 +39,45 @@ class Dumping:
         self._pid = pid
         self._lock = threading.Lock()
         self._may_end = threading.Event()
-        self._is_stopping = False
+        self._contexts: list[int] = []
+        self._stopping = threading.Lock()
+        self._stopped: tuple[dict[int, list[notes.StoppedWarps]], str | None] | None = None
 
-    def examine(self, status: int) -> tuple[notes.Dumped, int]:
-        """For a fault. Also returns what the driver's `status` would have been with no dump."""
+    def examine(self, status: int) -> findings.OfFault:
         try:
             return findings.of_fault(self._take("await_dump"), status)
         except BadDump as error:
-            return notes.Dumped(str(error)), status
+            return findings.OfFault(notes.Dumped(str(error)), status)
 
-    def stop(self, link: DaemonLink, end: bool) -> None:
+    def add(self, context: int) -> None:
+        """It has a job that can be stopped."""
+        self._contexts.append(context)
+
+    def stop(self, link: DaemonLink, context: int, end: bool) -> None:
         """Answers attach.Stop, on a thread of its own."""
         if end:
             self._may_end.set()
         else:
-            is_first, self._is_stopping = not self._is_stopping, True
-            threading.Thread(target=self._stop, args=(link, is_first), daemon=True).start()
+            threading.Thread(target=self._stop, args=(link, context), daemon=True).start()
 
-    def _stop(self, link: DaemonLink, is_first: bool) -> None:
-        groups: list[notes.StoppedWarps] = []
-        trouble = None if is_first else "another job of its process has the warps"
+    def _stopped_warps(self) -> tuple[dict[int, list[notes.StoppedWarps]], str | None]:
+        """By context, or else why there are none."""
         try:
-            for attempt in range(_ATTEMPTS * is_first):
+            for attempt in range(_ATTEMPTS):
                 time.sleep(0.05 * attempt)
                 if groups := findings.of_stop(self._take("request_dump")):
-                    break
+                    return groups, None
         except BadDump as error:
-            trouble = str(error)
+            return {}, str(error)
+        return {}, None
+
+    def _stop(self, link: DaemonLink, context: int) -> None:
+        with self._stopping:
+            self._stopped = self._stopped or self._stopped_warps()
+            by_context, trouble = self._stopped
+            # The first job also gets the warps of contexts that have no job.
+            its = [each for each in by_context if each == context or each not in self._contexts]
+            groups = [group for each in its for group in by_context.pop(each)]
         if groups and not any(frame.line for group in groups for frame in group.frames):
             trouble = findings.NO_LINE_TABLE
         for group in groups:

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from hostcall.compile import finished_runtime
 from hostcall.core.job import JobCore
 from hostcall.devices.device import Loaded
-from hostcall.devices.gpu import GpuDevice, GpuModule
+from hostcall.devices.gpu import GpuModule
 from hostcall.instrument import gates
 from hostcall.instrument.sites import kernel_site
 from hostcall.standin import request_sites
+from hostcall.standin.remote_device import RemoteDevice
 from hostcall.wire import runs
 from hostcall.wire.notes import Site
 
@@ -29,14 +30,17 @@ class _OneSite(Loaded):
 class FinishedKernels:
     """Loads finished.cu into the context, and writes gates and sites as kernels are first used."""
 
-    def __init__(self, job: JobCore, device: GpuDevice, gated: Mapping[bytes, gates.Gated]) -> None:
+    def __init__(
+        self, job: JobCore, device: RemoteDevice, gated: Mapping[bytes, gates.Gated]
+    ) -> None:
         self._job = job
         self._device = device
         self._gated = gated
         self._reported: set[tuple[bytes, bytes]] = set()
 
         driver = device.driver
-        cubin = finished_runtime.cubin(driver.architecture(device.index))
+        architecture = driver.architecture(device.index)
+        cubin = finished_runtime.cubin(architecture)
         runtime = GpuModule(device, driver.get("cuModuleLoadData", cubin))
         runtime.first_site = 0  # the gates' tables hold whole ids
         job.connect(runtime)
@@ -44,6 +48,8 @@ class FinishedKernels:
         table = runtime.find_global("__hostcall_entries")
         assert table is not None
         self._entries = struct.unpack(f"<{len(gates.SERVICES)}Q", device.read(*table))
+        gate = gates.free_gate(self._entries, architecture)
+        driver.invoke("plan_free_gate", device.id, gate.code, len(gate.code), *gate[1:])
 
     def connect(self, variable: int, symbol: bytes) -> bool:
         """`variable` is the address of the gates in the kernel's module. Returns whether that

@@ -12,6 +12,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterable
 
+from hostcall import sources
 from hostcall.core.note_ring import NoteRing
 from hostcall.stacks import Frame, is_library
 from hostcall.text import decode
@@ -28,12 +29,13 @@ _News = tuple[Iterable[texts.RawStack], int]  # the stacks from a position on, a
 
 
 class NativeFrames:
-    """A thread that follows a launch log and books, and writes a note for each new native frame."""
+    """A thread that follows a launch log and books, and notes each new native frame and file."""
 
-    def __init__(self, note_ring: NoteRing) -> None:
+    def __init__(self, note_ring: NoteRing, pid: int) -> None:
+        self._pid = pid
         self._notes = note_ring
         self._sources: dict[Callable[[int], _News], int] = {}  # with how far each has been read
-        self._seen: set[tuple[bytes, int]] = set()
+        self._seen: set[tuple[bytes, int | None]] = set()
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
@@ -49,16 +51,22 @@ class NativeFrames:
             for source, start in () if self._stopped.is_set() else self._sources.items():
                 stacks, self._sources[source] = source(start)
                 for file, _, address, native in itertools.chain.from_iterable(stacks):
-                    if (
-                        native
-                        and (file, address) not in self._seen
-                        and len(self._seen) < _MOST_ADDRESSES
-                    ):
-                        self._seen.add((file, address))
+                    new = (file, address if native else None)
+                    if new in self._seen or len(self._seen) >= _MOST_ADDRESSES:
+                        continue
+                    self._seen.add(new)
+                    if native:
                         wanted[file].append(address)
+                    elif file.startswith(b"/") and not is_library(decode(file)):
+                        self._notes.write(sources.note_of_path(os.fsdecode(file)))
             for file, addresses in wanted.items():
                 if not is_library(decode(file)):
-                    for address, frames in _looked_up(file, addresses):
+                    found = dict(_looked_up(file, addresses))
+                    named = {frame.file for frames in found.values() for frame in frames}
+                    paths = map(sources.note_of_path, itertools.filterfalse(is_library, named))
+                    for note in (*sources.notes_of_binary(file, named, self._pid), *paths):
+                        self._notes.write(note)
+                    for address, frames in found.items():
                         self._notes.write(notes.NativeFrame(file, address, frames))
 
     def stop(self) -> None:

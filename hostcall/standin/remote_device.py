@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 
 from hostcall import _native
 from hostcall.devices.gpu import GpuDevice
+from hostcall.devices.heaps import Heap
 from hostcall.standin.remote_driver import RemoteDriver
 
 
@@ -16,7 +17,8 @@ class RemoteDevice(GpuDevice):
 
     is_remote = True
 
-    def __init__(self, driver: RemoteDriver, index: int, context: int) -> None:
+    def __init__(self, driver: RemoteDriver, index: int, context: int, id: int) -> None:
+        self.id = id
         self.remote = driver.within(context)
         self.header = 0  # the segment's address there
         self.on_holding: Callable[[int], None] | None = None
@@ -42,25 +44,25 @@ class RemoteDevice(GpuDevice):
         return self.register(self.header, segment.size)
 
     def _unpin(self, segment: _native.Segment) -> None:
+        self.driver.invoke("cancel_heap_fallback", self.id)
         self.driver.call("cuMemHostUnregister", self.header)
         self.driver.invoke("munmap", self.header, segment.size)
         self.header = 0
 
+    def heap_started(self, heap: Heap) -> None:
+        choice = self.runtime_context + _native.CHOSEN_HEAP_OFFSET
+        ranges = (heap.base, heap.bits, heap.groups)
+        self.driver.invoke("plan_heap_fallback", self.id, self.header, *ranges, choice, self.stream)
+
     def _range(self, address: int, properties: bytes, access: bytes, count: int) -> _native.Range:
-        """As CudaRange in native/cuda/heap_range.cpp, which cannot run there."""
-        status = self.driver.status
+        """The stand-in has it, so that it can go on growing without us."""
+        parts = (properties, len(properties), access, len(access), count)
+        self.driver.invoke("adopt_range", self.id, address, *parts)
 
         def back(at: int, size: int) -> bool:
-            created = bytearray(8)
-            if status("cuMemCreate", created, size, properties, 0):
-                return False
-            handle = int.from_bytes(created, "little")
-            failed = status("cuMemMap", at, size, 0, handle, 0)
-            status("cuMemRelease", handle)
-            if not failed and (failed := status("cuMemSetAccess", at, size, access, count)):
-                status("cuMemUnmap", at, size)
-            if not failed and count == 1:  # memory of the host has two who may access it
+            is_backed = self.driver.invoke("extend_range", self.id, address, at + size - address)
+            if is_backed and count == 1:  # memory of the host has two who may access it
                 self.hold(size)
-            return not failed
+            return bool(is_backed)
 
         return _native.backed_by(address, back)

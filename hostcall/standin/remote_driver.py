@@ -1,9 +1,10 @@
 """The program's driver and C library, which threads of the stand-in call for the companion.
-native/companion.cpp is the other side."""
+native/remote_calls.cpp is the other side."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import mmap
 import os
@@ -24,17 +25,19 @@ from hostcall.wire import runs
 _REQUEST = struct.Struct("<64sQ12QII")
 _ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
 
-before_leaving: list[Callable[[], None]] = []  # none may call the driver
+before_leaving: list[Callable[[], None]] = []  # last first, and none may call the driver
+_leaving = threading.RLock()  # the first thread keeps it
 
 
 def leave() -> NoReturn:
     """When the program has ended, which the daemon sees for itself."""
-    with contextlib.suppress(Exception):
-        for function in before_leaving:
-            function()
+    _leaving.acquire()
+    while before_leaving:
+        with contextlib.suppress(Exception):
+            before_leaving.pop()()
     if requested.exact:
         time.sleep(_ENDING_SECONDS)
-        runs.remove_dump_pipes(os.environ.get(runs.REPORT_VARIABLE, os.devnull))
+        runs.remove_dump_pipes(os.environ.get(runs.EXACT_VARIABLE, os.devnull))
     os._exit(0)
 
 
@@ -49,33 +52,61 @@ def receive(channel: socket.socket, size: int) -> bytes:
     return b"".join(pieces)
 
 
-class RemoteDriver(Driver):
-    """Each channel has a thread there, so a call that blocks holds up no other. The main thread
-    only answers messages, and its calls go to the thread that has sent one, over `stand_in`."""
+class Channels:
+    """The sockets that calls go over. A thread that answers a message uses its line, so the calls
+    are made by the thread that waits. Any other gets a channel with a thread of the stand-in's at
+    its end, so a call that blocks holds up no other."""
 
-    def __init__(
-        self, stand_in: socket.socket, channels: queue.SimpleQueue[socket.socket], context: int = 0
-    ) -> None:
-        self._stand_in = stand_in
+    def __init__(self, sockets: socket.socket) -> None:
+        self._sockets = sockets
+        self._idle = queue.SimpleQueue[socket.socket]()
+        self._own = threading.local()
+
+    def use_in_this_thread(self, line: socket.socket) -> None:
+        self._own.line = line
+
+    def end_calls(self, line: socket.socket, answer: bytes) -> None:
+        line.sendall(bytes(_REQUEST.size) + answer)
+
+    @contextlib.contextmanager
+    def taking(self) -> Iterator[socket.socket]:
+        if line := getattr(self._own, "line", None):
+            yield line
+            return
+        try:
+            channel = self._idle.get_nowait()
+        except queue.Empty:
+            channel = self._open()
+        try:
+            yield channel
+        finally:
+            self._idle.put(channel)
+
+    def _open(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._sockets, [b"\0"], [theirs.fileno()])
+            except OSError:
+                leave()
+        if not ours.recv(1):
+            raise HostcallError("the program is at its limit of threads or of open files")
+        return ours
+
+
+class RemoteDriver(Driver):
+    """With `context` current for every call, if one is given."""
+
+    def __init__(self, channels: Channels, context: int = 0) -> None:
         self._channels = channels
         self._context = context
 
     def within(self, context: int) -> RemoteDriver:
-        """The same driver, with that context current for every call."""
-        return RemoteDriver(self._stand_in, self._channels, context)
-
-    def answer(self, data: bytes) -> None:
-        """Ends the calls for a message."""
-        self._stand_in.sendall(bytes(_REQUEST.size) + data)
+        return RemoteDriver(self._channels, context)
 
     def invoke(self, name: str, *arguments: Argument) -> int:
-        if threading.current_thread() is threading.main_thread():
-            return _invoke(self._stand_in, name, self._context, arguments)
-        channel = self._channels.get()
-        try:
+        with self._channels.taking() as channel:
             return _invoke(channel, name, self._context, arguments)
-        finally:
-            self._channels.put(channel)
 
     def error_name(self, status: int) -> str:
         """The program may have found a driver that this process would not."""
@@ -86,7 +117,7 @@ class RemoteDriver(Driver):
 
     def map(self, descriptor: int, size: int) -> int:
         """Maps a file of the companion's there, and returns its address."""
-        with self._opened(f"/proc/{os.getpid()}/fd/{descriptor}", os.O_RDWR) as there:
+        with self._opened(f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}", os.O_RDWR) as there:
             access = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
             address = self.invoke("mmap", 0, size, *access, there, 0)
         if address >= 2**63:
@@ -142,7 +173,7 @@ class StandardOutput(io.TextIOBase):
 
     def write(self, text: str) -> int:
         data = text.encode()
-        if not self._driver.invoke("echo", data, len(data)):
+        if not self._driver.invoke("write_output", data, len(data)):
             raise OSError("the program's standard output is closed")
         return len(text)
 
@@ -155,6 +186,7 @@ class StandardError(io.TextIOBase):
 
     def write(self, text: str) -> int:
         data = text.encode(errors="backslashreplace")
-        while data and 0 < (count := self._driver.invoke("write", 2, data, len(data))) < 2**63:
+        write = functools.partial(self._driver.invoke, "write_without_signal", 2)
+        while data and 0 < (count := write(data, len(data))) < 2**63:
             data = data[count:]
         return len(text)

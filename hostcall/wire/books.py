@@ -152,10 +152,10 @@ def head_of(descriptor: int) -> Head:
     return Head._make(_HEAD.unpack(_read(descriptor, _HEAD.size, 0)))
 
 
-def copy(descriptor: int, with_blocks: bool = True) -> bytes:
+def copy(descriptor: int, flags: int = 0) -> bytes:
     """It reads and does not map, so the writer can do the reader no harm."""
     head = head_of(descriptor)
-    head = head if with_blocks else head._replace(slots=0)
+    head = head._replace(flags=head.flags | flags)
     starts = (_SITES_START, _BLOCKS_START, _TEXT_START)
     parts = [(_SITES_START - _HEAD.size, _HEAD.size), *zip(head.sizes(), starts, strict=True)]
     return b"".join([_HEAD.pack(*head), *(_read(descriptor, *part) for part in parts)])

@@ -14,7 +14,7 @@ from hostcall.wire.notes import Site
 
 VERSION = 1
 MAX_REQUEST_BYTES = 64 << 10
-MAX_WAIT_SECONDS = 30.0  # each idle job with echo asks again after this, at a cost to the daemon
+MAX_WAIT_SECONDS = 30.0  # each idle follower asks again after this, at a cost to the daemon
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 Cursor = tuple[Count, Count]  # an offset in the log, and the number of the next record
@@ -101,6 +101,10 @@ class GetHistory(JobRequest):
 
 class GetMarks(JobRequest):
     """Its time marks."""
+
+
+class GetSourceTimes(JobRequest):
+    """What tells whether a source file is still the one that it ran."""
 
 
 class GetFiles(JobRequest):
@@ -254,6 +258,7 @@ AnyRequest = (
     | GetActivity
     | GetHistory
     | GetMarks
+    | GetSourceTimes
     | GetFiles
     | ReadFile
     | GetAllocs

@@ -2,7 +2,8 @@
 stand-in and the device write and the daemon reads. standin/native/launch_log_layout.h has the
 writer's structures. A job's last log is stored as it is.
 
-    head      counts of records, of bytes of text and of stamps, and flags
+    head      counts of records, of bytes of text and of stamps; flags; the busy streams with no
+              lane, plus one; and in a copy that was stored while the job ran, the time of that
     lanes     how far each stream has come, and its first unfinished launches that the ring has lost
     stamps    a ring of launches that may write records, with the device's id and time for each
     records   a ring of launches, and of replays of graphs
@@ -25,6 +26,7 @@ from hostcall.wire import texts
 from hostcall.wire.reports import Index
 
 LAUNCHED, REPLAYED = range(2)
+NO_LANE = 0xFFFF
 # A record's flags.
 REFUSED = 1
 AFTER_MARK = 2  # a mark follows its stream's launch before it
@@ -36,9 +38,9 @@ CANNOT_BE_ASKED = 32  # whether its stream is idle
 FROZEN = 1  # by a dump, so the lanes have their progress as it was at the fault
 RUNS_PAST_FAULTS = 2
 ENDED_IDLE = 4  # the daemon sets it, in the copy that it stores
-SHARES_FAULTS = 8  # with another context
+LACKS_WORK = 8  # the context may run kernels that are not in it
 
-_HEAD = struct.Struct("<4Q32x")
+_HEAD = struct.Struct("<4Q8x2Q8x")
 _LANE = struct.Struct("<8Q")
 _STAMP = struct.Struct("<2I4Q2I")
 _RECORD = struct.Struct("<3Q2BH3I24s")
@@ -100,18 +102,15 @@ class RawStamp(NamedTuple):
     time: int
 
 
-def copy(descriptor: int, flags: int = 0) -> bytes:
+def copy(descriptor: int, flags: int = 0, saved_at: int = 0) -> bytes:
     """The log as it is now, after a head from before the copy began. It reads and does not map, so
     the writer can do the reader no harm. Text that has never been written is left off."""
     before = os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0")
     size = _TEXT_START + min(_HEAD.unpack(before)[1], _TEXT_BYTES) - _HEAD.size
     content = os.pread(descriptor, size, _HEAD.size)
-    *counts, own = _HEAD.unpack(os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
-    return before + _HEAD.pack(*counts, own | flags) + content
-
-
-def is_empty(descriptor: int) -> bool:
-    return not any(os.pread(descriptor, 8, 0))
+    after = os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0")
+    *counts, own, with_no_lane, _ = _HEAD.unpack(after)
+    return before + _HEAD.pack(*counts, own | flags, with_no_lane, saved_at) + content
 
 
 def text_end(descriptor: int) -> int:
@@ -129,9 +128,10 @@ class Log:
 
     def __init__(self, copied: bytes) -> None:
         copied = copied.ljust(BYTES + _HEAD.size, b"\0")
-        self._records, self.text_end, self._stamps, _ = _HEAD.unpack_from(copied)
+        self._records, self.text_end, self._stamps, *_ = _HEAD.unpack_from(copied)
         later = _HEAD.unpack_from(copied, _HEAD.size)
-        self._later_records, self._later_text_end, self._later_stamps, self.flags = later
+        self._later_records, self._later_text_end, self._later_stamps, self.flags = later[:4]
+        self._with_no_lane, self.saved_at = later[4:]
         self._data = memoryview(copied)[_HEAD.size :]
         ring = self._data[_TEXT_START:BYTES]
         self.texts = texts.Texts(ring, self._later_text_end, _TEXT_BYTES - _UNDER_WAY)
@@ -163,7 +163,29 @@ class Log:
         """Whether an unfinished one may be in no lane, or have been lost while it was copied."""
         if self._later_records - self._records >= _KEPT_AHEAD - 1:
             return True
+        if self._with_no_lane:  # a log of 0.1.0 has no such count
+            return not self.is_done_with_no_lane
         return len(self.lanes) == _LANES and any(r.lane >= _LANES for r in self.newest_first())
+
+    @property
+    def is_done_with_no_lane(self) -> bool:
+        """Whether all launches are known to be done that were made while every lane was busy."""
+        return self._with_no_lane == 1 or bool(self.flags & ENDED_IDLE)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether any launch may have been under way, or have failed."""
+        if self.flags & (LACKS_WORK | RUNS_PAST_FAULTS) or self.saved_at or self.may_lack_launches:
+            return True
+        busy = {index: lane for index, lane in self.lanes.items() if lane.last > lane.done}
+        if any(
+            max(lane.lost, *(r.last for r in lane.kept), 0) > lane.done for lane in busy.values()
+        ):
+            return True
+        return bool(busy) and any(
+            r.lane in busy and r.last > busy[r.lane].done and not r.flags & REFUSED
+            for r in self.newest_first()
+        )
 
     def stamps(self) -> Iterator[RawStamp]:
         """Those that the device has come to, oldest first."""

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
+from hostcall import limits
 from hostcall.errors import HostcallError
 from hostcall.wire.home import ATTACH_SOCKET, SYSTEM, Home, SocketDirectory
 
 EXIT_ALREADY_SERVED = 3
 # A job may be a service itself, and our daemon must not speak for it.
 _SYSTEMD_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "JOURNAL_STREAM")
+_ON_DEMAND = "--on-demand"
 _START_SECONDS = 30.0  # an interpreter can take long to start on a loaded machine
 
 
@@ -28,8 +32,12 @@ def dial(home: Home, patience: float) -> socket.socket:
     """A connection to the attach socket. It also tells a client when the daemon has gone."""
     deadline = time.monotonic() + (patience if home.system else max(patience, _START_SECONDS))
     started: _OnDemandDaemon | None = None
-    while not (connection := _try_connect(home, patience)):
-        if time.monotonic() > deadline:
+    while not (connection := _try_connect(home, patience)) or _is_cramped(_peer_of(connection)):
+        if connection and (home.system or time.monotonic() > deadline):
+            break
+        if connection:
+            connection.close()
+        elif time.monotonic() > deadline:
             if home.system and home != SYSTEM and not os.path.exists(home.store):
                 raise HostcallError(f"no daemon answers at {home}, which has been deleted or moved")
             command = "systemctl start hostcall" if home == SYSTEM else "hostcall serve"
@@ -41,6 +49,30 @@ def dial(home: Home, patience: float) -> socket.socket:
             started = _OnDemandDaemon(home)
         time.sleep(0.01)
     return connection
+
+
+def ask_cramped_daemon_to_leave(home: Home) -> bool:
+    """For a daemon that `dial` has started in its place. Returns whether there is one."""
+    with contextlib.suppress(HostcallError, OSError):
+        if connection := _try_connect(home, 1.0):
+            with connection:
+                if _is_cramped(pid := _peer_of(connection)):
+                    os.kill(pid, signal.SIGTERM)
+                    return True
+    return False
+
+
+def _peer_of(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int.from_bytes(credentials[:4], sys.byteorder)
+
+
+def _is_cramped(daemon: int) -> bool:
+    """Whether it was started on demand, by a process with a lower hard `ulimit` than ours."""
+    with contextlib.suppress(OSError):
+        if limits.are_tighter(daemon):
+            return _ON_DEMAND.encode() in Path(f"/proc/{daemon}/cmdline").read_bytes().split(b"\0")
+    return False
 
 
 def _try_connect(home: Home, patience: float) -> socket.socket | None:
@@ -66,7 +98,7 @@ class _OnDemandDaemon:
         # It outlives us, so it must not hold our pipes open or get our terminal's signals.
         self._error_file = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            daemon_command(f"--home={home.store}", "--on-demand"),
+            daemon_command(f"--home={home.store}", _ON_DEMAND),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=self._error_file,

@@ -79,6 +79,7 @@ class Fault(msgspec.Struct, tag="fault"):
     kernel: str | None
     cause: str | None = None
     time: float | None = None  # when the job heard of it, in Unix seconds
+    other_jobs: list[str] = []  # of its process, whose launches may be behind it too
 
 
 class Dumped(msgspec.Struct, tag="dumped"):
@@ -132,6 +133,33 @@ class NativeFrame(msgspec.Struct, tag="native_frame"):
     frames: list[Frame]
 
 
+class Began(msgspec.Struct, tag="began"):
+    """When the job's process began to read its code, in Unix seconds, and its directory."""
+
+    time: float
+    folder: str
+
+
+class Built(msgspec.Struct, tag="built"):
+    """Code that the job runs was made from files with these `sources.key`s, as they were then."""
+
+    files: list[str]
+    time: float
+    is_near: bool = True  # it lies under the job's directory, so relative names may be of that
+
+
+class Inodes(msgspec.Struct, tag="inodes"):
+    """What the paths of source files, and of their folders, have led to in the job's process."""
+
+    by_path: dict[str, int]
+
+
+class Watched(msgspec.Struct, tag="watched"):
+    """The job records its launches. Without `all_code`, an image of them is not instrumented."""
+
+    all_code: bool
+
+
 Note = (
     Sites
     | Mark
@@ -143,6 +171,10 @@ Note = (
     | CallFailure
     | Overrun
     | NativeFrame
+    | Began
+    | Built
+    | Inodes
+    | Watched
 )
 
 encode = msgspec.msgpack.encode

@@ -12,11 +12,12 @@ from hostcall.kernel_names import short_name
 from hostcall.text import place
 from hostcall.wire import control
 from hostcall.wire.connection import Connection
+from hostcall.wire.notes import Site
 
 # time, end of the text, launch, block x y z, thread x y z, site
 RECORD = struct.Struct("<QIIIHHHHHH")
 
-# By bit, as Problem in the daemon's formatter.h.
+# By bit, as Problem in native/reading/formatter.h.
 PROBLEMS = (
     "the format is a null pointer",
     "the format has a conversion that C does not know, which is printed as it stands",
@@ -27,6 +28,11 @@ PROBLEMS = (
 )
 
 _decode_head = msgspec.msgpack.Decoder(control.PageHead).decode
+
+
+def problems_of(site: Site, bits: int) -> list[str]:
+    where = f"{short_name(site.kernel)} at {place(site.file, site.line)}"
+    return [f"printf in {where}: {text}" for bit, text in enumerate(PROBLEMS) if bits >> bit & 1]
 
 
 @dataclass
@@ -64,11 +70,8 @@ class PageReader:
     def remarks(self, page: Page) -> Iterator[str]:
         """What is wrong with the page's calls, each said once."""
         for index, bits in page.head.problems.items():
-            site = page.head.sites[index]
-            for bit, problem in enumerate(PROBLEMS):
-                where = f"{short_name(site.kernel)} at {place(site.file, site.line)}"
-                text = f"printf in {where}: {problem}"
-                if bits >> bit & 1 and text not in self._remarked:
+            for text in problems_of(page.head.sites[index], bits):
+                if text not in self._remarked:
                     self._remarked.add(text)
                     yield text
 

@@ -59,6 +59,18 @@ class JobInfo(Row, kw_only=True):
     heap_complete: bool
     reserved_bytes: int  # of its heap; 0 for CUDA's own
     problems: list[str]
+    # For a job whose launches are recorded: whether all its code could be instrumented.
+    watched: bool | None = None
+
+
+class SourceTimes(Row, kw_only=True):
+    """When a job's source files were those that ran. sources.py has the rule."""
+
+    began: float
+    folder: str | None = None  # that relative paths are in
+    built: dict[str, float] = {}
+    near: list[str] = []  # those of `built` whose relative names are in `folder`
+    inodes: dict[str, int] = {}
 
 
 class Activity(Row, kw_only=True):
@@ -96,12 +108,16 @@ class Candidate(msgspec.Struct):
     kernel: str | None
     stack: list[Frame]
     kernels: int = 1  # more for a replay of a graph, which has the numbers from this one on
+    # These two are given where a fault's candidates are in several contexts of a process.
+    job: str | None = None
+    device: int | None = None
 
     def __str__(self) -> str:
+        where = f" on GPU {self.device} (job {self.job})" if self.job else ""
         if self.kernels == 1:
-            return f"launch {self.launch_number:,}, {short_name(self.kernel)}"
+            return f"launch {self.launch_number:,}{where}, {short_name(self.kernel)}"
         last = self.launch_number + self.kernels - 1
-        return f"launches {self.launch_number:,} to {last:,}, a replay of a graph"
+        return f"launches {self.launch_number:,} to {last:,}{where}, a replay of a graph"
 
 
 class Block(Row, kw_only=True):

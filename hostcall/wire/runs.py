@@ -9,12 +9,16 @@ from typing import Any
 
 import msgspec
 
+from hostcall import processes
 from hostcall.text import encodable, remark
 
 VARIABLE = "HOSTCALL_RUN"
+# The path, in /proc, of a file that `run` has in memory. So a killed `run` leaves none behind.
 REPORT_VARIABLE = "HOSTCALL_REPORT"
-EXACT_VARIABLE = "HOSTCALL_EXACT"  # for the stand-in, which reads no JSON
-FUNCTIONS_VARIABLE = "HOSTCALL_FUNCTIONS"  # the same
+REPORT_NAME = "hostcall-report"
+# These two are for the stand-in, which reads no JSON.
+EXACT_VARIABLE = "HOSTCALL_EXACT"  # how the paths of the folders with the dumps' pipes begin
+FUNCTIONS_VARIABLE = "HOSTCALL_FUNCTIONS"
 
 
 class Settings(msgspec.Struct):
@@ -29,6 +33,7 @@ class Settings(msgspec.Struct):
     exact: bool = False
     memory: str | None = None
     functions: list[str] = []
+    check: bool = False
 
 
 class Attached(msgspec.Struct, tag=True):
@@ -113,26 +118,26 @@ def report(event: Event) -> None:
     """Tells `hostcall run`. With none in reach, as on another machine, a Missed is printed here."""
     if path := os.environ.get(REPORT_VARIABLE):
         with contextlib.suppress(OSError):
-            with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
-                file.write(msgspec.json.encode(event) + b"\n")
-            return
+            # Once `run` has ended, the path can lead to a file of another process.
+            if not os.path.islink(path) or REPORT_NAME in os.readlink(path):
+                with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
+                    file.write(msgspec.json.encode(event) + b"\n")
+                return
         if isinstance(event, Attached):
-            remark(f"job {event.job} cannot reach `hostcall run`, whose verdict may leave it out")
+            remark(f"job {event.job} cannot reach `hostcall run`, so its --check cannot pass")
     if isinstance(event, Missed) and event.why not in missed:
         missed.add(event.why)
         remark(f"not instrumented: {event.why}")
 
 
-def remove_dump_pipes(report: str) -> None:
-    """Those of processes that have ended. standin/native/dumps.cpp puts them beside the report."""
+def remove_dump_pipes(start: str) -> None:
+    """Those of processes that have ended. standin/native/dumps.cpp names their folders."""
     import glob  # these two would slow the start of every Python under `run`
     import shutil
 
-    for folder in glob.glob(f"{glob.escape(report)}.*.*"):
-        with contextlib.suppress(OSError), open(f"/proc/{folder.split('.')[-2]}/stat") as about:
-            if about.read().rpartition(") ")[2][:1] not in "ZX":
-                continue
-        shutil.rmtree(folder, ignore_errors=True)
+    for folder in glob.glob(f"{glob.escape(start)}.[0-9]*.*"):
+        if not processes.is_alive(int(folder.split(".")[-2])):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def read_events(data: bytes) -> list[Event]:
@@ -140,6 +145,6 @@ def read_events(data: bytes) -> list[Event]:
     for line in data.splitlines():
         try:
             events.append(_decode(line))
-        except msgspec.DecodeError:  # a full disk, or a process with a later hostcall
+        except msgspec.DecodeError:  # cut by `ulimit -f`, or from a later hostcall
             events.append(Missed("a process made a report that cannot be read"))
     return events

@@ -8,14 +8,14 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from hostcall.stacks import Frame
+from hostcall.stacks import Frame, shortened
 from hostcall.text import decode
 
 _LISTED = struct.Struct("<I24s")
 _FRAME = struct.Struct("<4I")
 _HEAD_BYTES = 4
 _NAME, _STACK, _LIST = range(3)
-_MOST_BYTES = {_NAME: 4096, _STACK: 64 * _FRAME.size, _LIST: 8192 * _LISTED.size}
+_MOST_BYTES = {_NAME: 4096, _STACK: 1025 * _FRAME.size, _LIST: 8192 * _LISTED.size}
 
 
 class RawFrame(NamedTuple):
@@ -50,11 +50,11 @@ class Texts:
 
     def frames(self, position: int, native: NativeFrames) -> list[Frame]:
         """A stack, with the lines of native frames that have been looked up."""
-        return [
-            frame
+        named = (
+            (raw.native and native.get((raw.file, raw.line))) or _as_written(raw)
             for raw in self.stack(position)
-            for frame in (raw.native and native.get((raw.file, raw.line))) or _as_written(raw)
-        ]
+        )
+        return shortened([frame for frames in named for frame in frames])
 
     def stacks_between(self, start: int, end: int) -> Iterator[RawStack]:
         while start < end and self.has(start):
@@ -93,4 +93,6 @@ class Texts:
 
 @functools.lru_cache(4096)
 def _as_written(raw: RawFrame) -> tuple[Frame]:
-    return (Frame(decode(raw.file), None if raw.native else raw.line, decode(raw.function)),)
+    return (
+        Frame(decode(raw.file), None if raw.native else raw.line or None, decode(raw.function)),
+    )

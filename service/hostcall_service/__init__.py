@@ -6,6 +6,7 @@ A record comes in through ingest/, lies in store/, and goes out through query/.
 import ctypes
 import importlib
 
+from hostcall import import_order
 from hostcall_service import _native
 
 
@@ -21,4 +22,5 @@ def _address_of_xxh64() -> int:
         ) from None
 
 
+import_order.put_own_packages_first()
 _native.set_checksum(_address_of_xxh64())

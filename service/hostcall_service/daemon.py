@@ -16,8 +16,10 @@ from collections.abc import Awaitable, Callable
 import structlog
 
 import hostcall
+from hostcall import limits
 from hostcall.errors import HostcallError
 from hostcall.wire import home as homes
+from hostcall.wire import launcher
 from hostcall.wire.home import Home
 from hostcall_service import _native
 from hostcall_service.ingest.attach_server import AttachServer
@@ -61,11 +63,13 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # its starter may have had some blocked
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if on_demand:
+        limits.lift()
     os.umask(0o077)
     _native.limit_call_text(config.call_text_bytes)
 
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(os.close, await _lock_home(home, manager, stop))
+        stack.callback(os.close, await _lock_home(home, manager, stop, on_demand))
         store = Store(home, config)
         stack.enter_context(daemon_log.recording(home.store, config, to_stderr=not on_demand))
         store.load()
@@ -155,7 +159,9 @@ async def _notify_watchdog(manager: ServiceManager, polling: Polling, seconds: f
         await asyncio.sleep(seconds)
 
 
-async def _lock_home(home: Home, manager: ServiceManager, stop: asyncio.Event) -> int:
+async def _lock_home(
+    home: Home, manager: ServiceManager, stop: asyncio.Event, on_demand: bool
+) -> int:
     """Returns the descriptor that holds the lock. Without it a second daemon could bind the
     sockets' paths, and orphan the first."""
     for directory, shared_mode in ((home.sockets, 0o755), (home.store, 0o711)):
@@ -163,14 +169,16 @@ async def _lock_home(home: Home, manager: ServiceManager, stop: asyncio.Event) -
         if home.system and directory.stat().st_uid == os.getuid():
             directory.chmod(shared_mode)
     lock = os.open(home.store / "lock", os.O_RDWR | os.O_CREAT, 0o600)
+    takes_over = on_demand and launcher.ask_cramped_daemon_to_leave(home)
+    deadline = time.monotonic() + IDLE_SECONDS * takes_over
     while True:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             break
         # The manager's sockets have replaced those of an on-demand daemon, which will go idle.
-        if not manager.inherited or stop.is_set():
+        if not (manager.inherited or time.monotonic() < deadline) or stop.is_set():
             raise AlreadyRunning(f"a daemon already serves {home}: see `hostcall status`")
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.02)
     if home.system and home != homes.SYSTEM:
         (home.store / homes.SHARED_SIGN).touch()
     return lock

@@ -94,13 +94,15 @@ def test_a_job_under_run(pair, program, home, client, processes):
 FINISHED = "start(); launch(kernels()[0], 'print 7'); launch(kernels()[0], 'assert a < b'); wait()"
 
 
-def test_finished_kernels_with_a_released_daemon(released, fake, home, client):
+def test_finished_kernels_with_a_released_daemon(release, released, fake, home, client):
+    has_launches = str(release) != "0.1.0"
     with released.serving(home, "--shared"):
         out, err, name = under_run(*fake(FINISHED))
-        assert out == "7\n" and err.count("upgrade it") == 1, err
+        assert out == "7\n" and err.count("upgrade it") == (not has_launches), err
         [error] = client.errors(name)
         assert (error.kernel, error.line) == ("first", 7) and "a < b" in error.message
-        assert b"upgrade" in hostcall_command("launches", name, status=2).stderr
+        listed = hostcall_command("launches", name, status=0 if has_launches else 2)
+        assert b"first" in listed.stdout if has_launches else b"upgrade" in listed.stderr
         assert among(events_of(client, name, home.parent), "errors")
 
 

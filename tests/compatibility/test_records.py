@@ -9,6 +9,15 @@ from compatibility import homes
 from compatibility.answers import VARIES, ask_again, differences
 from compatibility.installs import TODAY
 from compatibility.releases import RELEASES
+from support import ROOT
+
+# The facts that were given up on purpose, each with what is true now and its upgrade step's words.
+BREAKS = {
+    "hostcall run -- no-such-program exits 2": (
+        "hostcall run -- no-such-program exits 127",
+        "127 for a command that is not found",
+    ),
+}
 
 
 def test_each_release_has_its_record_and_this_tree_a_version_of_its_own():
@@ -30,10 +39,16 @@ def test_the_released_surface_is_still_there():
     today, gone = TODAY.exchange("surface"), []
     for release in RELEASES:
         for section, facts in json.loads((release.record / "surface.json").read_text()).items():
-            lost = sorted(set(facts) - set(today[section]))
+            kept = {BREAKS[fact][0] if fact in BREAKS else fact for fact in facts}
+            lost = sorted(kept - set(today[section]))
             gone += [f"{release}, {section}: no longer true: {fact}" for fact in lost]
     failed = [f"{name}: {fact}" for name in today for fact in today[name] if "FAILED" in fact]
     assert not gone, "\n".join(failed + gone)
+
+
+def test_each_break_has_its_upgrade_step():
+    steps = " ".join((ROOT / "CHANGELOG.md").read_text().split())
+    assert [words for _, words in BREAKS.values() if words not in steps] == []
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
-// The device, its contexts, and copies. Its memory is the host's.
+// The devices, their contexts, and copies. Their memory is the host's.
 #include <dlfcn.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "fake.h"
 
 namespace {
 
-CUctx_st primary;
-int references;
+constexpr int most_devices = 16;
+
+CUctx_st primaries[most_devices];
+std::atomic<int> references[most_devices];
+std::vector<CUcontext> created;
 unsigned long long last_id;
 
 template <class T, class Value>
@@ -26,6 +30,13 @@ CUresult copy(void* to, const void* from, size_t size) {
 
 }  // namespace
 
+std::vector<CUcontext> live_contexts() {
+  std::vector<CUcontext> found = created;
+  for (CUctx_st& primary : primaries) found.push_back(&primary);
+  std::erase_if(found, [](CUcontext context) { return !context->id; });
+  return found;
+}
+
 API cuGetProcAddress(const char* name, void** function, int, cuuint64_t,
                      CUdriverProcAddressQueryResult*) {
   void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
@@ -39,6 +50,8 @@ API cuGetErrorName(CUresult error, const char** name) {
   return give(name, error == CUDA_ERROR_ASSERT            ? "CUDA_ERROR_ASSERT"
                     : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
                     : error == CUDA_ERROR_LAUNCH_FAILED   ? "CUDA_ERROR_LAUNCH_FAILED"
+                    : error == 810                        ? "CUDA_ERROR_MPS_CLIENT_TERMINATED"
+                    : error == 911                        ? "CUDA_ERROR_EXTERNAL_DEVICE"
                                                           : "CUDA_ERROR_UNKNOWN");
 }
 
@@ -46,28 +59,34 @@ API cuGetErrorName(CUresult error, const char** name) {
 API cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 API cuInit(unsigned) { return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
-API cuDeviceGetCount(int* count) { return give(count, 1); }
+API cuDeviceGetCount(int* count) {
+  return give(count, getenv("FAKE_DEVICES") ? atoi(getenv("FAKE_DEVICES")) : 1);
+}
 API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
   return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
 }
 
-API cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) {
-  references++;
-  if (!primary.id) primary.id = ++last_id;
-  return give(context, &primary);
+API cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  references[device]++;
+  if (!primaries[device].id) primaries[device] = {++last_id, device};
+  return give(context, &primaries[device]);
 }
-API cuDevicePrimaryCtxRelease(CUdevice) { return --references ? CUDA_SUCCESS : destroy(&primary); }
-API cuDevicePrimaryCtxReset(CUdevice) { return destroy(&primary); }
-API cuDevicePrimaryCtxGetState(CUdevice, unsigned*, int* active) {
-  return give(active, primary.id != 0);
+API cuDevicePrimaryCtxRelease(CUdevice device) {
+  return --references[device] ? CUDA_SUCCESS : destroy(&primaries[device]);
 }
-API cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice) {
-  return give(context, current = new CUctx_st{++last_id});
+API cuDevicePrimaryCtxReset(CUdevice device) { return destroy(&primaries[device]); }
+API cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* active) {
+  return give(active, primaries[device].id != 0);
+}
+API cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice device) {
+  return give(context, current = created.emplace_back(new CUctx_st{++last_id, device}));
 }
 API cuCtxDestroy(CUcontext context) { return destroy(context); }
 API cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
 API cuCtxGetCurrent(CUcontext* context) { return give(context, current); }
-API cuCtxGetDevice(CUdevice* device) { return give(device, 0, status()); }
+API cuCtxGetDevice(CUdevice* device) {
+  return give(device, current ? current->device : 0, status());
+}
 API cuCtxGetId(CUcontext context, unsigned long long* id) {
   return give(id, context->id, context->id ? CUDA_SUCCESS : CUDA_ERROR_CONTEXT_IS_DESTROYED);
 }

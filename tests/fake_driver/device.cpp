@@ -124,6 +124,11 @@ void follow(CUfunction kernel, const std::string& script) {
     if (verb == "assert") call(kernel, "__assertfail", {u64(text), u64("kernels.cu"), 7, 0, 1});
     if (verb == "malloc")
       current->blocks.push_back((void*)call(kernel, "malloc", {u64(atol(text))}));
+    if (verb == "got") {
+      const char* said = current->blocks.back() ? "a block" : "null";
+      call(kernel, "vprintf", {u64("%s\n"), u64(&said)});
+    }
+    if (verb == "fail") note_fault(CUresult(atoi(text)));
     if (verb == "stray") note_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
     if (verb != "free") continue;
     call(kernel, "free", {u64(current->blocks.back())});

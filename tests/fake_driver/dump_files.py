@@ -11,6 +11,7 @@ from fake_driver.paths import IMAGES
 ENTRY = 0x7F00_0000_0000
 STORE, BARRIER = 0x986, 0xB1D  # opcodes
 ILLEGAL_ADDRESS, ASSERT = 14, 12
+CURRENT = int.from_bytes(b"context?", "little")  # for the handle that the fake driver fills in
 
 
 class Warp(NamedTuple):
@@ -19,6 +20,7 @@ class Warp(NamedTuple):
     address: int
     exception: int = 0
     trapped: bool = False
+    device: int = 0
 
 
 def loaded(name="nvcc13-lines.cubin"):
@@ -42,9 +44,16 @@ def address_of(opcode):
 
 
 def dump_of(
-    *warps, ended_at=None, image="nvcc13-lines.cubin", blocks=4, threads=128, parameters=b""
+    *warps,
+    ended_at=None,
+    image="nvcc13-lines.cubin",
+    blocks=4,
+    threads=128,
+    parameters=b"",
+    contexts=(CURRENT,),
 ):
-    """`ended_at` is the address of a stray store whose warp has ended."""
+    """`ended_at` is the address of a stray store whose warp has ended. Each device has one of
+    the `contexts`, whose grid has the same id, and one more block than the one before."""
     headers, content = [bytes(64)], bytearray(64)
 
     def add(kind, rows, size, link=0, info=0):
@@ -54,12 +63,18 @@ def dump_of(
         content.extend(data)
         return len(headers) - 1
 
-    add(7, [loaded(image)[0]], 0)
-    grid = struct.pack("<Q16xQ40x6I", 9, ENTRY, blocks, 1, 1, threads, 1, 1)
-    add(18, [parameters], 0, add(12, [grid] * bool(warps), 136))
-    sms = add(11, [struct.pack("<8xIIQ", ILLEGAL_ADDRESS, 1, ended_at) if ended_at else b""], 48)
-    table = add(13, [struct.pack("<Q3I", 9, warp.block, 0, 0) for warp in warps], 56, sms)
-    for row, warp in enumerate(warps):
+    devices, tables = add(9, [b""] * len(contexts), 88), []
+    for device, context in enumerate(contexts):
+        its = add(10, [struct.pack("<Q", context)], 40, devices, device)
+        add(7, [loaded(image)[0]], 0, add(16, [b""], 8, its))
+        grid = struct.pack("<2Q8xQ40x6I", 9, context, ENTRY, blocks + device, 1, 1, threads, 1, 1)
+        own = [warp for warp in warps if warp.device == device]
+        add(18, [parameters], 0, add(12, [grid] * bool(own), 136, devices, device))
+        ended = struct.pack("<8xIIQ", ILLEGAL_ADDRESS, 1, ended_at) if ended_at else b""
+        sms = add(11, [ended], 48, devices, device)
+        table = add(13, [struct.pack("<Q3I", 9, warp.block, 0, 0) for warp in own], 56, sms)
+        tables += [(table, row, warp) for row, warp in enumerate(own)]
+    for table, row, warp in tables:
         lane, failed = warp.thread % 32, bool(warp.exception)
         state = struct.pack("<Q8xIII", warp.address * failed, 1 << lane, warp.trapped, failed)
         past = warp.address + 16 * (failed or warp.trapped)

@@ -1,5 +1,6 @@
-// Core dumps. Each is a copy of the file that FAKE_DUMP names. As the real driver does, it then
-// lets the device run on for a while, and says that an assert was a failed launch.
+// Core dumps. Each is a copy of the file that FAKE_DUMP names, with the current context's
+// handle in place of the bytes "context?". As the real driver does, it then lets the device run on
+// for a while, and says that an assert was a failed launch.
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -12,31 +13,41 @@
 
 namespace {
 
-std::map<int, std::string> settings;
+std::map<int, std::string> settings{{CU_COREDUMP_TRIGGER_HOST, "\1"}};
 
 bool is_on(int name) { return settings[name].c_str()[0]; }
 
 void write_dump() {
-  std::ifstream content(getenv("FAKE_DUMP") ? getenv("FAKE_DUMP") : "");
+  std::ifstream file(getenv("FAKE_DUMP") ? getenv("FAKE_DUMP") : "");
+  std::string content(std::istreambuf_iterator<char>(file), {});
+  for (size_t at; (at = content.find("context?")) != content.npos;)
+    std::memcpy(&content[at], &current, sizeof current);
   // More than a pipe holds, as a real one is.
-  std::ofstream(settings[CU_COREDUMP_FILE].c_str())
-      << content.rdbuf() << std::string(1 << 17, '\0');
+  std::ofstream(settings[CU_COREDUMP_FILE].c_str()) << content << std::string(1 << 17, '\0');
 }
 
 }  // namespace
 
 void fail(CUresult fault) {
   if (current->fault) return;
+  std::chrono::steady_clock::time_point silent_until;
   if (is_on(CU_COREDUMP_ENABLE_ON_EXCEPTION)) {
-    current->silent_until = std::chrono::steady_clock::time_point::max();
+    if (getenv("FAKE_CUDA_12_4") &&
+        (is_on(CU_COREDUMP_TRIGGER_HOST) || !is_on(CU_COREDUMP_LIGHTWEIGHT)))
+      abort();
     write_dump();
-    current->silent_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
+    silent_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(200);
     if (fault == CUDA_ERROR_ASSERT) fault = CUDA_ERROR_LAUNCH_FAILED;
   }
-  current->fault = fault;
+  for (CUcontext context : getenv("FAKE_FAULTS_STAY") ? std::vector{current} : live_contexts()) {
+    context->silent_until = silent_until;
+    context->fault = fault;
+  }
 }
 
 API cuCoredumpGetAttributeGlobal(CUcoredumpSettings name, void* value, size_t* size) {
+  if (getenv("FAKE_CUDA_12_4") && name == CU_COREDUMP_GENERATION_FLAGS)
+    return CUDA_ERROR_INVALID_VALUE;
   std::memset(value, 0, *size);
   settings[name].copy(static_cast<char*>(value), *size);
   return CUDA_SUCCESS;

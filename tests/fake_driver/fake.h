@@ -4,6 +4,9 @@
 // argument is a script, such as "print hello;malloc 64", which each thread follows. Every call in
 // it goes where the module's slot points: to CUDA's own service, or through a gate to finished.cu,
 // which is compiled for the host.
+//
+// It has FAKE_DEVICES devices, or one. As on a real GPU, a fault ends every context of the process,
+// unless FAKE_FAULTS_STAY is set.
 #pragma once
 
 #include <cuda.h>
@@ -49,15 +52,18 @@ struct CUgraphNode_st {
 
 struct CUgraph_st {
   std::vector<CUgraphNode_st> nodes;
+  bool is_spoiled = false;  // by a call that its capture does not allow
 };
 
 struct CUstream_st {
+  CUcontext context = nullptr;
   CUgraph capture = nullptr;
-  bool stuck = false;
+  bool stuck = false, is_for_graphics = false;
 };
 
 struct CUctx_st {
   unsigned long long id = 0;  // zero if it is destroyed
+  CUdevice device = 0;
   CUresult fault = CUDA_SUCCESS;
   CUmodule runtime = nullptr;  // finished.cu
   std::map<CUlibrary, CUmodule> libraries;
@@ -69,11 +75,24 @@ struct CUctx_st {
 };
 
 inline thread_local CUcontext current;
+inline thread_local CUstream capturing;  // from the beginning of a capture to its end
 
 inline CUresult status() {
   if (!current || !current->id) return CUDA_ERROR_INVALID_CONTEXT;
   return std::chrono::steady_clock::now() < current->silent_until ? CUDA_SUCCESS : current->fault;
 }
+
+// For as long as it lasts, the current context is the stream's.
+struct InContextOf {
+  explicit InContextOf(CUstream stream) {
+    if (stream > CU_STREAM_PER_THREAD) current = stream->context;
+  }
+  ~InContextOf() { current = before; }
+
+  CUcontext before = current;
+};
+
+std::vector<CUcontext> live_contexts();
 
 // Ends the current context, with a dump if those are on.
 void fail(CUresult fault);

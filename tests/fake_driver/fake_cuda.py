@@ -1,5 +1,6 @@
 """What the tests' Python programs use the fake driver with. It needs only the standard library."""
 
+import contextlib
 import ctypes
 import os
 from pathlib import Path
@@ -18,9 +19,9 @@ def get(name, *arguments):
     return result
 
 
-def start():
+def start(device=0):
     assert not driver.cuInit(0)
-    context = get("cuDevicePrimaryCtxRetain", 0)
+    context = get("cuDevicePrimaryCtxRetain", device)
     driver.cuCtxSetCurrent(context)
     return context
 
@@ -32,6 +33,12 @@ def image(name="nvcc13-zstd.fatbin"):
 def kernels(content=None):
     module = get("cuModuleLoadData", content or image())
     return [get("cuModuleGetFunction", module, name.encode()) for name in ("first", SECOND)]
+
+
+def library_kernel():
+    path = bytes(IMAGES / "nvcc13.cubin")
+    library = get("cuLibraryLoadFromFile", path, None, None, 0, None, None, 0)
+    return get("cuLibraryGetKernel", library, b"first")
 
 
 def launch(kernel, script="", blocks=1, threads=1, stream=None):
@@ -73,3 +80,17 @@ class Tensor:
     def __del__(self):
         if self.address:
             self.pool.drop_tensor(self.address, ctypes.c_int64(self.size))
+
+
+def companion(of=None):
+    """Its pid, or None outside `hostcall run`."""
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if path.read_bytes().endswith(b"hostcall.standin\0%d\0" % (of or os.getpid())):
+                return int(path.parent.name)
+    return None
+
+
+def signal_companion(number):
+    if pid := companion():
+        os.kill(pid, number)

@@ -34,6 +34,17 @@ def build_driver(folder):
         plainly(*compiler(), *flags, FAKE / "linked.cpp", driver, "-o", folder / name)
 
 
+def build_habits(folder):
+    plainly(
+        *compiler(),
+        "-pthread",
+        FAKE / "habits.cpp",
+        folder / "libcuda.so.1",
+        "-o",
+        folder / "habits",
+    )
+
+
 def build_libraries(folder):
     """Those of libraries.cpp, and the program `leaking`."""
     (installed := folder / "site-packages").mkdir(exist_ok=True)

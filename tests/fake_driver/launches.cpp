@@ -22,7 +22,7 @@ void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned thre
 }
 
 CUresult await(bool stuck) {
-  for (int waited = 0; stuck && !status() && waited < 60; waited++) sleep(1);
+  for (int waited = 0; stuck && !status() && waited < 6000; waited++) usleep(10000);
   return status();
 }
 
@@ -31,13 +31,20 @@ CUresult await(bool stuck) {
 API cuCtxSynchronize() { return await(current && current->is_stuck); }
 
 API cuStreamCreate(CUstream* stream, unsigned) {
-  *stream = new CUstream_st;
+  *stream = new CUstream_st{current};
   return status();
 }
 API cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
-API cuStreamGetCtx(CUstream, CUcontext* context) { return cuCtxGetCurrent(context); }
-API cuStreamSynchronize(CUstream stream) { return await(!status() && is_stuck(stream)); }
+API cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  InContextOf in(stream);
+  return status() ? status() : cuCtxGetCurrent(context);
+}
+API cuStreamSynchronize(CUstream stream) {
+  InContextOf in(stream);
+  return await(!status() && is_stuck(stream));
+}
 API cuStreamQuery(CUstream stream) {
+  InContextOf in(stream);
   return status() ? status() : is_stuck(stream) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
@@ -48,6 +55,8 @@ API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
 }
 
 API cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned) {
+  InContextOf in(stream);
+  if (!is_default(stream) && stream->capture) stream->capture->is_spoiled = true;
   if (!status() && !is_stuck(stream) && !current->is_barred) *(cuuint64_t*)address = value;
   return status();
 }
@@ -64,9 +73,12 @@ API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCES
 
 API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
                    unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) {
+  InContextOf in(stream);
   if (status()) return status();
   if (threads > 1024) return CUDA_ERROR_INVALID_VALUE;
-  if (function->library) cuKernelGetFunction(&function, CUkernel(function));
+  if (function->library)
+    if (CUresult refusal = cuKernelGetFunction(&function, CUkernel(function))) return refusal;
+  if (CUresult refusal = cuFuncLoad(function)) return refusal;
   if (function->name == "hostcall_stamp") {
     unsigned grid_id = ++current->grid_ids;
     if (!is_stuck(stream)) write_stamp(*(void**)arguments[0], *(unsigned*)arguments[1], grid_id);
@@ -98,18 +110,44 @@ API cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** argume
 
 API cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   stream->capture = new CUgraph_st;
+  capturing = stream;
   return status();
 }
 
+// Under other names here, since only some versions of cuda.h declare these.
+API recapture(CUstream) asm("cuStreamBeginRecaptureToGraph");
+API recapture(CUstream stream) { return cuStreamBeginCapture(stream, {}); }
+API capture_for_graphics(CUstream) asm("cuStreamBeginCaptureToCig");
+API capture_for_graphics(CUstream stream) {
+  stream->is_for_graphics = true;
+  return recapture(stream);
+}
+API end_for_graphics(CUstream) asm("cuStreamEndCaptureToCig");
+API end_for_graphics(CUstream stream) {
+  CUgraph graph;
+  stream->is_for_graphics = false;
+  return cuStreamEndCapture(stream, &graph);
+}
+API add_node(CUgraphNode*, CUgraph, void*, void*, size_t,
+             CUgraphNodeParams*) asm("cuGraphAddNode_v3");
+API add_node(CUgraphNode* node, CUgraph graph, void*, void*, size_t, CUgraphNodeParams* given) {
+  size_t size = given->alloc.bytesize;
+  CUresult result = cuMemAlloc(&given->alloc.dptr, size);
+  *node = &graph->nodes.emplace_back(CUgraphNode_st{.block = given->alloc.dptr, .size = size});
+  return result;
+}
+
 API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* is) {
-  *is = stream->capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  *is = stream->capture && !stream->is_for_graphics ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                    : CU_STREAM_CAPTURE_STATUS_NONE;
   return status();
 }
 
 API cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   *graph = stream->capture;
   stream->capture = nullptr;
-  return status();
+  capturing = nullptr;
+  return (*graph)->is_spoiled ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : status();
 }
 
 API cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
@@ -137,6 +175,7 @@ API cuGraphInstantiateWithFlags(CUgraphExec* launchable, CUgraph graph, unsigned
 }
 
 API cuGraphLaunch(CUgraphExec launchable, CUstream stream) {
+  InContextOf in(stream);
   if (status()) return status();
   for (auto& node : CUgraph(launchable)->nodes)
     if (node.function)

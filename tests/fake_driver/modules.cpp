@@ -23,6 +23,13 @@ const void* read_file(const char* path) {
   return image == MAP_FAILED ? nullptr : image;
 }
 
+// FAKE_REFUSES_GATES says when: as the image is `loaded`, as one for another `architecture` is, or
+// as its `function` is first needed.
+bool refuses(const CUmod_st& module, const char* when) {
+  const char* given = getenv("FAKE_REFUSES_GATES");
+  return given && !std::strcmp(given, when) && module.symbols.count("__hostcall_gates");
+}
+
 }  // namespace
 
 CUmod_st::CUmod_st(const void* image) {
@@ -81,7 +88,7 @@ CUmod_st::CUmod_st(const void* image) {
 API cuModuleLoadData(CUmodule* module, const void* image) {
   if (!image) return CUDA_ERROR_INVALID_VALUE;
   *module = new CUmod_st(image);
-  if (getenv("FAKE_REFUSES_GATES") && (*module)->symbols.count("__hostcall_gates"))
+  if (refuses(**module, "loaded") || refuses(**module, "architecture"))
     return CUDA_ERROR_INVALID_IMAGE;
   if ((*module)->symbols.count("__hostcall_entries")) current->runtime = *module;
   return status();
@@ -99,6 +106,14 @@ API cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name)
   *function = &module->functions[name];
   **function = {module, nullptr, name, code == module->symbols.end() ? "" : code->second.address};
   return status();
+}
+
+API cuModuleEnumerateFunctions(CUfunction* functions, unsigned, CUmodule module) {
+  return cuModuleGetFunction(functions, module, "first");
+}
+
+API cuFuncLoad(CUfunction function) {
+  return refuses(*function->module, "function") ? CUDA_ERROR_NOT_FOUND : CUDA_SUCCESS;
 }
 
 API cuModuleGetGlobal(CUdeviceptr* address, size_t* size, CUmodule module, const char* name) {
@@ -130,7 +145,23 @@ API cuLibraryLoadFromFile(CUlibrary* library, const char* path, CUjit_option*, v
   return (*library)->image ? CUDA_SUCCESS : CUDA_ERROR_FILE_NOT_FOUND;
 }
 
+API cuLibraryUnload(CUlibrary) {
+  if (capturing && capturing->capture) capturing->capture->is_spoiled = true;
+  return CUDA_SUCCESS;
+}
+
+API cuLibraryGetKernelCount(unsigned* count, CUlibrary library) {
+  *count = !getenv("FAKE_REFUSES_GATES") || !refuses(CUmod_st(library->image), "architecture");
+  return CUDA_SUCCESS;
+}
+
+API cuLibraryEnumerateKernels(CUkernel* kernels, unsigned, CUlibrary library) {
+  return cuLibraryGetKernel(kernels, library, "first");
+}
+
 API cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  if (unsigned count; cuLibraryGetKernelCount(&count, library), !count)
+    return CUDA_ERROR_NO_BINARY_FOR_GPU;
   *kernel = CUkernel(new CUfunc_st{nullptr, library, name, nullptr});
   return CUDA_SUCCESS;
 }
@@ -139,5 +170,7 @@ API cuKernelGetFunction(CUfunction* function, CUkernel handle) {
   auto* kernel = CUfunction(handle);
   CUmodule& module = current->libraries[kernel->library];
   if (!module) module = new CUmod_st(kernel->library->image);
-  return cuModuleGetFunction(function, module, kernel->name.c_str());
+  if (refuses(*module, "loaded")) return CUDA_ERROR_INVALID_IMAGE;
+  CUresult result = cuModuleGetFunction(function, module, kernel->name.c_str());
+  return result ? result : cuFuncLoad(*function);
 }

@@ -50,7 +50,7 @@ struct Job {
     std::string image = own->context(address, endless, loss == Loss::dropped);
     std::memcpy(static_cast<void*>(context.get()), image.data(), image.size());
     output = std::make_unique<Output>(logs[print_ring]);
-    output->set_format(number_site, number_format);
+    output->formats.set(number_site, number_format);
 
     // With no thread to drain it yet, the ring is sure to close and to need reopening.
     if (loss == Loss::dropped) write(writers, early_calls), printed += early_calls;
@@ -74,7 +74,7 @@ struct Job {
     for (u32 i = 0; i < writers; i++) threads.emplace_back([this, i] { write(i, calls); });
     for (u32 i = 0; i < notes; i++) {
       CHECK(own->write_note(std::to_string(i)));
-      output->set_format(10 + i, "unused");
+      output->formats.set(10 + i, "unused");
       if (i % 20 == 0) poller.remove(segment), segment->catch_up(), poller.add(segment);
       nap(100000);
     }

@@ -1,7 +1,7 @@
 // The formatter against the C library where a call is well formed, and its limits where it is not.
 #include <string>
 
-#include "formatter.h"
+#include "reading/formatter.h"
 #include "support.h"
 
 using namespace hostcall;

@@ -87,7 +87,7 @@ struct Rig {
 
   Words read_numbers(Random& random) {
     Output output(logs[print_ring]);
-    output.set_format(number_site, number_format);
+    output.formats.set(number_site, number_format);
     Words found;
     u64 lost = 0;
     for (Cursor cursor; cursor.sequence < totals().sequence();) {

@@ -107,7 +107,7 @@ struct Store {
 
   void check(Random& random) const {
     Output output(log);
-    output.set_format(number_site, number_format);
+    output.formats.set(number_site, number_format);
     Words all = survivors({});
     CHECK(log->totals().sequence() == totals.sequence());
     CHECK(read(random, output, {}) == all);

@@ -7,11 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT
+from fake_driver.dump_files import ILLEGAL_ADDRESS, STORE, Warp, address_of, dump_of
+from fake_driver.fixtures import compiler
+from fake_driver.paths import FAKE, IMAGES
+from support import ROOT, under_run
 
 PROGRAMS = Path(__file__).parent
 DAEMON = ROOT / "service/hostcall_service/native"
 JOB = ROOT / "hostcall/native"
+STAND_IN = ROOT / "hostcall/standin/native"
+SHARED = ("agent", "echo", "heap", "cuda/heap_range")  # by the job and the stand-in
 
 pytestmark = pytest.mark.timeout(600)  # most of it is compiling, on cores that other tests share
 
@@ -57,8 +62,51 @@ def build_and_run(pattern, parts, flags, folder):
 def test_fuzzing_under_the_address_and_undefined_behavior_sanitizers(tmp_path):
     flags = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
     flags.append("--param=asan-instrumentation-with-call-threshold=0")  # compiles sooner
-    build_and_run("*.cpp", [DAEMON, JOB], flags, tmp_path)
+    build_and_run("*.cpp", [DAEMON, JOB, JOB / "reading"], flags, tmp_path)
 
 
 def test_threads_under_the_thread_sanitizer(tmp_path):
-    build_and_run("*_threads.cpp", [DAEMON, JOB], ["-fsanitize=thread"], tmp_path)
+    build_and_run("*_threads.cpp", [DAEMON, JOB, JOB / "reading"], ["-fsanitize=thread"], tmp_path)
+
+
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_preloaded_library(fake, fake_folder, client, tmp_path, sanitizers):
+    checked = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
+    build = [*compiler(), "-g1", "-pthread", "-fPIC", f"-I{JOB}"]
+    sources = [
+        *STAND_IN.glob("*.cpp"),
+        *JOB.glob("reading/*.cpp"),
+        *(JOB / f"{name}.cpp" for name in SHARED),
+    ]
+    # These run before a sanitizer has set itself up. The first contradicts cuda.h.
+    early = [
+        [STAND_IN / "interpose.cpp"],
+        [STAND_IN / "debugger_exit.cpp", STAND_IN / "weak_references.cpp"],
+    ]
+    rest = [path for path in sources if not any(path in part for part in early)]
+    for index, (part, flags) in enumerate([(early[0], []), (early[1], []), (rest, checked)]):
+        (tmp_path / f"{index}.cpp").write_text("".join(f'#include "{path}"\n' for path in part))
+        run([*build, "-Og", "-fvisibility=hidden", *flags, "-c", f"{index}.cpp"], tmp_path)
+    library, driver = tmp_path / "libhostcall_standin.so", fake_folder / "libcuda.so.1"
+    run([*build, *checked, "-shared", "0.o", "1.o", "2.o", "-o", library], tmp_path)
+    run([*build, *checked, "-DSANITIZED", FAKE / "habits.cpp", driver, "-o", "habits"], tmp_path)
+
+    (tmp_path / "dump").write_bytes(dump_of(Warp(0, 0, address_of(STORE), ILLEGAL_ADDRESS)))
+    (tmp_path / "fake").write_text("called_from_lib:libcuda.so.1\n")  # whose threads take no care
+    given = [f"LD_PRELOAD={library}", "FAKE_DEVICES=2", f"FAKE_DUMP={tmp_path}/dump"]
+    given += [
+        "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0",
+        f"TSAN_OPTIONS=suppressions={tmp_path}/fake",
+    ]
+    program = [
+        *fixed_addresses(),
+        "env",
+        *given,
+        tmp_path / "habits",
+        IMAGES / "nvcc13.cubin",
+        "crowd",
+    ]
+    for flags in ([], ["--exact"]):
+        out, err, name = under_run(*program, flags=flags, status=7)
+        assert out == "x\n" * 200 and "Sanitizer" not in err and "not instrumented" not in err, err
+        assert [error.launch_number for error in client.errors(name)] == [201]

@@ -67,7 +67,7 @@ def errors(
     result = checks.Check(
         found=bool(judged),
         complete=all(found.errors_complete for found in jobs),
-        instrumented=any(found.instrumented for found in jobs),
+        instrumented=checks.were_watched(jobs),
         allow_empty=allow_empty,
     )
     result.instrumented |= bool(rows) and not check
@@ -209,7 +209,8 @@ def _conclude_memory(
         result.instrumented = True
     if rows or result.incomplete_reason():
         for fact in coverage.others(kinds):
-            remark(fact)
+            if fact != result.incomplete_reason():
+                remark(fact)
     return _conclude(what, result, check, None if rows else f"no {what} {coverage.covered(kinds)}")
 
 

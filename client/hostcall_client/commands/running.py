@@ -9,7 +9,6 @@ from typing import Any
 
 import click
 
-from hostcall.errors import HostcallError
 from hostcall.options import HEAPS, Options
 from hostcall.text import as_stored, parse_size, remark
 from hostcall_client import checks
@@ -165,7 +164,7 @@ def run(
     """
     from hostcall.core import identity
     from hostcall.wire import runs
-    from hostcall_client.run import supervisor
+    from hostcall_client.run import program, supervisor
 
     if no_driver and (exact or hang is not None):
         raise ValueError("--exact and --hang need the launches, which --no-driver does not record")
@@ -190,26 +189,31 @@ def run(
         raise ValueError(f"--functions takes a path in UTF-8, not {as_stored(bad[0])}")
     tokens = [*identity.under()[-7:], identity.process()]
     settings = runs.Settings(
-        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, files
+        identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, files, check
     )
-    status, events = supervisor.execute(command, settings, not no_driver, hang)
-
-    from hostcall_client.run.verdict import Verdict
-
-    verdict = Verdict(settings, events, status)
-    verdict.warn()
     try:
+        status, events = supervisor.execute(command, settings, not no_driver, hang)
+    except program.CannotStart as error:
+        remark(str(error))
+        sys.exit(error.status)
+
+    found = checks.UNKNOWN if check else checks.PASSED
+    try:
+        from hostcall_client.run.verdict import Verdict
+
+        verdict = Verdict(settings, events, status)
+        verdict.warn()
         verdict.gather(check and not no_leaks)
-    except HostcallError as error:
+        verdict.explain(check or not quiet)
+        found = verdict.check(not no_leaks, allow_empty) if check else checks.PASSED
+        if not quiet:
+            verdict.diagnose()
+            verdict.by_test(check and not no_leaks)
+            remark(verdict.summary())
+    except Exception as error:
         remark(f"cannot read the run's records: {error}")
-        return supervisor.exit_as(status or (checks.UNKNOWN if check else 0))
-    verdict.explain(check or not quiet)
-    found = verdict.check(not no_leaks, allow_empty) if check else 0
-    if not quiet:
-        verdict.diagnose()
-        verdict.by_test(check and not no_leaks)
-        remark(verdict.summary())
-    supervisor.exit_as(status or found)
+    finally:  # no trouble of ours, and no Ctrl-C now, takes the place of the program's status
+        supervisor.exit_as(status or found)
 
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)

@@ -59,9 +59,9 @@ since = click.option(
 check = flag(
     "--check",
     help="Exit with 1 if any are found, and with 2 if that cannot be known, because records are "
-    "missing or no kernel was instrumented.",
+    "missing or no kernel was watched.",
 )
-allow_empty = flag("--allow-empty", help="Let --check pass even if no kernel was instrumented.")
+allow_empty = flag("--allow-empty", help="Let --check pass even if no kernel was watched.")
 all_users = flag(
     "--all", "all_users", help="Include other users' jobs. For root and the group hostcall."
 )

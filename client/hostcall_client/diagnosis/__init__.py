@@ -23,7 +23,7 @@ def of_run(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> Diagnosis:
         errors += daemons.rows(job.host, control.GetErrors(job=job.id), reports.ErrorGroup)
     errors = reports.earliest_first(errors)
     # Asked again, since it is by reading the logs that the daemon finds damage.
-    run = Run([daemons.anew(job) for job in jobs])
+    run = Run([daemons.anew(job) for job in jobs], daemons.sources())
     standings = [Standing.of(daemons, job) for job in run.jobs]
     found = failures.diagnose(run, errors, standings) or hangs.diagnose(run, standings)
     found = found or _with_no_finding(run, standings, Coverage.of(daemons, run.jobs))

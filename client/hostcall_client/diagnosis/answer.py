@@ -7,10 +7,10 @@ from typing import Literal
 
 import msgspec
 
+from hostcall.sources import Sources
 from hostcall.stacks import Frame
 from hostcall.text import counted, one_line, place
 from hostcall.wire.reports import JobInfo
-from hostcall_client.sources import Sources
 
 Kind = Literal["error", "hang", "leak", "lost", "incomplete", "unwatched", "none"]
 
@@ -53,10 +53,10 @@ class Diagnosis(msgspec.Struct, kw_only=True):
 class Run:
     """The jobs that a diagnosis is about."""
 
-    def __init__(self, jobs: Sequence[JobInfo]) -> None:
+    def __init__(self, jobs: Sequence[JobInfo], sources: Sources | None = None) -> None:
         self.jobs = jobs
         self.name = jobs[0].name
-        self._sources = Sources()
+        self._sources = sources
 
     def job_of(self, host: str | None, id: str) -> JobInfo:
         return next(job for job in self.jobs if (job.host, job.id) == (host, id))
@@ -81,7 +81,7 @@ class Run:
     ) -> list[SourceLine]:
         if not file:
             return []
-        text = self._sources.around(job, file, line).lines.get(line or 0)
+        text = self._sources.around(job, file, line).lines.get(line or 0) if self._sources else None
         return [SourceLine(role, file, line, text and text.strip()[:200])]
 
 

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from hostcall.cells import duration
+from hostcall.faults import OUTSIDE_CAUSES
 from hostcall.kernel_names import short_name
 from hostcall.stacks import called_within, origin, users_frame
 from hostcall.text import abridged, counted
@@ -34,9 +35,13 @@ def diagnose(
         return None
     first, *later = errors
     job = run.job_of(first.host, first.job)
-    who = f"{run.subject(job)} failed{' first' * (len(run.jobs) > 1)}: "
-    who = who if len(run.jobs) > 1 or job.rank is not None else ""
+    # The launches of several jobs of one process may be suspected.
+    suspects = [each for each in run.jobs if each.id in {c.job for c in first.candidates}] or [job]
+    who = f"{run.subject(*suspects)} failed{' first' * (len(run.jobs) > len(suspects))}: "
+    who = who if len(run.jobs) > len(suspects) or job.rank is not None else ""
     found = run.answer("error", who + _in_words(first), job)
+    if any(each.job for each in first.candidates):
+        found.job = None
     found.kernel, found.launch_number, found.stack = first.kernel, first.launch_number, first.stack
     found.source = run.quote(job, "in the kernel at", first.file, first.line)
     if frame := users_frame(first.stack):
@@ -55,6 +60,8 @@ def diagnose(
 def _in_words(error: ErrorGroup) -> str:
     if error.memory:
         return f"{error.kind.replace('_', ' ')} at {origin(error.stack)}: {error.message}"
+    if error.cause in OUTSIDE_CAUSES:
+        return OUTSIDE_CAUSES[error.cause]
     kernel = short_name(error.kernel) if error.kernel else "an unknown kernel"
     if not error.kernel and (count := len(error.candidates)):
         kernel = f"one of {count:,} launches" if count > 1 else "a replay of a graph"
@@ -127,6 +134,8 @@ def _advice(run: Run, error: ErrorGroup) -> str:
         return "the launch was given a block that had been freed: keep that until the launch"
     if error.kind not in notes.FATAL_KINDS:
         return f"`hostcall errors {name} --json` has the values of its first threads"
+    if error.cause in OUTSIDE_CAUSES:
+        return "ask the machine's operator, or see `dmesg` and the log of MPS for that time"
     if not error.cause:
         return "check the values that this launch is given against the condition"
     if error.line:

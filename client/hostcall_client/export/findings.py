@@ -38,7 +38,7 @@ class Findings:
         """Why the job's silence may not mean that all is well."""
         job = self.job
         cases = (
-            (not job.instrumented, "nothing in it was instrumented"),
+            (not job.instrumented and not job.watched, "nothing in it was instrumented"),
             (job.state == "running", "it was still running"),
             (job.state == "lost", "it was not seen to detach"),
         )

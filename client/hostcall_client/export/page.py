@@ -13,6 +13,7 @@ import hostcall
 from hostcall.cells import device_text, job_text, labels_text, launch_cell, memory_text
 from hostcall.error_text import holders_of
 from hostcall.kernel_names import short_name
+from hostcall.sources import Sources
 from hostcall.stacks import users_frame
 from hostcall.text import counted, place, size
 from hostcall.wire import control, memory_kinds, reports
@@ -23,7 +24,6 @@ from hostcall_client.export import atomic, plot
 from hostcall_client.export.findings import Findings, shortened
 from hostcall_client.export.markup import Content, Markup, tag
 from hostcall_client.memory import Coverage, host_rows
-from hostcall_client.sources import Sources
 
 MOST_SITES = 500  # of errors, and of leaks
 _MOST_MESSAGE = 4000  # characters
@@ -39,7 +39,8 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
             leaks += host_rows(daemons, job, control.GetHostLeaks(job=job.id), reports.Leak)
             found.append(Findings.of(daemons, job))
             bar.done += 1
-        body = _Page(found, leaks, Coverage.of(daemons, jobs)).body(diagnosis.of_run(daemons, jobs))
+        page = _Page(found, leaks, Coverage.of(daemons, jobs), daemons.sources())
+        body = page.body(diagnosis.of_run(daemons, jobs))
         file.write(_document(f"{jobs[0].name} - hostcall", body))
 
 
@@ -59,11 +60,15 @@ class _Page:
     """Makes the page's body from what was found in each job."""
 
     def __init__(
-        self, found: Sequence[Findings], leaks: Sequence[reports.Leak], coverage: Coverage
+        self,
+        found: Sequence[Findings],
+        leaks: Sequence[reports.Leak],
+        coverage: Coverage,
+        sources: Sources,
     ) -> None:
         self._coverage = coverage
         self._found = found
-        self._sources = Sources()
+        self._sources = sources
         self._jobs = {(each.job.host, each.job.id): each.job for each in found}
         self._start = min(each.job.started for each in found)
         self._leaks = sorted(leaks, key=reports.Leak.order)

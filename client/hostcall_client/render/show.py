@@ -98,7 +98,7 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
 
 def errors(
     rows: Sequence[reports.ErrorGroup],
-    read_line: Callable[[str, int], str] | None = None,
+    read_line: Callable[[str, str, int], str] | None = None,
     jobs: Sequence[reports.JobInfo] = (),
 ) -> None:
     """`jobs` give the names of tests."""

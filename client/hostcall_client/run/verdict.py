@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
 import os
 import shlex
 import sys
 import time
 from collections.abc import Sequence
 
-from hostcall import _native
+from hostcall import _native, processes
 from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.error_text import with_origin
@@ -62,9 +61,11 @@ class Verdict:
             # The daemon knows those that could not report, and the report those in another home.
             known = daemons.find(control.Find(under=self._settings.tokens[-1]))
         ids = dict.fromkeys([*(e.job for e in self._attached), *(job.id for job in known)])
+        # One that could not report has not said what it missed either.
+        self._missed |= len(ids) > len({event.job for event in self._attached})
         with Client() as client:
             for id in ids:
-                while client.ps(id)[0].state == "running" and time.monotonic() < deadline:
+                while _is_ending(client.ps(id)[0]) and time.monotonic() < deadline:
                     time.sleep(0.01)
                 with contextlib.suppress(HostcallError):  # as from an older daemon
                     self._coverage.holdings += client.holdings(id)
@@ -99,7 +100,7 @@ class Verdict:
         if not shown_later:
             fatal = [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)]
             for error in fatal[:10]:
-                remark_indented(with_origin(error, linecache.getline))
+                remark_indented(with_origin(error, self._source_line))
         if self._outgrown:
             peak, limit = max(self._outgrown)
             remark(
@@ -112,7 +113,7 @@ class Verdict:
         else the host's other errors, and the memory that grows."""
         if not any(map(_is_fatal, self._errors)):
             for error in [e for e in self._errors if e.memory and not self._has_shown][:10]:
-                remark_indented(with_origin(error, linecache.getline))
+                remark_indented(with_origin(error, self._source_line))
             if (self._coverage.growing() or self._coverage.grown()) and not self._has_shown:
                 remark("; ".join(self._coverage.others(["heap"])))
         else:
@@ -130,7 +131,11 @@ class Verdict:
                 )
                 facts = [counted(errors, "error")] if errors else []
                 facts += [f"{size(leaked)} leaked"] if leaked else []
-                facts += ["ended abruptly"] if job.state == "lost" and not errors else []
+                facts += (
+                    ["ended abruptly"]
+                    if job.state == "lost" and not errors and not job.errors_complete
+                    else []
+                )
                 found = findings.setdefault(test, [])
                 found += [f"{', '.join(facts)} (job {job.id})"] if facts else []
         for test, found in sorted(findings.items()):
@@ -187,12 +192,20 @@ class Verdict:
         return f"{text} in {processes} processes" if processes > 1 else text
 
     def _errors_figure(self) -> str:
-        """A process that ends with no warning may have had a fault that nobody heard of."""
-        if self._errors or (self._status >= 0 and all(job.state == "exited" for job in self._jobs)):
+        """A process that ends under a kernel may have had a fault that nobody heard of."""
+        unsure = [job for job in self._jobs if not job.errors_complete]
+        if self._errors:
             return counted(len(self._errors), "error")
-        if self._status >= 0 and any(job.state == "running" for job in self._jobs):
+        if any(job.state == "lost" for job in unsure):
+            return "no error before a process ended abruptly, which can hide one"
+        if any(job.state == "running" for job in self._jobs):
             return "no error so far"
-        return "no error before a process ended abruptly, which can hide one"
+        return "no error on record, but one may be missing" if unsure else "0 errors"
+
+    def _source_line(self, job: str, file: str, line: int) -> str:
+        with contextlib.closing(Daemons()) as daemons:
+            its = next(each for each in self._jobs if each.id == job)
+            return daemons.sources().line(its, file, line)
 
     def _count_launches(self, client: Client, job: str) -> None:
         with contextlib.suppress(HostcallError):  # an older daemon, of which the job has said so
@@ -212,7 +225,7 @@ class Verdict:
         self._has_shown = True
         certain = [leak for leak in self._leaks if is_leak(leak)]
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-            show.errors(self._errors, linecache.getline, self._jobs)
+            show.errors(self._errors, self._source_line, self._jobs)
             show.leaks(certain)
         judges_host = self._judged != ("heap",)
         judges_heap = leaks and "heap" in self._judged
@@ -226,7 +239,9 @@ class Verdict:
                 job.state == "running" and (judges_host or job.id not in self._idle)
                 for job in self._jobs
             ),
-            instrumented=self._instrumented() or (judges_host and bool(self._coverage.holdings)),
+            instrumented=self._instrumented()
+            or (checks.were_watched(self._jobs) and not self._misses)
+            or (judges_host and bool(self._coverage.holdings)),
             allow_empty=allow_empty,
         )
         if judges_host and (result.instrumented or not allow_empty):
@@ -263,6 +278,11 @@ class Verdict:
             return remark(f"the run is not recorded: {error}")
         link.segment.set_closed()
         link.detach(wait=True)
+
+
+def _is_ending(job: reports.JobInfo) -> bool:
+    """Not if its process lives on, as a server's does."""
+    return job.state == "running" and not processes.lives_on(job.pid)
 
 
 def _is_fatal(error: reports.ErrorGroup) -> bool:

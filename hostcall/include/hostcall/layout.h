@@ -60,9 +60,9 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 //   write it    with `open_frame` of frame.h, from entry points in runtime.cu and cpu/runtime.cpp
 //   call it     declare it in hc/services.h and cpu/sites.h, and add it to SERVICES in
 //               hostcall/instrument/redirect.py, to request_layout.h and to `serve` in runtime.cu
-//   accept it   in the switch over kinds in service/hostcall_service/native/ring_reader.cpp
-//   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in that
-//               folder, or service/hostcall_service/store/failures.py
+//   accept it   in the switch over kinds in hostcall/native/reading/ring_reader.cpp
+//   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in
+//               service/hostcall_service/native, or store/failures.py beside that
 // An older daemon takes a new kind for damage, so raise `layout_version` above and `store_format`
 // in the daemon's log.h. The code that compares those accepts one version, and must then accept the
 // released ones too. What the job's host code tells the daemon needs no new kind: it is a note.
@@ -191,6 +191,22 @@ struct RingWords {
   alignas(128) u64 overflowed;
 };
 
+// A place in the print ring, and the counts of records before it.
+struct Skip {
+  u64 position, records, dropped;
+};
+
+// A job that echoes reads the print ring too, and gives its device `ring` in place of the daemon's
+// words. The job writes that `tail`, which is the lower of its own and the daemon's. If the daemon
+// stays away from a full ring, the job *skips* it: it raises the tail past what is not stored.
+struct EchoWords {
+  RingWords ring;
+
+  // The job's. It fills in the slot and then raises the count, before it raises the tail.
+  alignas(128) u64 skip_count;
+  Skip skips[2];  // the last is at `skip_count % 2`
+};
+
 // A call from the device that waits for the job's answer.
 struct Port {
   alignas(128) Unit request;  // the device's; the tag is the call's ticket
@@ -217,15 +233,19 @@ struct Header {
   u32 swept;  // all that a dead context left is stored
   JobLimits limits;
   u32 takes_series;  // which the release 0.1.0 does not
+  u32 takes_skips;   // which no daemon before 0.2.0 does
 
   // The job's.
   alignas(128) JobState state;
+  u32 is_idle;        // all its kernels are known to have ended well, so a kill hides nothing
   u64 heap_reserved;  // bytes
 
   RingWords rings[ring_count];
 
   // Asks for a heap of at least and at most so many groups. The result is how many it has.
   Port heap_port;
+
+  EchoWords echo;
 };
 constexpr u64 header_bytes = 4096;
 
@@ -276,7 +296,8 @@ static_assert(sizeof(Unit) == 16);
 static_assert(sizeof(FrameHead) == head_units * unit_payload);
 static_assert(sizeof(Block) == unit_payload && sizeof(Failure) == unit_payload);
 static_assert(sizeof(RingWords) == 384);
-static_assert(sizeof(Header) == 256 + ring_count * sizeof(RingWords) + sizeof(Port));
+static_assert(sizeof(Header) ==
+              256 + ring_count * sizeof(RingWords) + sizeof(Port) + sizeof(EchoWords));
 static_assert(sizeof(Header) <= header_bytes);
 
 }  // namespace hostcall

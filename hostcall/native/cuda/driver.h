@@ -2,18 +2,11 @@
 #pragma once
 
 #include <cuda.h>
-#include <dlfcn.h>
-
-#include <stdexcept>
-#include <string>
 
 namespace hostcall {
 
-inline void* find_in_driver(const char* name) {
-  void* function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
-  if (!function) throw std::runtime_error(std::string("the driver lacks ") + name);
-  return function;
-}
+// It is in driver.cpp, and the stand-in has its own. Throws if the driver lacks the function.
+void* find_in_driver(const char* name);
 
 }  // namespace hostcall
 

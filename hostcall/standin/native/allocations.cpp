@@ -6,28 +6,50 @@ namespace hostcall {
 namespace {
 
 // Books what the call has given, or that it has found no room.
-int book_allocation(int status, BlockKind kind, const void* result, u64 size) {
+int book_allocation(int status, BlockKind kind, const void* result, u64 size, Holder holder = {}) {
   status = process().heard(status);
   bool is_full = status == CUDA_ERROR_OUT_OF_MEMORY;
   if (books_level() == BooksLevel::none || (status && !is_full)) return status;
   Stack stack;
   Origin origin{stack, kind, owner_of_call(kind)};
   if (is_full)
-    process().bookkeeper.add_failure(origin, size);
+    process().bookkeeper.add_failure(origin, size, holder);
   else if (u64 value = *static_cast<const u64*>(result))
     process().bookkeeper.add(origin,
                              {kind == BlockKind::array ? BlockKey::array : BlockKey::driver, value},
-                             value, size);
+                             value, size, holder);
   return status;
 }
 
-int allocate_in(Call& call, CUstream stream) {
+// Such a block is on its pool's device, which need not be the stream's.
+int allocate_in(Call& call, CUstream stream, bool has_given_pool) {
   auto [address, size] = ARGUMENTS(call, cuMemAlloc);
   int status = call.pass_on();
-  if (status || !is_capturing(stream, call.per_thread))
-    return book_allocation(status, BlockKind::stream_ordered, address, size);
-  plan_node({*address, size});
-  return status;
+  Holder holder{place_of(stream, call.per_thread).context};
+  if (!status && is_capturing(stream, call.per_thread))
+    return plan_node({*address, size}, holder.context), status;
+  if (CUdevice device;
+      !status && has_given_pool && *address &&
+      !DRIVER(cuPointerGetAttribute)(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, *address) &&
+      process().bookkeeper.with_any([&](auto& open) { return open.device == device; }))
+    holder.device = device;
+  return book_allocation(status, BlockKind::stream_ordered, address, size, holder);
+}
+
+// In the books that have a block at that address or had one, or else in the current context's.
+void book_bad_free(u64 address) {
+  Bookkeeper& keeper = process().bookkeeper;
+  Holder holder;
+  keeper.with_any([&](OpenBooks& open) {
+    return open.books.bad_free_at(address).block.time && (holder.context = open.context, true);
+  });
+  Stack stack;
+  ContextKey with_news;
+  keeper.with_site({stack, BlockKind::freeing, calling_owner()}, holder,
+                   [&](OpenBooks& open, u32 site) {
+                     if (open.books.add_bad_free(address, site)) with_news = open.context;
+                   });
+  if (with_news) process().companion.tell({Message::name_frames, with_news});
 }
 
 // `pass_on` makes the call. Another thread can be given the address before that has returned.
@@ -36,41 +58,29 @@ int book_free(Call& call, BlockKey::Space space, Hook pass_on) {
   if (books_level() == BooksLevel::none || !key.value) return pass_on(call);
   Bookkeeper& keeper = process().bookkeeper;
   BookBlock block{};
-  Books* holder = nullptr;
+  ContextKey holder;
   bool is_teardown = python_has_finished();
-  keeper.with_any([&](Books& books) {
-    BookBlock* found = books.find(key);
+  keeper.with_any([&](OpenBooks& open) {
+    BookBlock* found = open.books.find(key);
     if (!found) return false;
     // As with the blocks in a pool, which are closed by then.
-    if (books.memory().sites[found->site].owner != OwnerKind::pool || !is_teardown) holder = &books;
+    if (open.books.memory().sites[found->site].owner != OwnerKind::pool || !is_teardown)
+      holder = open.context;
     block = *found;
     return true;
   });
   int status = pass_on(call);
-  bool is_bad = status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_INVALID_HANDLE;
+  if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_INVALID_HANDLE)
+    return book_bad_free(key.value), status;
   // After a fault every free fails, and the program has done what it could.
-  if (!is_bad && (!holder || (status && !is_fault(status)))) return status;
+  if (!holder || (status && !is_fault(status))) return status;
 
   Stack stack;
   static const Owner& nobody = owner_named(OwnerKind::user, "");
-  Origin origin{stack, BlockKind::freeing, is_bad ? calling_owner() : nobody};
-  CUcontext with_news = nullptr;
-  bool is_booked = false;
-  auto remove = [&](Books& books, u32 site) {
-    if (BookBlock* found = books.find(key); found && found->time == block.time)
-      books.remove(key, site);
-    return is_booked = true;
-  };
-  keeper.with_site(origin, Bookkeeper::any_device, [&](OpenBooks& open, u32 site) {
-    if (!is_bad && &open.books == holder)
-      remove(open.books, site);
-    else if (is_bad && open.books.add_bad_free(key.value, site))
-      with_news = open.context;
+  keeper.with_site({stack, BlockKind::freeing, nobody}, {holder}, [&](OpenBooks& open, u32 site) {
+    if (BookBlock* found = open.books.find(key); found && found->time == block.time)
+      open.books.remove(key, site);
   });
-  if (!is_bad && !is_booked)
-    keeper.with_any(
-        [&](Books& books) { return &books == holder && remove(books, Books::no_site); });
-  if (with_news) process().companion.tell({Message::name_frames, u64(with_news)});
   return status;
 }
 
@@ -106,14 +116,14 @@ int book_array(Call& call, const CUDA_ARRAY3D_DESCRIPTOR& shape, u32 levels) {
 
 }  // namespace
 
-void plan_node(MemoryNode node) {
+void plan_node(MemoryNode node, ContextKey context) {
   if (books_level() == BooksLevel::none) return;
   Stack stack;
-  process().bookkeeper.with_site({stack, BlockKind::graph, calling_owner()}, Bookkeeper::any_device,
+  process().bookkeeper.with_site({stack, BlockKind::graph, calling_owner()}, {context},
                                  [&](OpenBooks& open, u32 site) { open.planned[node] = site; });
 }
 
-void book_replay(std::span<const MemoryNode> nodes) {
+void book_replay(std::span<const MemoryNode> nodes, ContextKey context) {
   if (books_level() == BooksLevel::none) return;
   Bookkeeper& keeper = process().bookkeeper;
   Stack stack;
@@ -122,7 +132,7 @@ void book_replay(std::span<const MemoryNode> nodes) {
     BlockKey key{BlockKey::driver, node.address};
     keeper.remove(key);
     if (!node.size) continue;
-    keeper.with_site(origin, Bookkeeper::any_device, [&](OpenBooks& open, u32 site) {
+    keeper.with_site(origin, {context}, [&](OpenBooks& open, u32 site) {
       auto planned = open.planned.find(node);
       open.books.add(key, node.address, node.size,
                      planned == open.planned.end() ? site : planned->second);
@@ -153,17 +163,17 @@ int hooks::allocate_pinned(Call& call) {
 }
 
 int hooks::allocate_in_stream(Call& call) {
-  return allocate_in(call, std::get<2>(ARGUMENTS(call, cuMemAllocAsync)));
+  return allocate_in(call, std::get<2>(ARGUMENTS(call, cuMemAllocAsync)), false);
 }
 
 int hooks::allocate_from_pool(Call& call) {
-  return allocate_in(call, std::get<3>(ARGUMENTS(call, cuMemAllocFromPoolAsync)));
+  return allocate_in(call, std::get<3>(ARGUMENTS(call, cuMemAllocFromPoolAsync)), true);
 }
 
 int hooks::add_allocating_node(Call& call) {
   auto* parameters = std::get<4>(ARGUMENTS(call, cuGraphAddMemAllocNode));
   int status = call.pass_on();
-  if (!status) plan_node({parameters->dptr, parameters->bytesize});
+  if (!status) plan_node({parameters->dptr, parameters->bytesize}, current_context());
   return status;
 }
 

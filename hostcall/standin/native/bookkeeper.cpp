@@ -9,20 +9,10 @@
 namespace hostcall {
 namespace {
 
-// The daemon judges by it whether the program has got over a failed allocation.
-void note_exit(int status, void*) {
-  process().bookkeeper.set_flag(status ? BooksMemory::exited_with_failure
-                                       : BooksMemory::exited_cleanly);
-}
-
 // After the program's call, so that the job takes no memory that the program has counted on.
-void begin_job() {
-  bool was_inside = std::exchange(inside_hostcall, true);
-  {
-    std::lock_guard lock(process().mutex);
-    process().current_before_launching();
-  }
-  inside_hostcall = was_inside;
+void begin_job(ContextKey context) {
+  Lock lock(process().mutex);
+  process().opened(lock, context);
 }
 
 }  // namespace
@@ -37,8 +27,7 @@ BooksLevel books_level() {
   return level;
 }
 
-void Bookkeeper::open(CUcontext context, CUdevice device, void* memory) {
-  [[maybe_unused]] static int once = on_exit(note_exit, nullptr);
+void Bookkeeper::open(ContextKey context, CUdevice device, void* memory) {
   std::lock_guard lock(mutex_);
   Books& books = open_.emplace_back(OpenBooks{context, device, Books(memory)}).books;
   books.memory().flags = flags_ | (books_level() == BooksLevel::pools) * BooksMemory::has_pools;
@@ -52,9 +41,10 @@ void Bookkeeper::set_flag(BooksMemory::Flags flag) {
 }
 
 // What the context still had stays in them as it is.
-void Bookkeeper::close(CUcontext context) {
+void Bookkeeper::close(ContextKey context) {
   std::lock_guard lock(mutex_);
-  auto found = std::ranges::find(open_, context, &OpenBooks::context);
+  auto found =
+      std::ranges::find(open_, context.id, [](OpenBooks& each) { return each.context.id; });
   if (found == open_.end()) return;
   BooksMemory* memory = &found->books.memory();
   open_.erase(found);
@@ -63,55 +53,57 @@ void Bookkeeper::close(CUcontext context) {
   munmap(memory, sizeof *memory);
 }
 
-OpenBooks* Bookkeeper::books_of(CUcontext current, CUdevice device) {
+OpenBooks* Bookkeeper::books_of(Holder holder) {
   OpenBooks* of_device = nullptr;
   for (OpenBooks& each : open_) {
-    if (each.context == current && (device == any_device || each.device == device)) return &each;
-    if (each.device == device && !of_device) of_device = &each;
+    bool is_there = holder.device == Holder::any_device || each.device == holder.device;
+    if (holder.context && each.context.id == holder.context.id && is_there) return &each;
+    if (each.device == holder.device && !of_device) of_device = &each;
   }
   return of_device;
 }
 
-bool Bookkeeper::with_site(const Origin& origin, CUdevice device,
+bool Bookkeeper::with_site(const Origin& origin, Holder holder,
                            const std::function<void(OpenBooks&, u32)>& use) {
-  CUcontext current = nullptr;
-  DRIVER(cuCtxGetCurrent)(&current);
   std::unique_lock lock(mutex_);
-  OpenBooks* found = books_of(current, device);
+  OpenBooks* found = books_of(holder);
   if (!found || !found->books.has_site(origin)) {
     lock.unlock();  // a thread that has the loader's lock may be waiting for it
-    if (!found) begin_job();
+    if (!found) begin_job(holder.context);
     origin.stack.frames();
     lock.lock();
-    found = books_of(current, device);
+    found = books_of(holder);
   }
   if (found) use(*found, found->books.site_of(origin));
   return found;
 }
 
-void Bookkeeper::add(const Origin& origin, BlockKey key, u64 address, u64 size, CUdevice device) {
+void Bookkeeper::add(const Origin& origin, BlockKey key, u64 address, u64 size, Holder holder) {
   auto book = [&](OpenBooks& open, u32 site) { open.books.add(key, address, size, site); };
-  if (with_site(origin, device, book) || process().leaving || flags_ & BooksMemory::incomplete)
+  if (with_site(origin, holder, book) || process().leaving || flags_ & BooksMemory::incomplete)
     return;
   set_flag(BooksMemory::incomplete);
   report("Skipped", "an allocation of a thread whose context has no job");
 }
 
 void Bookkeeper::remove(BlockKey key) {
-  with_any([&](Books& books) { return books.find(key) && (books.remove(key, Books::no_site), 1); });
+  with_any([&](OpenBooks& open) {
+    return open.books.find(key) && (open.books.remove(key, Books::no_site), true);
+  });
 }
 
-void Bookkeeper::add_failure(const Origin& origin, u64 size, CUdevice device) {
+void Bookkeeper::add_failure(const Origin& origin, u64 size, Holder holder) {
   size_t free_bytes = 0, total_bytes = 0;
-  CUcontext context = nullptr;
-  auto find = [&](OpenBooks& open, u32) { context = open.context; };
-  if (!with_site(origin, device, find)) return;
-  if (CUdevice own; device == any_device || (!DRIVER(cuCtxGetDevice)(&own) && own == device))
+  ContextKey context;
+  if (!with_site(origin, holder, [&](OpenBooks& open, u32) { context = open.context; })) return;
+  {
+    InContext in(context.handle);
     DRIVER(cuMemGetInfo)(&free_bytes, &total_bytes);
-  with_site(origin, device, [&](OpenBooks& open, u32 site) {
+  }
+  with_site(origin, holder, [&](OpenBooks& open, u32 site) {
     open.books.add_failure(site, size, free_bytes, total_bytes);
   });
-  process().companion.tell({Message::name_frames, u64(context)});  // the program may abort next
+  process().companion.tell({Message::name_frames, context});  // the program may abort next
 }
 
 }  // namespace hostcall

@@ -105,7 +105,7 @@ Books::Slots::iterator Books::release(Slots::iterator at, u32 freed_by) {
 void Books::plot(BookSite& site, u64 time) {
   u64 since = time - std::min(time, memory_->start);
   for (; since >> memory_->shift >= site_points; memory_->shift++)
-    for (BookSite& each : std::span(memory_->sites, memory_->site_count)) {
+    for (BookSite& each : std::span(memory_->sites, memory_->site_count.load())) {
       for (u32 at = 0; at < each.points_used; at++) each.points[at / 2] = each.points[at];
       each.points_used = (each.points_used + 1) / 2;
     }
@@ -115,8 +115,8 @@ void Books::plot(BookSite& site, u64 time) {
   site.points[site.points_used - 1] = site.live_bytes;
 }
 
-bool Books::add_bad_free(u64 address, u32 site) {
-  BadFree bad{site, false, 1, address, unix_now(), {}};
+BadFree Books::bad_free_at(u64 address) const {
+  BadFree bad{no_site, false, 1, address, unix_now(), {}};
   if (auto at = slots_.upper_bound({BlockKey::driver, address}); at != slots_.begin()) {
     const BookBlock& before = memory_->blocks[(--at)->second];
     if (address - before.address < before.size) bad.block = before;
@@ -128,7 +128,13 @@ bool Books::add_bad_free(u64 address, u32 site) {
       bad.block = freed;
       bad.twice = true;
     }
-  for (BadFree& known : std::span(memory_->bad_frees, memory_->bad_count))
+  return bad;
+}
+
+bool Books::add_bad_free(u64 address, u32 site) {
+  BadFree bad = bad_free_at(address);
+  bad.site = site;
+  for (BadFree& known : std::span(memory_->bad_frees, memory_->bad_count.load()))
     if (known.site == site && known.twice == bad.twice) return known.count++, false;
   if (memory_->bad_count == most_bad_frees) return false;
   memory_->bad_frees[memory_->bad_count] = bad;
@@ -139,7 +145,7 @@ bool Books::add_bad_free(u64 address, u32 site) {
 void Books::add_failure(u32 index, u64 size, u64 free_bytes, u64 total_bytes) {
   if (BookSite& site = memory_->sites[index]; site.mallocs - site.frees == site.most_blocks)
     site.rise_tick = ticks();  // as it would have
-  for (BookSite& site : std::span(memory_->sites, memory_->site_count)) {
+  for (BookSite& site : std::span(memory_->sites, memory_->site_count.load())) {
     site.blocks_at_failure = site.mallocs - site.frees;
     site.bytes_at_failure = site.live_bytes;
   }

@@ -42,6 +42,7 @@ class Books {
   BookBlock* find(BlockKey key);
   void remove(BlockKey key, u32 freed_by);
 
+  BadFree bad_free_at(u64 address) const;  // with no site
   // Returns whether it is the first of its site.
   bool add_bad_free(u64 address, u32 site);
   void add_failure(u32 site, u64 size, u64 free_bytes, u64 total_bytes);

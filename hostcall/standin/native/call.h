@@ -5,9 +5,12 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+
+#include "guard.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -23,7 +26,16 @@ struct Call {
   Function original;
   bool per_thread;  // whether stream zero is the thread's own
 
-  int pass_on() const { return int(std::apply(original, words)); }
+  // How far it has come, in case the hook is cut short.
+  bool is_in_driver = false;
+  std::optional<int> status = {};
+
+  int pass_on() {
+    is_in_driver = true;
+    status = int(std::apply(original, words));
+    is_in_driver = false;
+    return *status;
+  }
 
   // The arguments with the types that a function of cuda.h gives them.
   template <class Result, class... Types>
@@ -45,9 +57,6 @@ void* original_named(const char* name);
 
 // dlsym, as it was.
 void* find_symbol(void* library, const char* name);
-
-// Set while a thread is in a hook or works for hostcall, so that its calls go straight through.
-inline thread_local bool inside_hostcall = false;
 
 // Whether the library was preloaded into a process of `hostcall run` that no other tool watches.
 bool intercepting();

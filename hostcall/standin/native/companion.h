@@ -1,13 +1,18 @@
-// The companion: a Python process, standin/companion.py, that holds the program's jobs. A hook can
+// The companion: a Python process, hostcall.standin, that holds the program's jobs. A hook can
 // wait for it, as it cannot for a thread that needs the program's GIL. It works on the program's
 // contexts by asking the thread that waits, or one of ours, to make its calls.
+//
+// Hold no lock while you wait for it. Two threads may then tell it the same thing, and each gets
+// the same answer.
 #pragma once
 
-#include <hostcall/layout.h>
-
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
+
+#include "contexts.h"
+#include "descriptors.h"
 
 namespace hostcall {
 
@@ -24,9 +29,10 @@ struct Message {
     follow,
     close,
     launching,
-    name_frames
+    name_frames,
+    exit
   } kind;
-  u64 context = 0;
+  ContextKey context = {};
   u64 words[3] = {};
   std::string text = {};
 };
@@ -37,28 +43,35 @@ struct Answer {
 };
 
 // Our end of it. Any thread may use it.
+//
+// One socket only carries others: a *line* for each thread that tells it something at the same
+// time, and from its side a *channel* for each thread of its own that makes calls.
 class Companion {
  public:
   // Returns at once, so that Python starts while the driver does.
   void start();
 
-  // Nothing if the companion has gone. Waits on the device then end by themselves.
+  // Nothing if the companion has gone, or if there is no room for a line.
   std::optional<Answer> tell(const Message& message);
 
  private:
-  void spawn();
-  bool await_answer(Message::Kind kind);
-  bool await_word(Message::Kind kind);
+  struct Line {
+    OwnDescriptor socket;
+    std::atomic<bool> is_busy;
+    Line* next;
+  };
 
-  std::mutex mutex_;
-  std::once_flag started_;
-  int socket_ = -1;
+  void listen();
+  Line* take_line();
+  void give_up();
+
+  std::mutex starting_;
+  std::atomic<bool> has_started_ = false, has_gone_ = false;
+  OwnDescriptor sockets_;
+  std::atomic<Line*> lines_ = nullptr;
 };
 
-// Tells `hostcall run`, as wire/runs.py would. `type` names an event, and `why` needs no escapes.
-void report(const char* type, const char* why);
-
-// Frees an image that the companion has put in this process.
-void discard_image(const void* image);
+// Starts the process, with those as its descriptors 3 and 4. The second may be negative.
+bool spawn_companion(int socket, int dumps);
 
 }  // namespace hostcall

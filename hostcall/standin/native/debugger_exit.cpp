@@ -2,38 +2,35 @@
 // thread of driver 580 goes on using that library while the program exits, and crashes if its
 // static objects have been destroyed. So under --exact their destructors are never registered.
 #include <dlfcn.h>
-#include <link.h>
 #include <pthread.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <span>
 
 #include "call.h"
 #include "dumps.h"
+#include "loaded_libraries.h"
 
 namespace hostcall {
 namespace {
 
-std::atomic<bool> spares_debugger = false;
-// A forked child cannot use the driver, and may have inherited the loader's lock.
-const int fork_hook_of_debugger = pthread_atfork(nullptr, nullptr, [] { spares_debugger = false; });
+constinit std::atomic<bool> spares_debugger = false;
 
 // Not by dladdr, which searches all of a library's symbols.
 bool is_in_debugger(void* address) {
-  auto holds = [](dl_phdr_info* library, size_t, void* address) -> int {
-    return std::strstr(library->dlpi_name, "libcudadebugger") &&
-           std::ranges::any_of(std::span(library->dlpi_phdr, library->dlpi_phnum), [&](auto& part) {
-             return u64(address) - library->dlpi_addr - part.p_vaddr < part.p_memsz;
-           });
+  auto is_it = [](dl_phdr_info* library, size_t, void* address) -> int {
+    return std::strstr(library->dlpi_name, "libcudadebugger") && holds(*library, address);
   };
-  return dl_iterate_phdr(holds, address);
+  return dl_iterate_phdr(is_it, address);
 }
 
 }  // namespace
 
-void spare_debugger_at_exit() { spares_debugger = true; }
+// A forked child cannot use the driver, and may have inherited the loader's lock.
+void spare_debugger_at_exit() {
+  if (!spares_debugger.exchange(true))
+    pthread_atfork(nullptr, nullptr, [] { spares_debugger = false; });
+}
 
 // Sanitizers call it before any constructor has run. `owner` is an address in the caller's library.
 EXPORT int __cxa_atexit(void (*destroy)(void*), void* object, void* owner) noexcept {

@@ -5,6 +5,7 @@
 // its calls succeed. Both would hide the fault.
 #pragma once
 
+#include "contexts.h"
 #include "launch_log_layout.h"
 
 namespace hostcall {
@@ -28,7 +29,7 @@ void give_dumps_to_program();
 bool has_own_dumps();
 
 // A dump freezes the progress in these logs, as it was at the fault.
-void add_dumped_log(LogMemory& log);
+void add_dumped_log(LogMemory& log, CUcontext context, CUstream own_stream);
 void remove_dumped_log(LogMemory& log);
 
 // The dumps so far, or zero while the last may still hide a fault.
@@ -38,7 +39,7 @@ u64 dumps_over();
 void thaw(LogMemory& log, u64 over);
 
 // What a call in the current context would have returned with no dump. If one is under way, that
-// waits for the driver to own up to the fault.
+// waits for the driver to own up to the fault, which may be another context's.
 int after_any_dump(int status);
 
 // These three are for the companion.

@@ -5,13 +5,23 @@
 namespace hostcall {
 namespace {
 
-GraphKernel described(WatchedContext& context, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
+// A node can name a context of its own.
+GraphKernel described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
   void* function = p.func ? static_cast<void*>(p.func) : p.kern;
   Shape shape{{p.gridDimX, p.gridDimY, p.gridDimZ}, {p.blockDimX, p.blockDimY, p.blockDimZ}};
-  return {node, function ? process().kernel(context, function) : Kernel{}, shape};
+  InContext in(p.ctx);
+  ContextKey key = current_context();
+  Lock lock(process().mutex);
+  auto kernel = function ? process().kernel(lock, key, nullptr, function) : nullptr;
+  return {node, kernel ? *kernel : Kernel{}, shape};
 }
 
-void gather_nodes(WatchedContext& context, CUgraph graph, Graph& kept) {
+std::vector<CUgraph> bodies_of(CUgraphNode node) {
+  std::lock_guard lock(process().mutex);
+  return process().conditional_bodies[node];
+}
+
+void gather_nodes(CUgraph graph, Graph& kept) {
   std::vector<GraphKernel>& kernels = kept.nodes;
   size_t count = 0;
   if (DRIVER(cuGraphGetNodes)(graph, nullptr, &count) || !count) return;
@@ -25,13 +35,13 @@ void gather_nodes(WatchedContext& context, CUgraph graph, Graph& kept) {
       kernels.push_back({node, {}, {}});  // it may run kernels, so no other is the only one
     } else if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
       DRIVER(cuGraphKernelNodeGetParams)(node, &parameters);
-      kernels.push_back(described(context, node, parameters));
+      kernels.push_back(described(node, parameters));
     } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
-      if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child)) gather_nodes(context, child, kept);
+      if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child)) gather_nodes(child, kept);
     } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
-      auto& bodies = process().conditional_bodies[node];
+      auto bodies = bodies_of(node);
       if (bodies.empty()) kernels.push_back({node, {}, {}});
-      for (CUgraph body : bodies) gather_nodes(context, body, kept);
+      for (CUgraph body : bodies) gather_nodes(body, kept);
     } else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) {
       if (CUDA_MEM_ALLOC_NODE_PARAMS block; !DRIVER(cuGraphMemAllocNodeGetParams)(node, &block))
         kept.memory.push_back({block.dptr, block.bytesize});
@@ -44,23 +54,25 @@ void gather_nodes(WatchedContext& context, CUgraph graph, Graph& kept) {
 
 void remember(CUgraphExec launchable, CUgraph graph) {
   Process& state = process();
-  std::lock_guard lock(state.mutex);
-  Graph& kept = state.graphs[launchable] = {};
+  Lock lock(state.mutex);
+  state.graphs.erase(launchable);
+  lock.unlock();
+  Graph kept;
+  gather_nodes(graph, kept);
+  lock.lock();
   kept.id = ++state.graphs_made;
-  if (WatchedContext* context = state.current()) gather_nodes(*context, graph, kept);
+  state.graphs[launchable] = std::move(kept);
 }
 
 // If the node is not one that we know, no kernel of the graph is known any longer.
 void change_node(CUgraphExec launchable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* now) {
-  Process& state = process();
-  std::lock_guard lock(state.mutex);
-  auto found = state.graphs.find(launchable);
-  if (found == state.graphs.end()) return;
-  WatchedContext* context = state.current();
+  GraphKernel changed = now ? described(node, *now) : GraphKernel{};
+  std::lock_guard lock(process().mutex);
+  auto found = process().graphs.find(launchable);
+  if (found == process().graphs.end()) return;
   std::vector<GraphKernel>& nodes = found->second.nodes;
-  if (auto its = std::ranges::find(nodes, node, &GraphKernel::node);
-      its != nodes.end() && now && context)
-    *its = described(*context, node, *now);
+  if (auto its = std::ranges::find(nodes, node, &GraphKernel::node); its != nodes.end() && now)
+    *its = changed;
   else
     for (GraphKernel& each : nodes) each.kernel.name.clear();
   found->second.context_id = 0;
@@ -68,7 +80,7 @@ void change_node(CUgraphExec launchable, CUgraphNode node, const CUDA_KERNEL_NOD
 
 // For the log of a context that has not launched it as it is now.
 void prepare(Graph& graph, const WatchedContext& context) {
-  graph.context_id = context.id;
+  graph.context_id = context.key.id;
   graph.list = {};
   graph.grids.clear();
   graph.writers.clear();
@@ -88,7 +100,7 @@ int add_node_with(Call& call, u64 given) {
   auto* parameters = reinterpret_cast<const CUgraphNodeParams*>(given);
   int status = call.pass_on();
   if (!status && parameters->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC)
-    plan_node({parameters->alloc.dptr, parameters->alloc.bytesize});
+    plan_node({parameters->alloc.dptr, parameters->alloc.bytesize}, current_context());
   if (status || parameters->type != CU_GRAPH_NODE_TYPE_CONDITIONAL) return status;
   CUgraphNode node = *reinterpret_cast<CUgraphNode*>(call.words[0]);
   CUgraph* bodies = parameters->conditional.phGraph_out;
@@ -97,20 +109,42 @@ int add_node_with(Call& call, u64 given) {
   return status;
 }
 
+// The job begins now, so that none of its setting up falls into the capture.
+int begin_any_capture(Call& call, bool is_for_graphics) {
+  Process& state = process();
+  StreamPlace place = place_of(CUstream(call.words[0]), call.per_thread);
+  Lock lock(state.mutex);
+  state.ready_to_launch(lock, place.context);
+  lock.unlock();
+  state.has_captured = true;
+  std::lock_guard no_query(state.querying);
+  if (int status = call.pass_on()) return status;
+  lock.lock();
+  state.captures[place.id] = place.context.id;
+  if (is_for_graphics) {
+    state.graphics_captures.insert(place.id);
+    // Nothing tells when those launches run.
+    if (WatchedContext* context = state.find(place.context); context && context->log)
+      context->log->memory().flags |= LogMemory::lacks_work;
+  }
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 int hooks::launch_graph(Call& call) {
   auto [launchable, stream] = ARGUMENTS(call, cuGraphLaunch);
   std::vector<MemoryNode> memory;
-  int status = log_and_launch(call, stream, [&, launchable = launchable](WatchedContext& context) {
-    auto found = process().graphs.find(launchable);
-    if (found == process().graphs.end()) return Work{};
-    memory = found->second.memory;
-    if (found->second.nodes.empty()) return Work{};
-    if (found->second.context_id != context.id) prepare(found->second, context);
-    return Work{.graph = &found->second};
-  });
-  if (!status && !memory.empty()) book_replay(memory);
+  int status =
+      log_and_launch(call, stream, nullptr, [&, launchable = launchable](WatchedContext& context) {
+        auto found = process().graphs.find(launchable);
+        if (found == process().graphs.end()) return Work{};
+        memory = found->second.memory;
+        if (found->second.nodes.empty()) return Work{};
+        if (found->second.context_id != context.key.id) prepare(found->second, context);
+        return Work{.graph = &found->second};
+      });
+  if (!status && !memory.empty()) book_replay(memory, place_of(stream, call.per_thread).context);
   return status;
 }
 
@@ -164,28 +198,16 @@ int hooks::destroy_graph(Call& call) {
   return call.pass_on();
 }
 
-// The job begins now, so that none of its setting up falls into the capture.
-int hooks::begin_capture(Call& call) {
-  Process& state = process();
-  std::lock_guard no_query(state.querying);
-  u64 context_id = 0;
-  {
-    std::lock_guard lock(state.mutex);
-    if (WatchedContext* context = state.current()) context_id = context->id;
-    state.has_captured = true;
-  }
-  int status = call.pass_on();
-  std::lock_guard lock(state.mutex);
-  if (!status) state.captures[stream_id(CUstream(call.words[0]), call.per_thread)] = context_id;
-  return status;
-}
+int hooks::begin_capture(Call& call) { return begin_any_capture(call, false); }
+int hooks::begin_graphics_capture(Call& call) { return begin_any_capture(call, true); }
 
 int hooks::end_capture(Call& call) {
-  auto [stream, _] = ARGUMENTS(call, cuStreamEndCapture);
+  u64 stream = place_of(CUstream(call.words[0]), call.per_thread).id;
   int status = call.pass_on();
+  if (status == CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD) return status;
   std::lock_guard lock(process().mutex);
-  if (status != CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)
-    process().captures.erase(stream_id(stream, call.per_thread));
+  process().captures.erase(stream);
+  process().graphics_captures.erase(stream);
   return status;
 }
 

@@ -2,7 +2,7 @@
 // and each gives a hook: linking, since this library is preloaded; dlsym; and cuGetProcAddress.
 //
 // The driver itself is loaded by the program, from wherever it would have been. This library never
-// loads it, and dlsym never gives a function that it lacks.
+// loads it, and neither dlsym nor a weak reference gives a function that it lacks.
 #include <dlfcn.h>
 
 #include <atomic>
@@ -36,14 +36,23 @@ struct Binding {
   bool per_thread;
 };
 constexpr size_t most_bindings = 448;
-Binding bindings[most_bindings];
+constinit Binding bindings[most_bindings] = {};
 
 u64 run(Hook hook, Call call) {
   if (inside_hostcall || !intercepting()) return call.pass_on();
   inside_hostcall = true;
-  int status = hook(call);
+  try {
+    call.status = hook(call);
+  } catch (const std::exception&) {
+    if (call.is_in_driver) {  // it is the program's own, from a callback
+      inside_hostcall = false;
+      throw;
+    }
+    note_lost_work();
+    if (!call.status) call.pass_on();
+  }
   inside_hostcall = false;
-  return status;
+  return *call.status;
 }
 
 template <size_t index>

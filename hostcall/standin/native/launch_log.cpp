@@ -53,6 +53,10 @@ u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
   record.lane = facts.lane;
   record.stack = texts_.position_of(facts.stack);
   launches_ = record.last();
+  if (record.lane == no_lane) {
+    with_no_lane_[record.stream] = launches_;
+    memory_->busy_with_no_lane = with_no_lane_.size() + 1;
+  }
   append(record);
   if (record.lane != no_lane) memory_->lanes[record.lane].last = launches_;
   return memory_->records - 1;
@@ -63,6 +67,14 @@ LogRecord* LaunchLog::record(u64 index) {
 }
 
 void LaunchLog::add_wait(u64 stream, u64 launches) {
+  if (!with_no_lane_.empty()) {
+    if (stream == all_streams)
+      std::erase_if(with_no_lane_, [&](auto& each) { return each.second <= launches; });
+    else if (auto its = with_no_lane_.find(stream);
+             its != with_no_lane_.end() && its->second <= launches)
+      with_no_lane_.erase(its);
+    memory_->busy_with_no_lane = with_no_lane_.size() + 1;
+  }
   for (Lane& lane : lanes()) {
     u64 progress = Lane::passed(std::min(launches, lane.last));
     if ((stream != all_streams && lane.stream != stream) || progress <= lane.waited) continue;
@@ -71,8 +83,7 @@ void LaunchLog::add_wait(u64 stream, u64 launches) {
   }
 }
 
-u16 LaunchLog::lane_of(u64 stream, u16 had) {
-  if (had != no_lane && memory_->lanes[had].stream == stream) return had;
+u16 LaunchLog::take_lane(u64 stream) {
   auto used = lanes();
   size_t index = lanes_used_;
   if (index < most_lanes)
@@ -85,10 +96,11 @@ u16 LaunchLog::lane_of(u64 stream, u16 had) {
 }
 
 bool LaunchLog::is_busy(u64 stream, u16 lane) const {
-  return lane != no_lane && memory_->lanes[lane].stream == stream && memory_->lanes[lane].is_busy();
+  return has_lane(stream, lane) && memory_->lanes[lane].is_busy();
 }
 
 void LaunchLog::retire_lane(u64 stream) {
+  if (with_no_lane_.erase(stream)) with_no_lane_[all_streams] = launches_;
   for (Lane& lane : lanes())
     if (lane.stream == stream) lane.stream = all_streams;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <span>
 #include <string>
 
@@ -44,7 +45,9 @@ struct LaunchFacts {
 class LaunchLog {
  public:
   explicit LaunchLog(void* memory)
-      : memory_(static_cast<LogMemory*>(memory)), texts_(memory_->text, memory_->text_end) {}
+      : memory_(static_cast<LogMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
+    memory_->busy_with_no_lane = 1;
+  }
 
   LogMemory& memory() { return *memory_; }
   u64 launches() const { return launches_; }
@@ -62,11 +65,17 @@ class LaunchLog {
   void add_wait(u64 stream, u64 launches);
   static constexpr u64 all_streams = ~0ull;
 
-  // The stream's lane, which is `had` unless that has gone to another. `no_lane` if all are busy.
-  u16 lane_of(u64 stream, u16 had);
+  // Whether that lane is still the stream's.
+  bool has_lane(u64 stream, u16 lane) const {
+    return lane != no_lane && memory_->lanes[lane].stream == stream;
+  }
+  u16 take_lane(u64 stream);  // `no_lane` if all are busy
   bool is_busy(u64 stream, u16 lane) const;
+  bool is_busy() { return !with_no_lane_.empty() || std::ranges::any_of(lanes(), &Lane::is_busy); }
   void retire_lane(u64 stream);  // a new stream may get the same handle
   std::span<Lane> lanes() { return {memory_->lanes, lanes_used_}; }
+  // Those that may be busy, each with its last launch.
+  const std::map<u64, u64>& streams_with_no_lane() const { return with_no_lane_; }
 
   // For a launch that has just been added. Returns where in the log the stamp is.
   size_t add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags);
@@ -82,6 +91,7 @@ class LaunchLog {
   LogMemory* memory_;
   u64 launches_ = 0;
   size_t lanes_used_ = 0;
+  std::map<u64, u64> with_no_lane_;
   std::array<u64, most_lanes> known_done_{};  // spares a read of what the device has just written
 
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.

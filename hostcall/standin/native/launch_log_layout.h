@@ -62,11 +62,12 @@ struct alignas(16) Stamp {
 };
 
 struct LogMemory {
-  enum Flags : u64 { frozen = 1, runs_past_faults = 2, shares_faults = 8 };
+  enum Flags : u64 { frozen = 1, runs_past_faults = 2, lacks_work = 8 };
 
   alignas(64) std::atomic<u64> records;  // each count is raised after what it covers is written
   std::atomic<u64> text_end, stamp_count, flags;
-  std::atomic<u64> barred;  // while it is not zero, no stream passes a mark of `--exact`
+  std::atomic<u64> barred;             // while it is not zero, no stream passes a mark of `--exact`
+  std::atomic<u64> busy_with_no_lane;  // streams, plus one
   Lane lanes[most_lanes];
   Stamp stamps[log_stamps];
   LogRecord ring[log_records];

@@ -14,13 +14,13 @@ constexpr u64 stamps_on_trust = 1024;
 // A thread's turn at a stream of its context. It begins with the process's mutex held.
 class Turn {
  public:
-  Turn(WatchedContext& context, std::shared_ptr<Stream> stream, std::unique_lock<std::mutex>& lock)
-      : stream(std::move(stream)),
+  Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
+      : stream(context.stream(place)),
         writer(context.writer),
         has_met_fault(context.has_met_fault),
-        handle_(context.handle),
-        id_(context.id),
-        turn_(this->stream->turn, std::try_to_lock) {
+        key_(context.key),
+        to_enter_(place.to_enter()),
+        turn_(stream->turn, std::try_to_lock) {
     if (turn_) return;
     lock.unlock();
     turn_.lock();
@@ -28,24 +28,29 @@ class Turn {
   }
 
   // Null if it has gone while the mutex was not held.
-  WatchedContext* context() const { return process().find(handle_, id_); }
+  WatchedContext* context() const { return process().find(key_); }
 
   bool mark(u16 lane, u64 progress) {
+    InContext in(to_enter_);
     int status = writer.mark(*stream, lane, progress);
     if (!status) stream->unmarked = 0;
     has_met_fault |= is_fault(status);
     return !status;
   }
   void mark_last(u16 lane) { mark(lane, Lane::passed(stream->last)); }
+  void stamp(size_t offset, u64 number) {
+    InContext in(to_enter_);
+    writer.stamp(*stream, offset, number);
+  }
 
   const std::shared_ptr<Stream> stream;
   const MarkWriter writer;
   bool has_met_fault;  // the program may not have yet
 
  private:
-  CUcontext handle_;
-  u64 id_;
-  std::unique_lock<std::mutex> turn_;
+  ContextKey key_;
+  CUcontext to_enter_;
+  Lock turn_;
 };
 
 // A launch that the log has, and the driver has not.
@@ -87,23 +92,26 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, con
   LaunchLog& log = *context.log;
   if (work.overlaps)
     if (auto last = context.kernels.find(stream.last_function); last != context.kernels.end())
-      last->second.precedes_overlap = true;
-  stream.lane = log.lane_of(stream.id, stream.lane);
+      last->second->precedes_overlap = true;
+  bool takes_lane = !log.has_lane(stream.place.id, stream.lane);
+  if (takes_lane) stream.lane = log.take_lane(stream.place.id);
   u64 time = unix_now(), number = log.launches() + 1;
   u64 copies = process().copies;
   stream.may_be_held |= std::exchange(stream.copies, copies) != copies;
   MarkedWork marked = marked_work(work, stack);
+  // With a mark after it, the lane is free again once the launch is done.
+  marked.always_certain |= takes_lane && log.lanes().size() == most_lanes;
   marked.is_behind_still_stream =
       stream.lane != no_lane && stream.stands_still(log.lanes()[stream.lane]);
   MarkPlan marks = context.budget.plan(stream, marked, time);
-  LaunchFacts facts{stream.id, time, stream.lane, marks.flags, stack};
+  LaunchFacts facts{stream.place.id, time, stream.lane, marks.flags, stack};
   u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
                           : log.add_launch(work.grid, facts);
   stream.last = log.launches();
   if (context.books) context.books->launches.store(stream.last, std::memory_order_relaxed);
   stream.last_function = work.function;
   bool has_room = work.graph || !marked.is_behind_still_stream;
-  size_t stamp = !has_room ? 0 : add_stamps(context, work, number, stream.id);
+  size_t stamp = !has_room ? 0 : add_stamps(context, work, number, stream.place.id);
   context.under_way.push_back(number - 1);
   return {record, number, stream.lane, marks, stamp};
 }
@@ -114,8 +122,7 @@ void change_flags(WatchedContext* context, const Logged& logged, u8 set, u8 clea
 }
 
 // It is logged first, since the call may never return.
-int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, const Work& work,
-                   const Stack& stack) {
+void launch_in_turn(Call& call, Turn& turn, Lock& lock, const Work& work, const Stack& stack) {
   Stream& stream = *turn.stream;
   Logged logged = add_to_log(*turn.context(), stream, work, stack);
   lock.unlock();
@@ -124,7 +131,7 @@ int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, c
     std::lock_guard again(*lock.mutex());
     change_flags(turn.context(), logged, 0, LogRecord::has_entry_mark);
   }
-  if (logged.stamp) turn.writer.stamp(stream, logged.stamp, logged.number);
+  if (logged.stamp) turn.stamp(logged.stamp, logged.number);
   // Otherwise a launch that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
   bool is_too_late = turn.has_met_fault;
   int status = call.pass_on();
@@ -141,17 +148,13 @@ int launch_in_turn(Call& call, Turn& turn, std::unique_lock<std::mutex>& lock, c
     if (logged.stamp && !work.graph && (status || context->log->launches() != stream.last))
       context->log->void_stamp(logged.stamp);
   }
-  return status;
 }
 
 int launch_one(Call& call, void* function, const Shape& shape, CUstream stream,
                bool overlaps = false) {
   if (!function) return call.pass_on();
   Work work{{nullptr, shape}, function, overlaps};
-  return log_and_launch(call, stream, [&work](WatchedContext& context) {
-    work.grid.kernel = &process().kernel(context, work.function);
-    return work;
-  });
+  return log_and_launch(call, stream, function, [&work](WatchedContext&) { return work; });
 }
 
 int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstream stream) {
@@ -163,20 +166,21 @@ int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstre
   return launch_one(call, function, shape, stream);
 }
 
-// Puts a mark after the stream's launches, if it has none there, and then calls `more`.
-template <class More>
-void close_launches(CUstream handle, bool per_thread, More more) {
+// Puts a mark after the stream's launches, if it has none there. `holds` says that it is to wait.
+void close_launches(CUstream handle, bool per_thread, bool holds) {
   if (is_capturing(handle, per_thread)) return;
-  std::unique_lock lock(process().mutex);
-  WatchedContext* context = process().current_if_watched();
-  if (!context) return;
-  Turn turn(*context, context->stream(handle, per_thread), lock);
+  StreamPlace place = place_of(handle, per_thread);
+  Lock lock(process().mutex);
+  WatchedContext* context = process().find(place.context);
+  if (!context || !context->is_watched()) return;
+  context->may_be_held |= holds;
+  Turn turn(*context, place, lock);
   u16 lane = turn.stream->lane;
   context = turn.context();
-  bool is_needed = context && turn.stream->unmarked && context->log->is_busy(turn.stream->id, lane);
+  bool is_needed = context && turn.stream->unmarked && context->log->is_busy(place.id, lane);
   lock.unlock();
   if (is_needed) turn.mark_last(lane);
-  more(*turn.stream);
+  turn.stream->may_be_held |= holds;
 }
 
 }  // namespace
@@ -184,38 +188,41 @@ void close_launches(CUstream handle, bool per_thread, More more) {
 bool is_capturing(CUstream stream, bool per_thread) {
   if (!process().has_captured) return false;
   if (stream == CU_STREAM_LEGACY || (!stream && !per_thread)) return false;
+  if (std::lock_guard lock(process().mutex); process().graphics_captures.contains(u64(stream)))
+    return true;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   DRIVER(cuStreamIsCapturing)(stream ? stream : CU_STREAM_PER_THREAD, &status);
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-int log_and_launch(Call& call, CUstream stream,
+int log_and_launch(Call& call, CUstream stream, void* function,
                    const std::function<Work(WatchedContext&)>& describe) {
   Process& state = process();
   bool runs = !is_capturing(stream, call.per_thread);
-  std::optional<int> status;
+  StreamPlace place = place_of(stream, call.per_thread);
   {
     Stack stack;
-    std::unique_lock lock(state.mutex);
-    WatchedContext* context = state.current();
+    Lock lock(state.mutex);
+    std::shared_ptr<Kernel> kernel;
+    if (function) kernel = state.kernel(lock, place.context, place.to_enter(), function);
+    WatchedContext* context = state.ready_to_launch(lock, place.context);
     if (runs && context && context->is_watched() && !context->log->has(stack)) {
       lock.unlock();  // a thread that has the loader's lock may be waiting for it
       stack.frames();
       lock.lock();
-      context = state.current();
+      context = state.find(place.context);
     }
-    if (context && context->is_watched() && !runs) {
-      describe(*context);
-    } else if (context && context->is_watched()) {
-      Turn turn(*context, context->stream(stream, call.per_thread), lock);
+    if (runs && context && context->is_watched()) {
+      Turn turn(*context, place, lock);
       Work work = (context = turn.context()) ? describe(*context) : Work{};
-      if (work.function || work.graph)
-        status = launch_in_turn(call, turn, lock, work, stack);
+      work.grid.kernel = kernel.get();
+      if (context && (kernel || work.graph))
+        launch_in_turn(call, turn, lock, work, stack);
       else
         state.copies++;
     }
   }
-  return state.heard(status ? *status : call.pass_on());
+  return state.heard(call.status ? *call.status : call.pass_on());
 }
 
 int hooks::launch(Call& call) {
@@ -260,8 +267,7 @@ int hooks::launch_grid_in_stream(Call& call) {
 
 // The stream is to wait for an event, a value or the host. Its launches are not what is stuck then.
 int hooks::hold_stream(Call& call) {
-  close_launches(CUstream(call.words[0]), call.per_thread,
-                 [](Stream& stream) { stream.may_be_held = true; });
+  close_launches(CUstream(call.words[0]), call.per_thread, true);
   return may_fail(call);
 }
 
@@ -274,12 +280,13 @@ int hooks::destroy_stream(Call& call) {
     for (auto& [_, context] : process().contexts)
       has_launched |= context.streams.contains(u64(stream));
   }
-  if (has_launched) close_launches(stream, false, [](Stream&) {});
+  if (has_launched) close_launches(stream, false, false);
   std::lock_guard no_query(process().querying);
   {
     std::lock_guard lock(process().mutex);
     for (auto& [_, context] : process().contexts) context.forget_stream(u64(stream));
     process().captures.erase(u64(stream));
+    process().graphics_captures.erase(u64(stream));
   }
   return call.pass_on();
 }

@@ -13,11 +13,12 @@ struct Work {
   Graph* graph = nullptr;
 };
 
-// Whether what is put in the stream goes into a graph.
+// Whether what is put in the stream runs later, from a graph or a graphics API's list of commands.
 bool is_capturing(CUstream stream, bool per_thread);
 
-// `describe` is called with the process's mutex held, and connects the kernels that are new.
-int log_and_launch(Call& call, CUstream stream,
+// A kernel is given as `function`, and is connected if it is new. `describe` is called with the
+// process's mutex held, and the stream's turn.
+int log_and_launch(Call& call, CUstream stream, void* function,
                    const std::function<Work(WatchedContext&)>& describe);
 
 }  // namespace hostcall

@@ -27,7 +27,7 @@ bool Stream::stands_still(const Lane& lane) {
 MarkPlan MarkBudget::plan(Stream& stream, const MarkedWork& work, u64 time) {
   // The default stream and the blocking ones wait for each other, and no call shows that.
   bool held = std::exchange(stream.may_be_held, false);
-  held |= std::exchange(last_stream_, stream.id) != stream.id;
+  held |= std::exchange(last_stream_, stream.place.id) != stream.place.id;
   bool certain = is_exact() || work.always_certain || is_new(work.key) ||
                  (!work.is_behind_still_stream && affords(time));
 
@@ -40,7 +40,7 @@ MarkPlan MarkBudget::plan(Stream& stream, const MarkedWork& work, u64 time) {
   plan.flags = (stream.unmarked ? 0 : LogRecord::after_mark) | (held ? LogRecord::may_be_held : 0) |
                (plan.before ? LogRecord::has_entry_mark : 0);
   if (!plan.after) plan.flags |= LogRecord::no_mark_after;
-  if (!stream.can_be_queried) plan.flags |= LogRecord::cannot_be_asked;
+  if (!stream.place.can_be_queried) plan.flags |= LogRecord::cannot_be_asked;
   return plan;
 }
 
@@ -59,7 +59,7 @@ int MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
   if (!log || lane == no_lane) return CUDA_ERROR_NOT_SUPPORTED;
   CUdeviceptr word =
       log + offsetof(LogMemory, lanes) + lane * sizeof(Lane) + offsetof(Lane, marked);
-  if (!is_exact()) return DRIVER(cuStreamWriteValue64)(stream.handle, word, progress, 0);
+  if (!is_exact()) return DRIVER(cuStreamWriteValue64)(stream.place.handle, word, progress, 0);
 
   // After a dump the device runs on for a while, which it would not have done. The wait stops it.
   CUstreamBatchMemOpParams steps[2] = {};
@@ -69,14 +69,14 @@ int MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
   steps[1].waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
   steps[1].waitValue.address = log + offsetof(LogMemory, barred);
   steps[1].waitValue.flags = CU_STREAM_WAIT_VALUE_EQ;
-  return DRIVER(cuStreamBatchMemOp)(stream.handle, 2, steps, 0);
+  return DRIVER(cuStreamBatchMemOp)(stream.place.handle, 2, steps, 0);
 }
 
 int MarkWriter::stamp(const Stream& stream, size_t offset, u64 number) const {
   CUdeviceptr address = log + offset;
   void* arguments[] = {&address, &number};
   if (!log) return CUDA_ERROR_NOT_SUPPORTED;
-  return DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.handle, arguments,
+  return DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.place.handle, arguments,
                                 nullptr);
 }
 

@@ -5,17 +5,17 @@
 #include <mutex>
 #include <vector>
 
-#include "driver.h"
+#include "contexts.h"
 #include "launch_log.h"
 
 namespace hostcall {
 
 // A stream that has launched.
 struct Stream {
-  u64 id;
-  CUstream handle;      // never null, which means different streams to different callers
-  bool can_be_queried;  // from another thread, for as long as its context lasts
-  u16 lane = no_lane;   // under the process's mutex
+  explicit Stream(const StreamPlace& place) : place(place) {}
+
+  const StreamPlace place;
+  u16 lane = no_lane;  // under the process's mutex
 
   // Held through a launch and its marks, so that the log has the order that the driver has. It is
   // taken before the process's mutex, and is over what follows.

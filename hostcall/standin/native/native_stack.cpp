@@ -2,7 +2,6 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 #include <link.h>
-#include <pthread.h>
 #include <unistd.h>
 #include <unwind.h>
 
@@ -11,6 +10,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "per_process.h"
 #include "stacks.h"
 
 namespace hostcall {
@@ -23,14 +23,15 @@ struct Return {
 };
 using Returns = std::vector<Return>;
 
-Returns unwind() {
+Returns unwind(size_t most) {
   Returns found;
+  found.reserve(most);  // no exception may pass through the unwinder
   auto step = [](_Unwind_Context* frame, void* into) {
     auto& returns = *static_cast<Returns*>(into);
     u64 address = _Unwind_GetIP(frame);
     if (address)
       returns.push_back({reinterpret_cast<const u64*>(_Unwind_GetCFA(frame)) - 1, address});
-    return address && returns.size() < most_frames ? _URC_NO_REASON : _URC_END_OF_STACK;
+    return address && returns.size() < returns.capacity() ? _URC_NO_REASON : _URC_END_OF_STACK;
   };
   _Unwind_Backtrace(step, &found);
   return found;
@@ -48,14 +49,11 @@ struct Known {
 };
 constexpr size_t most_known = 64, most_depths = 1024;
 
-// By the address of the innermost frame, which tells threads apart too. It is never destroyed.
+// By the address of the innermost frame, which tells threads apart too.
 struct KnownStacks {
   std::mutex mutex;
   std::unordered_map<const void*, std::vector<Known>> by_depth;
 };
-KnownStacks* known_stacks = new KnownStacks;
-const int fork_hook_of_stacks =
-    pthread_atfork(nullptr, nullptr, [] { known_stacks = new KnownStacks; });
 
 std::string path_of(const link_map& library) {
   char* path = realpath(*library.l_name ? library.l_name : "/proc/self/exe", nullptr);
@@ -68,14 +66,14 @@ std::string path_of(const link_map& library) {
 
 __attribute__((noinline)) u64 native_key() {
   const void* depth = __builtin_frame_address(0);
-  std::lock_guard lock(known_stacks->mutex);
-  auto& by_depth = known_stacks->by_depth;
+  auto& [mutex, by_depth] = per_process<KnownStacks>();
+  std::lock_guard lock(mutex);
   if (by_depth.size() > most_depths) by_depth.clear();
   std::vector<Known>& known = by_depth[depth];
   for (const Known& stack : known)
     if (stack.is_present()) return stack.key;
 
-  Known stack{unwind(), 1};
+  Known stack{unwind(most_frames), 1};
   std::erase_if(stack.returns, [&](Return r) { return r.place < depth; });
   for (Return r : stack.returns) stack.key = mixed(stack.key, r.address);
   if (known.size() == most_known) known.clear();
@@ -83,11 +81,12 @@ __attribute__((noinline)) u64 native_key() {
   return stack.key;
 }
 
-Frames native_frames() {
+Frames native_frames(size_t most) {
   Frames frames;
   Dl_info ours, its;
   dladdr(reinterpret_cast<void*>(native_frames), &ours);
-  for (Return r : unwind()) {
+  Returns returns = unwind(most);
+  for (Return r : returns) {
     link_map* library;
     u64 call = r.address - 1;
     if (!dladdr1(reinterpret_cast<void*>(call), &its, reinterpret_cast<void**>(&library),
@@ -97,6 +96,7 @@ Frames native_frames() {
     std::string function = its.dli_sname ? demangled(its.dli_sname) : "";
     frames.push_back({path_of(*library), function, u32(call - library->l_addr), true});
   }
+  if (returns.size() == most) frames.push_back(frames_past_limit());
   return frames;
 }
 

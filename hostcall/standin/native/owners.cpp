@@ -1,11 +1,10 @@
 #include "owners.h"
 
-#include <pthread.h>
-
 #include <map>
 #include <mutex>
 #include <unordered_map>
 
+#include "per_process.h"
 #include "stacks.h"
 
 namespace hostcall {
@@ -47,16 +46,15 @@ constexpr KnownCaller known_callers[] = {
     {"/libnvoptix", OwnerKind::library, "OptiX"},
     {"/libnvshmem", OwnerKind::library, "NVSHMEM"},
 };
+constexpr size_t most_callers = 64;  // frames
 constexpr size_t most_remembered = 1 << 16;
 
-// It is never destroyed.
 struct Owners {
   std::mutex mutex;
   std::map<std::pair<OwnerKind, std::string>, Owner> all;
   std::unordered_map<u64, const Owner*> by_stack;
 };
-Owners* owners = new Owners;
-const int fork_hook_of_owners = pthread_atfork(nullptr, nullptr, [] { owners = new Owners; });
+Owners& owners() { return per_process<Owners>(); }
 
 const Owner& owner_of(const Frames& frames) {
   for (const NamedFrame& frame : frames) {
@@ -72,20 +70,20 @@ const Owner& owner_of(const Frames& frames) {
 }  // namespace
 
 const Owner& owner_named(OwnerKind kind, const std::string& name) {
-  std::lock_guard lock(owners->mutex);
-  return owners->all.try_emplace({kind, name}, Owner{kind, name}).first->second;
+  std::lock_guard lock(owners().mutex);
+  return owners().all.try_emplace({kind, name}, Owner{kind, name}).first->second;
 }
 
 const Owner& calling_owner() {
   u64 key = native_key();
-  std::unique_lock lock(owners->mutex);
-  if (auto found = owners->by_stack.find(key); found != owners->by_stack.end())
+  std::unique_lock lock(owners().mutex);
+  if (auto found = owners().by_stack.find(key); found != owners().by_stack.end())
     return *found->second;
   lock.unlock();
-  const Owner& owner = owner_of(native_frames());
+  const Owner& owner = owner_of(native_frames(most_callers));
   lock.lock();
-  if (owners->by_stack.size() == most_remembered) owners->by_stack.clear();
-  return *(owners->by_stack[key] = &owner);
+  if (owners().by_stack.size() == most_remembered) owners().by_stack.clear();
+  return *(owners().by_stack[key] = &owner);
 }
 
 }  // namespace hostcall

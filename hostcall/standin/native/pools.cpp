@@ -12,7 +12,7 @@
 namespace hostcall {
 namespace {
 
-std::atomic<bool> watches_cupy;
+constinit std::atomic<bool> watches_cupy = false;
 thread_local bool cupys_pool_grows;
 
 // What Python frees as it finalizes was held until the end.
@@ -23,9 +23,9 @@ void book_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
   Stack stack;
   Origin origin{stack, BlockKind::pooled, pool};
   if (address)
-    process().bookkeeper.add(origin, {BlockKey::pool, address}, address, size, device);
+    process().bookkeeper.add(origin, {BlockKey::pool, address}, address, size, {.device = device});
   else
-    process().bookkeeper.add_failure(origin, size, device);
+    process().bookkeeper.add_failure(origin, size, {.device = device});
 }
 
 const Owner& torch_pool() {
@@ -60,12 +60,14 @@ EXPORT void torch_failure(long, size_t, size_t, TorchDevice) asm(TORCH_FAILURE);
 
 // `change` is negative for a free.
 void torch_usage(u64 address, long change, size_t used, size_t reserved, TorchDevice device) {
-  if (device.is_cuda() && address && pools_are_open()) {
-    if (change < 0)
-      process().bookkeeper.remove({BlockKey::pool, address});
-    else
-      book_pooled(torch_pool(), device.index, address, change);
-  }
+  if (device.is_cuda() && address)
+    guarded([&] {
+      if (!pools_are_open()) return;
+      if (change < 0)
+        process().bookkeeper.remove({BlockKey::pool, address});
+      else
+        book_pooled(torch_pool(), device.index, address, change);
+    });
   static std::atomic<decltype(&torch_usage)> next;
   if (auto function = bound_for(next, TORCH_USAGE, __builtin_return_address(0)))
     function(address, change, used, reserved, device);
@@ -74,7 +76,7 @@ void torch_usage(u64 address, long change, size_t used, size_t reserved, TorchDe
 // Also with no books of the pool, whose own limit the driver does not hear of.
 void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) {
   if (device.is_cuda() && books_level() != BooksLevel::none)
-    book_pooled(torch_pool(), device.index, 0, size);
+    guarded([&] { book_pooled(torch_pool(), device.index, 0, size); });
   static std::atomic<decltype(&torch_failure)> next;
   if (auto function = bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
     function(size, used, reserved, device);
@@ -94,12 +96,16 @@ EXPORT void hostcall_cupy_watched() { watches_cupy = true; }
 EXPORT void hostcall_cupy_grows(int begins) { cupys_pool_grows = begins; }
 
 EXPORT void hostcall_cupy_taken(int device, u64 address, u64 size) {
-  static const Owner& pool = owner_named(OwnerKind::user, "CuPy");
-  if (size && pools_are_open()) book_pooled(pool, device, address, size);
+  guarded([&] {
+    static const Owner& pool = owner_named(OwnerKind::user, "CuPy");
+    if (size && pools_are_open()) book_pooled(pool, device, address, size);
+  });
 }
 
 EXPORT void hostcall_cupy_given(u64 address) {
-  if (pools_are_open()) process().bookkeeper.remove({BlockKey::pool, address});
+  guarded([&] {
+    if (pools_are_open()) process().bookkeeper.remove({BlockKey::pool, address});
+  });
 }
 
 }  // namespace hostcall

@@ -10,20 +10,20 @@
 
 #include "bookkeeper.h"
 #include "companion.h"
-#include "driver.h"
 #include "marks.h"
-#include "threads.h"
+#include "per_process.h"
+#include "report.h"
 
 namespace hostcall {
 
 // A CUDA context that has allocated or launched, and its job in the companion.
 struct WatchedContext {
-  CUcontext handle;
-  u64 id;  // a handle is used again after a reset
-  CUdevice device;
+  ContextKey key;
+  CUdevice device = 0;
   CUstream own_stream = nullptr;  // the job's
 
-  // The job's segment, while kernels may still write to it, and `activity` when last followed.
+  // The job's segment, while kernels may still write to it, and its failure ring's `activity` when
+  // last followed.
   const Header* header = nullptr;
   u32 shift = 0;
   u64 activity = 0;
@@ -35,10 +35,11 @@ struct WatchedContext {
   MarkWriter writer;
   std::vector<u64> seen_marks;  // by the watch, for each lane
   std::vector<u64> under_way;   // for each call that is launching now, the launches before it
-  std::unordered_map<u64, std::shared_ptr<Stream>> streams;  // by id
-  std::unordered_map<void*, Kernel> kernels;                 // by CUfunction or CUkernel
-  std::set<const HostcallUnit*> units;                       // that are connected
+  std::unordered_map<u64, std::shared_ptr<Stream>> streams;    // by id
+  std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;  // by CUfunction or CUkernel
+  std::set<const HostcallUnit*> units;                         // that are connected
   u64 units_version = 0;
+  bool may_be_held = false;    // a stream was told to wait, and the context not waited for since
   bool has_met_fault = false;  // in putting a mark
   bool has_units = false;      // of any kind, whose kernels nothing tells from others
 
@@ -49,7 +50,7 @@ struct WatchedContext {
   // Whether any kernel may have printed, allocated or freed so far.
   bool has_written_records() const;
 
-  std::shared_ptr<Stream> stream(CUstream stream, bool per_thread);
+  std::shared_ptr<Stream> stream(const StreamPlace& place);
   void forget_stream(u64 id);
 };
 
@@ -74,8 +75,9 @@ struct Graph {
   bool is_always_certain = false;
 };
 
-// It is never destroyed, since the program's own destructors may still launch. `mutex` is over
-// the members, and is taken before the companion's.
+using Lock = std::unique_lock<std::mutex>;
+
+// `mutex` is over the members.
 struct Process {
   Companion companion;
   Bookkeeper bookkeeper;
@@ -88,53 +90,44 @@ struct Process {
   u64 graphs_made = 0;
   std::map<CUgraphNode, std::vector<CUgraph>> conditional_bodies;
   std::map<CUfunction, std::array<u32, 3>> block_shapes;  // for cuLaunchGrid
-  std::map<u64, u64> captures;  // the streams that have begun one, and their contexts' ids
+  std::map<u64, u64> captures;      // the streams that have begun one, and their contexts' ids
+  std::set<u64> graphics_captures;  // those of them whose work a graphics API will run
   std::map<const void*, const void*> images;  // that libraries were given, which may keep them
-  std::set<const HostcallUnit*> units;        // of `hostcall nvcc`
   u64 units_version = 1;
+  std::map<int, int> undumped;  // a fault after a dump, and what it would have been
+  bool has_watch = false;
   std::atomic<bool> has_captured = false;
-  std::atomic<bool> has_own_job = false;  // whose rings we do not see
+  std::atomic<bool> has_own_job = false;    // whose rings we do not see
+  std::atomic<bool> has_lost_work = false;  // so any log may lack a launch
   std::atomic<u64> copies = 0;  // and other work of a stream that is no launch, and can fault
-  bool has_green_context = false;
   std::atomic<bool> leaving = false;
 
-  // These five are for those who hold `mutex`.
+  // For those who hold `mutex`. Null if it has no job.
+  WatchedContext* find(ContextKey key);
 
-  // The calling thread's context, which gets a job if it is new. Null if there is none.
-  WatchedContext* current();
-  WatchedContext* current_before_launching();  // while the program can still set CUDA's limits
-  WatchedContext* current_if_watched();
-  WatchedContext* find(CUcontext handle, u64 id);
-  // Connects the kernel if it is new and finished.
-  Kernel& kernel(WatchedContext& context, void* function);
+  // These three let go of the lock while they wait for the companion, so what was found before
+  // may have gone. They give null if there is no such context.
+
+  // The context gets a job if it is new. The program can still set CUDA's limits after that.
+  WatchedContext* opened(Lock& lock, ContextKey key);
+  WatchedContext* ready_to_launch(Lock& lock, ContextKey key);
+  // Connects the kernel if it is new and finished. `to_enter` is as in StreamPlace.
+  std::shared_ptr<Kernel> kernel(Lock& lock, ContextKey key, CUcontext to_enter, void* function);
 
   // After a call that may have waited for the device, or has heard of a fault: brings the echo up
-  // to date, and has the fault explained.
+  // to date, and has failures explained.
   void follow(bool failed);
 
   // For the status of a call that can hear of a fault, which is then explained. Returns what the
   // program would have got if there were no dumps.
   int heard(int status);
-
-  // Ends the jobs of the contexts that are chosen.
-  enum Ending : u64 { exits, will_go, has_gone };
-  void close(Ending why, const std::function<bool(const WatchedContext&)>& chosen);
-  void close_primary(CUdevice device);  // before a reset
-
- private:
-  void open(WatchedContext& context);
-  void close(WatchedContext& context, Ending why);
-  void start_watch();
-
-  bool has_watch_ = false;
-  std::map<int, int> undumped_;  // a fault after a dump, and what it would have been
 };
 
-Process& process();
+inline Process& process() { return per_process<Process>(); }
 
 bool is_fault(int status);
 
-// What tells a stream from the context's others.
-u64 stream_id(CUstream stream, bool per_thread);
+// Starts the thread of watch.cpp. Hold the process's mutex.
+void start_watch();
 
 }  // namespace hostcall

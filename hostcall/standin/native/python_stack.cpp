@@ -29,6 +29,7 @@ constexpr Layout layouts[] = {
     {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192, 92},
     {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200, 92},
     {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, 92},
+    {15, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, 92},
 };
 
 template <class T = const char*>
@@ -43,7 +44,7 @@ T field(const char* structure, int offset) {
 struct KnownFrame {
   std::atomic<u64> key, check;
 };
-KnownFrame known_frames[4096];
+constinit KnownFrame known_frames[4096] = {};
 
 // The interpreter of this process.
 struct Python {
@@ -54,9 +55,9 @@ struct Python {
   long (*length)(const char* text);
   u32 (*character)(const char* text, long index);
 
-  // Calls `visit(code, offset)` for each frame, innermost first.
+  // Calls `visit(code, offset)` for each frame, innermost first. Returns whether that was all.
   template <class Visit>
-  void walk(Visit visit) const {
+  bool walk(Visit visit) const {
     const char* thread = is_initialized() ? this_thread() : nullptr;
     const char* frame = thread ? field(thread, layout.top) : nullptr;
     if (frame && layout.through != none) frame = field(frame, layout.through);
@@ -68,6 +69,7 @@ struct Python {
                       : int(field(frame, layout.instruction) - code - layout.bytecode));
       count++;
     }
+    return !frame;
   }
 
   // From 3.12 no two code objects have the same version, unless it is zero.
@@ -151,7 +153,7 @@ std::string shown(std::string file) {
 }  // namespace
 
 EXPORT void hostcall_name_file(const char* file, const char* name) {
-  named_files = new NamedFile{file, name, named_files};
+  guarded([&] { named_files = new NamedFile{file, name, named_files}; });
 }
 
 u64 python_key() {
@@ -169,11 +171,12 @@ Frames python_frames() {
   Frames frames;
   if (!python()) return frames;
   const Python& in = *python();
-  in.walk([&](const char* code, int offset) {
+  bool is_whole = in.walk([&](const char* code, int offset) {
     if (int line = in.line_at(code, offset); line > 0)  // the interpreter's own have none
       frames.push_back({shown(in.text(field(code, in.layout.file))),
                         in.text(field(code, in.layout.name)), u32(line), false});
   });
+  if (!is_whole) frames.push_back(frames_past_limit());
   return frames;
 }
 

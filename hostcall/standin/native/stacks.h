@@ -34,7 +34,12 @@ class Stack {
   mutable std::optional<Frames> frames_;
 };
 
-constexpr size_t most_frames = 64;
+// The user's line can lie under any number of a library's frames, and only the daemon knows which
+// are which. A stack that goes on past these ends in `frames_past_limit`.
+constexpr size_t most_frames = 1024;
+inline NamedFrame frames_past_limit() {
+  return {"<a frame too deep to be recorded>", "", 0, false};
+}
 
 inline u64 mixed(u64 key, u64 word) {
   key = (key ^ word) * 0x9e3779b97f4a7c15;
@@ -45,7 +50,7 @@ inline u64 mixed(u64 key, u64 word) {
 u64 python_key();
 Frames python_frames();
 u64 native_key();
-Frames native_frames();
+Frames native_frames(size_t most);
 
 // Whether a stack has had Python frames, and Python has since begun to finalize.
 bool python_has_finished();

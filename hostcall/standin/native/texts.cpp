@@ -8,7 +8,7 @@ namespace hostcall {
 namespace {
 
 // A frame in a stack's text.
-struct StoredFrame {
+struct FrameInText {
   u32 file, function, line, native;
 };
 
@@ -27,13 +27,20 @@ u32 Texts::position_of(const std::string& text) {
 }
 
 u32 Texts::position_of(const Stack& given) {
-  auto [found, added] = stacks_.try_emplace(given.key());
-  if (!added) return found->second;
-  std::vector<StoredFrame> stored;
-  for (const NamedFrame& frame : given.frames())
+  if (auto found = stacks_.find(given.key()); found != stacks_.end()) return found->second;
+  std::vector<FrameInText> stored;
+  auto store = [&](const NamedFrame& frame) {
     stored.push_back(
         {position_of(frame.file), position_of(frame.function), frame.line, frame.native});
-  return found->second = add(stored.data(), stored.size() * sizeof(StoredFrame), stack);
+  };
+  for (u64 start = *end_; const NamedFrame& frame : given.frames()) {
+    if (*end_ - start > most_for_a_stack / 2) {
+      store(frames_past_limit());
+      break;
+    }
+    store(frame);
+  }
+  return stacks_[given.key()] = add(stored.data(), stored.size() * sizeof(FrameInText), stack);
 }
 
 u32 Texts::add(const void* bytes, u32 size, Kind kind) {

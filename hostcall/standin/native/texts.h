@@ -26,7 +26,7 @@ class Texts {
   void forget();
 
   static constexpr u32 longest_name = 4096;
-  static constexpr u32 most_for_a_stack = 1 << 20;  // bytes, with the names in it
+  static constexpr u32 most_for_a_stack = 1 << 18;  // bytes, with the names in it
 
  private:
   std::span<char> ring_;

@@ -4,7 +4,8 @@
 #include <thread>
 
 #include "dumps.h"
-#include "process.h"
+#include "ending.h"
+#include "threads.h"
 
 namespace hostcall {
 namespace {
@@ -13,8 +14,8 @@ constexpr std::chrono::milliseconds watch_tick{20};
 
 // What to ask about a context.
 struct Inquiry {
-  CUcontext handle;
-  u64 id, launches;
+  ContextKey context;
+  u64 launches;
   CUstream own_stream;
   std::vector<std::shared_ptr<Stream>> streams;
 };
@@ -32,28 +33,29 @@ std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_strea
     else if (lane.is_busy())
       standing.insert(lane.stream);
   }
+  for (auto [stream, _] : log.streams_with_no_lane()) standing.insert(stream);
   if (!stands && standing.empty()) return std::nullopt;
-  Inquiry inquiry{context.handle, context.id, context.launches_passed_on(), context.own_stream, {}};
+  Inquiry inquiry{context.key, context.launches_passed_on(), context.own_stream, {}};
   for (u64 id : standing)
     if (auto found = context.streams.find(id);
-        may_query_streams && found != context.streams.end() && found->second->can_be_queried)
+        may_query_streams && found != context.streams.end() && found->second->place.can_be_queried)
       inquiry.streams.push_back(found->second);
   return inquiry;
 }
 
 // Returns the context's fault, or zero.
 int ask(Process& state, const Inquiry& inquiry) {
-  if (DRIVER(cuCtxSetCurrent)(inquiry.handle)) return 0;
+  if (DRIVER(cuCtxSetCurrent)(inquiry.context.handle)) return 0;
   u64 over = dumps_over();
   std::vector<u64> idle;
   for (auto& stream : inquiry.streams)
-    if (!DRIVER(cuStreamQuery)(stream->handle)) idle.push_back(stream->id);
+    if (!DRIVER(cuStreamQuery)(stream->place.handle)) idle.push_back(stream->place.id);
   int status = after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream));
   DRIVER(cuCtxSetCurrent)(nullptr);
   if (is_fault(status)) return status;
 
   std::lock_guard lock(state.mutex);
-  if (WatchedContext* context = state.find(inquiry.handle, inquiry.id)) {
+  if (WatchedContext* context = state.find(inquiry.context)) {
     thaw(context->log->memory(), over);
     for (u64 stream : idle) context->log->add_wait(stream, inquiry.launches);
   }
@@ -79,15 +81,16 @@ int look(Process& state) {
 
 }  // namespace
 
-void Process::start_watch() {
-  if (std::exchange(has_watch_, true)) return;
-  start_thread("hostcall-watch", [this] {
-    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    DRIVER(cuThreadExchangeStreamCaptureMode)(&mode);
-    while (true) {
-      std::this_thread::sleep_for(watch_tick);
-      if (int fault = look(*this)) heard(fault);
-    }
+void start_watch() {
+  if (process().has_watch) return;
+  process().has_watch = start_thread("hostcall-watch", [] {
+    RelaxedCapture relaxed;
+    while (true) try {
+        std::this_thread::sleep_for(watch_tick);
+        end_jobs_if_asked();
+        if (int fault = look(process())) process().heard(fault);
+      } catch (const std::bad_alloc&) {  // there may be memory by the next tick
+      }
   });
 }
 

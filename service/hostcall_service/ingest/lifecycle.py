@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
+from hostcall.errors import HostcallError
 from hostcall.wire import launch_log
 from hostcall.wire.reports import State
 from hostcall_service import _native
@@ -27,36 +28,56 @@ def begin(
     return segment
 
 
-def end(job: StoredJob, detached: bool) -> None:
-    """Stores what is left in the segment, and then the job's last state."""
+def save_early(job: StoredJob) -> None:
+    """For a daemon that stops. The job may be killed before it reaches the next."""
+    assert job.segment is not None
+    job.segment.catch_up()
+    with contextlib.suppress(OSError):  # on a full disk
+        for each in shared_files.ALL:
+            each.save(job, is_early=True)
+
+
+def end(job: StoredJob, detached: bool, keeper: StoredJob) -> None:
+    """Stores what is left in the segment, and then the job's last state. `keeper` has its
+    launches."""
     assert job.segment is not None
     job.segment.finish()
     with contextlib.suppress(OSError):  # on a full disk
         warp_markers.write(job.directory, warp_markers.of_job(job))
         for each in shared_files.ALL:
             each.save(job)
-    with job.lock:
-        log = job.shared.get(shared_files.LAUNCHES.name)
-        never_launched = log is not None and launch_log.is_empty(log)
+    log = _launch_log(keeper)
     shared_files.LAUNCHES.forget(job)
     state: State = "exited" if detached or job.segment.closed() else "lost"
-    _save_end(job, state, job.segment, never_launched)
+    _save_end(job, state, job.segment, log)
 
 
 def end_unseen(job: StoredJob) -> None:
     """Records as lost a job that ended while no daemon ran, and took its segment with it."""
-    _save_end(job, "lost", None)
+    _save_end(job, "lost", None, _launch_log(job))
+
+
+def _launch_log(job: StoredJob) -> launch_log.Log | None:
+    with contextlib.suppress(HostcallError, OSError):  # damage is told of where it is read
+        if (copied := shared_files.LAUNCHES.read(job)) is not None:
+            return launch_log.Log(copied)
+    return None
 
 
 def _save_end(
-    job: StoredJob, state: State, segment: _native.Segment | None, never_launched: bool = False
+    job: StoredJob, state: State, segment: _native.Segment | None, log: launch_log.Log | None
 ) -> None:
     contents = job.contents_with_notes()
+    was_idle = bool(segment and (not log.is_unfinished if log else segment.is_idle()))
     with job.lock:
         if job.segment is not segment:  # it has come back after all
             return
         # In the lock, so that it misses no eviction
-        summary = summarize(contents, segment, state, never_launched and not contents.sites)
+        summary = summarize(contents, segment, state, was_idle)
+        if log and log.saved_at:
+            summary.problems.append(
+                "its launches and memory are as they were when a daemon stopped"
+            )
         sequences = tuple(ring.totals().sequence for ring in contents.logs)
         job.measure()
         job.meta_file.change(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import select
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from hostcall.wire import attach
 from hostcall_service import _native
 from hostcall_service.ingest import lifecycle, segments
 from hostcall_service.ingest.exiting import Exiting
-from hostcall_service.ingest.polling import Polling
+from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.shared_files import BOOKS, LAUNCHES
@@ -176,12 +177,13 @@ class LiveJobs:
     async def close(self) -> None:
         """Stores what the rings hold. Jobs that go on bring their segments to the next daemon."""
         for live in self._by_id.values():
+            live.has_died |= live.pidfd is not None and is_ready(live.pidfd, select.POLLIN)
             self.stop_awaiting(live)
             self._unwatch(live)
         await self.finish_endings()
         await self._exiting.close()
         await asyncio.gather(
-            *(asyncio.to_thread(live.segment.catch_up) for live in self._by_id.values())
+            *(asyncio.to_thread(lifecycle.save_early, live.job) for live in self._by_id.values())
         )
 
     def _after_death(self, live: LiveJob) -> None:
@@ -243,7 +245,8 @@ class LiveJobs:
         job = live.job
         self._polling.remove(live.segment)
         try:
-            await self._workers.run(("end", job.meta.uid), lifecycle.end, job, detached)
+            keeper = self._store.keeper_of(job)
+            await self._workers.run(("end", job.meta.uid), lifecycle.end, job, detached, keeper)
             problems = job.meta.summary.problems
             log.info("job ended", job=job.id, state=job.meta.state, problems=problems)
         except Exception:

@@ -16,9 +16,10 @@ from hostcall.errors import HostcallError
 from hostcall.wire import spool
 from hostcall.wire.home import Home
 from hostcall_service.ingest import lifecycle, segments
-from hostcall_service.ingest.live_jobs import STORED_PROCESS, STORED_SEGMENT, LiveJobs
+from hostcall_service.ingest.live_jobs import STORED_PROCESS, STORED_SEGMENT, LiveJob, LiveJobs
 from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.store.catalog import Store
+from hostcall_service.store.shared_files import BOOKS, LAUNCHES
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
@@ -72,10 +73,13 @@ class Recovery:
                 os.close(number)
                 if kept.pop(name, None):
                     manager.remove_descriptor(name)
-        # A spool file says that its job detached, which a dead process alone does not.
-        detached = set(os.listdir(self._spool))
+        # A spool file says how its job ended, which a dead process alone does not.
+        spooled = set(os.listdir(self._spool))
         for live in dead:
-            self._live_jobs.end(live, live.job.meta.uuid in detached)
+            if live.job.meta.uuid in spooled:
+                await self._end_as_spooled(live)
+            else:
+                self._live_jobs.end(live, detached=False)
         await self.check()
         await self._live_jobs.finish_endings()
 
@@ -101,15 +105,17 @@ class Recovery:
     def _spooled(self) -> list[str]:
         """Deletes the files that are no job's, and returns the others."""
         found = []
-        for name in set(os.listdir(self._spool)) - self._unreadable:
+        names = set(os.listdir(self._spool))
+        for name in names - self._unreadable:
             path = self._spool / name
             if self._store.with_uuid(name):
                 found.append(name)
                 continue
             with contextlib.suppress(OSError):
-                unique = name.removesuffix(spool.DRAFT)
+                unique = path.stem if path.suffix in spool.SUFFIXES else name
                 fresh = abs(time.time() - path.lstat().st_mtime) < _DRAFT_SECONDS
-                if not (fresh and self._store.with_uuid(unique)):
+                is_whole = path.suffix != spool.DRAFT and unique in names
+                if not ((fresh or is_whole) and self._store.with_uuid(unique)):
                     path.unlink()
         return found
 
@@ -118,7 +124,8 @@ class Recovery:
         try:
             if job and job.meta.state != "exited":
                 await self._replay(job, path)
-            path.unlink(missing_ok=True)
+            for suffix in (spool.LAUNCHES, spool.BOOKS, spool.DIED, ""):
+                path.with_suffix(suffix).unlink(missing_ok=True)
         except (HostcallError, OSError) as error:
             self._unreadable.add(path.name)
             log.error("cannot read a spool file", path=str(path), reason=str(error))
@@ -135,7 +142,20 @@ class Recovery:
                 log.info("job taken from its spool file", job=job.id)
         finally:
             os.close(memfd)
-        await asyncio.shield(self._live_jobs.end(live, detached=True))
+        await self._end_as_spooled(live)
+
+    async def _end_as_spooled(self, live: LiveJob) -> None:
+        path = self._spool / live.job.meta.uuid
+        for suffix, kind in ((spool.LAUNCHES, LAUNCHES), (spool.BOOKS, BOOKS)):
+            with contextlib.suppress(HostcallError, OSError):  # not every job has them
+                given = (path.with_suffix(suffix), live.job.meta.uid, kind.most_bytes)
+                with open(
+                    await asyncio.to_thread(segments.shared_from_spool, *given), "rb"
+                ) as copy:
+                    if not live.ending:
+                        kind.watch(live.job, copy.fileno())
+        has_died = os.path.lexists(path.with_suffix(spool.DIED))
+        await asyncio.shield(self._live_jobs.end(live, detached=not has_died))
 
 
 def _may_be_alive(pid: int) -> bool:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import fcntl
 import os
 import stat
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.wire import attach
+from hostcall.wire import attach, spool
 from hostcall_service import _native
 
 # A segment that shrank under the daemon would kill it with SIGBUS.
@@ -26,9 +27,13 @@ class UnknownLayout(HostcallError):
 
 
 def create(shift: int) -> int:
+    return _sealed(_native.segment_bytes(shift))
+
+
+def _sealed(size: int) -> int:
     descriptor = os.memfd_create("hostcall", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
-        os.ftruncate(descriptor, _native.segment_bytes(shift))
+        os.ftruncate(descriptor, size)
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
     except OSError:
         os.close(descriptor)
@@ -46,21 +51,36 @@ def check(descriptor: int, shift: int) -> None:
 
 def from_spool(path: Path, uid: int, shift: int) -> int:
     """Copies a spool file into a new segment, since the file's owner could still shrink it."""
+    with _opened(path, uid) as source:
+        _check_image(source, shift)
+        return _filled(create(shift), source)
+
+
+def shared_from_spool(path: Path, uid: int, most_bytes: int) -> int:
+    """The same for a launch log or books."""
+    with _opened(path, uid) as source:
+        return _filled(_sealed(min(os.fstat(source).st_size, most_bytes)), source)
+
+
+@contextlib.contextmanager
+def _opened(path: Path, uid: int) -> Iterator[int]:
     source = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         about = os.fstat(source)
         if not stat.S_ISREG(about.st_mode) or about.st_uid != uid:
             raise HostcallError("it is not a file of the job's user")
-        _check_image(source, shift)
-        segment = create(shift)
-        try:
-            _copy_data(source, segment)
-        except OSError:
-            os.close(segment)
-            raise
-        return segment
+        yield source
     finally:
         os.close(source)
+
+
+def _filled(descriptor: int, source: int) -> int:
+    try:
+        spool.copy_data(source, descriptor)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def _check_image(descriptor: int, shift: int) -> None:
@@ -69,16 +89,3 @@ def _check_image(descriptor: int, shift: int) -> None:
         raise UnknownLayout(version)
     if os.fstat(descriptor).st_size != _native.segment_bytes(shift):
         raise HostcallError("that is not the job's segment")
-
-
-def _copy_data(source: int, target: int) -> None:
-    at = 0
-    while True:
-        try:
-            at = os.lseek(source, at, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:  # only a hole is left
-                return
-            raise
-        size = min(os.lseek(source, at, os.SEEK_HOLE) - at, 1 << 20)
-        at += os.pwrite(target, os.pread(source, size, at), at) or 1

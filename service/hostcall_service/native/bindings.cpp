@@ -146,7 +146,7 @@ void bind_store(nb::module_& m) {
   nb::class_<Output>(m, "Output")
       .def(nb::init<std::shared_ptr<Log>>())
       .def("set_format",
-           [](Output& o, u32 site, nb::bytes f) { o.set_format(site, {f.c_str(), f.size()}); })
+           [](Output& o, u32 site, nb::bytes f) { o.formats.set(site, {f.c_str(), f.size()}); })
       .def("read", read_page)
       .def(
           "seek_sequence", [](Output& o, u64 n) { return to_pair(o.seek_sequence(n)); }, NoGil())
@@ -245,6 +245,7 @@ void bind_draining(nb::module_& m) {
       .def("waiting_calls", &Segment::waiting_calls, NoGil())
       .def("closed", &Segment::closed)
       .def("context_dead", &Segment::context_dead)
+      .def("is_idle", &Segment::is_idle)
       .def("heap_reserved", &Segment::heap_reserved)
       .def("overflowed", &Segment::overflowed)
       .def("problems", &Segment::problems);

@@ -11,7 +11,7 @@ namespace hostcall {
 namespace {
 
 constexpr const char* ring_names[] = {"print", "heap", "failure", "note"};
-constexpr int garbage = -1, too_many_notes = -2;
+constexpr int garbage = -1, too_many_notes = -2, skipped = -4;
 
 // A job takes a tail that stands still for a dead daemon, and drops. So a ring that waits for
 // eviction stores a single frame now and then, unless that takes so long that the disk must be
@@ -36,6 +36,7 @@ RingDrain::RingDrain(Header* header, RingId id, u32 job_shift, std::shared_ptr<L
     : id_(id),
       ring_(header, id, job_shift),
       words_(header->rings[id]),
+      echo_(id == print_ring ? &header->echo : nullptr),
       log_(std::move(log)),
       quota_(quota),
       position_(log_->state().position),
@@ -60,8 +61,29 @@ bool RingDrain::heartbeat_due() {
   return true;
 }
 
+// Returns whether frames at `position_` may have been overwritten, also while they were copied.
+bool RingDrain::follow_skip() {
+  if (!echo_) return false;
+  std::atomic_thread_fence(std::memory_order_acquire);
+  u64 count = load(echo_->skip_count);
+  if (!count) return false;
+  const Skip& last = echo_->skips[count % 2];
+  Skip skip{load_count(last.position), load_count(last.records), load_count(last.dropped)};
+  if (load(echo_->skip_count) != count) return true;
+  if (skip.position <= position_) return false;
+  ahead_.stop();
+  totals_.discarded += skip.records - std::min(skip.records, totals_.records + totals_.discarded);
+  totals_.dropped = std::max(totals_.dropped, skip.dropped);
+  position_ = skip.position;
+  problem_code_ = skipped;
+  loss_unstored_ = true;
+  store_loss();
+  return true;
+}
+
 bool RingDrain::pass() {
   if (ended_) return false;
+  if (follow_skip()) return true;
   if (!ring_.written(position_)) {
     u64 dropped = load_count(words_.settled_dropped);
     if (dropped > totals_.dropped && position_ >= load(words_.settled_head)) {
@@ -95,6 +117,7 @@ bool RingDrain::pass() {
     ring_.copy(*(batch = &own), begin, enough_words);
     if (own.used >= batch_words) ahead_.start(own.end);
   }
+  if (follow_skip()) return true;
   if (batch->garbage) {
     problem_code_ = garbage;
     ended_ = true;
@@ -173,6 +196,7 @@ void RingDrain::publish() {
 }
 
 void RingDrain::catch_up() {
+  if (!ended_) follow_skip();
   // A ring that is exactly full needs one more pass, for the drops that came after its last frame.
   for (u64 limit = position_ + ring_.capacity(); position_ <= limit && pass();) {
   }
@@ -190,20 +214,10 @@ void RingDrain::sweep() {
 
 bool RingDrain::skip_torn(u64 limit) {
   ahead_.stop();
-  u64 next = position_ + 1;
-  u64 lost = 1;  // without a head, all we know is that there was one
-  if (auto head = ring_.head_at(position_)) {
-    next = position_ + head->units();
-    lost = std::popcount(head->lanes);
-  } else {
-    u64 end = ring_.written(position_) ? next : 0;
-    for (; next < limit && !ring_.starts_frame(next); next++)
-      if (ring_.written(next)) end = next + 1;
-    if (next == limit) next = end;
-    if (!next) return false;
-  }
-  position_ = next;
-  totals_.torn += lost;
+  auto torn = ring_.torn_at(position_, limit);
+  if (!torn) return false;
+  position_ = torn->end;
+  totals_.torn += torn->records;
   store_loss();
   return true;
 }
@@ -228,6 +242,7 @@ std::string RingDrain::problem() const {
     case 0: return {};
     case garbage: return ring + " holds garbage, and is set aside";
     case too_many_notes: return "cannot store " + ring + ": it is past the daemon's job_note_bytes";
+    case skipped: return ring + " was full while the daemon was away, and was only echoed";
     case over_store_bytes:
       return "cannot store " + ring +
              ": the store has reached the daemon's store_bytes, and nothing more can be evicted";
@@ -236,7 +251,9 @@ std::string RingDrain::problem() const {
 }
 
 bool RingDrain::settled() const { return position_ == load(words_.settled_head); }
-bool RingDrain::overflowed() const { return load(words_.overflowed); }
+bool RingDrain::overflowed() const {
+  return load(words_.overflowed) || (echo_ && load(echo_->ring.overflowed));
+}
 
 Segment::Segment(int descriptor, u32 shift, JobLimits limits,
                  const std::array<std::shared_ptr<Log>, ring_count>& logs,
@@ -249,6 +266,7 @@ Segment::Segment(int descriptor, u32 shift, JobLimits limits,
   header_->version = layout_version;
   header_->limits = limits;
   header_->takes_series = 1;
+  header_->takes_skips = 1;
   for (u32 id = 0; id < ring_count; id++)
     rings_.emplace_back(header_, RingId(id), shift, logs[id], *quota_);
 }

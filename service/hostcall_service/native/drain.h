@@ -53,6 +53,7 @@ class RingDrain {
   using Clock = std::chrono::steady_clock;
 
   bool heartbeat_due();
+  bool follow_skip();
   bool skip_torn(u64 limit);
   bool store(const NewBatch& batch, int refusal = 0);
   bool past_note_limit() const;
@@ -64,6 +65,7 @@ class RingDrain {
   const RingReader ring_;
   ReadAhead ahead_{ring_};
   RingWords& words_;
+  const EchoWords* const echo_;  // for the print ring alone
   std::shared_ptr<Log> log_;
   WriteQuota& quota_;
   u64 position_;
@@ -102,6 +104,7 @@ class Segment {
 
   bool closed() const { return state() == JobState::closed; }
   bool context_dead() const { return state() == JobState::context_dead; }
+  bool is_idle() const { return __atomic_load_n(&header_->is_idle, __ATOMIC_RELAXED); }
   u64 heap_reserved() const { return __atomic_load_n(&header_->heap_reserved, __ATOMIC_RELAXED); }
   bool overflowed(u32 ring) const { return rings_.at(ring).overflowed(); }
   bool corrupt(u32 ring) const { return rings_.at(ring).corrupt(); }

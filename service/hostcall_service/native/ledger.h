@@ -7,8 +7,9 @@
 #include <map>
 
 #include "block_table.h"
-#include "frames.h"
 #include "history.h"
+#include "log.h"
+#include "reading/frames.h"
 
 namespace hostcall {
 

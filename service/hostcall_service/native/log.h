@@ -12,6 +12,8 @@
 #include <span>
 #include <vector>
 
+#include "reading/ring_reader.h"
+
 namespace hostcall {
 
 // Raise this with any change to batches, frames, notes or job.json that an old reader would
@@ -44,8 +46,7 @@ struct BatchHead {
   u64 first_sequence() const { return totals.sequence() - count; }
   u64 end_position() const { return position + bytes / unit_payload; }
 };
-static_assert(sizeof(BatchHead) == 64);
-constexpr u32 batch_head_words = sizeof(BatchHead) / sizeof(u32);
+static_assert(sizeof(BatchHead) == batch_head_words * sizeof(u32));
 constexpr u32 max_batch_bytes = 1 << 20;
 constexpr u64 max_chunk_bytes = 16 << 20;
 

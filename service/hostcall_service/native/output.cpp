@@ -51,27 +51,6 @@ void Page::copy_text(char* to) const {
   });
 }
 
-void take_inline_format(StoredFrame& frame, Format& format) {
-  u32 measured = frame.body.read<u32>();
-  u32 size = std::min(measured & text_length, max_format_bytes);
-  u32 words = 1 + (size + 3) / 4;
-  format.parse(frame.body.bytes(size), measured);
-  frame.body.take(units_for(words) * unit_words - words);
-}
-
-void Output::set_format(u32 site, std::string format) {
-  std::unique_lock lock(formats_mutex_);
-  formats_.try_emplace(site, std::move(format));
-}
-
-void Output::take_format(StoredFrame& frame, Format& format) const {
-  if (frame.head.kind() == FrameKind::print) return take_inline_format(frame, format);
-  std::shared_lock lock(formats_mutex_);  // the strings never move or change
-  auto found = formats_.find(frame.head.site());
-  if (found == formats_.end()) return format.set_unknown();
-  format.parse(found->second, 0);
-}
-
 void Output::format_batch(const LogView& view, const Batch& batch, u64 from, const Filter& filter,
                           bool with_records, size_t budget, Part& part) const {
   std::vector<u32> words, scratch;
@@ -83,14 +62,14 @@ void Output::format_batch(const LogView& view, const Batch& batch, u64 from, con
   Format format;
   u32 known_site = max_sites;  // whose format that is, if it is from the table
   u64 sequence = batch.head.first_sequence();
-  for_each_frame(batch, words, [&](StoredFrame& frame) {
+  for_each_frame(batch.head.position, words, [&](StoredFrame& frame) {
     const FrameHead& head = frame.head;
     if (sequence + frame.count() <= from || !matches(filter, head)) {
       sequence += frame.count();
       return true;
     }
     bool known = head.kind() == FrameKind::print_known;
-    if (!known || head.site() != known_site) take_format(frame, format);
+    if (!known || head.site() != known_site) formats.take(frame, format);
     known_site = known ? head.site() : max_sites;
 
     u32& problems = part.sites[head.site()];
@@ -184,7 +163,7 @@ Cursor Output::seek_position(u64 position) const {
   if (!batch) return {};
   Cursor cursor{batch->offset, batch->head.first_sequence()};
   if (std::vector<u32> words; view.read(*batch, words))
-    for_each_frame(*batch, words, [&](StoredFrame& frame) {
+    for_each_frame(batch->head.position, words, [&](StoredFrame& frame) {
       if (frame.position < position) cursor.sequence += frame.count();
       return frame.position < position;
     });
@@ -212,10 +191,10 @@ std::vector<Warp> Output::unfinished(Cursor at) const {
     if (!view.read(*b, words)) continue;
     sequence = b->head.first_sequence();
     u32 known_site = max_sites;
-    for_each_frame(*b, words, [&](StoredFrame& frame) {
+    for_each_frame(b->head.position, words, [&](StoredFrame& frame) {
       const FrameHead& head = frame.head;
       bool known = head.kind() == FrameKind::print_known;
-      if (!known || head.site() != known_site) take_format(frame, format);
+      if (!known || head.site() != known_site) formats.take(frame, format);
       known_site = known ? head.site() : max_sites;
 
       u32 printed = head.lanes;

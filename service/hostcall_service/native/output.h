@@ -5,11 +5,10 @@
 
 #include <atomic>
 #include <map>
-#include <shared_mutex>
-#include <string>
 #include <unordered_map>
 
-#include "formatter.h"
+#include "log.h"
+#include "reading/site_formats.h"
 
 namespace hostcall {
 
@@ -49,7 +48,7 @@ class Output {
  public:
   explicit Output(std::shared_ptr<Log> log) : log_(std::move(log)) {}
 
-  void set_format(u32 site, std::string format);
+  SiteFormats formats;
 
   // Reads from `from` up to the offset `end`. Text and records stay within about `budget` bytes.
   Page read(Cursor from, u64 end, const Filter& filter, bool with_records, size_t budget);
@@ -61,20 +60,12 @@ class Output {
   // shows.
   std::vector<Warp> unfinished(Cursor at) const;
 
-  // Takes a frame's format from its shared part or from the site table.
-  void take_format(StoredFrame& frame, Format& format) const;
-
  private:
   void format_batch(const LogView& view, const Batch& batch, u64 from, const Filter& filter,
                     bool with_records, size_t budget, Part& part) const;
 
   std::shared_ptr<Log> log_;
-  mutable std::shared_mutex formats_mutex_;
-  std::unordered_map<u32, std::string> formats_;
   std::atomic<double> growth_ = 4;  // bytes of page for a byte of log, lately
 };
-
-// Takes the format that a print or failure frame carries.
-void take_inline_format(StoredFrame& frame, Format& format);
 
 }  // namespace hostcall

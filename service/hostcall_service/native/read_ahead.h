@@ -8,7 +8,7 @@
 #include <memory>
 #include <thread>
 
-#include "ring_reader.h"
+#include "log.h"
 
 namespace hostcall {
 

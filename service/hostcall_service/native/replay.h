@@ -4,7 +4,8 @@
 #include <future>
 #include <memory>
 
-#include "frames.h"
+#include "log.h"
+#include "reading/frames.h"
 
 namespace hostcall {
 
@@ -69,7 +70,7 @@ struct Replay {
   void visit_batches(const ReadBatches& batches, Visit& visit) {
     for (const auto& [batch, intact, words] : std::span(batches.entries).first(batches.count)) {
       if (intact)
-        for_each_frame(batch, words, [&](StoredFrame& frame) {
+        for_each_frame(batch.head.position, words, [&](StoredFrame& frame) {
           visit(frame);
           return true;
         });

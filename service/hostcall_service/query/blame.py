@@ -5,7 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
+from collections.abc import Sequence
 
+import msgspec
+
+from hostcall import faults
 from hostcall.errors import HostcallError
 from hostcall.stacks import users_frame
 from hostcall.wire import launch_log, notes, reports
@@ -24,13 +29,28 @@ _CLOCK_SECONDS, _CLOCK_DRIFT = 0.01, 1e-4
 _PAST_FAULTS = "the launch is not known: the program's own core dumps let the GPU run past faults"
 
 
-def errors(job: StoredJob, keeper: StoredJob) -> list[reports.ErrorGroup]:
-    """With their launches, which `keeper` has. Damage to those does not hide the errors."""
+def errors(
+    job: StoredJob, keeper: StoredJob, of_process: Sequence[StoredJob] = ()
+) -> list[reports.ErrorGroup]:
+    """With their launches, which `keeper` has, or for a fault other jobs `of_process` too. Damage
+    to those does not hide the errors."""
     groups = job_reports.errors(job)
-    found = None
+    dumped = keeper.contents_with_notes().dumped
+    with_launches(job, groups, _launches_of(keeper) if groups else None, dumped)
+    others = [other for other in of_process if other.id in job.contents.failures.other_jobs]
+    for error in (error for error in groups if error.cause and others):
+        for other in others:
+            if found := _launches_of(other):
+                its = msgspec.structs.replace(error, candidates=[], trouble=None)
+                _Blame(other, found).fatal(its, dumped, is_shared=True)
+                error.candidates += its.candidates
+    return groups
+
+
+def _launches_of(job: StoredJob) -> Launches | None:
     with contextlib.suppress(HostcallError):
-        found = launches.of_job(keeper) if groups else None
-    return with_launches(job, groups, found, keeper.contents_with_notes().dumped)
+        return launches.of_job(job)
+    return None
 
 
 def with_launches(
@@ -46,7 +66,8 @@ def with_launches(
         if is_bare and dumped:
             _add_dump(error, dumped)
         if blame and error.kind in notes.FATAL_KINDS:
-            blame.fatal(error, dumped if is_bare else None)
+            is_shared = is_bare and bool(job.contents.failures.other_jobs)
+            blame.fatal(error, dumped if is_bare else None, is_shared)
         elif blame:
             blame.passing(error)
         elif job.meta.identity.backend == "cpu":
@@ -74,10 +95,19 @@ class _Blame:
         self._job = job
         self._found = found
 
-    def fatal(self, error: reports.ErrorGroup, dumped: notes.Dumped | None) -> None:
-        """Its launch is unfinished, so it is at the front of some stream."""
+    def fatal(
+        self, error: reports.ErrorGroup, dumped: notes.Dumped | None, is_shared: bool
+    ) -> None:
+        """Its launch is unfinished, so it is at the front of some stream. If it `is_shared`, that
+        may be a stream of another job."""
         log = self._found.log
         if self._by_stamp(error):
+            return
+        if error.cause in faults.OUTSIDE_CAUSES:
+            error.trouble = "it has come from outside the program, and no launch is to blame"
+            return
+        if log.saved_at and (error.time or math.inf) > log.saved_at / 1e9:
+            error.trouble = "the launch is not known: the job was killed while it had no daemon"
             return
         if log.flags & launch_log.RUNS_PAST_FAULTS:
             error.trouble = _PAST_FAULTS
@@ -85,7 +115,7 @@ class _Blame:
         busy = [front for front in self._fronts if front.state != "queued"]
         records = [record for front in busy for record in front.records]
         whole = all(front.whole for front in busy)
-        whole &= not (log.may_lack_launches or log.flags & launch_log.SHARES_FAULTS)
+        whole &= not (log.may_lack_launches or log.flags & launch_log.LACKS_WORK)
         if dumped.kernel if dumped else error.kernel and error.launch is not None:
             launches = (launch for record in records for launch in self._found.of_record(record))
             searched = [*itertools.islice(launches, _MOST_SEARCHED)]
@@ -102,11 +132,18 @@ class _Blame:
             candidates = [*map(self._found.candidate, records[: _MOST_CANDIDATES + 1])]
             if not all(is_same_kernel(each.kernel, error.kernel) for each in candidates):
                 error.kernel = None  # the job's own guess, from the launches that it made itself
-            if whole and len(records) == 1 and not all(front.is_between_marks for front in busy):
+            if (
+                whole
+                and len(records) == 1
+                and not is_shared
+                and not all(front.is_between_marks for front in busy)
+            ):
                 error.candidates = candidates
                 return
         whole &= len(candidates) <= _MOST_CANDIDATES
-        self._name(error, candidates, whole)
+        for each in candidates if is_shared else ():
+            each.job, each.device = self._job.id, self._job.meta.identity.device
+        self._name(error, candidates, whole and not is_shared)
         if not whole:
             error.trouble = error.trouble or "it can also be a launch that is not listed"
 

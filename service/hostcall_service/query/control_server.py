@@ -185,7 +185,9 @@ class ControlServer:
         except Exception:
             self._home_watch.check()  # which would be the real cause
             raise
-        if not isinstance(request, control.Read):  # a job's echo must still pass its gaps
+        if not isinstance(
+            request, control.Read
+        ):  # the echo of a 0.1.0 job must still pass its gaps
             self._home_watch.check()
         extra: list[bytes] = []
         if isinstance(body, tuple):

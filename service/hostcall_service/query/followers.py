@@ -17,7 +17,7 @@ _TICK_SECONDS = 10.0
 
 
 def shortened(seconds: float, now: float) -> float:
-    """A long wait ends at a tick of the clock, so that the echoes of idle jobs ask again together.
+    """A long wait ends at a tick of the clock, so that idle followers ask again together.
     Waking for each alone would cost the daemon more than answering does."""
     return seconds - (now + seconds) % _TICK_SECONDS if seconds >= 2 * _TICK_SECONDS else seconds
 

@@ -106,7 +106,7 @@ class Handlers:
         siblings = self._store.siblings(job)
         keeper = functools.partial(self._store.keeper_of, job)
         if isinstance(mark := getattr(request, "since", None), str) and job.meta.identity.under:
-            others = self._store.of_same_process(job)
+            others = self._store.of_process_and_device(job)
             since = await run(time_marks.as_known, job, siblings, others, mark)
             request = msgspec.structs.replace(request, since=since)
         match request:
@@ -117,7 +117,7 @@ class Handlers:
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
-                return await run(_errors, job, siblings, keeper())
+                return await run(_errors, job, siblings, keeper(), self._store.of_process(job))
             case control.GetLaunches():
                 return await run(launch_reports.rows, job, request)
             case control.GetStreams():
@@ -137,6 +137,8 @@ class Handlers:
                 return await run(lambda: [job_reports.activity(job)])
             case control.GetMarks():
                 return await run(job_reports.time_marks, job)
+            case control.GetSourceTimes():
+                return await run(job_reports.source_times, job, keeper())
             case control.GetHistory():
                 return await run(heap_reports.history, job, siblings)
             case control.GetFiles():
@@ -192,7 +194,9 @@ class Handlers:
         )
 
 
-def _errors(job: StoredJob, siblings: Siblings, keeper: StoredJob) -> list[ErrorGroup]:
-    groups = blame.errors(job, keeper)
+def _errors(
+    job: StoredJob, siblings: Siblings, keeper: StoredJob, of_process: list[StoredJob]
+) -> list[ErrorGroup]:
+    groups = blame.errors(job, keeper, of_process)
     memory_errors.add_parameters(groups, job, siblings, keeper)
     return groups

@@ -84,6 +84,25 @@ def time_marks(job: StoredJob) -> list[reports.Moment]:
     return [reports.Moment(**job_fields(job), name=mark.name, time=mark.time) for mark in marks]
 
 
+def source_times(job: StoredJob, keeper: StoredJob) -> list[reports.SourceTimes]:
+    """`keeper` has looked up the job's native frames. No row for a job that has not told."""
+    own, kept = job.contents_with_notes(), keeper.contents_with_notes()
+    if not own.began:
+        return []
+    built = dict(own.built)
+    built |= {file: min(time, built.get(file, time)) for file, time in dict(kept.built).items()}
+    return [
+        reports.SourceTimes(
+            **job_fields(job),
+            began=own.began.time,
+            folder=own.began.folder,
+            built=built,
+            near=sorted(own.built_near | kept.built_near),
+            inodes=kept.inodes | own.inodes,
+        )
+    ]
+
+
 def where(job: StoredJob) -> list[reports.Marker]:
     groups = warp_markers.of_job(job)
     return [reports.Marker(**job_fields(job), **msgspec.structs.asdict(group)) for group in groups]

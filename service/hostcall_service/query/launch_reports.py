@@ -80,7 +80,7 @@ def streams(job: StoredJob) -> list[reports.Marker]:
     stack = found.stack(last.record)
     return [
         reports.Marker(
-            **_launch_fields(job, last.kernel, stack, moved),
+            **_launch_fields(job, found, last.kernel, stack, moved),
             launch_number=last.number,
             queued=0,
             stream=last.record.stream,
@@ -155,7 +155,7 @@ def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.M
 
     kernel = first.kernel if all_have("kernel") else None
     return reports.Marker(
-        **_launch_fields(job, kernel, first.stack if all_have("stack") else [], front.since),
+        **_launch_fields(job, found, kernel, first.stack if all_have("stack") else [], front.since),
         launch_number=first.launch_number if is_one else None,
         queued=sum(record.kernels for record in behind),
         next_kernel=next((each.kernel for r in behind for each in found.of_record(r)), None),
@@ -166,7 +166,7 @@ def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.M
 
 
 def _launch_fields(
-    job: StoredJob, kernel: str | None, stack: list[Frame], since: int
+    job: StoredJob, found: Launches, kernel: str | None, stack: list[Frame], since: int
 ) -> dict[str, Any]:
     frame = users_frame(stack)
     return job_reports.job_fields(job) | {
@@ -176,7 +176,7 @@ def _launch_fields(
         "file": frame and frame.file,
         "line": frame and frame.line,
         "warps": 0,
-        "age": max((job.meta.ended or time.time()) - since / 1e9, 0.0),
+        "age": max((found.log.saved_at / 1e9 or job.meta.ended or time.time()) - since / 1e9, 0.0),
         "samples": [],
         "stack": stack,
     }

@@ -197,7 +197,7 @@ class Store:
         meta = job.meta
         if not meta.identity.under or meta.identity.backend != "cuda" or LAUNCHES.is_kept_by(job):
             return job
-        for other in self.of_same_process(job):
+        for other in self.of_process_and_device(job):
             its = other.meta
             if (
                 its.started <= (meta.ended or math.inf)
@@ -207,19 +207,18 @@ class Store:
                 return other
         return job
 
-    def of_same_process(self, job: StoredJob) -> list[StoredJob]:
-        """Under one `hostcall run`, the stand-in's jobs and the program's own on that device.
-        Newest first."""
-
-        def context(of: StoredJob) -> object:
-            return of.meta.pid, of.meta.identity.under, of.meta.identity.device
-
-        jobs = reversed(self._by_user[job.meta.uid].values()) if job.meta.identity.under else ()
+    def of_process(self, job: StoredJob) -> list[StoredJob]:
+        """Under one `hostcall run`, the stand-in's jobs and the program's own. Newest first."""
+        pid, under = job.meta.pid, job.meta.identity.under
+        jobs = reversed(self._by_user[job.meta.uid].values()) if under else ()
         return [
-            other
-            for other in jobs
-            if other.meta.pid == job.meta.pid and context(other) == context(job)
+            other for other in jobs if other.meta.pid == pid and other.meta.identity.under == under
         ]
+
+    def of_process_and_device(self, job: StoredJob) -> list[StoredJob]:
+        """Those of them on the same device."""
+        device = job.meta.identity.device
+        return [other for other in self.of_process(job) if other.meta.identity.device == device]
 
     def remove(self, job: StoredJob) -> Path:
         """Takes the job out at once, and returns where its files lie for the caller to delete."""

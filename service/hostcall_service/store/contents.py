@@ -22,6 +22,7 @@ _KEPT_MARKS = 65_536
 _FRAMES_BYTES = 32 << 20
 _MOST_INLINED = 12
 _MOST_STOPPED = 500
+_MOST_BUILT, _MOST_INODES = 8192, 2048
 
 
 class Contents:
@@ -35,6 +36,11 @@ class Contents:
         self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
         self.native_frames: dict[tuple[bytes, int], list[Frame]] = {}  # by library and address
         self._frames_room = _FRAMES_BYTES
+        self.began: notes.Began | None = None
+        self.built: dict[str, float] = {}  # the earliest time of each file's key
+        self.built_near: set[str] = set()
+        self.inodes: dict[str, int] = {}  # the first of each path
+        self.is_watched: bool | None = None
         self.dumped: notes.Dumped | None = None
         self.stopped: notes.Stopped | None = None
         self.stopped_warps: list[notes.StoppedWarps] = []
@@ -73,6 +79,19 @@ class Contents:
             self._frames_room -= len(notes.encode(note)) + 200 * (1 + len(note.frames))
             if self._frames_room > 0:
                 self.native_frames[note.library, note.address] = note.frames[:_MOST_INLINED]
+        elif isinstance(note, notes.Began):
+            self.began = self.began or note
+        elif isinstance(note, notes.Built):
+            for file in note.files:
+                if file in self.built or (len(self.built) < _MOST_BUILT and len(file) < 256):
+                    self.built[file] = min(self.built.get(file, note.time), note.time)
+                    self.built_near.update([file] * note.is_near)
+        elif isinstance(note, notes.Inodes):
+            for path, inode in note.by_path.items():
+                if len(self.inodes) < _MOST_INODES and len(path) < 1024:
+                    self.inodes.setdefault(path, inode)
+        elif isinstance(note, notes.Watched):
+            self.is_watched = note.all_code and self.is_watched is not False
         elif isinstance(note, notes.Dumped):
             self.dumped = self.dumped or note
         elif isinstance(note, notes.Stopped):

@@ -50,6 +50,11 @@ class Failures:
         self._calls: dict[int, notes.CallFailure] = {}  # by site
         self.marker_names: dict[tuple[int, int], str] = {}  # by site and hash
 
+    @property
+    def other_jobs(self) -> list[str]:
+        """Those whose launches may be behind the job's fault too."""
+        return self._fault.other_jobs if self._fault else []
+
     def take(self, note: notes.Tally | notes.Fault | notes.CallFailure | notes.Overrun) -> None:
         if isinstance(note, notes.Fault):
             self._fault = self._fault or note

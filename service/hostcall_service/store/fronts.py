@@ -44,6 +44,8 @@ def of_log(log: Log) -> list[Front]:
 
 
 def is_done(log: Log, record: Record) -> bool:
+    if record.lane == launch_log.NO_LANE:
+        return log.is_done_with_no_lane
     return record.lane in log.lanes and record.last <= log.lanes[record.lane].done
 
 

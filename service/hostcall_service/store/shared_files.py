@@ -5,8 +5,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import zstandard
 
@@ -16,14 +18,20 @@ from hostcall_service.store import files
 from hostcall_service.store.stored_job import StoredJob
 
 
+class Moment(NamedTuple):
+    """When a copy is made."""
+
+    is_idle: bool  # the job has closed with its device idle
+    is_early: bool  # the copy is stored, and the job goes on
+
+
 @dataclass(frozen=True)
 class SharedFile:
-    """One kind of such memory. `copy` reads a descriptor, and is told whether the job has closed
-    with its device idle."""
+    """One kind of such memory. `copy` reads a descriptor."""
 
     name: str
     most_bytes: int
-    copy: Callable[[int, bool], bytes]
+    copy: Callable[[int, Moment], bytes]
 
     def watch(self, job: StoredJob, descriptor: int) -> None:
         """Takes a copy of a running job's descriptor."""
@@ -54,14 +62,14 @@ class SharedFile:
         except zstandard.ZstdError as error:
             raise HostcallError(f"the job's {self.name} is damaged: {error}") from None
 
-    def packed(self, job: StoredJob) -> bytes | None:
+    def packed(self, job: StoredJob, is_early: bool = False) -> bytes | None:
         """The content of its file, as that would be now."""
-        if (copied := self._live_copy(job)) is not None:
+        if (copied := self._live_copy(job, is_early)) is not None:
             return zstandard.ZstdCompressor(1, write_checksum=True).compress(copied)
         return self._stored(job)
 
-    def save(self, job: StoredJob) -> None:
-        if self.name in job.shared and (content := self.packed(job)):
+    def save(self, job: StoredJob, is_early: bool = False) -> None:
+        if self.name in job.shared and (content := self.packed(job, is_early)):
             files.replace(job.directory / self.name, content, ending=b"")
 
     def _stored(self, job: StoredJob) -> bytes | None:
@@ -69,17 +77,23 @@ class SharedFile:
             return (job.directory / self.name).read_bytes()
         return None
 
-    def _live_copy(self, job: StoredJob) -> bytes | None:
+    def _live_copy(self, job: StoredJob, is_early: bool = False) -> bytes | None:
         with job.lock:
             if self.name not in job.shared:
                 return None
-            return self.copy(job.shared[self.name], bool(job.segment and job.segment.closed()))
+            is_idle = bool(job.segment and job.segment.closed())
+            return self.copy(job.shared[self.name], Moment(is_idle, is_early))
 
 
-LAUNCHES = SharedFile(
-    "launches.zst",
-    launch_log.BYTES,
-    lambda descriptor, is_idle: launch_log.copy(descriptor, launch_log.ENDED_IDLE * is_idle),
-)
-BOOKS = SharedFile("memory.zst", books.BYTES, lambda descriptor, _: books.copy(descriptor))
+def _copy_launches(descriptor: int, moment: Moment) -> bytes:
+    saved_at = time.time_ns() * moment.is_early
+    return launch_log.copy(descriptor, launch_log.ENDED_IDLE * moment.is_idle, saved_at)
+
+
+def _copy_books(descriptor: int, moment: Moment) -> bytes:
+    return books.copy(descriptor, books.INCOMPLETE * moment.is_early)
+
+
+LAUNCHES = SharedFile("launches.zst", launch_log.BYTES, _copy_launches)
+BOOKS = SharedFile("memory.zst", books.BYTES, _copy_books)
 ALL = LAUNCHES, BOOKS

@@ -23,15 +23,16 @@ class Summary(msgspec.Struct):
     heap_complete: bool = True
     reserved_bytes: int = 0
     problems: list[str] = msgspec.field(default_factory=list)
+    watched: bool | None = None
 
 
 def summarize(
-    contents: Contents, segment: _native.Segment | None, state: State, never_launched: bool = False
+    contents: Contents, segment: _native.Segment | None, state: State, was_idle: bool = False
 ) -> Summary:
     totals = [ring.totals() for ring in contents.logs]
     closed = bool(segment and segment.closed())
     # Otherwise it may have detached with a kernel running, or have died of a fault.
-    stopped = closed or never_launched or bool(segment and segment.context_dead())
+    stopped = closed or was_idle or bool(segment and segment.context_dead())
 
     def counted_all(ring: int) -> bool:
         if not segment or segment.corrupt(ring) or (state == "exited" and not stopped):
@@ -55,4 +56,5 @@ def summarize(
         heap_complete=complete(layout.HEAP_RING),
         reserved_bytes=segment.heap_reserved() if segment else 0,
         problems=list(filter(None, segment.problems())) if segment else [],
+        watched=contents.is_watched,
     )

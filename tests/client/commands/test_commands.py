@@ -75,12 +75,14 @@ def test_check_cannot_know_when_nothing_was_instrumented(command, processes):
     hostcall_command(command, job, "--check", "--allow-empty")
 
 
-def test_check_cannot_know_how_a_killed_job_ended(processes, client):
-    code = (
-        "job = hostcall.attach(); build(job, sys.argv[1]); print(job.id, flush=True); os._exit(0)"
-    )
-    job = ended(client, processes.run(code, SOURCE)[0].strip()).id
-    hostcall_command("errors", job, "--check", status=2)
+@pytest.mark.parametrize(("spins", "status"), [(1, 2), (0, 0)])
+def test_check_cannot_know_how_a_killed_jobs_kernel_ended(processes, client, spins, status):
+    source = "__global__ void k(int spins) { for (volatile int on = spins; on;); assert(!spins); }"
+    code = f"""job = hostcall.attach(backend="cpu")
+build(job, sys.argv[1])["k"]((1,), (1,), ({spins},)), {spins} or job.synchronize()
+print(job.id, flush=True); os._exit(0)"""
+    job = ended(client, processes.run(code, source)[0].strip()).id
+    hostcall_command("errors", job, "--check", status=status)
 
 
 def test_check_cannot_know_when_records_were_lost():

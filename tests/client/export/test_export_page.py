@@ -3,16 +3,18 @@
 import base64
 import hashlib
 import os
+import time
 
 import msgspec
 import pytest
 
 from exporting import HOSTILE, SHOWN, Parsed, page_of
 from fake_device import MALLOC, FakeDevice
+from hostcall.sources import Sources
 from hostcall.wire import notes
+from hostcall.wire.reports import SourceTimes
 from hostcall_client.export import page
 from hostcall_client.export.findings import Findings
-from hostcall_client.sources import Sources
 from support import hostcall_command
 
 
@@ -90,14 +92,18 @@ def test_a_page_says_what_it_leaves_out(client, tmp_path, monkeypatch):
     assert "10 B in k9" in parsed.text
 
 
+def sources_as_of_now():
+    return Sources(lambda job: [SourceTimes(job=job.id, rank=None, device=0, began=time.time())])
+
+
 def test_sources_give_the_same_lines_however_they_are_written(exported, client, tmp_path):
     job = client.ps(exported)[0]
     for content in (b"a\n\x0c\xff\nc", b"\xef\xbb\xbfa\r\n\x0c\xff\r\nc\r\n"):
         (tmp_path / "k.cu").write_bytes(content)
-        excerpt = Sources().around(job, str(tmp_path / "k.cu"), 2)
+        excerpt = sources_as_of_now().around(job, str(tmp_path / "k.cu"), 2)
         assert excerpt.lines == {1: "a", 2: "\x0c\\xff", 3: "c"}
-        assert "newer than the job" in excerpt.note
-    assert "no line 4" in Sources().around(job, str(tmp_path / "k.cu"), 4).note
+        assert not Sources(lambda _: []).around(job, str(tmp_path / "k.cu"), 2).lines
+    assert "no line 4" in sources_as_of_now().around(job, str(tmp_path / "k.cu"), 4).note
 
 
 def test_only_ones_own_source_files_are_read(exported, client, tmp_path):
@@ -109,7 +115,7 @@ def test_only_ones_own_source_files_are_read(exported, client, tmp_path):
     (tmp_path / "folder.cu").mkdir()
     os.mkfifo(tmp_path / "pipe.cu")
     for name in ("secret", "link.cu", "large.cu", "folder.cu", "pipe.cu", "nul\0.cu", "x" * 999):
-        excerpt = Sources().around(job, f"{tmp_path}/{name}", 1)
+        excerpt = sources_as_of_now().around(job, f"{tmp_path}/{name}", 1)
         assert not excerpt.lines and excerpt.note
     others = msgspec.structs.replace(job, user="someone else")
-    assert not Sources().around(others, str(tmp_path / "k.cu"), 1).lines
+    assert not sources_as_of_now().around(others, str(tmp_path / "k.cu"), 1).lines

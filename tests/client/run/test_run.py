@@ -1,7 +1,6 @@
 """`hostcall run` as a launcher, and what it concludes. It needs no GPU."""
 
 import os
-import pty
 import signal
 import sys
 
@@ -29,46 +28,7 @@ def test_the_status_and_the_streams_pass_through():
     assert err.count("\n") == 2
     assert under_run("sh", "-c", "yes | head -1", flags=["--quiet"])[:2] == ("y\n", "")
     under_run("sh", "-c", "kill -SEGV $$", status=-signal.SIGSEGV)
-    assert b"cannot run nowhere" in hostcall_command("run", "nowhere", status=2).stderr
-
-
-WAIT = """
-import signal, sys
-signals = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
-assert not signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-print("ready", flush=True)
-while (got := signal.sigwait(signals)) != signal.SIGTERM:
-    print(got.name, flush=True)
-sys.exit(5)
-"""
-
-
-def test_signals_are_passed_on(processes):
-    run = processes.spawn([*COMMAND, "run", *python(WAIT)])
-    assert run.stdout.readline() == "ready\n"
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1):
-        run.send_signal(number)
-        assert run.stdout.readline() == f"{number.name}\n"
-    run.terminate()
-    assert run.wait() == 5
-
-
-def test_a_terminals_signals_arrive_once(processes):
-    ours, theirs = pty.openpty()
-    take_it = f"os.setsid(); os.set_inheritable(os.open({os.ttyname(theirs)!r}, os.O_RDWR), True)"
-    start = python(f"import os, sys; {take_it}; os.execv(sys.argv[1], sys.argv[1:])")
-    run = processes.spawn([*start, *COMMAND, "run", *python(WAIT)])
-    assert run.stdout.readline() == "ready\n"
-    run.send_signal(signal.SIGSTOP)  # so that a second copy could not merge with the first
-    os.write(ours, b"\x03")
-    assert run.stdout.readline() == "SIGINT\n"
-    run.send_signal(signal.SIGCONT)
-    run.send_signal(signal.SIGUSR1)
-    assert run.stdout.readline() == "SIGUSR1\n"
-    os.close(ours), os.close(theirs)  # a hangup, which the kernel tells the leader alone
-    assert run.stdout.readline() == "SIGHUP\n"
-    run.terminate()
-    assert run.stdout.read() == ""
+    assert b"cannot run nowhere" in hostcall_command("run", "nowhere", status=127).stderr
 
 
 def test_the_users_sitecustomize_runs_and_nothing_of_ours_is_loaded(tmp_path, monkeypatch):
@@ -77,7 +37,7 @@ def test_the_users_sitecustomize_runs_and_nothing_of_ours_is_loaded(tmp_path, mo
     code = """import sys, sitecustomize
 print(sitecustomize.WHOSE, [m for m in sys.modules if "hostcall" in m], any("boot" in p for p in sys.path))"""
     out, _, _ = under_run("sh", "-c", '"$@"', "sh", *python(code))
-    assert out == "theirs ['_hostcall_watch'] False\n"
+    assert out == "theirs ['_hostcall_watch', '_hostcall_start'] False\n"
 
 
 def test_a_framework_that_does_not_fit_is_named_and_left_alone(tmp_path, monkeypatch):
@@ -168,6 +128,8 @@ def test_a_bad_flag_runs_nothing(flag, message):
         ("python -m torch.distributed.run train.py", "train"),
         ("python -m pytest tests/test_a.py", "pytest"),
         ("./build/sim input.py", "sim"),
+        ("python -W ignore tool -m secret", "python"),
+        ("python -c pass --key=secret.py", "python"),
     ],
 )
 def test_default_names(command, name):
@@ -180,8 +142,11 @@ def test_a_child_that_does_not_report_is_checked_all_the_same(between):
     assert "1 error (hostcall errors" in err
 
 
-def test_the_report_may_be_cleaned_away():
-    under_run("sh", "-c", 'rm "$HOSTCALL_REPORT"')
+def test_a_report_is_not_written_to_a_file_that_has_come_to_have_its_path(tmp_path):
+    (tmp_path / "theirs").touch()
+    (tmp_path / "path").symlink_to("theirs")
+    _, err, _ = under_run("env", f"HOSTCALL_REPORT={tmp_path}/path", *job(""))
+    assert "cannot reach `hostcall run`" in err and not (tmp_path / "theirs").read_bytes()
 
 
 def test_runs_in_one_shell_of_a_slurm_step_are_apart(client, monkeypatch):

@@ -62,6 +62,8 @@ def test_a_program_of_nvcc_is_ended_by_its_companion(tmp_path):
     int main() { int word, *p; cudaMalloc(&p, 4); k<<<1, 1>>>(); return cudaMemcpy(&word, p, 4, cudaMemcpyDeviceToHost); }""")
     flags = ["-arch=native", "-std=c++17", f"-I{PROGRAMS}", f"-I{INCLUDE}"]
     hostcall_command("nvcc", *flags, tmp_path / "hang.cu", "-o", tmp_path / "hang")
-    out, err, _ = under_run(tmp_path / "hang", flags=["--patience", "5"], status=1, tries=1)
+    out, err, _ = under_run(
+        tmp_path / "hang", flags=["--patience", "5"], status=1, driver_hangs=True
+    )
     assert out == "last words\n"
     assert "hostcall: assert in k at" in err and "ending the program" in err

@@ -1,6 +1,7 @@
 """Reading core dumps. tests/job/standin/test_real_faults.py has those of a real driver."""
 
 import contextlib
+import itertools
 import random
 
 import pytest
@@ -21,7 +22,7 @@ THROUGH_THE_LIBRARY = [
 
 
 def fault_in(content, status=700):
-    return findings.of_fault(Dump(content), status)
+    return findings.of_fault(Dump(content), status)[:2]
 
 
 def test_a_fault_has_its_thread_and_its_lines_through_inlined_calls():
@@ -55,7 +56,7 @@ def test_errors_that_a_dump_changes_are_changed_back():
 def test_stopped_warps_are_grouped_by_the_users_line():
     # Those that wait in a barrier stand at their next use of memory.
     waiting = [Warp(2, 32 * warp, AT_STORE) for warp in (0, 2, 3)]
-    groups = findings.of_stop(Dump(dump_of(*waiting, Warp(2, 33, ENTRY))))
+    [groups] = findings.of_stop(Dump(dump_of(*waiting, Warp(2, 33, ENTRY)))).values()
     assert [(each.frames[-1].line, each.samples) for each in groups] == [
         (1, [(2, 1)]),
         (2, [(2, 0), (2, 2), (2, 3)]),
@@ -86,8 +87,26 @@ def test_a_damaged_dump_is_refused_or_gives_notes_that_the_daemon_takes():
         refused += 1
         with contextlib.suppress(BadDump):
             note, _ = fault_in(bytes(data))
-            for each in (note, *findings.of_stop(Dump(bytes(data)))):
+            for each in (note, *itertools.chain(*findings.of_stop(Dump(bytes(data))).values())):
                 assert notes.decode(notes.encode(each)) == each
             refused -= 1
             with_other_lines += [*map(str, note.frames)] != THROUGH_THE_LIBRARY
     assert 100 < refused < 3000 and with_other_lines > 100
+
+
+def test_two_devices_whose_grids_have_the_same_id():
+    for device in (0, 1):
+        warps = (
+            Warp(0, 0, ENTRY, device=1 - device),
+            Warp(1, 5, AT_STORE, ILLEGAL_ADDRESS, device=device),
+        )
+        dump = Dump(dump_of(*warps, contexts=(70, 71)))
+        found = findings.of_fault(dump, 700)
+        assert (found.context, found.note.shape[0]) == (70 + device, (4 + device, 1, 1))
+        assert {*findings.of_stop(dump)} == {70, 71}
+
+
+def test_every_exception_of_the_debuggers_header_has_a_name():
+    for number in range(17, 37):
+        note = findings.of_fault(Dump(dump_of(Warp(0, 0, ENTRY, number))), 700).note
+        assert str(number) not in note.exception

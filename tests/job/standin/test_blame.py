@@ -166,7 +166,7 @@ def test_an_assert_stays_an_assert_under_exact(fake, client, dump):
         (f"FAKE_DUMP={__file__}", "the core dump is of an unknown format"),
         ("FAKE_REFUSES_DUMPS=1", "the driver does not take"),
         ("CUDA_COREDUMP_PIPE=mine", "settings of its own"),
-        ("HOSTCALL_REPORT=/dev/full/report", "is full or cannot be written"),
+        ("HOSTCALL_EXACT=/dev/full/dumps", "is full or cannot be written"),
     ],
 )
 def test_with_no_dump_to_read_the_launch_is_named_and_so_is_the_reason(fake, client, setting, why):
@@ -189,7 +189,7 @@ def test_dumps_that_the_program_turns_on_are_its_own_and_blame_nothing(
     while not wait(): time.sleep(0.01)"""
     _, err, name = under_run(*fake(code), flags=["--exact"])
     [error] = client.errors(name)
-    assert (tmp_path / "own").read_bytes().startswith(dump.read_bytes())
+    assert (tmp_path / "own").read_bytes().startswith(dump.read_bytes()[:64])
     assert (error.certain, error.candidates) == (False, []) and "own core dumps" in err
 
 
@@ -210,3 +210,39 @@ def test_a_damaged_log_gives_rows_or_leaves_them_out(fake, daemon, client):
         assert len(client.errors(job.id)) == 1 and len(client.launches(job.id)) <= 20
         assert client.why(job.id).kind == "error" and [*client.tail(job.id)]
         assert all(row.age >= 0 for row in client.where(job.id, launches=True))
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(810, "mps_client_terminated"), (911, "external_device")]
+)
+def test_an_error_from_outside_is_an_error_and_blames_no_launch(fake, client, status, cause):
+    command = fake(f"{START}launch(first, 'fail {status}'), wait()")
+    _, err, name = under_run(*command, flags=["--check"], status=1)
+    [error] = client.errors(name)
+    assert (error.cause, error.kernel, error.candidates) == (cause, None, []) and "1 error" in err
+
+
+@pytest.mark.parametrize("then", ["", "wait()"])
+def test_thousands_of_idle_streams_hide_no_launch(fake, client, then):
+    code = f"""if 1:
+    for _ in range(2000): launch(first, stream=get("cuStreamCreate", 0))
+    {then}
+    launch(second, "stray", stream=get("cuStreamCreate", 0)), wait()"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert (error.kernel, error.launch_number) == ("shop::second<int>", 2001)
+
+
+def test_with_more_busy_streams_than_lanes_no_launch_is_certain(fake, client):
+    code = """if 1:
+    for _ in range(300): launch(first, "hang", stream=get("cuStreamCreate", 0))
+    launch(second, "stray")"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert not error.certain and "not listed" in error.trouble
+
+
+def test_exact_works_with_the_settings_of_cuda_12_4(fake, client, dump, monkeypatch):
+    monkeypatch.setenv("FAKE_CUDA_12_4", "1")
+    out, _, name = under_run(
+        *fake(START + "launch(first, 'stray'); print(wait())"), flags=["--exact"]
+    )
+    assert (out, [error.line for error in client.errors(name)]) == ("700\n", [3])

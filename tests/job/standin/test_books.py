@@ -8,7 +8,7 @@ import pytest
 import zstandard
 
 from fake_driver.allocating import FILL, MI, START, lines
-from fake_driver.fixtures import FAKE
+from fake_driver.fixtures import FAKE, compiler
 from hostcall import HostcallError
 from hostcall.wire import books
 from hostcall_client import Client
@@ -20,6 +20,7 @@ from support import (
     hostcall_command,
     json_rows,
     line_of,
+    plainly,
     under_run,
 )
 
@@ -288,3 +289,34 @@ def test_damaged_books_give_rows_or_a_clear_error(fake, fake_folder, daemon, cli
         client.leaks(name, memory="driver")
     assert client.leaks(name) == json_rows("leaks", name) == json_rows("errors", name) == []
     assert not books.Books(b"").sites
+
+
+def test_past_the_most_blocks_every_answer_says_that_it_is_not_exact(fake, fake_libraries, client):
+    code = """if 1:
+    start()
+    for _ in range(2**20 + 10): library_of_pool.make_tensor(size)"""
+    code = 'library_of_pool, size = library("libc10_cuda.so"), ctypes.c_int64(8)\n' + code
+    _, _, name = under_run(*fake(code), flags=["--memory=all"])
+    for query in ("leaks", "allocs"):
+        assert b"the result is not exact" in hostcall_command(query, name).stderr
+    assert not any(row.exact for row in client.leaks(name, memory="all"))
+
+
+def test_a_linked_program_adds_an_allocating_node_in_the_newest_way(
+    fake, fake_folder, client, tmp_path
+):
+    source = """#include <cuda.h>
+    extern "C" int add(CUgraphNode*, CUgraph, void*, void*, size_t, CUgraphNodeParams*) asm("cuGraphAddNode_v3");
+    int main() {
+      CUcontext context; CUstream stream; CUgraph graph; CUgraphNode node; CUgraphExec replay;
+      cuInit(0), cuDevicePrimaryCtxRetain(&context, 0), cuCtxSetCurrent(context), cuStreamCreate(&stream, 0);
+      cuStreamBeginCapture(stream, {}), cuStreamEndCapture(stream, &graph);
+      CUgraphNodeParams given{CU_GRAPH_NODE_TYPE_MEM_ALLOC};
+      given.alloc.bytesize = 4096;
+      add(&node, graph, 0, 0, 0, &given);  // here
+      cuGraphInstantiateWithFlags(&replay, graph, 0), cuGraphLaunch(replay, stream);
+    }"""
+    (file := tmp_path / "main.cpp").write_text(source)
+    plainly(*compiler(), file, fake_folder / "libcuda.so.1", "-o", tmp_path / "program")
+    [leak] = client.leaks(under_run(tmp_path / "program")[2], memory="driver")
+    assert (leak.bytes, leak.line) == (4096, line_of(file, "// here"))

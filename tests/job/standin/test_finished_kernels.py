@@ -123,10 +123,14 @@ def test_one_library_in_two_contexts_and_after_a_reset(fake, client):
 
 
 def test_a_fault_that_the_program_never_hears_of_is_no_clean_run(fake):
-    code = "start(); launch(kernels()[0], sys.argv[1]); os.abort()"
-    _, err, _ = under_run(*fake(code), "stray", status=-6)
+    """The stream is stuck before the fault, so nobody can have heard of that."""
+    code = (
+        "start(); first, _ = kernels(); launch(first, 'hang'), launch(first, 'stray'); os.abort()"
+    )
+    _, err, _ = under_run(*fake(code), status=-6)
     assert "0 errors" not in err and "ended abruptly" in err
-    _, err, _ = under_run(*fake(code), "assert late", status=-6)
+    code = "start(); launch(kernels()[0], 'assert late'); os.abort()"
+    _, err, _ = under_run(*fake(code), status=-6)
     assert "assert in first" in err and "launched at" in err and "1 error" in err
 
 
@@ -147,10 +151,12 @@ def test_an_image_that_is_not_understood_runs_as_it_is(fake, client, content, wh
     assert not told(client, name) and len(client.launches(name)) == 1
 
 
-def test_an_image_that_the_driver_refuses_with_gates_runs_without(fake, monkeypatch):
-    monkeypatch.setenv("FAKE_REFUSES_GATES", "1")
-    out, err, _ = under_run(*fake("start(); launch(kernels()[0], 'print own')"))
-    assert out == "own\n" and "the driver does not take it instrumented (error 200)" in err
+@pytest.mark.parametrize("when", ["loaded", "architecture", "function"])
+@pytest.mark.parametrize("loaded", ["kernels()[0]", "library_kernel()"])
+def test_an_image_that_the_driver_refuses_with_gates_runs_without(fake, monkeypatch, when, loaded):
+    monkeypatch.setenv("FAKE_REFUSES_GATES", when)
+    out, err, _ = under_run(*fake(f"start(); assert not launch({loaded}, 'print own')"))
+    assert out == "own\n" and "the driver does not take it instrumented (error " in err
 
 
 def test_no_block_of_hostcalls_is_given_to_cudas_free(fake):

@@ -91,7 +91,8 @@ def test_with_no_gpu(fake, fake_folder, monkeypatch):
     ("variable", "remark"),
     [
         ("HOSTCALL_HOME=/dev/null/home", "not instrumented: a process's kernels"),
-        ("HOSTCALL_PYTHON=/nowhere", "a process has lost its companion"),
+        ("HOSTCALL_PYTHON=/nowhere", "a process cannot start its companion"),
+        ("HOSTCALL_PYTHON=/bin/true", "a process has lost its companion"),
         ("CUDA_INJECTION64_PATH=/some/tool.so", "that a debugger, sanitizer or profiler has"),
     ],
 )
@@ -121,7 +122,7 @@ def test_a_daemon_that_stops_holds_the_program_no_longer_than_its_patience(fake,
     run.stdout.readline()
     with daemon.stopped():
         print(file=run.stdin, flush=True)
-        assert run.stdout.readline() == "end\n"
+        assert [run.stdout.readline() for _ in range(4)] == ["x\n"] * 3 + ["end\n"]
     assert run.wait(60) == 0
 
 

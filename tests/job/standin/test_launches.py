@@ -3,6 +3,9 @@
 import os
 import signal
 
+import pytest
+
+import pythons
 from exporting import among, events_of, page_of
 from fake_driver.paths import IMAGES, LINKED
 from hostcall.standin import native_frames
@@ -203,3 +206,50 @@ def test_the_first_file_of_nvccs_unit_has_its_own_name(tmp_path):
     [symbol] = [row for row in plainly("nm", program).splitlines() if row.endswith(" main")]
     [(_, [frame])] = native_frames._looked_up(bytes(program), [int(symbol[:16], 16)])
     assert (frame.file, frame.line, frame.function) == ("/src/sim.cu", 7, "main")
+
+
+@pytest.mark.parametrize(
+    ("begin", "end"),
+    [
+        ("cuStreamBeginRecaptureToGraph", "cuStreamEndCapture"),
+        ("cuStreamBeginCaptureToCig", "cuStreamEndCaptureToCig"),
+    ],
+)
+def test_the_newer_kinds_of_capture_get_no_mark_and_no_launch(fake, client, begin, end):
+    code = f"""if 1:
+    start(); first, _ = kernels(); stream = get("cuStreamCreate", 0)
+    driver.{begin}(stream), launch(first, stream=stream)
+    print(driver.{end}(stream, ctypes.byref(ctypes.c_void_p())))
+    launch(first, stream=stream)"""
+    out, _, name = under_run(*fake(code))
+    assert (out, len(client.launches(name))) == ("0\n", 1)
+
+
+DEEP = """
+library = {}
+exec(compile("def down(n, *given): return down(n - 1, *given) if n else given[0](*given[1:])", "/site-packages/deep.py", "exec"), library)
+sys.setrecursionlimit(5000)
+start(); first, _ = kernels()
+def own(): library["down"](int(sys.argv[1]), launch, first, "stray")  # the user's
+library["down"](80, own), wait()
+"""
+
+
+def test_the_users_line_is_found_under_many_frames_of_a_library(
+    fake, fake_libraries, client, tmp_path
+):
+    command = fake(DEEP, script := tmp_path / "deep.py")
+    for depth in (70, 900):
+        _, err, name = under_run(*command, depth)
+        assert f"launched at {script}:{line_of(script, 'the user')}" in err
+        stack = client.launches(name)[0].stack
+        assert len(stack) < 70 and any("frames left out" in frame.file for frame in stack)
+    assert "launched at <a frame too deep to be recorded>" in under_run(*command, 2000)[1]
+
+
+@pytest.mark.parametrize("version", ["3.15"])
+def test_the_stacks_of_another_python(fake, client, tmp_path, version):
+    code = "def step(): launch(kernels()[0])  # here\nstart(), step()"
+    script = fake(code, tmp_path / "other.py")[-1]
+    [row] = client.launches(under_run(pythons.python(version), script)[2])
+    assert (row.stack[1].function, row.stack[1].line) == ("step", line_of(script, "# here"))

@@ -7,6 +7,7 @@ import pytest
 from fake_driver import dump_files
 from fake_driver.allocating import FILL, MI, START, lines
 from fake_driver.dump_files import ILLEGAL_ADDRESS, STORE, Warp, dump_of
+from hostcall_client import Client
 from support import hostcall_command, json_rows, line_of, under_run
 
 pytestmark = pytest.mark.usefixtures("fake_libraries")
@@ -45,7 +46,7 @@ print(block.value)
 
 
 @pytest.mark.parametrize("then", ["", "malloc(1); sys.exit(3)", "launch(kernel, 'stray'); wait()"])
-def test_running_out_of_memory_says_who_held_what(fake, client, tmp_path, then):
+def test_running_out_of_memory_says_who_held_what(fake, home, client, tmp_path, then):
     script = tmp_path / "fill.py"
     code = START + FILL + "driver.cuMemFree_v2(block)\n" + then
     _, err, name = under_run(*fake(code, script), status=3 * ("exit" in then))
@@ -65,6 +66,8 @@ def test_running_out_of_memory_says_who_held_what(fake, client, tmp_path, then):
     why = client.why(name)
     assert why.verdict.startswith("out of memory") and "900 MiB in 9 blocks" in why.evidence[0]
     assert why.verdict in err
+    with Client(connect=[str(home)]) as named:
+        assert {row.host for row in named.errors(name, memory="driver")[0].held} == {str(home)}
 
 
 TOO_MUCH = """

@@ -101,17 +101,21 @@ def test_ctests_tests_with_one_command_are_not_taken_for_each_other(fake, client
     fake("start(); launch(kernels()[0], 'print ' + os.getenv('SIZE', 'none')); wait()", tmp_path / "a.py")  # fmt: skip
     command = f"{sys.executable} a.py"
     (tmp_path / "CTestTestfile.cmake").write_text(f"""add_test(plain {command})
-add_test(wrapped sh -c "SIZE=huge exec {command}")
+add_test(wrapped sh -c "SIZE=huge exec {command} --token=$TOKEN")
 if(CTEST_CONFIGURATION_TYPE STREQUAL Release)
 add_test(changed {command})
 set_tests_properties(changed PROPERTIES ENVIRONMENT_MODIFICATION SIZE=set:large)
 endif()""")
-    name = under_run(ctest, "--build-config=Release", cwd=tmp_path)[2]
-    assert {next(client.tail(job.id)).text: job.labels["test"] for job in client.ps(name)} == {
+    secret = os.environ | {"TOKEN": "hunter2"}
+    _, err, name = under_run(ctest, "--build-config=Release", cwd=tmp_path, env=secret)
+    jobs = {next(client.tail(job.id)).text: job for job in client.ps(name)}
+    assert {text: job.labels["test"] for text, job in jobs.items()} == {
         "none": "plain",
         "large": "changed",
-        "huge": f"{Path(sys.executable).name} a.py",
+        "huge": f"{Path(sys.executable).name} (process {jobs['huge'].pid})",
     }
+    stored = Path(client.status().home, "jobs", jobs["huge"].id).iterdir()
+    assert "hunter2" not in err and not any(b"hunter2" in path.read_bytes() for path in stored)
 
 
 def test_a_test_that_starts_run_is_no_label(fake, client):

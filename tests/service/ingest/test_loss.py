@@ -164,7 +164,9 @@ def test_a_disk_that_takes_no_more_stalls_no_kernel(daemon, attach, client):
     job = attach(ring_bytes=64 << 10)
     limit_files(1 << 20)
     print_numbers(job, 300_000)
-    with pytest.warns(HostcallWarning, match="printf calls dropped, because the store has no room"):
+    with pytest.warns(
+        HostcallWarning, match="calls dropped from the store, because it has no room"
+    ):
         job.synchronize()
     assert "cannot store the print ring" in client.ps(job.id)[0].problems[0]
     limit_files(resource.RLIM_INFINITY)

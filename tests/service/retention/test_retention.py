@@ -4,13 +4,12 @@ import contextlib
 import json
 import math
 import shutil
-import subprocess
 import threading
-from pathlib import Path
 
 import pytest
 
 from fake_device import FREE, MALLOC, FakeDevice
+from full_disk import fill, on_a_small_disk
 from hostcall import HostcallWarning
 from hostcall.wire import notes
 from hostcall_client import Client
@@ -21,7 +20,7 @@ from hostcall_service.store import metadata, stored_job
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.summary import summarize
 from storing import assert_only_the_oldest_went, churn, size_of
-from support import Daemon, build_hc, eventually, needs, print_numbers, story
+from support import build_hc, eventually, print_numbers, story
 
 
 @pytest.mark.serve("--job-output-bytes=1MiB")
@@ -170,36 +169,26 @@ def test_a_heap_log_larger_than_the_store_leaves_the_ledger_exact(daemon, client
 
 
 @pytest.mark.serve("--job-output-bytes=512KiB")
-def test_an_echo_that_falls_behind_eviction_says_so(daemon, processes):
-    _, err = processes.run("""
+def test_an_echo_that_falls_behind_eviction_loses_nothing(daemon, processes):
+    out, err = processes.run("""
     import threading, types
     from hostcall_client import Client
     from support import eventually
-    go = threading.Event()
-    sys.stdout = types.SimpleNamespace(write=lambda _: go.wait(), flush=lambda: None)
+    go, parts = threading.Event(), []
+    sys.stdout = types.SimpleNamespace(write=lambda text: go.wait() and parts.append(text), flush=lambda: None)
     with hostcall.attach() as job, Client() as client:
         print_numbers(job, 400_000)
         eventually(lambda: client.ps(job.id)[0].evicted > 350_000)
         go.set()
+    print(sorted(map(int, "".join(parts).split())) == list(range(400_000)), file=sys.__stdout__)
     """)
-    assert "printf calls evicted from the store before the echo came" in err
+    assert (out, err) == ("True\n", "")
 
 
 @pytest.fixture
 def small_disk(home):
-    """A daemon whose jobs are on a file system of 8 MiB, and the way into that."""
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    needs(subprocess.run([*unshare, "true"]).returncode == 0, "mount namespaces")
-    (home / "jobs").mkdir(parents=True)
-    mount = ["sh", "-c", 'mount -t tmpfs -o size=8m small "$0" && exec "$@"', str(home / "jobs")]
-    with Daemon(home, under=[*unshare, *mount]) as daemon:
-        yield Path(f"/proc/{daemon.process.pid}/root{home}/jobs")
-
-
-def fill(path):
-    with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
-        while file.write(bytes(1 << 16)):
-            pass
+    with on_a_small_disk(home) as jobs:
+        yield jobs
 
 
 def test_a_disk_that_fills_with_output_drops_nothing(small_disk, client):
@@ -216,7 +205,7 @@ def test_a_disk_that_another_program_fills_stalls_no_kernel(home, small_disk, at
     job.synchronize()
     fill(small_disk / "other")
     print_numbers(job, 200_000, 10)
-    with pytest.warns(HostcallWarning, match="dropped, because the store has no room"):
+    with pytest.warns(HostcallWarning, match="dropped from the store, because it has no room"):
         job.synchronize()
     with Client() as client:
         assert "No space left" in client.ps(job.id)[0].problems[0]

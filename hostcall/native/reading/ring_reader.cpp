@@ -43,6 +43,17 @@ std::optional<FrameHead> RingReader::head_at(u64 position) const {
   return plausible(head) ? std::optional(head) : std::nullopt;
 }
 
+std::optional<Torn> RingReader::torn_at(u64 position, u64 limit) const {
+  if (auto head = head_at(position))
+    return Torn{position + head->units(), u64(std::popcount(head->lanes))};
+  u64 next = position + 1, end = written(position) ? next : 0;
+  for (; next < limit && !starts_frame(next); next++)
+    if (written(next)) end = next + 1;
+  if (next == limit) next = end;
+  // Without a head, all we know is that there was one.
+  return next ? std::optional(Torn{next, 1}) : std::nullopt;
+}
+
 void RingReader::copy(CopiedBatch& batch, RingPlace begin, u32 enough_words) const {
   RingPlace at = begin;
   u32 used = batch_head_words, count = 0;

@@ -1,5 +1,8 @@
-// Reading stored frames. A job wrote them, so every size in them is checked before it is used.
+// Reading frames that have been copied out of a ring. A job wrote them, so every size in them is
+// checked before it is used.
 #pragma once
+
+#include <hostcall/layout.h>
 
 #include <algorithm>
 #include <array>
@@ -7,8 +10,7 @@
 #include <cstring>
 #include <span>
 #include <string_view>
-
-#include "log.h"
+#include <vector>
 
 namespace hostcall {
 
@@ -55,7 +57,7 @@ struct WordReader {
   }
 };
 
-// A frame that was read from a log.
+// A frame, less its tags.
 struct StoredFrame {
   FrameHead head;
   u64 position;  // in the ring
@@ -85,11 +87,12 @@ struct StoredFrame {
   u32 row_width() const { return count() ? body.words.size() / unit_words / count() : 0; }
 };
 
-// Calls `visit(frame)` for the frames of a batch, until it returns false.
+// Calls `visit(frame)` for the frames of a batch that begins at `first` in the ring, until it
+// returns false.
 template <class Visit>
-void for_each_frame(const Batch& batch, std::span<const u32> words, Visit visit) {
+void for_each_frame(u64 first, std::span<const u32> words, Visit visit) {
   WordReader reader{words};
-  for (u64 position = batch.head.position; !reader.words.empty();) {
+  for (u64 position = first; !reader.words.empty();) {
     auto head = reader.read<FrameHead>();
     if (head.units() < head_units) return;
     StoredFrame frame{

@@ -1,13 +1,20 @@
 // Copying frames out of a ring. It trusts nothing there: bytes are copied out, then checked.
 #pragma once
 
-#include "log.h"
+#include <hostcall/layout.h>
+
+#include <optional>
+#include <span>
+#include <vector>
 
 namespace hostcall {
 
 // Small enough to stay in a core's cache between the copy, the checksum and the write, and to give
 // a page of text many batches to format in parallel.
 constexpr u32 batch_words = (128 << 10) / sizeof(u32);
+
+// Left free before the frames, for the head that they get in a log.
+constexpr u32 batch_head_words = 16;
 
 // A ring that is this far ahead of its drain is in a flood.
 constexpr u64 flood_units = 16 * batch_words / unit_words;
@@ -33,6 +40,12 @@ struct CopiedBatch {
   std::span<u32> words() { return {room.data(), used}; }
 };
 
+// What a writer that has died left unfinished.
+struct Torn {
+  u64 end;      // the position after it
+  u64 records;  // at least
+};
+
 // One ring, for any number of threads. It changes nothing.
 class RingReader {
  public:
@@ -48,8 +61,8 @@ class RingReader {
   // Whether a writer has come so far, though it may have left that unit of a frame out.
   bool reached(u64 position) const;
 
-  // The first unit of a frame that may be torn.
-  std::optional<FrameHead> head_at(u64 position) const;
+  // For a position with no whole frame. Nothing if no unit is written from there up to `limit`.
+  std::optional<Torn> torn_at(u64 position, u64 limit) const;
 
   // Copies whole frames, until the batch has `enough_words`, which is `batch_words` at most.
   void copy(CopiedBatch& batch, RingPlace begin, u32 enough_words) const;
@@ -57,6 +70,7 @@ class RingReader {
  private:
   enum class Found { frame, incomplete, garbage };
 
+  std::optional<FrameHead> head_at(u64 position) const;
   Found copy_frame(u64 position, u32* out, FrameHead& head) const;
   Found copy_series(u64 position, u32* out, const FrameHead& head) const;
   Found copy_rest(u64 position, u32* out, u32 count) const;

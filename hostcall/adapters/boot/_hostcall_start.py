@@ -1,0 +1,109 @@
+"""What a Python under `hostcall run` does as it starts. It may have no hostcall, and be 3.8."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import _hostcall_watch  # type: ignore[import-not-found]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_CLOSING_SECONDS = 10.0
+
+
+def _stand_in() -> Any:
+    """As hostcall.core.stand_in.library, which this Python may not have."""
+    try:
+        import ctypes
+
+        program = ctypes.PyDLL(None)
+    except (ImportError, OSError):  # it was built without ctypes, or is static
+        return None
+    return program if getattr(program, "hostcall_intercepting", bool)() else None
+
+
+def _watch_backward(autograd: Any, tell: Any) -> None:
+    """Tells the stand-in who has called `backward`, whose kernels other threads launch."""
+    import functools
+
+    if original := getattr(autograd, "_engine_run_backward", None):
+
+        @functools.wraps(original)
+        def run_backward(*arguments: Any, **keywords: Any) -> Any:
+            tell(1)
+            try:
+                return original(*arguments, **keywords)
+            finally:
+                tell(0)
+
+        autograd._engine_run_backward = run_backward
+
+
+def _report(line: str) -> bool:
+    """As hostcall.wire.runs.report."""
+    path = os.environ.get("HOSTCALL_REPORT", "")
+    try:
+        if is_ours := "hostcall-report" in os.readlink(path):
+            with open(path, "a") as report:
+                print(line, file=report)
+    except OSError:
+        return False
+    return is_ours
+
+
+def _adapt(module: Any) -> None:
+    stand_in = _stand_in()
+    if stand_in and module.__name__ == "torch":
+        _watch_backward(getattr(module, "autograd", None), stand_in.hostcall_backward)
+    try:
+        from hostcall import adapters
+    except Exception as error:  # it is another environment's, or another Python's
+        import json
+
+        why = f"{sys.executable} cannot import hostcall ({error}): install it there too"
+        if module.__name__.startswith("IPython"):
+            return
+        # Its kernels are instrumented as finished ones, but only an adapter turns asserts on.
+        if stand_in and not json.loads(os.environ.get("HOSTCALL_RUN", "{}")).get("asserts"):
+            return
+        if not _report(json.dumps({"type": "Missed", "why": why})):
+            print(f"hostcall: not instrumented: {why}", file=sys.stderr)
+    else:
+        adapters.adapt(module)
+
+
+def _watch_cupys_pool() -> None:
+    if stand_in := _stand_in():
+        import _hostcall_cupy_pool as pool  # type: ignore[import-not-found]
+
+        _hostcall_watch.run_within["cupy.cuda.memory_hook"] = lambda it: pool.hooking(it, stand_in)
+
+
+def _close_as_child_leaves() -> None:
+    """For the child of a fork, whose clean end is os._exit. A watchdog may call that in a process
+    that is stuck, so closing gets a thread of its own, and only so much time."""
+    original = os._exit
+
+    def leave(status: int) -> Any:
+        try:
+            if (stand_in := _stand_in()) and stand_in.hostcall_has_jobs():
+                import ctypes
+                import threading
+
+                closing = threading.Thread(target=ctypes.CDLL(None).hostcall_close, daemon=True)
+                closing.start()
+                closing.join(_CLOSING_SECONDS)
+        finally:
+            original(status)
+
+    if getattr(original, "__module__", None) != __name__:  # as in a child's child
+        os._exit = leave
+
+
+if os.environ.get("HOSTCALL_MEMORY") in ("pool", "all"):
+    _watch_cupys_pool()
+os.register_at_fork(after_in_child=_close_as_child_leaves)
+_hostcall_watch.install(_adapt)

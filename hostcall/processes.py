@@ -1,0 +1,53 @@
+"""What Linux tells of a process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+
+_EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_EXITING and PF_FORKNOEXEC, among its flags
+
+
+def status_fields(pid: int) -> list[bytes]:
+    """Those of /proc/PID/stat from the state on, which proc(5) numbers from 3. Raises OSError."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
+
+
+def is_alive(pid: int) -> bool:
+    return _state(pid) not in b"ZX"
+
+
+def lives_on(pid: int) -> bool:
+    """False from the moment that it begins to exit, which a GPU's driver can make take long."""
+    with contextlib.suppress(OSError, IndexError):
+        return not int(status_fields(pid)[6]) & _EXITING
+    return False
+
+
+def is_stopped(pid: int) -> bool:
+    return _state(pid) == b"T"
+
+
+def parent_of(pid: int) -> int:
+    return int(status_fields(pid)[1])
+
+
+def is_forked(pid: int) -> bool:
+    """Whether it still runs its parent's code."""
+    with contextlib.suppress(OSError):
+        return bool(int(status_fields(pid)[6]) & _FORKED_WITHOUT_EXEC)
+    return False
+
+
+def start_time(pid: int) -> float:
+    """In Unix seconds, rounded up to the kernel's next tick. Raises OSError."""
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + (int(status_fields(pid)[19]) + 1) / os.sysconf("SC_CLK_TCK")
+
+
+def _state(pid: int) -> bytes:
+    with contextlib.suppress(OSError, IndexError):
+        return status_fields(pid)[0]
+    return b"X"

@@ -1,0 +1,1 @@
+"""The programs of client/run/test_as_alone.py."""
