@@ -18,6 +18,7 @@ from hostcall_client import Client
 # Prints the median milliseconds of each kernel.
 SERVICES = r"""#include <algorithm>
 #include <cstdio>
+#include <unistd.h>
 #define ID (blockIdx.x * blockDim.x + threadIdx.x)
 __global__ void say() { printf("i=%d x=%f\n", ID, ID * 0.5); }
 __global__ void take(void** p) { if (!(p[ID] = malloc(64))) __trap(); }
@@ -25,6 +26,7 @@ __global__ void give(void** p) { free(p[ID]); }
 template <class Launch> float timed(Launch launch) {
   cudaEvent_t start, stop;
   float ms;
+  usleep(200000);  // a burst finds the rings empty
   cudaEventCreate(&start), cudaEventCreate(&stop), cudaEventRecord(start);
   launch(), cudaEventRecord(stop);
   if (cudaDeviceSynchronize() || cudaEventElapsedTime(&ms, start, stop)) exit(1);
