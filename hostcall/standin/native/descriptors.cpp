@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstring>
 
@@ -16,13 +17,19 @@ namespace {
 
 constexpr int lowest_own_descriptor = 16;
 
+// The companion may answer one thread with what another has done for it. Only this tells the
+// compiler and the sanitizers of that order.
+constinit std::atomic<unsigned> transfers = 0;
+
 template <class Byte, class Move>
 bool move_all(Byte* data, size_t size, Move move) {
+  transfers.fetch_add(1, std::memory_order_release);
   for (Byte* end = data + size; data < end;) {
     ssize_t count = move(data, end - data);
     if (count <= 0 && !(count && errno == EINTR)) return false;
     data += std::max<ssize_t>(count, 0);
   }
+  transfers.load(std::memory_order_acquire);
   return true;
 }
 
