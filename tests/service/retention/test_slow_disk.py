@@ -66,11 +66,11 @@ def test_eviction_does_not_wait_for_a_sync(disk, home):
 
 
 def test_an_eviction_that_takes_longer_than_a_jobs_patience_drops_nothing(disk, home, attach):
-    job = attach(ring_bytes=64 << 10, patience=1.5)
+    job = attach(ring_bytes=64 << 10, patience=5)
     disk.delay("unlink", FOR_EVER)
     print_numbers(job, 100_000)
     eventually(lambda: size_of(home / "jobs") > 2_500_000)
-    time.sleep(2.5)
+    time.sleep(6)
     disk.recover()
     job.close()
     with Client() as client:
@@ -90,8 +90,8 @@ def test_output_goes_on_while_whole_jobs_are_deleted(disk):
 
 
 def test_a_slow_checkpoint_leaves_the_ledger_exact(disk):
-    disk.delay("sync", 1000)
-    with FakeDevice(patience=1.5) as device, Client() as client:
+    disk.delay("sync", 6000)
+    with FakeDevice(patience=5) as device, Client() as client:
         churn(device, 5000)
         disk.recover()
         assert [(leak.blocks, leak.exact) for leak in client.leaks(device.id)] == [(100, True)]
