@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from typing import Literal
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_EXITING and PF_FORKNOEXEC, among its flags
 
@@ -13,6 +14,18 @@ def status_fields(pid: int) -> list[bytes]:
     """Those of /proc/PID/stat from the state on, which proc(5) numbers from 3. Raises OSError."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()
+
+
+def words(pid: int | Literal["self"], file: Literal["cmdline", "environ"]) -> list[str]:
+    """Its arguments, or the environment that it started with. Raises OSError."""
+    with open(f"/proc/{pid}/{file}", "rb") as opened:
+        return os.fsdecode(opened.read()).split("\0")[:-1]
+
+
+def path_for_others(descriptor: int) -> str:
+    """By which another process can open a file of this one's. The number that /proc has for a
+    process need not be that of getpid."""
+    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
 
 
 def is_alive(pid: int) -> bool:

@@ -147,13 +147,15 @@ def named_in(code: bytes) -> set[str]:
 
 def note_of_text(file: str, source: str) -> notes.Built | None:
     """For source that is compiled now under that name, which need not be that of its file."""
+    if file.endswith(".py"):
+        return None
     now = time.time()
     try:
         lines = [line.decode(errors="replace") for line in _read(file)[0]]
     except _NotShownError:
         lines = None
     is_same = lines == re.split(r"\r?\n", re.sub(r"^\ufeff|\r?\n\Z", "", source))
-    return None if file.endswith(".py") else notes.Built([key(file)], now if is_same else 0.0)
+    return notes.Built([key(file)], now if is_same else 0.0)
 
 
 def _folder_of(pid: int) -> str:

@@ -49,10 +49,10 @@ def _from_ctest(line: list[int]) -> str | None:
     if b"ctest\n" not in programs:
         return None
     pid, parent = line[programs.index(b"ctest\n") :][:2]
-    command, environment = _words(pid, "cmdline"), set(_words(pid, "environ"))
+    command, environment = processes.words(pid, "cmdline"), set(processes.words(pid, "environ"))
     folder = os.path.realpath(f"/proc/{pid}/cwd")
 
-    added = environment - set(_words(parent, "environ"))
+    added = environment - set(processes.words(parent, "environ"))
     added = {entry for entry in added if not _CTESTS_OWN.match(entry)}
 
     def fit(test: dict[str, Any]) -> tuple[bool, bool, bool, int]:
@@ -96,9 +96,5 @@ def _tests_of(ctest: int, configuration: str | None) -> list[dict[str, Any]]:
 
 
 def _at_start(pid: int, variable: str) -> str | None:
-    entries = (entry.partition("=") for entry in _words(pid, "environ"))
+    entries = (entry.partition("=") for entry in processes.words(pid, "environ"))
     return next((value for name, _, value in entries if name == variable), None)
-
-
-def _words(pid: int, file: str) -> list[str]:
-    return os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).split("\0")[:-1]

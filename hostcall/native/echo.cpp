@@ -89,15 +89,12 @@ bool Echo::show_batch(const std::function<void(std::string_view)>& write) {
     ~Count() { shown++; }
     std::atomic<u64>& shown;
   } count{shown_};
-  Format format;
+  BatchFormats batch_formats(formats);
   std::vector<u32> scratch;
-  u32 known_site = max_sites;  // whose format that is, if it is from the table
   text_.truncate(0);
   for_each_frame(0, words, [&](StoredFrame& frame) {
     u32 site = frame.head.site(), found = 0;
-    bool is_known = frame.head.kind() == FrameKind::print_known;
-    if (!is_known || site != known_site) formats.take(frame, format);
-    known_site = is_known ? site : max_sites;
+    const Format& format = batch_formats.take(frame);
     for (u32 rank = 0, width = frame.row_width(); rank < frame.count(); rank++)
       found |= format.render(frame.row(rank, width, scratch), text_);
     if (found) {

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
+from hostcall import processes
 from hostcall.core.run_settings import requested
 from hostcall.driver import Argument, Driver
 from hostcall.errors import HostcallError
@@ -117,7 +118,7 @@ class RemoteDriver(Driver):
 
     def map(self, descriptor: int, size: int) -> int:
         """Maps a file of the companion's there, and returns its address."""
-        with self._opened(f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}", os.O_RDWR) as there:
+        with self._opened(processes.path_for_others(descriptor), os.O_RDWR) as there:
             access = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
             address = self.invoke("mmap", 0, size, *access, there, 0)
         if address >= 2**63:

@@ -11,9 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 
-from hostcall import limits
+from hostcall import limits, processes
 from hostcall.errors import HostcallError
 from hostcall.wire.home import ATTACH_SOCKET, SYSTEM, Home, SocketDirectory
 
@@ -71,7 +70,7 @@ def _is_cramped(daemon: int) -> bool:
     """Whether it was started on demand, by a process with a lower hard `ulimit` than ours."""
     with contextlib.suppress(OSError):
         if limits.are_tighter(daemon):
-            return _ON_DEMAND.encode() in Path(f"/proc/{daemon}/cmdline").read_bytes().split(b"\0")
+            return _ON_DEMAND in processes.words(daemon, "cmdline")
     return False
 
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from hostcall.wire import control, reports
+from hostcall_client.checks import were_watched
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.answer import caveats_of
 from hostcall_client.memory import host_errors, host_rows
@@ -38,7 +39,7 @@ class Findings:
         """Why the job's silence may not mean that all is well."""
         job = self.job
         cases = (
-            (not job.instrumented and not job.watched, "nothing in it was instrumented"),
+            (not were_watched([job]), "nothing in it was instrumented"),
             (job.state == "running", "it was still running"),
             (job.state == "lost", "it was not seen to detach"),
         )

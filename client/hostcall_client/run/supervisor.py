@@ -13,12 +13,11 @@ import signal
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 import msgspec
 
-from hostcall import paths
+from hostcall import paths, processes
 from hostcall.core import identity
 from hostcall.errors import HostcallError
 from hostcall.text import remark
@@ -52,9 +51,7 @@ def execute(
     """Returns the program's status, which is negative for a signal, and what was reported."""
     with open(os.memfd_create(runs.REPORT_NAME), "rb") as report:
         environment = _environment(settings, stand_in)
-        environment[runs.REPORT_VARIABLE] = (
-            f"/proc/{os.readlink('/proc/self')}/fd/{report.fileno()}"
-        )
+        environment[runs.REPORT_VARIABLE] = processes.path_for_others(report.fileno())
         ended = threading.Event()
         beside = functools.partial(_watch, settings.tokens[-1], hang, ended)
         try:
@@ -72,7 +69,7 @@ def execute(
 
 def _environment(settings: runs.Settings, stand_in: bool) -> dict[str, str]:
     # As this process got it, since Python may have added a locale.
-    entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
+    entries = processes.words("self", "environ")
     environment = dict(entry.split("=", 1) for entry in entries if "=" in entry)
 
     def joined(separator: str, *parts: str | None) -> str:

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hostcall import _native, processes
 from hostcall.core import identity
@@ -99,8 +99,7 @@ class Verdict:
         unexplained = [e for e in self._errors if e.memory or e.job not in self._explained]
         if not shown_later:
             fatal = [e for e in unexplained if _is_fatal(e) and (e.stack or e.candidates)]
-            for error in fatal[:10]:
-                remark_indented(with_origin(error, self._source_line))
+            self._remark_on(fatal)
         if self._outgrown:
             peak, limit = max(self._outgrown)
             remark(
@@ -112,8 +111,7 @@ class Verdict:
         """Shows what `hostcall why` would, if a kernel or an allocation has failed for good. Or
         else the host's other errors, and the memory that grows."""
         if not any(map(_is_fatal, self._errors)):
-            for error in [e for e in self._errors if e.memory and not self._has_shown][:10]:
-                remark_indented(with_origin(error, self._source_line))
+            self._remark_on([e for e in self._errors if e.memory and not self._has_shown])
             if (self._coverage.growing() or self._coverage.grown()) and not self._has_shown:
                 remark("; ".join(self._coverage.others(["heap"])))
         else:
@@ -188,8 +186,8 @@ class Verdict:
         text = f"instrumented {' and '.join(parts) or 'no kernel'}"
         if self._launches:
             text += f", and recorded {self._launches:,} launch{'' if self._launches == 1 else 'es'}"
-        processes = len({job.pid for job in self._jobs})
-        return f"{text} in {processes} processes" if processes > 1 else text
+        count = len({job.pid for job in self._jobs})
+        return f"{text} in {count} processes" if count > 1 else text
 
     def _errors_figure(self) -> str:
         """A process that ends under a kernel may have had a fault that nobody heard of."""
@@ -202,10 +200,18 @@ class Verdict:
             return "no error so far"
         return "no error on record, but one may be missing" if unsure else "0 errors"
 
-    def _source_line(self, job: str, file: str, line: int) -> str:
+    def _remark_on(self, errors: Sequence[reports.ErrorGroup]) -> None:
+        with self._quoting() as source_line:
+            for error in errors[:10]:
+                remark_indented(with_origin(error, source_line))
+
+    @contextlib.contextmanager
+    def _quoting(self) -> Iterator[Callable[[str, str, int], str]]:
+        """Gives lines of source by job, file and number."""
+        jobs = {job.id: job for job in self._jobs}
         with contextlib.closing(Daemons()) as daemons:
-            its = next(each for each in self._jobs if each.id == job)
-            return daemons.sources().line(its, file, line)
+            sources = daemons.sources()
+            yield lambda job, file, line: sources.line(jobs[job], file, line)
 
     def _count_launches(self, client: Client, job: str) -> None:
         with contextlib.suppress(HostcallError):  # an older daemon, of which the job has said so
@@ -224,8 +230,9 @@ class Verdict:
         """Shows the findings, and returns the status."""
         self._has_shown = True
         certain = [leak for leak in self._leaks if is_leak(leak)]
-        with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-            show.errors(self._errors, self._source_line, self._jobs)
+        # Standard output is the program's.
+        with contextlib.redirect_stdout(sys.stderr), self._quoting() as source_line:
+            show.errors(self._errors, source_line, self._jobs)
             show.leaks(certain)
         judges_host = self._judged != ("heap",)
         judges_heap = leaks and "heap" in self._judged

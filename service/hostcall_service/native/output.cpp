@@ -59,8 +59,7 @@ void Output::format_batch(const LogView& view, const Batch& batch, u64 from, con
   if (!part.intact) return;
   part.text.room(std::min<size_t>(batch.head.bytes * growth_ * 1.1, budget));
 
-  Format format;
-  u32 known_site = max_sites;  // whose format that is, if it is from the table
+  BatchFormats batch_formats(formats);
   u64 sequence = batch.head.first_sequence();
   for_each_frame(batch.head.position, words, [&](StoredFrame& frame) {
     const FrameHead& head = frame.head;
@@ -68,9 +67,7 @@ void Output::format_batch(const LogView& view, const Batch& batch, u64 from, con
       sequence += frame.count();
       return true;
     }
-    bool known = head.kind() == FrameKind::print_known;
-    if (!known || head.site() != known_site) formats.take(frame, format);
-    known_site = known ? head.site() : max_sites;
+    const Format& format = batch_formats.take(frame);
 
     u32& problems = part.sites[head.site()];
     u32 width = frame.row_width();
@@ -182,7 +179,6 @@ std::vector<Warp> Output::unfinished(Cursor at) const {
   if (first == chunks.end()) return {};
 
   std::vector<u32> words, scratch;
-  Format format;
   Text text;
   u64 sequence = 0;
   for (auto b = view.batch_from(*first); b && b->head.first_sequence() < at.sequence;
@@ -190,12 +186,10 @@ std::vector<Warp> Output::unfinished(Cursor at) const {
     if (b->head.first_sequence() != sequence) open.clear();  // as a reader does at a gap
     if (!view.read(*b, words)) continue;
     sequence = b->head.first_sequence();
-    u32 known_site = max_sites;
+    BatchFormats batch_formats(formats);
     for_each_frame(b->head.position, words, [&](StoredFrame& frame) {
       const FrameHead& head = frame.head;
-      bool known = head.kind() == FrameKind::print_known;
-      if (!known || head.site() != known_site) formats.take(frame, format);
-      known_site = known ? head.site() : max_sites;
+      const Format& format = batch_formats.take(frame);
 
       u32 printed = head.lanes;
       u32 going_on = 0;
