@@ -39,21 +39,22 @@ native_module(hostcall_client client/hostcall_client)
 
 # What `hostcall run` preloads. It brings its own C++ library, so that a program gets the one that
 # it would have, and it exports nothing of that.
-file(GLOB standin_sources CONFIGURE_DEPENDS hostcall/standin/native/*.cpp)
-add_library(hostcall_standin MODULE ${standin_sources} ${reading_sources}
+file(GLOB_RECURSE interposer_sources CONFIGURE_DEPENDS hostcall/interposer/native/*.cpp)
+add_library(hostcall_interposer MODULE ${interposer_sources} ${reading_sources}
   hostcall/native/agent.cpp hostcall/native/echo.cpp hostcall/native/heap.cpp
   hostcall/native/cuda/heap_range.cpp)
-target_include_directories(hostcall_standin PRIVATE hostcall/include hostcall/native)
-target_include_directories(hostcall_standin SYSTEM PRIVATE ${CUDA_HEADERS})
-target_compile_options(hostcall_standin PRIVATE -Wall -Wextra -fvisibility=hidden)
-target_link_options(hostcall_standin PRIVATE -static-libstdc++ -static-libgcc
+target_include_directories(hostcall_interposer PRIVATE
+  hostcall/include hostcall/native hostcall/interposer/native)
+target_include_directories(hostcall_interposer SYSTEM PRIVATE ${CUDA_HEADERS})
+target_compile_options(hostcall_interposer PRIVATE -Wall -Wextra -fvisibility=hidden)
+target_link_options(hostcall_interposer PRIVATE -static-libstdc++ -static-libgcc
   -Wl,--gc-sections,--as-needed,-z,nodelete,--no-undefined
-  -Wl,--version-script=${CMAKE_SOURCE_DIR}/hostcall/standin/native/exports.map)
-target_link_libraries(hostcall_standin PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  -Wl,--version-script=${CMAKE_SOURCE_DIR}/hostcall/interposer/native/hooks/exports.map)
+target_link_libraries(hostcall_interposer PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # It defines the driver's functions, and so cannot be in one unit with those that read cuda.h.
-set_source_files_properties(hostcall/standin/native/interpose.cpp
+set_source_files_properties(hostcall/interposer/native/hooks/interpose.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-install(TARGETS hostcall_standin LIBRARY DESTINATION hostcall/standin)
+install(TARGETS hostcall_interposer LIBRARY DESTINATION hostcall/interposer)
 
 include(CMakePackageConfigHelpers)
 set(version_file ${CMAKE_CURRENT_BINARY_DIR}/hostcallConfigVersion.cmake)

@@ -42,7 +42,7 @@ _LAZY = {
 
 def get_include() -> str:
     """The folder that has <hostcall.cuh>, for a compiler's -I."""
-    from hostcall import paths
+    from hostcall.system import paths
 
     return str(paths.INCLUDE)
 

@@ -4,8 +4,9 @@ import contextlib
 import json
 from html.parser import HTMLParser
 
-from hostcall.wire import control, reports
-from hostcall.wire.connection import Connection
+from hostcall.facts import reports
+from hostcall.wire.queries import control
+from hostcall.wire.queries.connection import Connection
 from hostcall_client import Client
 from hostcall_client.daemons import Daemons
 from support import Daemon, Processes

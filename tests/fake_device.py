@@ -8,7 +8,8 @@ import struct
 import uuid
 
 from hostcall.core.daemon_link import DaemonLink
-from hostcall.wire import attach, home, notes
+from hostcall.wire.homes import home
+from hostcall.wire.jobs import attach, notes
 
 PRINT, PRINT_KNOWN, MALLOC, FREE = range(4)
 SHIFT = 16

@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 
-from hostcall.wire import launcher
+from hostcall.wire.homes import launcher
 from support import eventually
 
 

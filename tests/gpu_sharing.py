@@ -8,11 +8,14 @@ from pathlib import Path
 @contextlib.contextmanager
 def turn(folder, alone):
     """Waits for a turn among the processes that use `folder`."""
-    with Path(folder, "gate.lock").open("w") as gate, Path(folder, "gpu.lock").open("w") as gpu:
-        # Whoever waits holds the gate, or tests that overlap would keep a lone one out for good.
-        fcntl.flock(gate, fcntl.LOCK_EX)
+    with (
+        Path(folder, "trampoline.lock").open("w") as trampoline,
+        Path(folder, "gpu.lock").open("w") as gpu,
+    ):
+        # Whoever waits holds the trampoline, or tests that overlap would keep a lone one out for good.
+        fcntl.flock(trampoline, fcntl.LOCK_EX)
         fcntl.flock(gpu, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        fcntl.flock(gate, fcntl.LOCK_UN)
+        fcntl.flock(trampoline, fcntl.LOCK_UN)
         try:
             yield
         finally:

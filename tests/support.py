@@ -15,8 +15,8 @@ import time
 import uuid
 from pathlib import Path
 
-from hostcall.wire import home as homes
-from hostcall.wire import launcher
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
 from hostcall_client import Gap
 
 COMMAND = [sys.executable, "-P", "-m", "hostcall_client"]

@@ -6,8 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hostcall.stacks import Frame
-    from hostcall.wire.reports import (
+    from hostcall.facts.reports import (
         Allocs,
         Block,
         Candidate,
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
         Marker,
         Status,
     )
+    from hostcall.facts.stacks import Frame
     from hostcall_client.client import Client
     from hostcall_client.diagnosis.answer import Diagnosis
     from hostcall_client.output.lines import Gap, Line
@@ -45,7 +45,7 @@ __all__ = [
 _MODULES = {
     "Client": "hostcall_client.client",
     "Diagnosis": "hostcall_client.diagnosis.answer",
-    "Frame": "hostcall.stacks",
+    "Frame": "hostcall.facts.stacks",
     "Gap": "hostcall_client.output.lines",
     "Line": "hostcall_client.output.lines",
 }
@@ -54,7 +54,7 @@ _MODULES = {
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'hostcall_client' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES.get(name, "hostcall.wire.reports")), name)
+    return getattr(importlib.import_module(_MODULES.get(name, "hostcall.facts.reports")), name)
 
 
 def __dir__() -> list[str]:

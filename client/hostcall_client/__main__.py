@@ -1,6 +1,6 @@
 """Where the `hostcall` command starts."""
 
-from hostcall import import_order
+from hostcall.system import import_order
 
 
 def main() -> None:

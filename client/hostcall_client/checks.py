@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
 
 PASSED, FOUND, UNKNOWN = range(3)  # the exit statuses of --check
 

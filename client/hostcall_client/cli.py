@@ -12,9 +12,9 @@ from typing import Any
 import click
 
 import hostcall
-from hostcall.core import streams
 from hostcall.errors import HostcallError
-from hostcall.text import one_line, remark
+from hostcall.system import streams
+from hostcall.wording.text import one_line, remark
 
 # In the order of the help, with the module of commands/ that has each.
 _MODULES = {

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from hostcall.cells import Leaks
 from hostcall.errors import HostcallError
-from hostcall.text import as_stored
-from hostcall.wire import control, memory_kinds, reports
-from hostcall.wire import since as times
+from hostcall.facts import reports
+from hostcall.views.cells import Leaks
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wire.queries import since as times
+from hostcall.wording.text import as_stored
 from hostcall_client import diagnosis
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis import stopping

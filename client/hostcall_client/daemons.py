@@ -9,11 +9,12 @@ from typing import TypeVar
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.sources import Sources
-from hostcall.text import as_stored
-from hostcall.wire import control, remote, reports
-from hostcall.wire import home as homes
-from hostcall.wire.connection import Connection, OldDaemon
+from hostcall.facts import reports
+from hostcall.source_files.sources import Sources
+from hostcall.wire.homes import home as homes
+from hostcall.wire.queries import control, remote
+from hostcall.wire.queries.connection import Connection, OldDaemon
+from hostcall.wording.text import as_stored
 
 R = TypeVar("R", bound=reports.Row)
 

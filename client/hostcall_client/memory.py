@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from hostcall.errors import HostcallError
-from hostcall.stacks import origin
-from hostcall.text import counted, size
-from hostcall.wire import control, memory_kinds, reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import origin
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.text import counted, size
 from hostcall_client.checks import were_watched
 from hostcall_client.daemons import Daemons
 
@@ -59,16 +60,16 @@ class Coverage:
                 holdings += daemons.rows(job.host, control.GetHoldings(job=job.id), reports.Holding)
         return cls(jobs, holdings)
 
-    def has_books(self, kind: str) -> bool:
+    def is_tracked(self, kind: str) -> bool:
         if kind == "heap":
             return were_watched(self.jobs)
         return any(row.owner == "user" and row.memory == kind for row in self.holdings)
 
     def gap(self, kinds: Sequence[str]) -> str | None:
         """Why the host's blocks of those kinds are not all known."""
-        if "driver" in kinds and not self.has_books("driver"):
+        if "driver" in kinds and not self.is_tracked("driver"):
             return f"cudaMalloc was not watched: {_NEEDS_RUN}"
-        if "pool" in kinds and not self.has_books("pool"):
+        if "pool" in kinds and not self.is_tracked("pool"):
             return "no pool was watched: that needs a GPU job under `hostcall run --memory pool`"
         if "pool" in kinds and (pools := self._unwatched_pools()):
             return f"{pools[0].name}'s pool was not watched, and only its total is seen"
@@ -89,7 +90,7 @@ class Coverage:
 
     def covered(self, kinds: Sequence[str]) -> str:
         """Such as `in kernels' heap`, and what that leaves out."""
-        watched = [kind for kind in kinds if self.has_books(kind)] or kinds
+        watched = [kind for kind in kinds if self.is_tracked(kind)] or kinds
         return "; ".join([f"in {_listed(watched)}", *self.others(watched)])
 
     def others(self, shown: Sequence[str]) -> list[str]:
@@ -109,14 +110,14 @@ class Coverage:
             for row in self.grown()[:1]
             if row.grew_to
         )
-        if not self.has_books("driver") and any(job.backend == "cuda" for job in self.jobs):
+        if not self.is_tracked("driver") and any(job.backend == "cuda" for job in self.jobs):
             facts.append(f"cudaMalloc and pools were not watched: {_NEEDS_RUN}")
         for name in dict.fromkeys(row.name for row in self._unwatched_pools()):
             rows = [row for row in self._unwatched_pools() if row.name == name]
             grows = [", growing" for row in rows if row.trend == "growing"][:1]
             held_now = sum(row.bytes for row in rows)
             total = f"{size(held_now)}{''.join(grows)}" if held_now else "all given back"
-            can_be = name in ("PyTorch", "CuPy") and not self.has_books("pool")
+            can_be = name in ("PyTorch", "CuPy") and not self.is_tracked("pool")
             hint = ": `hostcall run --memory pool` sees inside" if can_be else ""
             facts.append(
                 f"{name}'s pool was not watched, and only its total is seen ({total}){hint}"

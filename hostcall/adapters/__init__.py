@@ -21,7 +21,7 @@ import sys
 from types import ModuleType
 
 from hostcall.adapters.boot import _hostcall_watch
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
 
 _adapted: set[str] = set()
 

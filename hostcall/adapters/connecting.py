@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hostcall.core import stand_in
+from hostcall.core import interposer
 from hostcall.core.run_settings import requested
 from hostcall.errors import HostcallError
 
@@ -40,14 +40,14 @@ def device() -> CudaDevice | None:
 
 
 def _is_companions(on: CudaDevice) -> bool:
-    """Whether its kernels report to the stand-in's job. A job of the program's own comes first, and
-    the pytest plugin, global hooks and host functions need one."""
+    """Whether its kernels report to the interposer's job. A job of the program's own comes first,
+    and the pytest plugin, global hooks and host functions need one."""
     from hostcall.core import owners
 
     hooks = getattr(sys.modules.get("hostcall.core.job"), "on_module", None)
     functions = getattr(sys.modules.get("hostcall.calls.provided"), "functions", None)
     needs_own = owners.last_job(on) or owners.on_new_job or hooks or functions
-    return bool(stand_in.library()) and not needs_own
+    return bool(interposer.library()) and not needs_own
 
 
 def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = ()) -> None:
@@ -63,7 +63,7 @@ def adopt(framework: str, on: CudaDevice, module: int, anchors: Sequence[str] = 
                 job.adopt(framework, part)
             return
         for address in addresses or [0]:
-            if not stand_in.adopt(framework, module, address):
+            if not interposer.adopt(framework, module, address):
                 raise HostcallError("its process has no companion")
     owners.close_as_child_leaves((requested.options or {}).get("patience", 0))
     # The companion's echo goes past this buffer, and must not overtake what is in it.
@@ -118,5 +118,5 @@ def _open_jobs() -> list[JobCore]:
 @functools.cache
 def _extensions_hook() -> Callable[[bool], object] | None:
     """What to call for the extensions of this process that `hostcall nvcc` has built."""
-    path = None if stand_in.library() else os.environ.get("HOSTCALL_STUB")
+    path = None if interposer.library() else os.environ.get("HOSTCALL_STUB")
     return ctypes.CDLL(path).hostcall_synchronized if path and os.path.exists(path) else None

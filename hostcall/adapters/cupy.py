@@ -8,7 +8,7 @@ from typing import Any
 
 from hostcall.adapters import connecting, images, patching, sources
 from hostcall.core.attempt import attempt
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
 
 _NAME = "CuPy"
 _PARAMETERS = ("source", "options", "backend", "name_expressions")

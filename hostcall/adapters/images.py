@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
 
 # In PTX, or in a cubin's symbols. A false match only costs a compilation.
 _SERVICES = re.compile(

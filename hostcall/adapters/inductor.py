@@ -7,13 +7,13 @@ import contextlib
 import re
 from typing import Any
 
-from hostcall import python_files
 from hostcall.adapters import patching
-from hostcall.core import stand_in
+from hostcall.core import interposer
+from hostcall.facts.stacks import Frame, users_frame
 from hostcall.instrument import checks
-from hostcall.stacks import Frame, users_frame
-from hostcall.text import place
-from hostcall.wire import runs
+from hostcall.source_files import python_files
+from hostcall.wire.jobs import runs
+from hostcall.wording.text import place
 
 _ASSERT = re.compile(r'tl\.device_assert\((.*), "(index out of bounds: .*)"\)')
 _INDEXES = re.compile(r"index|gather|scatter|embedding|take|nll_loss")
@@ -29,7 +29,7 @@ def adapt_config(config: Any) -> None:
         config.use_static_cuda_launcher = False
         # From torch 2.12 that holds for this thread alone, and any caller can patch it back.
         config._config["use_static_cuda_launcher"].env_value_force = False
-    if getattr(config, "cpp_wrapper", False) and not stand_in.library():
+    if getattr(config, "cpp_wrapper", False) and not interposer.library():
         runs.report(runs.Missed("torch.compile with cpp_wrapper loads its kernels past Triton"))
 
 

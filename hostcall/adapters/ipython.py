@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from hostcall import python_files
 from hostcall.adapters import patching
-from hostcall.core import stand_in
+from hostcall.core import interposer
+from hostcall.source_files import python_files
 
 
 def adapt(compilerop: Any) -> None:
-    """Tells the stand-in what to call each cell in stacks."""
-    if not (library := stand_in.library()):
+    """Tells the interposer what to call each cell in stacks."""
+    if not (library := interposer.library()):
         return
 
     @patching.wrap(compilerop.CachingCompiler, "cache")

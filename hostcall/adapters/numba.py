@@ -7,11 +7,11 @@ import importlib
 import linecache
 from typing import Any
 
-from hostcall import python_files
 from hostcall.adapters import connecting, images, patching
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
-from hostcall.wire import runs
+from hostcall.source_files import python_files
+from hostcall.wire.jobs import runs
 
 _NAME = "Numba"
 
@@ -52,7 +52,7 @@ def adapt(_: Any) -> None:
             if not loaded or codegen.devices.get_context().device.id not in loaded:
                 texts, others = inputs(driver, library)
                 if any(images.has_services(other.code) for other in others):
-                    why = f"{_NAME} links a finished object into {library.name}: link its PTX"
+                    why = f"{_NAME} links a precompiled object into {library.name}: link its PTX"
                     runs.report(runs.Missed(why))
                 needed = images.needs_instrumenting(_NAME, "".join(texts))
                 if needed and (on := connecting.device()):

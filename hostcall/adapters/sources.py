@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hostcall import paths, python_files
 from hostcall.adapters import images
 from hostcall.core.run_settings import requested
-from hostcall.text import one_line
+from hostcall.source_files import python_files
+from hostcall.system import paths
+from hostcall.wording.text import one_line
 
 if TYPE_CHECKING:
     from hostcall.compile.cubins import Binary

@@ -7,9 +7,9 @@ import inspect
 from typing import Any
 
 from hostcall.adapters import connecting, images, patching, sources
-from hostcall.core import stand_in
+from hostcall.core import interposer
 from hostcall.core.attempt import attempt
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
 
 _NAME = "PyTorch"
 _PARAMETERS = ("kernel_source", "kernel_name", "cuda_include_dirs", "nvcc_options")
@@ -18,8 +18,8 @@ _PARAMETERS = ("kernel_source", "kernel_name", "cuda_include_dirs", "nvcc_option
 def adapt(torch: Any) -> None:
     if not torch.version.cuda:
         return
-    if not stand_in.library():
-        runs.report(runs.Precompiled(_NAME))
+    if not interposer.library():
+        runs.report(runs.OutOfReach(_NAME))
     waits = [
         patching.wrap(torch._C, "_cuda_synchronize"),
         patching.wrap(torch.cuda.Stream, "synchronize"),

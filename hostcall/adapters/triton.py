@@ -9,11 +9,11 @@ import re
 import types
 from typing import Any
 
-from hostcall import python_files
 from hostcall.adapters import connecting, images, patching
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
-from hostcall.wire import runs
+from hostcall.source_files import python_files
+from hostcall.wire.jobs import runs
 
 _NAME = "Triton"
 

@@ -9,8 +9,8 @@ from hostcall.api.job import Job, job_for
 from hostcall.core import identity, owners
 from hostcall.core.run_settings import requested
 from hostcall.devices import selection
-from hostcall.options import Options
-from hostcall.text import as_stored
+from hostcall.wire.jobs.options import Options
+from hostcall.wording.text import as_stored
 
 
 def attach(

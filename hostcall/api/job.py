@@ -16,17 +16,19 @@ from numpy.typing import DTypeLike, NDArray
 from hostcall import _native
 from hostcall.api.module import Module
 from hostcall.calls.signature import Signature
-from hostcall.cells import Leaks
 from hostcall.compile.program import Source
-from hostcall.core import stand_in
+from hostcall.core import interposer
 from hostcall.core.job import INTERRUPTED_SECONDS, JobCore
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import LocalDevice
+from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError, KernelError
-from hostcall.faults import DeviceFault
-from hostcall.wire import control, memory_kinds, notes, reports
-from hostcall.wire import since as times
-from hostcall.wire.connection import Connection
+from hostcall.facts import reports
+from hostcall.views.cells import Leaks
+from hostcall.wire.jobs import notes
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wire.queries import since as times
+from hostcall.wire.queries.connection import Connection
 
 T = TypeVar("T")
 M = TypeVar("M", reports.Leak, reports.Allocs)
@@ -190,7 +192,7 @@ class Job:
     def _host_kinds(self, memory: str | None) -> set[str]:
         """Those that are asked for. Raises if they have no books."""
         kinds = set(memory_kinds.named(memory)) - {"heap"}
-        if kinds and (why := memory_kinds.why_unwatched(kinds, bool(stand_in.library()))):
+        if kinds and (why := memory_kinds.why_unwatched(kinds, bool(interposer.library()))):
             raise HostcallError(why)
         return kinds
 

@@ -11,8 +11,8 @@ from typing import Any
 from hostcall.compile.program import Entry
 from hostcall.devices.arguments import check_shape, pack
 from hostcall.devices.device import Code, LocalDevice
+from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError
-from hostcall.faults import DeviceFault
 from hostcall.instrument.sites import kernel_name, signature
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from hostcall import _native
 from hostcall.calls.signature import Signature, name_hash
 from hostcall.devices.device import LocalDevice
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
 
 if TYPE_CHECKING:  # numpy would be a third of the time that a companion takes to start
     from numpy.typing import DTypeLike, NDArray

@@ -22,7 +22,7 @@ from hostcall import _native
 from hostcall.compile import cache_limit
 from hostcall.compile.dependencies import Dependencies, Recording
 from hostcall.errors import HostcallError
-from hostcall.paths import INCLUDE, PACKAGE
+from hostcall.system.paths import INCLUDE, PACKAGE
 
 _VERSIONS_KEPT = 8  # of one source, whose headers differ by branch or by working directory
 _HASH_DIGITS = 40

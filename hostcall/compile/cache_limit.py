@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO
 
 from hostcall.errors import HostcallError
-from hostcall.text import parse_size
+from hostcall.wording.text import parse_size
 
 PREFIX = "hostcall-"
 

@@ -12,7 +12,7 @@ from hostcall.compile import cache, linker, nvrtc
 from hostcall.compile.dependencies import Recording
 from hostcall.compile.program import Entry, Parameter, Source
 from hostcall.instrument import ptx
-from hostcall.text import decode as decode_text
+from hostcall.wording.text import decode as decode_text
 
 _ARCHITECTURE = re.compile(r"(?:--?arch|--gpu-architecture)[= ](?:sm|compute)_(\w+)")
 

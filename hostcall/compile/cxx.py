@@ -15,14 +15,14 @@ from typing import Final
 
 import msgspec
 
-from hostcall import paths
 from hostcall.compile import cache, cxx_headers
 from hostcall.compile.dependencies import Recording
 from hostcall.compile.program import Source
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import assembly
 from hostcall.instrument.sites import kernel_name, signature
-from hostcall.wire.notes import Site
+from hostcall.system import paths
+from hostcall.wire.jobs.notes import Site
 
 KINDS: Final = ("integer", "float", "struct")
 

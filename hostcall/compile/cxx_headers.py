@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hostcall import paths
 from hostcall.compile.dependencies import Recording
+from hostcall.system import paths
 
 _INSTALLED = (str(paths.INCLUDE), "/usr/include", "/usr/lib")
 _SEARCH_LIST = re.compile(r"search starts here:\n(.*)^End of search list", re.M | re.S)

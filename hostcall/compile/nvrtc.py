@@ -17,11 +17,11 @@ import msgspec
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
-from hostcall import paths
 from hostcall.compile import cache
 from hostcall.compile.dependencies import Recording
 from hostcall.compile.program import Source
 from hostcall.errors import CompileError, HostcallError
+from hostcall.system import paths
 
 OLDEST = (12, 4)  # for 16-byte stores
 _use_locale = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("uselocale", ctypes.CDLL(None)))

@@ -8,9 +8,9 @@ from typing import Literal
 
 import msgspec
 
-from hostcall import paths
 from hostcall.compile import cache
 from hostcall.errors import CompileError
+from hostcall.system import paths
 
 
 class Source(msgspec.Struct, frozen=True):

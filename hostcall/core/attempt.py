@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
 
 
 @contextlib.contextmanager

@@ -12,11 +12,11 @@ from hostcall.core.daemon_link import DaemonLink
 from hostcall.core.echo import Echo
 from hostcall.core.reporter import Reporter
 from hostcall.devices.device import Device
+from hostcall.driver.faults import DeviceFault, Fault
 from hostcall.errors import KernelError
-from hostcall.faults import DeviceFault, Fault
-from hostcall.options import Options
-from hostcall.text import remark_each
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
+from hostcall.wire.jobs.options import Options
+from hostcall.wording.text import remark_each
 
 _BUSY_SECONDS = 0.1
 _KERNEL_CHARACTERS = 1000

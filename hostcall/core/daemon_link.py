@@ -17,15 +17,16 @@ import msgspec
 from hostcall import _native
 from hostcall.core.note_ring import NoteRing
 from hostcall.errors import HostcallError
-from hostcall.text import remark
-from hostcall.wire import attach, launcher, spool
-from hostcall.wire.home import Home, is_replaced
+from hostcall.wire.homes import launcher
+from hostcall.wire.homes.home import Home, is_replaced
+from hostcall.wire.jobs import attach, spool
+from hostcall.wording.text import remark
 
 _WAKING_SECONDS = 0.1  # more than an idle daemon sleeps between its polls
 _HANDSHAKE_SECONDS = 10.0
 _DYING_SECONDS = 5.0  # from the closing of a process's sockets until the driver has let it go
 _GOODBYE_SECONDS = 2.0
-_SPOOLED = {attach.LaunchLog: spool.LAUNCHES, attach.Books: spool.BOOKS}
+_SPOOLED = {attach.LaunchLog: spool.LAUNCHES, attach.AllocationTable: spool.ALLOCATIONS}
 
 
 class DaemonLink:
@@ -41,7 +42,7 @@ class DaemonLink:
         self._uuid = ""
         self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
-        self._shown: list[tuple[attach.LaunchLog | attach.Books, int]] = []
+        self._shown: list[tuple[attach.LaunchLog | attach.AllocationTable, int]] = []
         self._takes: dict[type, bool] = {}  # which of those messages the daemon knows
         self._on_stop: Callable[[attach.Stop], None] | None = None
         self._lock = threading.Lock()
@@ -89,9 +90,9 @@ class DaemonLink:
         self._on_stop = on_stop
         return self._show(attach.LaunchLog(stoppable=bool(on_stop)), descriptor)
 
-    def show_books(self, descriptor: int) -> bool:
+    def show_allocations(self, descriptor: int) -> bool:
         """As `show_launch_log`."""
-        return self._show(attach.Books(), descriptor)
+        return self._show(attach.AllocationTable(), descriptor)
 
     def outlive_program(self) -> None:
         """For a companion whose program has died, or has let go of it. In the first case, what no
@@ -99,20 +100,22 @@ class DaemonLink:
         self.notes.flush()
         self._stopped_waiting = True
         with self._lock, contextlib.suppress(OSError):
-            if self._takes[attach.Books]:
+            if self._takes[attach.AllocationTable]:
                 self._socket.send(attach.encode(attach.LastNotes()))
         if _ends_within(self._pid, _DYING_SECONDS):
             self._gone.wait(_GOODBYE_SECONDS if self._is_attached else 0)
             if not self._heard_goodbye:
                 self._spool(has_died=True)
 
-    def _show(self, message: attach.LaunchLog | attach.Books, descriptor: int) -> bool:
+    def _show(self, message: attach.LaunchLog | attach.AllocationTable, descriptor: int) -> bool:
         with self._lock, contextlib.suppress(OSError):
             self._shown.append((message, descriptor))
             self._send_shown(message, descriptor)
         return self._takes[type(message)]
 
-    def _send_shown(self, message: attach.LaunchLog | attach.Books, descriptor: int) -> None:
+    def _send_shown(
+        self, message: attach.LaunchLog | attach.AllocationTable, descriptor: int
+    ) -> None:
         if self._takes[type(message)]:
             socket.send_fds(self._socket, [attach.encode(message)], [descriptor])
 
@@ -191,7 +194,7 @@ class DaemonLink:
                 self._uuid = answer.uuid
                 self._takes = {
                     attach.LaunchLog: answer.takes_launches,
-                    attach.Books: answer.takes_books,
+                    attach.AllocationTable: answer.takes_books,
                 }
                 connection.settimeout(None)
                 stack.pop_all()

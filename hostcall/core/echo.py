@@ -8,8 +8,9 @@ import time
 from collections.abc import Mapping
 from typing import Protocol
 
-from hostcall import _native, text
-from hostcall.options import Options
+from hostcall import _native
+from hostcall.wire.jobs.options import Options
+from hostcall.wording import text
 
 
 class Echo(Protocol):
@@ -22,7 +23,7 @@ class Echo(Protocol):
         the user's choice. Raises TimeoutError."""
 
     def problems(self) -> Mapping[int, int]:
-        """By site, as bits of PROBLEMS in wire/pages.py."""
+        """By site, as bits of PROBLEMS in wire/queries/pages.py."""
 
     def left_out(self) -> int:
         """Calls that found the stream blocked for too long."""

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from hostcall import processes
+from hostcall.system import processes
 
 
 class _Exit:

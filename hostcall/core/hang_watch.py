@@ -18,10 +18,10 @@ from hostcall.core.daemon_link import DaemonLink
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device
 from hostcall.devices.gpu import GpuDevice
-from hostcall.faults import DeviceFault
-from hostcall.options import Options
-from hostcall.text import remark
-from hostcall.wire import home
+from hostcall.driver.faults import DeviceFault
+from hostcall.wire.homes import home
+from hostcall.wire.jobs.options import Options
+from hostcall.wording.text import remark
 
 _ENDING_SECONDS = 3.0  # that native/hang_watch.cpp may take to explain and to exit
 _LEAST_SECONDS = 2.0  # a crowded driver needs a while even when all goes well

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from hostcall.text import as_stored
-from hostcall.wire import attach, runs
+from hostcall.wire.jobs import attach, runs
+from hostcall.wording.text import as_stored
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 

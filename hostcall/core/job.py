@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from hostcall import sources
 from hostcall.calls import provided
 from hostcall.calls.functions import Functions
 from hostcall.core import hang_watch, identity, running_test
@@ -19,12 +18,14 @@ from hostcall.core.echo import Echo, LocalEcho
 from hostcall.core.reporter import warn
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device, Loaded
+from hostcall.driver.faults import DeviceFault, Fault, unexplained
 from hostcall.errors import HostcallError, KernelError
-from hostcall.faults import DeviceFault, Fault, unexplained
 from hostcall.instrument.sites import REQUESTS_GLOBAL
-from hostcall.options import Options
-from hostcall.text import encodable, remark, remark_each, remark_indented
-from hostcall.wire import attach, home, notes, runs
+from hostcall.source_files import sources
+from hostcall.wire.homes import home
+from hostcall.wire.jobs import attach, notes, runs
+from hostcall.wire.jobs.options import Options
+from hostcall.wording.text import encodable, remark, remark_each, remark_indented
 
 INTERRUPTED_SECONDS = 1.0
 _IDLE_SECONDS = 0.05  # in which an idle device says so

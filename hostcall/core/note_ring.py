@@ -1,4 +1,4 @@
-"""The ring that the host writes. wire/notes.py has what can go through it."""
+"""The ring that the host writes. wire/jobs/notes.py has what can go through it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import collections
 import threading
 
 from hostcall import _native
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
 
 
 class NoteRing:

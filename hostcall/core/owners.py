@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from hostcall.core import exits, stand_in, streams
+from hostcall.core import exits, interposer
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device
 from hostcall.devices.gpu import GpuDevice
 from hostcall.errors import HostcallError, KernelError
-from hostcall.options import Options
-from hostcall.text import remark_indented
+from hostcall.system import streams
+from hostcall.wire.jobs.options import Options
+from hostcall.wording.text import remark_indented
 
 if TYPE_CHECKING:  # under `hostcall run` most processes have no job of their own
     from hostcall.core.job import JobCore
@@ -84,13 +85,13 @@ def close_as_child_leaves(patience: float) -> None:
 
 def _close_with_companion() -> None:
     _close_all()
-    stand_in.close()
+    interposer.close()
 
 
 def _add(job: JobCore) -> JobCore:
     _jobs[job.device] = job
     if isinstance(job.device, GpuDevice):
-        stand_in.share(job.device.cuda_context)
+        interposer.share(job.device.cuda_context)
     close_as_child_leaves(job.options.patience)
     for callback in on_new_job:
         callback(job)

@@ -10,19 +10,21 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 
-from hostcall import _native, paths
+from hostcall import _native
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.core.echo import Echo
-from hostcall.error_text import with_origin
+from hostcall.driver.faults import Fault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
-from hostcall.faults import Fault
-from hostcall.kernel_names import short_name
-from hostcall.sources import Sources
-from hostcall.text import counted, indented, remark
-from hostcall.wire import control, notes
-from hostcall.wire.connection import Connection
-from hostcall.wire.pages import problems_of
-from hostcall.wire.reports import ErrorGroup, JobInfo, SourceTimes, group_key
+from hostcall.facts.reports import ErrorGroup, JobInfo, SourceTimes, group_key
+from hostcall.source_files.sources import Sources
+from hostcall.system import paths
+from hostcall.views.error_text import with_origin
+from hostcall.wire.jobs import notes
+from hostcall.wire.queries import control
+from hostcall.wire.queries.connection import Connection
+from hostcall.wire.queries.pages import problems_of
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import counted, indented, remark
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
 _UNWRITABLE = "it has no room, cannot be written or had no daemon: `hostcall ps` says which"

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
 
 _NO_ASSERTS = ("-DNDEBUG", "-DNDEBUG=1", "--define-macro=NDEBUG")
 _FAULT_SECONDS = 0.35  # the driver can take that long to tell of a fault

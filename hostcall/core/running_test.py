@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hostcall import processes
-from hostcall.wire import runs
+from hostcall.system import processes
+from hostcall.wire.jobs import runs
 
 _PYTEST = "PYTEST_CURRENT_TEST"
 _CTESTS_OWN = re.compile(r"CTEST_|CMAKE_|DART_|DASHBOARD_")

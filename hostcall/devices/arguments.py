@@ -12,7 +12,7 @@ import numpy
 
 from hostcall.compile.program import Parameter
 from hostcall.devices.device import Dimensions
-from hostcall.text import counted
+from hostcall.wording.text import counted
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)

@@ -22,7 +22,7 @@ from hostcall.compile.program import Entry, Parameter, Source
 from hostcall.devices.arguments import ArgumentTable
 from hostcall.devices.device import Code, Dimensions, LocalDevice
 from hostcall.devices.worker import Worker
-from hostcall.faults import DeviceFault, Fault
+from hostcall.driver.faults import DeviceFault, Fault
 
 MAX_SHARED_BYTES = 256 << 10
 # By Outcome in cpu/thread.h.

@@ -16,10 +16,10 @@ from hostcall.compile import cache
 from hostcall.compile.dependencies import Dependencies
 from hostcall.compile.program import Entry, Source
 from hostcall.devices.heaps import Heap, Heaps
+from hostcall.driver.faults import DeviceFault, Fault, unexplained
 from hostcall.errors import HostcallError, KernelError
-from hostcall.faults import DeviceFault, Fault, unexplained
-from hostcall.options import Options
-from hostcall.wire.notes import MAX_SITES, Site
+from hostcall.wire.jobs.notes import MAX_SITES, Site
+from hostcall.wire.jobs.options import Options
 
 if TYPE_CHECKING:
     import numpy

@@ -14,7 +14,7 @@ from hostcall.devices.worker import Worker
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
 from hostcall.instrument.sites import SITES_GLOBAL
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 
 _CLOCK = b""".version 7.0
 .target sm_70
@@ -148,7 +148,7 @@ class GpuDevice(Device):
         return min(samples)[1]
 
     def stamp_kernel(self) -> int:
-        """See wire/launch_numbers.py."""
+        """See wire/layouts/launch_numbers.py."""
         return self._clock.function("hostcall_stamp")
 
     def run(self, kernel: int) -> None:

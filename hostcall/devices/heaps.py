@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from hostcall import _native
 from hostcall.errors import HostcallError
-from hostcall.options import Options
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
+from hostcall.wire.jobs.options import Options
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray

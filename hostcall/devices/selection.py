@@ -8,7 +8,7 @@ import os
 from hostcall.devices.device import LocalDevice
 from hostcall.driver import driver_version
 from hostcall.errors import HostcallError
-from hostcall.text import remark
+from hostcall.wording.text import remark
 
 BACKENDS = ("auto", "cuda", "cpu")
 

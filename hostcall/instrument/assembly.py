@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hostcall.instrument import call_graph
 from hostcall.instrument.sites import SiteTable, unescape
-from hostcall.wire.notes import MAX_SITES
+from hostcall.wire.jobs.notes import MAX_SITES
 
 # A library function, and the macro of cpu/sites.h that stands in for it.
 _MACROS = {

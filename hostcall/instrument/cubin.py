@@ -1,4 +1,5 @@
-"""Editing a finished cubin. pyelftools cannot write, and takes seconds over a large one's tables.
+"""Editing a precompiled cubin. pyelftools cannot write, and takes seconds over a large one's
+tables.
 
 Nothing moves: a section that grows gets a new copy at the end of the file.
 """

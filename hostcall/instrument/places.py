@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hostcall import _native
-from hostcall.kernel_names import without_parameters
-from hostcall.stacks import is_library
+from hostcall.facts.stacks import is_library
+from hostcall.wording.kernel_names import without_parameters
 
 _COMPILER_HEADER = re.compile(r"__nv_nvrtc_builtin_header\.h$|/include/crt/|/hostcall/hc/")
 _BUNDLED = re.compile(

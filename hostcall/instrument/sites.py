@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from hostcall import _native
 from hostcall.errors import CompileError
-from hostcall.kernel_names import tidied, without_parameters
-from hostcall.text import decode
-from hostcall.wire.notes import MAX_NAME_BYTES, MAX_SITES, Site
+from hostcall.wire.jobs.notes import MAX_NAME_BYTES, MAX_SITES, Site
+from hostcall.wording.kernel_names import tidied, without_parameters
+from hostcall.wording.text import decode
 
 SITES_GLOBAL = "__hostcall_sites"
 REQUESTS_GLOBAL = "_ZN2hc6detail5stateIvEE"  # see request_layout.h
@@ -24,8 +24,8 @@ def kernel_name(symbol: str) -> str:
 
 
 def kernel_site(symbol: str | None, allocates: bool) -> Site:
-    """The one site of a finished kernel, or of the functions that no kernel holds."""
-    return Site(_cut(symbol and kernel_name(symbol)), heap=allocates, finished=True)
+    """The one site of a precompiled kernel, or of the functions that no kernel holds."""
+    return Site(_cut(symbol and kernel_name(symbol)), heap=allocates, precompiled=True)
 
 
 def unescape(name: str) -> str:

@@ -27,7 +27,7 @@ class Echo {
   void follow();
   void stop();
 
-  // Queues what finished kernels have written. Returns what `shown` will reach with that.
+  // Queues what precompiled kernels have written. Returns what `shown` will reach with that.
   u64 catch_up();
   u64 shown() const { return shown_; }
 

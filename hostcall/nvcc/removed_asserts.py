@@ -7,9 +7,9 @@ import shlex
 import subprocess
 from pathlib import Path
 
+from hostcall.facts.stacks import is_library
 from hostcall.instrument import places, ptx
 from hostcall.nvcc.steps import Plan, Step, included_in
-from hostcall.stacks import is_library
 
 _ASSERT = re.compile(rb"(?<![\w.])assert\b(?!\.h)")
 _DEFINES = re.compile(rb"#\s*define\s+NDEBUG\b")

@@ -13,13 +13,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hostcall import _native, paths
+from hostcall import _native
 from hostcall.compile import cache
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import redirect, registers, splice
 from hostcall.nvcc import removed_asserts
 from hostcall.nvcc.steps import Failed, Plan, Step
-from hostcall.text import remark
+from hostcall.system import paths
+from hostcall.wording.text import remark
 
 _GLUE = paths.INCLUDE / "hostcall" / "nvcc" / "glue.h"
 _LTO = re.compile(r" --?o?lto\b")

@@ -6,7 +6,7 @@ A record comes in through ingest/, lies in store/, and goes out through query/.
 import ctypes
 import importlib
 
-from hostcall import import_order
+from hostcall.system import import_order
 from hostcall_service import _native
 
 

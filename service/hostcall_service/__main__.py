@@ -14,8 +14,8 @@ if __name__ == "__main__":
     sys.modules["rich"] = None  # type: ignore[assignment]
 
 from hostcall.errors import HostcallError
-from hostcall.text import one_line, remark
-from hostcall.wire import home, launcher
+from hostcall.wire.homes import home, launcher
+from hostcall.wording.text import one_line, remark
 from hostcall_service.daemon import AlreadyRunning, serve
 from hostcall_service.system import config, sandbox
 from hostcall_service.system.home_watch import HomeDeleted

@@ -16,11 +16,11 @@ from collections.abc import Awaitable, Callable
 import structlog
 
 import hostcall
-from hostcall import limits
 from hostcall.errors import HostcallError
-from hostcall.wire import home as homes
-from hostcall.wire import launcher
-from hostcall.wire.home import Home
+from hostcall.system import limits
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
+from hostcall.wire.homes.home import Home
 from hostcall_service import _native
 from hostcall_service.ingest.attach_server import AttachServer
 from hostcall_service.ingest.live_jobs import LiveJobs

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from as_alone.table import BEGIN, case, line_from
-from hostcall import processes
+from hostcall.system import processes
 from support import eventually
 
 LISTENING = """

@@ -166,7 +166,7 @@ def it_has_no_locale(way):
 @case((0, b"ran\n"), "loaded", "architecture", "function")
 def the_driver_refuses_the_instrumented_image(way, when):
     code = "start(); sys.exit(launch(library_kernel(), 'print ran') or wait())"
-    return way.run(*way.python(code), env={"FAKE_REFUSES_GATES": when})
+    return way.run(*way.python(code), env={"FAKE_REFUSES_TRAMPOLINES": when})
 
 
 @case((0, b"ran\n"))
@@ -175,4 +175,4 @@ def the_driver_refuses_it_during_a_capture(way):
 driver.cuStreamBeginCapture_v2(stream, 0), launch(library_kernel(), "print ran", stream=stream)
 assert not driver.cuStreamEndCapture(stream, ctypes.byref(graph))
 driver.cuGraphLaunch(get("cuGraphInstantiateWithFlags", graph, 0), stream), wait()"""
-    return way.run(*way.python(code), env={"FAKE_REFUSES_GATES": "architecture"})
+    return way.run(*way.python(code), env={"FAKE_REFUSES_TRAMPOLINES": "architecture"})

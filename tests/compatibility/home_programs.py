@@ -8,7 +8,7 @@ _START = "start(); first, second = kernels(); size = ctypes.c_size_t\n"
 
 # Each has the flags of its run, and its text.
 PROGRAMS = {
-    # Launches, a replay, finished kernels' output and heap, and blocks of the driver and of a pool.
+    # Launches, a replay, precompiled kernels' output and heap, and blocks of the driver and of a pool.
     "trained": (
         ["--memory=all"],
         """library("libcublas.so.13").take(size(4 << 20))

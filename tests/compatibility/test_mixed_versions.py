@@ -94,7 +94,7 @@ def test_a_job_under_run(pair, program, home, client, processes):
 FINISHED = "start(); launch(kernels()[0], 'print 7'); launch(kernels()[0], 'assert a < b'); wait()"
 
 
-def test_finished_kernels_with_a_released_daemon(release, released, fake, home, client):
+def test_precompiled_kernels_with_a_released_daemon(release, released, fake, home, client):
     has_launches = str(release) != "0.1.0"
     with released.serving(home, "--shared"):
         out, err, name = under_run(*fake(FINISHED))
@@ -106,7 +106,7 @@ def test_finished_kernels_with_a_released_daemon(release, released, fake, home, 
         assert among(events_of(client, name, home.parent), "errors")
 
 
-def test_a_released_client_reads_finished_kernels(released, fake, daemon):
+def test_a_released_client_reads_precompiled_kernels(released, fake, daemon):
     _, _, name = under_run(*fake(FINISHED))
     assert released.run("tail", name, "--bare").stdout == b"7\n"
     assert b"assert in first at kernels.cu:7: a < b" in released.run("errors", name).stdout
@@ -213,7 +213,7 @@ os.kill(os.getpid(), 9)"""
 @pytest.mark.gpu
 def test_a_program_from_the_released_nvcc_is_instrumented(released, client, tmp_path):
     needs(shutil.which("nvcc"), "nvcc")
-    lists, asserts = PROGRAMS / "lists.cu", PROGRAMS / "asserts.cu"
+    lists, asserts = PROGRAMS / "cuda/lists.cu", PROGRAMS / "cuda/asserts.cu"
     for source in (lists, asserts):
         plainly(*released.command("nvcc", "-arch=native", source, "-o", tmp_path / source.stem))
 

@@ -1,4 +1,4 @@
-// Running a script: CUDA's own services, the instructions of a gate, and finished.cu.
+// Running a script: CUDA's own services, the instructions of a trampoline, and precompiled.cu.
 #include <hostcall/call.h>
 #include <hostcall/heap.h>
 #include <hostcall/progress.h>
@@ -47,7 +47,7 @@ void exit_thread() { throw ThreadEnds(); }
 #define vprintf cudas_printf
 #define asm
 #define volatile(instruction) exit_thread()
-#include <hostcall/finished.cu>
+#include <hostcall/precompiled.cu>
 #undef volatile
 
 uint64_t service_address(const std::string& name) {
@@ -70,13 +70,13 @@ u64 call(CUfunction caller, const char* service, std::vector<u64> arguments) {
   auto pair = [&](int low) { return r[low] | u64(r[low + 1]) << 32; };
 
   auto* next = reinterpret_cast<const unsigned __int128*>(target);
-  for (bool in_gate = target != service_address(service); in_gate; next++) {
+  for (bool in_trampoline = target != service_address(service); in_trampoline; next++) {
     u32 code = *next & 0xffff, to = *next >> 16 & 0xff, from = *next >> 24 & 0xff;
     u32 value = *next >> 32;
-    in_gate = code == 0x7802 || code == 0x7202 || code == 0x7b82;
+    in_trampoline = code == 0x7802 || code == 0x7202 || code == 0x7b82;
     if (code == 0x7b82)
       memcpy(r + to, caller->module->bank + bank_offset(next), 8);
-    else if (in_gate)
+    else if (in_trampoline)
       r[to] = code == 0x7802 ? value : r[value];
     else if (code == 0x7343)
       target = pair(from);
@@ -155,7 +155,7 @@ void run(CUfunction kernel, unsigned blocks, unsigned threads, const std::string
     return;
   }
 
-  static std::mutex mutex;  // since finished.cu has one set of variables here
+  static std::mutex mutex;  // since precompiled.cu has one set of variables here
   std::lock_guard lock(mutex);
   CUmodule runtime = current->runtime;
   __hostcall_context = runtime ? *(Context**)runtime->symbols["__hostcall_context"].address : 0;

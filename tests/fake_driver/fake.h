@@ -2,8 +2,8 @@
 //
 // It loads real cubins and applies their relocations, but runs none of their code. A kernel's one
 // argument is a script, such as "print hello;malloc 64", which each thread follows. Every call in
-// it goes where the module's slot points: to CUDA's own service, or through a gate to finished.cu,
-// which is compiled for the host.
+// it goes where the module's slot points: to CUDA's own service, or through a trampoline to
+// precompiled.cu, which is compiled for the host.
 //
 // It has FAKE_DEVICES devices, or one. As on a real GPU, a fault ends every context of the process,
 // unless FAKE_FAULTS_STAY is set.
@@ -65,7 +65,7 @@ struct CUctx_st {
   unsigned long long id = 0;  // zero if it is destroyed
   CUdevice device = 0;
   CUresult fault = CUDA_SUCCESS;
-  CUmodule runtime = nullptr;  // finished.cu
+  CUmodule runtime = nullptr;  // precompiled.cu
   std::map<CUlibrary, CUmodule> libraries;
   std::vector<void*> blocks;  // that scripts have allocated and not freed
   CUstream_st legacy;

@@ -5,7 +5,7 @@ import ctypes
 import os
 from pathlib import Path
 
-IMAGES = Path(__file__).resolve().parents[1] / "job" / "standin" / "images"
+IMAGES = Path(__file__).resolve().parents[1] / "job" / "interposer" / "images"
 SECOND = "_ZN4shop6secondIiEEvPPT_"
 
 driver = ctypes.CDLL(os.environ.get("DRIVER_NAME", "libcuda.so.1"))
@@ -86,7 +86,9 @@ def companion(of=None):
     """Its pid, or None outside `hostcall run`."""
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
-            if path.read_bytes().endswith(b"hostcall.standin\0%d\0" % (of or os.getpid())):
+            if path.read_bytes().endswith(
+                b"hostcall.interposer.companion\0%d\0" % (of or os.getpid())
+            ):
                 return int(path.parent.name)
     return None
 

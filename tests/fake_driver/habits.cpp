@@ -109,7 +109,7 @@ static int fork_while_printing() {
 
 #ifndef SANITIZED
 
-// While this is above zero, the stand-in gets one in so many blocks refused.
+// While this is above zero, the interposer gets one in so many blocks refused.
 static std::atomic<int> period, count;
 extern "C" void* __libc_malloc(size_t);
 extern "C" void* malloc(size_t size) {

@@ -23,11 +23,11 @@ const void* read_file(const char* path) {
   return image == MAP_FAILED ? nullptr : image;
 }
 
-// FAKE_REFUSES_GATES says when: as the image is `loaded`, as one for another `architecture` is, or
-// as its `function` is first needed.
+// FAKE_REFUSES_TRAMPOLINES says when: as the image is `loaded`, as one for another `architecture`
+// is, or as its `function` is first needed.
 bool refuses(const CUmod_st& module, const char* when) {
-  const char* given = getenv("FAKE_REFUSES_GATES");
-  return given && !std::strcmp(given, when) && module.symbols.count("__hostcall_gates");
+  const char* given = getenv("FAKE_REFUSES_TRAMPOLINES");
+  return given && !std::strcmp(given, when) && module.symbols.count("__hostcall_trampolines");
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ CUmod_st::CUmod_st(const void* image) {
                                           symbol->st_size};
 
   std::map<uint64_t, std::string> imports;  // by the offset of their slot
-  std::vector<const uint64_t*> to_gates;
+  std::vector<const uint64_t*> to_trampolines;
   for (auto& section : sections) {
     if (section.sh_type != SHT_REL && section.sh_type != SHT_RELA) continue;
     for (size_t at = 0; at < section.sh_size; at += section.sh_entsize) {
@@ -75,14 +75,14 @@ CUmod_st::CUmod_st(const void* image) {
       uint64_t value = symbol.st_shndx ? uint64_t(symbols[name].address) : service_address(name);
       value += entry.r_addend;
       auto* slot = (uint64_t*)std::memcpy(loaded[section.sh_info] + entry.r_offset, &value, 8);
-      if (name == "__hostcall_gates") to_gates.push_back(slot);
+      if (name == "__hostcall_trampolines") to_trampolines.push_back(slot);
       if (symbol.st_shndx) continue;
       bank = loaded[section.sh_info];
       imports[entry.r_offset] = name;
       slots[name] = slot;
     }
   }
-  for (const uint64_t* slot : to_gates) slots[imports.at(bank_offset((void*)*slot))] = slot;
+  for (const uint64_t* slot : to_trampolines) slots[imports.at(bank_offset((void*)*slot))] = slot;
 }
 
 API cuModuleLoadData(CUmodule* module, const void* image) {
@@ -151,7 +151,8 @@ API cuLibraryUnload(CUlibrary) {
 }
 
 API cuLibraryGetKernelCount(unsigned* count, CUlibrary library) {
-  *count = !getenv("FAKE_REFUSES_GATES") || !refuses(CUmod_st(library->image), "architecture");
+  *count =
+      !getenv("FAKE_REFUSES_TRAMPOLINES") || !refuses(CUmod_st(library->image), "architecture");
   return CUDA_SUCCESS;
 }
 

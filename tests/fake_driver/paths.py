@@ -3,5 +3,5 @@
 from support import TESTS
 
 FAKE = TESTS / "fake_driver"
-IMAGES = TESTS / "job" / "standin" / "images"
+IMAGES = TESTS / "job" / "interposer" / "images"
 LINKED = FAKE / "linked.cpp"

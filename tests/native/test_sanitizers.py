@@ -15,8 +15,8 @@ from support import ROOT, under_run
 PROGRAMS = Path(__file__).parent
 DAEMON = ROOT / "service/hostcall_service/native"
 JOB = ROOT / "hostcall/native"
-STAND_IN = ROOT / "hostcall/standin/native"
-SHARED = ("agent", "echo", "heap", "cuda/heap_range")  # by the job and the stand-in
+INTERPOSER = ROOT / "hostcall/interposer/native"
+SHARED = ("agent", "echo", "heap", "cuda/heap_range")  # by the job and the interposer
 
 pytestmark = pytest.mark.timeout(600)  # most of it is compiling, on cores that other tests share
 
@@ -72,22 +72,22 @@ def test_threads_under_the_thread_sanitizer(tmp_path):
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_preloaded_library(fake, fake_folder, client, tmp_path, sanitizers):
     checked = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
-    build = [*compiler(), "-g1", "-pthread", "-fPIC", f"-I{JOB}"]
+    build = [*compiler(), "-g1", "-pthread", "-fPIC", f"-I{JOB}", f"-I{INTERPOSER}"]
     sources = [
-        *STAND_IN.glob("*.cpp"),
+        *INTERPOSER.glob("*/*.cpp"),
         *JOB.glob("reading/*.cpp"),
         *(JOB / f"{name}.cpp" for name in SHARED),
     ]
     # These run before a sanitizer has set itself up. The first contradicts cuda.h.
     early = [
-        [STAND_IN / "interpose.cpp"],
-        [STAND_IN / "debugger_exit.cpp", STAND_IN / "weak_references.cpp"],
+        [INTERPOSER / "hooks/interpose.cpp"],
+        [INTERPOSER / "faults/debugger_exit.cpp", INTERPOSER / "hooks/weak_references.cpp"],
     ]
     rest = [path for path in sources if not any(path in part for part in early)]
     for index, (part, flags) in enumerate([(early[0], []), (early[1], []), (rest, checked)]):
         (tmp_path / f"{index}.cpp").write_text("".join(f'#include "{path}"\n' for path in part))
         run([*build, "-Og", "-fvisibility=hidden", *flags, "-c", f"{index}.cpp"], tmp_path)
-    library, driver = tmp_path / "libhostcall_standin.so", fake_folder / "libcuda.so.1"
+    library, driver = tmp_path / "libhostcall_interposer.so", fake_folder / "libcuda.so.1"
     run([*build, *checked, "-shared", "0.o", "1.o", "2.o", "-o", library], tmp_path)
     run([*build, *checked, "-DSANITIZED", FAKE / "habits.cpp", driver, "-o", "habits"], tmp_path)
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import click
 
 from hostcall.errors import HostcallError
-from hostcall.text import counted, indented, one_line, remark
-from hostcall.wire.reports import JobInfo, Marker
+from hostcall.facts.reports import JobInfo, Marker
+from hostcall.wording.text import counted, indented, one_line, remark
 from hostcall_client import diagnosis
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag

@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from hostcall.errors import HostcallError
-from hostcall.text import counted, remark
-from hostcall.wire import memory_kinds
+from hostcall.wire.queries import memory_kinds
+from hostcall.wording.text import counted, remark
 from hostcall_client import checks, progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
@@ -189,7 +189,7 @@ def _check(coverage: Coverage, memory: str | None) -> checks.Check:
     return checks.Check(
         complete="heap" not in kinds or all(job.heap_complete for job in coverage.jobs),
         unwatched=coverage.gap(kinds),
-        instrumented=any(map(coverage.has_books, kinds)),
+        instrumented=any(map(coverage.is_tracked, kinds)),
     )
 
 
@@ -205,7 +205,7 @@ def _conclude_memory(
     kinds = memory_kinds.named(shown)
     if not as_json and kinds != ("heap",):
         show.holdings(coverage.apart())
-    if not check and any(map(coverage.has_books, kinds)):
+    if not check and any(map(coverage.is_tracked, kinds)):
         result.instrumented = True
     if rows or result.incomplete_reason():
         for fact in coverage.others(kinds):

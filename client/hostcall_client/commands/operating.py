@@ -8,8 +8,9 @@ from pathlib import Path
 import click
 
 from hostcall.errors import HostcallError
-from hostcall.text import one_line, remark
-from hostcall.wire import launcher, remote
+from hostcall.wire.homes import launcher
+from hostcall.wire.queries import remote
+from hostcall.wording.text import one_line, remark
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.render import show

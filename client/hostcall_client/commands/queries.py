@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
-from hostcall.text import counted, remark
-from hostcall.wire.reports import Launch
+from hostcall.facts.reports import Launch
+from hostcall.wording.text import counted, remark
 from hostcall_client import progress
 from hostcall_client.client import Client
 from hostcall_client.commands import shared

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from hostcall.options import HEAPS, Options
-from hostcall.text import as_stored, parse_size, remark
+from hostcall.wire.jobs.options import HEAPS, Options
+from hostcall.wording.text import as_stored, parse_size, remark
 from hostcall_client import checks
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
@@ -163,7 +163,7 @@ def run(
       hostcall run -- ./sim
     """
     from hostcall.core import identity
-    from hostcall.wire import runs
+    from hostcall.wire.jobs import runs
     from hostcall_client.run import program, supervisor
 
     if no_driver and (exact or hang is not None):
@@ -235,6 +235,6 @@ def include(cmake: bool) -> None:
       nvcc -I"$(hostcall include)" sim.cu
       cmake -B build -Dhostcall_DIR="$(hostcall include --cmake)"
     """
-    from hostcall import paths
+    from hostcall.system import paths
 
     click.echo(os.fsencode(paths.PACKAGE / "cmake" if cmake else paths.INCLUDE))

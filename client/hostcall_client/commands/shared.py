@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from hostcall.errors import HostcallError
-from hostcall.text import counted, printable, remark
-from hostcall.wire.memory_kinds import CHOICES
+from hostcall.wire.queries.memory_kinds import CHOICES
+from hostcall.wording.text import counted, printable, remark
 
 if TYPE_CHECKING:  # `run` starts its program without them
     from hostcall_client.client import Client

@@ -5,8 +5,9 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from hostcall.text import counted
-from hostcall.wire import control, reports
+from hostcall.facts import reports
+from hostcall.wire.queries import control
+from hostcall.wording.text import counted
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis import failures, hangs, memory
 from hostcall_client.diagnosis.answer import Diagnosis, Run, caveats_of

@@ -7,10 +7,10 @@ from typing import Literal
 
 import msgspec
 
-from hostcall.sources import Sources
-from hostcall.stacks import Frame
-from hostcall.text import counted, one_line, place
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.facts.stacks import Frame
+from hostcall.source_files.sources import Sources
+from hostcall.wording.text import counted, one_line, place
 
 Kind = Literal["error", "hang", "leak", "lost", "incomplete", "unwatched", "none"]
 

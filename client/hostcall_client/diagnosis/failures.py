@@ -5,13 +5,13 @@ from __future__ import annotations
 import shlex
 from collections.abc import Sequence
 
-from hostcall.cells import duration
-from hostcall.faults import OUTSIDE_CAUSES
-from hostcall.kernel_names import short_name
-from hostcall.stacks import called_within, origin, users_frame
-from hostcall.text import abridged, counted
-from hostcall.wire import notes
-from hostcall.wire.reports import ErrorGroup, JobInfo, threads_of
+from hostcall.driver.faults import OUTSIDE_CAUSES
+from hostcall.facts.reports import ErrorGroup, JobInfo, threads_of
+from hostcall.facts.stacks import called_within, origin, users_frame
+from hostcall.views.cells import duration
+from hostcall.wire.jobs import notes
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import abridged, counted
 from hostcall_client.diagnosis import memory
 from hostcall_client.diagnosis.answer import Diagnosis, Run
 from hostcall_client.diagnosis.standing import Standing

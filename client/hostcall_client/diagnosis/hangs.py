@@ -6,11 +6,11 @@ import itertools
 import shlex
 from collections.abc import Sequence
 
-from hostcall.cells import duration
-from hostcall.kernel_names import short_name
-from hostcall.stacks import origin
-from hostcall.text import counted, place
-from hostcall.wire import reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import origin
+from hostcall.views.cells import duration
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import counted, place
 from hostcall_client.diagnosis.answer import Diagnosis, Run, listed
 from hostcall_client.diagnosis.standing import STUCK_SECONDS, Standing, is_collective, odd_ones
 

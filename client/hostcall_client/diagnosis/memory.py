@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import shlex
 
-from hostcall.error_text import holders_of
-from hostcall.stacks import called_within, origin, users_frame
-from hostcall.text import size
-from hostcall.wire.reports import ErrorGroup, Holding
+from hostcall.facts.reports import ErrorGroup, Holding
+from hostcall.facts.stacks import called_within, origin, users_frame
+from hostcall.views.error_text import holders_of
+from hostcall.wording.text import size
 from hostcall_client.diagnosis.answer import Diagnosis, Run
 from hostcall_client.memory import Coverage
 
@@ -41,7 +41,7 @@ def of_growth(run: Run, coverage: Coverage) -> Diagnosis | None:
         found.source = run.quote(job, "allocated at", frame.file, frame.line)
     found.evidence = coverage.others(["heap"])
     found.next = f"`hostcall leaks {shlex.quote(run.name)}` has each line, with its trend"
-    if not first.stack and first.name in ("PyTorch", "CuPy") and not coverage.has_books("pool"):
+    if not first.stack and first.name in ("PyTorch", "CuPy") and not coverage.is_tracked("pool"):
         found.next = "run it again with `hostcall run --memory pool`, for the line that grows"
     return found
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hostcall.cells import duration, launch_text
-from hostcall.stacks import users_frame
-from hostcall.wire import control, reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import users_frame
+from hostcall.views.cells import duration, launch_text
+from hostcall.wire.queries import control
 from hostcall_client.daemons import Daemons
 
 STUCK_SECONDS = 1.0

@@ -7,7 +7,8 @@ import time
 from collections.abc import Sequence
 
 from hostcall.errors import HostcallError
-from hostcall.wire import control, reports
+from hostcall.facts import reports
+from hostcall.wire.queries import control
 from hostcall_client.daemons import Daemons
 
 _LONGEST_SECONDS = 100.0  # less than a job waits to be told to end

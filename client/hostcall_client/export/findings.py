@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from hostcall.wire import control, reports
+from hostcall.facts import reports
+from hostcall.wire.queries import control
 from hostcall_client.checks import were_watched
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.answer import caveats_of

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostcall.errors import HostcallError
-from hostcall.text import remark
-from hostcall.wire import control, reports
-from hostcall.wire.connection import Connection
+from hostcall.facts import reports
+from hostcall.wire.queries import control
+from hostcall.wire.queries.connection import Connection
+from hostcall.wording.text import remark
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from dataclasses import dataclass
 
-from hostcall.text import printable
+from hostcall.wording.text import printable
 
 
 @dataclass(frozen=True)

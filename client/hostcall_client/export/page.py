@@ -10,13 +10,14 @@ from importlib import resources
 from pathlib import Path
 
 import hostcall
-from hostcall.cells import device_text, job_text, labels_text, launch_cell, memory_text
-from hostcall.error_text import holders_of
-from hostcall.kernel_names import short_name
-from hostcall.sources import Sources
-from hostcall.stacks import users_frame
-from hostcall.text import counted, place, size
-from hostcall.wire import control, memory_kinds, reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import users_frame
+from hostcall.source_files.sources import Sources
+from hostcall.views.cells import device_text, job_text, labels_text, launch_cell, memory_text
+from hostcall.views.error_text import holders_of
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import counted, place, size
 from hostcall_client import diagnosis, progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.answer import Diagnosis
@@ -141,7 +142,7 @@ class _Page:
     def _covered(self) -> Iterator[Markup]:
         """Which memory those are of, and what else is held."""
         coverage = self._coverage
-        if coverage.holdings or coverage.has_books("heap"):
+        if coverage.holdings or coverage.is_tracked("heap"):
             yield tag("p", f"That covers blocks {coverage.covered(memory_kinds.KINDS)}.")
         if apart := coverage.apart():
             who = (f"Job {job_text(row)}: " if len(self._jobs) > 1 else "" for row in apart)
@@ -150,7 +151,7 @@ class _Page:
             )
 
     def _nothing(self, what: str, known: bool) -> Markup:
-        if not self._coverage.has_books("heap") and not self._coverage.holdings:
+        if not self._coverage.is_tracked("heap") and not self._coverage.holdings:
             return tag("p", "Not known: nothing was instrumented.")
         return tag(
             "p", f"No {what}." if known else f"No {what} on record, but some may be missing."

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hostcall import text
-from hostcall.cells import holder_text, job_text, memory_text
-from hostcall.wire.reports import HeapHistory
+from hostcall.facts.reports import HeapHistory
+from hostcall.views.cells import holder_text, job_text, memory_text
+from hostcall.wording import text
 from hostcall_client.export.findings import shortened
 from hostcall_client.export.markup import Markup, tag
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import hostcall
-from hostcall.cells import job_text
-from hostcall.kernel_names import short_name
-from hostcall.stacks import Frame
-from hostcall.text import one_line, place
-from hostcall.wire import control, memory_kinds, reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import Frame
+from hostcall.views.cells import job_text
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import one_line, place
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic
 from hostcall_client.memory import host_rows

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from hostcall.cells import device_text, holder_text, job_text, labels_text, memory_text
-from hostcall.kernel_names import short_name
-from hostcall.stacks import origin
-from hostcall.text import abridged, counted, one_line, place, printable, remark
-from hostcall.wire import reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import origin
+from hostcall.views.cells import device_text, holder_text, job_text, labels_text, memory_text
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import abridged, counted, one_line, place, printable, remark
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic

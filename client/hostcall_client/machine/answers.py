@@ -58,7 +58,7 @@ def _trial() -> None:
 
     from hostcall.compile import nvrtc
     from hostcall.compile.program import Source
-    from hostcall.standin.dumping import OBSTACLES
+    from hostcall.interposer.companion.dumping import OBSTACLES
 
     options = (f"-arch=sm_{cupy.cuda.Device().compute_capability}",)
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:

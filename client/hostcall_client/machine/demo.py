@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy
 
 import hostcall
-from hostcall.text import remark
+from hostcall.wording.text import remark
 from hostcall_client.client import Client
 from hostcall_client.machine import answers
 from hostcall_client.render import show

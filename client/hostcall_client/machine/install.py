@@ -12,7 +12,7 @@ import platformdirs
 
 import hostcall
 from hostcall.errors import HostcallError
-from hostcall.wire import home
+from hostcall.wire.homes import home
 
 _DEPLOY = Path(__file__).parent.with_name("deploy")
 _SAMPLE_PREFIX = "/opt/hostcall"

@@ -55,7 +55,7 @@ char* put_index(char* at, u32 x, u32 y, u32 z) {
   return put(put(put(put(put(at, x), ", "), y), ", "), z);
 }
 
-// As index_text in hostcall/cells.py.
+// As index_text in hostcall/views/cells.py.
 char* put_short_index(char* at, u32 x, u32 y, u32 z) {
   at = put(at, x);
   if (y || z) at = put(put(at, ","), y);

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from hostcall.errors import HostcallError
-from hostcall.wire.pages import RECORD
+from hostcall.wire.queries.pages import RECORD
 from hostcall_client.output import search_process
 from hostcall_client.output.lines import Gap, Item, Line, in_batches
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from hostcall.wire import control
-from hostcall.wire.launch_numbers import LaunchNumbers, Stamp
-from hostcall.wire.pages import Page, PageReader
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers, Stamp
+from hostcall.wire.queries import control
+from hostcall.wire.queries.pages import Page, PageReader
 from hostcall_client.daemons import Daemons
 from hostcall_client.output.grep import Grep
 from hostcall_client.output.joining import AMPLE_MEMORY, Joiner

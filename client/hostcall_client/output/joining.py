@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from hostcall.wire.launch_numbers import LaunchNumbers
-from hostcall.wire.pages import RECORD, Page
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers
+from hostcall.wire.queries.pages import RECORD, Page
 from hostcall_client.output.grep import Grep
 from hostcall_client.output.lines import Gap, Item, Line
 from hostcall_client.output.partial_lines import PartialLines, Thread

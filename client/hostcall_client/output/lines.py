@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import msgspec
 
-from hostcall.text import counted, decode
-from hostcall.wire.columns import Columns
-from hostcall.wire.reports import Index, JobInfo
+from hostcall.facts.columns import Columns
+from hostcall.facts.reports import Index, JobInfo
+from hostcall.wording.text import counted, decode
 
 T = TypeVar("T")
 

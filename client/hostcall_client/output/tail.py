@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.text import encodable, remark
-from hostcall.wire import control
-from hostcall.wire import since as times
-from hostcall.wire.pages import Page, PageReader
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.wire.queries import control
+from hostcall.wire.queries import since as times
+from hostcall.wire.queries.pages import Page, PageReader
+from hostcall.wording.text import encodable, remark
 from hostcall_client.daemons import Daemons
 from hostcall_client.output import arranging, last_lines
 from hostcall_client.output.grep import Grep

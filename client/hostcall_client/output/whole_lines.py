@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hostcall.wire.launch_numbers import LaunchNumbers
-from hostcall.wire.pages import Page
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers
+from hostcall.wire.queries.pages import Page
 from hostcall_client.output.lines import Item
 
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from hostcall import cells
-from hostcall.text import decode, printable
+from hostcall.views import cells
+from hostcall.wording.text import decode, printable
 from hostcall_client import _native
 from hostcall_client.output.lines import Line
 from hostcall_client.output.whole_lines import WholeLines

@@ -11,12 +11,13 @@ from typing import Any
 
 import msgspec
 
-from hostcall import cells, text
-from hostcall.error_text import with_origin
-from hostcall.kernel_names import short_name
-from hostcall.stacks import origin
-from hostcall.text import one_line, place, printable
-from hostcall.wire import reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import origin
+from hostcall.views import cells
+from hostcall.views.error_text import with_origin
+from hostcall.wording import text
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import one_line, place, printable
 from hostcall_client.diagnosis import hangs
 from hostcall_client.diagnosis.answer import Run
 from hostcall_client.diagnosis.standing import Standing

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import click
 from rich.cells import cell_len, set_cell_size
 
-from hostcall.cells import Row, cell
+from hostcall.views.cells import Row, cell
 
 _GAP = "  "
 _NARROWEST = 12  # that a cell is shortened to

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Iterator
 
 from hostcall.errors import HostcallError
-from hostcall.text import remark
-from hostcall.wire import control
+from hostcall.wire.queries import control
+from hostcall.wording.text import remark
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.render import show

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
-from hostcall import processes
 from hostcall.errors import HostcallError
+from hostcall.system import processes
 from hostcall_client.run.terminal import Terminal
 from hostcall_client.run.witness import Witness, take_pending
 

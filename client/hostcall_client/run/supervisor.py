@@ -17,11 +17,13 @@ from typing import NoReturn
 
 import msgspec
 
-from hostcall import paths, processes
 from hostcall.core import identity
 from hostcall.errors import HostcallError
-from hostcall.text import remark
-from hostcall.wire import home, memory_kinds, runs
+from hostcall.system import paths, processes
+from hostcall.wire.homes import home
+from hostcall.wire.jobs import runs
+from hostcall.wire.queries import memory_kinds
+from hostcall.wording.text import remark
 from hostcall_client.run import program
 
 _LAUNCHERS = re.compile(r"(python|pypy)[\d.]*|torchrun|accelerate|deepspeed")
@@ -46,11 +48,11 @@ def default_name(command: Sequence[str]) -> str:
 
 
 def execute(
-    command: Sequence[str], settings: runs.Settings, stand_in: bool, hang: float | None = None
+    command: Sequence[str], settings: runs.Settings, interposer: bool, hang: float | None = None
 ) -> tuple[int, list[runs.Event]]:
     """Returns the program's status, which is negative for a signal, and what was reported."""
     with open(os.memfd_create(runs.REPORT_NAME), "rb") as report:
-        environment = _environment(settings, stand_in)
+        environment = _environment(settings, interposer)
         environment[runs.REPORT_VARIABLE] = processes.path_for_others(report.fileno())
         ended = threading.Event()
         beside = functools.partial(_watch, settings.tokens[-1], hang, ended)
@@ -62,12 +64,12 @@ def execute(
                 runs.remove_dump_pipes(environment[runs.EXACT_VARIABLE])
         events = runs.read_events(report.read())
     for event in events:  # to a `hostcall run` around this one
-        if isinstance(event, runs.Missed | runs.Served | runs.Finished) and runs.settings():
+        if isinstance(event, runs.Missed | runs.Served | runs.Precompiled) and runs.settings():
             runs.report(event)
     return status, events
 
 
-def _environment(settings: runs.Settings, stand_in: bool) -> dict[str, str]:
+def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
     # As this process got it, since Python may have added a locale.
     entries = processes.words("self", "environ")
     environment = dict(entry.split("=", 1) for entry in entries if "=" in entry)
@@ -82,15 +84,15 @@ def _environment(settings: runs.Settings, stand_in: bool) -> dict[str, str]:
         and os.path.abspath(f"{scratch}/hostcall-dumps-{settings.tokens[-1][:8]}"),
         runs.FUNCTIONS_VARIABLE: settings.functions and "1",
         memory_kinds.VARIABLE: settings.memory,
-        "HOSTCALL_STUB": str(paths.STAND_IN),
+        "HOSTCALL_STUB": str(paths.INTERPOSER),
         "HOSTCALL_PYTHON": sys.executable,
         "HOSTCALL_PYTHONPATH": _own_python_path(),
         "PYTHONPATH": joined(os.pathsep, str(paths.BOOT), os.environ.get("PYTHONPATH")),
-        "LD_PRELOAD": _preloaded(stand_in),
+        "LD_PRELOAD": _preloaded(interposer),
     }
     if settings.exact:  # for torch's extensions
         ours["NVCC_APPEND_FLAGS"] = joined(" ", os.environ.get("NVCC_APPEND_FLAGS"), "-lineinfo")
-    if stand_in:  # or a program with gcc's AddressSanitizer would refuse to start behind it
+    if interposer:  # or a program with gcc's AddressSanitizer would refuse to start behind it
         ours["ASAN_OPTIONS"] = joined(
             ":", "verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")
         )
@@ -106,15 +108,15 @@ def _own_python_path() -> str:
     return os.pathsep.join(os.path.abspath(entry) for entry in entries if entry != str(paths.BOOT))
 
 
-def _preloaded(stand_in: bool) -> str:
+def _preloaded(interposer: bool) -> str:
     """The user's own libraries stay first."""
     entries = re.split("[: ]", os.environ.get("LD_PRELOAD", ""))
-    kept = [entry for entry in entries if entry and not entry.endswith(paths.STAND_IN.name)]
-    if stand_in and re.search("[: ]", str(paths.STAND_IN)):
+    kept = [entry for entry in entries if entry and not entry.endswith(paths.INTERPOSER.name)]
+    if interposer and re.search("[: ]", str(paths.INTERPOSER)):
         why = f"{paths.PACKAGE} has a space or a colon"
-        remark(f"not instrumented: finished kernels and launches, since {why}")
-    elif stand_in:
-        kept.append(str(paths.STAND_IN))
+        remark(f"not instrumented: precompiled kernels and launches, since {why}")
+    elif interposer:
+        kept.append(str(paths.INTERPOSER))
     return ":".join(kept)
 
 
@@ -122,7 +124,7 @@ def _watch(token: str, hang: float | None, ended: threading.Event) -> None:
     """While the program runs: starts the daemon, loads what the end needs, and watches for a hang.
     Whoever needs the daemon reports a failure."""
     with contextlib.suppress(Exception):
-        from hostcall.wire import launcher  # these would slow the program's start
+        from hostcall.wire.homes import launcher  # these would slow the program's start
 
         with contextlib.suppress(HostcallError):
             launcher.dial(home.find(), 1.0).close()

@@ -9,13 +9,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from hostcall import _native, processes
+from hostcall import _native
 from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
-from hostcall.error_text import with_origin
 from hostcall.errors import HostcallError
-from hostcall.text import counted, remark, remark_indented, size
-from hostcall.wire import attach, control, home, memory_kinds, notes, reports, runs
+from hostcall.facts import reports
+from hostcall.system import processes
+from hostcall.views.error_text import with_origin
+from hostcall.wire.homes import home
+from hostcall.wire.jobs import attach, notes, runs
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.text import counted, remark, remark_indented, size
 from hostcall_client import checks, diagnosis
 from hostcall_client.client import Client
 from hostcall_client.daemons import Daemons
@@ -36,7 +40,7 @@ class Verdict:
         if settings.asserts:
             removed = dict.fromkeys(e.why for e in events if isinstance(e, runs.AssertsRemoved))
             events = [*events, *(runs.Missed(_REMOVED.format(file)) for file in removed)]
-        self._finished = sum(isinstance(event, runs.Finished) for event in events)
+        self._precompiled = sum(isinstance(event, runs.Precompiled) for event in events)
         self._explained = {event.job for event in events if isinstance(event, runs.Explained)}
         self._cuda_heaps = {e.job: e.bytes for e in events if isinstance(e, runs.CudaHeap)}
         self._missed = any(type(event) is runs.Missed for event in events)
@@ -45,7 +49,7 @@ class Verdict:
         self._has_shown = False  # the findings of --check
         self._outgrown: list[tuple[int, int]] = []  # a heap's peak, and CUDA's limit
         self._modules = [event for event in events if isinstance(event, runs.Served)]
-        self._precompiled = sorted({e.library for e in events if isinstance(e, runs.Precompiled)})
+        self._out_of_reach = sorted({e.library for e in events if isinstance(e, runs.OutOfReach)})
         self._attached = [event for event in events if isinstance(event, runs.Attached)]
         self._misses = list(dict.fromkeys(e.why for e in events if isinstance(e, runs.Missed)))
         self._jobs: list[reports.JobInfo] = []
@@ -69,10 +73,10 @@ class Verdict:
                     time.sleep(0.01)
                 with contextlib.suppress(HostcallError):  # as from an older daemon
                     self._coverage.holdings += client.holdings(id)
-                has_books = any(row.job == id for row in self._coverage.holdings)
-                self._errors += client.errors(id, memory="all" if has_books else None)
-                if leaks and (has_books or "heap" in self._judged):
-                    memory = self._settings.memory if has_books else None
+                is_tracked = any(row.job == id for row in self._coverage.holdings)
+                self._errors += client.errors(id, memory="all" if is_tracked else None)
+                if leaks and (is_tracked or "heap" in self._judged):
+                    memory = self._settings.memory if is_tracked else None
                     self._leaks += client.leaks(id, memory=memory)
                 self._count_launches(client, id)
                 self._compare_heap(client, id)
@@ -91,7 +95,7 @@ class Verdict:
     def explain(self, shown_later: bool) -> None:
         """Shows what no process has: a failure that came as the program aborted, and a heap that
         would have run out without hostcall. Errors may be `shown_later` in any case."""
-        if self._settings.asserts and self._launches and (self._finished or not self._modules):
+        if self._settings.asserts and self._launches and (self._precompiled or not self._modules):
             remark(
                 "--asserts cannot turn on asserts that a build has left out: build your own "
                 "kernels without -DNDEBUG, which CMake's Release sets"
@@ -146,7 +150,7 @@ class Verdict:
 
     def summary(self) -> str:
         """The closing line: what was instrumented, what it reported, and where to see more."""
-        beyond = "".join(f"; {name}'s own kernels are out of reach" for name in self._precompiled)
+        beyond = "".join(f"; {name}'s own kernels are out of reach" for name in self._out_of_reach)
         if self._misses:
             beyond += f"; {counted(len(self._misses), 'part')} not instrumented"
         if not self._instrumented() and not self._launches and not self._has_allocated():
@@ -179,8 +183,8 @@ class Verdict:
             sites = counted(sum(module.sites for module in with_sites), "call site")
             frameworks = " and ".join(sorted({module.framework for module in with_sites}))
             parts.append(f"{kernels} with {sites} from {frameworks}")
-        if self._finished:
-            parts.append(counted(self._finished, "finished kernel"))
+        if self._precompiled:
+            parts.append(counted(self._precompiled, "precompiled kernel"))
         if not parts and self._instrumented():
             parts.append("kernels from job.compile")
         text = f"instrumented {' and '.join(parts) or 'no kernel'}"

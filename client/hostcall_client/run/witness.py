@@ -15,7 +15,7 @@ import struct
 from collections.abc import Sequence
 from pathlib import Path
 
-from hostcall import processes
+from hostcall.system import processes
 
 Sent = tuple[int, int]  # a signal, and the process that sent it
 

@@ -12,15 +12,17 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from hostcall import adapters, cells
-from hostcall.core import identity, owners, stand_in
+from hostcall import adapters
+from hostcall.core import identity, interposer, owners
 from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
 from hostcall.errors import HostcallError, KernelError
-from hostcall.kernel_names import short_name
-from hostcall.text import counted, indented, one_line, parse_size, place
-from hostcall.wire import control, memory_kinds, notes, runs
-from hostcall.wire.reports import Leak, group_key
+from hostcall.facts.reports import Leak, group_key
+from hostcall.views import cells
+from hostcall.wire.jobs import notes, runs
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import counted, indented, one_line, parse_size, place
 from hostcall_client import checks
 from hostcall_client.client import Client
 from hostcall_client.daemons import Daemons
@@ -163,7 +165,7 @@ class DeviceReports:
 
     def _host_leaks(self, kinds: tuple[str, ...], result: checks.Check) -> list[Leak]:
         """Those of the test's call. `result` is told why there may be others."""
-        result.unwatched = memory_kinds.why_unwatched(kinds, bool(stand_in.library()))
+        result.unwatched = memory_kinds.why_unwatched(kinds, bool(interposer.library()))
         if result.unwatched:
             return []
         gc.collect()  # what only a cycle holds is not kept

@@ -5,9 +5,7 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from hostcall.stacks import users_frame
-from hostcall.wire import control
-from hostcall.wire.reports import (
+from hostcall.facts.reports import (
     Allocs,
     ErrorGroup,
     HeapHistory,
@@ -16,6 +14,8 @@ from hostcall.wire.reports import (
     Launch,
     earliest_first,
 )
+from hostcall.facts.stacks import users_frame
+from hostcall.wire.queries import control
 from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.memory import Coverage, host_errors, host_rows
 from hostcall_client.top import plot

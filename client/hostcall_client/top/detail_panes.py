@@ -7,11 +7,11 @@ from pathlib import PurePath
 
 from rich.text import Text
 
-from hostcall.cells import duration, holder_text
-from hostcall.kernel_names import short_name
-from hostcall.stacks import origin
-from hostcall.text import abridged, counted, one_line, size
-from hostcall.wire.reports import Allocs
+from hostcall.facts.reports import Allocs
+from hostcall.facts.stacks import origin
+from hostcall.views.cells import duration, holder_text
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import abridged, counted, one_line, size
 from hostcall_client.top import plot
 from hostcall_client.top.detail_feed import Detail
 from hostcall_client.top.pane import Pane, fit, heading, short_count, table

@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass
 
 from hostcall.errors import HostcallError
-from hostcall.text import one_line
-from hostcall.wire import control
-from hostcall.wire.reports import Activity, JobInfo
+from hostcall.facts.reports import Activity, JobInfo
+from hostcall.wire.queries import control
+from hostcall.wording.text import one_line
 from hostcall_client.daemons import Daemons
 from hostcall_client.top.feed import Feed, Key, key
 

@@ -6,9 +6,9 @@ import time
 
 from rich.text import Text
 
-from hostcall.cells import device_text, duration, labels_text
-from hostcall.text import one_line, size
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.views.cells import device_text, duration, labels_text
+from hostcall.wording.text import one_line, size
 from hostcall_client.top.feed import Key, key
 from hostcall_client.top.job_feed import JobRow
 from hostcall_client.top.pane import Pane, fit, heading, short_count, table

@@ -6,11 +6,11 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hostcall.cells import thread_text
-from hostcall.kernel_names import short_name
-from hostcall.text import decode, one_line, place, printable
-from hostcall.wire import control
-from hostcall.wire.reports import JobInfo
+from hostcall.facts.reports import JobInfo
+from hostcall.views.cells import thread_text
+from hostcall.wire.queries import control
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import decode, one_line, place, printable
 from hostcall_client.output import last_lines
 from hostcall_client.output.job_reader import JobReader
 from hostcall_client.output.joining import AMPLE_MEMORY

@@ -6,7 +6,7 @@ import re
 
 from rich.text import Text
 
-from hostcall.text import one_line
+from hostcall.wording.text import one_line
 from hostcall_client.top.output_feed import SEARCHED_CALLS, Output
 from hostcall_client.top.pane import Pane, heading
 

@@ -1,4 +1,5 @@
-"""Telling the stand-in of each block in CuPy's pools. The program's Python may have no hostcall."""
+"""Telling the interposer of each block in CuPy's pools. The program's Python may have no
+hostcall."""
 
 from __future__ import annotations
 
@@ -12,11 +13,11 @@ _NAME = "hostcall"
 
 
 @contextlib.contextmanager
-def hooking(module: Any, stand_in: Any) -> Iterator[None]:
+def hooking(module: Any, interposer: Any) -> Iterator[None]:
     """For as long as `cupy.cuda.memory_hook` is being run. That keeps its hooks in a
     threading.local, and an array can be freed on any thread. So it is given one that has our hook
     for each thread that asks."""
-    hook = _Hook(stand_in)
+    hook = _Hook(interposer)
 
     class WithOurHook(threading.local):
         def __getattr__(self, name: str) -> Any:
@@ -35,7 +36,7 @@ def hooking(module: Any, stand_in: Any) -> Iterator[None]:
         hooks = module.get_memory_hooks()
         needed = {name for name in vars(module.MemoryHook) if not name.startswith("_")}
         if _NAME in hooks and needed <= set(vars(_Hook)):
-            stand_in.hostcall_cupy_watched()
+            interposer.hostcall_cupy_watched()
             return
         hooks.pop(_NAME, None)
     del WithOurHook.__getattr__
@@ -46,10 +47,10 @@ class _Hook:
 
     name = _NAME
 
-    def __init__(self, stand_in: Any) -> None:
-        self._grows = stand_in.hostcall_cupy_grows
-        self._taken = stand_in.hostcall_cupy_taken
-        self._given = stand_in.hostcall_cupy_given
+    def __init__(self, interposer: Any) -> None:
+        self._grows = interposer.hostcall_cupy_grows
+        self._taken = interposer.hostcall_cupy_taken
+        self._given = interposer.hostcall_cupy_given
         self._taken.argtypes = (ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
         self._given.argtypes = (ctypes.c_uint64,)
 

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 _CLOSING_SECONDS = 10.0
 
 
-def _stand_in() -> Any:
-    """As hostcall.core.stand_in.library, which this Python may not have."""
+def _interposer() -> Any:
+    """As hostcall.core.interposer.library, which this Python may not have."""
     try:
         import ctypes
 
@@ -26,7 +26,7 @@ def _stand_in() -> Any:
 
 
 def _watch_backward(autograd: Any, tell: Any) -> None:
-    """Tells the stand-in who has called `backward`, whose kernels other threads launch."""
+    """Tells the interposer who has called `backward`, whose kernels other threads launch."""
     import functools
 
     if original := getattr(autograd, "_engine_run_backward", None):
@@ -43,7 +43,7 @@ def _watch_backward(autograd: Any, tell: Any) -> None:
 
 
 def _report(line: str) -> bool:
-    """As hostcall.wire.runs.report."""
+    """As hostcall.wire.jobs.runs.report."""
     path = os.environ.get("HOSTCALL_REPORT", "")
     try:
         if is_ours := "hostcall-report" in os.readlink(path):
@@ -55,9 +55,9 @@ def _report(line: str) -> bool:
 
 
 def _adapt(module: Any) -> None:
-    stand_in = _stand_in()
-    if stand_in and module.__name__ == "torch":
-        _watch_backward(getattr(module, "autograd", None), stand_in.hostcall_backward)
+    interposer = _interposer()
+    if interposer and module.__name__ == "torch":
+        _watch_backward(getattr(module, "autograd", None), interposer.hostcall_backward)
     try:
         from hostcall import adapters
     except Exception as error:  # it is another environment's, or another Python's
@@ -66,8 +66,8 @@ def _adapt(module: Any) -> None:
         why = f"{sys.executable} cannot import hostcall ({error}): install it there too"
         if module.__name__.startswith("IPython"):
             return
-        # Its kernels are instrumented as finished ones, but only an adapter turns asserts on.
-        if stand_in and not json.loads(os.environ.get("HOSTCALL_RUN", "{}")).get("asserts"):
+        # Its kernels are instrumented as precompiled ones, but only an adapter turns asserts on.
+        if interposer and not json.loads(os.environ.get("HOSTCALL_RUN", "{}")).get("asserts"):
             return
         if not _report(json.dumps({"type": "Missed", "why": why})):
             print(f"hostcall: not instrumented: {why}", file=sys.stderr)
@@ -76,10 +76,12 @@ def _adapt(module: Any) -> None:
 
 
 def _watch_cupys_pool() -> None:
-    if stand_in := _stand_in():
+    if interposer := _interposer():
         import _hostcall_cupy_pool as pool  # type: ignore[import-not-found]
 
-        _hostcall_watch.run_within["cupy.cuda.memory_hook"] = lambda it: pool.hooking(it, stand_in)
+        _hostcall_watch.run_within["cupy.cuda.memory_hook"] = lambda it: pool.hooking(
+            it, interposer
+        )
 
 
 def _close_as_child_leaves() -> None:
@@ -89,7 +91,7 @@ def _close_as_child_leaves() -> None:
 
     def leave(status: int) -> Any:
         try:
-            if (stand_in := _stand_in()) and stand_in.hostcall_has_jobs():
+            if (interposer := _interposer()) and interposer.hostcall_has_jobs():
                 import ctypes
                 import threading
 

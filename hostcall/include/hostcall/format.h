@@ -46,7 +46,8 @@ struct FormatCursor {
   }
 };
 
-// A bit for each letter. A switch would become a table in a constant bank, which finished.cu lacks.
+// A bit for each letter. A switch would become a table in a constant bank, which precompiled.cu
+// lacks.
 template <char... letters>
 struct LetterSet {
   static constexpr u64 bits = 0;

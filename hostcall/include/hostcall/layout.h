@@ -72,7 +72,7 @@ enum class FrameKind : u32 {
   malloc,       // row: Block
   free,         // row: Block, with no size
   failure,      // shared: Failure, and then as `print` unless the frame has no lanes
-  note,         // shared: a byte count, then a message of hostcall/wire/notes.py
+  note,         // shared: a byte count, then a message of hostcall/wire/jobs/notes.py
   series,       // shared: Series. It is never stored.
 };
 
@@ -147,7 +147,7 @@ constexpr u32 series_units = head_units + 1;
 // zeros.
 HOSTCALL_INLINE u32 aligned_units(u32 rows) { return (head_units + rows + 3) & ~3u; }
 
-// In the order of FAILURE_KINDS in hostcall/wire/notes.py.
+// In the order of FAILURE_KINDS in hostcall/wire/jobs/notes.py.
 enum class FailureKind : u32 {
   assertion,
   out_of_memory,

@@ -1,6 +1,6 @@
 // How hc:: reaches the runtime from code that another compiler has built: by a call of printf whose
-// format is empty. So it links without hostcall, and both the pass and a gate can serve it. The
-// format's next bytes are "hc" and the service, and its one argument points to a Request.
+// format is empty. So it links without hostcall, and both the pass and a trampoline can serve it.
+// The format's next bytes are "hc" and the service, and its one argument points to a Request.
 //
 // Programs outlive releases, so this may only grow.
 #pragma once

@@ -5,7 +5,7 @@
 
 namespace hostcall {
 
-// It is in driver.cpp, and the stand-in has its own. Throws if the driver lacks the function.
+// It is in driver.cpp, and the interposer has its own. Throws if the driver lacks the function.
 void* find_in_driver(const char* name);
 
 }  // namespace hostcall

@@ -14,7 +14,7 @@
 namespace hostcall {
 
 // Where the text cannot be what the caller meant. In the order of PROBLEMS in
-// hostcall/wire/pages.py.
+// hostcall/wire/queries/pages.py.
 enum Problem : u32 {
   null_format = 1,
   bad_conversion = 2,

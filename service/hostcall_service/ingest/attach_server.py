@@ -16,7 +16,7 @@ import structlog
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.wire import attach
+from hostcall.wire.jobs import attach
 from hostcall_service.ingest import segments
 from hostcall_service.ingest.live_jobs import LiveJob, LiveJobs
 from hostcall_service.ingest.polling import is_ready
@@ -76,8 +76,8 @@ class AttachServer:
             elif isinstance(message, attach.LaunchLog) and peer.live and descriptors:
                 stop = functools.partial(_send_stop, peer) if message.stoppable else None
                 self._live_jobs.watch_launches(peer.live, descriptors[0], stop)
-            elif isinstance(message, attach.Books) and peer.live and descriptors:
-                self._live_jobs.watch_books(peer.live, descriptors[0])
+            elif isinstance(message, attach.AllocationTable) and peer.live and descriptors:
+                self._live_jobs.watch_allocations(peer.live, descriptors[0])
             elif isinstance(message, attach.LastNotes) and peer.live:
                 self._live_jobs.stop_awaiting(peer.live)
             elif isinstance(message, attach.Detach) and peer.live:

@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import os
 
-from hostcall.wire import books
-from hostcall_service.store.shared_files import BOOKS
+from hostcall.wire.layouts import allocation_table
+from hostcall_service.store.shared_files import ALLOCATIONS
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.workers import Workers
 
@@ -24,13 +24,16 @@ class Exiting:
 
     def take(self, job: StoredJob, pidfd: int | None) -> None:
         """Closes the books and `pidfd`, now or later."""
-        descriptor = job.shared.get(BOOKS.name)
-        is_open = descriptor is not None and not books.head_of(descriptor).flags & books.IS_FINAL
+        descriptor = job.shared.get(ALLOCATIONS.name)
+        is_open = (
+            descriptor is not None
+            and not allocation_table.head_of(descriptor).flags & allocation_table.IS_FINAL
+        )
         if pidfd is not None and is_open and len(self._tasks) < _MOST_JOBS:
             gone = asyncio.Event()
             self._tasks[job] = asyncio.create_task(self._follow(job, pidfd, gone)), gone
             return
-        BOOKS.forget(job)
+        ALLOCATIONS.forget(job)
         if pidfd is not None:
             os.close(pidfd)
 
@@ -49,11 +52,11 @@ class Exiting:
         try:
             await self._workers.run(("end", job.meta.uid), _save, job)
         finally:
-            BOOKS.forget(job)
+            ALLOCATIONS.forget(job)
             del self._tasks[job]
 
 
 def _save(job: StoredJob) -> None:
     with contextlib.suppress(OSError):  # it has been removed, or the disk is full
-        BOOKS.save(job)
+        ALLOCATIONS.save(job)
         job.refresh_sizes()

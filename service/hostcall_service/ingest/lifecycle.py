@@ -6,8 +6,8 @@ import contextlib
 import time
 
 from hostcall.errors import HostcallError
-from hostcall.wire import launch_log
-from hostcall.wire.reports import State
+from hostcall.facts.reports import State
+from hostcall.wire.layouts import launch_log
 from hostcall_service import _native
 from hostcall_service.store import shared_files, warp_markers
 from hostcall_service.store.stored_job import StoredJob
@@ -37,8 +37,8 @@ def save_early(job: StoredJob) -> None:
             each.save(job, is_early=True)
 
 
-def end(job: StoredJob, detached: bool, keeper: StoredJob) -> None:
-    """Stores what is left in the segment, and then the job's last state. `keeper` has its
+def end(job: StoredJob, detached: bool, interposer_job: StoredJob) -> None:
+    """Stores what is left in the segment, and then the job's last state. `interposer_job` has its
     launches."""
     assert job.segment is not None
     job.segment.finish()
@@ -46,7 +46,7 @@ def end(job: StoredJob, detached: bool, keeper: StoredJob) -> None:
         warp_markers.write(job.directory, warp_markers.of_job(job))
         for each in shared_files.ALL:
             each.save(job)
-    log = _launch_log(keeper)
+    log = _launch_log(interposer_job)
     shared_files.LAUNCHES.forget(job)
     state: State = "exited" if detached or job.segment.closed() else "lost"
     _save_end(job, state, job.segment, log)

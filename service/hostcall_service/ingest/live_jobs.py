@@ -13,15 +13,15 @@ from dataclasses import dataclass
 import structlog
 
 from hostcall.errors import HostcallError
-from hostcall.text import size
-from hostcall.wire import attach
+from hostcall.wire.jobs import attach
+from hostcall.wording.text import size
 from hostcall_service import _native
 from hostcall_service.ingest import lifecycle, segments
 from hostcall_service.ingest.exiting import Exiting
 from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
-from hostcall_service.store.shared_files import BOOKS, LAUNCHES
+from hostcall_service.store.shared_files import ALLOCATIONS, LAUNCHES
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.config import Config
 from hostcall_service.system.systemd import ServiceManager
@@ -148,9 +148,9 @@ class LiveJobs:
             LAUNCHES.watch(live.job, descriptor)
             live.job.stop = stop
 
-    def watch_books(self, live: LiveJob, descriptor: int) -> None:
+    def watch_allocations(self, live: LiveJob, descriptor: int) -> None:
         if not live.ending:
-            BOOKS.watch(live.job, descriptor)
+            ALLOCATIONS.watch(live.job, descriptor)
             live.awaits_companion = True
 
     def stop_awaiting(self, live: LiveJob) -> None:
@@ -163,7 +163,7 @@ class LiveJobs:
         """Starts to store the rest of the job, once, and returns the task that does it."""
         if live.ending is None:
             exiting = None
-            if live.pidfd is not None and detached and BOOKS.name in live.job.shared:
+            if live.pidfd is not None and detached and ALLOCATIONS.name in live.job.shared:
                 self._loop.remove_reader(live.pidfd)
                 exiting, live.pidfd = live.pidfd, None
             self._unwatch(live)
@@ -245,8 +245,10 @@ class LiveJobs:
         job = live.job
         self._polling.remove(live.segment)
         try:
-            keeper = self._store.keeper_of(job)
-            await self._workers.run(("end", job.meta.uid), lifecycle.end, job, detached, keeper)
+            interposer_job = self._store.interposer_job_of(job)
+            await self._workers.run(
+                ("end", job.meta.uid), lifecycle.end, job, detached, interposer_job
+            )
             problems = job.meta.summary.problems
             log.info("job ended", job=job.id, state=job.meta.state, problems=problems)
         except Exception:

@@ -13,13 +13,13 @@ from pathlib import Path
 import structlog
 
 from hostcall.errors import HostcallError
-from hostcall.wire import spool
-from hostcall.wire.home import Home
+from hostcall.wire.homes.home import Home
+from hostcall.wire.jobs import spool
 from hostcall_service.ingest import lifecycle, segments
 from hostcall_service.ingest.live_jobs import STORED_PROCESS, STORED_SEGMENT, LiveJob, LiveJobs
 from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.store.catalog import Store
-from hostcall_service.store.shared_files import BOOKS, LAUNCHES
+from hostcall_service.store.shared_files import ALLOCATIONS, LAUNCHES
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
@@ -124,7 +124,7 @@ class Recovery:
         try:
             if job and job.meta.state != "exited":
                 await self._replay(job, path)
-            for suffix in (spool.LAUNCHES, spool.BOOKS, spool.DIED, ""):
+            for suffix in (spool.LAUNCHES, spool.ALLOCATIONS, spool.DIED, ""):
                 path.with_suffix(suffix).unlink(missing_ok=True)
         except (HostcallError, OSError) as error:
             self._unreadable.add(path.name)
@@ -146,7 +146,7 @@ class Recovery:
 
     async def _end_as_spooled(self, live: LiveJob) -> None:
         path = self._spool / live.job.meta.uuid
-        for suffix, kind in ((spool.LAUNCHES, LAUNCHES), (spool.BOOKS, BOOKS)):
+        for suffix, kind in ((spool.LAUNCHES, LAUNCHES), (spool.ALLOCATIONS, ALLOCATIONS)):
             with contextlib.suppress(HostcallError, OSError):  # not every job has them
                 given = (path.with_suffix(suffix), live.job.meta.uid, kind.most_bytes)
                 with open(

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.wire import attach, spool
+from hostcall.wire.jobs import attach, spool
 from hostcall_service import _native
 
 # A segment that shrank under the daemon would kill it with SIGBUS.

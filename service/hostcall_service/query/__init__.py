@@ -5,8 +5,8 @@ the function that answers it.
 
 To add a query, follow `GetLeaks` through these files:
 
-1. hostcall/wire/control.py: a struct for the request, which also goes in `AnyRequest`.
-2. hostcall/wire/reports.py: a subclass of `Row` for its answer.
+1. hostcall/wire/queries/control.py: a struct for the request, which also goes in `AnyRequest`.
+2. hostcall/facts/reports.py: a subclass of `Row` for its answer.
 3. job_reports.py or heap_reports.py, here: a function from a `StoredJob` to a list of rows. Sites
    come from `job.contents_with_notes()`.
 4. handlers.py, here: a `case` that runs it. Permissions, threads and paging come with that.

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hostcall import faults
+from hostcall.driver import faults
 from hostcall.errors import HostcallError
-from hostcall.stacks import users_frame
-from hostcall.wire import launch_log, notes, reports
-from hostcall.wire.launch_numbers import LaunchNumbers, is_same_kernel
+from hostcall.facts import reports
+from hostcall.facts.stacks import users_frame
+from hostcall.wire.jobs import notes
+from hostcall.wire.layouts import launch_log
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers, is_same_kernel
 from hostcall_service.query import job_reports
 from hostcall_service.store import fronts, launches
 from hostcall_service.store.launches import Launch, Launches
@@ -30,13 +32,13 @@ _PAST_FAULTS = "the launch is not known: the program's own core dumps let the GP
 
 
 def errors(
-    job: StoredJob, keeper: StoredJob, of_process: Sequence[StoredJob] = ()
+    job: StoredJob, interposer_job: StoredJob, of_process: Sequence[StoredJob] = ()
 ) -> list[reports.ErrorGroup]:
-    """With their launches, which `keeper` has, or for a fault other jobs `of_process` too. Damage
-    to those does not hide the errors."""
+    """With their launches, which `interposer_job` has, or for a fault other jobs `of_process` too.
+    Damage to those does not hide the errors."""
     groups = job_reports.errors(job)
-    dumped = keeper.contents_with_notes().dumped
-    with_launches(job, groups, _launches_of(keeper) if groups else None, dumped)
+    dumped = interposer_job.contents_with_notes().dumped
+    with_launches(job, groups, _launches_of(interposer_job) if groups else None, dumped)
     others = [other for other in of_process if other.id in job.contents.failures.other_jobs]
     for error in (error for error in groups if error.cause and others):
         for other in others:

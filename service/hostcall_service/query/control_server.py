@@ -15,8 +15,8 @@ import msgspec
 import structlog
 
 from hostcall.errors import HostcallError
-from hostcall.text import size
-from hostcall.wire import control
+from hostcall.wire.queries import control
+from hostcall.wording.text import size
 from hostcall_service.query.followers import Followers
 from hostcall_service.query.handlers import Handlers
 from hostcall_service.system.config import Config

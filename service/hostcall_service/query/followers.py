@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Awaitable, Callable
 
-from hostcall.wire import control
+from hostcall.wire.queries import control
 from hostcall_service.query import pages
 from hostcall_service.store.catalog import Store
 from hostcall_service.system.config import Config

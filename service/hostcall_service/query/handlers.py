@@ -14,9 +14,9 @@ import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
-from hostcall.text import encodable
-from hostcall.wire import control
-from hostcall.wire.reports import ErrorGroup, Status
+from hostcall.facts.reports import ErrorGroup, Status
+from hostcall.wire.queries import control
+from hostcall.wording.text import encodable
 from hostcall_service import _native
 from hostcall_service.query import (
     blame,
@@ -102,9 +102,9 @@ class Handlers:
                 return await run(daemon_log.last_entries, self._store.directory, request.count)
         job = self._store.get(request.job, uid)
         if isinstance(request, control.HostRequest) and request.of_context:
-            job = self._store.keeper_of(job)
+            job = self._store.interposer_job_of(job)
         siblings = self._store.siblings(job)
-        keeper = functools.partial(self._store.keeper_of, job)
+        interposer_job = functools.partial(self._store.interposer_job_of, job)
         if isinstance(mark := getattr(request, "since", None), str) and job.meta.identity.under:
             others = self._store.of_process_and_device(job)
             since = await run(time_marks.as_known, job, siblings, others, mark)
@@ -117,13 +117,15 @@ class Handlers:
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
             case control.GetErrors():
-                return await run(_errors, job, siblings, keeper(), self._store.of_process(job))
+                return await run(
+                    _errors, job, siblings, interposer_job(), self._store.of_process(job)
+                )
             case control.GetLaunches():
                 return await run(launch_reports.rows, job, request)
             case control.GetStreams():
                 return await run(launch_reports.streams, job)
             case control.GetStamps():
-                return await run(launch_reports.stamps, keeper())
+                return await run(launch_reports.stamps, interposer_job())
             case control.GetStopped():
                 return await run(launch_reports.stopped, job)
             case control.Stop():
@@ -138,7 +140,7 @@ class Handlers:
             case control.GetMarks():
                 return await run(job_reports.time_marks, job)
             case control.GetSourceTimes():
-                return await run(job_reports.source_times, job, keeper())
+                return await run(job_reports.source_times, job, interposer_job())
             case control.GetHistory():
                 return await run(heap_reports.history, job, siblings)
             case control.GetFiles():
@@ -146,11 +148,15 @@ class Handlers:
             case control.ReadFile():
                 return await run(snapshots.read, job, request, self._config.reply_bytes - 1024)
             case control.GetAllocs():
-                return await run(heap_reports.allocs, job, siblings, keeper(), request.by_launch)
+                return await run(
+                    heap_reports.allocs, job, siblings, interposer_job(), request.by_launch
+                )
             case control.GetLeaks():
-                return await run(heap_reports.leaks, job, siblings, keeper(), request.since)
+                return await run(heap_reports.leaks, job, siblings, interposer_job(), request.since)
             case control.GetBlock():
-                return await run(heap_reports.block, job, siblings, keeper(), request.address)
+                return await run(
+                    heap_reports.block, job, siblings, interposer_job(), request.address
+                )
             case control.GetHostLeaks():
                 return await run(memory_reports.leaks, job, siblings, request)
             case control.GetHostAllocs():
@@ -195,8 +201,8 @@ class Handlers:
 
 
 def _errors(
-    job: StoredJob, siblings: Siblings, keeper: StoredJob, of_process: list[StoredJob]
+    job: StoredJob, siblings: Siblings, interposer_job: StoredJob, of_process: list[StoredJob]
 ) -> list[ErrorGroup]:
-    groups = blame.errors(job, keeper, of_process)
-    memory_errors.add_parameters(groups, job, siblings, keeper)
+    groups = blame.errors(job, interposer_job, of_process)
+    memory_errors.add_parameters(groups, job, siblings, interposer_job)
     return groups

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import time
 
-from hostcall.wire import control, reports
-from hostcall.wire.launch_numbers import LaunchNumbers
-from hostcall.wire.notes import Site
+from hostcall.facts import reports
+from hostcall.wire.jobs.notes import Site
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers
+from hostcall.wire.queries import control
 from hostcall_service import _native
 from hostcall_service.query import time_marks
 from hostcall_service.query.job_reports import device_time, job_fields, site_fields, unix_time
@@ -17,13 +18,15 @@ from hostcall_service.store.stored_job import StoredJob
 
 
 def allocs(
-    job: StoredJob, siblings: Siblings, keeper: StoredJob, by_launch: bool
+    job: StoredJob, siblings: Siblings, interposer_job: StoredJob, by_launch: bool
 ) -> list[reports.Allocs]:
     ledger = ledger_updates.update(job, siblings)
     summary = job.summary()
     with ledger.lock:
         has_nameless = any(account.mallocs for account in ledger.native.kernels()[:1])
-    numbers = launches.numbers(job, keeper) if by_launch or has_nameless else LaunchNumbers()
+    numbers = (
+        launches.numbers(job, interposer_job) if by_launch or has_nameless else LaunchNumbers()
+    )
 
     def kernel_of(account: int, launch: int | None) -> str | None:
         """The first account's is known by its launches, if it has kept them all and they agree."""
@@ -77,7 +80,7 @@ def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
 
 
 def leaks(
-    job: StoredJob, siblings: Siblings, keeper: StoredJob, since: control.Since
+    job: StoredJob, siblings: Siblings, interposer_job: StoredJob, since: control.Since
 ) -> list[reports.Leak]:
     position = time_marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
     ledger = ledger_updates.update(job, siblings)
@@ -89,7 +92,7 @@ def leaks(
     by_place = dict[Site, list[_native.Leak]]()
     for leak in found:
         by_place.setdefault(contents.site(leak.site), []).append(leak)
-    numbers = launches.numbers(job, keeper) if found else LaunchNumbers()
+    numbers = launches.numbers(job, interposer_job) if found else LaunchNumbers()
     rows = [_leak(job, site, parts, exact, numbers) for site, parts in by_place.items()]
     return sorted(rows, key=reports.Leak.order)
 
@@ -135,7 +138,7 @@ def _trend(leak: _native.Leak) -> reports.Trend:
 
 
 def block(
-    job: StoredJob, siblings: Siblings, keeper: StoredJob, address: int
+    job: StoredJob, siblings: Siblings, interposer_job: StoredJob, address: int
 ) -> list[reports.Block]:
     ledger = ledger_updates.update(job, siblings)
     with ledger.lock:
@@ -144,7 +147,7 @@ def block(
         return []
     caller = found.caller
     site = job.contents_with_notes().site(caller.site)
-    numbers = launches.numbers(job, keeper)
+    numbers = launches.numbers(job, interposer_job)
     return [
         reports.Block(
             **job_fields(job),

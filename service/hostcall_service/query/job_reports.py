@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from hostcall import _native as layout
-from hostcall.wire import control, reports
-from hostcall.wire.notes import Site
+from hostcall.facts import reports
+from hostcall.wire.jobs.notes import Site
+from hostcall.wire.queries import control
 from hostcall_service.store import warp_markers
 from hostcall_service.store.failures import Group
 from hostcall_service.store.stored_job import StoredJob
@@ -84,9 +85,10 @@ def time_marks(job: StoredJob) -> list[reports.Moment]:
     return [reports.Moment(**job_fields(job), name=mark.name, time=mark.time) for mark in marks]
 
 
-def source_times(job: StoredJob, keeper: StoredJob) -> list[reports.SourceTimes]:
-    """`keeper` has looked up the job's native frames. No row for a job that has not told."""
-    own, kept = job.contents_with_notes(), keeper.contents_with_notes()
+def source_times(job: StoredJob, interposer_job: StoredJob) -> list[reports.SourceTimes]:
+    """`interposer_job` has looked up the job's native frames. No row for a job that has not
+    told."""
+    own, kept = job.contents_with_notes(), interposer_job.contents_with_notes()
     if not own.began:
         return []
     built = dict(own.built)

@@ -6,10 +6,13 @@ import itertools
 import time
 from typing import Any
 
-from hostcall.kernel_names import is_named
-from hostcall.stacks import Frame, users_frame
-from hostcall.wire import control, launch_log, notes, reports
-from hostcall.wire.launch_numbers import Stamp, is_same_kernel
+from hostcall.facts import reports
+from hostcall.facts.stacks import Frame, users_frame
+from hostcall.wire.jobs import notes
+from hostcall.wire.layouts import launch_log
+from hostcall.wire.layouts.launch_numbers import Stamp, is_same_kernel
+from hostcall.wire.queries import control
+from hostcall.wording.kernel_names import is_named
 from hostcall_service.query import blame, job_reports
 from hostcall_service.store import fronts, launches
 from hostcall_service.store.launches import Launch, Launches
@@ -90,7 +93,7 @@ def streams(job: StoredJob) -> list[reports.Marker]:
 
 
 def markers(job: StoredJob) -> list[reports.Marker]:
-    """Less those that a finished kernel has left behind."""
+    """Less those that a precompiled kernel has left behind."""
     rows = job_reports.where(job)
     busy = (
         [row for row in streams(job) if row.state != "done"] if any(r.trouble for r in rows) else []

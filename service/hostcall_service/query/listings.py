@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from hostcall.wire import control
+from hostcall.wire.queries import control
 
 KEPT_BYTES = 64 << 20  # for all readers together
 KEPT_LISTS = 256

@@ -8,9 +8,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from hostcall.errors import HostcallError
-from hostcall.stacks import origin
-from hostcall.text import size
-from hostcall.wire import books, notes, reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import origin
+from hostcall.wire.jobs import notes
+from hostcall.wire.layouts import allocation_table
+from hostcall.wording.text import size
 from hostcall_service.query import heap_reports, job_reports, memory_reports
 from hostcall_service.query.job_reports import job_fields
 from hostcall_service.store import launches
@@ -28,28 +30,31 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
     if not (memory := HostMemory.of(job)):
         return []
     found = [*_bad_frees(job, memory)]
-    if (failure := memory.books.failure) and not _has_recovered(job, memory, failure):
+    if (failure := memory.table.failure) and not _has_recovered(job, memory, failure):
         found.append(_out_of_memory(job, memory.at(failure), failure))
     return reports.earliest_first(found)
 
 
 def add_parameters(
-    groups: Sequence[reports.ErrorGroup], job: StoredJob, siblings: Siblings, keeper: StoredJob
+    groups: Sequence[reports.ErrorGroup],
+    job: StoredJob,
+    siblings: Siblings,
+    interposer_job: StoredJob,
 ) -> None:
     """Gives a fault the blocks that its launch's parameters point into, if a dump has those."""
-    dumped = keeper.contents_with_notes().dumped
+    dumped = interposer_job.contents_with_notes().dumped
     faults = [error for error in groups if error.cause and error.exception]
     if not (dumped and dumped.pointers and faults):
         return
     pointers = dumped.pointers[: notes.MAX_POINTERS]
     found = {}
     with contextlib.suppress(HostcallError):  # damage to the books does not hide the error
-        if memory := HostMemory.of(keeper):
+        if memory := HostMemory.of(interposer_job):
             addresses = [address for _, address in pointers]
-            when = _launch_time(keeper, faults[0])
-            found = memory_reports.blocks_at(keeper, memory, addresses, when)
+            when = _launch_time(interposer_job, faults[0])
+            found = memory_reports.blocks_at(interposer_job, memory, addresses, when)
     for address in [address for _, address in pointers if address not in found][:_MOST_IN_HEAP]:
-        for row in heap_reports.block(job, siblings, keeper, address):
+        for row in heap_reports.block(job, siblings, interposer_job, address):
             found[address] = row
     faults[0].parameters = [
         reports.Parameter(offset, address, found[address])
@@ -58,10 +63,10 @@ def add_parameters(
     ]
 
 
-def _launch_time(keeper: StoredJob, error: reports.ErrorGroup) -> float:
+def _launch_time(interposer_job: StoredJob, error: reports.ErrorGroup) -> float:
     """Of the earliest that it can be, since a pool's block may rightly be freed after that."""
     numbers = {error.launch_number, *(each.launch_number for each in error.candidates)}
-    found = launches.of_job(keeper)
+    found = launches.of_job(interposer_job)
     times = (
         (e.record.time / 1e9 for e in found.newest_first() if e.number in numbers) if found else ()
     )
@@ -88,8 +93,8 @@ def _error(
 
 def _bad_frees(job: StoredJob, memory: HostMemory) -> Iterator[reports.ErrorGroup]:
     groups: dict[object, reports.ErrorGroup] = {}
-    for bad in memory.books.bad_frees():
-        if memory.sites[bad.site].owner != books.USER:
+    for bad in memory.table.bad_frees():
+        if memory.sites[bad.site].owner != allocation_table.USER:
             continue
         kind = "double_free" if bad.twice else "invalid_free"
         error = _error(job, memory, bad.site, kind, _why_refused(memory, bad), bad.time)
@@ -98,7 +103,7 @@ def _bad_frees(job: StoredJob, memory: HostMemory) -> Iterator[reports.ErrorGrou
     yield from groups.values()
 
 
-def _why_refused(memory: HostMemory, bad: books.BadFree) -> str:
+def _why_refused(memory: HostMemory, bad: allocation_table.BadFree) -> str:
     if not (block := bad.block):
         return f"{bad.address:#x} is in no block of this context"
     made = f"block of {size(block.size)} from {origin(memory.stack(block.site))}"
@@ -112,26 +117,30 @@ def _why_refused(memory: HostMemory, bad: books.BadFree) -> str:
     return f"{bad.address:#x} is a {memory.line(block.site).allocator} {made}, not for this call"
 
 
-def _has_recovered(job: StoredJob, memory: HostMemory, failure: books.Failure) -> bool:
-    head = memory.books.head
+def _has_recovered(job: StoredJob, memory: HostMemory, failure: allocation_table.Failure) -> bool:
+    head = memory.table.head
     went_on = head.ticks - failure.tick
     if failure.is_made_good:
         return True
     if memory.sites[failure.site].mallocs and memory.at(failure).trend([failure.site]) == "growing":
         return False  # a leak has filled the card, whatever the program makes of that
     # What follows may be its saving of a checkpoint, or a launch with the pointer that it lacks.
-    ended_badly = job.meta.state == "lost" or head.flags & books.EXITED_WITH_FAILURE
+    ended_badly = job.meta.state == "lost" or head.flags & allocation_table.EXITED_WITH_FAILURE
     if ended_badly or any(error.kind in notes.FATAL_KINDS for error in job_reports.errors(job)):
         return went_on >= max(_RECOVERED_TICKS, failure.tick // 4)
     return went_on > 0
 
 
 def _out_of_memory(
-    job: StoredJob, memory: HostMemory, failure: books.Failure
+    job: StoredJob, memory: HostMemory, failure: allocation_table.Failure
 ) -> reports.ErrorGroup:
     site = memory.sites[failure.site]
-    where = " in pinned memory" if site.kind == books.PINNED else ""
-    asker = "" if site.owner == books.USER else f", which {memory.name(failure.site)} asked for"
+    where = " in pinned memory" if site.kind == allocation_table.PINNED else ""
+    asker = (
+        ""
+        if site.owner == allocation_table.USER
+        else f", which {memory.name(failure.site)} asked for"
+    )
     message = f"no room for {size(failure.size)}{where}{asker}"
     if failure.total_bytes and not where:
         message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"

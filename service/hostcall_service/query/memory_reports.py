@@ -9,7 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hostcall.wire import books, control, reports
+from hostcall.facts import reports
+from hostcall.wire.layouts import allocation_table
+from hostcall.wire.queries import control
 from hostcall_service.query import time_marks
 from hostcall_service.query.job_reports import job_fields
 from hostcall_service.store.host_memory import HostMemory, Line
@@ -17,7 +19,7 @@ from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
 MOST = 2**63 - 1  # whatever the books say, a sum fits a message
-_OFF_CARD = books.PINNED, books.MANAGED
+_OFF_CARD = allocation_table.PINNED, allocation_table.MANAGED
 
 
 def leaks(job: StoredJob, siblings: Siblings, request: control.GetHostLeaks) -> list[reports.Leak]:
@@ -26,7 +28,7 @@ def leaks(job: StoredJob, siblings: Siblings, request: control.GetHostLeaks) -> 
     since = request.since
     start = time_marks.find(job, siblings, since).time if isinstance(since, str) else since or 0
     sizes, times = (collections.defaultdict[int, list[int]](list) for _ in range(2))
-    for _, size, made, site, _ in memory.books.live():
+    for _, size, made, site, _ in memory.table.live():
         if made / 1e9 >= start:
             sizes[site].append(size)
             times[site].append(made)
@@ -86,7 +88,7 @@ def allocs(job: StoredJob) -> list[reports.Allocs]:
 def history(job: StoredJob) -> list[reports.HeapHistory]:
     if not (memory := HostMemory.of(job)):
         return []
-    head = memory.books.head
+    head = memory.table.head
     end = job.meta.ended or time.time()
 
     def row(line: Line, indices: Sequence[int]) -> reports.HeapHistory:
@@ -120,24 +122,24 @@ def blocks_at(
     """For each address, the block that held it at that time, or else the last that had. One in a
     pool comes before the pool's own."""
 
-    def rank(block: books.Block) -> tuple[bool, bool, int]:
+    def rank(block: allocation_table.Block) -> tuple[bool, bool, int]:
         site = memory.sites[block.site]
         is_live = not 0 < block.freed_at / 1e9 <= when
-        return site.owner != books.POOL, is_live, block.time
+        return site.owner != allocation_table.POOL, is_live, block.time
 
-    holders = collections.defaultdict[int, list[books.Block]](list)
-    for fields in itertools.chain(memory.books.live(), memory.books.freed()):
+    holders = collections.defaultdict[int, list[allocation_table.Block]](list)
+    for fields in itertools.chain(memory.table.live(), memory.table.freed()):
         start, size, made, site = fields[:4]
         for address in addresses:
             holds = start and start <= address < start + max(size, 1) and made / 1e9 <= when
             if (
                 holds
-                and memory.sites[site].kind != books.ARRAY
+                and memory.sites[site].kind != allocation_table.ARRAY
                 and kind in ("all", memory.line(site).memory)
             ):
-                holders[address].append(books.Block(*fields))
+                holders[address].append(allocation_table.Block(*fields))
 
-    def chosen(blocks: list[books.Block]) -> books.Block:
+    def chosen(blocks: list[allocation_table.Block]) -> allocation_table.Block:
         # What was freed before the live one around it was allocated is of no account.
         since = max((block.time for block in blocks if rank(block)[1]), default=0)
         return max((block for block in blocks if block.time >= since), key=rank)
@@ -145,7 +147,9 @@ def blocks_at(
     return {at: block_row(job, memory, chosen(found), when) for at, found in holders.items()}
 
 
-def block_row(job: StoredJob, memory: HostMemory, block: books.Block, when: float) -> reports.Block:
+def block_row(
+    job: StoredJob, memory: HostMemory, block: allocation_table.Block, when: float
+) -> reports.Block:
     is_freed = 0 < block.freed_at / 1e9 <= when
     owner = memory.sites[block.site].owner
     return reports.Block(
@@ -157,7 +161,9 @@ def block_row(job: StoredJob, memory: HostMemory, block: books.Block, when: floa
         block=None,
         thread=None,
         time=block.time / 1e9,
-        owner=None if owner == books.USER else _owners_name(memory.name(block.site), owner),
+        owner=None
+        if owner == allocation_table.USER
+        else _owners_name(memory.name(block.site), owner),
         freed=block.freed_at / 1e9 if is_freed else None,
         freed_by=memory.stack(block.freed_by) if is_freed else [],
     )
@@ -170,7 +176,7 @@ def holdings(job: StoredJob) -> list[reports.Holding]:
     lines = [*users_holdings(job, memory)]
     rows = []
     kinds: tuple[reports.Memory, ...] = ("driver", "pool")
-    for kind in kinds[: 1 + bool(memory.books.head.flags & books.HAS_POOLS)]:
+    for kind in kinds[: 1 + bool(memory.table.head.flags & allocation_table.HAS_POOLS)]:
         own = [row for row in lines if row.memory == kind]
         growing = [row for row in own if row.trend == "growing"]
         grown = [
@@ -214,9 +220,9 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Hold
     in_pools = collections.Counter[str]()
     groups = collections.defaultdict[tuple[int, str, int], list[int]](list)
     for index, site in enumerate(memory.sites):
-        if site.kind == books.POOLED and site.mallocs:
+        if site.kind == allocation_table.POOLED and site.mallocs:
             in_pools[memory.name(index)] += site.live_bytes
-        elif site.owner != books.USER and site.mallocs:
+        elif site.owner != allocation_table.USER and site.mallocs:
             groups[site.owner, memory.name(index), site.kind * (site.kind in _OFF_CARD)].append(
                 index
             )
@@ -224,12 +230,12 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Hold
         row = reports.Holding(
             **job_fields(job),
             **_totals(memory, sites),
-            owner="pool" if owner == books.POOL else "library",
+            owner="pool" if owner == allocation_table.POOL else "library",
             name=name,
-            pinned=kind == books.PINNED,
+            pinned=kind == allocation_table.PINNED,
             trend=memory.trend(sites),
         )
-        if owner == books.POOL and name in in_pools and not row.pinned:
+        if owner == allocation_table.POOL and name in in_pools and not row.pinned:
             row.owner, row.trend = "spare", None
             used = min(row.bytes, in_pools[name])
             row.bytes -= used
@@ -261,10 +267,10 @@ def _totals(memory: HostMemory, indices: Sequence[int]) -> dict[str, Any]:
 def _pool_sizes(memory: HostMemory) -> collections.Counter[str]:
     sizes = collections.Counter[str]()
     for index, site in enumerate(memory.sites):
-        if site.owner == books.POOL and site.kind != books.PINNED:
+        if site.owner == allocation_table.POOL and site.kind != allocation_table.PINNED:
             sizes[memory.name(index)] += site.live_bytes
     return sizes
 
 
 def _owners_name(name: str, owner: int) -> str:
-    return f"{name}'s pool" if owner == books.POOL else name
+    return f"{name}'s pool" if owner == allocation_table.POOL else name

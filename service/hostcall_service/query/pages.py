@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from hostcall import _native as layout
-from hostcall.kernel_names import is_named
-from hostcall.wire import control
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
+from hostcall.wire.queries import control
+from hostcall.wording.kernel_names import is_named
 from hostcall_service import _native
 from hostcall_service.query import time_marks
 from hostcall_service.query.job_reports import device_time

@@ -6,7 +6,7 @@ import asyncio
 
 import msgspec
 
-from hostcall.wire import control
+from hostcall.wire.queries import control
 from hostcall_service.query import pages
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.workers import Workers

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.wire import control
+from hostcall.wire.queries import control
 from hostcall_service import _native
 from hostcall_service.store import files, ledger_updates, metadata, shared_files, warp_markers
 from hostcall_service.store.contents import LOG_NAMES

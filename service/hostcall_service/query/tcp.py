@@ -17,7 +17,7 @@ import structlog
 import zmq
 import zmq.asyncio
 
-from hostcall.wire import control, remote
+from hostcall.wire.queries import control, remote
 from hostcall_service.query.control_server import ControlServer
 from hostcall_service.system import acceptor, listeners
 from hostcall_service.system.config import Config

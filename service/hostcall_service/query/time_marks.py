@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 
 from hostcall.errors import HostcallError
-from hostcall.wire.notes import Mark
+from hostcall.wire.jobs.notes import Mark
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 

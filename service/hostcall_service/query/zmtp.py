@@ -11,7 +11,7 @@ import socket
 import struct
 from collections.abc import AsyncIterator, Sequence
 
-from hostcall.wire import control
+from hostcall.wire.queries import control
 from hostcall_service.system import acceptor
 
 _MORE, _LONG, _COMMAND = 1, 2, 4  # a frame's flags

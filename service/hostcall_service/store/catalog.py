@@ -15,8 +15,9 @@ import msgspec
 import structlog
 
 from hostcall.errors import HostcallError
-from hostcall.wire import attach, control
-from hostcall.wire.home import Home
+from hostcall.wire.homes.home import Home
+from hostcall.wire.jobs import attach
+from hostcall.wire.queries import control
 from hostcall_service import _native
 from hostcall_service.store import files, metadata
 from hostcall_service.store.shared_files import LAUNCHES
@@ -191,9 +192,9 @@ class Store:
         """The jobs that share this one's heap. It is among them, unless it has been removed."""
         return self._siblings.get(_heap_of(job)) or Siblings(self._siblings_in_use)
 
-    def keeper_of(self, job: StoredJob) -> StoredJob:
+    def interposer_job_of(self, job: StoredJob) -> StoredJob:
         """The job that has this one's launches. For a job of the program's own under `hostcall
-        run`, that is the stand-in's job in the same context."""
+        run`, that is the interposer's job in the same context."""
         meta = job.meta
         if not meta.identity.under or meta.identity.backend != "cuda" or LAUNCHES.is_kept_by(job):
             return job
@@ -208,7 +209,7 @@ class Store:
         return job
 
     def of_process(self, job: StoredJob) -> list[StoredJob]:
-        """Under one `hostcall run`, the stand-in's jobs and the program's own. Newest first."""
+        """Under one `hostcall run`, the interposer's jobs and the program's own. Newest first."""
         pid, under = job.meta.pid, job.meta.identity.under
         jobs = reversed(self._by_user[job.meta.uid].values()) if under else ()
         return [

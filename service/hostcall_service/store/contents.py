@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from hostcall import _native as layout
-from hostcall.stacks import Frame
-from hostcall.wire import notes
+from hostcall.facts.stacks import Frame
+from hostcall.wire.jobs import notes
 from hostcall_service import _native
 from hostcall_service.store.failures import Failures
 from hostcall_service.store.job_ledger import JobLedger

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hostcall import text
-from hostcall.wire import notes
-from hostcall.wire.reports import ThreadId
+from hostcall.facts.reports import ThreadId
+from hostcall.wire.jobs import notes
+from hostcall.wording import text
 from hostcall_service import _native
 
 SAMPLE_THREADS = 8
@@ -109,7 +109,7 @@ class Failures:
             site = site_of(index)
             kind = kinds[cause & 0xFF] if cause & 0xFF < len(kinds) else "fault"
             file, message, messages = site.file, tally.message, tally.messages
-            if site.finished and kind == "assert":
+            if site.precompiled and kind == "assert":
                 file, _, message = message.partition("\n")
                 messages = [said.partition("\n")[2] for said in messages]
             line = cause >> 8 & 0xFFFF if cause & _OTHER_MESSAGE else cause >> 8

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass
 
-from hostcall.wire import launch_log
-from hostcall.wire.launch_log import Lane, Log, Record
-from hostcall.wire.reports import LaunchState
+from hostcall.facts.reports import LaunchState
+from hostcall.wire.layouts import launch_log
+from hostcall.wire.layouts.launch_log import Lane, Log, Record
 
 
 @dataclass

@@ -6,11 +6,11 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from hostcall.stacks import Frame, is_library, users_frame
-from hostcall.text import decode
-from hostcall.wire import books, texts
-from hostcall.wire.reports import Trend
-from hostcall_service.store.shared_files import BOOKS
+from hostcall.facts.reports import Trend
+from hostcall.facts.stacks import Frame, is_library, users_frame
+from hostcall.wire.layouts import allocation_table, texts
+from hostcall.wording.text import decode
+from hostcall_service.store.shared_files import ALLOCATIONS
 from hostcall_service.store.stored_job import StoredJob
 
 _MANY = 8  # blocks, or times that one has been replaced by a larger
@@ -30,21 +30,21 @@ class HostMemory:
     """Sites are known by their indices."""
 
     def __init__(self, copied: bytes, native: texts.NativeFrames) -> None:
-        self.books = books.Books(copied)
-        self.sites = self.books.sites
-        self.own_bytes = self.books.head.own_bytes
-        self.exact = not self.books.head.flags & books.INCOMPLETE
-        self._ticks = self.books.head.ticks
+        self.table = allocation_table.AllocationTable(copied)
+        self.sites = self.table.sites
+        self.own_bytes = self.table.head.own_bytes
+        self.exact = not self.table.head.flags & allocation_table.INCOMPLETE
+        self._ticks = self.table.head.ticks
         self._native = native
         self._stacks: dict[int, list[Frame]] = {}
 
     @classmethod
     def of(cls, job: StoredJob) -> HostMemory | None:
         """None if it has no books."""
-        copied = BOOKS.read(job)
+        copied = ALLOCATIONS.read(job)
         return None if copied is None else cls(copied, job.contents_with_notes().native_frames)
 
-    def at(self, failure: books.Failure) -> HostMemory:
+    def at(self, failure: allocation_table.Failure) -> HostMemory:
         """With the accounts that the sites had then."""
         then = copy.copy(self)
         then.own_bytes, then._ticks = failure.own_bytes, failure.tick
@@ -60,23 +60,31 @@ class HostMemory:
         if index >= len(self.sites):
             return []
         if (position := self.sites[index].stack) not in self._stacks:
-            frames = self.books.texts.frames(position, self._native)
+            frames = self.table.texts.frames(position, self._native)
             self._stacks[position] = frames[bool(frames and frames[0].file.endswith(_OUR_HOOK)) :]
         return self._stacks[position]
 
     def name(self, index: int) -> str:
         """Of the library that owns the site's blocks, or of the pool that has them."""
-        return decode(self.books.texts.name(self.sites[index].owner_name))
+        return decode(self.table.texts.name(self.sites[index].owner_name))
 
     def line(self, index: int) -> Line:
         kind, frame = self.sites[index].kind, users_frame(self.stack(index))
-        if kind == books.POOLED:
+        if kind == allocation_table.POOLED:
             return Line("pool", self.name(index), frame)
-        return Line("driver", books.KINDS[kind] if kind < len(books.KINDS) else "?", frame)
+        return Line(
+            "driver",
+            allocation_table.KINDS[kind] if kind < len(allocation_table.KINDS) else "?",
+            frame,
+        )
 
     def users_sites(self) -> list[int]:
         """Those that have allocated."""
-        return [i for i, site in enumerate(self.sites) if site.owner == books.USER and site.mallocs]
+        return [
+            i
+            for i, site in enumerate(self.sites)
+            if site.owner == allocation_table.USER and site.mallocs
+        ]
 
     def by_line(self, indices: Iterable[int]) -> dict[Line, list[int]]:
         groups: dict[Line, list[int]] = {}
@@ -124,11 +132,13 @@ class HostMemory:
         live = sum(site.live_blocks for site in sites)
         halfway = (first + self._ticks) / 2
         owner = sites[0].owner
-        if owner == books.POOL and len(sites) > 1:
+        if owner == allocation_table.POOL and len(sites) > 1:
             return self._keep_rising(sites)
         stack = self.stack(indices[0])
-        is_librarys = sites[0].kind == books.POOLED and stack and is_library(stack[0].file)
-        is_users = owner == books.USER and not is_librarys
+        is_librarys = (
+            sites[0].kind == allocation_table.POOLED and stack and is_library(stack[0].file)
+        )
+        is_users = owner == allocation_table.USER and not is_librarys
         enlarged = (s.enlargements >= _MANY and s.enlarged_tick >= halfway for s in sites)
         if is_users and live and any(enlarged):
             return True
@@ -138,14 +148,14 @@ class HostMemory:
         # Weights rise until their last allocation, and the job then goes on without more.
         if not (rising and accumulates and risen >= halfway):
             return False
-        if owner == books.LIBRARY:  # which takes many at once as it is set up
+        if owner == allocation_table.LIBRARY:  # which takes many at once as it is set up
             return risen - first > 2 * live
         # So do the results of one operation, or a model's layers, at the very end of a long job.
         if (risen - first) * _BRIEF < self._ticks:
             return is_users and live >= _MANY
-        return owner != books.POOL or live > 2
+        return owner != allocation_table.POOL or live > 2
 
-    def _keep_rising(self, sites: Sequence[books.Site]) -> bool:
+    def _keep_rising(self, sites: Sequence[allocation_table.Site]) -> bool:
         """For a pool, which grows for whatever stack finds it full: in most of the last eighths."""
         ticks = (t for s in sites if s.live_blocks for t in (s.first_tick, s.rise_tick))
         return len({8 * tick // (self._ticks + 1) for tick in ticks} & {4, 5, 6, 7}) >= 3

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 from hostcall_service import _native
 from hostcall_service.store import files
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hostcall.errors import HostcallError
-from hostcall.kernel_names import without_parameters
-from hostcall.stacks import Frame
-from hostcall.text import decode
-from hostcall.wire import launch_log, texts
-from hostcall.wire.launch_numbers import LaunchNumbers, Stamp
-from hostcall.wire.reports import Candidate
+from hostcall.facts.reports import Candidate
+from hostcall.facts.stacks import Frame
+from hostcall.wire.layouts import launch_log, texts
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers, Stamp
+from hostcall.wording.kernel_names import without_parameters
+from hostcall.wording.text import decode
 from hostcall_service.store.shared_files import LAUNCHES
 from hostcall_service.store.stored_job import StoredJob
 
@@ -78,9 +78,10 @@ def of_job(job: StoredJob) -> Launches | None:
     return None if copied is None else Launches(copied, job.contents_with_notes().native_frames)
 
 
-def numbers(job: StoredJob, keeper: StoredJob) -> LaunchNumbers:
-    """For the job's records. `keeper` has its launches, and damage to those hides no record."""
+def numbers(job: StoredJob, interposer_job: StoredJob) -> LaunchNumbers:
+    """For the job's records. `interposer_job` has its launches, and damage to those hides no
+    record."""
     with contextlib.suppress(HostcallError):
-        if found := of_job(keeper):
+        if found := of_job(interposer_job):
             return LaunchNumbers(found.stamps())
     return LaunchNumbers(ids_are_numbers=job.meta.identity.backend == "cpu")

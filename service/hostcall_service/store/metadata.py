@@ -13,9 +13,9 @@ import structlog
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.wire.attach import Identity
-from hostcall.wire.notes import Mark
-from hostcall.wire.reports import State
+from hostcall.facts.reports import State
+from hostcall.wire.jobs.attach import Identity
+from hostcall.wire.jobs.notes import Mark
 from hostcall_service import _native
 from hostcall_service.store import files
 from hostcall_service.store.files import Sizes

@@ -1,4 +1,4 @@
-"""Memory that a job's stand-in writes: read from its descriptor while the job runs, and from a
+"""Memory that a job's interposer writes: read from its descriptor while the job runs, and from a
 compressed copy afterwards."""
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import zstandard
 
 from hostcall.errors import HostcallError
-from hostcall.wire import books, launch_log
+from hostcall.wire.layouts import allocation_table, launch_log
 from hostcall_service.store import files
 from hostcall_service.store.stored_job import StoredJob
 
@@ -90,10 +90,10 @@ def _copy_launches(descriptor: int, moment: Moment) -> bytes:
     return launch_log.copy(descriptor, launch_log.ENDED_IDLE * moment.is_idle, saved_at)
 
 
-def _copy_books(descriptor: int, moment: Moment) -> bytes:
-    return books.copy(descriptor, books.INCOMPLETE * moment.is_early)
+def _copy_allocations(descriptor: int, moment: Moment) -> bytes:
+    return allocation_table.copy(descriptor, allocation_table.INCOMPLETE * moment.is_early)
 
 
 LAUNCHES = SharedFile("launches.zst", launch_log.BYTES, _copy_launches)
-BOOKS = SharedFile("memory.zst", books.BYTES, _copy_books)
-ALL = LAUNCHES, BOOKS
+ALLOCATIONS = SharedFile("memory.zst", allocation_table.BYTES, _copy_allocations)
+ALL = LAUNCHES, ALLOCATIONS

@@ -8,12 +8,12 @@ from pathlib import Path
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.wire.reports import WarpId
+from hostcall.facts.reports import WarpId
 from hostcall_service.store import files
 from hostcall_service.store.stored_job import StoredJob
 
 FILE_NAME = "markers.json"
-MAY_HAVE_ENDED = "some of these warps may have ended, since a finished kernel's markers stay"
+MAY_HAVE_ENDED = "some of these warps may have ended, since a precompiled kernel's markers stay"
 _KEPT = 16_384  # groups, which is a warp each on the largest GPU
 _SAMPLES = 8
 _TICK_SHIFT = 20  # as coarse_time in the runtime
@@ -73,7 +73,7 @@ def of_job(job: StoredJob) -> list[Group]:
             name = "hc::call" if is_call else names.get((label & 0xFFFF, label >> 21), "?")
             signed = None if is_call else value - (value >> 31 << 32)
             empty = Group(name, signed, site.kernel, site.file, site.line, 0, 0.0, [])
-            empty.trouble = MAY_HAVE_ENDED if site.finished and not is_call else None
+            empty.trouble = MAY_HAVE_ENDED if site.precompiled and not is_call else None
             group = found.setdefault((name, signed, site), empty)
             behind = (now - ticks + 2**31) % 2**32 - 2**31
             group.warps += 1

@@ -15,9 +15,10 @@ from typing import Any, TypeVar
 import platformdirs
 
 from hostcall.errors import HostcallError
-from hostcall.text import parse_size, size
-from hostcall.wire import control, notes, remote
-from hostcall.wire.home import expand_user
+from hostcall.wire.homes.home import expand_user
+from hostcall.wire.jobs import notes
+from hostcall.wire.queries import control, remote
+from hostcall.wording.text import parse_size, size
 from hostcall_service.system import users
 
 T = TypeVar("T")

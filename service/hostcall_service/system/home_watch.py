@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from hostcall.errors import HostcallError
-from hostcall.wire import spool
-from hostcall.wire.home import Home, is_replaced
+from hostcall.wire.homes.home import Home, is_replaced
+from hostcall.wire.jobs import spool
 
 
 class HomeDeleted(HostcallError):

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Mapping
 from pathlib import Path
 
-from hostcall.text import one_line, printable
+from hostcall.wording.text import one_line, printable
 
 _USUAL_SOCKET = Path("/run/systemd/journal/socket")
 _PRIORITIES = {"critical": 2, "error": 3, "warning": 4, "info": 6}

@@ -9,8 +9,8 @@ import stat
 from collections.abc import Iterator
 
 from hostcall.errors import HostcallError
-from hostcall.wire.home import Home, SocketDirectory
-from hostcall.wire.remote import Address
+from hostcall.wire.homes.home import Home, SocketDirectory
+from hostcall.wire.queries.remote import Address
 from hostcall_service.system.systemd import ServiceManager
 
 _BACKLOG = 1024

@@ -9,10 +9,10 @@ from typing import Any
 import structlog
 
 from hostcall import _native as layout
-from hostcall.text import counted, decode
-from hostcall.wire import control
-from hostcall.wire.pages import RECORD
-from hostcall.wire.reports import group_key
+from hostcall.facts.reports import group_key
+from hostcall.wire.queries import control
+from hostcall.wire.queries.pages import RECORD
+from hostcall.wording.text import counted, decode
 from hostcall_service import _native
 from hostcall_service.query import job_reports
 from hostcall_service.store.catalog import Store

@@ -16,8 +16,8 @@ from prometheus_client.registry import Collector
 
 import hostcall
 from hostcall.errors import HostcallError
-from hostcall.text import printable
-from hostcall.wire.remote import Address
+from hostcall.wire.queries.remote import Address
+from hostcall.wording.text import printable
 from hostcall_service.query import job_reports, memory_reports
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store

@@ -9,8 +9,8 @@ import pytest
 
 import hostcall
 from fake_device import FakeDevice
-from hostcall import text
-from hostcall.wire import runs
+from hostcall.wire.jobs import runs
+from hostcall.wording import text
 from support import COMMAND, build_hc, hostcall_command, json_rows, plainly
 
 CAFE, SHOWN = os.fsdecode(b"caf\xe9"), r"caf\xe9"
@@ -44,7 +44,7 @@ def test_a_closed_standard_output(printed, query):
 def test_remarks_do_not_move_to_standard_output(printed):
     done = redirected("2>&-", *COMMAND, "errors", "no-such-job")
     assert (done.returncode, done.stdout) == (2, b"")
-    code = "from hostcall.text import remark; remark('x')"
+    code = "from hostcall.wording.text import remark; remark('x')"
     done = redirected("2>&-", sys.executable, "-P", "-c", code)
     assert (done.returncode, done.stdout) == (0, b"")
 

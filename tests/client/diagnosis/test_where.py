@@ -42,7 +42,7 @@ def diagnosed(client, name):
     return eventually(lambda: (why := client.why(name)).kind == "hang" and why)
 
 
-def test_a_finished_kernels_marker_shows_only_while_its_kernel_may_run(standing, client):
+def test_a_precompiled_kernels_marker_shows_only_while_its_kernel_may_run(standing, client):
     code = """first, second = kernels(image("header-nvcc13.fatbin"))
 launch(second, "mark over", blocks=2), wait()
 launch(first, "mark waiting;hang")"""

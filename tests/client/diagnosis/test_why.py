@@ -8,8 +8,8 @@ import pytest
 
 from exporting import page_of
 from hostcall import HostcallWarning
-from hostcall.stacks import Frame, called_within
-from hostcall.wire import reports
+from hostcall.facts import reports
+from hostcall.facts.stacks import Frame, called_within
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis import hangs, of_run
 from hostcall_client.diagnosis.answer import Run

@@ -6,7 +6,7 @@ import pytest
 
 from exporting import among, events_of, history, meddle, opened, page_of
 from hostcall import HostcallError
-from hostcall.wire import control
+from hostcall.wire.queries import control
 from hostcall_client import Client
 from support import Daemon, eventually, hostcall_command
 

@@ -9,7 +9,7 @@ import pytest
 from exporting import history, meddle, opened
 from fake_device import FREE, MALLOC, FakeDevice
 from hostcall import HostcallError
-from hostcall.wire import control
+from hostcall.wire.queries import control
 from hostcall_client.daemons import Daemons
 from support import eventually, hostcall_command, story
 

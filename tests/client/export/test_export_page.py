@@ -10,9 +10,9 @@ import pytest
 
 from exporting import HOSTILE, SHOWN, Parsed, page_of
 from fake_device import MALLOC, FakeDevice
-from hostcall.sources import Sources
-from hostcall.wire import notes
-from hostcall.wire.reports import SourceTimes
+from hostcall.facts.reports import SourceTimes
+from hostcall.source_files.sources import Sources
+from hostcall.wire.jobs import notes
 from hostcall_client.export import page
 from hostcall_client.export.findings import Findings
 from support import hostcall_command

@@ -12,7 +12,7 @@ import pytest
 
 import hostcall
 from fake_device import FakeDevice, text
-from hostcall.wire import since
+from hostcall.wire.queries import since
 from support import COMMAND, build, hostcall_command, json_rows, numbers, print_numbers
 
 SOURCE = r"""__global__ void grid() { printf("b%d,%d t%d\n", blockIdx.x, blockIdx.y, threadIdx.x); }

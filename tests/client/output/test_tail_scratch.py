@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from fake_device import FakeDevice, text
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 from hostcall_client import Gap, Line
 from hostcall_client.output import arranging, scratch, tail
 from support import COMMAND, build, hostcall_command, plainly

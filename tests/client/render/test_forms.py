@@ -11,9 +11,9 @@ import pytest
 from click.testing import CliRunner
 
 from fake_device import FakeDevice, text
-from hostcall.wire import control, pages
-from hostcall.wire.launch_numbers import LaunchNumbers, Stamp
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
+from hostcall.wire.layouts.launch_numbers import LaunchNumbers, Stamp
+from hostcall.wire.queries import control, pages
 from hostcall_client import cli
 from hostcall_client.output.joining import Joiner
 from hostcall_client.output.scratch import Scratch

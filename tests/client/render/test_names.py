@@ -5,8 +5,8 @@ import pytest
 import hostcall
 from exporting import page_of
 from fake_device import MALLOC, FakeDevice
-from hostcall.kernel_names import short_name
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
+from hostcall.wording.kernel_names import short_name
 from support import hostcall_command, json_rows, under_run
 
 LONG = f"lib::gemm<lib::Tile<{', '.join(['lib::Shape<128, 64>'] * 25)}>, float>"

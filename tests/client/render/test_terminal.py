@@ -14,7 +14,7 @@ import pytest
 from rich.cells import cell_len
 
 from fake_device import MALLOC, FakeDevice
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 from support import COMMAND, hostcall_command, plainly
 
 KERNEL = "simulation::核<img src=x onerror=1>::" + "advance_" * 10

@@ -11,7 +11,7 @@ import pytest
 
 from fake_device import FREE, MALLOC, FakeDevice, text
 from hostcall import HostcallWarning
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
 from hostcall_client.top import job_feed, output_feed, plot
 from hostcall_client.top.app import Top
 from support import Daemon, build_hc, hostcall_command, print_numbers, serving_pid, under_run

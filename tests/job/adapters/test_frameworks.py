@@ -76,7 +76,7 @@ def places(lines):
 
 @pytest.mark.parametrize("first", ["run", "plain"])
 def test_cupy(client, first):
-    command = python("with_cupy.py", needs="cupy")
+    command = python("frameworks/with_cupy.py", needs="cupy")
     name, lines = same_with_warm_caches(client, command, first)
     assert [line.kernel for line in lines] == [
         *["raw"] * 3,
@@ -95,7 +95,7 @@ def test_cupy(client, first):
 
 
 def test_cupys_jit(client):
-    command = python("with_cupy_jit.py", needs="cupy")
+    command = python("frameworks/with_cupy_jit.py", needs="cupy")
     out, err, name = under_run(*command, flags=["--check"], status=1)
     assert out == plainly(*command) and "cudaErrorAssert" in out
     [error] = client.errors(name)
@@ -105,7 +105,7 @@ def test_cupys_jit(client):
 
 @pytest.mark.parametrize("first", ["run", "plain"])
 def test_triton_keeps_every_copy_and_collapses_to_one_a_program(client, first):
-    command = python("with_triton.py", 500, 500, needs="triton")
+    command = python("frameworks/with_triton.py", 500, 500, needs="triton")
     name, lines = same_with_warm_caches(client, [*command[:2], 20, 20], first, ["--asserts"])
     assert len(lines) == 20 * 128
     assert places(lines) == {("show", "with_triton.py", line_of(command[1], "device_print"))}
@@ -116,7 +116,7 @@ def test_triton_keeps_every_copy_and_collapses_to_one_a_program(client, first):
 
 
 def test_an_assert_that_triton_compiles_out(client):
-    command = python("with_triton.py", 3, 2, needs="triton")
+    command = python("frameworks/with_triton.py", 3, 2, needs="triton")
     _, err, _ = under_run(*command, flags=["--check"], status=2)
     assert "the asserts in kernel show are compiled out: add --asserts" in err
     _, err, name = under_run(*command, flags=["--check", "--asserts"], status=1)
@@ -126,7 +126,7 @@ def test_an_assert_that_triton_compiles_out(client):
 
 
 def test_tritons_check_records_the_failing_elements(client):
-    command = python("with_triton_check.py", needs="triton")
+    command = python("frameworks/with_triton_check.py", needs="triton")
     out, _, name = under_run(*command, flags=["--check"], status=1)
     assert out == plainly(*command) == "9997.0\n"
     [error] = client.errors(name)
@@ -141,7 +141,7 @@ def test_tritons_check_records_the_failing_elements(client):
 
 @pytest.mark.parametrize("first", ["run", "plain"])
 def test_an_index_out_of_range_under_torch_compile(client, first):
-    command = python("with_torch_compile.py", needs="torch")
+    command = python("frameworks/with_torch_compile.py", needs="torch")
     if first == "plain":
         assert plainly(*command, 0) == "1024.0\n"
     else:
@@ -156,7 +156,7 @@ def test_an_index_out_of_range_under_torch_compile(client, first):
 
 
 def test_torchs_compile_kernel(client):
-    command = python("with_torch_kernel.py", needs="torch")
+    command = python("frameworks/with_torch_kernel.py", needs="torch")
     _, lines = same_with_warm_caches(client, command, "run")
     assert places(lines) == {("ranked", "with_torch_kernel.py", line_of(command[1], "printf"))}
 
@@ -214,7 +214,7 @@ def test_a_block_of_1024_threads_still_launches():
 
 
 def test_torch_compile_on_another_thread_that_asks_for_the_static_launcher(client):
-    command = python("with_torch_compile.py", 3, "static", needs="torch")
+    command = python("frameworks/with_torch_compile.py", 3, "static", needs="torch")
     _, _, name = under_run(*command, flags=["--check"], status=1)
     assert [(error.kind, error.count) for error in client.errors(name)] == [("assert", 3)]
 
@@ -222,7 +222,7 @@ def test_torch_compile_on_another_thread_that_asks_for_the_static_launcher(clien
 def test_two_processes_under_torchrun(client):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    out, err, name = under_run(*launch, python("with_torch_kernel.py", needs="torch")[1])
+    out, err, name = under_run(*launch, python("frameworks/with_torch_kernel.py", needs="torch")[1])
     wanted = [f"rank {rank} has {value}" for rank in (0, 1) for value in (0, 1)]
     assert sorted(out.splitlines()) == ["after", "after", *wanted]
     assert "in 2 processes" in err
@@ -235,7 +235,7 @@ def test_two_processes_under_torchrun(client):
 
 @pytest.mark.parametrize("first", ["run", "plain"])
 def test_numba(client, first):
-    command = python("with_numba.py", needs="numba_cuda")
+    command = python("frameworks/with_numba.py", needs="numba_cuda")
     _, lines = same_with_warm_caches(client, command, first)
     kernels = ("show", "debugged", "linked", "unoptimized", "with_ptx")
     assert [line.kernel for line in lines[::2]] == [f"__main__::{name}" for name in kernels]
@@ -282,7 +282,7 @@ def test_a_torch_extension(client, monkeypatch):
     if not shutil.which("nvcc"):
         pytest.skip("it needs nvcc")
     monkeypatch.setenv("PYTORCH_NVCC", shlex.join([*COMMAND, "nvcc"]))
-    command = python("with_extension.py", PROGRAMS / "extension.cu", needs="torch")
+    command = python("frameworks/with_extension.py", PROGRAMS / "cuda/extension.cu", needs="torch")
     _, lines = same_with_warm_caches(client, command, "plain")
     assert places(lines) == {("extended", "extension.cu", 3)}
 

@@ -11,7 +11,7 @@ from support import PROGRAMS, hostcall_command, line_of, plainly, under_run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
-HELPERS = PROGRAMS / "helpers.cu"
+HELPERS = PROGRAMS / "cuda/helpers.cu"
 ABORTS = {"the step is too long": 1, "no such cell": 3}
 
 
@@ -30,13 +30,13 @@ def test_what_a_library_does_is_at_the_line_that_called_it(client, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["-G"]], ids=str)
-def test_each_message_of_a_finished_abort_has_its_group(client, tmp_path, flags):
+def test_each_message_of_a_precompiled_abort_has_its_group(client, tmp_path, flags):
     _, err, name = under_run(built(tmp_path, HELPERS, NATIVE, *flags), "abort")
     assert {error.message: error.count for error in client.errors(name)} == ABORTS, err
 
 
 def test_asserts_that_ndebug_has_removed(tmp_path):
-    source, program = PROGRAMS / "asserts.cu", tmp_path / "release"
+    source, program = PROGRAMS / "cuda/asserts.cu", tmp_path / "release"
     hostcall_command("nvcc", NATIVE, "-DNDEBUG", source, "-o", program)
     ended = ["sh", "-c", '"$0"; true', program]
     assert "NDEBUG" not in under_run(*ended, flags=["--check", "--allow-empty"])[1]
@@ -51,7 +51,7 @@ def test_asserts_that_ndebug_has_removed(tmp_path):
 )
 def test_numbas_asserts_and_exceptions(client, tmp_path, monkeypatch, value, message):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    command = python("with_numba_asserts.py", "numba_cuda")
+    command = python("frameworks/with_numba_asserts.py", "numba_cuda")
     assert plainly(*command, value) == "0.25\n"
     _, err, name = under_run(*command, value, flags=["--asserts"], status=1)
     [error] = client.errors(name)
@@ -83,8 +83,8 @@ def test_a_notebooks_cell(client, tmp_path):
 
 
 def test_results_by_test_under_ctest(tmp_path):
-    lists = shutil.move(built(tmp_path, PROGRAMS / "lists.cu", NATIVE), tmp_path / "lists")
-    asserts = built(tmp_path, PROGRAMS / "asserts.cu", NATIVE)
+    lists = shutil.move(built(tmp_path, PROGRAMS / "cuda/lists.cu", NATIVE), tmp_path / "lists")
+    asserts = built(tmp_path, PROGRAMS / "cuda/asserts.cu", NATIVE)
     (tmp_path / "CTestTestfile.cmake").write_text(
         f"add_test(clean {lists})\nadd_test(leaky {lists} keep two)\nadd_test(failing {asserts})\n"
     )

@@ -71,12 +71,12 @@ def test_a_warp_or_a_block_calls_once_and_shares_the_answer(job, backend):
 
 def test_a_posted_call_does_not_wait_but_synchronize_does(job):
     source = '__global__ void k(int n, volatile int* done) { for (int i = 0; i < n; i++) hc::post("f", ID); *done = 1; }'
-    seen, done, gate = [], job.shared(1, np.int32), threading.Event()
-    job.function("void(int32)", name="f")(lambda i: (gate.wait(), seen.append(i)))
+    seen, done, trampoline = [], job.shared(1, np.int32), threading.Event()
+    job.function("void(int32)", name="f")(lambda i: (trampoline.wait(), seen.append(i)))
     kernel = build_hc(job, source)["k"]
     kernel((1,), (1,), (1, done))
     eventually(lambda: done[0])
-    gate.set()
+    trampoline.set()
     kernel((40,), (64,), (3, done))
     job.synchronize()
     assert sorted(seen) == [0, *sorted([*range(2560)] * 3)]
@@ -182,8 +182,8 @@ def test_a_mismatch_names_only_the_function_that_was_called(job):
 
 
 def test_a_stuck_function_holds_up_nothing_else(attach, client):
-    job, gate = attach(patience=2.0), threading.Event()
-    job.function("void()", name="stuck")(gate.wait)
+    job, trampoline = attach(patience=2.0), threading.Event()
+    job.function("void()", name="stuck")(trampoline.wait)
     job.function("int32(int32)", name="quick")(lambda i: i + 1)
     source = """__global__ void k(int* out) {
       if (blockIdx.x == 0) { *out = int(hc::call("stuck").status); hc::post("stuck"); return; }
@@ -198,7 +198,7 @@ def test_a_stuck_function_holds_up_nothing_else(attach, client):
     assert eventually(lambda: numbers(client, job)) == [2]
     with pytest.warns(HostcallWarning, match="still running"):
         [group] = job.errors()
-    gate.set()
+    trampoline.set()
     assert (out[0], group.count) == (TIMEOUT, 2)
 
 

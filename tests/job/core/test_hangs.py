@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from hostcall.paths import INCLUDE
+from hostcall.system.paths import INCLUDE
 from support import PROGRAMS, ended, hostcall_command, needs, under_run
 
 JOB = """
@@ -25,7 +25,9 @@ build(job, source, options=[f"-I{sys.argv[2]}"])["k"]((1,), (1,), (job._device.r
 
 def test_a_program_that_waits_is_ended_with_its_failure(backend, processes, client, tmp_path):
     code = JOB + "job.synchronize()"
-    out, err = processes.run(code, tmp_path.name, str(PROGRAMS), "1", status=1, PYTHONUNBUFFERED="")
+    out, err = processes.run(
+        code, tmp_path.name, str(PROGRAMS / "cuda"), "1", status=1, PYTHONUNBUFFERED=""
+    )
     assert out == "before\n"
     assert "hostcall: assert in k at test.cu:7: never heard of (1 thread" in err
     assert err.count("ending the program: a kernel failed 2 s ago") == 1
@@ -34,7 +36,7 @@ def test_a_program_that_waits_is_ended_with_its_failure(backend, processes, clie
 
 def test_a_program_that_waits_with_the_gil_is_ended_too(backend, processes, tmp_path):
     code = JOB + "time.sleep(0.5), ctypes.PyDLL(None).sleep(40)"
-    _, err = processes.run(code, tmp_path.name, str(PROGRAMS), "1", status=1)
+    _, err = processes.run(code, tmp_path.name, str(PROGRAMS / "cuda"), "1", status=1)
     assert "assert in k at test.cu:7: never heard of" in err and "ending the program" in err
 
 
@@ -43,13 +45,13 @@ def test_a_program_whose_driver_knows_may_take_its_time(backend, processes, libr
     if (backend, library) == ("cpu", "PyDLL"):
         pytest.skip("only a GPU is waited for without Python")
     code = JOB + f"ctypes.{library}(None).sleep(6), print('after')"
-    out, err = processes.run(code, "slow", str(PROGRAMS), "0")
+    out, err = processes.run(code, "slow", str(PROGRAMS / "cuda"), "0")
     assert out == "before\nafter\n" and "hostcall: assert in k at test.cu:4" in err
 
 
 def test_a_core_dump_is_not_cut_short(processes):
     code = JOB + "time.sleep(3.5), os._exit(5)"
-    processes.run(code, "dumping", str(PROGRAMS), "1", status=5, CUDA_COREDUMP_FILE="core")
+    processes.run(code, "dumping", str(PROGRAMS / "cuda"), "1", status=5, CUDA_COREDUMP_FILE="core")
 
 
 @pytest.mark.gpu
@@ -60,7 +62,7 @@ def test_a_program_of_nvcc_is_ended_by_its_companion(tmp_path):
     extern "C" { __device__ hostcall::Context* __hostcall_context; }
     __global__ void k() { printf("last words\n"); fail_and_go_on(__hostcall_context); }
     int main() { int word, *p; cudaMalloc(&p, 4); k<<<1, 1>>>(); return cudaMemcpy(&word, p, 4, cudaMemcpyDeviceToHost); }""")
-    flags = ["-arch=native", "-std=c++17", f"-I{PROGRAMS}", f"-I{INCLUDE}"]
+    flags = ["-arch=native", "-std=c++17", f"-I{PROGRAMS}/cuda", f"-I{INCLUDE}"]
     hostcall_command("nvcc", *flags, tmp_path / "hang.cu", "-o", tmp_path / "hang")
     out, err, _ = under_run(
         tmp_path / "hang", flags=["--patience", "5"], status=1, driver_hangs=True

@@ -13,7 +13,7 @@ from support import PROGRAMS, hostcall_command, needs, under_run
 def test_an_nvcc_program_loses_nothing_by_resets(client, tmp_path):
     needs(shutil.which("nvcc"), "nvcc")
     hostcall_command(
-        "nvcc", "-arch=native", PROGRAMS / "resets.cu", "-o", tmp_path / "resets", "-lcuda"
+        "nvcc", "-arch=native", PROGRAMS / "cuda/resets.cu", "-o", tmp_path / "resets", "-lcuda"
     )
     out, _, name = under_run(tmp_path / "resets")
     rounds = [line.split() for line in out.splitlines() if line.startswith("host")]
@@ -27,7 +27,9 @@ def test_an_nvcc_program_loses_nothing_by_resets(client, tmp_path):
 @pytest.mark.gpu
 def test_numba_closes_its_context_and_goes_on(client):
     needs(importlib.util.find_spec("numba_cuda"), "numba-cuda")
-    out, err, name = under_run(sys.executable, PROGRAMS / "with_numba_close.py", flags=["--check"])
+    out, err, name = under_run(
+        sys.executable, PROGRAMS / "frameworks/with_numba_close.py", flags=["--check"]
+    )
     assert out == "round 0\nclosed 0\nround 1\nclosed 0\n"
     assert [(job.state, job.lines) for job in client.ps(name)] == [("exited", 1)] * 2
     assert err.count("hostcall:") == 1, err

@@ -14,7 +14,7 @@ import hostcall
 from hostcall.instrument import checks, elf, ptx, redirect, splice
 from hostcall.instrument.registers import tier, trading_kernels
 from hostcall.instrument.sites import SITES_GLOBAL
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 from support import (
     PROGRAMS,
     ROOT,
@@ -55,7 +55,7 @@ def registers(log):
 
 
 def test_nvcc_for_two_architectures(tmp_path):
-    source = PROGRAMS / "lists.cu"
+    source = PROGRAMS / "cuda/lists.cu"
     codes = [
         "-gencode",
         "arch=compute_80,code=sm_80",
@@ -80,13 +80,17 @@ def test_nvcc_for_two_architectures(tmp_path):
 def test_nvcc_with_separate_compilation_links_without_the_wrapper():
     for name in ("main", "library", "unused"):
         hostcall_command(
-            "nvcc", shutil.which("nvcc"), "-arch=sm_90", "-dc", PROGRAMS / "separate" / f"{name}.cu"
+            "nvcc",
+            shutil.which("nvcc"),
+            "-arch=sm_90",
+            "-dc",
+            PROGRAMS / "cuda/separate" / f"{name}.cu",
         )
     link = ["nvcc", "-arch=sm_90", "-Xnvlink", "-v", "main.o", "library.o", "unused.o"]
     counts = registers(subprocess.run(link, capture_output=True, check=True).stderr)
     assert counts and max(counts) <= 32
     # With no GPU both get as far as CUDA's own error, and with one both print.
-    sources = [PROGRAMS / "separate" / f"{name}.cu" for name in ("main", "library")]
+    sources = [PROGRAMS / "cuda/separate" / f"{name}.cu" for name in ("main", "library")]
     plainly("nvcc", "-arch=sm_90", "-rdc=true", *sources, "-o", "plain")
     ours, theirs = (subprocess.run(name, capture_output=True) for name in ("./a.out", "./plain"))
     assert (ours.returncode, ours.stdout) == (theirs.returncode, theirs.stdout)
@@ -112,7 +116,7 @@ def test_the_pass_gives_each_request_of_the_header_a_site(tmp_path):
 
 
 def test_a_librarys_calls_have_the_users_lines(tmp_path):
-    source = PROGRAMS / "helpers.cu"
+    source = PROGRAMS / "cuda/helpers.cu"
     hostcall_command("nvcc", "-arch=sm_90", "--keep", "-c", source)
     sites = sites_of((tmp_path / "helpers.ptx").read_text())
     calls = ("by a constructor", "thrust::malloc<", "weights(", "too long", "no such cell")
@@ -123,7 +127,7 @@ def test_a_librarys_calls_have_the_users_lines(tmp_path):
 
 @pytest.mark.parametrize(("flags", "removed"), [([], False), (["-DNDEBUG"], True)])
 def test_a_file_says_whether_ndebug_has_removed_its_asserts(flags, removed):
-    hostcall_command("nvcc", "-arch=sm_90", *flags, PROGRAMS / "asserts.cu")
+    hostcall_command("nvcc", "-arch=sm_90", *flags, PROGRAMS / "cuda/asserts.cu")
     command = ["sh", "-c", "./a.out; true"]
     err = under_run(*command, flags=["--asserts"])[1]
     assert ("asserts.cu, which NDEBUG has compiled out" in err) == removed, err
@@ -144,7 +148,7 @@ def test_asserts_of_the_host_and_behind_a_macro(tmp_path, text, removed):
 
 @pytest.mark.parametrize("flags", [["-MD", "-MT", "target"], ["-MMD", "-MP"]])
 def test_nvccs_dependency_files(tmp_path, flags):
-    directory = shutil.copytree(PROGRAMS / "separate", tmp_path / "with space")
+    directory = shutil.copytree(PROGRAMS / "cuda/separate", tmp_path / "with space")
     arguments = [
         *flags,
         "-dc",
@@ -166,12 +170,12 @@ def test_nvccs_errors_and_other_modes_pass_through(tmp_path):
     assert b"nonsense" in hostcall_command("nvcc", "-c", "bad.cu", status=status).stderr
     assert b"Unknown option" in hostcall_command("nvcc", "--nonsense", status=1).stderr
     assert hostcall_command("nvcc", "--version").stdout.decode() == plainly("nvcc", "--version")
-    hostcall_command("nvcc", "-ptx", PROGRAMS / "asserts.cu")
+    hostcall_command("nvcc", "-ptx", PROGRAMS / "cuda/asserts.cu")
     assert "hostcall" not in (tmp_path / "asserts.ptx").read_text()
-    done = hostcall_command("nvcc", "-dlto", "-arch=sm_90", "-dc", PROGRAMS / "asserts.cu")
+    done = hostcall_command("nvcc", "-dlto", "-arch=sm_90", "-dc", PROGRAMS / "cuda/asserts.cu")
     assert b"asserts.cu: link-time optimization" in done.stderr
     assert "__hostcall_unit_missed" in plainly("nm", "asserts.o")
-    hostcall_command("nvcc", "-std=c++03", "-c", PROGRAMS / "asserts.cu")
+    hostcall_command("nvcc", "-std=c++03", "-c", PROGRAMS / "cuda/asserts.cu")
 
 
 TRITON = """
@@ -269,7 +273,7 @@ def test_a_warp_specialized_kernel_is_assembled_as_triton_does(tmp_path, monkeyp
     monkeypatch.setenv("HOSTCALL_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(subprocess, "run", noting)
     types = {"a": descriptor(128, 64), "b": descriptor(256, 64), "c": "*fp16", "size": "i32"}
-    function = importlib.import_module("hopper_kernels").specialized
+    function = importlib.import_module("kernels.hopper_kernels").specialized
     source = GluonASTSource(function, types | {"SITE": "constexpr"}, {"SITE": site})
     options = {"debug": True, "sanitize_overflow": False, "num_warps": 8}
     kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), options)

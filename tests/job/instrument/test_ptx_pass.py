@@ -13,7 +13,7 @@ from hostcall import HostcallError
 from hostcall.compile.program import Parameter, Source
 from hostcall.instrument import elf, ptx, redirect, registers
 from hostcall.instrument.sites import SITES_GLOBAL
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 from support import NEAR_THE_LIMIT_UNLESS_LINKED, PROGRAMS, near_the_limit, plainly
 
 pytest.importorskip("cuda.bindings", reason="needs the nvrtc12 or nvrtc13 extra")

@@ -73,7 +73,7 @@ print(out[31])"""
     assert under_run(sys.executable, "-P", "-c", code, flags=["--check"])[0] == "of 32 0.5\n62\n"
 
 
-def test_a_finished_kernels_marker_shows_while_it_stands(client, processes, tmp_path):
+def test_a_precompiled_kernels_marker_shows_while_it_stands(client, processes, tmp_path):
     (source := tmp_path / "stands.cu").write_text("""#include <hostcall.cuh>
     __global__ void k() {
       hc::mark("waiting", 5);

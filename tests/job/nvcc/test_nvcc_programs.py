@@ -21,7 +21,7 @@ def built(tmp_path, source, *flags):
 
 @pytest.mark.parametrize("flags", [["-arch=native", "-O2"], [], ["-arch=native", "-G"]], ids=str)
 def test_new_in_one_kernel_and_delete_in_another(client, tmp_path, flags):
-    source = PROGRAMS / "lists.cu"
+    source = PROGRAMS / "cuda/lists.cu"
     program = built(tmp_path, source, *flags)  # with no -arch, the driver assembles its PTX
     plainly("nvcc", *flags, source, "-o", tmp_path / "plain")
     out, err, name = under_run(program, flags=["--check"])
@@ -45,7 +45,7 @@ def test_new_in_one_kernel_and_delete_in_another(client, tmp_path, flags):
 
 
 def test_a_program_that_needs_cuda_error_assert(client, tmp_path):
-    source = PROGRAMS / "asserts.cu"
+    source = PROGRAMS / "cuda/asserts.cu"
     program = built(tmp_path, source, "-arch=native")
     out, err, name = under_run(program, flags=["--check"], status=7)
     assert out == plainly(program, status=7) == "checking\nasserted\n"
@@ -57,7 +57,7 @@ def test_a_program_that_needs_cuda_error_assert(client, tmp_path):
 def test_cmake_with_separate_compilation(client, tmp_path):
     launcher = ";".join([*COMMAND, "nvcc"])
     flags = [f"-DCMAKE_CUDA_COMPILER_LAUNCHER={launcher}", "-DCMAKE_CUDA_ARCHITECTURES=native"]
-    plainly("cmake", "-S", PROGRAMS / "separate", "-B", tmp_path, *flags)
+    plainly("cmake", "-S", PROGRAMS / "cuda/separate", "-B", tmp_path, *flags)
     plainly("cmake", "--build", tmp_path, "--parallel", "3")
     out, _, name = under_run(tmp_path / "separate")
     assert out == plainly(tmp_path / "separate") == "top\nlibrary 5\n"
@@ -82,16 +82,16 @@ def test_a_program_that_is_killed_is_lost_and_leaves_no_companion(client, proces
 
 def test_what_is_not_served_does_not_pass_a_check(tmp_path):
     flags = ["--check", "--allow-empty"]
-    program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native")
+    program = built(tmp_path, PROGRAMS / "cuda/lists.cu", "-arch=native")
     out, err, _ = under_run("env", "HOSTCALL_PYTHON=/nowhere", program, flags=flags, status=2)
     assert "again 2" in out and "not instrumented: an nvcc program has no companion" in err
-    program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native", "-dlto")
+    program = built(tmp_path, PROGRAMS / "cuda/lists.cu", "-arch=native", "-dlto")
     out, err, _ = under_run(program, flags=[*flags, "--no-driver"], status=2)
     assert "again 2" in out and "not instrumented: a file of nvcc" in err
 
 
 def test_it_is_instrumented_with_no_driver_too(client, tmp_path):
-    program = built(tmp_path, PROGRAMS / "lists.cu", "-arch=native")
+    program = built(tmp_path, PROGRAMS / "cuda/lists.cu", "-arch=native")
     _, _, name = under_run(program, flags=["--check", "--no-driver"])
     assert [line.kernel for line in client.tail(name)] == ["use"] * 5 + ["again"] * 3
     assert not client.launches(name)

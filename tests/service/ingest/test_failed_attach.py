@@ -11,8 +11,9 @@ import pytest
 
 from fake_device import FakeDevice
 from hostcall import HostcallError, _native
-from hostcall.wire import attach, launcher
-from hostcall.wire import home as homes
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
+from hostcall.wire.jobs import attach
 from support import Daemon, ended, eventually, story
 
 

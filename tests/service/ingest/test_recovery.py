@@ -14,8 +14,9 @@ import pytest
 import hostcall
 from fake_device import MALLOC, FakeDevice
 from hostcall import _native
-from hostcall.wire import attach, launcher
-from hostcall.wire import home as homes
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
+from hostcall.wire.jobs import attach
 from support import build, ended, eventually, needs, numbers, print_numbers, serving_pid, story
 
 # Each thread prints its number and takes a block, and every seventh keeps it.

@@ -11,8 +11,10 @@ import zmq
 
 from fake_device import MALLOC, FakeDevice
 from hostcall import _native
-from hostcall.wire import attach, control, launcher
-from hostcall.wire import home as homes
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
+from hostcall.wire.jobs import attach
+from hostcall.wire.queries import control
 
 NUMBERS = [0, 1, -1, 3, 63, 64, 65, 2**31, 2**32, 2**63 - 1, 2**63, 2**64 - 1, -(2**63)]
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fake_device import PRINT_KNOWN, FakeDevice, text
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 from support import output
 
 LIBC = ctypes.CDLL(None)

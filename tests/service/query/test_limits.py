@@ -15,8 +15,9 @@ import zmq
 
 from fake_device import FakeDevice
 from hostcall import HostcallError
-from hostcall.wire import control, launcher, remote
-from hostcall.wire import home as homes
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
+from hostcall.wire.queries import control, remote
 from hostcall_client import Client
 from support import Daemon, eventually, free_port, story
 

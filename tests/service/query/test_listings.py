@@ -7,9 +7,11 @@ import msgspec
 import pytest
 
 from fake_device import MALLOC, FakeDevice
-from hostcall.wire import control, notes, reports
-from hostcall.wire import home as homes
-from hostcall.wire.connection import Connection
+from hostcall.facts import reports
+from hostcall.wire.homes import home as homes
+from hostcall.wire.jobs import notes
+from hostcall.wire.queries import control
+from hostcall.wire.queries.connection import Connection
 from hostcall_service.query import listings
 
 pytestmark = pytest.mark.serve("--reply-bytes=512KiB")

@@ -11,7 +11,8 @@ import zmq
 
 from fake_device import MALLOC, FakeDevice
 from hostcall import HostcallError
-from hostcall.wire import notes, remote
+from hostcall.wire.jobs import notes
+from hostcall.wire.queries import remote
 from hostcall_client import Client
 from support import COMMAND, Daemon, free_port, hostcall_command, json_rows
 

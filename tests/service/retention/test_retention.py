@@ -11,7 +11,7 @@ import pytest
 from fake_device import FREE, MALLOC, FakeDevice
 from full_disk import fill, on_a_small_disk
 from hostcall import HostcallWarning
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
 from hostcall_client import Client
 from hostcall_service.ingest import lifecycle
 from hostcall_service.query import snapshots

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from fake_device import FREE, MALLOC, FakeDevice
-from hostcall.wire.notes import Site
+from hostcall.wire.jobs.notes import Site
 
 SITES = [Site(f"kernel{n % 3}", "k.cu", n + 1) for n in range(6)]
 

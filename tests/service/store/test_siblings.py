@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fake_device import FREE, MALLOC, FakeDevice
-from hostcall.wire import notes
+from hostcall.wire.jobs import notes
 from hostcall_client import Client
 from storing import churn
 from support import Daemon, eventually

@@ -13,9 +13,11 @@ import zmq
 
 import hostcall
 from hostcall import _native
-from hostcall.wire import attach, control, launcher
-from hostcall.wire import home as homes
-from hostcall.wire.connection import Connection
+from hostcall.wire.homes import home as homes
+from hostcall.wire.homes import launcher
+from hostcall.wire.jobs import attach
+from hostcall.wire.queries import control
+from hostcall.wire.queries.connection import Connection
 from hostcall_client import Client
 from support import COMMAND, Daemon, eventually, hostcall_command, serving_pid
 

@@ -15,7 +15,8 @@ import pytest
 
 from fake_device import FakeDevice
 from fake_manager import FakeManager
-from hostcall.wire import launcher, remote
+from hostcall.wire.homes import launcher
+from hostcall.wire.queries import remote
 from hostcall_client import Client
 from hostcall_service.system import config
 from support import (

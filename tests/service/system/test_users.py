@@ -16,8 +16,9 @@ import zmq
 
 from fake_device import FakeDevice
 from hostcall import HostcallError
-from hostcall.wire import control, notes
-from hostcall.wire import home as homes
+from hostcall.wire.homes import home as homes
+from hostcall.wire.jobs import notes
+from hostcall.wire.queries import control
 from hostcall_client import Client
 from hostcall_client.output import tail  # noqa: F401 (another user may be unable to import it)
 from support import eventually, needs, numbers, print_numbers, story

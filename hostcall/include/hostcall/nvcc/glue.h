@@ -1,5 +1,5 @@
 // `hostcall nvcc` puts this before the host code of each translation unit. It passes the CUDA
-// runtime's launches and synchronizes by the stand-in, which is loaded only under `hostcall run`.
+// runtime's launches and synchronizes by the interposer, which is loaded only under `hostcall run`.
 //
 // The code that follows has been preprocessed already, so no system header can be included here.
 // It may be as old as C++03.
@@ -24,7 +24,7 @@ int __hostcall_take_error() HOSTCALL_REAL(cudaGetLastError);
 #pragma GCC visibility push(hidden)
 namespace __hostcall {
 
-// The stand-in's functions, which are null when it is not loaded.
+// The interposer's functions, which are null when it is not loaded.
 struct Stub {
   void (*add)(const HostcallUnit*);
   void (*remove)(const HostcallUnit*);
@@ -57,7 +57,7 @@ inline int locate(void** address, const void* anchor) {
   return status;
 }
 
-// Tells the stand-in of a translation unit, for as long as the unit is loaded.
+// Tells the interposer of a translation unit, for as long as the unit is loaded.
 struct Registration : HostcallUnit {
   Registration(unsigned its_layout, const void* its_anchor) {
     layout = its_layout;

@@ -1,5 +1,5 @@
-// What a translation unit from `hostcall nvcc` tells the stand-in. Programs outlive releases, so
-// this and the stand-in's exported functions may only grow.
+// What a translation unit from `hostcall nvcc` tells the interposer. Programs outlive releases, so
+// this and the interposer's exported functions may only grow.
 #pragma once
 
 // One translation unit. instrument/splice.py says what its anchor is.

@@ -1,0 +1,1 @@
+"""Whether faults are named rightly, and failing jobs end."""

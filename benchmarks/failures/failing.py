@@ -1,0 +1,82 @@
+"""Whether failing jobs end, with eight at once on one GPU: python benchmarks/run.py failing
+[RUNS]"""
+
+from __future__ import annotations
+
+import collections
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import harness
+from harness import Result, require
+
+SOURCE = r"""#include <cassert>
+#include <cstdlib>
+__global__ void healthy(int* p) { p[threadIdx.x] = 1; }
+__global__ void busy(long cycles) { for (long start = clock64(); clock64() - start < cycles;) {} }
+__global__ void failing() { assert(blockIdx.x < 100 || blockIdx.x >= 110); }
+int main(int, char** argv) {
+  int* p;
+  cudaFuncAttributes loaded;
+  cudaMalloc(&p, 4096), cudaFuncGetAttributes(&loaded, failing), healthy<<<1, 32>>>(p);
+  if (cudaDeviceSynchronize()) return 3;
+  if (long cycles = atol(argv[1])) busy<<<1, 32>>>(cycles);
+  failing<<<512, 32>>>();
+  for (int i = 0; i < 30; i++) healthy<<<1, 32>>>(p);
+  return cudaDeviceSynchronize() == cudaErrorAssert ? 7 : 4;
+}"""
+AT_ONCE = 8
+PATIENCE = 6
+LATE_CYCLES = 5_000_000  # about 3 ms
+
+
+def once(program: Path, cycles: int) -> tuple[str, bool, float]:
+    """How it ended, whether all 320 threads were counted, and how long it took."""
+    command = [*harness.COMMAND, "run", "--patience", str(PATIENCE), str(program), str(cycles)]
+    start = time.perf_counter()
+    done = subprocess.run(["timeout", "30", *command], capture_output=True, text=True)
+    seconds = time.perf_counter() - start
+    if done.returncode == 124:
+        return "killed", False, seconds
+    require("hostcall: assert in failing at" in done.stderr, f"no failure in {done.stderr!r}")
+    by_watch = "ending the program" in done.stderr
+    require(done.returncode == (1 if by_watch else 7), f"status {done.returncode}")
+    return "ended by hostcall" if by_watch else "its error", "320 threads" in done.stderr, seconds
+
+
+def many(work: str, program: Path, cycles: int, runs: int) -> Result:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        outcomes = list(pool.map(lambda _: once(program, cycles), range(runs)))
+    ends = collections.Counter(end for end, _, _ in outcomes)
+    counted = sum(exact for _, exact, _ in outcomes)
+    longest = max(s for _, _, s in outcomes)
+    # A late failure can hang the driver whoever reports it, and then it must only end.
+    bad = ends["killed"] + (0 if cycles else ends["ended by hostcall"])
+    return Result(
+        f"{work}, {runs} runs",
+        "",
+        ", ".join(f"{count} {end}" for end, count in ends.items()),
+        f"{counted} exact counts, longest {longest:.1f} s",
+        "none killed" if cycles else "no hang",
+        not bad,
+    )
+
+
+def main(runs: int = 300) -> int:
+    with harness.own_daemon() as scratch:
+        (source := scratch / "failing.cu").write_text(SOURCE)
+        program = scratch / "failing"
+        build = [*harness.COMMAND, "nvcc", "-arch=native", str(source), "-o", str(program)]
+        subprocess.run(build, check=True)
+        results = [
+            many("an assert at once", program, 0, runs),
+            many("an assert after 3 ms of work", program, LATE_CYCLES, runs // 3),
+        ]
+    return harness.report(results, baseline="")
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

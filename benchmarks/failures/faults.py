@@ -1,0 +1,155 @@
+"""Whether planted faults are blamed on the right launch, and how soon a fault or a hang is
+explained: python benchmarks/run.py faults [FAULTS]"""
+
+from __future__ import annotations
+
+import collections
+import re
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import harness
+from harness import COMMAND, Result, require
+
+from hostcall_client import Client
+
+AT_ONCE = 6
+RANKS = 8
+GOOD = {"launch", "kernel", "candidates"}  # what was named, with the culprit among it
+# Prints the seconds from a launch until its fault has been explained, or hangs with a full log.
+TIMED = r"""#include <cassert>
+#include <chrono>
+#include <cstdio>
+__global__ void k(int* p, char how) {
+  if (how == 'l') *p = p[1l << 38];
+  if (how == 't') __trap();
+  assert(how != 'a');
+  for (long long start = clock64(); how == 'h' && clock64() - start < 40'000'000'000;) {}
+}
+int main(int, char** words) {
+  int* p;
+  if (cudaMalloc(&p, 4)) return 2;
+  for (int i = 0; i < (*words[1] == 'h' ? 20000 : 1); i++) k<<<1, 1>>>(p, 0);
+  if (cudaDeviceSynchronize()) return 2;
+  if (*words[1] == 'h') puts("ready"), fflush(stdout), getchar();
+  auto start = std::chrono::steady_clock::now();
+  k<<<1, 1>>>(p, *words[1]);
+  if (!cudaDeviceSynchronize()) return 2;
+  printf("%f\n", std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+}"""
+
+
+def built(source: Path, scratch: Path) -> str:
+    program = str(scratch / source.stem)
+    subprocess.run(["nvcc", "-arch=native", "-lineinfo", source, "-o", program], check=True)
+    return program
+
+
+def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, int]:
+    """What was made of one planted fault, and the most candidates in one stream."""
+    name = f"planted{''.join(flags)}-{seed}"
+    command = [*COMMAND, "run", "--quiet", "--name", name, *flags, "--", program, str(seed)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    except subprocess.TimeoutExpired:
+        return "hung", 0
+    planted = re.search(r"culprit (\d+) (\S+)", done.stderr)
+    require(planted is not None, done.stderr)
+    assert planted is not None
+    number, kernel = int(planted[1]), planted[2]
+    with Client() as client:
+        errors = client.errors(name)
+        streams = {row.launch_number: row.stream for row in client.launches(name, n=1000)}
+        result, most = "missed", 0
+        if len(errors) == 1:
+            [error] = errors
+            counts = collections.Counter(streams.get(c.launch_number) for c in error.candidates)
+            most = max(counts.values(), default=1)
+            if error.kernel not in (None, kernel) or error.launch_number not in (None, number):
+                result = "wrong"
+            elif error.launch_number:
+                result = "launch"
+            elif any(0 <= number - c.launch_number < c.kernels for c in error.candidates):
+                result = "kernel" if error.certain else "candidates"
+            if error.device_stack and not error.certain:
+                result = "missed"
+    if done.returncode not in (0, -signal.SIGABRT):
+        result = f"status {done.returncode}"
+    if result not in GOOD or most > 8:
+        print(f"seed {seed} {flags}: {result}\n{done.stderr[-1500:]}", file=sys.stderr)
+    return result, most
+
+
+def campaign(program: str, count: int, flags: Sequence[str]) -> Result:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        outcomes = [*pool.map(lambda seed: outcome(program, seed, flags), range(count))]
+    tally = collections.Counter(result for result, _ in outcomes)
+    most = max((most for result, most in outcomes if result == "candidates"), default=0)
+    allowed = 1 if flags else 8
+    return Result(
+        " ".join([f"{count} planted faults", *flags]),
+        "",
+        ", ".join(f"{result} {times}" for result, times in sorted(tally.items())),
+        f"at most {most} in a stream",
+        f"{allowed}, none wrong",
+        most <= allowed and set(tally) <= GOOD,
+    )
+
+
+def until_explained(program: str, how: str, flags: Sequence[str]) -> Result:
+    def seconds(before: Sequence[str]) -> float:
+        done = subprocess.run([*before, program, how], capture_output=True, text=True, timeout=60)
+        require(done.returncode == 0 and (not before or " in k" in done.stderr), done.stderr)
+        return float(done.stdout)
+
+    plain = seconds([])
+    ours = max(seconds([*COMMAND, "run", "--quiet", *flags, "--"]) for _ in range(2))
+    must = 3 if flags else 1
+    work = " ".join([f"{how} until explained", *flags])
+    return Result(work, f"{plain:.3f} s", f"{ours:.3f} s", "", f"{must} s", ours <= must)
+
+
+def where_of_hung_ranks(program: str) -> Result:
+    ranks = f"exec 3<&0; for rank in $(seq 0 {RANKS - 1}); do RANK=$rank $0 hang <&3 & done; wait"
+    command = [*COMMAND, "run", "--quiet", "--name", "hung", "--", "sh", "-c", ranks, program]
+    times = []
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        assert run.stdin and run.stdout
+        require(all(run.stdout.readline() for _ in range(RANKS)), "a rank has not started")
+        run.stdin.close()
+        time.sleep(1.0)
+        for _ in range(5):
+            start = time.perf_counter()
+            shown = subprocess.run([*COMMAND, "where", "hung"], capture_output=True, text=True)
+            times.append(time.perf_counter() - start)
+            require(shown.stdout.count("running") == RANKS, shown.stdout + shown.stderr)
+        with Client() as client:
+            subprocess.run(["kill", "-KILL", *(str(job.pid) for job in client.ps("hung"))])
+    took = statistics.median(times)
+    return Result(f"where, of {RANKS} hung ranks", "", f"{took:.3f} s", "", "1 s", took <= 1)
+
+
+def main() -> int:
+    count = int(sys.argv[1]) if len(sys.argv) > 1 else 104
+    with harness.own_daemon() as scratch:
+        (scratch / "timed.cu").write_text(TIMED)
+        with ThreadPoolExecutor() as pool:
+            sources = (scratch / "timed.cu", Path(__file__).with_name("planted.cu"))
+            timed, planted = pool.map(lambda source: built(source, scratch), sources)
+        modes = ((), ("--exact",))
+        results = [campaign(planted, count, flags) for flags in modes]
+        results += [
+            until_explained(timed, how, f) for f in modes for how in ("load", "assert", "trap")
+        ]
+        results.append(where_of_hung_ranks(timed))
+    return harness.report(results, baseline="Plain")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

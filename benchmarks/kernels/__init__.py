@@ -1,0 +1,1 @@
+"""The other services of a kernel, and what they wait for."""

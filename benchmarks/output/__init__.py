@@ -1,0 +1,1 @@
+"""printf, from the kernel to `hostcall tail`."""

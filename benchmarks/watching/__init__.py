@@ -1,0 +1,1 @@
+"""What `hostcall run` costs a healthy program."""

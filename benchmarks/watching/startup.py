@@ -1,0 +1,104 @@
+"""What `hostcall run` adds to a program's time: python benchmarks/run.py startup"""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import harness
+from harness import COMMAND, Result, require
+
+from hostcall.devices import selection
+
+RUNS = 7
+MUST_WITH_CUDA = 0.4  # seconds that `run` may add
+MUST_WITHOUT_CUDA = 0.002
+# Starts a command, by turns with and without what `run` has put in its environment. It prints the
+# median seconds without, and the median of what was added. It keeps to one core, since two equal
+# commands that take turns on several can differ by more than the must.
+BY_TURNS = """
+import os, statistics, subprocess, sys, time
+os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+plain = os.environ | {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}
+del plain["LD_PRELOAD"]
+def start(environment):
+    began = time.perf_counter()
+    subprocess.run(sys.argv[1:], env=environment, check=True)
+    return time.perf_counter() - began
+pairs = [(start(plain), start(os.environ)) for _ in range(201)]
+print(statistics.median(a for a, _ in pairs), statistics.median(b - a for a, b in pairs))
+"""
+CUPY = r"""
+import cupy
+cupy.RawKernel('extern "C" __global__ void k() { printf("x\\n"); }', "k")((1,), (1,), ())
+cupy.cuda.Device().synchronize()
+"""
+CUDA = r"""#include <cstdio>
+__global__ void k() { printf("x\n"); }
+int main() { k<<<1, 1>>>(); return cudaDeviceSynchronize(); }"""
+
+
+def seconds(command: Sequence[str]) -> float:
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True)
+    require(done.returncode == 0 and b"not instrumented" not in done.stderr, done.stderr.decode())
+    return time.perf_counter() - start
+
+
+def added(work: str, plain: float, more: float, must: float | None) -> Result:
+    """From seconds."""
+    before, after = (f"{each * 1e3:,.1f} ms" for each in (plain, plain + more))
+    wanted = f"+{must * 1e3:g} ms" if must else ""
+    return Result(work, before, after, f"{more * 1e3:+,.1f} ms", wanted, not must or more <= must)
+
+
+def whole_run(work: str, command: Sequence[str], must: float | None) -> Result:
+    under_run = [*COMMAND, "run", "--", *command]
+    seconds(command)
+    first = seconds(under_run)
+    pairs = [(seconds(command), seconds(under_run)) for _ in range(RUNS)]
+    plain = statistics.median(before for before, _ in pairs)
+    result = added(work, plain, statistics.median(after - before for before, after in pairs), must)
+    result.ours += f", {first * 1e3:,.0f} ms at first"
+    return result
+
+
+def each_process(work: str, command: Sequence[str]) -> Result:
+    timer = [sys.executable, "-P", "-c", BY_TURNS, *command]
+    plain, more = map(float, subprocess.check_output([*COMMAND, "run", "--quiet", *timer]).split())
+    return added(work, plain, more, MUST_WITHOUT_CUDA)
+
+
+def cuda_rows(scratch: Path) -> list[Result]:
+    cupy = [sys.executable, "-P", "-c", CUPY]
+    rows = [whole_run("a CuPy kernel that prints", cupy, MUST_WITH_CUDA)]
+    (source := scratch / "k.cu").write_text(CUDA)
+    program = str(scratch / "k")
+    build = ["nvcc", "-arch=native", str(source), "-o", program]
+    plain = seconds(build)
+    rows.append(whole_run("a program from nvcc that prints", [program], MUST_WITH_CUDA))
+    for work in ("building it with hostcall nvcc, at first", "building it again"):
+        rows.append(added(work, plain, seconds([*COMMAND, *build]) - plain, None))
+    return [*rows, whole_run("that program from hostcall nvcc", [program], MUST_WITH_CUDA)]
+
+
+def main() -> int:
+    has_gpu = not selection.cuda_obstacle()
+    with harness.own_daemon() as scratch:
+        os.environ["HOSTCALL_CACHE"] = str(scratch / "cache")
+        results = [
+            whole_run("a program that does nothing", ["true"], None),
+            each_process("each process that never uses CUDA", ["true"]),
+            each_process("each Python that never uses CUDA", [sys.executable, "-c", "pass"]),
+            *(cuda_rows(scratch) if has_gpu else ()),
+        ]
+    return harness.report(results, baseline="Plain", on_gpu=has_gpu)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

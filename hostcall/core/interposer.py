@@ -1,0 +1,32 @@
+"""The interposer, as Python code in the program that it was preloaded into sees it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+
+
+@functools.cache
+def library() -> ctypes.CDLL | None:
+    """None unless it watches this process."""
+    program = ctypes.CDLL(None)
+    return program if getattr(program, "hostcall_intercepting", bool)() else None
+
+
+def adopt(framework: str, module: int, anchor: int = 0) -> bool:
+    """Has the companion connect a recompiled module of the current context, or a unit of one."""
+    found = library()
+    words = (ctypes.c_uint64(module), ctypes.c_uint64(anchor))
+    return bool(found and found.hostcall_adopt(framework.encode(), *words))
+
+
+def share(context: int) -> None:
+    """Says that a job of the program's own has kernels in that context."""
+    if found := library():
+        found.hostcall_share(ctypes.c_uint64(context))
+
+
+def close() -> None:
+    """Ends the companion's jobs."""
+    if found := library():
+        found.hostcall_close()

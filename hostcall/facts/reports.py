@@ -1,0 +1,390 @@
+"""The rows of the daemon's reports. Their fields are the keys that `--json` prints.
+
+Times are Unix seconds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Literal
+
+import msgspec
+
+from hostcall.facts.columns import Columns
+from hostcall.facts.stacks import Frame, origin
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import counted, place, size
+
+Index = tuple[int, int, int]
+State = Literal["running", "exited", "lost"]
+LaunchState = Literal["done", "running", "queued", "failed", "unknown"]
+Trend = Literal["once", "steady", "growing"]
+Memory = Literal["heap", "driver", "pool"]
+# A pool that has no books is there whole, and one that has with its spare room. The rest of the
+# card is other processes', and the driver's own.
+Owner = Literal["user", "pool", "spare", "library", "hostcall", "rest"]
+
+LAUNCH_MARKER, STOPPED_MARKER = "hc::launch", "hc::stopped"
+
+
+class Row(msgspec.Struct, Columns, kw_only=True):
+    """What every row about a job has: which job it is."""
+
+    job: str
+    rank: int | None
+    device: int
+    host: str | None = None  # the daemon, where it was named with --connect
+
+
+class JobInfo(Row, kw_only=True):
+    """A job, as `hostcall ps` lists it."""
+
+    id: str
+    name: str
+    pid: int
+    user: str
+    started: float
+    ended: float | None
+    backend: str
+    labels: dict[str, str]
+    state: State
+    instrumented: bool  # whether it has loaded any call site
+    lines: int  # printf calls that were stored
+    evicted: int  # of those, the oldest, which have since made room for others
+    dropped: int  # printf calls that were never stored, for whatever reason
+    torn: int  # of those, the ones that a fault or a kill cut short
+    dropped_exact: bool  # False: at least that many
+    errors_complete: bool
+    heap_complete: bool
+    reserved_bytes: int  # of its heap; 0 for CUDA's own
+    problems: list[str]
+    # For a job whose launches are recorded: whether all its code could be instrumented.
+    watched: bool | None = None
+
+
+class SourceTimes(Row, kw_only=True):
+    """When a job's source files were those that ran. sources.py has the rule."""
+
+    began: float
+    folder: str | None = None  # that relative paths are in
+    built: dict[str, float] = {}
+    near: list[str] = []  # those of `built` whose relative names are in `folder`
+    inodes: dict[str, int] = {}
+
+
+class Activity(Row, kw_only=True):
+    """A job's present figures, for `hostcall top`."""
+
+    errors: dict[str, int]  # failing threads, by kind
+    live_bytes: int  # as far as the ledger has come
+    ring_fill: float  # the share of the print or heap ring that waits to be stored
+
+
+class ThreadId(msgspec.Struct):
+    """A thread, by its block in the grid and its index in that block."""
+
+    block: Index
+    thread: Index
+
+
+class Launch(Row, kw_only=True):
+    """A launch of a kernel, and the host's stack that made it."""
+
+    launch_number: int
+    kernel: str | None
+    grid_dim: Index
+    block_dim: Index
+    stream: int
+    time: float
+    state: LaunchState
+    stack: list[Frame]
+
+
+class Candidate(msgspec.Struct):
+    """A launch that may be the one behind an error, or the one that runs."""
+
+    launch_number: int
+    kernel: str | None
+    stack: list[Frame]
+    kernels: int = 1  # more for a replay of a graph, which has the numbers from this one on
+    # These two are given where a fault's candidates are in several contexts of a process.
+    job: str | None = None
+    device: int | None = None
+
+    def __str__(self) -> str:
+        where = f" on GPU {self.device} (job {self.job})" if self.job else ""
+        if self.kernels == 1:
+            return f"launch {self.launch_number:,}{where}, {short_name(self.kernel)}"
+        last = self.launch_number + self.kernels - 1
+        return f"launches {self.launch_number:,} to {last:,}{where}, a replay of a graph"
+
+
+class Block(Row, kw_only=True):
+    """A block, and the call that allocated it. One from the host has no launch or thread."""
+
+    address: int
+    bytes: int
+    kernel: str | None
+    file: str | None
+    line: int | None
+    launch: int | None
+    block: Index | None
+    thread: Index | None
+    time: float
+    launch_number: int | None = None
+    memory: Memory = "heap"
+    allocator: str | None = None  # the kind of the driver's block, or the pool's name
+    stack: list[Frame] = []
+    owner: str | None = None  # unless it is the user's
+    freed: float | None = None
+    freed_by: list[Frame] = []
+
+    def holding(self, address: int) -> str:
+        """Where in it the address lies, for people."""
+        who = f"by {short_name(self.kernel)} at {place(self.file, self.line)}"
+        if self.memory != "heap":
+            whose = f"for {self.owner} " if self.owner else ""
+            who = f"{whose}at {origin(self.stack)} ({self.allocator})"
+        text = (
+            f"{address:#x} is {counted(address - self.address, 'byte')} into a block of "
+            f"{counted(self.bytes, 'byte')} at {self.address:#x}, allocated {who}"
+        )
+        if self.freed is None:
+            return text
+        return f"{text}, and already freed{f' at {origin(self.freed_by)}' * bool(self.freed_by)}"
+
+
+class Parameter(msgspec.Struct):
+    """A word of a launch's parameters that points into a block, as that was at the launch."""
+
+    offset: int
+    address: int
+    block: Block
+
+    def __str__(self) -> str:
+        return f"the parameter at byte {self.offset}: {self.block.holding(self.address)}"
+
+
+class Holding(Row, kw_only=True):
+    """Memory from the host's allocations that one owner holds. `str` gives it for people."""
+
+    owner: Owner
+    bytes: int
+    memory: Memory = "driver"
+    name: str | None = None  # of the pool or the library. For a line of the user's, its allocator.
+    blocks: int = 0
+    on_card: bool = True  # False for pinned and managed memory
+    pinned: bool = False
+    trend: Trend | None = None
+    stack: list[Frame] = []  # of the user's line, or of the one that grows most
+    grew_to: int | None = None  # if none grows now: the peak of that line, which once did
+    exact: bool = True
+
+    def __str__(self) -> str:
+        whose = {
+            "user": f"from {origin(self.stack)}" if self.name else "from other lines",
+            "pool": f"in {self.name}'s {'pinned ' * self.pinned}pool, seen only whole",
+            "spare": f"spare in {self.name}'s pool",
+            "library": f"held by {self.name}{' on the host' * self.pinned}",
+            "hostcall": "held by hostcall",
+            "rest": "held by other processes and the driver itself",
+        }[self.owner]
+        blocks = (
+            f" in {counted(self.blocks, 'block')}" if self.owner == "user" and self.name else ""
+        )
+        return f"{size(self.bytes)}{blocks} {whose}{', growing' * (self.trend == 'growing')}"
+
+
+class ErrorGroup(Row, kw_only=True):
+    """The failures of one kind at one site. `str` gives them as a line for people."""
+
+    kind: str
+    kernel: str | None
+    file: str | None
+    line: int | None
+    message: str
+    count: int  # failing threads; a lower bound for a fatal kind
+    threads: list[ThreadId]  # the first few
+    messages: list[str]  # of those threads
+    time: float | None
+    launch: int | None
+    launch_number: int | None = None  # if only one launch can be behind it
+    stack: list[Frame] = []  # the host's, if all those launches have the same
+    candidates: list[Candidate] = []  # those launches, if there are several
+    certain: bool = False  # whether the kernel is known
+    cause: str | None = None  # of a fault, as CUDA names it
+    exception: str | None = None  # and as a core dump does, for people
+    device_stack: list[Frame] = []  # from that dump. With no line table, a file is an offset.
+    trouble: str | None = None  # why --exact has given no line, or no launch is known
+    parameters: list[Parameter] = []  # from that dump
+    memory: Memory | None = None  # for a failed allocation or free of the host's
+    asked_bytes: int | None = None  # by that allocation
+    free_bytes: int | None = None  # of the card, then
+    held: list[Holding] = []  # at that time: the user's lines, most bytes first, and then others
+
+    def __post_init__(self) -> None:
+        self.certain = self.kernel is not None  # an older daemon does not say
+
+    def __str__(self) -> str:
+        if self.memory:
+            calls = f" ({self.count:,} calls)" if self.count > 1 else ""
+            return f"{self.kind} at {origin(self.stack)}: {self.message}{calls}"
+        where = f" at {place(self.file, self.line)}" if self.file else ""
+        if not where and self.device_stack:
+            where = f" at {self.device_stack[0].function}{self.device_stack[0].file}"
+        kernel = short_name(self.kernel or "an unknown kernel")
+        text = f"{self.kind} in {kernel}{where}: {self.message}"
+        return f"{text} ({extent})" if (extent := extent_of(self)) else text
+
+
+def extent_of(group: ErrorGroup) -> str:
+    """How much of a kernel failed, if that is known."""
+    if group.kind == "heap_overrun":  # its threads are those that freed
+        return counted(group.count, "block")
+    return threads_of(group) if group.threads else ""
+
+
+def threads_of(group: ErrorGroup) -> str:
+    """For a group that has some. A GPU charges a fault to a whole warp."""
+    block, thread = list(group.threads[0].block), list(group.threads[0].thread)
+    if group.cause:
+        return f"in block {block}, thread {thread} or another of its warp"
+    return f"{counted(group.count, 'thread')}, first in block {block}, thread {thread}"
+
+
+def group_key(group: ErrorGroup) -> object:
+    """What identifies a group from one report to the next, while its count grows."""
+    condition = group.message if group.kind == "assert" else None
+    return group.kind, group.kernel, group.file, group.line, condition
+
+
+def earliest_first(groups: Iterable[ErrorGroup]) -> list[ErrorGroup]:
+    """Sorts errors by their first failure, which is the likeliest cause of the others."""
+    return sorted(groups, key=lambda group: math.inf if group.time is None else group.time)
+
+
+class WarpId(msgspec.Struct):
+    """A warp, by its block and its number in that block."""
+
+    block: int  # counted along x, then y, then z
+    warp: int
+
+
+class Marker(Row, kw_only=True):
+    """The warps whose latest marker is the same, that wait in one call, or that were stopped at
+    one line. Or else the launch that a stream stands at, with the host's file and line."""
+
+    marker: str
+    value: int | None
+    kernel: str | None
+    file: str | None
+    line: int | None
+    warps: int
+    age: float  # seconds since the earliest of them got there, until now or the job's end
+    samples: list[WarpId]
+    launch_number: int | None = None
+    stack: list[Frame] = []  # the host's
+    queued: int | None = None  # launches behind it
+    next_kernel: str | None = None  # the first of those
+    stream: int | None = None
+    state: LaunchState | None = None
+    candidates: list[Candidate] = []  # if it is one of several launches
+    device_stack: list[Frame] = []  # of stopped warps
+    trouble: str | None = None  # why those have no line
+
+    def order(self) -> tuple[int, float]:
+        return self.warps, -self.age
+
+
+class SizeBin(msgspec.Struct):
+    """One bar of a histogram of allocation sizes."""
+
+    up_to: int  # bytes, and more than half that
+    mallocs: int
+
+
+class Allocs(Row, kw_only=True):
+    """The heap use of a kernel or of one launch, or else what a line of the host has allocated."""
+
+    kernel: str | None
+    launch: int | None
+    mallocs: int
+    frees: int
+    live_blocks: int
+    live_bytes: int
+    peak_bytes: int
+    sizes: list[SizeBin]  # empty for a launch
+    reserved_bytes: int  # of the whole heap
+    exact: bool
+    launch_number: int | None = None
+    memory: Memory = "heap"
+    allocator: str | None = None
+    file: str | None = None
+    line: int | None = None
+    stack: list[Frame] = []
+
+    def order(self) -> tuple[int, int]:
+        return -self.live_bytes, -self.peak_bytes
+
+
+class HeapHistory(Row, kw_only=True):
+    """A kernel's or a host line's live bytes over time, in up to 512 points."""
+
+    kernel: str | None
+    points: list[tuple[float, int, int]]  # a time, the bytes then, and the most since just before
+    memory: Memory = "heap"
+    allocator: str | None = None
+    file: str | None = None
+    line: int | None = None
+    stack: list[Frame] = []
+
+
+class Moment(Row, kw_only=True):
+    """A time mark."""
+
+    name: str
+    time: float
+
+
+class Leak(Row, kw_only=True):
+    """The live blocks of one site."""
+
+    kernel: str | None
+    file: str | None
+    line: int | None
+    blocks: int
+    bytes: int
+    exact: bool
+    smallest: int
+    largest: int
+    oldest: float
+    newest: float
+    age: float  # seconds from the oldest until now, or until the job ended
+    trend: Trend
+    launch_count: int
+    launches: list[int]  # the first few
+    threads: list[ThreadId]  # a few
+    launch_numbers: list[int] = []  # of a few
+    memory: Memory = "heap"
+    allocator: str | None = None
+    stack: list[Frame] = []  # of most of its bytes
+
+    def order(self) -> tuple[int, int]:
+        return -self.bytes, -self.blocks
+
+
+class Status(msgspec.Struct):
+    """The daemon's state, as `hostcall status` shows it."""
+
+    pid: int
+    version: str
+    home: str
+    started: float
+    on_demand: bool
+    jobs: int
+    running: int
+    store_format: int
+    store_bytes: int
+    store_limit: int
+    problems: list[str]

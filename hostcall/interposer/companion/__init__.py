@@ -1,0 +1,1 @@
+"""The companion: the Python process that holds the jobs of a program with the interposer."""

@@ -1,0 +1,236 @@
+"""The companion: it answers the interposer, and holds a job for each context of the program that
+allocates or launches."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from hostcall.core.attempt import attempt, reason_for
+from hostcall.core.run_settings import requested
+from hostcall.driver.faults import DeviceFault
+from hostcall.errors import HostcallError
+from hostcall.interposer.companion.images import Images
+from hostcall.interposer.companion.remote_driver import RemoteDriver
+from hostcall.interposer.companion.suspects import Suspects
+from hostcall.wire.jobs import runs
+from hostcall.wire.jobs.options import Options
+
+if TYPE_CHECKING:
+    from hostcall.interposer.companion.context_job import ContextJob
+
+_HAS_GONE = 1  # as Ending in native/process/ending.h
+
+Answer = tuple[int, ...] | None
+
+
+class Context(NamedTuple):
+    """As ContextKey in native/process/contexts.h. Both are zero for a message about no context."""
+
+    handle: int
+    id: int
+
+
+class Companion:
+    """Each handler takes a message's context, its text and its words. Threads call them at once,
+    but for one context one at a time, and may repeat what another has said."""
+
+    def __init__(self, pid: int, driver: RemoteDriver, dumps: int) -> None:
+        self._pid = pid
+        self._driver = driver
+        self._options = Options(**requested.options or {})
+        self._images = Images(driver, pid)
+        self._dumping = None
+        if requested.exact:
+            from hostcall.interposer.companion.dumping import (
+                Dumping,
+            )  # the program waits for each import
+
+            self._dumping = Dumping(driver, dumps, pid)
+        self._jobs: dict[Context, ContextJob] = {}
+        self._suspects = Suspects(self._dumping)
+        self._turns: dict[Context, threading.Lock] = {}
+        self._refusals: dict[Context, str] = {}  # why a context has no job
+        self._shared: set[int] = set()  # contexts in which the program has a job of its own
+        self._intercepting = False
+        self._handlers: list[Callable[..., Answer]] = [
+            *(self._image, self._refused, self._open, self._kernel, self._unit, self._module),
+            *(self._share, self._follow, self._close, self._launching, self._name_frames),
+            self._exit,
+        ]
+
+    def answer(self, kind: int, handle: int, id: int, text: bytes, *words: int) -> tuple[int, ...]:
+        answer = None
+        context = Context(handle, id)
+        try:
+            try:
+                with self._turn(context) if id else contextlib.nullcontext():
+                    answer = self._handlers[kind](context, text, *words)
+            finally:
+                self._tell_jobs_of_images()
+        except DeviceFault:  # the program hears of it next, and then has it explained
+            pass
+        except Exception as error:
+            self._images.skip(reason_for(error))
+        return (*(answer or ()), *[0] * 8)[:8]
+
+    def outlive_program(self) -> None:
+        for job in [*self._jobs.values()]:
+            job.outlive_program()
+        if requested.functions:
+            _finish_functions()
+
+    def _turn(self, context: Context) -> threading.Lock:
+        return self._turns.setdefault(context, threading.Lock())
+
+    def _image(self, _: Context, path: bytes, address: int, *__: int) -> Answer:
+        """The program loads an image. The answer is the address of one to load in its place, and
+        whether that calls free."""
+        with contextlib.ExitStack() as stack:
+            try:
+                read = stack.enter_context(self._driver.reading(path or "/proc/self/mem"))
+            except HostcallError:
+                if path:  # the driver will say so
+                    return None
+                raise
+            image, frees = self._images.replacement(read, address, path)
+        return (self._driver.invoke("keep_image", image, len(image)), frees) if image else None
+
+    def _refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> Answer:
+        """The driver took the program's image, and not ours."""
+        self._images.skip(f"the driver does not take it instrumented (error {status})", bool(frees))
+        return None
+
+    def _open(
+        self, context: Context, _: bytes, index: int, intercepting: int, books: int
+    ) -> Answer:
+        """A context has allocated for the first time, or is about to launch."""
+        self._intercepting = bool(intercepting)
+        if context not in self._jobs and context not in self._refusals:
+            self._begin_job(context, index, bool(books))
+        if not (job := self._jobs.get(context)):
+            return None
+        return (
+            job.device.header,
+            self._options.shift,
+            job.activity,
+            job.allocations,
+            *job.for_launching,
+        )
+
+    def _begin_job(self, context: Context, index: int, with_allocations: bool) -> None:
+        try:
+            from hostcall.interposer.companion.context_job import ContextJob
+            from hostcall.interposer.companion.remote_device import RemoteDevice
+
+            device = RemoteDevice(self._driver, index, *context)
+            job = ContextJob(device, self._options, self._pid, self._images)
+        except Exception as error:
+            self._refusals[context] = reason_for(error)
+            if self._intercepting:
+                runs.report(runs.Skipped(f"a process's kernels: {reason_for(error)}"))
+            return
+        self._jobs[context] = job
+        try:
+            if with_allocations:
+                job.begin_allocations()
+            if self._intercepting:
+                job.begin_launch_log(self._suspects, self._dumping)
+        except Exception as error:
+            runs.report(runs.Skipped(f"a process's launches: {reason_for(error)}"))
+
+    def _launching(self, context: Context, *_: object) -> Answer:
+        """It is about to launch for the first time. Later, loading our code for precompiled kernels
+        could wait for a kernel that runs. Earlier, running that would fix CUDA's limits."""
+        if job := self._jobs.get(context):
+            job.begin_launching()
+        return None
+
+    def _name_frames(self, context: Context, *_: object) -> Answer:
+        """An allocation or a free has failed."""
+        if job := self._jobs.get(context):
+            job.name_frames()
+        return None
+
+    def _kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
+        """A kernel of an image that we replaced is about to launch for the first time. The answer
+        is whether it needs stamps."""
+        try:
+            return (self._job(context).connect_kernel(module, symbol),)
+        except Exception:
+            self._images.others_free = True
+            raise
+
+    def _unit(
+        self, context: Context, framework: bytes, anchor: int, layout: int, version: int
+    ) -> Answer:
+        if anchor or not self._intercepting:  # a file that the pass missed is precompiled code
+            with attempt(framework.decode(), "a file"):
+                self._job(context).connect_unit(framework.decode(), anchor, layout, version)
+        return None
+
+    def _module(self, context: Context, framework: bytes, module: int, *_: int) -> Answer:
+        with attempt(framework.decode(), "a module"):
+            self._job(context).connect_module(framework.decode(), module)
+        return None
+
+    def _share(self, context: Context, *_: object) -> Answer:
+        self._shared.add(context.handle)
+        return None
+
+    def _follow(self, context: Context, *_: object) -> Answer:
+        """A kernel has failed, or may have. The answer is whether to go on asking, when, and what
+        error to give in place of the driver's."""
+        if not (job := self._jobs.get(context)):
+            return None
+        job.core.collector.explains_all = context.handle not in self._shared
+        job.core.catch_up()
+        return not job.core.failure and not job.core.closed, job.activity, *job.undumped
+
+    def _close(self, context: Context, _: bytes, why: int, *__: int) -> Answer:
+        if job := self._take(context):
+            job.close_with_context(has_gone=why == _HAS_GONE)
+        return None
+
+    def _exit(self, *_: object) -> Answer:
+        since = time.monotonic()
+        for context in [*self._jobs]:
+            with self._turn(context):
+                if taken := self._take(context):
+                    taken.close_at_exit(since)
+        if requested.functions:
+            _finish_functions()
+        return None
+
+    def _take(self, context: Context) -> ContextJob | None:
+        self._refusals[context] = "its context has ended"
+        if job := self._jobs.pop(context, None):
+            job.core.collector.explains_all = context.handle not in self._shared
+        return job
+
+    def _job(self, context: Context) -> ContextJob:
+        if context not in self._jobs:
+            raise HostcallError(self._refusals.get(context, "its context has no job"))
+        return self._jobs[context]
+
+    def _tell_jobs_of_images(self) -> None:
+        for context, job in [*self._jobs.items()]:
+            job.note_images()
+            why = None
+            if self._images.others_free:
+                why = "a module that is not instrumented calls free"
+            elif context.handle in self._shared:
+                why = "the program has a job of its own"
+            if why and not job.uses_cudas_heap:
+                with self._turn(context):
+                    if context in self._jobs:
+                        job.use_cudas_heap(why)
+
+
+def _finish_functions() -> None:
+    from hostcall.calls import provided
+
+    provided.finish()

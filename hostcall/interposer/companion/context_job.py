@@ -1,0 +1,234 @@
+"""The companion's job for one context of the program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import threading
+import time
+from typing import TYPE_CHECKING
+
+from hostcall import _native
+from hostcall.core.job import JobCore
+from hostcall.devices.gpu import GpuModule, Unit
+from hostcall.driver.faults import Fault
+from hostcall.errors import HostcallError
+from hostcall.instrument import trampolines
+from hostcall.instrument.sites import REQUESTS_GLOBAL
+from hostcall.interposer.companion.images import Images
+from hostcall.interposer.companion.native_frames import NativeFrames
+from hostcall.interposer.companion.precompiled import PrecompiledKernels
+from hostcall.interposer.companion.remote_device import RemoteDevice
+from hostcall.interposer.companion.remote_driver import RemoteDriver
+from hostcall.interposer.companion.remote_echo import RemoteEcho
+from hostcall.wire.jobs import attach, notes, runs
+from hostcall.wire.jobs.options import Options
+from hostcall.wire.layouts import allocation_table, launch_log
+
+if TYPE_CHECKING:
+    from hostcall.interposer.companion.dumping import Dumping
+    from hostcall.interposer.companion.suspects import Suspects
+
+_CROWDED_SECONDS = 1.0
+_UNKNOWN_ACTIVITY = 2**64 - 1
+_OLD_DAEMON = "launches and cudaMalloc, which this daemon cannot keep: upgrade it"
+
+
+class ContextJob:
+    """Its kernels, whether precompiled or recompiled, its launch log and its books."""
+
+    def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
+        self.device = device
+        self.core = JobCore.for_program(device, options, pid, lambda: RemoteEcho(device, options))
+        self.id = self.core.id
+        self.context = device.cuda_context
+        self.for_launching = (
+            0,
+            0,
+            0,
+            0,
+        )  # as begin_watching in native/process/process.cpp takes them
+        self.allocations = 0  # their address there
+        self.undumped = (0, 0)  # the driver's status for a fault, and what it is with no dump
+        self.uses_cudas_heap = False
+        self._images = images
+        self._precompiled: PrecompiledKernels | None = None
+        self._frames = NativeFrames(self.core.link.notes, pid)
+        self._descriptors: list[int] = []
+        self._log: int | None = None
+        self._suspects: Suspects | None = None
+        self._units: set[tuple[int, int]] = set()  # anchors, with the version that they came in
+        self._has_told_of_skips = False
+        self._builds_told = 0
+        self._telling = threading.Lock()
+
+    @property
+    def driver(self) -> RemoteDriver:
+        return self.device.remote
+
+    @property
+    def activity(self) -> int:
+        seen = self.core.collector.activity[_native.FAILURE_RING]
+        return _UNKNOWN_ACTIVITY if seen is None else seen
+
+    def begin_allocations(self) -> None:
+        descriptor, self.allocations = self._share("hostcall-books", allocation_table.BYTES)
+        self._frames.follow_allocations(descriptor)
+        self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
+        self.device.hold(0)
+        if not self.core.link.show_allocations(descriptor):
+            runs.report(runs.Skipped(_OLD_DAEMON))
+
+    def begin_launch_log(self, suspects: Suspects, dumping: Dumping | None) -> None:
+        descriptor, address = self._share("hostcall-launches", launch_log.BYTES)
+        self._log, self._suspects = descriptor, suspects
+        suspects.add(self)
+        self.for_launching = (address, 0, 0, self.device.stream)
+        self._frames.follow_log(descriptor)
+        self.core.collector.examine = functools.partial(self._examine, suspects)
+        on_stop = None
+        if dumping:
+            dumping.add(self.context)
+            on_stop = functools.partial(self._stop, dumping)
+        if not self.core.link.show_launch_log(descriptor, on_stop):
+            runs.report(runs.Skipped(_OLD_DAEMON))
+        on_device = self.device.register(address, launch_log.DEVICE_BYTES)
+        self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
+
+    def begin_launching(self) -> None:
+        if self._log is not None:
+            self.core.link.notes.write(notes.Watched(all_code=True))
+        if self._images.patched:
+            self.precompiled_kernels()
+
+    def note_images(self) -> None:
+        """Tells the daemon what is new of the images that the program has loaded."""
+        with self._telling:
+            if self.core.closed:
+                return
+            if self._images.has_skipped and not self._has_told_of_skips:
+                self._has_told_of_skips = True
+                self.core.link.notes.write(notes.Watched(all_code=False))
+            for built in self._images.builds[self._builds_told :]:
+                self._builds_told += 1
+                self.core.link.notes.write(built)
+
+    def has_fault(self) -> bool:
+        return self.driver.status("cuStreamSynchronize", self.device.stream) in _native.CUDA_FAULTS
+
+    def has_fatal_record(self) -> bool:
+        """Whether a kernel has said itself that it fails, as one does at an assert."""
+        return _native.has_fatal_failure(self.core.link.segment)
+
+    def has_unfinished_launch(self) -> bool:
+        return self._log is not None and launch_log.Log(launch_log.copy(self._log)).is_unfinished
+
+    def name_frames(self) -> None:
+        self._frames.catch_up()
+
+    def outlive_program(self) -> None:
+        """The program has died, or has let go of us."""
+        self._frames.stop()
+        self.core.link.outlive_program()
+
+    def precompiled_kernels(self) -> PrecompiledKernels:
+        if self._precompiled is None:
+            self._precompiled = PrecompiledKernels(self.core, self.device, self._images.patched)
+        return self._precompiled
+
+    def connect_kernel(self, handle: int, symbol: bytes) -> bool:
+        """Before its first launch. Its module has trampolines, or has been through the pass.
+        Returns whether it may print, allocate or free."""
+        module = GpuModule(self.device, handle)
+        if variable := module.find_global(trampolines.VARIABLE):
+            writes_records = self.precompiled_kernels().connect(variable[0], symbol)
+            if state := writes_records and module.find_global(REQUESTS_GLOBAL):
+                self.precompiled_kernels().serve_requests(state[0])
+            return writes_records
+        if found := module.find_global("__hostcall_context"):
+            connected_to = int.from_bytes(self.device.read(*found), "little")
+            if connected_to != self.device.runtime_context:
+                self.core.adopt("PTX", module)
+        return True
+
+    def connect_module(self, framework: str, handle: int) -> None:
+        self.core.adopt(framework, GpuModule(self.device, handle))
+
+    def connect_unit(self, framework: str, anchor: int, layout: int, version: int) -> None:
+        """Two threads can ask for the same unit, and then have the same `version`, if any."""
+        if version and (anchor, version) in self._units:
+            return
+        self._units.add((anchor, version))
+        if not anchor:
+            raise HostcallError("`hostcall nvcc` said why as it built it")
+        if layout != _native.LAYOUT_VERSION:
+            raise HostcallError("another version of hostcall built it: build it again")
+        self.core.adopt(framework, Unit(self.device, anchor))
+
+    def use_cudas_heap(self, why: str) -> None:
+        """For new blocks, since some kernel's free would not know hostcall's."""
+        self.uses_cudas_heap = True
+        self.device.heaps.yield_to_cuda(
+            lambda: runs.report(
+                runs.Skipped(f"hostcall's heap, since {why}: new blocks come from CUDA's")
+            )
+        )
+
+    def close_at_exit(self, since: float) -> None:
+        self._frames.stop()
+        self._report_heap()
+        # With no launch to wait for, the answer is slow only on a crowded host.
+        is_busy = self._log is None or self.has_unfinished_launch()
+        self.core.close_at_exit(since if is_busy else time.monotonic() + _CROWDED_SECONDS)
+        self._let_go()
+
+    def close_with_context(self, has_gone: bool) -> None:
+        self._frames.stop()
+        if has_gone:
+            self.core.close_after_reset()
+        else:
+            self._report_heap()
+            self.core.close_with_remarks()
+        self._let_go()
+        self.device.release()
+        if self.for_launching[1] and not has_gone:
+            self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
+
+    def _let_go(self) -> None:
+        if self._suspects:
+            self._suspects.remove(self)
+        self.device.on_holding = None
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def _share(self, name: str, size: int) -> tuple[int, int]:
+        """Memory for the interposer to write: its descriptor here, and its address there."""
+        self._descriptors.append(descriptor := os.memfd_create(name))
+        os.ftruncate(descriptor, size)
+        return descriptor, self.driver.map(descriptor, size)
+
+    def _examine(self, suspects: Suspects, fault: Fault) -> Fault:
+        self._frames.catch_up()
+        share = suspects.share_of(self, fault.status)
+        for other in share.others:
+            other.name_frames()
+        if share.dumped:
+            self.core.link.notes.write(share.dumped)
+        self.undumped = (fault.status, share.status)
+        return dataclasses.replace(
+            self.driver.fault(share.status),
+            is_anothers=not share.tells,
+            other_jobs=tuple(other.id for other in share.others),
+        )
+
+    def _stop(self, dumping: Dumping, request: attach.Stop) -> None:
+        if not request.end:
+            self._frames.catch_up()
+        dumping.stop(self.core.link, self.context, request.end)
+
+    def _report_heap(self) -> None:
+        limit = bytearray(8)
+        setting = _native.CU_LIMIT_MALLOC_HEAP_SIZE
+        if self.device.heaps.in_use and not self.driver.status("cuCtxGetLimit", limit, setting):
+            runs.report(runs.CudaHeap(self.core.id, int.from_bytes(limit, "little")))

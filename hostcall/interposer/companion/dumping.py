@@ -1,0 +1,102 @@
+"""The companion's part in `--exact`: reading the dumps that native/faults/dumps.cpp receives."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import threading
+import time
+
+from hostcall.core.daemon_link import DaemonLink
+from hostcall.interposer.companion.remote_driver import RemoteDriver
+from hostcall.postmortem import findings
+from hostcall.postmortem.dump import Dump
+from hostcall.postmortem.sections import BadDump
+from hostcall.wire.jobs import notes
+from hostcall.wording.text import remark
+
+# By DumpState of native/faults/dumps.h.
+OBSTACLES = (
+    None,
+    "the program's environment has lost HOSTCALL_EXACT",
+    "the program has settings of its own for core dumps, which come first",
+    "the driver does not take hostcall's settings for core dumps",
+    "the folder for temporary files is full or cannot be written, and core dumps need a pipe there",
+    "core dumps do not work under gVisor",
+)
+_ATTEMPTS = 5  # on a shared GPU, a dump has no warps unless it is the job's turn
+_LONGEST_STOP_SECONDS = 120.0  # in case the client that asked for it has gone
+
+
+class Dumping:
+    """Of one process, whose dumps cover all its contexts."""
+
+    def __init__(self, driver: RemoteDriver, descriptor: int, pid: int) -> None:
+        self._driver = driver
+        self._descriptor = descriptor
+        self._pid = pid
+        self._lock = threading.Lock()
+        self._may_end = threading.Event()
+        self._contexts: list[int] = []
+        self._stopping = threading.Lock()
+        self._stopped: tuple[dict[int, list[notes.StoppedWarps]], str | None] | None = None
+
+    def examine(self, status: int) -> findings.OfFault:
+        try:
+            return findings.of_fault(self._take("await_dump"), status)
+        except BadDump as error:
+            return findings.OfFault(notes.Dumped(str(error)), status)
+
+    def add(self, context: int) -> None:
+        """It has a job that can be stopped."""
+        self._contexts.append(context)
+
+    def stop(self, link: DaemonLink, context: int, end: bool) -> None:
+        """Answers attach.Stop, on a thread of its own."""
+        if end:
+            self._may_end.set()
+        else:
+            threading.Thread(target=self._stop, args=(link, context), daemon=True).start()
+
+    def _stopped_warps(self) -> tuple[dict[int, list[notes.StoppedWarps]], str | None]:
+        """By context, or else why there are none."""
+        try:
+            for attempt in range(_ATTEMPTS):
+                time.sleep(0.05 * attempt)
+                if groups := findings.of_stop(self._take("request_dump")):
+                    return groups, None
+        except BadDump as error:
+            return {}, str(error)
+        return {}, None
+
+    def _stop(self, link: DaemonLink, context: int) -> None:
+        with self._stopping:
+            self._stopped = self._stopped or self._stopped_warps()
+            by_context, trouble = self._stopped
+            # The first job also gets the warps of contexts that have no job.
+            its = [each for each in by_context if each == context or each not in self._contexts]
+            groups = [group for each in its for group in by_context.pop(each)]
+        if groups and not any(frame.line for group in groups for frame in group.frames):
+            trouble = findings.NO_LINE_TABLE
+        for group in groups:
+            link.notes.write(group)
+        link.notes.write(notes.Stopped(trouble))
+        link.wait_until_stored(math.inf)
+        self._may_end.wait(_LONGEST_STOP_SECONDS)
+        remark("ending the program, as `hostcall where --stop` has asked")
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
+
+    def _take(self, how: str) -> Dump:
+        """`how` is the interposer's function that returns once the dump is whole."""
+        with self._lock:
+            if obstacle := OBSTACLES[self._driver.invoke("dump_state")]:
+                raise BadDump(obstacle)
+            self._driver.invoke(how)
+            content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
+            os.ftruncate(self._descriptor, 0)
+        if not content:
+            raise BadDump("the driver has given no core dump")
+        return Dump(content)

@@ -1,0 +1,121 @@
+"""What the driver is given in place of an image that the program loads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+from typing import TYPE_CHECKING
+
+from hostcall.driver import Driver
+from hostcall.errors import HostcallError
+from hostcall.facts.stacks import is_library
+from hostcall.instrument import fatbin, trampolines
+from hostcall.instrument.cubin import BadImage
+from hostcall.wire.jobs import runs
+from hostcall.wording.text import decode
+
+if TYPE_CHECKING:
+    from hostcall.wire.jobs import notes
+
+# Tells the interposer that a module is for the companion to connect, as trampolines.VARIABLE does.
+FROM_PTX = "__hostcall_from_ptx"
+
+_ELF = b"\x7fELF"
+_MAPPED_FILE = re.compile(rb"(?m)^(\w+)-(\w+) [^/\n]*(/.*)$")
+_PTX_IMPORTS = re.compile(rb"\.extern\s+\.func[^;{]*?\b(%s)\b" % b"|".join(trampolines.SERVICES))
+
+
+class Images:
+    """Instruments images, and knows those that have trampolines."""
+
+    def __init__(self, driver: Driver, pid: int) -> None:
+        self.patched: dict[bytes, trampolines.Patched] = {}  # by key
+        self.others_free = False  # some kernel gives blocks to CUDA's own free
+        self.has_skipped = False
+        self.builds: list[notes.Note] = []  # of the user's own images
+        self._driver = driver
+        self._pid = pid
+        self._mapped: list[tuple[range, bytes]] = []  # the program's files, by their addresses
+
+    def replacement(
+        self, read: fatbin.Read, position: int, path: bytes
+    ) -> tuple[bytes | None, bool]:
+        """None if the image needs none, or cannot have one, which is then reported. Also returns
+        whether it calls free. With no `path`, the position is an address in the program."""
+        services = frozenset[bytes]()
+        try:
+            code = self._code(read, position)
+            self._note_build(code, path or self._file_at(position))
+            services = _services_of(code)
+            return self._instrumented(code) if services else None, b"free" in services
+        except (BadImage, HostcallError) as error:
+            reason = str(error).strip().partition("\n")[0]
+        except ModuleNotFoundError as error:
+            reason = f"{error.name} is not installed: install hostcall's cuda or nvrtc extra"
+        self.skip(reason, b"free" in services)
+        return None, False
+
+    def skip(self, reason: str, frees: bool = False) -> None:
+        self.has_skipped = True
+        self.others_free |= frees
+        runs.report(runs.Skipped(f"a precompiled module: {reason[:300]}"))
+
+    @functools.cached_property
+    def _architectures(self) -> list[int]:
+        count = self._driver.get("cuDeviceGetCount")
+        return sorted({self._driver.architecture(index) for index in range(count)})
+
+    def _code(self, read: fatbin.Read, position: int) -> bytes:
+        if not self._architectures:
+            return b""
+        force_ptx = os.environ.get("CUDA_FORCE_PTX_JIT", "0") != "0"
+        return fatbin.code_for(read, position, self._architectures[-1], force_ptx)
+
+    def _note_build(self, code: bytes, path: bytes) -> None:
+        if path and not is_library(decode(path)):
+            from hostcall.source_files import sources  # a short program waits for each import
+
+            whole = os.path.join(b"/proc/%d/cwd" % self._pid, path)
+            self.builds += sources.notes_of_binary(whole, sources.named_in(code), self._pid)
+
+    def _file_at(self, address: int) -> bytes:
+        """Empty for an image that the program has made or read into its memory."""
+        if not any(address in span for span, _ in self._mapped):
+            with contextlib.suppress(OSError), open(f"/proc/{self._pid}/maps", "rb") as maps:
+                rows = _MAPPED_FILE.findall(maps.read())
+                self._mapped = [(range(int(a, 16), int(b, 16)), path) for a, b, path in rows]
+        return next((path for span, path in self._mapped if address in span), b"")
+
+    def _instrumented(self, code: bytes) -> bytes | None:
+        if len(self._architectures) > 1:
+            raise BadImage("the GPUs are of different kinds: choose with CUDA_VISIBLE_DEVICES")
+        if not code.startswith(_ELF):
+            return _through_the_pass(code.decode("latin-1"), self._architectures[0])
+        if not (added := trampolines.add(code)):
+            return None
+        image, patched = added
+        self.patched[patched.key] = patched
+        return image
+
+
+def _services_of(code: bytes) -> frozenset[bytes]:
+    if b"__hostcall_" in code:  # an adapter or `hostcall nvcc` has had it
+        return frozenset()
+    return (
+        trampolines.imports(code)
+        if code.startswith(_ELF)
+        else frozenset(_PTX_IMPORTS.findall(code))
+    )
+
+
+def _through_the_pass(text: str, architecture: int) -> bytes | None:
+    from hostcall.compile import linker
+    from hostcall.instrument import ptx
+
+    own = ptx.architecture_of(text)
+    target = own if own.startswith(str(architecture)) else str(architecture)
+    marked = f"{text}\n.visible .global .align 4 .u32 {FROM_PTX};\n"
+    image = linker.load(marked, [], {}, {}, target)
+    return image if b"__hostcall_sites" in image else None

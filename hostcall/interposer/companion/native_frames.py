@@ -1,0 +1,143 @@
+"""Looking up the lines of native frames in the user's programs, which the daemon cannot read."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import re
+import subprocess
+import threading
+from collections.abc import Callable, Iterable
+
+from hostcall.core.note_ring import NoteRing
+from hostcall.facts.stacks import Frame, is_library
+from hostcall.source_files import sources
+from hostcall.wire.jobs import notes
+from hostcall.wire.layouts import allocation_table, launch_log, texts
+from hostcall.wording.text import decode
+
+_EVERY_SECONDS = 0.25
+_LOOKUP_SECONDS = 5.0
+_MOST_ADDRESSES = 20_000
+_MOST_INLINED = 12
+_MOST_CHARACTERS = 500
+_PLACE = re.compile(r"(.*):(\d+|\?)(?: \(discriminator \d+\))?")
+
+_News = tuple[Iterable[texts.RawStack], int]  # the stacks from a position on, and where they end
+
+
+class NativeFrames:
+    """A thread that follows a launch log and books, and notes each new native frame and file."""
+
+    def __init__(self, note_ring: NoteRing, pid: int) -> None:
+        self._pid = pid
+        self._notes = note_ring
+        self._sources: dict[Callable[[int], _News], int] = {}  # with how far each has been read
+        self._seen: set[tuple[bytes, int | None]] = set()
+        self._lock = threading.Lock()
+        self._stopped = threading.Event()
+
+    def follow_log(self, descriptor: int) -> None:
+        self._follow(functools.partial(_new_in_log, descriptor))
+
+    def follow_allocations(self, descriptor: int) -> None:
+        self._follow(functools.partial(_new_in_allocations, descriptor))
+
+    def catch_up(self) -> None:
+        with self._lock:
+            wanted = collections.defaultdict[bytes, list[int]](list)
+            for source, start in () if self._stopped.is_set() else self._sources.items():
+                stacks, self._sources[source] = source(start)
+                for file, _, address, native in itertools.chain.from_iterable(stacks):
+                    new = (file, address if native else None)
+                    if new in self._seen or len(self._seen) >= _MOST_ADDRESSES:
+                        continue
+                    self._seen.add(new)
+                    if native:
+                        wanted[file].append(address)
+                    elif file.startswith(b"/") and not is_library(decode(file)):
+                        self._notes.write(sources.note_of_path(os.fsdecode(file)))
+            for file, addresses in wanted.items():
+                if not is_library(decode(file)):
+                    found = dict(_looked_up(file, addresses))
+                    named = {frame.file for frames in found.values() for frame in frames}
+                    paths = map(sources.note_of_path, itertools.filterfalse(is_library, named))
+                    for note in (*sources.notes_of_binary(file, named, self._pid), *paths):
+                        self._notes.write(note)
+                    for address, frames in found.items():
+                        self._notes.write(notes.NativeFrame(file, address, frames))
+
+    def stop(self) -> None:
+        self.catch_up()
+        with self._lock:
+            self._stopped.set()
+
+    def _follow(self, source: Callable[[int], _News]) -> None:
+        with self._lock:
+            self._sources[source] = 0
+            if len(self._sources) == 1:
+                threading.Thread(target=self._run, name="hostcall-frames", daemon=True).start()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(_EVERY_SECONDS):
+            self.catch_up()
+
+
+def _new_in_log(descriptor: int, start: int) -> _News:
+    if launch_log.text_end(descriptor) == start:
+        return (), start
+    log = launch_log.Log(launch_log.copy(descriptor))
+    return log.stacks_from(start), log.text_end
+
+
+def _new_in_allocations(descriptor: int, start: int) -> _News:
+    if allocation_table.head_of(descriptor).text_end == start:
+        return (), start
+    written, end = allocation_table.texts_of(descriptor)
+    return written.stacks_between(start, end), end
+
+
+def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Frame]]]:
+    """Each address's frames, which are several where calls were inlined. None without binutils."""
+    command = ["addr2line", "-aCfi", "-e", os.fsdecode(file)]
+    asked = "".join(f"{address:#x}\n" for address in addresses).encode()
+    try:
+        done = subprocess.run(command, input=asked, capture_output=True, timeout=_LOOKUP_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return
+    answers = re.split(r"(?m)^0x[0-9a-f]+\n", decode(done.stdout))[1:]
+    for address, answer in zip(addresses, answers, strict=False):
+        lines = answer.splitlines()
+        frames = []
+        for function, where in zip(lines[::2], lines[1::2], strict=False):
+            found = _PLACE.fullmatch(where)
+            line = int(found[2]) if found and found[2] != "?" else 0
+            source = found[1] if found and line else decode(file)
+            if source.endswith(".cudafe1.cpp"):
+                source = _first_files(file).get(os.path.basename(source), source)
+            if line or function != "??":
+                frames.append(
+                    Frame(source[-_MOST_CHARACTERS:], line or None, function[:_MOST_CHARACTERS])
+                )
+        if frames:
+            yield address, frames[-_MOST_INLINED:]
+
+
+@functools.cache
+def _first_files(file: bytes) -> dict[str, str]:
+    """File 1 of each line table of DWARF 5, by the name of file 0. addr2line 2.40 gives the one for
+    the other, and nvcc's file 0 is a temporary one that has no lines of its own."""
+    from elftools.elf.elffile import ELFFile
+
+    found = {}
+    with contextlib.suppress(Exception), open(file, "rb") as stream:  # it raises many kinds
+        dwarf = ELFFile(stream).get_dwarf_info(follow_links=False)
+        for table in filter(None, map(dwarf.line_program_for_CU, dwarf.iter_CUs())):
+            if table["version"] >= 5 and len(table["file_entry"]) > 1:
+                folders, (unit, first) = table["include_directory"], table["file_entry"][:2]
+                path = os.path.join(folders[0], folders[first.dir_index], first.name)
+                found[os.path.basename(decode(unit.name))] = decode(path)
+    return found

@@ -1,0 +1,193 @@
+"""The program's driver and C library, which threads of the interposer call for the companion.
+native/companion/remote_calls.cpp is the other side."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import mmap
+import os
+import queue
+import socket
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn
+
+from hostcall.core.run_settings import requested
+from hostcall.driver import Argument, Driver
+from hostcall.errors import HostcallError
+from hostcall.instrument.fatbin import Read
+from hostcall.system import processes
+from hostcall.wire.jobs import runs
+
+_REQUEST = struct.Struct("<64sQ12QII")
+_ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
+
+before_leaving: list[Callable[[], None]] = []  # last first, and none may call the driver
+_leaving = threading.RLock()  # the first thread keeps it
+
+
+def leave() -> NoReturn:
+    """When the program has ended, which the daemon sees for itself."""
+    _leaving.acquire()
+    while before_leaving:
+        with contextlib.suppress(Exception):
+            before_leaving.pop()()
+    if requested.exact:
+        time.sleep(_ENDING_SECONDS)
+        runs.remove_dump_pipes(os.environ.get(runs.EXACT_VARIABLE, os.devnull))
+    os._exit(0)
+
+
+def receive(channel: socket.socket, size: int) -> bytes:
+    pieces = []
+    with contextlib.suppress(OSError):
+        while size and (piece := channel.recv(size, socket.MSG_WAITALL)):
+            pieces.append(piece)
+            size -= len(piece)
+    if size:
+        leave()
+    return b"".join(pieces)
+
+
+class Channels:
+    """The sockets that calls go over. A thread that answers a message uses its line, so the calls
+    are made by the thread that waits. Any other gets a channel with a thread of the interposer's at
+    its end, so a call that blocks holds up no other."""
+
+    def __init__(self, sockets: socket.socket) -> None:
+        self._sockets = sockets
+        self._idle = queue.SimpleQueue[socket.socket]()
+        self._own = threading.local()
+
+    def use_in_this_thread(self, line: socket.socket) -> None:
+        self._own.line = line
+
+    def end_calls(self, line: socket.socket, answer: bytes) -> None:
+        line.sendall(bytes(_REQUEST.size) + answer)
+
+    @contextlib.contextmanager
+    def taking(self) -> Iterator[socket.socket]:
+        if line := getattr(self._own, "line", None):
+            yield line
+            return
+        try:
+            channel = self._idle.get_nowait()
+        except queue.Empty:
+            channel = self._open()
+        try:
+            yield channel
+        finally:
+            self._idle.put(channel)
+
+    def _open(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            try:
+                socket.send_fds(self._sockets, [b"\0"], [theirs.fileno()])
+            except OSError:
+                leave()
+        if not ours.recv(1):
+            raise HostcallError("the program is at its limit of threads or of open files")
+        return ours
+
+
+class RemoteDriver(Driver):
+    """With `context` current for every call, if one is given."""
+
+    def __init__(self, channels: Channels, context: int = 0) -> None:
+        self._channels = channels
+        self._context = context
+
+    def within(self, context: int) -> RemoteDriver:
+        return RemoteDriver(self._channels, context)
+
+    def invoke(self, name: str, *arguments: Argument) -> int:
+        with self._channels.taking() as channel:
+            return _invoke(channel, name, self._context, arguments)
+
+    def error_name(self, status: int) -> str:
+        """The program may have found a driver that this process would not."""
+        address, name = bytearray(8), bytearray(100)
+        if not self.status("cuGetErrorName", status, address):
+            self.invoke("strncpy", name, int.from_bytes(address, "little"), len(name))
+        return name.rstrip(b"\0").decode() or f"error {status}"
+
+    def map(self, descriptor: int, size: int) -> int:
+        """Maps a file of the companion's there, and returns its address."""
+        with self._opened(processes.path_for_others(descriptor), os.O_RDWR) as there:
+            access = (mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED)
+            address = self.invoke("mmap", 0, size, *access, there, 0)
+        if address >= 2**63:
+            raise HostcallError("the program cannot map the memory that it shares with hostcall")
+        self.invoke("madvise", address, size, mmap.MADV_DONTFORK)
+        return address
+
+    @contextlib.contextmanager
+    def reading(self, path: str | bytes) -> Iterator[Read]:
+        """Reads a file as the program would. In its /proc/self/mem, a bad address is no crash."""
+
+        def read(position: int, size: int) -> bytes:
+            data = bytearray(size)
+            count = self.invoke("pread", there, data, size, position)
+            return bytes(data[:count]) if count <= size else b""
+
+        with self._opened(path, os.O_RDONLY) as there:
+            yield read
+
+    @contextlib.contextmanager
+    def _opened(self, path: str | bytes, flags: int) -> Iterator[int]:
+        there = self.status("open", os.fsencode(path), flags | os.O_CLOEXEC | os.O_NONBLOCK)
+        if there >= 2**31:
+            raise HostcallError(f"the program cannot open {os.fsdecode(path)}")
+        try:
+            yield there
+        finally:
+            self.invoke("close", there)
+
+
+def _invoke(channel: socket.socket, name: str, context: int, arguments: Sequence[Argument]) -> int:
+    words = [a % 2**64 if isinstance(a, int) else len(a) for a in arguments]
+    buffers = {at: a for at, a in enumerate(arguments) if not isinstance(a, int)}
+    sent = {at: a for at, a in buffers.items() if a != bytes(len(a))}  # zeros need not go there
+    results = [at for at, a in buffers.items() if at not in sent or isinstance(a, bytearray)]
+    masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
+    request = _REQUEST.pack(name.encode(), context, *words, *[0] * (12 - len(words)), *masks)
+    with contextlib.suppress(OSError):
+        channel.sendall(b"".join([request, *sent.values()]))
+    result = int.from_bytes(receive(channel, 8), "little")
+    for at in results:
+        data = receive(channel, words[at])
+        if isinstance(argument := arguments[at], bytearray):
+            argument[:] = data
+    return result
+
+
+class StandardOutput(io.TextIOBase):
+    """The program's, through its own buffer."""
+
+    def __init__(self, driver: RemoteDriver) -> None:
+        self._driver = driver
+
+    def write(self, text: str) -> int:
+        data = text.encode()
+        if not self._driver.invoke("write_output", data, len(data)):
+            raise OSError("the program's standard output is closed")
+        return len(text)
+
+
+class StandardError(io.TextIOBase):
+    """The program's as it is now, which a test runner may have redirected."""
+
+    def __init__(self, driver: RemoteDriver) -> None:
+        self._driver = driver
+
+    def write(self, text: str) -> int:
+        data = text.encode(errors="backslashreplace")
+        write = functools.partial(self._driver.invoke, "write_without_signal", 2)
+        while data and 0 < (count := write(data, len(data))) < 2**63:
+            data = data[count:]
+        return len(text)

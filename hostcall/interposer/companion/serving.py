@@ -1,0 +1,79 @@
+"""The companion's life. The interposer starts it with a socket as descriptor 3, and under --exact
+the memory for dumps as 4. native/companion/companion.cpp is the other side."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+from typing import NoReturn
+
+from hostcall import _native
+from hostcall.core.run_settings import requested
+from hostcall.interposer.companion.answering import Companion
+from hostcall.interposer.companion.remote_driver import (
+    Channels,
+    RemoteDriver,
+    StandardError,
+    StandardOutput,
+    before_leaving,
+    leave,
+    receive,
+)
+from hostcall.system import limits
+
+_SOCKETS, _DUMPS = 3, 4
+# As in native/companion/companion.h.
+_MESSAGE = struct.Struct("<7Q")  # a kind, a context's handle and id, three words, a text's size
+_ANSWER = struct.Struct("<8Q")
+
+
+def serve(pid: int) -> NoReturn:
+    os.closerange(_DUMPS + requested.exact, os.sysconf("SC_OPEN_MAX"))
+    limits.lift()
+    with contextlib.suppress(OSError):  # the program has ended
+        _serve(pid)
+    leave()
+
+
+def _serve(pid: int) -> None:
+    sockets = socket.socket(fileno=_SOCKETS)
+    ended = _native.pidfd(pid)
+    for number in range(_SOCKETS, _DUMPS + requested.exact):
+        with contextlib.suppress(OSError):
+            os.set_inheritable(number, False)
+    channels = Channels(sockets)
+    driver = RemoteDriver(channels)
+    sys.stdout = StandardOutput(driver)
+    sys.stderr = StandardError(driver)
+    companion = Companion(pid, driver, _DUMPS)
+    before_leaving.append(companion.outlive_program)
+    before_leaving.append(lambda: sockets.shutdown(socket.SHUT_RDWR))  # the interposer takes over
+    # The program can load its images meanwhile, and then make its context.
+    later = ("hostcall.interposer.companion.context_job",)
+    threading.Thread(target=importlib.import_module, args=later, daemon=True).start()
+    # Children of the program may keep the socket open.
+    while ended not in select.select([_SOCKETS, ended], [], [])[0]:
+        if not (descriptors := socket.recv_fds(sockets, 1, 1)[1]):
+            return
+        line = socket.socket(fileno=descriptors[0])
+        line.set_inheritable(False)
+        threading.Thread(target=_answer_on, args=(line, channels, companion), daemon=True).start()
+
+
+def _answer_on(line: socket.socket, channels: Channels, companion: Companion) -> None:
+    """For as long as the program lasts. Each line has a thread, so that one thread of the program
+    does not wait for what another has asked."""
+    channels.use_in_this_thread(line)
+    try:
+        while True:
+            kind, handle, id, *words, size = _MESSAGE.unpack(receive(line, _MESSAGE.size))
+            answer = companion.answer(kind, handle, id, receive(line, size), *words)
+            channels.end_calls(line, _ANSWER.pack(*answer))
+    finally:
+        leave()

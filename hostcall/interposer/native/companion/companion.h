@@ -1,0 +1,77 @@
+// The companion: a Python process, hostcall.interposer.companion, that holds the program's jobs. A
+// hook can wait for it, as it cannot for a thread that needs the program's GIL. It works on the
+// program's contexts by asking the thread that waits, or one of ours, to make its calls.
+//
+// Hold no lock while you wait for it. Two threads may then tell it the same thing, and each gets
+// the same answer.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "process/contexts.h"
+#include "process/descriptors.h"
+
+namespace hostcall {
+
+// What the companion is told. companion.py says what the words mean.
+struct Message {
+  enum Kind : u64 {
+    image,
+    refused,
+    open,
+    kernel,
+    unit,
+    module,
+    shared,
+    follow,
+    close,
+    launching,
+    name_frames,
+    exit
+  } kind;
+  ContextKey context = {};
+  u64 words[3] = {};
+  std::string text = {};
+};
+
+// Its answer. What it leaves out is zero.
+struct Answer {
+  u64 words[8];
+};
+
+// Our end of it. Any thread may use it.
+//
+// One socket only carries others: a *line* for each thread that tells it something at the same
+// time, and from its side a *channel* for each thread of its own that makes calls.
+class Companion {
+ public:
+  // Returns at once, so that Python starts while the driver does.
+  void start();
+
+  // Nothing if the companion has gone, or if there is no room for a line.
+  std::optional<Answer> tell(const Message& message);
+
+ private:
+  struct Line {
+    OwnDescriptor socket;
+    std::atomic<bool> is_busy;
+    Line* next;
+  };
+
+  void listen();
+  Line* take_line();
+  void give_up();
+
+  std::mutex starting_;
+  std::atomic<bool> has_started_ = false, has_gone_ = false;
+  OwnDescriptor sockets_;
+  std::atomic<Line*> lines_ = nullptr;
+};
+
+// Starts the process, with those as its descriptors 3 and 4. The second may be negative.
+bool spawn_companion(int socket, int dumps);
+
+}  // namespace hostcall

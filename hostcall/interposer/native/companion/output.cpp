@@ -1,0 +1,128 @@
+#include "companion/output.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <memory>
+
+#include "echo.h"
+#include "process/descriptors.h"
+#include "process/per_process.h"
+#include "process/threads.h"
+
+namespace hostcall {
+namespace {
+
+// From a write that failed on a thread of ours. CUDA would have made it in the program's next wait.
+constinit std::atomic<int> signal_due = 0;
+
+// The text follows what the stream has, and never lies in its buffer, which a fork would copy.
+bool write_past_buffer(FILE* stream, std::string_view text) {
+  int descriptor = fileno(stream);
+  if (descriptor < 0) return std::fwrite(text.data(), 1, text.size(), stream) == text.size();
+  if (std::fflush(stream)) return false;
+  while (!text.empty()) {
+    ssize_t count = write(descriptor, text.data(), text.size());
+    if (count < 0 && errno != EINTR) return false;
+    text.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+  return true;
+}
+
+bool write_as_program(FILE* stream, std::string_view text) {
+  if (write_past_buffer(stream, text)) return true;
+  if (int signal = is_own_thread ? take_signal_of_write() : 0) signal_due = signal;
+  return false;
+}
+
+struct StreamEcho : Echo {
+  using Echo::Echo;
+
+  // The stream's own lock keeps the order, since the program may hold that while it waits.
+  void show_next() {
+    NoCancellation no_cancellation;
+    FILE* stream = to_stderr ? stderr : stdout;
+    flockfile(stream);
+    std::unique_ptr<FILE, void (*)(FILE*)> lock(stream, funlockfile);
+    show_batch([&](std::string_view text) { write_as_program(stream, text); });
+  }
+
+  void show_all() {
+    for (u64 wanted = catch_up(); shown() < wanted;) show_next();
+  }
+
+  bool to_stderr = false;
+};
+
+struct Echoes {
+  std::mutex mutex;
+  std::map<Header*, std::shared_ptr<StreamEcho>> by_job;
+};
+
+std::shared_ptr<StreamEcho> echo_of(Header* job) {
+  Echoes& all = per_process<Echoes>();
+  std::lock_guard lock(all.mutex);
+  return all.by_job.at(job);
+}
+
+}  // namespace
+
+void show_output() {
+  Echoes& all = per_process<Echoes>();
+  for (Header* job = nullptr;;) {
+    std::unique_lock lock(all.mutex);
+    auto next = all.by_job.upper_bound(job);
+    if (next == all.by_job.end()) return;
+    job = next->first;
+    std::shared_ptr<StreamEcho> echo = next->second;
+    lock.unlock();
+    echo->show_all();
+  }
+}
+
+void raise_signal_of_output() {
+  if (int signal = signal_due && !is_own_thread ? signal_due.exchange(0) : 0) raise(signal);
+}
+
+u64 write_output(const char* text, size_t size) { return write_as_program(stdout, {text, size}); }
+
+u64 start_echo(Header* job, u32 shift, u64 patience, bool to_stderr) {
+  auto echo = std::make_shared<StreamEcho>(*job, shift, std::chrono::nanoseconds(patience));
+  echo->to_stderr = to_stderr;
+  auto show = [echo] {
+    while (echo->await_batch()) echo->show_next();
+  };
+  if (!start_thread("hostcall-echo", [echo] { echo->follow(); }) ||
+      !start_thread("hostcall-output", show))
+    return echo->stop(), false;
+  Echoes& all = per_process<Echoes>();
+  std::lock_guard lock(all.mutex);
+  all.by_job[job] = echo;
+  return true;
+}
+
+void set_echo_format(Header* job, u32 site, const char* format, size_t size) {
+  echo_of(job)->formats.set(site, {format, size});
+}
+
+void show_echo(Header* job) { echo_of(job)->show_all(); }
+
+u64 read_echo_problems(Header* job, u32* sites_and_bits, size_t most) {
+  size_t count = 0;
+  for (auto [site, bits] : echo_of(job)->problems())
+    if (count < most) *sites_and_bits++ = site, *sites_and_bits++ = bits, count++;
+  return count;
+}
+
+u64 count_unechoed(Header* job) { return echo_of(job)->left_out(); }
+
+void stop_echo(Header* job) {
+  echo_of(job)->stop();
+  Echoes& all = per_process<Echoes>();
+  std::lock_guard lock(all.mutex);
+  all.by_job.erase(job);
+}
+
+}  // namespace hostcall

@@ -1,0 +1,50 @@
+// The driver's core dumps, under --exact. The driver writes one to a pipe, and a thread of ours
+// passes it to the companion in memory. So no disk holds it, and we know when one begins.
+//
+// After a dump the driver lets the device run on for a tenth of a second or more, and until then
+// its calls succeed. Both would hide the fault.
+#pragma once
+
+#include "launches/launch_log_layout.h"
+#include "process/contexts.h"
+
+namespace hostcall {
+
+// As _OBSTACLES in interposer/companion/dumping.py.
+enum class DumpState : u64 { on, not_asked, users_own, refused, no_place, sandboxed };
+
+// The memory that the companion finds a dump in. Negative without --exact.
+int dump_descriptor();
+
+// Before the driver starts, and loads the library that makes dumps.
+void spare_debugger_at_exit();
+
+// Once the driver has started, and before it has a context.
+void set_up_dumps();
+
+// Before the program changes a setting of dumps, which then are all its own.
+void give_dumps_to_program();
+
+// Whether the program's own dumps may let the device run past a fault.
+bool has_own_dumps();
+
+// A dump freezes the progress in these logs, as it was at the fault.
+void add_dumped_log(LogMemory& log, CUcontext context, CUstream own_stream);
+void remove_dumped_log(LogMemory& log);
+
+// The dumps so far, or zero while the last may still hide a fault.
+u64 dumps_over();
+
+// For the log of a context that had no fault once so many dumps were `over`.
+void thaw(LogMemory& log, u64 over);
+
+// What a call in the current context would have returned with no dump. If one is under way, that
+// waits for the driver to own up to the fault, which may be another context's.
+int after_any_dump(int status);
+
+// These three are for the companion.
+DumpState dump_state();
+u64 await_dump();    // until one that has begun is whole
+u64 request_dump();  // of kernels that run; returns whether one came
+
+}  // namespace hostcall

@@ -1,0 +1,64 @@
+// A call of the driver that has reached one of our hooks.
+#pragma once
+
+#include <hostcall/layout.h>
+
+#include <array>
+#include <cstddef>
+#include <optional>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "process/guard.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace hostcall {
+
+// No argument of a hooked function is floating, so words carry them all, in every version of it.
+using Words = std::array<u64, 12>;
+using Function = u64 (*)(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64);
+
+// The arguments, and the driver's function that they were meant for.
+struct Call {
+  Words words;
+  Function original;
+  bool per_thread;  // whether stream zero is the thread's own
+
+  // How far it has come, in case the hook is cut short.
+  bool is_in_driver = false;
+  std::optional<int> status = {};
+
+  int pass_on() {
+    is_in_driver = true;
+    status = int(std::apply(original, words));
+    is_in_driver = false;
+    return *status;
+  }
+
+  // The arguments with the types that a function of cuda.h gives them.
+  template <class Result, class... Types>
+  std::tuple<Types...> arguments(Result (*)(Types...)) const {
+    return [&]<std::size_t... at>(std::index_sequence<at...>) {
+      return std::tuple<Types...>{(Types)words[at]...};
+    }(std::index_sequence_for<Types...>{});
+  }
+};
+
+using Hook = int (*)(Call&);
+
+// What to give the program for the driver's function of that exported name: `original` itself,
+// unless it has a hook. A name with no suffix stands for any version that its hook can take.
+void* wrapped(const char* name, void* original, bool per_thread);
+
+// Finds a function in the driver that the program has loaded, or in its C library. Never a hook.
+void* original_named(const char* name);
+
+// dlsym, as it was.
+void* find_symbol(void* library, const char* name);
+
+// Whether the library was preloaded into a process of `hostcall run` that no other tool watches.
+bool intercepting();
+
+}  // namespace hostcall

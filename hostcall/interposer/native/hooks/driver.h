@@ -1,0 +1,35 @@
+// Our own calls of the driver, which pass no hook.
+#pragma once
+
+#include <cuda.h>
+
+#include <atomic>
+
+#include "hooks/call.h"
+
+namespace hostcall {
+
+// Fails as the driver would if it lacks the function.
+template <class... Types>
+struct DriverFunction {
+  CUresult (*function)(Types...);
+  CUresult operator()(Types... arguments) const {
+    return function ? function(arguments...) : CUDA_ERROR_NOT_FOUND;
+  }
+};
+template <class... Types>
+DriverFunction(CUresult (*)(Types...)) -> DriverFunction<Types...>;
+
+// cuda.h turns a name into that of its version, which is why it is quoted in a second step.
+#define HOSTCALL_QUOTED(name) #name
+#define DRIVER(name)                                                        \
+  [] {                                                                      \
+    static std::atomic<void*> found;                                        \
+    if (!found) found = original_named(HOSTCALL_QUOTED(name));              \
+    return DriverFunction{reinterpret_cast<decltype(&name)>(found.load())}; \
+  }()
+
+// The arguments of a hooked call, by the function's declaration.
+#define ARGUMENTS(call, name) (call).arguments(static_cast<decltype(&name)>(nullptr))
+
+}  // namespace hostcall

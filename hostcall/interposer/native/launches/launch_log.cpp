@@ -1,0 +1,152 @@
+#include "launches/launch_log.h"
+
+namespace hostcall {
+namespace {
+
+constexpr u64 kept_ahead = 2048;      // records that may be written while a reader copies the log
+constexpr size_t most_listed = 8192;  // the later kernels of a larger graph have no names
+
+// A kernel in a graph's text.
+struct StoredGrid {
+  u32 name;
+  Shape shape;
+};
+
+}  // namespace
+
+bool LaunchLog::has(const Stack& stack) {
+  renew_texts();
+  return texts_.has(stack);
+}
+
+u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
+  renew_texts();
+  LogRecord record{};
+  record.kind = LogRecord::launched;
+  record.kernel = position_of(*grid.kernel);
+  record.count = 1;
+  record.shape = grid.shape;
+  return add(record, facts);
+}
+
+u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts) {
+  renew_texts();
+  if (list.generation != generation_) {
+    std::vector<StoredGrid> stored;
+    for (const Grid& grid : grids.first(std::min(grids.size(), most_listed)))
+      stored.push_back({position_of(*grid.kernel), grid.shape});
+    list = {texts_.add(stored.data(), stored.size() * sizeof(StoredGrid), Texts::list),
+            generation_};
+  }
+  LogRecord record{};
+  record.kind = LogRecord::replayed;
+  record.kernel = list.position;
+  record.count = grids.size();
+  return add(record, facts);
+}
+
+u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
+  record.number = launches_ + 1;
+  record.time = facts.time;
+  record.stream = facts.stream;
+  record.flags = facts.flags;
+  record.lane = facts.lane;
+  record.stack = texts_.position_of(facts.stack);
+  launches_ = record.last();
+  if (record.lane == no_lane) {
+    with_no_lane_[record.stream] = launches_;
+    memory_->busy_with_no_lane = with_no_lane_.size() + 1;
+  }
+  append(record);
+  if (record.lane != no_lane) memory_->lanes[record.lane].last = launches_;
+  return memory_->records - 1;
+}
+
+LogRecord* LaunchLog::record(u64 index) {
+  return memory_->records - index <= log_records ? &memory_->ring[index % log_records] : nullptr;
+}
+
+void LaunchLog::add_wait(u64 stream, u64 launches) {
+  if (!with_no_lane_.empty()) {
+    if (stream == all_streams)
+      std::erase_if(with_no_lane_, [&](auto& each) { return each.second <= launches; });
+    else if (auto its = with_no_lane_.find(stream);
+             its != with_no_lane_.end() && its->second <= launches)
+      with_no_lane_.erase(its);
+    memory_->busy_with_no_lane = with_no_lane_.size() + 1;
+  }
+  for (Lane& lane : lanes()) {
+    u64 progress = Lane::passed(std::min(launches, lane.last));
+    if ((stream != all_streams && lane.stream != stream) || progress <= lane.waited) continue;
+    if (progress > lane.marked) lane.moved_at = unix_now();
+    lane.waited = progress;
+  }
+}
+
+u16 LaunchLog::take_lane(u64 stream) {
+  auto used = lanes();
+  size_t index = lanes_used_;
+  if (index < most_lanes)
+    lanes_used_++;
+  else
+    index = std::ranges::find_if_not(used, &Lane::is_busy) - used.begin();
+  if (index == most_lanes) return no_lane;
+  memory_->lanes[index].stream = stream;
+  return index;
+}
+
+bool LaunchLog::is_busy(u64 stream, u16 lane) const {
+  return has_lane(stream, lane) && memory_->lanes[lane].is_busy();
+}
+
+void LaunchLog::retire_lane(u64 stream) {
+  if (with_no_lane_.erase(stream)) with_no_lane_[all_streams] = launches_;
+  for (Lane& lane : lanes())
+    if (lane.stream == stream) lane.stream = all_streams;
+}
+
+size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags) {
+  Stamp& stamp = memory_->stamps[memory_->stamp_count % log_stamps];
+  stamp = {0, 0, 0, number, stream, graph, position_of(kernel), flags};
+  memory_->stamp_count++;
+  return reinterpret_cast<char*>(&stamp) - reinterpret_cast<char*>(memory_);
+}
+
+void LaunchLog::void_stamp(size_t offset) {
+  reinterpret_cast<Stamp*>(reinterpret_cast<char*>(memory_) + offset)->flags |= Stamp::is_void;
+}
+
+void LaunchLog::append(const LogRecord& record) {
+  u64 index = memory_->records.load(std::memory_order_relaxed);
+  if (index + kept_ahead >= log_records)
+    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
+  memory_->ring[index % log_records] = record;
+  memory_->records.store(index + 1, std::memory_order_release);
+}
+
+// Other streams can take the ring round while one stands still.
+void LaunchLog::keep_if_unfinished(const LogRecord& record) {
+  if (record.lane == no_lane || record.last() <= known_done_[record.lane]) return;
+  Lane& lane = memory_->lanes[record.lane];
+  u64 done = known_done_[record.lane] = lane.done();
+  if (record.last() <= done) return;
+  auto is_done = [&](const LogRecord& kept) { return kept.last() <= done; };
+  lane.kept_count = std::remove_if(lane.kept, lane.kept + lane.kept_count, is_done) - lane.kept;
+  if (lane.lost <= done && lane.kept_count < most_candidates)
+    lane.kept[lane.kept_count++] = record;
+  else
+    lane.lost = record.last();
+}
+
+void LaunchLog::renew_texts() {
+  u64 generation = 1 + memory_->text_end / (log_text_bytes / 2);
+  if (std::exchange(generation_, generation) != generation) texts_.forget();
+}
+
+u32 LaunchLog::position_of(Kernel& kernel) {
+  if (kernel.written.generation != generation_)
+    kernel.written = {texts_.position_of(kernel.name), generation_};
+  return kernel.written.position;
+}
+
+}  // namespace hostcall

@@ -1,0 +1,102 @@
+// Writing a context's launch log. hostcall/wire/layouts/launch_log.py has the format, and reads it.
+#pragma once
+
+#include <array>
+#include <map>
+#include <span>
+#include <string>
+
+#include "launches/launch_log_layout.h"
+#include "stacks/texts.h"
+
+namespace hostcall {
+
+// Where a text was last written.
+struct Written {
+  u32 position = 0;
+  u64 generation = 0;
+};
+
+// A kernel, and what its launches have shown of it.
+struct Kernel {
+  std::string name;
+  bool writes_records = false;    // it may print, allocate or free
+  bool is_collective = false;     // it waits for other ranks
+  bool precedes_overlap = false;  // a launch has asked to start before this one has ended
+  u64 launches = 0;
+  Written written;
+};
+
+// A kernel with the shape that it is launched in.
+struct Grid {
+  Kernel* kernel;
+  Shape shape;
+};
+
+// What a launch of a kernel and a replay of a graph have in common.
+struct LaunchFacts {
+  u64 stream, time;
+  u16 lane;
+  u8 flags;
+  const Stack& stack;
+};
+
+// For one thread at a time.
+class LaunchLog {
+ public:
+  explicit LaunchLog(void* memory)
+      : memory_(static_cast<LogMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
+    memory_->busy_with_no_lane = 1;
+  }
+
+  LogMemory& memory() { return *memory_; }
+  u64 launches() const { return launches_; }
+
+  bool has(const Stack& stack);
+
+  // Each returns its record. Each kernel of a graph has a number, and all share a record.
+  u64 add_launch(const Grid& grid, const LaunchFacts& facts);
+  u64 add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts);
+
+  // Null if it has been overwritten.
+  LogRecord* record(u64 index);
+
+  // The first `launches` are done, as far as they were in that stream.
+  void add_wait(u64 stream, u64 launches);
+  static constexpr u64 all_streams = ~0ull;
+
+  // Whether that lane is still the stream's.
+  bool has_lane(u64 stream, u16 lane) const {
+    return lane != no_lane && memory_->lanes[lane].stream == stream;
+  }
+  u16 take_lane(u64 stream);  // `no_lane` if all are busy
+  bool is_busy(u64 stream, u16 lane) const;
+  bool is_busy() { return !with_no_lane_.empty() || std::ranges::any_of(lanes(), &Lane::is_busy); }
+  void retire_lane(u64 stream);  // a new stream may get the same handle
+  std::span<Lane> lanes() { return {memory_->lanes, lanes_used_}; }
+  // Those that may be busy, each with its last launch.
+  const std::map<u64, u64>& streams_with_no_lane() const { return with_no_lane_; }
+
+  // For a launch that has just been added. Returns where in the log the stamp is.
+  size_t add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags);
+  void void_stamp(size_t offset);
+
+ private:
+  u64 add(LogRecord record, const LaunchFacts& facts);
+  void append(const LogRecord& record);
+  void keep_if_unfinished(const LogRecord& record);
+  void renew_texts();
+  u32 position_of(Kernel& kernel);
+
+  LogMemory* memory_;
+  u64 launches_ = 0;
+  size_t lanes_used_ = 0;
+  std::map<u64, u64> with_no_lane_;
+  std::array<u64, most_lanes> known_done_{};  // spares a read of what the device has just written
+
+  // What is written stays good for half a lap of the text. Then it is all written anew as needed.
+  u64 generation_ = 1;
+  Texts texts_;
+};
+
+}  // namespace hostcall

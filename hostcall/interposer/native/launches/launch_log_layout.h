@@ -1,0 +1,78 @@
+// The launch log's memory. hostcall/wire/layouts/launch_log.py says what its parts mean.
+#pragma once
+
+#include <hostcall/layout.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+
+namespace hostcall {
+
+constexpr u64 log_records = 1 << 14, log_stamps = 1 << 13, log_text_bytes = 1 << 21;
+constexpr u16 most_lanes = 256, no_lane = 0xffff;
+constexpr u32 most_candidates = 8;  // launches from one progress mark to the next
+
+// The size of a launch's grid and of its blocks.
+struct Shape {
+  std::array<u32, 3> grid, block;
+};
+
+struct LogRecord {
+  enum Kind : u8 { launched, replayed };
+  enum Flags : u8 {
+    refused = 1,
+    after_mark = 2,
+    has_entry_mark = 4,
+    may_be_held = 8,
+    no_mark_after = 16,
+    cannot_be_asked = 32
+  };
+
+  u64 number, time, stream;
+  u8 kind, flags;
+  u16 lane;
+  u32 kernel, stack, count;
+  Shape shape;
+
+  u64 last() const { return number + count - 1; }
+};
+
+// How far a stream has come.
+struct alignas(64) Lane {
+  u64 stream, last;
+  std::atomic<u64> marked;  // by the device
+  u64 waited, frozen, moved_at, lost, kept_count;
+  LogRecord kept[most_candidates];
+
+  static u64 reached(u64 launch) { return 2 * launch; }
+  static u64 passed(u64 launch) { return 2 * launch + 1; }
+  u64 progress() const { return std::max<u64>({marked, waited, passed(0)}); }
+  u64 done() const { return (progress() - 1) / 2; }
+  bool is_busy() const { return last > done(); }
+};
+
+struct alignas(16) Stamp {
+  enum Flags : u32 { shares_previous = 1, is_void = 2 };
+
+  u32 check, grid_id;  // these three by the device
+  u64 time;
+  u64 number, stream, graph;
+  u32 kernel, flags;
+};
+
+struct LogMemory {
+  enum Flags : u64 { frozen = 1, runs_past_faults = 2, lacks_work = 8 };
+
+  alignas(64) std::atomic<u64> records;  // each count is raised after what it covers is written
+  std::atomic<u64> text_end, stamp_count, flags;
+  std::atomic<u64> barred;             // while it is not zero, no stream passes a mark of `--exact`
+  std::atomic<u64> busy_with_no_lane;  // streams, plus one
+  Lane lanes[most_lanes];
+  Stamp stamps[log_stamps];
+  LogRecord ring[log_records];
+  char text[log_text_bytes];
+};
+static_assert(sizeof(LogRecord) == 64 && sizeof(Lane) == 576 && sizeof(Stamp) == 48);
+
+}  // namespace hostcall

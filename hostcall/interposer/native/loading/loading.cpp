@@ -1,0 +1,105 @@
+// The hooks for loading images, which give the driver an instrumented one in the program's place.
+#include "companion/remote_calls.h"
+#include "hooks/hooked.h"
+#include "process/process.h"
+
+namespace hostcall {
+namespace {
+
+enum class Loaded { module, library };
+
+// Putting code into a context waits for all its kernels, and one may be waiting for this thread.
+bool can_load_without_waiting() {
+  ContextKey key = current_context();
+  std::lock_guard lock(process().mutex);
+  WatchedContext* context = process().find(key);
+  if (!context || !context->log) return bool(key);
+  return process().captures.empty() && !context->log->is_busy() && !context->may_be_held;
+}
+
+// The driver loads lazily, and so can take an image that it refuses at the first launch, when it is
+// too late for another. This brings that forward for one kernel, as far as is safe. Returns the
+// refusal, or zero.
+int try_out(Loaded kind, void* handle) {
+  int status = CUDA_SUCCESS;
+  CUfunction function = nullptr;
+  if (kind == Loaded::module) {
+    if (!DRIVER(cuModuleEnumerateFunctions)(&function, 1, CUmodule(handle)) && function)
+      status = DRIVER(cuFuncLoad)(function);
+  } else if (unsigned count; !DRIVER(cuLibraryGetKernelCount)(&count, CUlibrary(handle))) {
+    if (!count) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    if (CUkernel kernel; can_load_without_waiting() &&
+                         !DRIVER(cuLibraryEnumerateKernels)(&kernel, 1, CUlibrary(handle)))
+      status = DRIVER(cuKernelGetFunction)(&function, kernel);
+  }
+  return is_fault(status) ? CUDA_SUCCESS : status;
+}
+
+// Unloading would spoil a capture, so what was refused then stays, and with it its image.
+bool unload_refused(Loaded kind, void* handle) {
+  if (std::lock_guard lock(process().mutex); !process().captures.empty()) return false;
+  if (kind == Loaded::module) DRIVER(cuModuleUnload)(CUmodule(handle));
+  if (kind == Loaded::library) DRIVER(cuLibraryUnload)(CUlibrary(handle));
+  return true;
+}
+
+// Loads the image that the companion makes of the call's second argument, or else the program's
+// own. `loader` takes the same arguments, with an image in memory for the second.
+int load(Call& call, bool is_path, Function loader, Loaded kind) {
+  Process& state = process();
+  u64 given = call.words[1];
+  if (!given || !loader) return call.pass_on();
+  Message message{Message::image, {}, {is_path ? 0 : given}, is_path ? (const char*)given : ""};
+  Answer answer = state.companion.tell(message).value_or(Answer{});
+  auto* image = reinterpret_cast<const void*>(answer.words[0]);
+  if (!image) return call.pass_on();
+
+  auto handle = [&] { return *reinterpret_cast<void**>(call.words[0]); };
+  Call changed = call;
+  changed.words[1] = u64(image);
+  changed.original = loader;
+  int refusal = changed.pass_on();
+  bool stays = !refusal && (refusal = try_out(kind, handle())) && !unload_refused(kind, handle());
+  if (!refusal) call.status = CUDA_SUCCESS;
+  if (!refusal && kind == Loaded::library) {  // which may keep using it
+    std::lock_guard lock(state.mutex);
+    state.images[handle()] = image;
+    return CUDA_SUCCESS;
+  }
+  if (!stays) discard_image(image);
+  if (refusal && !call.pass_on() && !try_out(kind, handle()))
+    state.companion.tell({Message::refused, {}, {u64(refusal), answer.words[1]}});
+  return *call.status;
+}
+
+Function loader_named(const char* name) { return reinterpret_cast<Function>(original_named(name)); }
+
+}  // namespace
+
+int hooks::load_module(Call& call) { return load(call, false, call.original, Loaded::module); }
+int hooks::load_library(Call& call) { return load(call, false, call.original, Loaded::library); }
+
+int hooks::load_module_file(Call& call) {
+  return load(call, true, loader_named("cuModuleLoadData"), Loaded::module);
+}
+
+int hooks::load_library_file(Call& call) {
+  return load(call, true, loader_named("cuLibraryLoadData"), Loaded::library);
+}
+
+int hooks::unload(Call& call) {
+  Process& state = process();
+  const void* image = nullptr;
+  auto* handle = reinterpret_cast<const void*>(call.words[0]);
+  {
+    std::lock_guard lock(state.mutex);
+    if (auto kept = state.images.extract(handle)) image = kept.mapped();
+  }
+  int status = call.pass_on();
+  if (!status) discard_image(image);
+  std::lock_guard lock(state.mutex);
+  for (auto& [_, context] : state.contexts) context.kernels.clear();  // handles are used again
+  return status;
+}
+
+}  // namespace hostcall

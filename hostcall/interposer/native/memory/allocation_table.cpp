@@ -1,0 +1,156 @@
+#include "memory/allocation_table.h"
+
+namespace hostcall {
+namespace {
+
+constexpr u32 spare_sites = 1024;  // for those that have no stack
+constexpr u64 first_shift = 16;
+constexpr u64 smallest_retry = 16;  // as a part of what was first asked for
+
+}  // namespace
+
+Books::Books(void* memory)
+    : memory_(static_cast<BooksMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
+  memory_->start = unix_now();
+  memory_->shift = first_shift;
+  texts_.position_of(std::string());  // so position zero is no name and no stack
+}
+
+u32 Books::site_of(const Origin& origin) {
+  u64 key = origin.key();
+  if (auto found = sites_.find(key); found != sites_.end()) return found->second;
+  bool has_room = memory_->site_count < most_book_sites - spare_sites &&
+                  memory_->text_end < books_text_bytes - 2 * Texts::most_for_a_stack;
+  u32 index = std::min<u64>(memory_->site_count, most_book_sites - 1);
+  if (!has_room) {  // it shares a site with the others of its kind and owner
+    auto [shared, added] = sites_.try_emplace(mixed(u64(origin.kind), u64(&origin.owner)), index);
+    if (!added) return sites_[key] = u32(shared->second);
+  }
+  BookSite& site = memory_->sites[index];
+  site.stack = has_room ? texts_.position_of(origin.stack) : 0;
+  site.owner_name = texts_.position_of(origin.owner.name);
+  site.kind = origin.kind;
+  site.owner = origin.owner.kind;
+  memory_->site_count = index + 1;
+  return sites_[key] = index;
+}
+
+void Books::add(BlockKey key, u64 address, u64 size, u32 index) {
+  remove(key, no_site);
+  if (vacant_.empty() && memory_->slot_count == most_book_blocks) {
+    memory_->flags |= BooksMemory::incomplete;
+    return;
+  }
+  // No two have the same time, so that tells a block from a later one at its address.
+  u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
+  u32 slot = vacant_.empty() ? u32(memory_->slot_count++) : vacant_.back();
+  if (!vacant_.empty()) vacant_.pop_back();
+  slots_[key] = slot;
+  BookBlock& block = memory_->blocks[slot];
+  block = {address, size, 0, index, no_site};
+  __atomic_store_n(&block.time, time, __ATOMIC_RELEASE);
+
+  memory_->allocations++;
+  BookSite& site = memory_->sites[index];
+  if (!site.mallocs) site.first_tick = ticks();
+  site.allocate(1, size);
+  site.count_size(size);
+  if (size < site.last_size) site.enlargements = 0;
+  if (size > std::exchange(site.last_size, size)) site.enlargements++, site.enlarged_tick = ticks();
+  if (site.mallocs - site.frees > site.most_blocks) {
+    site.most_blocks++;
+    site.last_rise = site.mallocs;
+    site.rise_tick = ticks();
+  }
+  plot(site, time);
+
+  FailedAllocation& failure = memory_->failure;
+  bool is_retry = site.stack == memory_->sites[failure.site].stack;
+  if (failure.time && size >= failure.size / (is_retry ? smallest_retry : 1))
+    failure.is_made_good = true;
+}
+
+BookBlock* Books::find(BlockKey key) {
+  auto found = slots_.find(key);
+  return found == slots_.end() ? nullptr : &memory_->blocks[found->second];
+}
+
+void Books::remove(BlockKey key, u32 freed_by) {
+  auto found = slots_.find(key);
+  if (found == slots_.end()) return;
+  BookBlock block = memory_->blocks[found->second];
+  release(found, freed_by);
+  if (key.space != BlockKey::driver) return;
+  // A pool that has gone before its blocks tells of no more frees.
+  BlockKey end{BlockKey::pool, block.address + block.size};
+  auto at = slots_.lower_bound({BlockKey::pool, block.address});
+  while (at != slots_.end() && at->first < end) at = release(at, freed_by);
+}
+
+Books::Slots::iterator Books::release(Slots::iterator at, u32 freed_by) {
+  BookBlock& block = memory_->blocks[at->second];
+  u64 time = std::max(unix_now(), last_time_);
+  bool is_pooled = at->first.space == BlockKey::pool;
+  FreedBlock& kept = memory_->freed[is_pooled][memory_->free_counts[is_pooled]++ % kept_frees];
+  kept = {block, time};
+  kept.block.freed_by = freed_by;
+  BookSite& site = memory_->sites[block.site];
+  site.free(1, block.size);
+  plot(site, time);
+  block.time = 0;
+  vacant_.push_back(at->second);
+  return slots_.erase(at);
+}
+
+void Books::plot(BookSite& site, u64 time) {
+  u64 since = time - std::min(time, memory_->start);
+  for (; since >> memory_->shift >= site_points; memory_->shift++)
+    for (BookSite& each : std::span(memory_->sites, memory_->site_count.load())) {
+      for (u32 at = 0; at < each.points_used; at++) each.points[at / 2] = each.points[at];
+      each.points_used = (each.points_used + 1) / 2;
+    }
+  for (u64 last = site.points_used ? site.points[site.points_used - 1] : 0;
+       site.points_used <= since >> memory_->shift;)
+    site.points[site.points_used++] = last;
+  site.points[site.points_used - 1] = site.live_bytes;
+}
+
+BadFree Books::bad_free_at(u64 address) const {
+  BadFree bad{no_site, false, 1, address, unix_now(), {}};
+  if (auto at = slots_.upper_bound({BlockKey::driver, address}); at != slots_.begin()) {
+    const BookBlock& before = memory_->blocks[(--at)->second];
+    if (address - before.address < before.size) bad.block = before;
+  }
+  u64 count = memory_->free_counts[0];
+  for (u64 age = 1; !bad.block.time && age <= std::min<u64>(count, kept_frees); age++)
+    if (auto& freed = memory_->freed[0][(count - age) % kept_frees].block;
+        freed.address == address) {
+      bad.block = freed;
+      bad.twice = true;
+    }
+  return bad;
+}
+
+bool Books::add_bad_free(u64 address, u32 site) {
+  BadFree bad = bad_free_at(address);
+  bad.site = site;
+  for (BadFree& known : std::span(memory_->bad_frees, memory_->bad_count.load()))
+    if (known.site == site && known.twice == bad.twice) return known.count++, false;
+  if (memory_->bad_count == most_bad_frees) return false;
+  memory_->bad_frees[memory_->bad_count] = bad;
+  memory_->bad_count++;
+  return true;
+}
+
+void Books::add_failure(u32 index, u64 size, u64 free_bytes, u64 total_bytes) {
+  if (BookSite& site = memory_->sites[index]; site.mallocs - site.frees == site.most_blocks)
+    site.rise_tick = ticks();  // as it would have
+  for (BookSite& site : std::span(memory_->sites, memory_->site_count.load())) {
+    site.blocks_at_failure = site.mallocs - site.frees;
+    site.bytes_at_failure = site.live_bytes;
+  }
+  memory_->failure = {unix_now(),         index, size, ticks(), free_bytes, total_bytes,
+                      memory_->own_bytes, false};
+}
+
+}  // namespace hostcall

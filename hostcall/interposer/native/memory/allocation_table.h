@@ -1,0 +1,67 @@
+// Writing a context's books of the memory that the host has allocated.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "memory/allocation_table_layout.h"
+#include "memory/owners.h"
+#include "stacks/texts.h"
+
+namespace hostcall {
+
+// Who is calling, and for what.
+struct Origin {
+  const Stack& stack;
+  BlockKind kind;
+  const Owner& owner;
+
+  u64 key() const { return mixed(mixed(stack.key(), u64(kind)), u64(&owner)); }
+};
+
+// What a block is found by. A pool's block lies inside one of the driver's, so they are kept apart.
+struct BlockKey {
+  enum Space { driver, pool, array, physical } space;
+  u64 value;
+
+  auto operator<=>(const BlockKey&) const = default;
+};
+
+// For one thread at a time.
+class Books {
+ public:
+  explicit Books(void* memory);
+
+  BooksMemory& memory() { return *memory_; }
+
+  bool has_site(const Origin& origin) const { return sites_.contains(origin.key()); }
+  u32 site_of(const Origin& origin);
+
+  // A block that had the key is taken as freed. `address` is zero if it has none.
+  void add(BlockKey key, u64 address, u64 size, u32 site);
+  BookBlock* find(BlockKey key);
+  void remove(BlockKey key, u32 freed_by);
+
+  BadFree bad_free_at(u64 address) const;  // with no site
+  // Returns whether it is the first of its site.
+  bool add_bad_free(u64 address, u32 site);
+  void add_failure(u32 site, u64 size, u64 free_bytes, u64 total_bytes);
+
+  static constexpr u32 no_site = ~0u;
+
+ private:
+  using Slots = std::map<BlockKey, u32>;
+
+  Slots::iterator release(Slots::iterator at, u32 freed_by);
+  void plot(BookSite& site, u64 time);
+  u64 ticks() const { return memory_->allocations + memory_->launches; }
+
+  BooksMemory* memory_;
+  Texts texts_;
+  std::unordered_map<u64, u32> sites_;
+  Slots slots_;
+  std::vector<u32> vacant_;
+  u64 last_time_ = 0;
+};
+
+}  // namespace hostcall

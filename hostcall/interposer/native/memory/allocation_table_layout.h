@@ -1,0 +1,92 @@
+// The books' memory. hostcall/wire/layouts/books.py says what its parts mean.
+#pragma once
+
+#include <hostcall/account.h>
+
+#include <atomic>
+
+namespace hostcall {
+
+constexpr u32 most_book_sites = 1 << 14, most_book_blocks = 1 << 20, books_text_bytes = 1 << 25;
+constexpr u32 kept_frees = 1 << 12, most_bad_frees = 256, site_points = 128;
+
+// How a block was allocated. A site of `freeing` is a call that frees.
+enum class BlockKind : u8 {
+  plain,
+  pitched,
+  managed,
+  stream_ordered,
+  virtual_memory,
+  pinned,
+  array,
+  graph,
+  pooled,
+  freeing
+};
+
+// Whose a block is.
+enum class OwnerKind : u8 { user, pool, library };
+
+// One stack that allocates one kind of block. A *tick* is an allocation or a launch.
+struct BookSite : SizedAccount {
+  u32 stack, owner_name;  // positions in the text
+  BlockKind kind;
+  OwnerKind owner;
+  u16 points_used;
+  u32 enlargements;  // allocations larger than the one before, since the last that was smaller
+  u64 last_size, most_blocks;
+  u64 last_rise;  // the last of its allocations, from 1, after which it held more blocks than ever
+  u64 first_tick, rise_tick, enlarged_tick;
+  u64 blocks_at_failure, bytes_at_failure;
+  u64 points[site_points];  // live bytes at the end of each span of time
+};
+
+// A live block, unless `time` is zero.
+struct BookBlock {
+  u64 address, size, time;
+  u32 site, freed_by;
+};
+
+struct FreedBlock {
+  BookBlock block;
+  u64 time;
+};
+
+// The calls of one site that the driver has refused for one reason, and the first of them.
+struct BadFree {
+  u32 site, twice;
+  u64 count, address, time;
+  BookBlock block;  // that holds the address or was freed there, if any
+};
+
+// The last allocation that found no room, unless `time` is zero.
+struct FailedAllocation {
+  u64 time, site, size, tick, free_bytes, total_bytes, own_bytes;
+  u64 is_made_good;  // its stack has allocated a good part of it since, or another has as much
+};
+
+struct BooksMemory {
+  enum Flags : u64 {
+    has_pools = 1,  // the frameworks' pools get books too
+    incomplete = 2,
+    is_final = 4,
+    exited_cleanly = 8,
+    exited_with_failure = 16
+  };
+
+  std::atomic<u64> text_end, site_count, slot_count, bad_count;  // raised after what they cover
+  std::atomic<u64> flags, launches;
+  u64 allocations;
+  u64 own_bytes;     // hostcall's on the card. The companion writes it.
+  u64 start, shift;  // of the sites' points: each spans 2^shift nanoseconds
+  u64 free_counts[2];
+  FailedAllocation failure;
+  BadFree bad_frees[most_bad_frees];
+  FreedBlock freed[2][kept_frees];  // rings, of the driver's blocks and of the pools'
+  BookSite sites[most_book_sites];
+  BookBlock blocks[most_book_blocks];
+  char text[books_text_bytes];
+};
+static_assert(sizeof(BookSite) == 1464 && sizeof(BadFree) == 64 && sizeof(FreedBlock) == 40);
+
+}  // namespace hostcall

@@ -1,0 +1,83 @@
+// The books of all contexts. A block can be freed from any context, or from none.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "memory/allocation_table.h"
+#include "process/contexts.h"
+
+namespace hostcall {
+
+// What `hostcall run --memory` has asked for. Each level includes those before it.
+enum class BooksLevel { none, driver, pools };
+BooksLevel books_level();
+
+// A node of a graph that allocates, or with no size one that frees.
+struct MemoryNode {
+  u64 address, size;
+
+  auto operator<=>(const MemoryNode&) const = default;
+};
+
+// A context's books.
+struct OpenBooks {
+  ContextKey context;
+  CUdevice device;
+  Books books;
+  std::map<MemoryNode, u32> planned = {};  // with the site that has put each in a graph
+};
+
+// Whose a block is: the context's, unless that is on another device than the one given.
+struct Holder {
+  static constexpr CUdevice any_device = -1;
+
+  ContextKey context = current_context();
+  CUdevice device = any_device;
+};
+
+// Any thread may use it. Its mutex is taken last, and nothing waits or calls the driver under it.
+class Bookkeeper {
+ public:
+  void open(ContextKey context, CUdevice device, void* memory);
+  void close(ContextKey context);
+  void set_flag(BooksMemory::Flags flag);  // in all books, and in those that are yet to open
+
+  // Calls `use` with the holder's books, and the origin's site there. Its context gets a job if it
+  // is new. Returns false if there are no such books.
+  bool with_site(const Origin& origin, Holder holder,
+                 const std::function<void(OpenBooks&, u32 site)>& use);
+
+  // Calls `use` with each context's books, until it returns true.
+  template <class Use>
+  bool with_any(Use use) {
+    std::lock_guard lock(mutex_);
+    return std::ranges::any_of(open_, use);
+  }
+
+  void add(const Origin& origin, BlockKey key, u64 address, u64 size, Holder holder);
+  void remove(BlockKey key);
+  // Notes who holds what, after an allocation has found no room.
+  void add_failure(const Origin& origin, u64 size, Holder holder);
+
+ private:
+  OpenBooks* books_of(Holder holder);
+
+  std::mutex mutex_;
+  std::list<OpenBooks> open_;
+  std::vector<BooksMemory*> failed_;  // closed, and waiting to hear how the process exits
+  std::atomic<u64> flags_ = 0;
+};
+
+// The calling thread has put it in a graph.
+void plan_node(MemoryNode node, ContextKey context);
+
+// After a graph with such nodes has been launched.
+void book_replay(std::span<const MemoryNode> nodes, ContextKey context);
+
+// The owner of a block that the calling thread asks of the driver.
+const Owner& owner_of_call(BlockKind kind);
+
+}  // namespace hostcall

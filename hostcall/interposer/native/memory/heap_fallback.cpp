@@ -1,0 +1,128 @@
+#include "memory/heap_fallback.h"
+
+#include <cstring>
+#include <map>
+#include <string>
+
+#include "agent.h"
+#include "process/per_process.h"
+
+namespace hostcall {
+namespace {
+
+struct FreeTrampoline {
+  std::string code;
+  u64 offset, table, low, high;
+};
+
+struct ContextHeap {
+  CUcontext context = nullptr;
+  std::map<u64, std::shared_ptr<Range>> ranges;
+  std::shared_ptr<HeapMemory> memory;  // once malloc uses it
+  Header* job = nullptr;
+  CUdeviceptr choice = 0;
+  CUstream stream = nullptr;
+  std::unique_ptr<Agent> agent;
+  FreeTrampoline free_trampoline;
+};
+
+struct Heaps {
+  std::mutex mutex;
+  std::map<u64, ContextHeap> by_context;
+};
+
+}  // namespace
+
+void take_over_heaps() {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  for (auto& [_, heap] : all.by_context) {
+    if (!heap.job) continue;
+    RelaxedCapture relaxed;
+    InContext in(heap.context);
+    u32 backed = heap.job->heap_reserved / group_bytes;
+    heap.memory->grow(backed, backed);
+    heap.agent = std::make_unique<Agent>(*heap.job, heap.memory);
+    // Modules that load from now on are not instrumented, and their free knows only CUDA's blocks.
+    static constexpr u64 cudas_own = 0;
+    DRIVER(cuMemcpyHtoDAsync)(heap.choice, &cudas_own, sizeof cudas_own, heap.stream);
+  }
+}
+
+void forget_heap(u64 context_id) {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  all.by_context.erase(context_id);
+}
+
+bool has_heap(u64 context_id) {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  auto found = all.by_context.find(context_id);
+  return found != all.by_context.end() && found->second.memory;
+}
+
+void connect_free(u64 context_id, CUdeviceptr trampolines) {
+  Heaps& all = per_process<Heaps>();
+  std::unique_lock lock(all.mutex);
+  auto found = all.by_context.find(context_id);
+  if (found == all.by_context.end() || !found->second.memory) return;
+  FreeTrampoline trampoline = found->second.free_trampoline;
+  CUstream stream = found->second.stream;
+  lock.unlock();
+  if (trampoline.code.empty()) return;
+  u32 low = trampolines + trampoline.table, high = (trampolines + trampoline.table) >> 32;
+  std::memcpy(&trampoline.code[trampoline.low], &low, sizeof low);
+  std::memcpy(&trampoline.code[trampoline.high], &high, sizeof high);
+  RelaxedCapture relaxed;
+  DRIVER(cuMemcpyHtoDAsync)(trampolines + trampoline.offset, trampoline.code.data(),
+                            trampoline.code.size(), stream);
+  DRIVER(cuStreamSynchronize)(stream);
+}
+
+void adopt_range(u64 context_id, u64 address, const char* properties, size_t properties_bytes,
+                 const char* access, size_t access_bytes, size_t accessors) {
+  CUcontext context = nullptr;
+  DRIVER(cuCtxGetCurrent)(&context);
+  auto range = adopt_from_cuda(u64(context), address, {properties, properties_bytes},
+                               {access, access_bytes}, accessors);
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  all.by_context[context_id].context = context;
+  all.by_context[context_id].ranges[address] = range;
+}
+
+u64 extend_range(u64 context_id, u64 address, u64 bytes) {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  auto found = all.by_context.find(context_id);
+  return found != all.by_context.end() && !found->second.agent &&
+         found->second.ranges.at(address)->extend(bytes);
+}
+
+void plan_heap_fallback(u64 context_id, Header* job, u64 blocks, u64 bits, u32 groups, u64 choice,
+                        CUstream stream) {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  ContextHeap& heap = all.by_context.at(context_id);
+  heap.memory = std::make_shared<HeapMemory>(heap.ranges.at(blocks), heap.ranges.at(bits), groups);
+  heap.job = job;
+  heap.choice = choice;
+  heap.stream = stream;
+}
+
+void cancel_heap_fallback(u64 context_id) {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  if (auto found = all.by_context.find(context_id); found != all.by_context.end())
+    found->second.job = nullptr;
+}
+
+void plan_free_trampoline(u64 context_id, const char* code, size_t size, u64 offset, u64 table,
+                          u64 low, u64 high) {
+  Heaps& all = per_process<Heaps>();
+  std::lock_guard lock(all.mutex);
+  all.by_context[context_id].free_trampoline = {{code, size}, offset, table, low, high};
+}
+
+}  // namespace hostcall

@@ -1,0 +1,89 @@
+#include "memory/owners.h"
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+#include "process/per_process.h"
+#include "stacks/stacks.h"
+
+namespace hostcall {
+namespace {
+
+// The first that is part of the caller's path decides. One with no name passes calls on.
+struct KnownCaller {
+  const char* path;
+  OwnerKind kind;
+  const char* name;
+};
+constexpr KnownCaller known_callers[] = {
+    {"/libcudart", OwnerKind::user, nullptr},
+    {"/cupy_backends/", OwnerKind::user, nullptr},
+    {"/libc10_cuda", OwnerKind::pool, "PyTorch"},
+    {"/libtorch_c", OwnerKind::pool, "PyTorch"},
+    {"/cupy/cuda/memory.", OwnerKind::pool, "CuPy"},
+    {"/cupy/cuda/pinned_memory.", OwnerKind::pool, "CuPy"},
+    {"/xla_cuda_plugin.", OwnerKind::pool, "JAX"},
+    {"/jaxlib/", OwnerKind::pool, "JAX"},
+    {"/libtensorflow", OwnerKind::pool, "TensorFlow"},
+    {"/libonnxruntime", OwnerKind::pool, "ONNX Runtime"},
+    {"/librmm.", OwnerKind::pool, "RMM"},
+    {"/libcublas", OwnerKind::library, "cuBLAS"},
+    {"/libcudnn", OwnerKind::library, "cuDNN"},
+    {"/libcudss", OwnerKind::library, "cuDSS"},
+    {"/libcufft", OwnerKind::library, "cuFFT"},
+    {"/libcufile", OwnerKind::library, "cuFile"},
+    {"/libcupti", OwnerKind::library, "CUPTI"},
+    {"/libcurand", OwnerKind::library, "cuRAND"},
+    {"/libcusolver", OwnerKind::library, "cuSOLVER"},
+    {"/libcusparse", OwnerKind::library, "cuSPARSE"},
+    {"/libcutensor", OwnerKind::library, "cuTENSOR"},
+    {"/libnccl", OwnerKind::library, "NCCL"},
+    {"/libnpp", OwnerKind::library, "NPP"},
+    {"/libnvcuvid", OwnerKind::library, "NVDEC"},
+    {"/libnvinfer", OwnerKind::library, "TensorRT"},
+    {"/libnvjpeg", OwnerKind::library, "nvJPEG"},
+    {"/libnvoptix", OwnerKind::library, "OptiX"},
+    {"/libnvshmem", OwnerKind::library, "NVSHMEM"},
+};
+constexpr size_t most_callers = 64;  // frames
+constexpr size_t most_remembered = 1 << 16;
+
+struct Owners {
+  std::mutex mutex;
+  std::map<std::pair<OwnerKind, std::string>, Owner> all;
+  std::unordered_map<u64, const Owner*> by_stack;
+};
+Owners& owners() { return per_process<Owners>(); }
+
+const Owner& owner_of(const Frames& frames) {
+  for (const NamedFrame& frame : frames) {
+    auto* known = std::ranges::find_if(known_callers, [&](auto& caller) {
+      return frame.file.find(caller.path) != frame.file.npos;
+    });
+    if (known == std::end(known_callers)) break;
+    if (known->name) return owner_named(known->kind, known->name);
+  }
+  return owner_named(OwnerKind::user, "");
+}
+
+}  // namespace
+
+const Owner& owner_named(OwnerKind kind, const std::string& name) {
+  std::lock_guard lock(owners().mutex);
+  return owners().all.try_emplace({kind, name}, Owner{kind, name}).first->second;
+}
+
+const Owner& calling_owner() {
+  u64 key = native_key();
+  std::unique_lock lock(owners().mutex);
+  if (auto found = owners().by_stack.find(key); found != owners().by_stack.end())
+    return *found->second;
+  lock.unlock();
+  const Owner& owner = owner_of(native_frames(most_callers));
+  lock.lock();
+  if (owners().by_stack.size() == most_remembered) owners().by_stack.clear();
+  return *(owners().by_stack[key] = &owner);
+}
+
+}  // namespace hostcall

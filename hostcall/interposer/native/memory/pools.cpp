@@ -1,0 +1,111 @@
+// Books of the blocks in frameworks' pools.
+//
+// PyTorch's allocator tells its profiler of each block, by two functions of another library. They
+// are defined here too, so the loader binds it to these, which pass each call on. A version that
+// has other arguments has other names for them, and never gets here.
+//
+// CuPy's hooks are Python's: adapters/boot/_hostcall_cupy_pool.py calls the last functions.
+#include <dlfcn.h>
+
+#include "process/process.h"
+
+namespace hostcall {
+namespace {
+
+constinit std::atomic<bool> watches_cupy = false;
+thread_local bool cupys_pool_grows;
+
+// What Python frees as it finalizes was held until the end.
+bool pools_are_open() { return books_level() == BooksLevel::pools && !python_has_finished(); }
+
+// With no address, it has found no room.
+void book_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
+  Stack stack;
+  Origin origin{stack, BlockKind::pooled, pool};
+  if (address)
+    process().bookkeeper.add(origin, {BlockKey::pool, address}, address, size, {.device = device});
+  else
+    process().bookkeeper.add_failure(origin, size, {.device = device});
+}
+
+const Owner& torch_pool() {
+  static const Owner& pool = owner_named(OwnerKind::user, "PyTorch");
+  return pool;
+}
+
+// c10::Device.
+struct TorchDevice {
+  signed char type, index;
+
+  bool is_cuda() const { return type == 1; }
+};
+
+// The function that the caller would have been bound to without us.
+template <class Function>
+Function bound_for(std::atomic<Function>& found, const char* name, void* caller) {
+  if (found) return found;
+  void* function = find_symbol(RTLD_NEXT, name);
+  if (Dl_info in; !function && dladdr(caller, &in))
+    if (void* library = dlopen(in.dli_fname, RTLD_LAZY | RTLD_NOLOAD))
+      function = find_symbol(library, name);
+  return found = reinterpret_cast<Function>(function);
+}
+
+}  // namespace
+
+#define TORCH_USAGE "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+#define TORCH_FAILURE "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"
+EXPORT void torch_usage(u64, long, size_t, size_t, TorchDevice) asm(TORCH_USAGE);
+EXPORT void torch_failure(long, size_t, size_t, TorchDevice) asm(TORCH_FAILURE);
+
+// `change` is negative for a free.
+void torch_usage(u64 address, long change, size_t used, size_t reserved, TorchDevice device) {
+  if (device.is_cuda() && address)
+    guarded([&] {
+      if (!pools_are_open()) return;
+      if (change < 0)
+        process().bookkeeper.remove({BlockKey::pool, address});
+      else
+        book_pooled(torch_pool(), device.index, address, change);
+    });
+  static std::atomic<decltype(&torch_usage)> next;
+  if (auto function = bound_for(next, TORCH_USAGE, __builtin_return_address(0)))
+    function(address, change, used, reserved, device);
+}
+
+// Also with no books of the pool, whose own limit the driver does not hear of.
+void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) {
+  if (device.is_cuda() && books_level() != BooksLevel::none)
+    guarded([&] { book_pooled(torch_pool(), device.index, 0, size); });
+  static std::atomic<decltype(&torch_failure)> next;
+  if (auto function = bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
+    function(size, used, reserved, device);
+}
+
+// CuPy's arrays that have no pool call the driver from the same library as its pools, and a pool
+// can take its memory from the user's own allocator.
+const Owner& owner_of_call(BlockKind kind) {
+  const Owner& owner = calling_owner();
+  if (!watches_cupy || kind == BlockKind::pinned) return owner;
+  if (cupys_pool_grows && owner.kind == OwnerKind::user)
+    return owner_named(OwnerKind::pool, "CuPy");
+  return !cupys_pool_grows && owner.name == "CuPy" ? owner_named(OwnerKind::user, "") : owner;
+}
+
+EXPORT void hostcall_cupy_watched() { watches_cupy = true; }
+EXPORT void hostcall_cupy_grows(int begins) { cupys_pool_grows = begins; }
+
+EXPORT void hostcall_cupy_taken(int device, u64 address, u64 size) {
+  guarded([&] {
+    static const Owner& pool = owner_named(OwnerKind::user, "CuPy");
+    if (size && pools_are_open()) book_pooled(pool, device, address, size);
+  });
+}
+
+EXPORT void hostcall_cupy_given(u64 address) {
+  guarded([&] {
+    if (pools_are_open()) process().bookkeeper.remove({BlockKey::pool, address});
+  });
+}
+
+}  // namespace hostcall

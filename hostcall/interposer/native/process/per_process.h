@@ -1,0 +1,26 @@
+// The interposer's state. None of it is a global object: another library's constructor can call the
+// driver before ours have run, and its destructor after ours would have.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+
+namespace hostcall {
+
+// Made on first use, and never destroyed. The child of a fork gets a new one, since it cannot use
+// its parent's contexts, and its locks may be held by threads that it does not have.
+template <class State>
+State& per_process() {
+  static constinit std::atomic<State*> made = nullptr;
+  static constinit std::atomic<bool> has_fork_hook = false;
+  State* found = made.load(std::memory_order_acquire);
+  if (found) return *found;
+  if (!has_fork_hook.exchange(true)) pthread_atfork(nullptr, nullptr, [] { made = nullptr; });
+  auto* fresh = new State;
+  if (made.compare_exchange_strong(found, fresh)) return *fresh;
+  delete fresh;
+  return *found;
+}
+
+}  // namespace hostcall

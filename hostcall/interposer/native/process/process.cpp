@@ -1,0 +1,195 @@
+#include "process/process.h"
+
+#include <algorithm>
+
+#include "activity.h"
+#include "companion/output.h"
+#include "cuda/faults.h"
+#include "faults/dumps.h"
+#include "memory/heap_fallback.h"
+#include "process/ending.h"
+
+namespace hostcall {
+namespace {
+
+void begin_watching(WatchedContext& context, const Answer& answer, bool runs_past_faults) {
+  auto [header, shift, activity, books, log, log_on_device, stamp_kernel, own_stream] =
+      answer.words;
+  context.header = reinterpret_cast<const Header*>(header);
+  context.shift = shift;
+  context.activity = activity;
+  context.books = reinterpret_cast<BooksMemory*>(books);
+  if (books) process().bookkeeper.open(context.key, context.device, context.books);
+  start_watch();
+  if (!log) return;
+  context.log.emplace(reinterpret_cast<void*>(log));
+  context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
+  context.own_stream = reinterpret_cast<CUstream>(own_stream);
+  if (runs_past_faults) context.log->memory().flags |= LogMemory::runs_past_faults;
+  add_dumped_log(context.log->memory(), context.key.handle, context.own_stream);
+}
+
+// In its context. One with no job has only a heap to connect to, if that.
+Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_units) {
+  auto function = static_cast<CUfunction>(handle);
+  CUmodule module = nullptr;
+  if (DRIVER(cuFuncGetModule)(&module, function) &&
+      !DRIVER(cuKernelGetFunction)(&function, static_cast<CUkernel>(handle)))
+    DRIVER(cuFuncGetModule)(&module, function);
+  const char* symbol = nullptr;
+  if (!module || DRIVER(cuFuncGetName)(&symbol, function) || !symbol) symbol = "";
+  Kernel kernel;
+  kernel.name = demangled(symbol);
+  kernel.is_collective = kernel.name.starts_with("nccl");
+  if (!module) return kernel;
+
+  auto variable = [&](const char* name) {
+    CUdeviceptr address = 0;
+    return DRIVER(cuModuleGetGlobal)(&address, nullptr, module, name) ? 0 : address;
+  };
+  if (CUdeviceptr trampolines = variable("__hostcall_trampolines");
+      trampolines || variable("__hostcall_from_ptx")) {
+    std::optional<Answer> answer;
+    if (has_job) answer = process().companion.tell({Message::kernel, key, {u64(module)}, symbol});
+    if (trampolines && !answer) connect_free(key.id, trampolines);
+    kernel.writes_records = answer && answer->words[0];
+  } else {
+    kernel.writes_records = has_job && (has_units || variable("__hostcall_context"));
+  }
+  return kernel;
+}
+
+}  // namespace
+
+bool is_fault(int status) { return status && std::ranges::count(cuda_faults, status); }
+
+void note_lost_work() noexcept try {
+  static constinit std::atomic<bool> has_said = false;
+  if (!has_said.exchange(true))
+    report("Skipped", "some calls of a process that had no memory to spare for hostcall");
+  Process& state = process();
+  state.has_lost_work = true;
+  state.bookkeeper.set_flag(BooksMemory::incomplete);
+  std::lock_guard lock(state.mutex);
+  for (auto& [_, context] : state.contexts)
+    if (context.log) context.log->memory().flags |= LogMemory::lacks_work;
+} catch (const std::exception&) {
+}
+
+bool WatchedContext::has_written_records() const {
+  auto is_written = [&](RingId ring) {
+    auto* start = reinterpret_cast<const char*>(header) + ring_offset(ring, shift);
+    return __atomic_load_n(&reinterpret_cast<const Unit*>(start)->tag, __ATOMIC_RELAXED) != 0;
+  };
+  return process().has_own_job || is_written(print_ring) || is_written(heap_ring) ||
+         is_written(failure_ring);
+}
+
+std::shared_ptr<Stream> WatchedContext::stream(const StreamPlace& place) {
+  auto found = streams.find(place.id);
+  if (found == streams.end())
+    found = streams.emplace(place.id, std::make_shared<Stream>(place)).first;
+  return found->second;
+}
+
+void WatchedContext::forget_stream(u64 id) {
+  if (streams.erase(id) && log) log->retire_lane(id);
+}
+
+WatchedContext* Process::find(ContextKey key) {
+  auto found = contexts.find(key.handle);
+  return found != contexts.end() && found->second.key.id == key.id ? &found->second : nullptr;
+}
+
+WatchedContext* Process::opened(Lock& lock, ContextKey key) {
+  if (leaving || !key) return nullptr;
+  if (WatchedContext* context = find(key)) return context;
+  lock.unlock();
+  end_jobs(Ending::has_gone, [&](const WatchedContext& context) {
+    return context.key.handle == key.handle && context.key.id != key.id;
+  });
+  end_jobs_at_exit();
+  CUdevice device = 0;
+  {
+    InContext in(key.handle);
+    DRIVER(cuCtxGetDevice)(&device);
+  }
+  bool wants_books = books_level() != BooksLevel::none;
+  auto answer = companion.tell({Message::open, key, {u64(device), intercepting(), wants_books}});
+  bool runs_past_faults = has_own_dumps();
+  lock.lock();
+  if (leaving) return nullptr;
+  auto [found, is_new] = contexts.try_emplace(key.handle);
+  WatchedContext& context = found->second;
+  if (is_new) {
+    context.key = key;
+    context.device = device;
+    begin_watching(context, answer.value_or(Answer{}), runs_past_faults);
+    if (has_lost_work && context.log) context.log->memory().flags |= LogMemory::lacks_work;
+  }
+  return &context;
+}
+
+WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
+  WatchedContext* context = opened(lock, key);
+  if (!context || context->may_launch) return context;
+  lock.unlock();
+  companion.tell({Message::launching, key});
+  lock.lock();
+  if ((context = find(key))) context->may_launch = true;
+  return context;
+}
+
+std::shared_ptr<Kernel> Process::kernel(Lock& lock, ContextKey key, CUcontext to_enter,
+                                        void* function) {
+  WatchedContext* context = ready_to_launch(lock, key);
+  if (context) {
+    if (auto found = context->kernels.find(function); found != context->kernels.end())
+      return found->second;
+  } else if (!has_heap(key.id)) {  // it has one still for the destructors that run at an exit
+    return nullptr;
+  }
+  bool has_job = context && context->header, has_units = context && context->has_units;
+  lock.unlock();
+  std::shared_ptr<Kernel> made;
+  {
+    InContext in(to_enter);
+    made = std::make_shared<Kernel>(connected_kernel(key, function, has_job, has_units));
+  }
+  lock.lock();
+  context = find(key);
+  return context ? context->kernels.try_emplace(function, made).first->second : nullptr;
+}
+
+int Process::heard(int status) {
+  status = after_any_dump(status);
+  if (!is_fault(status)) return status;
+  follow(true);
+  std::lock_guard lock(mutex);
+  return undumped.try_emplace(status, status).first->second;
+}
+
+void Process::follow(bool failed) {
+  show_output();
+  raise_signal_of_output();
+  std::vector<ContextKey> with_news;
+  {
+    std::lock_guard lock(mutex);
+    for (auto& [_, context] : contexts)
+      if (context.header &&
+          (failed || activity(*context.header, context.shift, failure_ring) != context.activity))
+        with_news.push_back(context.key);
+  }
+  for (ContextKey key : with_news) {
+    Answer answer = companion.tell({Message::follow, key}).value_or(Answer{});
+    auto& [alive, activity, fault, without_dump] = reinterpret_cast<u64(&)[4]>(answer.words);
+    std::lock_guard lock(mutex);
+    if (fault) undumped[fault] = without_dump;
+    if (WatchedContext* context = find(key)) {
+      context->activity = activity;
+      if (!alive) context->header = nullptr;
+    }
+  }
+}
+
+}  // namespace hostcall

@@ -1,0 +1,133 @@
+// All that the interposer knows of this process: its contexts, their kernels, and its graphs.
+#pragma once
+
+#include <hostcall/nvcc/unit.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+
+#include "companion/companion.h"
+#include "companion/report.h"
+#include "launches/marks.h"
+#include "memory/allocation_tracker.h"
+#include "process/per_process.h"
+
+namespace hostcall {
+
+// A CUDA context that has allocated or launched, and its job in the companion.
+struct WatchedContext {
+  ContextKey key;
+  CUdevice device = 0;
+  CUstream own_stream = nullptr;  // the job's
+
+  // The job's segment, while kernels may still write to it, and its failure ring's `activity` when
+  // last followed.
+  const Header* header = nullptr;
+  u32 shift = 0;
+  u64 activity = 0;
+
+  bool may_launch = false;  // the companion has been told
+  BooksMemory* books = nullptr;
+  std::optional<LaunchLog> log;
+  MarkBudget budget;
+  MarkWriter writer;
+  std::vector<u64> seen_marks;  // by the watch, for each lane
+  std::vector<u64> under_way;   // for each call that is launching now, the launches before it
+  std::unordered_map<u64, std::shared_ptr<Stream>> streams;    // by id
+  std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;  // by CUfunction or CUkernel
+  std::set<const HostcallUnit*> units;                         // that are connected
+  u64 units_version = 0;
+  bool may_be_held = false;    // a stream was told to wait, and the context not waited for since
+  bool has_met_fault = false;  // in putting a mark
+  bool has_units = false;      // of any kind, whose kernels nothing tells from others
+
+  // It has a job that records launches, and has not failed.
+  bool is_watched() const { return header && log; }
+  // The driver has all launches up to this one.
+  u64 launches_passed_on() const { return under_way.empty() ? log->launches() : under_way.front(); }
+  // Whether any kernel may have printed, allocated or freed so far.
+  bool has_written_records() const;
+
+  std::shared_ptr<Stream> stream(const StreamPlace& place);
+  void forget_stream(u64 id);
+};
+
+// A kernel in a graph.
+struct GraphKernel {
+  CUgraphNode node;
+  Kernel kernel;
+  Shape shape;
+};
+
+// A graph that can be launched.
+struct Graph {
+  u64 id = 0;
+  std::vector<GraphKernel> nodes;
+  std::vector<MemoryNode> memory;
+
+  // These are for the context that last launched it.
+  u64 context_id = 0;
+  std::vector<Grid> grids;
+  std::vector<size_t> writers;  // the first node of each kernel that writes records
+  Written list;
+  bool is_always_certain = false;
+};
+
+using Lock = std::unique_lock<std::mutex>;
+
+// `mutex` is over the members.
+struct Process {
+  Companion companion;
+  Bookkeeper bookkeeper;
+  // The watch holds this while it asks the driver, and so does whatever destroys a stream or a
+  // context, or begins a capture. It is taken before `mutex`.
+  std::timed_mutex querying;
+  std::mutex mutex;
+  std::map<CUcontext, WatchedContext> contexts;
+  std::map<CUgraphExec, Graph> graphs;
+  u64 graphs_made = 0;
+  std::map<CUgraphNode, std::vector<CUgraph>> conditional_bodies;
+  std::map<CUfunction, std::array<u32, 3>> block_shapes;  // for cuLaunchGrid
+  std::map<u64, u64> captures;      // the streams that have begun one, and their contexts' ids
+  std::set<u64> graphics_captures;  // those of them whose work a graphics API will run
+  std::map<const void*, const void*> images;  // that libraries were given, which may keep them
+  u64 units_version = 1;
+  std::map<int, int> undumped;  // a fault after a dump, and what it would have been
+  bool has_watch = false;
+  std::atomic<bool> has_captured = false;
+  std::atomic<bool> has_own_job = false;    // whose rings we do not see
+  std::atomic<bool> has_lost_work = false;  // so any log may lack a launch
+  std::atomic<u64> copies = 0;  // and other work of a stream that is no launch, and can fault
+  std::atomic<bool> leaving = false;
+
+  // For those who hold `mutex`. Null if it has no job.
+  WatchedContext* find(ContextKey key);
+
+  // These three let go of the lock while they wait for the companion, so what was found before
+  // may have gone. They give null if there is no such context.
+
+  // The context gets a job if it is new. The program can still set CUDA's limits after that.
+  WatchedContext* opened(Lock& lock, ContextKey key);
+  WatchedContext* ready_to_launch(Lock& lock, ContextKey key);
+  // Connects the kernel if it is new and precompiled. `to_enter` is as in StreamPlace.
+  std::shared_ptr<Kernel> kernel(Lock& lock, ContextKey key, CUcontext to_enter, void* function);
+
+  // After a call that may have waited for the device, or has heard of a fault: brings the echo up
+  // to date, and has failures explained.
+  void follow(bool failed);
+
+  // For the status of a call that can hear of a fault, which is then explained. Returns what the
+  // program would have got if there were no dumps.
+  int heard(int status);
+};
+
+inline Process& process() { return per_process<Process>(); }
+
+bool is_fault(int status);
+
+// Starts the thread of watch.cpp. Hold the process's mutex.
+void start_watch();
+
+}  // namespace hostcall

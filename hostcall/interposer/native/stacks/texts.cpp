@@ -1,0 +1,63 @@
+#include "stacks/texts.h"
+
+#include <time.h>
+
+#include <algorithm>
+
+namespace hostcall {
+namespace {
+
+// A frame in a stack's text.
+struct FrameInText {
+  u32 file, function, line, native;
+};
+
+}  // namespace
+
+u64 unix_now() {
+  timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec * 1'000'000'000ull + time.tv_nsec;
+}
+
+u32 Texts::position_of(const std::string& text) {
+  auto [found, added] = names_.try_emplace(text);
+  if (added) found->second = add(text.data(), std::min<size_t>(text.size(), longest_name), name);
+  return found->second;
+}
+
+u32 Texts::position_of(const Stack& given) {
+  if (auto found = stacks_.find(given.key()); found != stacks_.end()) return found->second;
+  std::vector<FrameInText> stored;
+  auto store = [&](const NamedFrame& frame) {
+    stored.push_back(
+        {position_of(frame.file), position_of(frame.function), frame.line, frame.native});
+  };
+  for (u64 start = *end_; const NamedFrame& frame : given.frames()) {
+    if (*end_ - start > most_for_a_stack / 2) {
+      store(frames_past_limit());
+      break;
+    }
+    store(frame);
+  }
+  return stacks_[given.key()] = add(stored.data(), stored.size() * sizeof(FrameInText), stack);
+}
+
+u32 Texts::add(const void* bytes, u32 size, Kind kind) {
+  u64 start = *end_, at = start;
+  auto put = [&](const void* from, u32 count) {
+    for (u32 i = 0; i < count; i++) ring_[at++ % ring_.size()] = static_cast<const char*>(from)[i];
+  };
+  u32 head = size | kind << 24;
+  put(&head, sizeof head);
+  put(bytes, size);
+  *end_ = at;
+  return u32(start);
+}
+
+void Texts::forget() {
+  names_.clear();
+  stacks_.clear();
+}
+
+}  // namespace hostcall

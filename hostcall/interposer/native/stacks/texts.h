@@ -1,0 +1,41 @@
+// Names and stacks in shared memory. hostcall/wire/layouts/texts.py has the format, and reads it.
+#pragma once
+
+#include <atomic>
+#include <span>
+#include <string>
+#include <unordered_map>
+
+#include "stacks/stacks.h"
+
+namespace hostcall {
+
+// Writes each text once, to a ring. For one thread at a time.
+class Texts {
+ public:
+  enum Kind : u32 { name, stack, list };
+
+  Texts(std::span<char> ring, std::atomic<u64>& end) : ring_(ring), end_(&end) {}
+
+  bool has(const Stack& stack) const { return stacks_.contains(stack.key()); }
+  u32 position_of(const std::string& text);
+  u32 position_of(const Stack& stack);
+  u32 add(const void* bytes, u32 size, Kind kind);
+
+  // Each is written anew when it is next needed.
+  void forget();
+
+  static constexpr u32 longest_name = 4096;
+  static constexpr u32 most_for_a_stack = 1 << 18;  // bytes, with the names in it
+
+ private:
+  std::span<char> ring_;
+  std::atomic<u64>* end_;
+  std::unordered_map<std::string, u32> names_;
+  std::unordered_map<u64, u32> stacks_;
+};
+
+// Unix nanoseconds.
+u64 unix_now();
+
+}  // namespace hostcall

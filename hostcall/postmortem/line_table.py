@@ -1,0 +1,137 @@
+"""A cubin's DWARF line table. NVIDIA's has an instruction of its own for inlined calls, which other
+readers skip, and with it the user's line behind a library's."""
+
+from __future__ import annotations
+
+import bisect
+import io
+import posixpath
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hostcall.wording.text import decode
+
+_COPY, _ADVANCE_PC, _ADVANCE_LINE, _SET_FILE = range(1, 5)
+_CONST_ADD_PC, _FIXED_ADVANCE_PC = 8, 9
+_END_SEQUENCE, _SET_ADDRESS, _INLINED_CALL, _SET_FUNCTION = 1, 2, 0x90, 0x91
+_MOST_INLINED = 64
+
+
+class Place(NamedTuple):
+    """A source line. One that was inlined has its function's symbol, and the place of the call."""
+
+    file: str
+    line: int
+    function: bytes
+    caller: Place | None
+
+    def chain(self) -> Iterator[Place]:
+        """Innermost first."""
+        place: Place | None = self
+        for _ in range(_MOST_INLINED):
+            if place:
+                yield place
+                place = place.caller
+
+
+class LineTable:
+    """Of an image that the driver has relocated. Damage raises ValueError or struct.error."""
+
+    def __init__(self, table: bytes, names: bytes) -> None:
+        self._rows: list[tuple[int, Place | None]] = []  # None ends a function
+        stream = io.BytesIO(table)
+        while size := int.from_bytes(stream.read(4), "little"):
+            self._rows += _Unit(stream.read(size), names).rows()
+        self._rows.sort(key=lambda row: (row[0], row[1] is not None))
+
+    def at(self, address: int) -> Place | None:
+        after = bisect.bisect_right(self._rows, address, key=lambda row: row[0])
+        place = self._rows[after - 1][1] if after else None
+        return place if place and place.line > 0 else None
+
+
+class _Unit:
+    """One table's header, and its program."""
+
+    def __init__(self, data: bytes, names: bytes) -> None:
+        self._stream = stream = io.BytesIO(data)
+        version, header_size = struct.unpack("<HI", stream.read(6))
+        if not 2 <= version <= 4:
+            raise ValueError(f"DWARF {version}")
+        fields = struct.unpack("<BxbBB", stream.read(1) + stream.read(4 + (version == 4))[-4:])
+        self._step, self._line_base, self._line_range, self._special = fields
+        if not self._line_range:
+            raise ValueError("no range of lines")
+        self._operands = stream.read(self._special - 1).ljust(255, b"\0")
+        directories = dict(enumerate(iter(self._string, ""), 1))
+        self._files = {}
+        for number, name in enumerate(iter(self._string, ""), 1):
+            self._files[number] = posixpath.join(directories.get(self._number(), ""), name)
+            self._number(), self._number()
+        names_start = stream.read(max(6 + header_size - stream.tell(), 0))[:4]
+        self._names = names[int.from_bytes(names_start, "little") :]
+
+    def rows(self) -> Iterator[tuple[int, Place | None]]:
+        while self._stream.tell() < len(self._stream.getbuffer()):
+            rows = [*self._sequence()]
+            if rows and rows[0][0]:  # a function that has not been loaded is at zero
+                yield from rows
+
+    def _sequence(self) -> Iterator[tuple[int, Place | None]]:
+        address, file, line, function = 0, 1, 1, b""
+        caller = None
+        places: list[Place] = []
+        while code := self._stream.read(1):
+            adds_row = code[0] == _COPY or code[0] >= self._special
+            if code[0] >= self._special:
+                steps, lines = divmod(code[0] - self._special, self._line_range)
+                address += steps * self._step
+                line += self._line_base + lines
+            elif code[0] == _ADVANCE_PC:
+                address += self._number(signed=False) * self._step
+            elif code[0] == _ADVANCE_LINE:
+                line += self._number(signed=True)
+            elif code[0] == _SET_FILE:
+                file = self._number()
+            elif code[0] == _CONST_ADD_PC:
+                address += (255 - self._special) // self._line_range * self._step
+            elif code[0] == _FIXED_ADVANCE_PC:
+                address += int.from_bytes(self._stream.read(2), "little")
+            elif code[0]:
+                for _ in range(self._operands[code[0] - 1]):
+                    self._number()
+            else:
+                end = self._number() + self._stream.tell()
+                extended = self._number_of(1)
+                if extended == _END_SEQUENCE:
+                    yield address % 2**64, None
+                    return
+                if extended == _SET_ADDRESS:
+                    address = self._number_of(8)
+                elif extended == _INLINED_CALL:  # it names the call's row, counted from 1
+                    row = self._number()
+                    caller = places[row - 1] if 0 < row <= len(places) else None
+                if extended in (_INLINED_CALL, _SET_FUNCTION):
+                    function = self._names[self._number() :][:4096].partition(b"\0")[0]
+                self._stream.seek(min(max(end, self._stream.tell()), 2**40))
+            if adds_row:
+                name = self._files.get(file, "?")
+                places.append(Place(name, line, function if caller else b"", caller))
+                yield address % 2**64, places[-1]
+
+    def _string(self) -> str:
+        return decode(b"".join(iter(lambda: self._stream.read(1).strip(b"\0"), b"")))
+
+    def _number_of(self, size: int) -> int:
+        return int.from_bytes(self._stream.read(size), "little")
+
+    def _number(self, signed: bool = False) -> int:
+        """LEB128."""
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = self._number_of(1)
+            value |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return value - (byte >> 6 << shift + 7) * signed
+        raise ValueError("a number that is too long")

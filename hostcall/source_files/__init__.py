@@ -1,0 +1,1 @@
+"""The user's source files: which version ran, and quoting from it."""

@@ -1,0 +1,1 @@
+"""What Linux tells of processes, and what hostcall's own inherit."""

@@ -1,0 +1,1 @@
+"""Facts and findings as screens and tables, for every command and page."""

@@ -1,0 +1,1 @@
+"""Finding a daemon, and starting one."""

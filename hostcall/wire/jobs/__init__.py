@@ -1,0 +1,1 @@
+"""What a job is told by `hostcall run`, and what it tells the daemon."""

@@ -1,0 +1,114 @@
+"""The messages of the attach socket, which carries descriptors as ZeroMQ cannot."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+
+MAX_MESSAGE_BYTES = 64 << 10
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+Labels = Annotated[
+    dict[Name, Annotated[str, msgspec.Meta(max_length=256)]], msgspec.Meta(max_length=24)
+]
+
+
+class Identity(msgspec.Struct):
+    """What a job says of itself."""
+
+    name: Name
+    run: Name  # the same for all the jobs of one run
+    process: Name  # and of one process
+    labels: Labels
+    backend: Name
+    device: Annotated[int, msgspec.Meta(ge=0)]
+    shift: int  # the size of the print and heap rings, as in layout.h
+    # Nanoseconds from the device's clock to Unix time.
+    clock_offset: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    under: Annotated[list[Name], msgspec.Meta(max_length=8)] = []  # the tokens of `hostcall run`
+
+
+class Hello(msgspec.Struct, tag=True):
+    """A job's first message, sent with a pidfd. To resume after the daemon's restart, it also
+    sends the segment and its UUID."""
+
+    layout: int
+    identity: Identity
+    token: Name  # the same in every hello of one job
+    uuid: str | None = None
+
+
+class _AnyRequest(msgspec.Struct):
+    """What every version's hello has, so that any daemon can tell any job that they differ."""
+
+    layout: int | None = None
+
+
+class Welcome(msgspec.Struct, tag=True):
+    """The daemon takes the job. It is sent with the segment's descriptor."""
+
+    id: str
+    uuid: str
+    takes_launches: bool = False  # whether it knows LaunchLog
+    takes_books: bool = False  # and AllocationTable and LastNotes
+
+
+class LaunchLog(msgspec.Struct, tag=True):
+    """Sent with the descriptor of the job's launch log. It has no answer."""
+
+    stoppable: bool = False  # whether the job knows Stop
+
+
+class AllocationTable(msgspec.Struct, tag=True):
+    """Sent with the descriptor of the job's books. It has no answer. If the job's process dies,
+    the daemon then waits a moment for LastNotes."""
+
+
+class LastNotes(msgspec.Struct, tag=True):
+    """The companion has written the lines of all stacks, and leaves. It has no answer."""
+
+
+class Stop(msgspec.Struct, tag=True):
+    """The daemon asks a stoppable job to note where its warps stand. With `end`, it asks for the
+    end of the process, which comes only then so that no rank ends another before its note."""
+
+    end: bool
+
+
+class Detach(msgspec.Struct, tag=True):
+    """The job has ended. The daemon stores the rest, and says Goodbye."""
+
+
+class Goodbye(msgspec.Struct, tag=True):
+    """The daemon's last message. A connection that ends without it was to a daemon that died."""
+
+
+class Refusal(msgspec.Struct, tag=True):
+    """The daemon does not take the job, and says why."""
+
+    reason: str
+
+
+def layouts_differ(job: int, daemon: int) -> str:
+    older = "job" if job < daemon else "daemon"
+    return (
+        f"the job has segment layout {job} and the daemon {daemon}: "
+        f"upgrade the {older}'s hostcall, or give the job a HOSTCALL_HOME of its own"
+    )
+
+
+def check_name(what: str, name: str) -> None:
+    try:
+        msgspec.convert(name, Name)
+    except msgspec.ValidationError:
+        raise ValueError(f"{what} must be a string of 1 to 256 characters") from None
+
+
+encode = msgspec.msgpack.encode
+decode_request = msgspec.msgpack.Decoder(
+    Hello | LaunchLog | AllocationTable | LastNotes | Detach
+).decode
+decode_layout = msgspec.msgpack.Decoder(_AnyRequest).decode
+decode_answer = msgspec.msgpack.Decoder(Welcome | Goodbye | Refusal).decode
+decode_later = msgspec.msgpack.Decoder(Stop | Goodbye | Refusal).decode

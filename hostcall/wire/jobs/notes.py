@@ -1,0 +1,182 @@
+"""What a job tells the daemon through its note ring. Notes are stored as they are written, so a
+field may be added with a default, and none may change.
+
+docs/contributing.md says how to add a kind.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from hostcall.facts.stacks import Frame
+from hostcall.wire.jobs.attach import Name
+
+# In the order of FailureKind in layout.h.
+FAILURE_KINDS = (
+    "assert",
+    "out_of_memory",
+    "double_free",
+    "invalid_free",
+    "check",
+    "bounds",
+    "call_failed",
+    "marker",
+    "heap_overrun",
+)
+FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
+
+MAX_SITES = 65_536
+MAX_POINTERS = 32  # of a launch's parameters
+MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+_Index = tuple[_Count, _Count, _Count]
+
+
+class Site(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A call to printf, assert, malloc or free, as run by one kernel."""
+
+    kernel: str | None = None
+    file: str | None = None
+    line: int | None = None
+    format: bytes | None = None  # if the frames leave it out
+    heap: bool = False  # whether it allocates or frees
+    calls: bool = False  # whether it calls a host function
+    # It is all of a precompiled kernel, whose asserts begin with their file.
+    precompiled: bool = msgspec.field(default=False, name="finished")
+
+
+class Sites(msgspec.Struct, tag="sites"):
+    """The sites of a module that has been loaded, which have the ids from `first` on."""
+
+    first: _Count
+    sites: list[Site]
+
+
+class Mark(msgspec.Struct, tag="mark"):
+    """A time mark, as the positions of the print ring and the heap ring."""
+
+    name: Name
+    print_position: _Count
+    heap_position: _Count
+    time: float = 0.0  # Unix seconds
+
+
+class Tally(msgspec.Struct, tag="tally"):
+    """The threads that have failed so far. The device reports only some of these counts."""
+
+    site: _Count
+    cause: _Count
+    count: _Count
+
+
+class Fault(msgspec.Struct, tag="fault"):
+    """The error that ended CUDA's context, and the kernel if only one can have caused it."""
+
+    kind: Literal["assert", "fault"]
+    message: str
+    kernel: str | None
+    cause: str | None = None
+    time: float | None = None  # when the job heard of it, in Unix seconds
+    other_jobs: list[str] = []  # of its process, whose launches may be behind it too
+
+
+class Dumped(msgspec.Struct, tag="dumped"):
+    """What a core dump shows of that error, under --exact. Frames are innermost first."""
+
+    trouble: str | None = None  # why it shows no source line
+    exception: str | None = None  # in the GPU's own terms, for people
+    kernel: str | None = None
+    shape: tuple[_Index, _Index] | None = None  # of the grid, and of its blocks
+    thread: tuple[_Index, _Index] | None = None  # its block, and its index there
+    frames: list[Frame] = []
+    pointers: list[tuple[_Count, _Count]] = []  # words of its parameters: an offset, and a value
+
+
+class StoppedWarps(msgspec.Struct, tag="stopped_warps"):
+    """The warps that stood at one line when the job was stopped."""
+
+    kernel: str | None
+    frames: list[Frame]
+    warps: _Count
+    samples: list[tuple[_Count, _Count]]  # a block, counted along x first, and a warp of it
+
+
+class Stopped(msgspec.Struct, tag="stopped"):
+    """All StoppedWarps have been written."""
+
+    trouble: str | None  # why there are none, or why they have no lines
+
+
+class CallFailure(msgspec.Struct, tag="call_failure"):
+    """Why host calls from a site failed, and how many more of those that no thread waited for."""
+
+    site: _Count
+    cause: str
+    posted: _Count
+
+
+class Overrun(msgspec.Struct, tag="overrun"):
+    """Blocks of one site that were still live at the job's end, and whose guards are damaged."""
+
+    site: _Count
+    blocks: _Count
+    message: str  # of the first
+
+
+class NativeFrame(msgspec.Struct, tag="native_frame"):
+    """What an address in a library stands for in a launch's stack, innermost first."""
+
+    library: bytes
+    address: _Count
+    frames: list[Frame]
+
+
+class Began(msgspec.Struct, tag="began"):
+    """When the job's process began to read its code, in Unix seconds, and its directory."""
+
+    time: float
+    folder: str
+
+
+class Built(msgspec.Struct, tag="built"):
+    """Code that the job runs was made from files with these `sources.key`s, as they were then."""
+
+    files: list[str]
+    time: float
+    is_near: bool = True  # it lies under the job's directory, so relative names may be of that
+
+
+class Inodes(msgspec.Struct, tag="inodes"):
+    """What the paths of source files, and of their folders, have led to in the job's process."""
+
+    by_path: dict[str, int]
+
+
+class Watched(msgspec.Struct, tag="watched"):
+    """The job records its launches. Without `all_code`, an image of them is not instrumented."""
+
+    all_code: bool
+
+
+Note = (
+    Sites
+    | Mark
+    | Tally
+    | Fault
+    | Dumped
+    | StoppedWarps
+    | Stopped
+    | CallFailure
+    | Overrun
+    | NativeFrame
+    | Began
+    | Built
+    | Inodes
+    | Watched
+)
+
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.Decoder(Note).decode

@@ -1,0 +1,1 @@
+"""The shared memory that the interposer writes, and the daemon reads."""

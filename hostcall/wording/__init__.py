@@ -1,0 +1,1 @@
+"""Names, numbers and untrusted text, as a person reads them."""

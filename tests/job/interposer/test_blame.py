@@ -1,0 +1,248 @@
+"""The launch behind a fault, on the fake driver."""
+
+import os
+import random
+import signal
+
+import pytest
+import zstandard
+
+from fake_driver import dump_files
+from fake_driver.dump_files import ASSERT, ILLEGAL_ADDRESS, STORE, Warp, dump_of
+from hostcall.wire.layouts import launch_log
+from hostcall_service.store import fronts
+from hostcall_service.store.launches import Launches
+from support import COMMAND, ended, eventually, json_rows, line_of, plainly, under_run
+
+AT_STORE = dump_files.address_of(STORE)
+START = "start(); first, second = kernels(); streams = [get('cuStreamCreate', 0) for _ in 'abc']\n"
+
+
+@pytest.fixture
+def dump(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_DUMP", str(tmp_path / "dump"))
+    (tmp_path / "dump").write_bytes(dump_of(Warp(3, 70, AT_STORE, ILLEGAL_ADDRESS)))
+    return tmp_path / "dump"
+
+
+def numbers(error):
+    return (
+        [error.launch_number]
+        if error.launch_number
+        else [c.launch_number for c in error.candidates]
+    )
+
+
+def test_a_fault_in_a_short_program_is_certain(fake, client, tmp_path):
+    script = tmp_path / "train.py"
+    code = "launch(first)\nlaunch(second, 'stray')  # it\nlaunch(first)\nsys.exit(wait() % 256)"
+    _, err, name = under_run(*fake(START + code, script), status=700 % 256)
+    [row] = json_rows("errors", name)
+    assert (row["certain"], row["kernel"], row["candidates"]) == (True, "shop::second<int>", [])
+    assert (row["cause"], row["launch_number"]) == ("illegal_address", 2) and row["time"]
+    assert row["stack"][1]["line"] == line_of(script, "# it")
+    assert [row.state for row in client.launches(name)][:2] == ["done", "failed"]
+    assert [row.state for row in client.where(name, launches=True)] == ["failed"]
+    assert "hostcall: why: an illegal address in shop::second<int>" in err and "--exact" in err
+
+
+def test_late_in_a_burst_it_is_among_eight_and_not_certain(fake, client):
+    code = """if 1:
+    script = ctypes.c_char_p(b"")
+    given = (first, 1, 1, 1, 1, 1, 1, 0, None, (ctypes.c_void_p * 1)(ctypes.addressof(script)), None)
+    culprit = int(sys.argv[1])
+    for number in range(1, culprit + 1):
+        script.value = b"stray" if number == culprit else b""
+        driver.cuLaunchKernel(*given)"""
+    uncertain = 0
+    for culprit in (9001, 9004, 9006):
+        _, err, name = under_run(*fake(START + code), culprit)
+        [error] = client.errors(name)
+        assert culprit in numbers(error) and len(numbers(error)) <= 8
+        if error.candidates:
+            uncertain += 1
+            assert (error.certain, error.kernel) == (False, None) and "may be launch" in err
+    assert uncertain
+
+
+def test_each_busy_stream_has_a_candidate_unless_it_is_idle_or_waits(fake, client):
+    code = """if 1:
+    launch(first, stream=streams[0])
+    launch(first, "hang", stream=streams[1]), launch(first, stream=streams[1])
+    driver.cuStreamWaitEvent(streams[2], streams[1], 0), launch(first, stream=streams[2])
+    launch(second, "stray")"""
+    _, _, name = under_run(*fake(START + code))
+    [error] = client.errors(name)
+    assert (error.certain, numbers(error)) == (False, [2, 5])
+    assert [row.state for row in client.launches(name)] == [
+        *("done", "unknown", "queued", "queued", "unknown")
+    ]
+
+
+def test_a_replay_is_one_candidate_until_a_dump_names_its_kernel(fake, client, dump):
+    code = """if 1:
+    replay = graph_of(streams[0], (second, ""), (first, "stray"), (second, ""))
+    launch(first), driver.cuGraphLaunch(replay, streams[0]), wait()"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert [(c.launch_number, c.kernel, c.kernels) for c in error.candidates] == [(2, None, 3)]
+    assert not error.certain and error.stack
+    [error] = client.errors(under_run(*fake(START + code), flags=["--exact"])[2])
+    assert (error.certain, error.kernel, error.launch_number) == (True, "first", 3)
+
+
+def test_a_fault_that_the_program_is_killed_before_it_hears_of(fake, client, processes):
+    code = "launch(first), launch(second, 'stray'); print(os.getpid(), flush=True); input()"
+    run = processes.spawn([*COMMAND, "run", "--name", "unheard", "--", *fake(START + code)])
+    pid = int(run.stdout.readline())
+    eventually(lambda: client.errors("unheard"))
+    os.kill(pid, signal.SIGKILL)
+    ended(client, "unheard")
+    assert [error.launch_number for error in client.errors("unheard")] == [2]
+
+
+def test_a_fault_of_a_copy_is_blamed_on_no_launch(fake, client):
+    code = """launch(first), driver.cuMemcpyDtoDAsync_v2(0, 0, 8, None), launch(second)
+while not wait(): pass"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert (error.certain, error.candidates) == (False, [])
+
+
+@pytest.mark.parametrize("others", [16_363, 17_000])
+def test_a_hung_launch_is_kept_while_another_stream_takes_the_log_round(fake, client, others):
+    code = f"""if 1:
+    launch(second, "hang", stream=streams[0])
+    for _ in range(20): launch(first, stream=streams[0])
+    for _ in range({others} - 1): launch(first)
+    launch(first, "stray")"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert numbers(error)[0] == 1 and numbers(error)[-1] == others + 21 and not error.certain
+    assert error.candidates[0].kernel == "shop::second<int>"
+
+
+def test_exact_gives_the_users_line_and_the_program_its_error(fake, client, dump, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    code = "launch(second), launch(first, 'stray'), launch(second, 'print late'); print(wait())"
+    around = {"env": os.environ | {"TMPDIR": str(scratch)}}
+    out, err, name = under_run(*fake(START + code), flags=["--exact"], **around)
+    [error] = client.errors(name)
+    assert out == "700\n" and not os.listdir(scratch)
+    assert (error.launch_number, error.file, error.line) == (2, "/project/kernels.cu", 3)
+    assert (error.threads[0].block, error.threads[0].thread) == ((3, 0, 0), (70, 0, 0))
+    assert "fault in first at /project/kernels.cu:3" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "ran"),
+    [(["--exact"], "libown"), ([], "libcudadebugger libown")],
+    ids=["exact", "usual"],
+)
+def test_only_the_exit_handlers_of_the_drivers_debugger_are_left_out(
+    fake, dump, tmp_path, flags, ran
+):
+    code = "launch(first)\n"
+    for name in ("libown", "libcudadebugger"):
+        source = f"""#include <stdio.h>
+        #include <stdlib.h>
+        struct Table {{ ~Table() {{ puts("{name}"); }} }} table;
+        int registered = atexit([] {{ puts("{name}"); }});"""
+        library = tmp_path / f"{name}.so.1"
+        plainly("c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, input=source)
+        code += f"ctypes.CDLL('{library}')\n"
+    code += "launch(first, 'stray'), wait(), exit(5)"
+    out, _, _ = under_run(*fake(START + code), flags=flags, status=5)
+    assert out.split() == sorted(ran.split() * 2)
+
+
+def test_an_assert_stays_an_assert_under_exact(fake, client, dump):
+    dump.write_bytes(dump_of(Warp(0, 0, AT_STORE, ASSERT)))
+    code = "launch(first, 'assert no'); print(wait(), wait())"
+    out, _, name = under_run(*fake(START + code), flags=["--exact"])
+    assert out == "710 710\n" and [error.kind for error in client.errors(name)] == ["assert"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "why"),
+    [
+        (f"FAKE_DUMP={__file__}", "the core dump is of an unknown format"),
+        ("FAKE_REFUSES_DUMPS=1", "the driver does not take"),
+        ("CUDA_COREDUMP_PIPE=mine", "settings of its own"),
+        ("HOSTCALL_EXACT=/dev/full/dumps", "is full or cannot be written"),
+    ],
+)
+def test_with_no_dump_to_read_the_launch_is_named_and_so_is_the_reason(fake, client, setting, why):
+    code = "launch(second), launch(first, 'stray'); print(wait())"
+    out, err, name = under_run("env", setting, *fake(START + code), flags=["--exact"])
+    [error] = client.errors(name)
+    assert (out, error.launch_number, error.line) == ("700\n", 2, None) and why in err
+
+
+def test_dumps_that_the_program_turns_on_are_its_own_and_blame_nothing(
+    fake, client, dump, tmp_path
+):
+    code = f"""if 1:
+    import time
+    driver.cuInit(0)
+    for name, value in ((5, b"{tmp_path}/own\\0"), (1, b"\\1")):
+        driver.cuCoredumpSetAttributeGlobal(name, value, ctypes.byref(ctypes.c_size_t(len(value))))
+    {START}
+    launch(first, "stray"), launch(second)
+    while not wait(): time.sleep(0.01)"""
+    _, err, name = under_run(*fake(code), flags=["--exact"])
+    [error] = client.errors(name)
+    assert (tmp_path / "own").read_bytes().startswith(dump.read_bytes()[:64])
+    assert (error.certain, error.candidates) == (False, []) and "own core dumps" in err
+
+
+def test_a_damaged_log_gives_rows_or_leaves_them_out(fake, daemon, client):
+    code = """if 1:
+    launch(first, "hang", stream=streams[0]), launch(second, "print x")
+    driver.cuGraphLaunch(graph_of(streams[1], (first, ""), (second, "stray")), streams[1])"""
+    [job] = client.ps(under_run(*fake(START + code))[2])
+    path = daemon.home / "jobs" / job.id / "launches.zst"
+    whole, rng = zstandard.decompress(path.read_bytes()), random.Random(14)
+    used = [at for at in range(0, len(whole), 8) if any(whole[at : at + 8])]
+    assert len(fronts.of_log(Launches(whole, {}).log)) == 2 and len(whole) < launch_log.BYTES
+    for _ in range(60):
+        data = bytearray(whole)
+        for at in rng.sample(used, rng.choice([1, 5, 30])):
+            data[min(at + rng.randrange(8), len(data) - 1)] = rng.choice([0, 1, 0xFF])
+        path.write_bytes(zstandard.compress(bytes(data)))
+        assert len(client.errors(job.id)) == 1 and len(client.launches(job.id)) <= 20
+        assert client.why(job.id).kind == "error" and [*client.tail(job.id)]
+        assert all(row.age >= 0 for row in client.where(job.id, launches=True))
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(810, "mps_client_terminated"), (911, "external_device")]
+)
+def test_an_error_from_outside_is_an_error_and_blames_no_launch(fake, client, status, cause):
+    command = fake(f"{START}launch(first, 'fail {status}'), wait()")
+    _, err, name = under_run(*command, flags=["--check"], status=1)
+    [error] = client.errors(name)
+    assert (error.cause, error.kernel, error.candidates) == (cause, None, []) and "1 error" in err
+
+
+@pytest.mark.parametrize("then", ["", "wait()"])
+def test_thousands_of_idle_streams_hide_no_launch(fake, client, then):
+    code = f"""if 1:
+    for _ in range(2000): launch(first, stream=get("cuStreamCreate", 0))
+    {then}
+    launch(second, "stray", stream=get("cuStreamCreate", 0)), wait()"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert (error.kernel, error.launch_number) == ("shop::second<int>", 2001)
+
+
+def test_with_more_busy_streams_than_lanes_no_launch_is_certain(fake, client):
+    code = """if 1:
+    for _ in range(300): launch(first, "hang", stream=get("cuStreamCreate", 0))
+    launch(second, "stray")"""
+    [error] = client.errors(under_run(*fake(START + code))[2])
+    assert not error.certain and "not listed" in error.trouble
+
+
+def test_exact_works_with_the_settings_of_cuda_12_4(fake, client, dump, monkeypatch):
+    monkeypatch.setenv("FAKE_CUDA_12_4", "1")
+    out, _, name = under_run(
+        *fake(START + "launch(first, 'stray'); print(wait())"), flags=["--exact"]
+    )
+    assert (out, [error.line for error in client.errors(name)]) == ("700\n", [3])
