@@ -18,6 +18,13 @@ def were_watched(jobs: Sequence[JobInfo]) -> bool:
     return any(job.instrumented for job in jobs) or {j.watched for j in jobs} - {None} == {True}
 
 
+class Judging(msgspec.Struct):
+    """How `run --check` was asked to judge."""
+
+    leaks: bool
+    allow_empty: bool
+
+
 class Check(msgspec.Struct, kw_only=True):
     """What a search for errors or leaks came to, and how much it could see.
 

@@ -1,4 +1,4 @@
-"""Writes a release's record: `python -m compatibility.record NAME COMMIT`, in tests/."""
+"""Records the installed hostcall as a release: `python -m compatibility.record NAME COMMIT`, in tests/."""
 
 import json
 import os
@@ -12,13 +12,12 @@ import zstandard
 
 from compatibility import homes, queries
 from compatibility.answers import VARIES
-from compatibility.installs import Install
+from compatibility.installs import TODAY
 from compatibility.releases import CHECKOUT, Release
 
 
 def record(release, scratch):
-    release.install()
-    install = Install(release.python(scratch / "python"))
+    install = TODAY
     assert install.run("--version").stdout.decode() == f"hostcall {release.version}\n"
     # Nothing of the recorder's settings, ranks or labels may reach the record.
     path = os.environ["PATH"]

@@ -1,4 +1,4 @@
-"""This tree against the records of its releases. These tests need no install of a release."""
+"""This tree against the records of its releases."""
 
 import json
 

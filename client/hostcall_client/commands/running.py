@@ -199,17 +199,10 @@ def run(
 
     found = checks.UNKNOWN if check else checks.PASSED
     try:
-        from hostcall_client.run.verdict import Verdict
+        from hostcall_client.run import closing
 
-        verdict = Verdict(settings, events, status)
-        verdict.warn()
-        verdict.gather(check and not no_leaks)
-        verdict.explain(check or not quiet)
-        found = verdict.check(not no_leaks, allow_empty) if check else checks.PASSED
-        if not quiet:
-            verdict.diagnose()
-            verdict.by_test(check and not no_leaks)
-            remark(verdict.summary())
+        judging = checks.Judging(not no_leaks, allow_empty) if check else None
+        found = closing.report(settings, events, status, judging, quiet)
     except Exception as error:
         remark(f"cannot read the run's records: {error}")
     finally:  # no trouble of ours, and no Ctrl-C now, takes the place of the program's status

@@ -11,7 +11,6 @@ import re
 import resource
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -25,6 +24,7 @@ from hostcall.wire.jobs import runs
 from hostcall.wire.queries import memory_kinds
 from hostcall.wording.text import remark
 from hostcall_client.run import program
+from hostcall_client.run.reports import Reports
 
 _LAUNCHERS = re.compile(r"(python|pypy)[\d.]*|torchrun|accelerate|deepspeed")
 _MODULE = re.compile(r"(?!torch\.distributed)[\w.]+")
@@ -51,18 +51,17 @@ def execute(
     command: Sequence[str], settings: runs.Settings, interposer: bool, hang: float | None = None
 ) -> tuple[int, list[runs.Event]]:
     """Returns the program's status, which is negative for a signal, and what was reported."""
-    with open(os.memfd_create(runs.REPORT_NAME), "rb") as report:
+    with contextlib.closing(Reports()) as reports:
         environment = _environment(settings, interposer)
-        environment[runs.REPORT_VARIABLE] = processes.path_for_others(report.fileno())
-        ended = threading.Event()
-        beside = functools.partial(_watch, settings.tokens[-1], hang, ended)
+        environment[runs.REPORT_VARIABLE] = reports.path
+        beside = functools.partial(_watch, settings, hang, reports)
         try:
             status = program.run(command, environment, beside)
         finally:
-            ended.set()
+            reports.end()
             if settings.exact:
                 runs.remove_dump_pipes(environment[runs.EXACT_VARIABLE])
-        events = runs.read_events(report.read())
+        events = reports.events()
     for event in events:  # to a `hostcall run` around this one
         if isinstance(event, runs.Missed | runs.Served | runs.Precompiled) and runs.settings():
             runs.report(event)
@@ -120,19 +119,18 @@ def _preloaded(interposer: bool) -> str:
     return ":".join(kept)
 
 
-def _watch(token: str, hang: float | None, ended: threading.Event) -> None:
-    """While the program runs: starts the daemon, loads what the end needs, and watches for a hang.
+def _watch(settings: runs.Settings, hang: float | None, reports: Reports) -> None:
+    """While the program runs: starts the daemon, loads what the end needs, and tells of trouble.
     Whoever needs the daemon reports a failure."""
     with contextlib.suppress(Exception):
         from hostcall.wire.homes import launcher  # these would slow the program's start
 
         with contextlib.suppress(HostcallError):
             launcher.dial(home.find(), 1.0).close()
-        importlib.import_module("hostcall_client.run.verdict")
-    if hang:
-        from hostcall_client.run import hang_report
+        importlib.import_module("hostcall_client.run.closing")
+        from hostcall_client.run import live_report
 
-        hang_report.watch(token, hang, ended)
+        live_report.watch(settings, hang, reports)
 
 
 def exit_as(status: int) -> NoReturn:

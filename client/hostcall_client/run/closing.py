@@ -31,6 +31,27 @@ _SHOWN_MISSES = 10
 _REMOVED = "the asserts in {}, which NDEBUG has compiled out: build it without -DNDEBUG"
 
 
+def report(
+    settings: runs.Settings,
+    events: Sequence[runs.Event],
+    status: int,
+    judging: checks.Judging | None,
+    quiet: bool,
+) -> int:
+    """Says the closing lines, and returns the status of `--check`."""
+    leaks = bool(judging and judging.leaks)
+    verdict = Verdict(settings, events, status)
+    verdict.warn()
+    verdict.gather(leaks)
+    verdict.explain(bool(judging) or not quiet)
+    found = verdict.check(leaks, judging.allow_empty) if judging else checks.PASSED
+    if not quiet:
+        verdict.diagnose()
+        verdict.by_test(leaks)
+        remark(verdict.summary())
+    return found
+
+
 class Verdict:
     """What came of a run, from its processes' `events` and from the daemon."""
 

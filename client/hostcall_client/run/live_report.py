@@ -8,17 +8,22 @@ import threading
 from collections.abc import Iterator
 
 from hostcall.errors import HostcallError
+from hostcall.wire.jobs import runs
 from hostcall.wire.queries import control
 from hostcall.wording.text import remark
 from hostcall_client.daemons import Daemons
 from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.render import show
+from hostcall_client.run.reports import Reports
 
 _LEAST_PAUSE = 0.05
 
 
-def watch(token: str, seconds: float, ended: threading.Event) -> None:
-    """Until it has reported, or the program has `ended`. `token` is that of the run."""
+def watch(settings: runs.Settings, seconds: float | None, reports: Reports) -> None:
+    """Until it has reported, or the program has ended."""
+    if not seconds:
+        return
+    token, ended = settings.tokens[-1], reports.ended
     pause = seconds
     while not ended.wait(min(max(pause, _LEAST_PAUSE), threading.TIMEOUT_MAX)):
         standings = [*_standings(token)]
