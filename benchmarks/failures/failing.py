@@ -41,7 +41,9 @@ def once(program: Path, cycles: int) -> tuple[str, bool, float]:
     seconds = time.perf_counter() - start
     if done.returncode == 124:
         return "killed", False, seconds
-    require("hostcall: assert in failing at" in done.stderr, f"no failure in {done.stderr!r}")
+    require(
+        "hostcall: a failed assert in failing at" in done.stderr, f"no failure in {done.stderr!r}"
+    )
     by_watch = "ending the program" in done.stderr
     require(done.returncode == (1 if by_watch else 7), f"status {done.returncode}")
     return "ended by hostcall" if by_watch else "its error", "320 threads" in done.stderr, seconds

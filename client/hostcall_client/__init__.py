@@ -10,17 +10,16 @@ if TYPE_CHECKING:
         Allocs,
         Block,
         Candidate,
-        ErrorGroup,
         Holding,
         JobInfo,
         Launch,
         Leak,
-        Marker,
         Status,
     )
     from hostcall.facts.stacks import Frame
+    from hostcall.views.flat_rows import ErrorGroup, Marker
+    from hostcall.views.screen import Diagnosis
     from hostcall_client.client import Client
-    from hostcall_client.diagnosis.answer import Diagnosis
     from hostcall_client.output.lines import Gap, Line
 
 __all__ = [
@@ -44,7 +43,9 @@ __all__ = [
 # Loaded on first use, so that `hostcall run` starts its program without them.
 _MODULES = {
     "Client": "hostcall_client.client",
-    "Diagnosis": "hostcall_client.diagnosis.answer",
+    "Diagnosis": "hostcall.views.screen",
+    "ErrorGroup": "hostcall.views.flat_rows",
+    "Marker": "hostcall.views.flat_rows",
     "Frame": "hostcall.facts.stacks",
     "Gap": "hostcall_client.output.lines",
     "Line": "hostcall_client.output.lines",

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import msgspec
 
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.reports import Leak
 
 PASSED, FOUND, UNKNOWN = range(3)  # the exit statuses of --check
 
 _NOT_INSTRUMENTED = "nothing was instrumented"
 
 
-def were_watched(jobs: Sequence[JobInfo]) -> bool:
-    """Whether they have a site that is instrumented, or have launched only code that needs none."""
-    return any(job.instrumented for job in jobs) or {j.watched for j in jobs} - {None} == {True}
+def is_leak(row: Leak) -> bool:
+    """Whether a check fails on it. A healthy program holds its weights in a pool until the end."""
+    return row.exact and (row.memory != "pool" or row.trend == "growing")
 
 
 class Judging(msgspec.Struct):
@@ -35,7 +33,7 @@ class Check(msgspec.Struct, kw_only=True):
     found: bool = False  # something that is certainly wrong
     complete: bool = True  # no record is missing
     missed: bool = False  # some kernel could not be instrumented
-    unwatched: str | None = None  # why some memory that is judged has no books
+    unwatched: str | None = None  # why some memory that is judged is not tracked
     running: bool = False  # some job may yet report more
     instrumented: bool = True  # at least one site was
     allow_empty: bool = False  # the user accepts that none was

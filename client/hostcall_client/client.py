@@ -6,31 +6,30 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from hostcall import diagnosis
 from hostcall.errors import HostcallError
 from hostcall.facts import reports
+from hostcall.facts.run import Run
+from hostcall.views import flat_rows, screen
 from hostcall.views.cells import Leaks
+from hostcall.views.flat_rows import ErrorGroup, Marker
+from hostcall.views.screen import Diagnosis
 from hostcall.wire.queries import control, memory_kinds
 from hostcall.wire.queries import since as times
 from hostcall.wording.text import as_stored
-from hostcall_client import diagnosis
+from hostcall_client import stopping
 from hostcall_client.daemons import Daemons
-from hostcall_client.diagnosis import stopping
-from hostcall_client.diagnosis.answer import Diagnosis
-from hostcall_client.memory import host_rows
 from hostcall_client.output.lines import Gap, Item
-
-R = TypeVar("R", bound=reports.Row)
-M = TypeVar("M", reports.Leak, reports.Allocs)
 
 
 class Client:
     """A connection to a home's daemon, for one thread at a time.
 
     `job` is an id, or a name that means the newest run of that name. `rank` and `device` choose
-    among a run's jobs. `memory` is "heap", the default, "driver", "pool" or "all". Whatever cannot
-    be done raises hostcall.HostcallError.
+    among a run's jobs. `memory` is "heap", "driver", "pool" or "all", which is the default.
+    Whatever cannot be done raises hostcall.HostcallError.
 
     `connect` names other daemons, as --connect does, and their answers are merged. With `on_error`,
     the failure of one of several goes to that function, and the query goes on without it.
@@ -91,14 +90,13 @@ class Client:
         memory: str | None = None,
         rank: int | None = None,
         device: int | None = None,
-    ) -> list[reports.ErrorGroup]:
-        """Failures by site, first fault first. A `memory` other than the heap adds the host's
-        failed allocation and frees."""
-        jobs = self._jobs(job, rank, device)
-        rows = self._ask(jobs, lambda id: control.GetErrors(job=id), reports.ErrorGroup)
-        if memory_kinds.named(memory) != ("heap",):
-            rows += self._ask(jobs, lambda id: control.GetHostErrors(job=id), reports.ErrorGroup)
-        return reports.earliest_first(rows)
+    ) -> list[ErrorGroup]:
+        """Failures by site, earliest first. `memory="heap"` leaves out the host's failed allocation
+        and frees."""
+        run = self._run(job, rank, device)
+        if memory_kinds.judged(memory) != ("heap",):
+            run.require("allocations")
+        return flat_rows.of_failures(run, memory)
 
     def launches(
         self,
@@ -113,10 +111,8 @@ class Client:
         if n < 0:
             raise ValueError(f"n must be 0 or more, not {n}")
 
-        def request(id: str) -> control.Request:
-            return control.GetLaunches(job=id, last=min(n, 2**31), kernel=as_stored(kernel))
-
-        rows = self._ask_each(job, rank, device, request, reports.Launch)
+        request = control.GetLaunches(last=min(n, 2**31), kernel=as_stored(kernel))
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Launch)
         return sorted(rows, key=lambda row: row.time)
 
     def allocs(
@@ -130,25 +126,20 @@ class Client:
     ) -> list[reports.Allocs]:
         """Memory use for each kernel or host line, most live bytes first. Or else the heap's for
         each launch, oldest first."""
-        if launches and "heap" not in memory_kinds.named(memory):
-            raise ValueError("only the kernels' heap has a row for each launch")
-        rows = self._of_kinds(
-            self._jobs(job, rank, device),
-            None if launches else memory,
-            lambda id: control.GetAllocs(job=id, by_launch=launches),
-            lambda id: control.GetHostAllocs(job=id),
-            reports.Allocs,
+        request = control.GetAllocs(
+            by_launch=launches, memory=memory_kinds.checked(memory, launches)
         )
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Allocs)
         return rows if launches else sorted(rows, key=reports.Allocs.order)
 
     def holdings(
         self, job: str, *, rank: int | None = None, device: int | None = None
     ) -> list[reports.Holding]:
         """What the user, each pool, each of CUDA's libraries and hostcall hold of the memory that
-        the host has allocated. Only `hostcall run` keeps those books."""
-        return self._ask_each(
-            job, rank, device, lambda id: control.GetHoldings(job=id), reports.Holding
-        )
+        the host has allocated. Only `hostcall run` tracks that."""
+        run = self._run(job, rank, device)
+        run.require("allocations")
+        return run.holdings
 
     def blocks_at(
         self,
@@ -162,19 +153,8 @@ class Client:
     ) -> list[reports.Block]:
         """The live block that holds the address, in each job that has one. With `freed`, it can
         also be a block from the host that was lately freed there."""
-        jobs, kinds = self._jobs(job, rank, device), memory_kinds.named(memory)
-        rows = []
-        if "heap" in kinds:
-            rows += self._ask(
-                jobs, lambda id: control.GetBlock(job=id, address=address), reports.Block
-            )
-        if kinds != ("heap",):
-            kind: Any = "all" if len(kinds) > 1 else kinds[0]
-            rows += self._ask(
-                jobs,
-                lambda id: control.GetHostBlock(job=id, address=address, memory=kind),
-                reports.Block,
-            )
+        request = control.GetBlock(address=address, memory=memory_kinds.checked(memory))
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Block)
         return [row for row in rows if freed or row.freed is None]
 
     def leaks(
@@ -187,14 +167,8 @@ class Client:
         device: int | None = None,
     ) -> list[reports.Leak]:
         """Live blocks by the site that allocated them, largest first."""
-        start = times.resolve(since)
-        rows = self._of_kinds(
-            self._jobs(job, rank, device),
-            memory,
-            lambda id: control.GetLeaks(job=id, since=start),
-            lambda id: control.GetHostLeaks(job=id, since=start),
-            reports.Leak,
-        )
+        request = control.GetLeaks(since=times.resolve(since), memory=memory_kinds.checked(memory))
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Leak)
         return Leaks(sorted(rows, key=reports.Leak.order), memory)
 
     def where(
@@ -205,27 +179,23 @@ class Client:
         stop: bool = False,
         rank: int | None = None,
         device: int | None = None,
-    ) -> list[reports.Marker]:
-        """Warps by their latest marker, and calls that wait. The smallest groups come first.
+    ) -> list[Marker]:
+        """The launch that each busy stream is at, or an idle GPU's last. Then warps by their latest
+        marker, and calls that wait, with the smallest groups first.
 
-        With `launches`, the launch that each busy stream stands at comes before those. `stop` ends
-        a job of `hostcall run --exact`, and groups its warps by their source lines instead.
+        `launches` leaves out idle GPUs. `stop` ends a job of `hostcall run --exact`, and groups its
+        warps by their source lines instead.
         """
-        jobs = self._jobs(job, rank, device)
-        streams = [row for each in jobs if launches for row in self._daemons.streams(each)]
-        if stop:
-            rows = [row for row in stopping.stop(self._daemons, jobs) if row.warps]
-        else:
-            rows = self._ask(jobs, lambda id: control.GetMarkers(job=id), reports.Marker)
-        return [row for row in streams if row.state != "done"] + sorted(
-            rows, key=reports.Marker.order
-        )
+        run = self._run(job, rank, device)
+        run.require("launches", "markers")
+        warps = stopping.stop(self._daemons, run.infos) if stop else run.warps
+        return flat_rows.of_progress(run.streams(busy_only=launches), warps)
 
     def why(
         self, job: str | None = None, *, rank: int | None = None, device: int | None = None
     ) -> Diagnosis:
         """What went wrong first in a run, or in the newest, and what to try next."""
-        return diagnosis.of_run(self._daemons, self._daemons.named_or_newest(job, rank, device))
+        return screen.worded(diagnosis.diagnose(self._daemons.run(job, rank, device)))
 
     def mark(
         self, job: str, name: str, *, rank: int | None = None, device: int | None = None
@@ -269,37 +239,18 @@ class Client:
 
     def _jobs(self, job: str, rank: int | None, device: int | None) -> list[reports.JobInfo]:
         """Oldest first."""
-        if job is None:  # which the daemon would take for the newest
-            raise TypeError("job must be a job's id or name, not None")
-        return self._daemons.named_or_newest(job, rank, device)
+        return self._daemons.named_or_newest(_given(job), rank, device)
 
-    def _of_kinds(
-        self,
-        jobs: list[reports.JobInfo],
-        memory: str | None,
-        of_heap: Callable[[str], control.Request],
-        of_host: Callable[[str], control.HostRequest],
-        kind: type[M],
-    ) -> list[M]:
-        kinds = memory_kinds.named(memory)
-        rows = self._ask(jobs, of_heap, kind) if "heap" in kinds else []
-        for job in jobs if kinds != ("heap",) else ():
-            rows += host_rows(self._daemons, job, of_host(job.id), kind, memory)
-        return rows
+    def _run(self, job: str, rank: int | None, device: int | None) -> Run:
+        return self._daemons.run(_given(job), rank, device)
 
-    def _ask_each(
-        self,
-        job: str,
-        rank: int | None,
-        device: int | None,
-        request: Callable[[str], control.Request],
-        kind: type[R],
-    ) -> list[R]:
-        return self._ask(self._jobs(job, rank, device), request, kind)
 
-    def _ask(
-        self, jobs: list[reports.JobInfo], request: Callable[[str], control.Request], kind: type[R]
-    ) -> list[R]:
-        return [
-            row for found in jobs for row in self._daemons.rows(found.host, request(found.id), kind)
-        ]
+def daemons_of(client: Client) -> Daemons:
+    """For hostcall's own code, which also reads the facts behind a client's rows."""
+    return client._daemons
+
+
+def _given(job: str) -> str:
+    if job is None:  # which the daemon would take for the newest
+        raise TypeError("job must be a job's id or name, not None")
+    return job

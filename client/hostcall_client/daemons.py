@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
 from hostcall.errors import HostcallError
 from hostcall.facts import reports
-from hostcall.source_files.sources import Sources
+from hostcall.facts.run import Fact, Run, joined
+from hostcall.facts.stacks import Frame
 from hostcall.wire.homes import home as homes
 from hostcall.wire.queries import control, remote
-from hostcall.wire.queries.connection import Connection, OldDaemon
+from hostcall.wire.queries.connection import Connection
 from hostcall.wording.text import as_stored
 
 R = TypeVar("R", bound=reports.Row)
+F = TypeVar("F", bound=control.Find)
 
 _CONNECT_SECONDS = 10.0
+_FACT: Any = Fact
 
 
 class Daemons:
@@ -67,71 +70,68 @@ class Daemons:
 
     def find(self, request: control.Find) -> list[reports.JobInfo]:
         """Newest first. A name means the newest run of that name on each daemon."""
-        self._failed.clear()
-        if not self.several:
-            return self.rows(next(iter(self._connections)), request, reports.JobInfo)
-        from concurrent.futures import ThreadPoolExecutor  # it would slow each command's start
-
-        lenient = msgspec.structs.replace(request, missing_ok=True)
-        with ThreadPoolExecutor(64) as pool:  # so that those that are down cost one wait together
-            asked = {
-                h: pool.submit(self.rows, h, lenient, reports.JobInfo) for h in self._connections
-            }
-        jobs = []
-        for host, answer in asked.items():
-            try:
-                jobs += answer.result()
-            except HostcallError as error:
-                self.fail(host, error)
-        narrowed = request.rank is not None or request.device is not None
-        if not jobs and not narrowed and (request.job is not None or request.newest):
-            raise HostcallError(control.no_such_job(request.job))
-        return sorted(jobs, key=lambda job: -job.started)
+        return sorted(self._of_all(request, reports.JobInfo), key=lambda job: -job.started)
 
     def named_or_newest(
         self, job: str | None, rank: int | None, device: int | None
     ) -> list[reports.JobInfo]:
         """The jobs that an id or name means, or else those of the newest run. Oldest first."""
-        request = control.Find(
-            job=as_stored(job), newest=True, rank=rank, device=device, all_users=self.all_users
-        )
-        if jobs := self.find(request):
-            return jobs[::-1]
-        chosen = [f"{k} {v}" for k, v in (("rank", rank), ("device", device)) if v is not None]
-        raise HostcallError(
-            f"the job has no {' and '.join(chosen)}: `hostcall ps` shows what it has"
-        )
+        request = self._selection(control.Find, job, rank, device)
+        return self.find(request)[::-1] or _none_chosen(request)
+
+    def run(self, job: str | None, rank: int | None = None, device: int | None = None) -> Run:
+        """The facts of the same jobs, in one request to each daemon."""
+        request = self._selection(control.GetFacts, job, rank, device)
+        return Run.of(joined(self._of_all(request, _FACT)) or _none_chosen(request))
+
+    def run_under(self, token: str) -> Run:
+        """Those of the jobs under one `hostcall run`, which may be none."""
+        return Run.of(joined(self._of_all(control.GetFacts(under=token), _FACT)))
+
+    def run_of(self, jobs: Sequence[reports.JobInfo]) -> Run:
+        """Those of jobs that have been found before."""
+        return Run.of(joined(self.rows_of(jobs, control.GetFacts(), _FACT)))
 
     def rows(self, host: str | None, request: control.Request, kind: type[R]) -> list[R]:
         rows = [] if host in self._failed else self._connections[host].rows(request, kind)
-        for row in rows:
-            row.host = host
-            if isinstance(row, reports.ErrorGroup):
-                for inner in (*row.held, *(parameter.block for parameter in row.parameters)):
-                    inner.host = host
+        if host:
+            _note_host(rows, host)
         return rows
 
-    def last_launches(self, job: reports.JobInfo, count: int) -> list[reports.Launch]:
-        return self._if_known(job, control.GetLaunches(job=job.id, last=count), reports.Launch)
+    def rows_of(
+        self, jobs: Sequence[reports.JobInfo], request: control.Request, kind: type[R]
+    ) -> list[R]:
+        """Puts the request to each job's daemon, with that job's id."""
+        return [
+            row
+            for job in jobs
+            for row in self.rows(job.host, msgspec.structs.replace(request, job=job.id), kind)
+        ]
 
-    def streams(self, job: reports.JobInfo) -> list[reports.Marker]:
-        return self._if_known(job, control.GetStreams(job=job.id), reports.Marker)
-
-    def sources(self) -> Sources:
-        return Sources(
-            lambda job: self.rows(job.host, control.GetSourceTimes(job=job.id), reports.SourceTimes)
+    def _selection(self, kind: type[F], job: str | None, rank: int | None, device: int | None) -> F:
+        return kind(
+            job=as_stored(job), newest=True, rank=rank, device=device, all_users=self.all_users
         )
 
-    def anew(self, job: reports.JobInfo) -> reports.JobInfo:
-        """As it is now."""
-        return (self.rows(job.host, control.Find(job=job.id), reports.JobInfo) or [job])[0]
+    def _of_all(self, request: control.Find, kind: type[R]) -> list[R]:
+        self._failed.clear()
+        if not self.several:
+            return self.rows(next(iter(self._connections)), request, kind)
+        from concurrent.futures import ThreadPoolExecutor  # it would slow each command's start
 
-    def _if_known(self, job: reports.JobInfo, request: control.Request, kind: type[R]) -> list[R]:
-        """For a view that has more to show, so there are no rows from a daemon that is too old."""
-        try:
-            return self.rows(job.host, request, kind)
-        except OldDaemon:
-            return []
+        lenient = msgspec.structs.replace(request, missing_ok=True)
+        with ThreadPoolExecutor(64) as pool:  # so that those that are down cost one wait together
+            asked = {h: pool.submit(self.rows, h, lenient, kind) for h in self._connections}
+        rows = []
+        for host, answer in asked.items():
+            try:
+                rows += answer.result()
+            except HostcallError as error:
+                self.fail(host, error)
+        narrowed = request.rank is not None or request.device is not None
+        if not rows and not narrowed and (request.job is not None or request.newest):
+            raise HostcallError(control.no_such_job(request.job))
+        return rows
 
     def fail(self, host: str | None, error: HostcallError) -> None:
         """Raises, unless the caller has chosen to go on with the other daemons."""
@@ -143,6 +143,22 @@ class Daemons:
     def close(self) -> None:
         for connection in self._connections.values():
             connection.close()
+
+
+def _none_chosen(request: control.Find) -> NoReturn:
+    asked = (("rank", request.rank), ("device", request.device))
+    chosen = " and ".join(f"{name} {value}" for name, value in asked if value is not None)
+    raise HostcallError(f"the job has no {chosen}: `hostcall ps` shows what it has")
+
+
+def _note_host(value: object, host: str) -> None:
+    """On each row within it."""
+    if isinstance(value, reports.Row):
+        value.host = host
+    if isinstance(value, msgspec.Struct) and not isinstance(value, Frame):
+        value = [*msgspec.structs.astuple(value)]
+    for inner in value if isinstance(value, list) else ():
+        _note_host(inner, host)
 
 
 def _place(given: str) -> homes.Home | remote.Remote:

@@ -24,14 +24,14 @@ from hostcall.devices.device import LocalDevice
 from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError, KernelError
 from hostcall.facts import reports
+from hostcall.views import flat_rows
 from hostcall.views.cells import Leaks
+from hostcall.views.flat_rows import ErrorGroup
 from hostcall.wire.jobs import notes
-from hostcall.wire.queries import control, memory_kinds
+from hostcall.wire.queries import asking, control, memory_kinds
 from hostcall.wire.queries import since as times
-from hostcall.wire.queries.connection import Connection
 
 T = TypeVar("T")
-M = TypeVar("M", reports.Leak, reports.Allocs)
 
 _REPORT_SECONDS = 120.0  # the ledger can be hundreds of millions of records behind
 
@@ -120,34 +120,25 @@ class Job:
         allocated = link.segment.head(_native.HEAP_RING)
         link.notes.write(notes.Mark(name, printed, allocated, time.time()))
 
-    def errors(self, *, memory: str | None = None) -> list[reports.ErrorGroup]:
+    def errors(self, *, memory: str | None = None) -> list[ErrorGroup]:
         """Synchronizes, and returns this job's failures, fatal or not. A `memory` other than the
         heap adds the host's failed allocation and frees."""
         with contextlib.suppress(KernelError):
             self.synchronize()
-        rows = self._ask(control.GetErrors(job=self.id), reports.ErrorGroup)
-        if self._host_kinds(memory):
-            request = control.GetHostErrors(job=self.id, of_context=True)
-            rows = reports.earliest_first(rows + self._ask(request, reports.ErrorGroup))
-        return rows
+        home, patience = self._core.link.home, self._core.options.patience
+        run = asking.run_of_job(home, self.id, patience, _is_of_context(memory))
+        return flat_rows.of_failures(run, memory)
 
     def allocs(self, *, launches: bool = False, memory: str | None = None) -> list[reports.Allocs]:
         """Synchronizes, and returns the memory use of each kernel or host line. Or else the heap's
         for each launch."""
-        if launches and "heap" not in memory_kinds.named(memory):
-            raise ValueError("only the kernels' heap has a row for each launch")
-        of_heap = control.GetAllocs(job=self.id, by_launch=launches)
-        of_host = control.GetHostAllocs(job=self.id, of_context=True)
-        rows = self._of_kinds(None if launches else memory, of_heap, of_host, reports.Allocs)
-        return rows if launches else sorted(rows, key=reports.Allocs.order)
+        memory = memory_kinds.checked(memory, launches)
+        return self._ask(control.GetAllocs(job=self.id, by_launch=launches), memory, reports.Allocs)
 
     def leaks(self, *, since: times.Since = None, memory: str | None = None) -> list[reports.Leak]:
         """Synchronizes, and returns the live blocks by site, largest first."""
-        start = times.resolve(since)
-        of_heap = control.GetLeaks(job=self.id, since=start)
-        of_host = control.GetHostLeaks(job=self.id, since=start, of_context=True)
-        rows = self._of_kinds(memory, of_heap, of_host, reports.Leak)
-        return Leaks(sorted(rows, key=reports.Leak.order), memory)
+        request = control.GetLeaks(job=self.id, since=times.resolve(since))
+        return Leaks(self._ask(request, memory, reports.Leak), memory or "heap")
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A block of heap="host" as a numpy array, in place. It is valid until the block's free."""
@@ -180,24 +171,16 @@ class Job:
         state = "closed" if self._core.closed else f"on {self.backend}:{self.device}"
         return f"<hostcall job {self.id} {self.name!r}, {state}>"
 
-    def _of_kinds(
-        self, memory: str | None, of_heap: control.Request, of_host: control.Request, kind: type[M]
-    ) -> list[M]:
+    def _ask(self, request: control.MemoryRequest, memory: str | None, kind: type[T]) -> list[T]:
+        request.memory, request.of_context = memory_kinds.checked(memory), _is_of_context(memory)
         self.synchronize()
-        rows = self._ask(of_heap, kind) if "heap" in memory_kinds.named(memory) else []
-        if kinds := self._host_kinds(memory):
-            rows += (row for row in self._ask(of_host, kind) if row.memory in kinds)
-        return rows
-
-    def _host_kinds(self, memory: str | None) -> set[str]:
-        """Those that are asked for. Raises if they have no books."""
-        kinds = set(memory_kinds.named(memory)) - {"heap"}
-        if kinds and (why := memory_kinds.why_unwatched(kinds, bool(interposer.library()))):
-            raise HostcallError(why)
-        return kinds
-
-    def _ask(self, request: control.Request, kind: type[T]) -> list[T]:
         patience = self._core.options.patience
-        connection = Connection(self._core.link.home, patience, max(patience, _REPORT_SECONDS))
-        with contextlib.closing(connection):
-            return connection.rows(request, kind)
+        return asking.rows(self._core.link.home, request, kind, patience, _REPORT_SECONDS)
+
+
+def _is_of_context(memory: str | None) -> bool:
+    """Whether the host's allocations are asked for. Raises if they are not tracked."""
+    kinds = set(memory_kinds.judged(memory)) - {"heap"}
+    if kinds and (why := memory_kinds.why_unwatched(kinds, bool(interposer.library()))):
+        raise HostcallError(why)
+    return bool(kinds)

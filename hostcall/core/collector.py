@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import dataclasses
+import sys
 import time
 from collections.abc import Callable
 
@@ -14,7 +16,7 @@ from hostcall.core.reporter import Reporter
 from hostcall.devices.device import Device
 from hostcall.driver.faults import DeviceFault, Fault
 from hostcall.errors import KernelError
-from hostcall.wire.jobs import notes
+from hostcall.wire.jobs import notes, runs
 from hostcall.wire.jobs.options import Options
 from hostcall.wording.text import remark_each
 
@@ -34,6 +36,7 @@ class Collector:
         options: Options,
         warn: Callable[[str], None],
         echo: Echo | None,
+        pid: int,
     ) -> None:
         self.failure: KernelError | None = None
         self.faulted = False  # even if explaining it was interrupted
@@ -44,6 +47,7 @@ class Collector:
         self.examine: Callable[[Fault], Fault] = lambda fault: fault  # before it is explained
         self._device = device
         self._link = link
+        self._pid = pid
         self._functions = functions
         self._failures_seen = 0
         self._reporter = Reporter(link, options.patience, warn)
@@ -64,7 +68,11 @@ class Collector:
             fault = self.examine(self._with_candidates(fault))
             self._send_fault(fault, heard)
             self._await_daemon(deadline)
-            self.failure = self._reporter.kernel_error(fault, self.daemon_stalled)
+            # A companion's error reaches no program, so it needs words only if `run` has gone.
+            is_left_to_run = self._device.is_remote and self._leave_to_run()
+            asks_daemon = not (self.daemon_stalled or is_left_to_run)
+            self.failure = self._reporter.kernel_error(fault, asks_daemon)
+            atexit.register(self._note_if_uncaught)
             raise self.failure
 
         failed_calls = self._functions.wait(deadline)
@@ -88,17 +96,33 @@ class Collector:
         if found and self._link.wait_until_stored(deadline):
             self._reporter.warn_of_failures()
 
+    def tell(self, error: KernelError) -> None:
+        """Of a failure that the program does not get as a KernelError. Under `hostcall run`, that
+        tells of it, after the program's own traceback. But a test's goes in pytest's report."""
+        if not self._leave_to_run() and (self.explains_all or error.thread is not None):
+            remark_each(str(error))
+            if not self.daemon_stalled:  # or `run` may find more to say
+                runs.report(runs.Explained(self._link.id))
+
     def explain_hang(self) -> None:
-        """Prints the failure that the driver has missed. Any thread may call it, since the one that
-        collects is stuck."""
+        """Tells of the failure that the driver has missed. Any thread may call it, since the one
+        that collects is stuck."""
         fault = self._with_candidates(Fault("assert", "the driver has not reported it"))
-        remark_each(str(self._reporter.kernel_error(fault, daemon_stalled=False)))
+        self.tell(self._reporter.kernel_error(fault, asks_daemon=True))
 
     def close(self, echo_seconds: float) -> None:
         if self._echo:
             self._echo.stop(echo_seconds)
             self._echo = None
-        self._reporter.close()
+
+    def _leave_to_run(self) -> bool:
+        if self.daemon_stalled or runs.is_captured_by_pytest(self._pid):
+            return False
+        return runs.report(runs.Failed(self._link.id))
+
+    def _note_if_uncaught(self) -> None:
+        if getattr(sys, "last_value", None) is self.failure:  # Python has printed it
+            runs.report(runs.Explained(self._link.id))
 
     def _with_candidates(self, fault: Fault) -> Fault:
         return dataclasses.replace(fault, candidates=tuple(sorted(self._device.suspects())))

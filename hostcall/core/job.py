@@ -25,7 +25,7 @@ from hostcall.source_files import sources
 from hostcall.wire.homes import home
 from hostcall.wire.jobs import attach, notes, runs
 from hostcall.wire.jobs.options import Options
-from hostcall.wording.text import encodable, remark, remark_each, remark_indented
+from hostcall.wording.text import encodable, remark, remark_indented
 
 INTERRUPTED_SECONDS = 1.0
 _IDLE_SECONDS = 0.05  # in which an idle device says so
@@ -90,7 +90,7 @@ class JobCore:
         device.launched.clear()
         device.explain = self.explain
         self.collector = Collector(
-            device, self.link, self.functions, options, self._warn, self._echo
+            device, self.link, self.functions, options, self._warn, self._echo, pid
         )
         if device.backend == "cuda":
             hang_watch.start(device, self.link, options, pid, self.collector.explain_hang)
@@ -209,14 +209,14 @@ class JobCore:
             return not (self.closed or self.failure) and self.collector.has_news()
 
     def catch_up(self) -> None:
-        """Follows a framework's own synchronize. It waits for no kernel, and prints a failure that
-        the framework will raise."""
+        """Follows a framework's own synchronize. It waits for no kernel, and tells of a failure
+        that the framework will raise."""
         with self._lock:
             if self._still_open() and not self.failure:
                 try:
                     self.collector.collect(None, math.inf, idle=False)
                 except KernelError as error:
-                    self._print(error)
+                    self.collector.tell(error)
 
     def explain(self, fault: Fault) -> KernelError:
         """The error to raise for a fault that a call of the device has met."""
@@ -251,7 +251,9 @@ class JobCore:
             if idle:
                 self._warn(f"closing before all output is echoed: `hostcall tail {self.id}` has it")
             else:
-                self._warn(f"job {self.id} is closed while a kernel runs, and hears no more of it")
+                self._warn(
+                    f"job {self.id} is closed while a kernel runs, so what that reports is lost"
+                )
         finally:
             usable = self.device.readable_after_fault or not self.collector.faulted
             self._detach(idle and usable)
@@ -261,7 +263,7 @@ class JobCore:
         try:
             self.close(self.options.patience, kernels_until)
         except KernelError as error:
-            self._print(error)
+            self.collector.tell(error)
         except HostcallError as error:
             remark(str(error))
 
@@ -340,12 +342,6 @@ class JobCore:
             self._warn_of_reset()
             self.close_after_reset()
         return not self.closed
-
-    def _print(self, error: KernelError) -> None:
-        if self.collector.explains_all or error.thread is not None:
-            remark_each(str(error))
-            if self.device.is_remote:
-                runs.report(runs.Explained(self.id))
 
     def _warn_of_reset(self) -> None:
         self._warn(f"job {self.id} ends here, since the program resets its device")

@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import inspect
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from hostcall import _native
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.core.echo import Echo
 from hostcall.driver.faults import Fault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
-from hostcall.facts.reports import ErrorGroup, JobInfo, SourceTimes, group_key
-from hostcall.source_files.sources import Sources
+from hostcall.facts.failures import KernelFailure
 from hostcall.system import paths
-from hostcall.views.error_text import with_origin
 from hostcall.wire.jobs import notes
-from hostcall.wire.queries import control
-from hostcall.wire.queries.connection import Connection
 from hostcall.wire.queries.pages import problems_of
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, indented, remark
+
+if TYPE_CHECKING:
+    from hostcall.diagnosis.finding import Finding
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
 _UNWRITABLE = "it has no room, cannot be written or had no daemon: `hostcall ps` says which"
@@ -53,7 +52,6 @@ class Reporter:
         self._link = link
         self._patience = patience
         self._say = say
-        self._connection = Connection(link.home, patience, max(patience, 10.0))
         self._losses_told = collections.Counter[object]()
         self._failures_told: set[object] = set()
 
@@ -86,47 +84,42 @@ class Reporter:
             )
 
     def warn_of_failures(self) -> None:
-        for group in self._groups():
-            site = group_key(group)
-            if group.kind not in notes.FATAL_KINDS and site not in self._failures_told:
-                self._failures_told.add(site)
-                self._say(str(group))
+        from hostcall.views import screen
 
-    def kernel_error(self, fault: Fault, daemon_stalled: bool) -> KernelError:
-        """From the failures that the device described, or else from the fault alone."""
-        groups = [] if daemon_stalled else self._groups()
-        fatal = [group for group in groups if group.kind in notes.FATAL_KINDS]
-        if not fatal:
+        for failure, finding in self._findings(fatal=False):
+            if failure.key not in self._failures_told:
+                self._failures_told.add(failure.key)
+                self._say(screen.headline(finding))
+
+    def kernel_error(self, fault: Fault, asks_daemon: bool) -> KernelError:
+        """From what the daemon has, or else from the fault alone."""
+        if not (found := self._findings(fatal=True) if asks_daemon else []):
             names = tuple(map(short_name, fault.candidates))
             text = f"{fault.kind}: {dataclasses.replace(fault, candidates=names)}"
             return KernelError(indented(text), fault.kind, fault.kernel)
-        first = fatal[0]
-        text = "\n".join(indented(with_origin(group, self._source_line)) for group in fatal[:10])
+        from hostcall.views import screen
+
+        text = "\n".join(screen.entry(finding) for _, finding in found[:10])
+        first = found[0][0]
         block = first.threads[0].block if first.threads else None
         thread = first.threads[0].thread if first.threads else None
         where = (first.kernel, first.file, first.line)
         return KernelError(text, first.kind, *where, block, thread, first.count)
-
-    def close(self) -> None:
-        self._connection.close()
-
-    def _source_line(self, job: str, file: str, line: int) -> str:
-        def times_of(_: JobInfo) -> list[SourceTimes]:
-            return self._connection.rows(control.GetSourceTimes(job=job), SourceTimes)
-
-        with contextlib.suppress(HostcallError):
-            for found in self._connection.rows(control.Find(job=job), JobInfo):
-                return Sources(times_of).line(found, file, line)
-        return ""
 
     def _newly_lost(self, how: object, total: int) -> int:
         newly = max(total - self._losses_told[how], 0)
         self._losses_told[how] += newly
         return newly
 
-    def _groups(self) -> list[ErrorGroup]:
+    def _findings(self, fatal: bool) -> list[tuple[KernelFailure, Finding]]:
+        # A job in which nothing fails needs none of these, and no connection.
+        from hostcall import diagnosis
+        from hostcall.wire.queries import asking
+
         try:
-            return self._connection.rows(control.GetErrors(job=self._link.id), ErrorGroup)
+            run = asking.run_of_job(self._link.home, self._link.id, self._patience)
         except HostcallError as error:
             self._say(f"a kernel has failed, and the daemon cannot say how: {error}")
             return []
+        own = (each for each in run.failures if isinstance(each, KernelFailure))
+        return [(each, diagnosis.explain(run, each)) for each in own if each.is_fatal == fatal]

@@ -50,14 +50,14 @@ class Heaps:
         self._device = device
         self._heaps: dict[str, Heap] = {}
         self._agent: _native.Agent | None = None
-        self._on_yielding: Callable[[], None] | None = None
+        self._on_yielding: Callable[[], object] | None = None
 
     @property
     def in_use(self) -> bool:
         """Whether malloc takes its blocks from one of these."""
         return self._agent is not None and not self._on_yielding
 
-    def yield_to_cuda(self, say_so: Callable[[], None]) -> None:
+    def yield_to_cuda(self, say_so: Callable[[], object]) -> None:
         """Has malloc use CUDA's heap for good. Blocks of these can still be freed. `say_so` is
         called once a module allocates."""
         if self.in_use:

@@ -6,14 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from hostcall.errors import KernelError
-
-# The causes that come from outside the program. The kernel that ran then is not to blame.
-OUTSIDE_CAUSES = {
-    "ecc_uncorrectable": "an error of the GPU's memory that ECC cannot correct",
-    "nvlink_uncorrectable": "an error of NVLink that cannot be corrected",
-    "mps_client_terminated": "the MPS server has ended this client",
-    "external_device": "an error of a device outside the GPU",
-}
+from hostcall.facts.failures import OUTSIDE_CAUSES
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,6 @@ Times are Unix seconds.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
@@ -21,11 +19,9 @@ State = Literal["running", "exited", "lost"]
 LaunchState = Literal["done", "running", "queued", "failed", "unknown"]
 Trend = Literal["once", "steady", "growing"]
 Memory = Literal["heap", "driver", "pool"]
-# A pool that has no books is there whole, and one that has with its spare room. The rest of the
-# card is other processes', and the driver's own.
+# "pool" is one of which only the total is known. "spare" is what a tracked pool has cached but does
+# not use. The "rest" of the card is other processes', and the driver's own.
 Owner = Literal["user", "pool", "spare", "library", "hostcall", "rest"]
-
-LAUNCH_MARKER, STOPPED_MARKER = "hc::launch", "hc::stopped"
 
 
 class Row(msgspec.Struct, Columns, kw_only=True):
@@ -63,8 +59,15 @@ class JobInfo(Row, kw_only=True):
     watched: bool | None = None
 
 
-class SourceTimes(Row, kw_only=True):
-    """When a job's source files were those that ran. sources.py has the rule."""
+class RunEnd(msgspec.Struct):
+    """How the program of a `hostcall run` ended. It is stored with each of the run's jobs."""
+
+    status: int  # negative for a signal
+    exact: bool
+
+
+class SourceTimes(msgspec.Struct, kw_only=True):
+    """When a job's source files were those that ran. quoting.py has the rule."""
 
     began: float
     folder: str | None = None  # that relative paths are in
@@ -113,11 +116,10 @@ class Candidate(msgspec.Struct):
     device: int | None = None
 
     def __str__(self) -> str:
-        where = f" on GPU {self.device} (job {self.job})" if self.job else ""
         if self.kernels == 1:
-            return f"launch {self.launch_number:,}{where}, {short_name(self.kernel)}"
+            return f"launch {self.launch_number:,}, {short_name(self.kernel)}"
         last = self.launch_number + self.kernels - 1
-        return f"launches {self.launch_number:,} to {last:,}{where}, a replay of a graph"
+        return f"launches {self.launch_number:,} to {last:,}, a replay of a graph"
 
 
 class Block(Row, kw_only=True):
@@ -145,7 +147,8 @@ class Block(Row, kw_only=True):
         who = f"by {short_name(self.kernel)} at {place(self.file, self.line)}"
         if self.memory != "heap":
             whose = f"for {self.owner} " if self.owner else ""
-            who = f"{whose}at {origin(self.stack)} ({self.allocator})"
+            kind = "" if self.allocator == "plain" else f" ({self.allocator})"
+            who = f"{whose}at {origin(self.stack)}{kind}"
         text = (
             f"{address:#x} is {counted(address - self.address, 'byte')} into a block of "
             f"{counted(self.bytes, 'byte')} at {self.address:#x}, allocated {who}"
@@ -153,17 +156,6 @@ class Block(Row, kw_only=True):
         if self.freed is None:
             return text
         return f"{text}, and already freed{f' at {origin(self.freed_by)}' * bool(self.freed_by)}"
-
-
-class Parameter(msgspec.Struct):
-    """A word of a launch's parameters that points into a block, as that was at the launch."""
-
-    offset: int
-    address: int
-    block: Block
-
-    def __str__(self) -> str:
-        return f"the parameter at byte {self.offset}: {self.block.holding(self.address)}"
 
 
 class Holding(Row, kw_only=True):
@@ -184,8 +176,8 @@ class Holding(Row, kw_only=True):
     def __str__(self) -> str:
         whose = {
             "user": f"from {origin(self.stack)}" if self.name else "from other lines",
-            "pool": f"in {self.name}'s {'pinned ' * self.pinned}pool, seen only whole",
-            "spare": f"spare in {self.name}'s pool",
+            "pool": f"in {self.name}'s {'pinned ' * self.pinned}pool (only its total is known)",
+            "spare": f"cached but unused in {self.name}'s pool",
             "library": f"held by {self.name}{' on the host' * self.pinned}",
             "hostcall": "held by hostcall",
             "rest": "held by other processes and the driver itself",
@@ -196,105 +188,11 @@ class Holding(Row, kw_only=True):
         return f"{size(self.bytes)}{blocks} {whose}{', growing' * (self.trend == 'growing')}"
 
 
-class ErrorGroup(Row, kw_only=True):
-    """The failures of one kind at one site. `str` gives them as a line for people."""
-
-    kind: str
-    kernel: str | None
-    file: str | None
-    line: int | None
-    message: str
-    count: int  # failing threads; a lower bound for a fatal kind
-    threads: list[ThreadId]  # the first few
-    messages: list[str]  # of those threads
-    time: float | None
-    launch: int | None
-    launch_number: int | None = None  # if only one launch can be behind it
-    stack: list[Frame] = []  # the host's, if all those launches have the same
-    candidates: list[Candidate] = []  # those launches, if there are several
-    certain: bool = False  # whether the kernel is known
-    cause: str | None = None  # of a fault, as CUDA names it
-    exception: str | None = None  # and as a core dump does, for people
-    device_stack: list[Frame] = []  # from that dump. With no line table, a file is an offset.
-    trouble: str | None = None  # why --exact has given no line, or no launch is known
-    parameters: list[Parameter] = []  # from that dump
-    memory: Memory | None = None  # for a failed allocation or free of the host's
-    asked_bytes: int | None = None  # by that allocation
-    free_bytes: int | None = None  # of the card, then
-    held: list[Holding] = []  # at that time: the user's lines, most bytes first, and then others
-
-    def __post_init__(self) -> None:
-        self.certain = self.kernel is not None  # an older daemon does not say
-
-    def __str__(self) -> str:
-        if self.memory:
-            calls = f" ({self.count:,} calls)" if self.count > 1 else ""
-            return f"{self.kind} at {origin(self.stack)}: {self.message}{calls}"
-        where = f" at {place(self.file, self.line)}" if self.file else ""
-        if not where and self.device_stack:
-            where = f" at {self.device_stack[0].function}{self.device_stack[0].file}"
-        kernel = short_name(self.kernel or "an unknown kernel")
-        text = f"{self.kind} in {kernel}{where}: {self.message}"
-        return f"{text} ({extent})" if (extent := extent_of(self)) else text
-
-
-def extent_of(group: ErrorGroup) -> str:
-    """How much of a kernel failed, if that is known."""
-    if group.kind == "heap_overrun":  # its threads are those that freed
-        return counted(group.count, "block")
-    return threads_of(group) if group.threads else ""
-
-
-def threads_of(group: ErrorGroup) -> str:
-    """For a group that has some. A GPU charges a fault to a whole warp."""
-    block, thread = list(group.threads[0].block), list(group.threads[0].thread)
-    if group.cause:
-        return f"in block {block}, thread {thread} or another of its warp"
-    return f"{counted(group.count, 'thread')}, first in block {block}, thread {thread}"
-
-
-def group_key(group: ErrorGroup) -> object:
-    """What identifies a group from one report to the next, while its count grows."""
-    condition = group.message if group.kind == "assert" else None
-    return group.kind, group.kernel, group.file, group.line, condition
-
-
-def earliest_first(groups: Iterable[ErrorGroup]) -> list[ErrorGroup]:
-    """Sorts errors by their first failure, which is the likeliest cause of the others."""
-    return sorted(groups, key=lambda group: math.inf if group.time is None else group.time)
-
-
 class WarpId(msgspec.Struct):
     """A warp, by its block and its number in that block."""
 
     block: int  # counted along x, then y, then z
     warp: int
-
-
-class Marker(Row, kw_only=True):
-    """The warps whose latest marker is the same, that wait in one call, or that were stopped at
-    one line. Or else the launch that a stream stands at, with the host's file and line."""
-
-    marker: str
-    value: int | None
-    kernel: str | None
-    file: str | None
-    line: int | None
-    warps: int
-    age: float  # seconds since the earliest of them got there, until now or the job's end
-    samples: list[WarpId]
-    launch_number: int | None = None
-    stack: list[Frame] = []  # the host's
-    queued: int | None = None  # launches behind it
-    next_kernel: str | None = None  # the first of those
-    stream: int | None = None
-    state: LaunchState | None = None
-    candidates: list[Candidate] = []  # if it is one of several launches
-    device_stack: list[Frame] = []  # of stopped warps
-    trouble: str | None = None  # why those have no line
-
-    def order(self) -> tuple[int, float]:
-        return self.warps, -self.age
 
 
 class SizeBin(msgspec.Struct):

@@ -9,8 +9,9 @@ from typing import Protocol
 from hostcall.facts import reports
 from hostcall.facts.stacks import origin
 from hostcall.wire.queries import memory_kinds
+from hostcall.wording.job_names import JobNames
 from hostcall.wording.kernel_names import short_name
-from hostcall.wording.text import one_line, place
+from hostcall.wording.text import duration, one_line, place
 
 Row = Mapping[str, object]  # whole numbers are set right, with separators
 OfSite = reports.Leak | reports.Allocs | reports.HeapHistory
@@ -29,11 +30,11 @@ class Leaks(list[reports.Leak]):
 
     def __init__(self, rows: Iterable[reports.Leak] = (), memory: str | None = None) -> None:
         super().__init__(rows)
-        self._kinds = memory_kinds.named(memory)
+        self._kinds = memory_kinds.shown(memory)
 
     def _repr_html_(self) -> str:
         if not self:
-            return f"<p>no leaks on record in {' or '.join(self._kinds)} memory</p>"
+            return f"<p>no leaks on record in {', '.join(self._kinds)} memory</p>"
         exact = all(leak.exact for leak in self)
         return _as_html(leak_cells(self)) + ("" if exact else "<p>Some records are missing.</p>")
 
@@ -105,27 +106,14 @@ def _launches_text(row: reports.Leak) -> str:
     return first_few(names, row.launch_count, 3)
 
 
-def launch_text(row: reports.Marker) -> str:
-    """For a row of a stream."""
-    if len(row.candidates) == 1:
-        return str(row.candidates[0])
-    kernel = f", {short_name(row.kernel)}" if row.kernel else ""
-    if row.launch_number is not None:
-        return f"launch {row.launch_number:,}{kernel}"
-    return f"one of {len(row.candidates):,} launches{kernel}"
-
-
-def of_several_jobs(rows: Sequence[reports.Row]) -> bool:
-    return any(row.job != rows[0].job for row in rows)
-
-
 def job_column(rows: Sequence[reports.Row]) -> Callable[[reports.Row], dict[str, object]]:
     """Returns a function that gives a row's JOB cell, or none if all rows are of one job."""
-    many = of_several_jobs(rows)
-    return lambda row: {"JOB": job_text(row)} if many else {}
+    name_of = JobNames(rows)
+    return lambda row: {"JOB": name_of(row)} if name_of.are_several else {}
 
 
 def job_text(row: _OfJob) -> str:
+    """With its id, for where the other jobs are not known."""
     job = f"{row.host} {row.job}" if row.host else row.job
     return job if row.rank is None else f"{job} rank {row.rank}"
 
@@ -143,13 +131,6 @@ def first_few(samples: Iterable[str], total: int, most: int) -> str:
     """Up to `most` samples, and how many of `total` that leaves out, as in `1, 2 +7`."""
     shown = list(samples)[:most]
     return ", ".join(shown) + (f" +{total - len(shown):,}" if total > len(shown) else "")
-
-
-def duration(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds / length:.0f}{unit}"
-    return f"{seconds:.1f}s"
 
 
 def thread_text(block: reports.Index, thread: reports.Index) -> str:

@@ -7,6 +7,7 @@ import contextlib
 import decimal
 import re
 import sys
+from collections.abc import Sequence
 from typing import TextIO, TypeVar
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _INDENT = "    "
 _NAME_CHARACTERS = 256  # as Name in wire/jobs/attach.py
+_MOST_LISTED = 8
 _PREFIXES = "kmgtp"
 _SAFE_ASCII = b"\t\n" + bytes(range(0x20, 0x7F))
 
@@ -104,7 +106,22 @@ def _say(shown: str) -> None:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "es" if noun.endswith(("ch", "ss")) else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
+def listed(names: Sequence[str]) -> str:
+    """Such as `0, 1 and 3`."""
+    if len(names) > _MOST_LISTED:
+        return f"{', '.join(names[:3])} and {len(names) - 3:,} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds:.1f}s"
 
 
 def place(file: str | None, line: int | None) -> str:

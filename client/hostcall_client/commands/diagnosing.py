@@ -7,15 +7,16 @@ from collections.abc import Sequence
 
 import click
 
+from hostcall import diagnosis
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import JobInfo, Marker
+from hostcall.facts.progress import MarkedWarps, StoppedWarps
+from hostcall.facts.reports import JobInfo
+from hostcall.views import flat_rows, screen
 from hostcall.wording.text import counted, indented, one_line, remark
-from hostcall_client import diagnosis
+from hostcall_client import stopping
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 from hostcall_client.daemons import Daemons
-from hostcall_client.diagnosis import stopping
-from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.render import show
 
 
@@ -36,14 +37,14 @@ def why(
       hostcall why
       hostcall why train --connect node1:7400 --connect node2:7400
     """
-    found = diagnosis.of_run(daemons, daemons.named_or_newest(job, rank, device))
+    found = screen.worded(diagnosis.diagnose(daemons.run(job, rank, device)))
     show.as_json([found]) if as_json else show.write([indented(str(found))])
 
 
 @click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Daemons)
 @shared.job
-@flag("--launches", help="Give the streams' launches in --json too. The table always has them.")
+@flag("--launches", help="Show only launches that are unfinished, and so no idle GPU.")
 @flag(
     "--stop",
     help="End the job, and show the source line that each of its warps stands at. It must have "
@@ -70,29 +71,25 @@ def where(
       hostcall where train
       hostcall where train --stop
     """
-    jobs = daemons.named_or_newest(job, rank, device)
+    run = daemons.run(job, rank, device)
+    run.require("launches", "markers")
     if stop:
-        _confirm(jobs)
-    standings = [Standing.of(daemons, each) for each in jobs]
-    streams = [row for each in standings for row in each.streams]
-    found = stopping.stop(daemons, jobs) if stop else [r for e in standings for r in e.markers]
-    warps = sorted((row for row in found if row.warps), key=Marker.order)
-    busy = [row for row in streams if row.state != "done"]
+        _confirm(run.infos)
+    stopped = stopping.stop(daemons, run.infos) if stop else []
+    streams, warps = run.streams(busy_only=launches), stopped if stop else run.warps
     if as_json:
-        show.as_json([*(busy if launches or (stop and not warps) else ()), *warps])
+        show.as_json(flat_rows.of_progress(streams, warps))
     else:
-        show.where(standings, with_markers=not stop)
-        show.markers(warps if stop else [])
+        show.where(run, streams, warps)
 
-    for trouble in dict.fromkeys(row.trouble for row in warps if row.trouble and not stop):
-        remark(trouble)
     if stop:
-        _remark_on_stop(found)
-    elif not streams and launches:
+        return _remark_on_stop(stopped)
+    for trouble in {each.trouble for each in warps if isinstance(each, MarkedWarps)}:
+        if trouble:
+            remark(trouble)
+    if not run.streams() and launches:
         remark("no launch is recorded: only `hostcall run` records them, without --no-driver")
-    elif as_json and busy and not launches:
-        remark(f"--launches adds the launches of {counted(len(busy), 'busy stream')}")
-    elif not streams and not warps:
+    elif not run.streams() and not warps:
         remark("no warp is at a marker or in a call: a kernel sets one with hc::mark")
 
 
@@ -104,10 +101,10 @@ def _confirm(jobs: Sequence[JobInfo]) -> None:
             raise HostcallError("nothing was stopped")
 
 
-def _remark_on_stop(found: Sequence[Marker]) -> None:
+def _remark_on_stop(found: Sequence[StoppedWarps]) -> None:
     if not found:
         raise HostcallError("the job has ended, and was not stopped by `hostcall where --stop`")
     for trouble in dict.fromkeys(row.trouble for row in found if row.trouble):
         remark(f"no line of the kernel is known: {trouble}")
-    if not any(row.warps or row.trouble for row in found):
+    if not any(row.count or row.trouble for row in found):
         remark("no warp was on the GPU")

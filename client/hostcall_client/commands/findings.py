@@ -1,44 +1,46 @@
 """The commands about errors and memory. Their further keywords are `rank` and `device`.
 
-Tables show every kind of memory. --json and --check keep to the heap unless --memory is given."""
+They show every kind of memory, and --check judges the heap, unless --memory is given."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from hostcall.diagnosis.coverage import Coverage, were_watched
 from hostcall.errors import HostcallError
+from hostcall.facts.run import Run
+from hostcall.views import flat_rows
 from hostcall.wire.queries import memory_kinds
 from hostcall.wording.text import counted, remark
 from hostcall_client import checks, progress
-from hostcall_client.client import Client
+from hostcall_client.client import Client, daemons_of
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
-from hostcall_client.memory import Coverage, is_leak
+from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
 
 _READING = "reading the memory's records"
 _KINDS = (
-    "heap: malloc and new in kernels. driver: cudaMalloc and its kin. pool: tensors and arrays, "
-    "under `hostcall run --memory pool`. Without it a table has all, and --json"
+    "Show one kind alone. heap: malloc and new in kernels. driver: cudaMalloc and other driver "
+    "allocations. pool: tensors and arrays, under `hostcall run --memory pool`."
 )
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying(Daemons)
 @shared.job
 @shared.memory(
-    "With driver, pool or all, --json and --check also have the host's errors: a cudaFree that "
-    "failed, and running out of memory. A table always has them."
+    "With driver, pool or all, --check also judges the host's errors: a cudaFree that failed, and "
+    "running out of memory. With heap they are not shown."
 )
 @shared.check
 @shared.allow_empty
 @shared.as_json
 def errors(
-    client: Client,
+    daemons: Daemons,
     job: str,
     memory: str | None,
     check: bool,
@@ -56,23 +58,21 @@ def errors(
       hostcall errors train
       hostcall errors train --check    # for CI
     """
-    coverage = _coverage(client, job, chosen)
-    rows = client.errors(job, memory=_shown(memory, False, coverage), **chosen)
-    judged = [row for row in rows if memory or not row.memory]
-    jobs = client.ps(job, **chosen)  # last, since reading may have found damage
-    show.as_json(judged) if as_json else show.errors(rows, jobs=jobs)
-    others = len(rows) - len(judged)
-    if others and (as_json or check):
-        remark(f"--memory driver adds {counted(others, 'error')} of the host's allocations")
+    run = daemons.run(job, **chosen)
+    rows = flat_rows.chosen_failures(run, memory)
+    judged = flat_rows.chosen_failures(run, memory or "heap")
+    show.as_json(flat_rows.of_failures(run, memory)) if as_json else show.errors(run, rows)
+    if check and (others := len(rows) - len(judged)):
+        remark(f"--check judges {counted(others, 'error')} of the host's only with --memory driver")
     result = checks.Check(
         found=bool(judged),
-        complete=all(found.errors_complete for found in jobs),
-        instrumented=checks.were_watched(jobs),
+        complete=all(found.errors_complete for found in run.infos),
+        instrumented=were_watched(run.infos),
         allow_empty=allow_empty,
     )
     result.instrumented |= bool(rows) and not check
     if memory not in (None, "heap"):
-        result.unwatched = coverage.gap(["driver"])
+        result.unwatched = Coverage(run).gap(["driver"])
         result.instrumented = True
     return _conclude("errors", result, check, None if rows else "no errors")
 
@@ -80,7 +80,7 @@ def errors(
 @click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
-@shared.memory(f"{_KINDS} the heap.")
+@shared.memory(_KINDS)
 @click.option("--address", metavar="ADDRESS", help="Show who allocated the block at this address.")
 @flag("--launches", help="Show a row of the heap for each launch, and not for each kernel.")
 @flag("--sizes", help="Show a histogram of each row's allocation sizes.")
@@ -108,26 +108,24 @@ def allocs(
     if launches + sizes + (address is not None) > 1:
         raise ValueError("choose one of --launches, --sizes and --address")
     wanted = None if address is None else _address(address)
-    coverage = _coverage(client, job, chosen)
-    shown = _shown(memory, as_json or launches, coverage)
     if wanted is not None:
-        if blocks := client.blocks_at(job, wanted, memory=shown, **chosen):
+        if blocks := client.blocks_at(job, wanted, memory=memory, **chosen):
             return show.as_json(blocks) if as_json else show.blocks(blocks, wanted)
-        every = _shown(None, False, coverage)
-        others = client.blocks_at(job, wanted, memory=every, freed=True, **chosen)
+        others = client.blocks_at(job, wanted, freed=True, **chosen)
         facts = [f"{row.holding(wanted)} (--memory {row.memory})" for row in others[:1]]
         raise HostcallError(": ".join([f"no live block holds {wanted:#x}", *facts]))
     with progress.showing(_READING):
-        rows = client.allocs(job, launches=launches, memory=shown, **chosen)
-        coverage.jobs = client.ps(job, **chosen)
+        rows = client.allocs(job, launches=launches, memory=memory, **chosen)
+        run = daemons_of(client).run(job, **chosen)  # last, since reading may have found damage
     (show.as_json if as_json else show.sizes if sizes else show.allocs)(rows)
-    _conclude_memory("allocations", rows, coverage, _check(coverage, memory), shown, as_json)
+    shown = memory_kinds.checked(memory, launches)
+    _conclude_memory("allocations", rows, run, _check(run, memory), shown, as_json)
 
 
 @click.command(epilog=shared.ABOUT_JOB)
 @shared.querying(Client)
 @shared.job
-@shared.memory(f"{_KINDS} and --check the heap. In a pool, only what grows fails --check.")
+@shared.memory(f"{_KINDS} Without it, --check judges the heap. In a pool, only growth fails it.")
 @shared.since
 @shared.check
 @shared.allow_empty
@@ -144,8 +142,8 @@ def leaks(
 ) -> int:
     """Show memory that was allocated and has not been freed.
 
-    Each row is a source line, with the most bytes first: malloc or new in a kernel, cudaMalloc and
-    its kin, or what makes a tensor or an array. A trend of `growing` is the mark of a leak.
+    Each row is a source line, with the most bytes first: malloc or new in a kernel, a driver
+    allocation, or what makes a tensor or an array. A trend of `growing` is the mark of a leak.
 
     \b
     Examples:
@@ -153,39 +151,26 @@ def leaks(
       hostcall leaks train --memory all --since 5m --check
     """
     with progress.showing(_READING):
-        coverage = _coverage(client, job, chosen)
-        shown = _shown(memory, as_json, coverage)
-        rows = client.leaks(job, since=since, memory=shown, **chosen)
-        coverage.jobs = client.ps(job, **chosen)
+        rows = client.leaks(job, since=since, memory=memory, **chosen)
+        run = daemons_of(client).run(job, **chosen)  # last, since reading may have found damage
     (show.as_json if as_json else show.leaks)(rows)
-    judged = memory_kinds.named(memory)
-    result = _check(coverage, memory)
+    judged = memory_kinds.judged(memory)
+    result = _check(run, memory)
     result.allow_empty = allow_empty
     # With records missing, a block that looks live may have been freed.
     result.found = any(
-        is_leak(row) and (result.complete or row.memory != "heap")
+        checks.is_leak(row) and (result.complete or row.memory != "heap")
         for row in rows
         if row.memory in judged
     )
-    status = _conclude_memory("leaks", rows, coverage, result, shown, as_json, check)
+    status = _conclude_memory("leaks", rows, run, result, memory, as_json, check)
     if check and rows and not status:
-        remark(f"--check finds no leak {coverage.covered(judged)}")
+        remark(f"--check finds no leak {Coverage(run).covered(judged)}")
     return status
 
 
-def _coverage(client: Client, job: str, chosen: dict[str, Any]) -> Coverage:
-    holdings = []
-    with contextlib.suppress(HostcallError):  # the heap needs neither a new daemon nor the books
-        holdings = client.holdings(job, **chosen)
-    return Coverage(client.ps(job, **chosen), holdings)
-
-
-def _shown(memory: str | None, keeps_to_heap: bool, coverage: Coverage) -> str:
-    return memory or ("heap" if keeps_to_heap or not coverage.holdings else "all")
-
-
-def _check(coverage: Coverage, memory: str | None) -> checks.Check:
-    kinds = memory_kinds.named(memory)
+def _check(run: Run, memory: str | None) -> checks.Check:
+    kinds, coverage = memory_kinds.judged(memory), Coverage(run)
     return checks.Check(
         complete="heap" not in kinds or all(job.heap_complete for job in coverage.jobs),
         unwatched=coverage.gap(kinds),
@@ -196,15 +181,15 @@ def _check(coverage: Coverage, memory: str | None) -> checks.Check:
 def _conclude_memory(
     what: str,
     rows: Sequence[object],
-    coverage: Coverage,
+    run: Run,
     result: checks.Check,
-    shown: str,
+    shown: str | None,
     as_json: bool,
     check: bool = False,
 ) -> int:
-    kinds = memory_kinds.named(shown)
+    kinds, coverage = memory_kinds.shown(shown), Coverage(run)
     if not as_json and kinds != ("heap",):
-        show.holdings(coverage.apart())
+        show.holdings(run, coverage.apart())
     if not check and any(map(coverage.is_tracked, kinds)):
         result.instrumented = True
     if rows or result.incomplete_reason():

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hostcall.facts.reports import HeapHistory
-from hostcall.views.cells import holder_text, job_text, memory_text
+from hostcall.views.cells import holder_text, memory_text
 from hostcall.wording import text
-from hostcall_client.export.findings import shortened
+from hostcall.wording.job_names import JobNames
 from hostcall_client.export.markup import Markup, tag
+from hostcall_client.export.shared import shortened
 
 _COLOURS = 8  # as in page.css
 _MARGIN = 0.04  # of the time axis, at each end
@@ -34,7 +35,7 @@ class _Axis:
         return [number * self.step for number in range(first, last + 1)]
 
 
-def figure(histories: Sequence[HeapHistory], start: float, name_jobs: bool) -> Markup:
+def figure(histories: Sequence[HeapHistory], start: float, name_of: JobNames) -> Markup:
     """Times are shown as seconds after `start`."""
     shown = sorted(histories, key=_peak, reverse=True)[:_COLOURS]
     x = _time_axis([time - start for history in shown for time, _, _ in history.points])
@@ -51,7 +52,7 @@ def figure(histories: Sequence[HeapHistory], start: float, name_jobs: bool) -> M
         aria_label="Live bytes of each site over time",
     )
     legend = [
-        tag("li", _label(history, name_jobs), class_=f"series-{number}")
+        tag("li", _label(history, name_of), class_=f"series-{number}")
         for number, history in enumerate(shown)
     ]
     caption = "Live bytes, by the kernel or the line that allocated them."
@@ -69,8 +70,8 @@ def _peak(history: HeapHistory) -> int:
     return max(peak for _, _, peak in history.points)
 
 
-def _label(history: HeapHistory, name_jobs: bool) -> str:
-    job = f" in {job_text(history)}" if name_jobs else ""
+def _label(history: HeapHistory, name_of: JobNames) -> str:
+    job = f" in {name_of(history)}" if name_of.are_several else ""
     sizes = f"peak {text.size(_peak(history))}, last {text.size(history.points[-1][1])}"
     kind = "" if history.memory == "heap" else f"{memory_text(history)}, "
     return f"{shortened(holder_text(history), 200)}{job} ({kind}{sizes})"

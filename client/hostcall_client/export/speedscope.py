@@ -10,13 +10,12 @@ from typing import Any
 import hostcall
 from hostcall.facts import reports
 from hostcall.facts.stacks import Frame
-from hostcall.views.cells import job_text
 from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.job_names import JobNames
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import one_line, place
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic
-from hostcall_client.memory import host_rows
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
@@ -25,14 +24,12 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
     """There is a profile for each job and kind of memory, with a sample for each stack."""
     frames: dict[Frame, int] = {}
     profiles = []
+    name_of = JobNames(jobs)
     for job in jobs:
-        rows = daemons.rows(job.host, control.GetLeaks(job=job.id), reports.Leak)
-        rows += host_rows(
-            daemons, job, control.GetHostLeaks(job=job.id, by_stack=True), reports.Leak
-        )
+        rows = daemons.rows_of([job], control.GetLeaks(by_stack=True), reports.Leak)
         for kind in memory_kinds.KINDS:
             if own := [row for row in rows if row.memory == kind]:
-                profiles.append(_profile(f"{kind} memory of {job_text(job)}", own, frames))
+                profiles.append(_profile(f"{kind} memory of {name_of(job)}", own, frames))
     document = {
         "$schema": _SCHEMA,
         "name": one_line(jobs[0].name),

@@ -11,13 +11,15 @@ from typing import TextIO
 
 from hostcall.facts import reports
 from hostcall.facts.stacks import origin
+from hostcall.views import flat_rows
 from hostcall.views.cells import device_text, holder_text, job_text, labels_text, memory_text
+from hostcall.wire.queries import control
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import abridged, counted, one_line, place, printable, remark
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import atomic
-from hostcall_client.export.findings import Findings, shortened
+from hostcall_client.export.shared import caveats, end_of, shortened
 from hostcall_client.output import last_lines
 from hostcall_client.output.job_reader import JobReader
 from hostcall_client.output.lines import Gap, Item, Line
@@ -51,9 +53,10 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
                     next(item for item in items if isinstance(item, Line))  # drops that one
                     omission = f"older lines are left out, before the newest {share:,}: {limit}"
                     remarks.append(f"job {job_text(job)}: {omission}")
-                process = _Process(events, pid, Findings.of(daemons, job))
+                process = _Process(events, pid, daemons, job)
                 process.write_findings()
-                process.write_launches(daemons.last_launches(job, MOST_LINES // len(jobs)))
+                last_launches = control.GetLaunches(last=MOST_LINES // len(jobs))
+                process.write_launches(daemons.rows_of([job], last_launches, reports.Launch))
                 process.write_lines(items, omission, bar)
             room -= min(last.count, share)
         events.finish()
@@ -107,30 +110,32 @@ class _Events:
 class _Process:
     """A job as a process of the trace, with a track for each kernel and a few of our own."""
 
-    def __init__(self, events: _Events, pid: int, found: Findings) -> None:
+    def __init__(self, events: _Events, pid: int, daemons: Daemons, job: reports.JobInfo) -> None:
         self._events = events
         self._pid = pid
-        self._found = found
-        self._start, self._end = map(events.microseconds, (found.job.started, found.end))
+        self._marks = daemons.rows_of([job], control.GetMarks(), reports.Moment)
+        self._histories = daemons.rows_of([job], control.GetHistory(), reports.HeapHistory)
+        self._run = daemons.run_of([job])  # last, since reading may have found damage
+        [self._job] = self._run.jobs
+        self._start, self._end = map(events.microseconds, (job.started, end_of(self._job)))
         self._tracks: dict[tuple[str, str | None], int] = {}
         self._sites: dict[object, str] = {}
         self._lines_at: dict[int, int] = {}  # by time
 
     def write_findings(self) -> None:
-        found = self._found
-        job = found.job
+        job = self._job.info
         name = one_line(f"{job.name} {job_text(job)} {device_text(job)}")
         self._events.add(ph="M", name="process_name", pid=self._pid, args={"name": name})
         labels = one_line(labels_text(job))
         facts = {"state": job.state, "pid": job.pid, "started": job.started, "labels": labels}
         self._span("job", one_line(job.name), self._start, self._end, facts)
-        for caveat in found.caveats():
+        for caveat in caveats(self._job):
             self._instant("caveats", one_line(caveat), self._start, {})
-        for error in found.errors:
+        for error in flat_rows.of_failures(self._run, None):
             self._write_error(error)
-        for mark in found.marks:
+        for mark in self._marks:
             self._instant("marks", one_line(mark.name), self._events.microseconds(mark.time), {})
-        for history in found.histories:
+        for history in self._histories:
             self._write_counter(history)
 
     def write_launches(self, launches: Iterable[reports.Launch]) -> None:
@@ -195,7 +200,7 @@ class _Process:
         reasons = (omission, f"{counted(lost, 'printf call')} lost" if lost else None)
         self._span("gaps", "; ".join(filter(None, reasons)), start, end, {"lost": lost})
 
-    def _write_error(self, error: reports.ErrorGroup) -> None:
+    def _write_error(self, error: flat_rows.ErrorGroup) -> None:
         time = self._end if error.time is None else self._events.microseconds(error.time)
         facts = {
             "kind": one_line(error.kind),

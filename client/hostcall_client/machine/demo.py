@@ -14,7 +14,7 @@ import numpy
 
 import hostcall
 from hostcall.wording.text import remark
-from hostcall_client.client import Client
+from hostcall_client.client import Client, daemons_of
 from hostcall_client.machine import answers
 from hostcall_client.render import show
 
@@ -42,7 +42,8 @@ def run() -> None:
         show.write(["", "$ hostcall leaks demo"])
         show.leaks(client.leaks(job.id))
         show.write(["", "$ hostcall errors demo"])
-        show.errors(client.errors(job.id))
+        facts = daemons_of(client).run(job.id)
+        show.errors(facts, facts.failures)
         if job.backend == "cuda":
             _run_unchanged(client)
         else:

@@ -6,21 +6,23 @@ import datetime
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
+from hostcall import diagnosis
+from hostcall.diagnosis.rules import odd_rank
 from hostcall.facts import reports
+from hostcall.facts.failures import Failure
+from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWarps, Warps
+from hostcall.facts.run import Run
 from hostcall.facts.stacks import origin
-from hostcall.views import cells
-from hostcall.views.error_text import with_origin
+from hostcall.source_files.quoting import Sources
+from hostcall.views import cells, screen
 from hostcall.wording import text
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import one_line, place, printable
-from hostcall_client.diagnosis import hangs
-from hostcall_client.diagnosis.answer import Run
-from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.output.lines import Gap, Item, Line, gap_text
 from hostcall_client.render import tables
 
@@ -97,24 +99,12 @@ def jobs(rows: Sequence[reports.JobInfo]) -> None:
     _table(table, "PID", "USER", "DEVICE", "LABELS", "STARTED")
 
 
-def errors(
-    rows: Sequence[reports.ErrorGroup],
-    read_line: Callable[[str, str, int], str] | None = None,
-    jobs: Sequence[reports.JobInfo] = (),
-) -> None:
-    """`jobs` give the names of tests."""
-    many = cells.of_several_jobs(rows)
-    tests = {
-        job.id: one_line(f"test {job.labels['test']}: ") for job in jobs if "test" in job.labels
-    }
-    write(
-        text.indented(
-            (f"{cells.job_text(row)} " if many else "")
-            + tests.get(row.job, "")
-            + with_origin(row, read_line)
-        )
-        for row in rows
-    )
+def errors(run: Run, failures: Iterable[Failure]) -> None:
+    sources = Sources()
+    for failure in failures:
+        is_named = len(run.jobs) > 1 or "test" in run.job_of(failure).info.labels
+        who = one_line(f"{run.name_of(failure)}: ") if is_named else ""
+        write([who + screen.entry(diagnosis.explain(run, failure), sources)])
 
 
 def launches(rows: Sequence[reports.Launch]) -> None:
@@ -185,49 +175,33 @@ def leaks(rows: Sequence[reports.Leak]) -> None:
     _table(cells.leak_cells(rows), "THREADS", "LAUNCHES", "SIZE", "AGE")
 
 
-def holdings(rows: Sequence[reports.Holding]) -> None:
+def holdings(run: Run, rows: Sequence[reports.Holding]) -> None:
     """What is not the user's, a line for each job."""
     by_job: dict[str, list[str]] = {}
     for row in rows:
-        by_job.setdefault(cells.job_text(row), []).append(str(row))
-    write(one_line(f"job {job} has besides: {'; '.join(texts)}") for job, texts in by_job.items())
+        by_job.setdefault(run.name_of(row), []).append(str(row))
+    write(one_line(f"{job} has besides: {'; '.join(texts)}") for job, texts in by_job.items())
 
 
-def markers(rows: Sequence[reports.Marker]) -> None:
-    job_of = cells.job_column(rows)
-    table = (
-        job_of(row)
-        | {
-            "WARPS": row.warps,
-            "MARKER": row.marker,
-            "VALUE": "" if row.value is None else str(row.value),
-            "AGE": cells.duration(row.age),
-            "KERNEL": short_name(row.kernel),
-            "SITE": _site_of(row),
-            "WHO": cells.first_few((f"b{s.block} w{s.warp}" for s in row.samples), row.warps, 2),
-        }
-        for row in rows
-    )
-    _table(table, "KERNEL")
-
-
-def _site_of(row: reports.Marker) -> str:
-    if row.device_stack and not row.file:  # it has no line table
-        return f"{row.device_stack[0].function}{row.device_stack[0].file}"
-    return place(row.file, row.line)
-
-
-def where(standings: Sequence[Standing], with_markers: bool = True) -> None:
+def where(
+    run: Run, streams: Sequence[Stream], warps: Sequence[MarkedWarps | WaitingWarps | StoppedWarps]
+) -> None:
     """The streams, the warps, and the rank that differs."""
-    rows = [row for each in standings for row in each.streams]
+    _streams(streams)
+    _warps([each for each in warps if each.count])
+    if finding := odd_rank.rule(run):
+        write([one_line(finding.verdict)])
+
+
+def _streams(rows: Sequence[Stream]) -> None:
     job_of = cells.job_column(rows)
     table = (
         job_of(row)
         | {
             "STREAM": f"{row.stream:#x}",
             "STATE": "idle" if row.state == "done" else row.state,
-            "FOR": cells.duration(row.age),
-            "LAUNCH": ("after " if row.state == "done" else "") + cells.launch_text(row),
+            "FOR": text.duration(row.age),
+            "LAUNCH": f"after {row}" if row.state == "done" else str(row),
             "FROM": origin(row.stack),
             "QUEUED": f"{row.queued:,} (next: {short_name(row.next_kernel)})" if row.queued else "",
         }
@@ -235,17 +209,34 @@ def where(standings: Sequence[Standing], with_markers: bool = True) -> None:
     )
     _table(table, "STREAM")
     for row in rows:
-        who = f"{cells.job_text(row)} " if job_of(row) else ""
+        who = "".join(f"{name}: " for name in job_of(row).values())
         write(
             one_line(f"{who}stream {row.stream:#x} may be at {each}, from {origin(each.stack)}")
             for each in row.candidates[: 8 * (len(row.candidates) > 1)]
         )
-    if with_markers:
-        markers(
-            sorted((row for each in standings for row in each.markers), key=reports.Marker.order)
-        )
-    if standings and (odd := hangs.compared(Run([each.job for each in standings]), standings)):
-        write([one_line(odd)])
+
+
+def _warps(rows: Sequence[MarkedWarps | WaitingWarps | StoppedWarps]) -> None:
+    def site_of(row: Warps) -> str:
+        if isinstance(row, StoppedWarps) and row.device_stack and not row.file:  # no line table
+            return f"{row.device_stack[0].function}{row.device_stack[0].file}"
+        return place(row.file, row.line)
+
+    job_of = cells.job_column(rows)
+    table = (
+        job_of(row)
+        | {
+            "WARPS": row.count,
+            "MARKER": row.label,
+            "VALUE": str(row.value) if isinstance(row, MarkedWarps) else "",
+            "AGE": text.duration(row.age),
+            "KERNEL": short_name(row.kernel),
+            "SITE": site_of(row),
+            "WHO": cells.first_few((f"b{s.block} w{s.warp}" for s in row.samples), row.count, 2),
+        }
+        for row in rows
+    )
+    _table(table, "KERNEL")
 
 
 def blocks(rows: Sequence[reports.Block], address: int) -> None:

@@ -1,44 +1,71 @@
-"""`hostcall run --hang`: saying once where a run stands, when no stream of it moves."""
+"""What `hostcall run` says while its program lives: a fault that it outlives, and a hang."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
-import threading
-from collections.abc import Iterator
+import time
 
 from hostcall.errors import HostcallError
+from hostcall.facts.failures import KernelFailure
+from hostcall.facts.run import Run
 from hostcall.wire.jobs import runs
-from hostcall.wire.queries import control
 from hostcall.wording.text import remark
 from hostcall_client.daemons import Daemons
-from hostcall_client.diagnosis.standing import Standing
 from hostcall_client.render import show
+from hostcall_client.run import telling
 from hostcall_client.run.reports import Reports
 
-_LEAST_PAUSE = 0.05
+_POLL_SECONDS, _LEAST_PAUSE = 0.5, 0.05
+# Most programs end sooner after a fault, which is then explained last, below their traceback.
+_ENDING_SECONDS = 3.0
 
 
-def watch(settings: runs.Settings, seconds: float | None, reports: Reports) -> None:
-    """Until it has reported, or the program has ended."""
-    if not seconds:
-        return
-    token, ended = settings.tokens[-1], reports.ended
-    pause = seconds
-    while not ended.wait(min(max(pause, _LEAST_PAUSE), threading.TIMEOUT_MAX)):
-        standings = [*_standings(token)]
-        running = (each for each in standings if each.streams and each.job.state == "running")
-        quiet = min((each.quiet_seconds for each in running), default=0.0)
-        if quiet >= seconds and not ended.is_set():
-            remark(f"no stream has moved for {seconds:g} s")
-            with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
-                show.where(standings)
-            return
-        pause = seconds - quiet
+def watch(settings: runs.Settings, hang: float | None, reports: Reports) -> None:
+    """Until the program has ended. `hang` is the seconds of `--hang`."""
+    token, read = settings.tokens[-1], 0
+    fault_due, hang_due = math.inf, time.monotonic() + (hang or math.inf)
+    while not reports.ended.wait(
+        min(max(hang_due - time.monotonic(), _LEAST_PAUSE), _POLL_SECONDS)
+    ):
+        now, size = time.monotonic(), reports.size()
+        if any(isinstance(event, runs.Failed) for event in reports.events(read)):
+            fault_due = min(fault_due, now + _ENDING_SECONDS)
+        read = size
+        if now >= fault_due:
+            fault_due = math.inf
+            _tell_of_fault(_facts(token), reports)
+        if hang and now >= hang_due:
+            hang_due = now + _tell_of_hang(_facts(token), hang, reports)
 
 
-def _standings(token: str) -> Iterator[Standing]:
-    # A daemon that is away may be back by the next time.
+def _facts(token: str) -> Run:
+    # A daemon that is away may be back by the next time, or by the end.
     with contextlib.suppress(HostcallError), contextlib.closing(Daemons()) as daemons:
-        jobs = daemons.find(control.Find(under=token))[::-1]
-        yield from [Standing.of(daemons, job) for job in jobs]
+        return daemons.run_under(token)
+    return Run.of([])
+
+
+def _tell_of_fault(run: Run, reports: Reports) -> None:
+    faults = [each for each in run.failures if isinstance(each, KernelFailure) and each.is_fatal]
+    with reports.speaking:
+        if reports.ended.is_set():
+            return
+        explained = {each.job for each in reports.events() if isinstance(each, runs.Explained)}
+        if finding := telling.fatal_finding(run.with_failures(faults), explained):
+            telling.tell(finding)
+            for job in {each.job for each in faults}:
+                runs.report(runs.Explained(job), reports.path)
+
+
+def _tell_of_hang(run: Run, seconds: float, reports: Reports) -> float:
+    """Returns the seconds until it may be one, which are for ever once it has been told."""
+    running = (job for job in run.jobs if job.streams and job.is_running)
+    if (quiet := min((job.quiet_seconds for job in running), default=0.0)) < seconds:
+        return seconds - quiet
+    if not reports.ended.is_set():
+        remark(f"no stream has moved for {seconds:g} s")
+        with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's
+            show.where(run, run.streams(), run.warps)
+    return math.inf

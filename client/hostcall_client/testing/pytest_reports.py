@@ -10,27 +10,30 @@ import os
 from collections.abc import Generator
 from dataclasses import dataclass, field
 
+import msgspec
 import pytest
 
-from hostcall import adapters
+from hostcall import adapters, diagnosis
 from hostcall.core import identity, interposer, owners
 from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
+from hostcall.diagnosis.coverage import Coverage
 from hostcall.errors import HostcallError, KernelError
-from hostcall.facts.reports import Leak, group_key
-from hostcall.views import cells
-from hostcall.wire.jobs import notes, runs
-from hostcall.wire.queries import control, memory_kinds
+from hostcall.facts.failures import KernelFailure
+from hostcall.facts.reports import Leak
+from hostcall.facts.run import Run
+from hostcall.views import cells, screen
+from hostcall.wire.jobs import runs
+from hostcall.wire.queries import memory_kinds
 from hostcall.wording.kernel_names import short_name
-from hostcall.wording.text import counted, indented, one_line, parse_size, place
+from hostcall.wording.text import counted, one_line, parse_size
 from hostcall_client import checks
-from hostcall_client.client import Client
-from hostcall_client.daemons import Daemons
-from hostcall_client.memory import Coverage
+from hostcall_client.client import Client, daemons_of
 from hostcall_client.render import show
 
 _SHOWN_LINES = 1000  # the last of a test's; the store has them all
 _MARK = "test"
+_AGAIN = "as in an earlier test"
 
 
 @dataclass
@@ -136,7 +139,9 @@ class DeviceReports:
                 with contextlib.suppress(KernelError):
                     job.synchronize()
             errors += self._new_errors(watched, item)
-            leaks += self._client.leaks(job.id, since=since) if "heap" in kinds else []
+            leaks += (
+                self._client.leaks(job.id, since=since, memory="heap") if "heap" in kinds else []
+            )
             [info] = self._client.ps(job.id)  # last, since those may have found a gap
             heap_complete &= info.heap_complete or "heap" not in kinds
             if not info.errors_complete and when == "call":
@@ -169,9 +174,8 @@ class DeviceReports:
         if result.unwatched:
             return []
         gc.collect()  # what only a cycle holds is not kept
-        with contextlib.closing(Daemons()) as daemons:
-            jobs = daemons.find(control.Find(under=identity.under()[-1]))
-            coverage = Coverage.of(daemons, [job for job in jobs if job.pid == os.getpid()])
+        run = daemons_of(self._client).run_under(identity.under()[-1])
+        coverage = Coverage(Run.of(job for job in run.jobs if job.info.pid == os.getpid()))
         result.unwatched = coverage.gap(kinds) if coverage.holdings else None
         return [
             leak
@@ -190,17 +194,17 @@ class DeviceReports:
 
     def _new_errors(self, watched: _Watched, item: pytest.Item) -> list[str]:
         found = []
-        for group in self._client.errors(watched.job.id):
-            key = group_key(group)
-            before = watched.counts.get(key, 0)
-            watched.counts[key] = group.count
-            if before and group.count > before:  # only the first few threads are described
-                more = counted(group.count - before, "more thread")
-                where = f"{short_name(group.kernel)} at {place(group.file, group.line)}"
-                found.append(one_line(f"{group.kind} in {where}: {more}, as in an earlier test"))
-            elif not before and group.count:
-                found.append(indented(str(group)))
-                if group.kind in notes.FATAL_KINDS and watched.job.device.backend == "cuda":
+        run = daemons_of(self._client).run(watched.job.id)
+        for failure in (each for each in run.failures if isinstance(each, KernelFailure)):
+            before = watched.counts.get(failure.key, 0)
+            watched.counts[failure.key] = failure.count
+            if before and failure.count > before:  # only the first few threads are described
+                finding = diagnosis.explain(run, msgspec.structs.replace(failure, message=_AGAIN))
+                finding.extent = counted(failure.count - before, "more thread")
+                found.append(one_line(screen.headline(finding)))
+            elif not before and failure.count:
+                found.append(screen.entry(diagnosis.explain(run, failure)))
+                if failure.is_fatal and watched.job.device.backend == "cuda":
                     self._lost_in = self._lost_in or item.nodeid
                     found.append("The device context is lost.")
         return found
@@ -211,7 +215,7 @@ def _limit(
 ) -> tuple[int, tuple[str, ...]]:
     """The arguments of limit_device_leaks, as bytes and kinds of memory."""
     size = next(iter((*given, *named.values())), 0)
-    return parse_size(str(size)), memory_kinds.named(memory)
+    return parse_size(str(size)), memory_kinds.judged(memory)
 
 
 def _judge_leaks(allowed: int, leaks: list[Leak], result: checks.Check) -> list[str]:

@@ -5,23 +5,22 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from hostcall import diagnosis
+from hostcall.diagnosis.coverage import Coverage
+from hostcall.diagnosis.finding import Finding
 from hostcall.facts.reports import (
     Allocs,
-    ErrorGroup,
     HeapHistory,
     Holding,
     JobInfo,
     Launch,
-    earliest_first,
 )
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.queries import control
-from hostcall_client.diagnosis.standing import Standing
-from hostcall_client.memory import Coverage, host_errors, host_rows
 from hostcall_client.top import plot
 from hostcall_client.top.feed import Feed
 
-_LAUNCHES = 20
+_LAUNCHES, _ERRORS = 20, 200
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,8 @@ class Detail:
     """What the panes of memory, the errors and the launches show of one job."""
 
     job: JobInfo
-    errors: list[ErrorGroup]  # first fault first
+    errors: list[Finding]  # the earliest
+    error_count: int
     launches: list[Launch]  # oldest first
     stuck: str  # what a stream stands at, if it has for a while
     sites: list[Allocs]  # kernels and lines of the host, most live bytes first
@@ -45,18 +45,15 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
         job = wanted
         if job is None or (job.state != "running" and self.latest and self.latest.job == job):
             return
-        rows = self._daemons.rows
-        errors = rows(job.host, control.GetErrors(job=job.id), ErrorGroup)
-        errors = earliest_first(errors + host_errors(self._daemons, [job]))
-        launches = self._daemons.last_launches(job, _LAUNCHES)
-        standing = Standing(job, self._daemons.streams(job) if launches and not errors else [], [])
-        stuck = standing.text() if standing.stuck else ""
-        sites = rows(job.host, control.GetAllocs(job=job.id), Allocs)
-        sites += host_rows(self._daemons, job, control.GetHostAllocs(job=job.id), Allocs)
-        sites.sort(key=Allocs.order)
-        histories = rows(job.host, control.GetHistory(job=job.id), HeapHistory)
-        histories += host_rows(self._daemons, job, control.GetHostHistory(job=job.id), HeapHistory)
-        apart = Coverage.of(self._daemons, [job]).apart()
+        rows_of = self._daemons.rows_of
+        run = self._daemons.run_of([job])
+        errors = [diagnosis.explain(run, each) for each in run.failures[:_ERRORS]]
+        launches = rows_of([job], control.GetLaunches(last=_LAUNCHES), Launch)
+        is_stuck = not errors and any(each.stuck for each in run.jobs)
+        stuck = diagnosis.diagnose(run).verdict if is_stuck else ""
+        sites = rows_of([job], control.GetAllocs(), Allocs)
+        histories = rows_of([job], control.GetHistory(), HeapHistory)
+        apart = Coverage(run).apart()
 
         times = [point[0] for history in histories for point in history.points]
         end = max([job.ended or time.time(), *times])
@@ -67,7 +64,9 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
             band = bands[min(places.get(_site(history), len(bands)), len(bands) - 1)]
             for step, held in enumerate(plot.resample(history.points, start, end)):
                 band[step] += held
-        self.latest = Detail(job, errors, launches, stuck, sites, apart, bands, end - start)
+        self.latest = Detail(
+            job, errors, len(run.failures), launches, stuck, sites, apart, bands, end - start
+        )
 
 
 def _site(row: Allocs | HeapHistory) -> object:

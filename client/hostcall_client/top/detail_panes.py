@@ -9,9 +9,10 @@ from rich.text import Text
 
 from hostcall.facts.reports import Allocs
 from hostcall.facts.stacks import origin
-from hostcall.views.cells import duration, holder_text
+from hostcall.views import screen
+from hostcall.views.cells import holder_text
 from hostcall.wording.kernel_names import short_name
-from hostcall.wording.text import abridged, counted, one_line, size
+from hostcall.wording.text import abridged, counted, duration, one_line, size
 from hostcall_client.top import plot
 from hostcall_client.top.detail_feed import Detail
 from hostcall_client.top.pane import Pane, fit, heading, short_count, table
@@ -69,13 +70,13 @@ class ErrorPane(Pane):
     column = 0
 
     def draw(self, width: int, height: int) -> tuple[Text, list[Text]]:
-        groups = self.detail.errors if self.detail else []
+        findings, count = (self.detail.errors, self.detail.error_count) if self.detail else ([], 0)
         rows = []
-        for group in groups[:height]:
-            row = Text(abridged(str(group)))
-            row.stylize("bold red", 0, len(group.kind))
+        for finding in findings[:height]:
+            row = Text(abridged(screen.headline(finding)))
+            row.highlight_regex(r"^.*?(?= in | at |:)", "bold red")
             rows.append(row[self.column :] if self.column < len(row) else Text())
-        hidden = f"the first {len(rows)} of {len(groups):,}" if len(groups) > height else ""
+        hidden = f"the first {len(rows)} of {count:,}" if count > len(rows) else ""
         return heading("Errors", hidden), rows
 
 

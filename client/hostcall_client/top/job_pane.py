@@ -7,8 +7,8 @@ import time
 from rich.text import Text
 
 from hostcall.facts.reports import JobInfo
-from hostcall.views.cells import device_text, duration, labels_text
-from hostcall.wording.text import one_line, size
+from hostcall.views.cells import device_text, labels_text
+from hostcall.wording.text import duration, one_line, size
 from hostcall_client.top.feed import Key, key
 from hostcall_client.top.job_feed import JobRow
 from hostcall_client.top.pane import Pane, fit, heading, short_count, table

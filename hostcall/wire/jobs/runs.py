@@ -79,8 +79,14 @@ class AssertsRemoved(msgspec.Struct, tag=True):
     why: str  # the file
 
 
+class Failed(msgspec.Struct, tag=True):
+    """A job's context has ended in a failure, which the daemon has, and which `run` is to tell."""
+
+    job: str
+
+
 class Explained(msgspec.Struct, tag=True):
-    """A job has printed the failure that ended its context."""
+    """The user has been told of that failure."""
 
     job: str
 
@@ -100,6 +106,7 @@ Event = (
     | Precompiled
     | Skipped
     | AssertsRemoved
+    | Failed
     | Explained
     | CudaHeap
 )
@@ -114,20 +121,32 @@ def settings() -> Settings | None:
     return msgspec.json.decode(given, type=Settings) if given else None
 
 
-def report(event: Event) -> None:
-    """Tells `hostcall run`. With none in reach, as on another machine, a Missed is printed here."""
-    if path := os.environ.get(REPORT_VARIABLE):
+def report(event: Event, path: str | None = None) -> bool:
+    """Tells `hostcall run`, and returns whether it could. With none in reach, as on another
+    machine, a Missed is printed here."""
+    if path := path or os.environ.get(REPORT_VARIABLE):
         with contextlib.suppress(OSError):
             # Once `run` has ended, the path can lead to a file of another process.
             if not os.path.islink(path) or REPORT_NAME in os.readlink(path):
                 with open(os.open(path, os.O_WRONLY | os.O_APPEND), "wb", buffering=0) as file:
                     file.write(msgspec.json.encode(event) + b"\n")
-                return
+                return True
         if isinstance(event, Attached):
             remark(f"job {event.job} cannot reach `hostcall run`, so its --check cannot pass")
     if isinstance(event, Missed) and event.why not in missed:
         missed.add(event.why)
         remark(f"not instrumented: {event.why}")
+    return False
+
+
+def is_captured_by_pytest(pid: int) -> bool:
+    """Whether a pytest under `run` has taken the standard error of that process, which is this one
+    or the program of this companion."""
+    with contextlib.suppress(OSError):
+        if {"PYTEST_VERSION", "PYTEST_CURRENT_TEST"} & os.environ.keys():
+            of_run = os.path.dirname(os.environ.get(REPORT_VARIABLE, ""))
+            return not os.path.samefile(f"/proc/{pid}/fd/2", f"{of_run}/2")
+    return False
 
 
 def remove_dump_pipes(start: str) -> None:
@@ -146,6 +165,6 @@ def read_events(data: bytes) -> list[Event]:
     for line in data.splitlines():
         try:
             events.append(_decode(line))
-        except msgspec.DecodeError:  # cut by `ulimit -f`, or from a later hostcall
+        except msgspec.DecodeError:  # cut by `ulimit -f`
             events.append(Missed("a process made a report that cannot be read"))
     return events

@@ -21,12 +21,7 @@ T = TypeVar("T")
 
 _MAX_RESTARTS = 3  # for one request, which may itself be what kills the daemon
 _LISTING_ATTEMPTS = 5
-_UNKNOWN_REQUEST = "- at `$.type`"  # in what every daemon says to a kind that it lacks
 _decode_reply = msgspec.msgpack.Decoder(control.Reply).decode
-
-
-class OldDaemon(HostcallError):
-    """The daemon does not know that kind of request."""
 
 
 class Connection:
@@ -78,8 +73,6 @@ class Connection:
             self.forget(ticket)
         if reply.error is None:
             return reply.body, frames
-        if _UNKNOWN_REQUEST in reply.error:
-            raise OldDaemon("the daemon is too old to answer that: upgrade it")
         raise HostcallError(reply.error)
 
     def forget(self, ticket: int) -> None:
@@ -95,11 +88,12 @@ class Connection:
         """All the pieces of a list. None if the daemon makes it anew, and it begins differently."""
         rows: list[T] = []
         crc = 0
+        decode = msgspec.msgpack.Decoder(kind).decode
         while True:
             piece = self.one(request, control.Rows, len(rows))
-            if piece.skipped_crc not in (None, crc):
+            if piece.skipped_crc != crc:
                 return None
-            rows += (msgspec.msgpack.decode(row, type=kind) for row in piece.rows)
+            rows += map(decode, piece.rows)
             if not piece.more:
                 return rows
             for row in piece.rows:

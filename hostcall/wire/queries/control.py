@@ -12,7 +12,7 @@ import msgspec
 from hostcall.wire.jobs.attach import Name
 from hostcall.wire.jobs.notes import Site
 
-VERSION = 1
+VERSION = 2
 MAX_REQUEST_BYTES = 64 << 10
 MAX_WAIT_SECONDS = 30.0  # each idle follower asks again after this, at a cost to the daemon
 
@@ -42,6 +42,20 @@ class Find(Request):
     missing_ok: bool = False  # no rows, and no error, if there is no such job
 
 
+class GetFacts(Find):
+    """All that bears on the diagnosis of those jobs, as rows of `facts.run.Fact`."""
+
+    of_context: bool = False  # as in MemoryRequest
+
+
+class EndRun(Request):
+    """Stores how the `hostcall run` with this token has ended."""
+
+    under: str
+    status: Annotated[int, msgspec.Meta(ge=-255, le=255)]
+    exact: bool
+
+
 class GetStatus(Request):
     """The daemon's own state."""
 
@@ -52,18 +66,10 @@ class GetLogs(Request):
     count: Count
 
 
-class JobRequest(Request):
+class JobRequest(Request, kw_only=True):
     """A request about one job."""
 
-    job: str  # an id
-
-
-class GetErrors(JobRequest):
-    """A job's errors, grouped by site."""
-
-
-class GetMarkers(JobRequest):
-    """Its warps, grouped by their warp markers."""
+    job: str = ""  # an id
 
 
 class GetLaunches(JobRequest):
@@ -71,10 +77,6 @@ class GetLaunches(JobRequest):
 
     last: Count
     kernel: str | None = None
-
-
-class GetStreams(JobRequest):
-    """What each of its streams stands at, or else the last launch that it made."""
 
 
 class GetStamps(JobRequest):
@@ -95,16 +97,8 @@ class GetActivity(JobRequest):
     """Its counts so far, for a view that follows it."""
 
 
-class GetHistory(JobRequest):
-    """The use of its heap over time."""
-
-
 class GetMarks(JobRequest):
     """Its time marks."""
-
-
-class GetSourceTimes(JobRequest):
-    """What tells whether a source file is still the one that it ran."""
 
 
 class GetFiles(JobRequest):
@@ -126,59 +120,36 @@ class ReadFile(JobRequest):
     offset: Count = 0
 
 
-class GetAllocs(JobRequest):
-    """What its ledger has for each kernel, or for each launch."""
+class MemoryRequest(JobRequest, kw_only=True):
+    """A request about one kind of memory, or all. With no `memory`, it is about all that can be
+    read. `of_context` is for a job of the program's own: the host's allocations then come from
+    the interposer's job in the same context."""
+
+    memory: Literal["heap", "driver", "pool", "all"] | None = None
+    of_context: bool = False
+
+
+class GetAllocs(MemoryRequest):
+    """What each kernel and each line of the host has allocated, or the heap's for each launch."""
 
     by_launch: bool = False
 
 
-class GetBlock(JobRequest):
-    """The live heap block that holds an address."""
-
-    address: Count
-
-
-class GetLeaks(JobRequest):
-    """Its live heap blocks, grouped by site."""
-
-    since: Since = None
-
-
-class HostRequest(JobRequest, kw_only=True):
-    """A request about the memory that the job's host code has allocated. A job with no books has no
-    rows. `of_context` takes the interposer's books for a job of the program's own."""
-
-    of_context: bool = False
-
-
-class GetHostLeaks(HostRequest):
-    """The user's live blocks, grouped by line, or by whole stacks."""
+class GetLeaks(MemoryRequest):
+    """The user's live blocks, grouped by line. Those of the host can be grouped by whole stacks."""
 
     since: Since = None
     by_stack: bool = False
 
 
-class GetHostAllocs(HostRequest):
-    """What each of the user's lines has allocated."""
+class GetHistory(MemoryRequest):
+    """Each kernel's and each line's live bytes over time."""
 
 
-class GetHostHistory(HostRequest):
-    """Each line's live bytes over time."""
-
-
-class GetHostBlock(HostRequest):
-    """The block that holds an address, or else the one that was freed there last."""
+class GetBlock(MemoryRequest):
+    """The block that holds an address, or else the one of the host's that was freed there last."""
 
     address: Count
-    memory: Literal["driver", "pool", "all"] = "all"
-
-
-class GetHostErrors(HostRequest):
-    """Its failed allocation and frees."""
-
-
-class GetHoldings(HostRequest):
-    """What the user, each pool, each library and hostcall hold."""
 
 
 class SetMark(JobRequest):
@@ -241,35 +212,27 @@ class Rows(msgspec.Struct):
 
     rows: list[msgspec.Raw]
     more: bool  # ask again, skipping these
-    skipped_crc: int | None = None  # CRC-32 of the rows before these; not from every daemon
+    skipped_crc: int  # CRC-32 of the rows before these
 
 
 AnyRequest = (
     Find
+    | GetFacts
+    | EndRun
     | GetStatus
     | GetLogs
-    | GetErrors
-    | GetMarkers
     | GetLaunches
-    | GetStreams
     | GetStamps
     | Stop
     | GetStopped
     | GetActivity
     | GetHistory
     | GetMarks
-    | GetSourceTimes
     | GetFiles
     | ReadFile
     | GetAllocs
     | GetBlock
     | GetLeaks
-    | GetHostLeaks
-    | GetHostAllocs
-    | GetHostHistory
-    | GetHostBlock
-    | GetHostErrors
-    | GetHoldings
     | SetMark
     | Remove
     | Seek

@@ -4,25 +4,39 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection
+from typing import Any
 
 KINDS = ("heap", "driver", "pool")
 CHOICES = (*KINDS, "all")
 VARIABLE = "HOSTCALL_MEMORY"  # for the interposer, which reads no JSON
 
 
-def named(memory: str | None) -> tuple[str, ...]:
-    """The kinds that a choice means. With none, that is the heap alone."""
-    choice = "heap" if memory is None else str(memory).strip().lower()
-    if choice not in CHOICES:
+def checked(memory: str | None, by_launch: bool = False) -> Any:
+    """The choice, as a request takes it."""
+    choice = None if memory is None else str(memory).strip().lower()
+    if choice not in (None, *CHOICES):
         raise ValueError(f"memory must be heap, driver, pool or all, not {memory!r}")
-    return KINDS if choice == "all" else (choice,)
+    if by_launch and choice in ("driver", "pool"):
+        raise ValueError("only the kernels' heap has a row for each launch")
+    return "heap" if by_launch else choice
+
+
+def shown(memory: str | None) -> tuple[str, ...]:
+    """The kinds that an answer has. With no choice, that is all of them."""
+    choice = checked(memory)
+    return KINDS if choice in (None, "all") else (choice,)
+
+
+def judged(memory: str | None) -> tuple[str, ...]:
+    """The kinds that a check can fail on. With no choice, that is the heap alone."""
+    return shown("heap" if memory is None else memory)
 
 
 def why_unwatched(kinds: Collection[str], has_interposer: bool) -> str | None:
-    """Says so unless this process keeps books of those kinds of the host's memory."""
+    """Says so unless this process tracks those kinds of the host's memory."""
     chosen = os.environ.get(VARIABLE, "driver") if has_interposer else "heap"
     if "pool" in kinds and chosen not in ("pool", "all"):
-        return "pools have books only under `hostcall run --memory pool`"
+        return "pools are tracked only under `hostcall run --memory pool`"
     if "driver" in kinds and chosen == "heap":
-        return "cudaMalloc has books only under `hostcall run`, without --no-driver"
+        return "cudaMalloc is tracked only under `hostcall run`, without --no-driver"
     return None

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hostcall.driver import faults
 from hostcall.errors import HostcallError
 from hostcall.facts import reports
+from hostcall.facts.failures import OUTSIDE_CAUSES, CoreDump, KernelFailure, LaunchMatch
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import launch_log
@@ -31,22 +31,22 @@ _CLOCK_SECONDS, _CLOCK_DRIFT = 0.01, 1e-4
 _PAST_FAULTS = "the launch is not known: the program's own core dumps let the GPU run past faults"
 
 
-def errors(
+def failures(
     job: StoredJob, interposer_job: StoredJob, of_process: Sequence[StoredJob] = ()
-) -> list[reports.ErrorGroup]:
-    """With their launches, which `interposer_job` has, or for a fault other jobs `of_process` too.
-    Damage to those does not hide the errors."""
-    groups = job_reports.errors(job)
+) -> list[KernelFailure]:
+    """With their launches. `interposer_job` has those, and for a fault so can other jobs
+    `of_process`. Damage to the launches does not hide the failures."""
+    found = job_reports.failures(job)
     dumped = interposer_job.contents_with_notes().dumped
-    with_launches(job, groups, _launches_of(interposer_job) if groups else None, dumped)
+    with_launches(job, found, _launches_of(interposer_job) if found else None, dumped)
     others = [other for other in of_process if other.id in job.contents.failures.other_jobs]
-    for error in (error for error in groups if error.cause and others):
+    for error in (error for error in found if error.cause and others):
         for other in others:
-            if found := _launches_of(other):
-                its = msgspec.structs.replace(error, candidates=[], trouble=None)
-                _Blame(other, found).fatal(its, dumped, is_shared=True)
-                error.candidates += its.candidates
-    return groups
+            if its_launches := _launches_of(other):
+                its = msgspec.structs.replace(error, launch=LaunchMatch())
+                _Blame(other, its_launches).fatal(its, dumped, is_shared=True)
+                error.launch.candidates += its.launch.candidates
+    return found
 
 
 def _launches_of(job: StoredJob) -> Launches | None:
@@ -57,32 +57,29 @@ def _launches_of(job: StoredJob) -> Launches | None:
 
 def with_launches(
     job: StoredJob,
-    groups: list[reports.ErrorGroup],
+    errors: list[KernelFailure],
     found: Launches | None,
     dumped: notes.Dumped | None,
-) -> list[reports.ErrorGroup]:
+) -> list[KernelFailure]:
     blame = _Blame(job, found) if found else None
-    for error in groups[:_MOST_ERRORS]:
-        # No thread has told of it.
-        is_bare = error.kind in notes.FATAL_KINDS and error.launch is None
+    for error in errors[:_MOST_ERRORS]:
+        is_bare = error.is_fatal and error.grid_id is None  # no thread has told of it
         if is_bare and dumped:
             _add_dump(error, dumped)
-        if blame and error.kind in notes.FATAL_KINDS:
+        if blame and error.is_fatal:
             is_shared = is_bare and bool(job.contents.failures.other_jobs)
             blame.fatal(error, dumped if is_bare else None, is_shared)
         elif blame:
             blame.passing(error)
         elif job.meta.identity.backend == "cpu":
-            error.launch_number = error.launch
-        error.certain = error.kernel is not None
-    return groups
+            error.launch.number = error.grid_id
+    return errors
 
 
-def _add_dump(error: reports.ErrorGroup, dumped: notes.Dumped) -> None:
+def _add_dump(error: KernelFailure, dumped: notes.Dumped) -> None:
     error.kernel = dumped.kernel or error.kernel
-    error.exception = dumped.exception
-    error.device_stack = dumped.frames
-    error.trouble = dumped.trouble and f"no line of the kernel is known: {dumped.trouble}"
+    trouble = dumped.trouble and f"no line of the kernel is known: {dumped.trouble}"
+    error.dump = CoreDump(dumped.exception, dumped.frames, trouble)
     if frame := users_frame([frame for frame in dumped.frames if frame.line]):
         error.file, error.line = frame.file, frame.line
     if dumped.thread:
@@ -97,28 +94,28 @@ class _Blame:
         self._job = job
         self._found = found
 
-    def fatal(
-        self, error: reports.ErrorGroup, dumped: notes.Dumped | None, is_shared: bool
-    ) -> None:
+    def fatal(self, error: KernelFailure, dumped: notes.Dumped | None, is_shared: bool) -> None:
         """Its launch is unfinished, so it is at the front of some stream. If it `is_shared`, that
         may be a stream of another job."""
         log = self._found.log
         if self._by_stamp(error):
             return
-        if error.cause in faults.OUTSIDE_CAUSES:
-            error.trouble = "it has come from outside the program, and no launch is to blame"
+        if error.cause in OUTSIDE_CAUSES:
+            error.launch.trouble = "it has come from outside the program, and no launch is to blame"
             return
         if log.saved_at and (error.time or math.inf) > log.saved_at / 1e9:
-            error.trouble = "the launch is not known: the job was killed while it had no daemon"
+            error.launch.trouble = (
+                "the launch is not known: the job was killed while it had no daemon"
+            )
             return
         if log.flags & launch_log.RUNS_PAST_FAULTS:
-            error.trouble = _PAST_FAULTS
+            error.launch.trouble = _PAST_FAULTS
             return
         busy = [front for front in self._fronts if front.state != "queued"]
         records = [record for front in busy for record in front.records]
         whole = all(front.whole for front in busy)
         whole &= not (log.may_lack_launches or log.flags & launch_log.LACKS_WORK)
-        if dumped.kernel if dumped else error.kernel and error.launch is not None:
+        if dumped.kernel if dumped else error.kernel and error.grid_id is not None:
             launches = (launch for record in records for launch in self._found.of_record(record))
             searched = [*itertools.islice(launches, _MOST_SEARCHED)]
             whole &= len(searched) < _MOST_SEARCHED
@@ -140,16 +137,16 @@ class _Blame:
                 and not is_shared
                 and not all(front.is_between_marks for front in busy)
             ):
-                error.candidates = candidates
+                error.launch.candidates = candidates
                 return
         whole &= len(candidates) <= _MOST_CANDIDATES
         for each in candidates if is_shared else ():
             each.job, each.device = self._job.id, self._job.meta.identity.device
         self._name(error, candidates, whole and not is_shared)
         if not whole:
-            error.trouble = error.trouble or "it can also be a launch that is not listed"
+            error.launch.trouble = "it can also be a launch that is not listed"
 
-    def passing(self, error: reports.ErrorGroup) -> None:
+    def passing(self, error: KernelFailure) -> None:
         """For an error after which the kernel went on."""
         if self._by_stamp(error) or not (error.kernel and error.time):
             return
@@ -165,13 +162,13 @@ class _Blame:
         chosen = [*map(self._candidate, [*last_of_each.values()][:_MOST_STACKS])]
         self._name(error, chosen, whole=len(possible) == 1)
         if len(last_of_each) == 1:
-            error.stack = chosen[0].stack
+            error.launch.stack = chosen[0].stack
 
-    def _by_stamp(self, error: reports.ErrorGroup) -> bool:
-        if error.launch is None or error.time is None:
+    def _by_stamp(self, error: KernelFailure) -> bool:
+        if error.grid_id is None or error.time is None:
             return False
         time = job_reports.device_time(self._job, error.time)
-        if (number := self._numbers.of(error.kernel, error.launch, time)) is None:
+        if (number := self._numbers.of(error.kernel, error.grid_id, time)) is None:
             return False
         launch = self._by_number.get(number)
         if launch and launch.record.kind == launch_log.REPLAYED:
@@ -181,20 +178,18 @@ class _Blame:
         elif launch:
             self._name(error, [self._candidate(launch)], whole=True)
         else:
-            error.launch_number = number
+            error.launch.number = number
         return True
 
-    def _name(
-        self, error: reports.ErrorGroup, candidates: list[reports.Candidate], whole: bool
-    ) -> None:
+    def _name(self, error: KernelFailure, candidates: list[reports.Candidate], whole: bool) -> None:
         """`whole` says that it can be no other than these."""
         if whole and len({tuple(each.stack) for each in candidates}) == 1:
-            error.stack = candidates[0].stack
+            error.launch.stack = candidates[0].stack
         if whole and len(candidates) == 1 and (kernel := error.kernel or candidates[0].kernel):
             error.kernel = kernel
-            error.launch_number = candidates[0].launch_number
+            error.launch.number = candidates[0].launch_number
         else:
-            error.candidates = candidates[:_MOST_CANDIDATES]
+            error.launch.candidates = candidates[:_MOST_CANDIDATES]
 
     def _candidate(self, launch: Launch) -> reports.Candidate:
         return reports.Candidate(launch.number, launch.kernel, self._found.stack(launch.record))

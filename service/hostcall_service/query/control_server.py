@@ -143,9 +143,7 @@ class ControlServer:
             self._check(envelope, len(message))
             return await self._reply(client, uid, envelope)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as problem:
-            error = (
-                f"the request is malformed: {problem}; if the client is newer, upgrade the daemon"
-            )
+            error = f"the request is malformed: {problem}"
         except HostcallError as problem:
             error = str(problem)
         except Exception as problem:
@@ -182,13 +180,8 @@ class ControlServer:
     ) -> list[bytes]:
         try:
             body = await self._handlers.answer(request, uid, envelope.skip, client.number)
-        except Exception:
-            self._home_watch.check()  # which would be the real cause
-            raise
-        if not isinstance(
-            request, control.Read
-        ):  # the echo of a 0.1.0 job must still pass its gaps
-            self._home_watch.check()
+        finally:
+            self._home_watch.check()  # which would be the real cause of a failure
         extra: list[bytes] = []
         if isinstance(body, tuple):
             body, *extra = body

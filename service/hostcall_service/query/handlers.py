@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import time
@@ -14,26 +13,22 @@ import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import ErrorGroup, Status
+from hostcall.facts.reports import RunEnd, Status
 from hostcall.wire.queries import control
 from hostcall.wording.text import encodable
 from hostcall_service import _native
 from hostcall_service.query import (
-    blame,
-    heap_reports,
     job_reports,
     launch_reports,
     listings,
-    memory_errors,
-    memory_reports,
     pages,
     snapshots,
     time_marks,
 )
+from hostcall_service.query.job_view import JobView
 from hostcall_service.query.read_ahead import ReadAhead
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
-from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system import daemon_log, users
 from hostcall_service.system.config import Config
@@ -91,6 +86,13 @@ class Handlers:
             return await self._workers.run(("query", uid), answer, function, *arguments)
 
         match request:
+            case control.GetFacts():
+                jobs = self._store.find(request, uid)
+                views = [JobView.of(self._store, job, request.of_context) for job in jobs]
+                return await run(lambda: [fact for view in views for fact in view.facts()])
+            case control.EndRun():
+                self._end_run(request, uid)
+                return None
             case control.Find():
                 jobs = self._store.find(request, uid)
                 return await run(map, job_reports.job_info, jobs)
@@ -101,10 +103,7 @@ class Handlers:
                     raise HostcallError(f"the log is for root and the group {users.ADMIN_GROUP}")
                 return await run(daemon_log.last_entries, self._store.directory, request.count)
         job = self._store.get(request.job, uid)
-        if isinstance(request, control.HostRequest) and request.of_context:
-            job = self._store.interposer_job_of(job)
         siblings = self._store.siblings(job)
-        interposer_job = functools.partial(self._store.interposer_job_of, job)
         if isinstance(mark := getattr(request, "since", None), str) and job.meta.identity.under:
             others = self._store.of_process_and_device(job)
             since = await run(time_marks.as_known, job, siblings, others, mark)
@@ -116,16 +115,10 @@ class Handlers:
                 return await self._pages.read(job, request, uid)
             case control.Seek():
                 return await run(pages.seek, job, siblings, request)
-            case control.GetErrors():
-                return await run(
-                    _errors, job, siblings, interposer_job(), self._store.of_process(job)
-                )
             case control.GetLaunches():
                 return await run(launch_reports.rows, job, request)
-            case control.GetStreams():
-                return await run(launch_reports.streams, job)
             case control.GetStamps():
-                return await run(launch_reports.stamps, interposer_job())
+                return await run(launch_reports.stamps, self._store.interposer_job_of(job))
             case control.GetStopped():
                 return await run(launch_reports.stopped, job)
             case control.Stop():
@@ -133,42 +126,22 @@ class Handlers:
                     raise HostcallError(f"job {job.id} is not running under `hostcall run --exact`")
                 job.stop(request.end)
                 log.info("job stopped", job=job.id, uid=uid, end=request.end)
-            case control.GetMarkers():
-                return await run(launch_reports.markers, job)
             case control.GetActivity():
                 return await run(lambda: [job_reports.activity(job)])
             case control.GetMarks():
                 return await run(job_reports.time_marks, job)
-            case control.GetSourceTimes():
-                return await run(job_reports.source_times, job, interposer_job())
-            case control.GetHistory():
-                return await run(heap_reports.history, job, siblings)
             case control.GetFiles():
                 return await run(snapshots.take, job, siblings)
             case control.ReadFile():
                 return await run(snapshots.read, job, request, self._config.reply_bytes - 1024)
             case control.GetAllocs():
-                return await run(
-                    heap_reports.allocs, job, siblings, interposer_job(), request.by_launch
-                )
+                return await run(JobView.of(self._store, job, request.of_context).allocs, request)
             case control.GetLeaks():
-                return await run(heap_reports.leaks, job, siblings, interposer_job(), request.since)
+                return await run(JobView.of(self._store, job, request.of_context).leaks, request)
+            case control.GetHistory():
+                return await run(JobView.of(self._store, job, request.of_context).history, request)
             case control.GetBlock():
-                return await run(
-                    heap_reports.block, job, siblings, interposer_job(), request.address
-                )
-            case control.GetHostLeaks():
-                return await run(memory_reports.leaks, job, siblings, request)
-            case control.GetHostAllocs():
-                return await run(memory_reports.allocs, job)
-            case control.GetHostHistory():
-                return await run(memory_reports.history, job)
-            case control.GetHostBlock():
-                return await run(memory_reports.block, job, request)
-            case control.GetHostErrors():
-                return await run(memory_errors.errors, job)
-            case control.GetHoldings():
-                return await run(memory_reports.holdings, job)
+                return await run(JobView.of(self._store, job, request.of_context).block, request)
             case control.SetMark():
                 await run(lambda: job.meta_file.add_time_mark(request.name, job.contents.logs))
                 siblings.changed(job)
@@ -177,6 +150,12 @@ class Handlers:
                 self._retention.request_round()
                 log.info("job removed", job=job.id, uid=uid)
         return None
+
+    def _end_run(self, request: control.EndRun, uid: int) -> None:
+        for job in self._store.find(control.Find(under=request.under), uid):
+            if not job.meta.run_end:  # which it has from a run within that one
+                job.meta_file.change(run_end=RunEnd(request.status, request.exact))
+                job.meta_file.save_later()
 
     def _status(self, jobs: list[StoredJob]) -> Status:
         running = [job for job in jobs if job.running]
@@ -198,11 +177,3 @@ class Handlers:
             store_limit=self._config.store_bytes,
             problems=problems,
         )
-
-
-def _errors(
-    job: StoredJob, siblings: Siblings, interposer_job: StoredJob, of_process: list[StoredJob]
-) -> list[ErrorGroup]:
-    groups = blame.errors(job, interposer_job, of_process)
-    memory_errors.add_parameters(groups, job, siblings, interposer_job)
-    return groups

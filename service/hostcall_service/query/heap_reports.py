@@ -58,10 +58,9 @@ def allocs(
     with ledger.lock:
         if by_launch:
             return [row(a.kernel, a, a.launch, []) for a in ledger.native.launches()]
-        rows = [
+        return [
             row(i, a, None, a.sizes) for i, a in enumerate(ledger.native.kernels()) if a.mallocs
         ]
-    return sorted(rows, key=reports.Allocs.order)
 
 
 def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
@@ -93,8 +92,7 @@ def leaks(
     for leak in found:
         by_place.setdefault(contents.site(leak.site), []).append(leak)
     numbers = launches.numbers(job, interposer_job) if found else LaunchNumbers()
-    rows = [_leak(job, site, parts, exact, numbers) for site, parts in by_place.items()]
-    return sorted(rows, key=reports.Leak.order)
+    return [_leak(job, site, parts, exact, numbers) for site, parts in by_place.items()]
 
 
 def _leak(

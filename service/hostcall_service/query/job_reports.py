@@ -9,9 +9,10 @@ import msgspec
 
 from hostcall import _native as layout
 from hostcall.facts import reports
+from hostcall.facts.failures import KernelFailure
+from hostcall.facts.run import JobFacts
 from hostcall.wire.jobs.notes import Site
 from hostcall.wire.queries import control
-from hostcall_service.store import warp_markers
 from hostcall_service.store.failures import Group
 from hostcall_service.store.stored_job import StoredJob
 
@@ -33,7 +34,20 @@ def job_info(job: StoredJob) -> reports.JobInfo:
     )
 
 
-def errors(job: StoredJob) -> list[reports.ErrorGroup]:
+def job_facts(job: StoredJob) -> JobFacts:
+    """With only what job.json has."""
+    identity, end = job.meta.identity, job.meta.run_end
+    return JobFacts(
+        **job_fields(job),
+        info=job_info(job),
+        under_run=bool(identity.under) or identity.backend == "none",
+        exact=bool(end and end.exact),
+        run_end=end,
+    )
+
+
+def failures(job: StoredJob) -> list[KernelFailure]:
+    """As they were reported. blame.py finds their launches."""
     contents = job.contents
     with contents.lock:
         if not contents.failures.read_frames():
@@ -43,7 +57,7 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
         contents.read_notes()
         groups = contents.failures.groups(contents.site)
     return [
-        reports.ErrorGroup(
+        KernelFailure(
             **job_fields(job),
             **site_fields(group.site),
             kind=group.kind,
@@ -52,7 +66,7 @@ def errors(job: StoredJob) -> list[reports.ErrorGroup]:
             threads=group.threads,
             messages=group.messages,
             time=unix_time(job, group.time) if group.time is not None else _heard(group),
-            launch=group.launch,
+            grid_id=group.launch,
             cause=group.fault.cause if group.fault else None,
         )
         for group in groups
@@ -66,7 +80,7 @@ def _heard(group: Group) -> float | None:
 
 def activity(job: StoredJob) -> reports.Activity:
     counts = collections.Counter[str]()
-    for group in errors(job):
+    for group in failures(job):
         counts[group.kind] = min(counts[group.kind] + group.count, 2**63 - 1)
     segment = job.segment
     rings = (layout.PRINT_RING, layout.HEAP_RING)
@@ -85,29 +99,20 @@ def time_marks(job: StoredJob) -> list[reports.Moment]:
     return [reports.Moment(**job_fields(job), name=mark.name, time=mark.time) for mark in marks]
 
 
-def source_times(job: StoredJob, interposer_job: StoredJob) -> list[reports.SourceTimes]:
-    """`interposer_job` has looked up the job's native frames. No row for a job that has not
-    told."""
+def source_times(job: StoredJob, interposer_job: StoredJob) -> reports.SourceTimes | None:
+    """`interposer_job` has looked up the job's native frames."""
     own, kept = job.contents_with_notes(), interposer_job.contents_with_notes()
     if not own.began:
-        return []
+        return None
     built = dict(own.built)
     built |= {file: min(time, built.get(file, time)) for file, time in dict(kept.built).items()}
-    return [
-        reports.SourceTimes(
-            **job_fields(job),
-            began=own.began.time,
-            folder=own.began.folder,
-            built=built,
-            near=sorted(own.built_near | kept.built_near),
-            inodes=kept.inodes | own.inodes,
-        )
-    ]
-
-
-def where(job: StoredJob) -> list[reports.Marker]:
-    groups = warp_markers.of_job(job)
-    return [reports.Marker(**job_fields(job), **msgspec.structs.asdict(group)) for group in groups]
+    return reports.SourceTimes(
+        began=own.began.time,
+        folder=own.began.folder,
+        built=built,
+        near=sorted(own.built_near | kept.built_near),
+        inodes=kept.inodes | own.inodes,
+    )
 
 
 def device_time(job: StoredJob, since: control.Since) -> int:

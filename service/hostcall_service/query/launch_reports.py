@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 import time
-from typing import Any
+from collections.abc import Sequence
 
 from hostcall.facts import reports
-from hostcall.facts.stacks import Frame, users_frame
+from hostcall.facts.failures import KernelFailure
+from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWarps
+from hostcall.facts.stacks import users_frame
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import launch_log
 from hostcall.wire.layouts.launch_numbers import Stamp, is_same_kernel
 from hostcall.wire.queries import control
 from hostcall.wording.kernel_names import is_named
 from hostcall_service.query import blame, job_reports
-from hostcall_service.store import fronts, launches
+from hostcall_service.store import fronts, launches, warp_markers
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
@@ -25,7 +27,7 @@ def rows(job: StoredJob, request: control.GetLaunches) -> list[reports.Launch]:
     if not (found := launches.of_job(job)):
         return []
     fatal = _fatal_errors(job, found)
-    failed = {error.launch_number for error in fatal}
+    failed = {error.launch.number for error in fatal}
     states: dict[int, reports.LaunchState] = {}  # by the number of a record
     for front in fronts.of_log(found.log):
         states |= {record.number: "queued" for record in front.behind}
@@ -63,15 +65,15 @@ def stamps(job: StoredJob) -> list[Stamp]:
     return found.stamps() if (found := launches.of_job(job)) else []
 
 
-def streams(job: StoredJob) -> list[reports.Marker]:
+def streams(job: StoredJob, found: Launches | None) -> list[Stream]:
     """One for each busy stream. With none of those, one for the last launch, which is `done`."""
-    if not (found := launches.of_job(job)):
+    if not found:
         return []
     if busy := fronts.of_log(found.log):
         rows = [_of_front(job, found, front) for front in busy]
         fatal = _fatal_errors(job, found)
         for row in rows if fatal else ():  # nothing runs after that
-            if row.launch_number and any(row.launch_number == e.launch_number for e in fatal):
+            if row.launch_number and any(row.launch_number == e.launch.number for e in fatal):
                 row.state = "failed"
             elif row.state == "running":
                 row.state = "unknown"
@@ -80,71 +82,75 @@ def streams(job: StoredJob) -> list[reports.Marker]:
     if not (last := next(taken, None)):
         return []
     moved = max([last.record.time, *(lane.moved_at for lane in found.log.lanes.values())])
-    stack = found.stack(last.record)
     return [
-        reports.Marker(
-            **_launch_fields(job, found, last.kernel, stack, moved),
-            launch_number=last.number,
-            queued=0,
+        Stream(
+            **job_reports.job_fields(job),
             stream=last.record.stream,
             state="unknown" if found.log.may_lack_launches else "done",
+            age=_seconds_since(job, found, moved),
+            kernel=last.kernel,
+            launch_number=last.number,
+            stack=found.stack(last.record),
         )
     ]
 
 
-def markers(job: StoredJob) -> list[reports.Marker]:
-    """Less those that a precompiled kernel has left behind."""
-    rows = job_reports.where(job)
-    busy = (
-        [row for row in streams(job) if row.state != "done"] if any(r.trouble for r in rows) else []
-    )
+def warps(job: StoredJob, its_streams: Sequence[Stream]) -> list[MarkedWarps | WaitingWarps]:
+    """Less the markers that a precompiled kernel has left behind."""
 
     def may_run(kernel: str | None) -> bool:
-        return any(
-            not (kernel and row.kernel) or is_same_kernel(row.kernel, kernel) for row in busy
-        )
+        busy = (row.kernel for row in its_streams if row.state != "done")
+        return any(not (kernel and each) or is_same_kernel(each, kernel) for each in busy)
 
-    return [row for row in rows if not row.trouble or may_run(row.kernel)]
+    def row(group: warp_markers.Group) -> MarkedWarps | WaitingWarps:
+        fields = job_reports.job_fields(job)
+        fields.update(kernel=group.kernel, file=group.file, line=group.line)
+        fields.update(count=group.warps, age=group.age, samples=group.samples)
+        if group.value is None:
+            return WaitingWarps(**fields)
+        return MarkedWarps(**fields, label=group.marker, value=group.value, trouble=group.trouble)
+
+    return [
+        row(each) for each in warp_markers.of_job(job) if not each.trouble or may_run(each.kernel)
+    ]
 
 
-def stopped(job: StoredJob) -> list[reports.Marker]:
-    """With no warps to show, there is one row of none."""
+def stopped(job: StoredJob) -> list[StoppedWarps]:
     contents = job.contents_with_notes()
     if not (ending := contents.stopped):
         return []
-    running = [row for row in streams(job) if row.state not in ("done", "queued")]
+    running = [
+        row for row in streams(job, launches.of_job(job)) if row.state not in ("done", "queued")
+    ]
 
-    def row(group: notes.StoppedWarps) -> reports.Marker:
+    def row(group: notes.StoppedWarps) -> StoppedWarps:
         frame = users_frame([frame for frame in group.frames if frame.line])
         same = [
             each for each in running if not each.kernel or is_same_kernel(each.kernel, group.kernel)
         ]
         launch = same[0] if len(same) == 1 and group.warps else None
-        return reports.Marker(
+        return StoppedWarps(
             **job_reports.job_fields(job),
-            marker=reports.STOPPED_MARKER,
-            value=None,
             kernel=group.kernel,
             file=frame.file if frame else None,
             line=frame.line if frame else None,
-            warps=group.warps,
+            count=group.warps,
             age=launch.age if launch else 0.0,
             samples=[reports.WarpId(*sample) for sample in group.samples],
-            launch_number=launch.launch_number if launch else None,
-            stack=launch.stack if launch else [],
             device_stack=group.frames,
+            launch=launch,
             trouble=ending.trouble,
         )
 
     return [*map(row, contents.stopped_warps or [notes.StoppedWarps(None, [], 0, [])])]
 
 
-def _fatal_errors(job: StoredJob, found: Launches) -> list[reports.ErrorGroup]:
-    fatal = [error for error in job_reports.errors(job) if error.kind in notes.FATAL_KINDS]
+def _fatal_errors(job: StoredJob, found: Launches) -> list[KernelFailure]:
+    fatal = [error for error in job_reports.failures(job) if error.is_fatal]
     return blame.with_launches(job, fatal, found, job.contents.dumped)
 
 
-def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.Marker:
+def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> Stream:
     records, behind = front.records, front.behind
     if front.state == "queued" or not records:  # it stands before the first, whichever follow that
         records, behind = (records + behind)[:1], (records + behind)[1:]
@@ -156,9 +162,11 @@ def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.M
         same = all(getattr(each, field) == getattr(first, field) for each in candidates)
         return same and front.whole and len(records) == len(candidates)
 
-    kernel = first.kernel if all_have("kernel") else None
-    return reports.Marker(
-        **_launch_fields(job, found, kernel, first.stack if all_have("stack") else [], front.since),
+    return Stream(
+        **job_reports.job_fields(job),
+        kernel=first.kernel if all_have("kernel") else None,
+        stack=first.stack if all_have("stack") else [],
+        age=_seconds_since(job, found, front.since),
         launch_number=first.launch_number if is_one else None,
         queued=sum(record.kernels for record in behind),
         next_kernel=next((each.kernel for r in behind for each in found.of_record(r)), None),
@@ -168,18 +176,5 @@ def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> reports.M
     )
 
 
-def _launch_fields(
-    job: StoredJob, found: Launches, kernel: str | None, stack: list[Frame], since: int
-) -> dict[str, Any]:
-    frame = users_frame(stack)
-    return job_reports.job_fields(job) | {
-        "marker": reports.LAUNCH_MARKER,
-        "value": None,
-        "kernel": kernel,
-        "file": frame and frame.file,
-        "line": frame and frame.line,
-        "warps": 0,
-        "age": max((found.log.saved_at / 1e9 or job.meta.ended or time.time()) - since / 1e9, 0.0),
-        "samples": [],
-        "stack": stack,
-    }
+def _seconds_since(job: StoredJob, found: Launches, moment: int) -> float:
+    return max((found.log.saved_at / 1e9 or job.meta.ended or time.time()) - moment / 1e9, 0.0)

@@ -1,14 +1,16 @@
-"""What the books show of errors: frees that the driver refused, an allocation that found no room,
-and the blocks that a faulting launch was given."""
+"""What the allocation table shows of errors: frees that the driver refused, an allocation that
+found no room, and the blocks that a faulting launch was given."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from hostcall.errors import HostcallError
 from hostcall.facts import reports
+from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure, Parameter
 from hostcall.facts.stacks import origin
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table
@@ -26,46 +28,43 @@ _POOLS_STEP = 64 << 20  # more than a pool asks the driver for, to make a small 
 _MOST_IN_HEAP = 8  # parameters that are sought in the device heap, which takes a pass for each
 
 
-def errors(job: StoredJob) -> list[reports.ErrorGroup]:
-    if not (memory := HostMemory.of(job)):
-        return []
-    found = [*_bad_frees(job, memory)]
+def failed_calls(job: StoredJob, memory: HostMemory) -> Iterator[FailedFree | FailedAllocation]:
+    yield from _bad_frees(job, memory)
     if (failure := memory.table.failure) and not _has_recovered(job, memory, failure):
-        found.append(_out_of_memory(job, memory.at(failure), failure))
-    return reports.earliest_first(found)
+        yield _out_of_memory(job, memory.at(failure), failure)
 
 
 def add_parameters(
-    groups: Sequence[reports.ErrorGroup],
+    failures: Sequence[KernelFailure],
     job: StoredJob,
     siblings: Siblings,
     interposer_job: StoredJob,
 ) -> None:
     """Gives a fault the blocks that its launch's parameters point into, if a dump has those."""
     dumped = interposer_job.contents_with_notes().dumped
-    faults = [error for error in groups if error.cause and error.exception]
-    if not (dumped and dumped.pointers and faults):
+    fault = next((each for each in failures if each.cause and each.dump), None)
+    if not (dumped and dumped.pointers and fault and fault.dump and fault.dump.exception):
         return
     pointers = dumped.pointers[: notes.MAX_POINTERS]
     found = {}
-    with contextlib.suppress(HostcallError):  # damage to the books does not hide the error
+    with contextlib.suppress(HostcallError):  # damage to the table does not hide the error
         if memory := HostMemory.of(interposer_job):
             addresses = [address for _, address in pointers]
-            when = _launch_time(interposer_job, faults[0])
+            when = _launch_time(interposer_job, fault)
             found = memory_reports.blocks_at(interposer_job, memory, addresses, when)
     for address in [address for _, address in pointers if address not in found][:_MOST_IN_HEAP]:
         for row in heap_reports.block(job, siblings, interposer_job, address):
             found[address] = row
-    faults[0].parameters = [
-        reports.Parameter(offset, address, found[address])
+    fault.dump.parameters = [
+        Parameter(offset, address, found[address])
         for offset, address in pointers
         if address in found
     ]
 
 
-def _launch_time(interposer_job: StoredJob, error: reports.ErrorGroup) -> float:
+def _launch_time(interposer_job: StoredJob, error: KernelFailure) -> float:
     """Of the earliest that it can be, since a pool's block may rightly be freed after that."""
-    numbers = {error.launch_number, *(each.launch_number for each in error.candidates)}
+    numbers = {error.launch.number, *(each.launch_number for each in error.launch.candidates)}
     found = launches.of_job(interposer_job)
     times = (
         (e.record.time / 1e9 for e in found.newest_first() if e.number in numbers) if found else ()
@@ -73,33 +72,21 @@ def _launch_time(interposer_job: StoredJob, error: reports.ErrorGroup) -> float:
     return min(times, default=error.time or math.inf)
 
 
-def _error(
-    job: StoredJob, memory: HostMemory, site: int, kind: str, message: str, time: int
-) -> reports.ErrorGroup:
-    fields = memory_reports.line_fields(job, memory.line(site))
-    del fields["allocator"]
-    return reports.ErrorGroup(
-        **fields,
-        stack=memory.stack(site),
-        kind=kind,
-        message=message,
-        count=1,
-        threads=[],
-        messages=[],
-        time=time / 1e9,
-        launch=None,
-    )
+def _call_fields(job: StoredJob, memory: HostMemory, site: int, time: int) -> dict[str, Any]:
+    place = {"memory": memory.line(site).memory, "stack": memory.stack(site)}
+    return job_fields(job) | place | {"time": time / 1e9}
 
 
-def _bad_frees(job: StoredJob, memory: HostMemory) -> Iterator[reports.ErrorGroup]:
-    groups: dict[object, reports.ErrorGroup] = {}
+def _bad_frees(job: StoredJob, memory: HostMemory) -> Iterator[FailedFree]:
+    groups: dict[object, FailedFree] = {}
     for bad in memory.table.bad_frees():
         if memory.sites[bad.site].owner != allocation_table.USER:
             continue
         kind = "double_free" if bad.twice else "invalid_free"
-        error = _error(job, memory, bad.site, kind, _why_refused(memory, bad), bad.time)
+        fields = _call_fields(job, memory, bad.site, bad.time)
+        error = FailedFree(**fields, kind=kind, message=_why_refused(memory, bad), count=0)
         first = groups.setdefault((kind, memory.line(bad.site)), error)
-        first.count = min(bad.calls + (first is not error) * first.count, memory_reports.MOST)
+        first.count = min(first.count + bad.calls, memory_reports.MOST)
     yield from groups.values()
 
 
@@ -126,14 +113,14 @@ def _has_recovered(job: StoredJob, memory: HostMemory, failure: allocation_table
         return False  # a leak has filled the card, whatever the program makes of that
     # What follows may be its saving of a checkpoint, or a launch with the pointer that it lacks.
     ended_badly = job.meta.state == "lost" or head.flags & allocation_table.EXITED_WITH_FAILURE
-    if ended_badly or any(error.kind in notes.FATAL_KINDS for error in job_reports.errors(job)):
+    if ended_badly or any(error.is_fatal for error in job_reports.failures(job)):
         return went_on >= max(_RECOVERED_TICKS, failure.tick // 4)
     return went_on > 0
 
 
 def _out_of_memory(
     job: StoredJob, memory: HostMemory, failure: allocation_table.Failure
-) -> reports.ErrorGroup:
+) -> FailedAllocation:
     site = memory.sites[failure.site]
     where = " in pinned memory" if site.kind == allocation_table.PINNED else ""
     asker = (
@@ -146,20 +133,25 @@ def _out_of_memory(
         message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
         if failure.free_bytes > 2 * failure.size + _POOLS_STEP:
             message += ", so the program may have a limit of its own"
-    error = _error(job, memory, failure.site, "out_of_memory", message, failure.time)
-    error.asked_bytes = failure.size
-    error.free_bytes = failure.free_bytes if failure.total_bytes else None
 
     lines = sorted(memory_reports.users_holdings(job, memory), key=lambda row: -row.bytes)
     others = [*memory_reports.others_holdings(job, memory)]
-    error.held = lines[:_MOST_LINES]
+    held = lines[:_MOST_LINES]
     if rest := lines[_MOST_LINES:]:
-        error.held.append(_summed(job, "user", sum(row.bytes for row in rest)))
-    error.held += others
+        held.append(_summed(job, "user", sum(row.bytes for row in rest)))
+    held += others
     if failure.total_bytes:
         known = sum(row.bytes for row in (*lines, *others) if row.on_card)
-        error.held.append(_summed(job, "rest", failure.total_bytes - failure.free_bytes - known))
-    return error
+        held.append(_summed(job, "rest", failure.total_bytes - failure.free_bytes - known))
+    return FailedAllocation(
+        **_call_fields(job, memory, failure.site, failure.time),
+        kind="out_of_memory",
+        message=message,
+        count=1,
+        asked_bytes=failure.size,
+        free_bytes=failure.free_bytes if failure.total_bytes else None,
+        held=held,
+    )
 
 
 def _summed(job: StoredJob, owner: reports.Owner, count: int) -> reports.Holding:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,13 +17,13 @@ from hostcall_service.store.host_memory import HostMemory, Line
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
-MOST = 2**63 - 1  # whatever the books say, a sum fits a message
+MOST = 2**63 - 1  # whatever the table says, a sum fits a message
 _OFF_CARD = allocation_table.PINNED, allocation_table.MANAGED
 
 
-def leaks(job: StoredJob, siblings: Siblings, request: control.GetHostLeaks) -> list[reports.Leak]:
-    if not (memory := HostMemory.of(job)):
-        return []
+def leaks(
+    job: StoredJob, memory: HostMemory, siblings: Siblings, request: control.GetLeaks
+) -> list[reports.Leak]:
     since = request.since
     start = time_marks.find(job, siblings, since).time if isinstance(since, str) else since or 0
     sizes, times = (collections.defaultdict[int, list[int]](list) for _ in range(2))
@@ -53,17 +52,14 @@ def leaks(job: StoredJob, siblings: Siblings, request: control.GetHostLeaks) -> 
             threads=[],
         )
 
-    rows = [
+    return [
         row(line, trend, part)
         for line, trend, sites in memory.by_trend(i for i in memory.users_sites() if i in sizes)
         for part in (memory.by_stack(sites) if request.by_stack else [sites])
     ]
-    return sorted(rows, key=reports.Leak.order)
 
 
-def allocs(job: StoredJob) -> list[reports.Allocs]:
-    if not (memory := HostMemory.of(job)):
-        return []
+def allocs(job: StoredJob, memory: HostMemory) -> list[reports.Allocs]:
     reserved = _pool_sizes(memory)
 
     def row(line: Line, indices: Sequence[int]) -> reports.Allocs:
@@ -81,13 +77,10 @@ def allocs(job: StoredJob) -> list[reports.Allocs]:
             exact=memory.exact,
         )
 
-    rows = itertools.starmap(row, memory.by_line(memory.users_sites()).items())
-    return sorted(rows, key=reports.Allocs.order)
+    return [*itertools.starmap(row, memory.by_line(memory.users_sites()).items())]
 
 
-def history(job: StoredJob) -> list[reports.HeapHistory]:
-    if not (memory := HostMemory.of(job)):
-        return []
+def history(job: StoredJob, memory: HostMemory) -> list[reports.HeapHistory]:
     head = memory.table.head
     end = job.meta.ended or time.time()
 
@@ -108,12 +101,6 @@ def history(job: StoredJob) -> list[reports.HeapHistory]:
 
     rows = itertools.starmap(row, memory.by_line(memory.users_sites()).items())
     return [each for each in rows if each.points]
-
-
-def block(job: StoredJob, request: control.GetHostBlock) -> list[reports.Block]:
-    memory = HostMemory.of(job)
-    found = blocks_at(job, memory, [request.address], math.inf, request.memory) if memory else {}
-    return [*found.values()]
 
 
 def blocks_at(
@@ -169,10 +156,8 @@ def block_row(
     )
 
 
-def holdings(job: StoredJob) -> list[reports.Holding]:
-    """The user's have a row for each kind of memory that has books, even with no blocks."""
-    if not (memory := HostMemory.of(job)):
-        return []
+def holdings(job: StoredJob, memory: HostMemory) -> list[reports.Holding]:
+    """The user's have a row for each kind of memory that is tracked, even with no blocks."""
     lines = [*users_holdings(job, memory)]
     rows = []
     kinds: tuple[reports.Memory, ...] = ("driver", "pool")
@@ -216,7 +201,7 @@ def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holdi
 
 
 def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holding]:
-    """Of pools, libraries and hostcall. A pool that has books is there with its spare room."""
+    """Of pools, libraries and hostcall. Of a tracked pool, that is what is cached but unused."""
     in_pools = collections.Counter[str]()
     groups = collections.defaultdict[tuple[int, str, int], list[int]](list)
     for index, site in enumerate(memory.sites):

@@ -58,6 +58,7 @@ class Store:
         self._running: _Jobs = {}
         self._just_ended: _Jobs = {}
         self._by_user = collections.defaultdict[int, _Jobs](dict)
+        self._by_process = collections.defaultdict[Hashable, _Jobs](dict)  # of jobs under `run`
         self._siblings: dict[Hashable, Siblings] = {}
         self._siblings_in_use: dict[Siblings, float] = {}
         self._check_version(self.directory / "store.json")
@@ -210,11 +211,7 @@ class Store:
 
     def of_process(self, job: StoredJob) -> list[StoredJob]:
         """Under one `hostcall run`, the interposer's jobs and the program's own. Newest first."""
-        pid, under = job.meta.pid, job.meta.identity.under
-        jobs = reversed(self._by_user[job.meta.uid].values()) if under else ()
-        return [
-            other for other in jobs if other.meta.pid == pid and other.meta.identity.under == under
-        ]
+        return [*reversed(self._by_process.get(_process_of(job), {}).values())]
 
     def of_process_and_device(self, job: StoredJob) -> list[StoredJob]:
         """Those of them on the same device."""
@@ -233,6 +230,9 @@ class Store:
             removed = job.directory
         for jobs in (self._jobs, self._running, self._just_ended, self._by_user[job.meta.uid]):
             jobs.pop(job.id, None)
+        self._by_process[_process_of(job)].pop(job.id, None)
+        if not self._by_process[_process_of(job)]:
+            del self._by_process[_process_of(job)]
         self._shared.opened.pop(job, None)
         siblings = self.siblings(job)
         siblings.remove(job)
@@ -242,6 +242,8 @@ class Store:
 
     def _add(self, job: StoredJob) -> StoredJob:
         self._jobs[job.id] = self._by_user[job.meta.uid][job.id] = job
+        if job.meta.identity.under:
+            self._by_process[_process_of(job)][job.id] = job
         if job.running:
             self._running[job.id] = job
         self._siblings.setdefault(_heap_of(job), self.siblings(job)).add(job)
@@ -266,6 +268,10 @@ class Store:
                 f"the store in {path.parent} has format {found}, and this hostcall reads "
                 f"{_native.STORE_FORMAT}: upgrade hostcall, or use another home"
             )
+
+
+def _process_of(job: StoredJob) -> Hashable:
+    return job.meta.uid, job.meta.pid, *job.meta.identity.under
 
 
 def _heap_of(job: StoredJob) -> Hashable:

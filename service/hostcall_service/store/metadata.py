@@ -13,7 +13,7 @@ import structlog
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import State
+from hostcall.facts.reports import RunEnd, State
 from hostcall.wire.jobs.attach import Identity
 from hostcall.wire.jobs.notes import Mark
 from hostcall_service import _native
@@ -44,6 +44,7 @@ class Metadata(msgspec.Struct):
     sequences: tuple[int, int, int, int] = (0, 0, 0, 0)  # where its logs ended
     sizes: Sizes = msgspec.field(default_factory=Sizes)  # of its files, once it has ended
     marks: list[Mark] = msgspec.field(default_factory=list)  # clients'; the job's own are notes
+    run_end: RunEnd | None = None
 
 
 _decode = msgspec.json.Decoder(Metadata).decode

@@ -20,7 +20,8 @@ _TICK_SHIFT = 20  # as coarse_time in the runtime
 
 
 class Group(msgspec.Struct, omit_defaults=True):
-    """The stored form of `reports.Marker`, which must not change when that row does."""
+    """Warps at a marker, or with no `value` in a call. Its fields are part of the store's
+    format."""
 
     marker: str
     value: int | None

@@ -9,12 +9,14 @@ from typing import Any
 import structlog
 
 from hostcall import _native as layout
-from hostcall.facts.reports import group_key
+from hostcall import diagnosis
+from hostcall.facts.run import Run
+from hostcall.views import screen
 from hostcall.wire.queries import control
 from hostcall.wire.queries.pages import RECORD
 from hostcall.wording.text import counted, decode
 from hostcall_service import _native
-from hostcall_service.query import job_reports
+from hostcall_service.query import blame, job_reports
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system import daemon_log
@@ -88,16 +90,21 @@ class Forwarding:
         """A group is sent when it is new, when its count has grown tenfold, and at the end."""
         growth = 10 if job.running else 1
         sent = 0
-        for group in job_reports.errors(job):
-            key = group_key(group)
-            if key in progress.counts and group.count <= progress.counts[key] * growth:
+        failures = job_reports.failures(job)
+        if any(each.is_fatal for each in failures):  # for others it would take a pass each second
+            failures = blame.failures(job, job)
+        run = Run.of([job_reports.job_facts(job)])
+        for failure in failures:
+            key = failure.key
+            if key in progress.counts and failure.count <= progress.counts[key] * growth:
                 continue
             if (sent := sent + 1) > _ERRORS_A_TURN:
                 return False
-            progress.counts[key] = group.count
-            fields = {name: getattr(group, name) for name in ("kind", "kernel", "file", "line")}
-            message = f"job {job.id} ({about['name']}): {group}"
-            forwarded.error("device error", message=message, count=group.count, **fields, **about)
+            progress.counts[key] = failure.count
+            fields = {name: failure[name] for name in ("kind", "kernel", "file", "line", "count")}
+            said = screen.headline(diagnosis.explain(run, failure))
+            message = f"{about['name']}, {run.name_of(failure)}: {said}"
+            forwarded.error("device error", message=message, **fields, **about)
         return True
 
     def _send_lines(self, job: StoredJob, progress: _Progress, about: dict[str, Any]) -> None:

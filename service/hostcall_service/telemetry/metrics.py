@@ -21,6 +21,7 @@ from hostcall.wording.text import printable
 from hostcall_service.query import job_reports, memory_reports
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
+from hostcall_service.store.host_memory import HostMemory
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system import daemon_log, listeners, users
 from hostcall_service.system.acceptor import Acceptor
@@ -147,7 +148,8 @@ def _of_jobs(jobs: list[StoredJob]) -> Iterator[Metric]:
 def _held(job: StoredJob) -> collections.Counter[str]:
     counts = collections.Counter[str]()
     with contextlib.suppress(HostcallError):
-        for row in memory_reports.holdings(job):
+        memory = HostMemory.of(job)
+        for row in memory_reports.holdings(job, memory) if memory else ():
             counts[_KINDS.get(row.owner, row.owner) if row.owner != "user" else row.memory] += (
                 row.bytes
             )

@@ -120,7 +120,7 @@ def test_demo(backend):
     shown, remarks = done.stdout.decode(), done.stderr.decode()
     assert "particle 256 starts in cell 792" in shown
     assert re.search(r"seed +demo.cu:8 +103 +6,592", shown)
-    assert "assert in deposit at demo.cu:21: cell < size (10 threads" in shown
+    assert "assert in deposit at demo.cu:21: cell < size\n    - 10 threads" in shown
     if backend == "cuda":
         assert "no stream has moved" in remarks and "table[rows[threadIdx.x]]" in remarks, remarks
         assert re.search(r"three_bugs.py:30 .* 100 .* growing", shown), shown

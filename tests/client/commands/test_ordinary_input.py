@@ -127,7 +127,7 @@ def test_a_kernel_errors_lines_are_indented(attach):
     job = attach()
     source = r'__global__ void k() { __assert_fail("one\ntwo", "k.cu", 1, "k"); }'
     build_hc(job, source)["k"]((1,), (1,))
-    with pytest.raises(hostcall.KernelError, match="one\n    two"):
+    with pytest.raises(hostcall.KernelError, match="one\n        two"):
         job.synchronize()
 
 

@@ -47,7 +47,7 @@ def test_a_precompiled_kernels_marker_shows_only_while_its_kernel_may_run(standi
 launch(second, "mark over", blocks=2), wait()
 launch(first, "mark waiting;hang")"""
     standing("marked", code)
-    [row] = eventually(lambda: client.where("marked"), 10)
+    [row] = eventually(lambda: [row for row in client.where("marked") if row.warps], 10)
     assert (row.marker, row.value, row.kernel, row.line) == ("waiting", 5, "first", 9)
 
 
@@ -63,16 +63,13 @@ driver.cuStreamWaitEvent(other, None, 0), launch(first, stream=other)"""
     )
 
     def streams():
-        rows = json_rows("where", "stuck", "--launches")
+        rows = json_rows("where", "stuck")
         assert {row["marker"] for row in rows} == {"hc::launch"} and rows[0]["age"] >= 0.2
         assert rows[0]["stack"][1]["line"] == line_of(tmp_path / "stuck.py", "# it")
         return [(row["launch_number"], row["state"], row["queued"]) for row in rows]
 
     assert streams() == [(2, "running", 2), (5, "queued", 0)]
-    released = hostcall_command("where", "stuck", "--json")
-    assert (
-        not released.stdout and b"--launches adds" in released.stderr and not client.where("stuck")
-    )
+    assert [row.launch_number for row in client.where("stuck", launches=True)] == [2, 5]
     why = diagnosed(client, "stuck")
     assert (why.kernel, why.launch_number) == ("shop::second<int>", 2) and "--stop" in why.next
     with pytest.raises(HostcallError, match="not running under `hostcall run --exact`"):
@@ -92,6 +89,7 @@ def test_an_idle_gpu_and_the_last_thing_that_it_did(standing, client):
         why.verdict.startswith("the GPU has been idle for") and "launch 9,003, first" in why.verdict
     )
     assert not client.where("idle", launches=True)
+    assert [(row.state, row.launch_number) for row in client.where("idle")] == [("done", 9003)]
     assert b"after launch 9,003, first" in hostcall_command("where", "idle").stdout
 
 
@@ -112,6 +110,7 @@ def test_stop_asks_on_a_terminal_and_shows_the_odd_warp_first(standing, client, 
     assert run.wait(60) == -signal.SIGKILL
     rows = client.where("stopped", stop=True)
     assert [(row.marker, row.warps, row.launch_number) for row in rows] == [
+        ("hc::launch", 0, 1),
         ("hc::stopped", 1, 1),
         ("hc::stopped", 3, 1),
     ]
@@ -134,7 +133,8 @@ if os.environ["RANK"] != "2": launch(collective, "hang")"""
         for rank in range(4):
             step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
             standing("ranks", code, RANK=str(rank), HOSTCALL_HOME=str(homes[rank // 2]), **step)
-        verdict = f"rank 2 never launched the {COLLECTIVE}, in which ranks 0, 1 and 3 wait"
+        verdict = f"rank 2 (GPU 0 of {homes[1]}) never launched the {COLLECTIVE}"
+        verdict += ", in which ranks 0, 1 and 3 wait"
         why = eventually(lambda: (why := client.why("ranks")).verdict == verdict and why)
         assert (why.rank, why.host, why.kernel) == (2, str(homes[1]), "first")
         shown = hostcall_command("where", "ranks", *(f"--connect={home}" for home in homes))

@@ -1,21 +1,17 @@
 """What `hostcall why` makes of a run."""
 
-import contextlib
 import json
-from types import SimpleNamespace
+import sys
 
 import pytest
 
 from exporting import page_of
 from hostcall import HostcallWarning
-from hostcall.facts import reports
 from hostcall.facts.stacks import Frame, called_within
-from hostcall_client.daemons import Daemons
-from hostcall_client.diagnosis import hangs, of_run
-from hostcall_client.diagnosis.answer import Run
-from hostcall_client.diagnosis.standing import Standing
-from support import build, hostcall_command, print_numbers, under_run
+from hostcall_client import Client
+from support import COMMAND, Daemon, build, hostcall_command, print_numbers, under_run
 
+NO_CAUSE = "the program failed, and hostcall saw no cause on the GPU"
 RANKS = """
     import subprocess, time
     if "RANK" not in os.environ:
@@ -40,14 +36,16 @@ RANKS = """
 def test_the_rank_that_failed_first_leads_everywhere(fake, client, tmp_path):
     _, err, name = under_run(*fake(RANKS, tmp_path / "ranks.py"), status=1)
     assert [error.rank for error in client.errors(name)] == [2, 0]
-    verdict = "rank 2 failed first: an illegal address in shop::second<int>"
+    verdict = "rank 2 (GPU 0) failed first: an illegal address in shop::second<int>"
+    verdict += ": CUDA_ERROR_ILLEGAL_ADDRESS"
     screen = hostcall_command("why", name).stdout.decode()
-    assert screen.startswith(verdict) and f"hostcall: why: {screen}" in err
-    assert "later in rank 0: a failed assert" in screen and "ranks 1 and 3: no GPU error" in screen
+    assert screen.startswith(verdict) and f"hostcall: {verdict}" in err
+    assert err.count("an illegal address") == 1
+    assert (
+        "later in rank 0 (GPU 0): a failed assert" in screen
+        and "ranks 1 and 3: no GPU error" in screen
+    )
     assert "None)  # <b>\\x1b[31m" in screen and len(screen.splitlines()) < 24
-    with contextlib.closing(Daemons()) as daemons:
-        jobs = client.ps(name)
-        assert str(of_run(daemons, jobs)) == str(of_run(daemons, jobs[::-1]))
     answer = json.loads(hostcall_command("why", name, "--json").stdout)
     assert (answer["verdict"], answer["kind"], answer["rank"]) == (verdict, "error", 2)
     page = page_of(client, name, tmp_path)
@@ -71,14 +69,6 @@ def test_each_package_within_the_users_line_is_named_once():
     assert called_within(stack[4:]) == called_within(stack[:4]) == called_within([]) == ""
 
 
-def test_a_fault_is_charged_to_a_warp_and_an_assert_to_its_thread():
-    thread = reports.ThreadId((76, 0, 0), (128, 0, 0))
-    failed = SimpleNamespace(threads=[thread], count=1, cause=None)
-    assert reports.threads_of(failed) == "1 thread, first in block [76, 0, 0], thread [128, 0, 0]"
-    failed.cause = "illegal_address"
-    assert reports.threads_of(failed).endswith("thread [128, 0, 0] or another of its warp")
-
-
 def test_launches_says_how_far_back_the_failure_is(fake):
     code = 'start(); k, _ = kernels(); launch(k); launch(k, "assert x"); launch(k)'
     name = under_run(*fake(code))[2]
@@ -89,13 +79,56 @@ def test_launches_says_how_far_back_the_failure_is(fake):
 def test_a_clean_run_says_what_was_not_watched(fake, client):
     _, err, name = under_run(*fake("start(); launch(kernels()[0])"))
     why = client.why(name)
-    assert why.kind == "none" and "is not seen" in str(why) and "why:" not in err
-    assert client.why(under_run("true")[2]).kind == "unwatched"
+    assert why.kind == "none" and "not watched: stray accesses" in str(why) and "next:" not in err
+    why = client.why(under_run("true")[2])
+    assert why.kind == "unwatched" and "hostcall run" not in why.next
+
+
+def test_a_failure_on_the_host_is_no_clean_run_even_to_a_later_daemon(fake, home):
+    with Daemon(home):
+        _, err, name = under_run(*fake("start(); launch(kernels()[0]); wait(); 1 / 0"), status=1)
+    with Daemon(home), Client() as client:
+        why = client.why(name)
+    assert (why.kind, why.verdict) == ("failed", NO_CAUSE)
+    assert why.evidence[0] == "it exited with status 1" and "of 1 launch;" in why.evidence[1]
+    assert err.index("ZeroDivisionError") < err.index(f"hostcall: {NO_CAUSE}")
 
 
 def test_an_abort_is_not_taken_for_a_clean_run(fake, client):
     name = under_run(*fake("start(); launch(kernels()[0]); os.abort()"), status=-6)[2]
-    assert client.why(name).kind == "lost"
+    why = client.why(name)
+    assert (why.kind, why.verdict, why.evidence[0]) == ("lost", NO_CAUSE, "it was ended by SIGABRT")
+
+
+@pytest.mark.parametrize("flags", [[], ["--check"], ["--quiet"], ["--exact"]], ids=str)
+def test_a_fault_is_told_once_and_last(fake, flags):
+    code = 'start(); launch(kernels()[0], "stray"); wait(); raise RuntimeError("its own")'
+    err = under_run(*fake(code), flags=flags, status=1)[1]
+    assert err.count("an illegal address") == 1 == err.count("launched at")
+    assert err.index("RuntimeError: its own") < err.index("an illegal address")
+
+
+def test_a_program_that_outlives_its_fault_has_it_told_meanwhile_and_once(fake, processes):
+    code = 'start(); launch(kernels()[0], "stray"); wait(); input()'
+    run = processes.spawn([*COMMAND, "run", "--", *fake(code)])
+    assert run.stderr.readline().startswith("hostcall: an illegal address in first")
+    run.stdin.write("\n"), run.stdin.flush()
+    rest = run.stderr.read()
+    assert "illegal" not in rest and "1 error" in rest
+
+
+def test_a_kernel_error_that_ends_the_program_is_not_told_again():
+    code = """import hostcall
+with hostcall.attach(backend="cpu") as job:
+    job.compile('__global__ void k() { assert(0 > 1); }')["k"]((1,), (1,), ())"""
+    assert under_run(sys.executable, "-c", code, status=1)[1].count("a failed assert in k") == 1
+
+
+def test_a_fault_of_a_test_is_in_pytests_report(fake, tmp_path):
+    code = 'def test_it(): start(); launch(kernels()[0], "stray"); assert not wait()'
+    fake(code, tmp_path / "test_it.py")
+    out, err, _ = under_run(sys.executable, "-m", "pytest", cwd=tmp_path, status=1)
+    assert "hostcall: an illegal address in first" in out and "illegal" not in err
 
 
 def test_an_error_of_an_attached_job(job, client):
@@ -104,7 +137,7 @@ def test_an_error_of_an_attached_job(job, client):
     ]((1,), (1,), ())
     with pytest.warns(HostcallWarning):
         job.synchronize()
-    assert client.why(job.id).verdict.startswith("double free in twice")
+    assert client.why(job.id).verdict.startswith("a double free in twice")
 
 
 def test_a_hang_after_a_passing_error_is_evidence(fake, client):
@@ -124,44 +157,3 @@ def test_missing_records(attach, client, daemon, recwarn):
     job.close()
     why = client.why(job.id)
     assert why.kind == "incomplete" and "printf calls" in why.evidence[0]
-
-
-def verdict_of(*ranks):
-    """Each is a stream's state, its kernel, and the line and number of its launch."""
-
-    def standing(rank, state, kernel, line=1, number=5):
-        fields = dict.fromkeys(reports.JobInfo.__struct_fields__)
-        job = reports.JobInfo(
-            **fields
-            | {"id": str(rank), "name": "a", "rank": rank, "state": "running", "started": 0}
-        )
-        fields = dict.fromkeys(
-            ("value", "file", "line", "warps", "samples", "job", "rank", "device", "marker")
-        )
-        stack = [Frame("a.py", line, "f")]
-        row = reports.Marker(
-            **fields, kernel=kernel, age=9.0, state=state, launch_number=number, stack=stack
-        )
-        return Standing(job, [row], [])
-
-    standings = [standing(rank, *each) for rank, each in enumerate(ranks)]
-    found = hangs.diagnose(Run([each.job for each in standings]), standings)
-    return found.rank, found.verdict
-
-
-def test_which_rank_differs():
-    waits, idle, spins = ("running", "ncclSum"), ("done", "add"), ("running", "spin")
-    assert verdict_of(waits, idle) == (
-        1,
-        "rank 1 never launched the ncclSum, in which rank 0 waits",
-    )
-    assert verdict_of(idle, idle, waits)[1].startswith("ranks 0 and 1 never launched")
-    assert verdict_of(waits, spins, waits)[1].startswith("rank 1 did not come to the ncclSum")
-    assert verdict_of(waits, waits, (*waits, 2))[0] == 2  # the same collective, from another line
-    assert verdict_of(idle, spins)[0] == 1  # the other waits on the host
-    assert verdict_of(idle, ("done", "copy"), idle)[0] == 1
-    assert verdict_of((*idle, 1, 4), idle, idle)[0] == 0
-    assert verdict_of(("running", "ncclRecv"), waits, waits, spins)[0] == 3
-    for alike in ([(*waits, 1, 4), waits, waits], [idle] * 2, [waits, ("running", "ncclMax")]):
-        rank, verdict = verdict_of(*alike)
-        assert rank is None and "none stands out" in verdict

@@ -34,7 +34,7 @@ def test_bad_formats_and_paths_are_refused(exported, client, tmp_path):
 @pytest.mark.parametrize("format", ["home", "trace", "html"])
 def test_a_failure_leaves_what_was_there(exported, client, tmp_path, monkeypatch, format):
     def fail(request, _):
-        if isinstance(request, control.ReadFile | control.GetMarks) and request.job == last:
+        if isinstance(request, control.ReadFile | control.GetHistory) and request.job == last:
             raise HostcallError("it has gone")
 
     last = client.ps(exported)[0].id

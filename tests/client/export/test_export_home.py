@@ -111,7 +111,7 @@ def test_a_daemon_cannot_name_a_file_outside_the_copy(
     def add_file(request, ask):
         if isinstance(request, control.GetFiles):
             added = msgspec.Raw(msgspec.msgpack.encode(control.File(name, 1, b"x")))
-            return control.Rows([*ask().rows, added], more=False)
+            return control.Rows([*ask().rows, added], more=False, skipped_crc=0)
 
     meddle(monkeypatch, add_file)
     with pytest.raises(HostcallError, match="which no store has"):

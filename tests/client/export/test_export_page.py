@@ -11,10 +11,11 @@ import pytest
 from exporting import HOSTILE, SHOWN, Parsed, page_of
 from fake_device import MALLOC, FakeDevice
 from hostcall.facts.reports import SourceTimes
-from hostcall.source_files.sources import Sources
+from hostcall.source_files.quoting import Sources
 from hostcall.wire.jobs import notes
+from hostcall_client.client import daemons_of
+from hostcall_client.daemons import Daemons
 from hostcall_client.export import page
-from hostcall_client.export.findings import Findings
 from support import hostcall_command
 
 
@@ -54,12 +55,11 @@ def test_a_page_says_what_it_cannot_know(client, processes, tmp_path):
 @pytest.fixture
 def page_with_errors(exported, client, tmp_path, monkeypatch):
     def text(**changes):
-        def changed(daemons, job, real=Findings.of):
-            found = real(daemons, job)
-            found.errors = [msgspec.structs.replace(error, **changes) for error in found.errors]
-            return found
+        def changed(daemons, jobs, real=Daemons.run_of):
+            run = real(daemons, jobs)
+            return run.with_failures([msgspec.structs.replace(e, **changes) for e in run.failures])
 
-        monkeypatch.setattr(Findings, "of", changed)
+        monkeypatch.setattr(Daemons, "run_of", changed)
         return page_of(client, exported, tmp_path).text
 
     return text
@@ -92,22 +92,23 @@ def test_a_page_says_what_it_leaves_out(client, tmp_path, monkeypatch):
     assert "10 B in k9" in parsed.text
 
 
-def sources_as_of_now():
-    return Sources(lambda job: [SourceTimes(job=job.id, rank=None, device=0, began=time.time())])
+def as_of_now(job, file, line):
+    job = msgspec.structs.replace(job, source_times=SourceTimes(began=time.time()))
+    return Sources().around(job, file, line)
 
 
 def test_sources_give_the_same_lines_however_they_are_written(exported, client, tmp_path):
-    job = client.ps(exported)[0]
+    job = daemons_of(client).run(exported).jobs[0]
     for content in (b"a\n\x0c\xff\nc", b"\xef\xbb\xbfa\r\n\x0c\xff\r\nc\r\n"):
         (tmp_path / "k.cu").write_bytes(content)
-        excerpt = sources_as_of_now().around(job, str(tmp_path / "k.cu"), 2)
+        excerpt = as_of_now(job, str(tmp_path / "k.cu"), 2)
         assert excerpt.lines == {1: "a", 2: "\x0c\\xff", 3: "c"}
-        assert not Sources(lambda _: []).around(job, str(tmp_path / "k.cu"), 2).lines
-    assert "no line 4" in sources_as_of_now().around(job, str(tmp_path / "k.cu"), 4).note
+        assert not Sources().around(job, str(tmp_path / "k.cu"), 2).lines
+    assert "no line 4" in as_of_now(job, str(tmp_path / "k.cu"), 4).note
 
 
 def test_only_ones_own_source_files_are_read(exported, client, tmp_path):
-    job = client.ps(exported)[0]
+    job = daemons_of(client).run(exported).jobs[0]
     for name in ("secret", "k.cu"):
         (tmp_path / name).write_text("secret")
     (tmp_path / "link.cu").symlink_to("secret")
@@ -115,7 +116,7 @@ def test_only_ones_own_source_files_are_read(exported, client, tmp_path):
     (tmp_path / "folder.cu").mkdir()
     os.mkfifo(tmp_path / "pipe.cu")
     for name in ("secret", "link.cu", "large.cu", "folder.cu", "pipe.cu", "nul\0.cu", "x" * 999):
-        excerpt = sources_as_of_now().around(job, f"{tmp_path}/{name}", 1)
+        excerpt = as_of_now(job, f"{tmp_path}/{name}", 1)
         assert not excerpt.lines and excerpt.note
-    others = msgspec.structs.replace(job, user="someone else")
-    assert not sources_as_of_now().around(others, str(tmp_path / "k.cu"), 1).lines
+    others = msgspec.structs.replace(job, info=msgspec.structs.replace(job.info, user="another"))
+    assert not as_of_now(others, str(tmp_path / "k.cu"), 1).lines

@@ -58,7 +58,9 @@ def test_an_errors_text_is_short_and_its_attribute_whole(attach, client):
     template <class T> __global__ void k() { assert(0); }"""
     kernel = job.compile(source, name_expressions=[name])[name]
     kernel((1,), (1,))
-    with pytest.raises(hostcall.KernelError, match=r"^assert in k<Wrapped<\.\.\.> ?> at") as raised:
+    with pytest.raises(
+        hostcall.KernelError, match=r"^a failed assert in k<Wrapped<\.\.\.> ?> at"
+    ) as raised:
         job.synchronize()
     [group] = client.errors(job.id)
     assert raised.value.kernel == group.kernel and group.kernel.count("float") == 20

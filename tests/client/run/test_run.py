@@ -24,8 +24,9 @@ def test_the_status_and_the_streams_pass_through():
     out, err, _ = under_run(
         "sh", "-c", 'cat; echo "$0" >&2; exit 9', "--help", status=9, input=b"in"
     )
-    assert out == "in" and err.startswith("--help\nhostcall: nothing was instrumented")
-    assert err.count("\n") == 2
+    assert out == "in" and err.startswith("--help\nhostcall: the program failed, and hostcall saw")
+    assert "exited with status 9" in err and "start the program with" not in err
+    assert under_run("true")[1] == "hostcall: nothing was instrumented: no kernel was seen\n"
     assert under_run("sh", "-c", "yes | head -1", flags=["--quiet"])[:2] == ("y\n", "")
     under_run("sh", "-c", "kill -SEGV $$", status=-signal.SIGSEGV)
     assert b"cannot run nowhere" in hostcall_command("run", "nowhere", status=127).stderr

@@ -57,7 +57,7 @@ def run(tmp_path, text, *flags, status):
 def test_each_test_answers_for_its_own_records(tmp_path, flags):
     out, failed = run(tmp_path, TESTS, "--hostcall", *flags, status=1)
     assert set(failed) == {"test_fails", "test_fails_again", "test_leaks", "test_own_job"}
-    assert failed["test_fails"].startswith("check in k at k.cu:4: failed 2")
+    assert failed["test_fails"].startswith("a failed check in k at k.cu:4: failed 2")
     assert "1 more thread" in failed["test_fails_again"]
     assert failed["test_leaks"].endswith("may leave 0\n  1 byte from k at k.cu:5")
     shown = [line.split("| ")[1] for line in out.splitlines() if line.startswith("k k.cu:3")]
@@ -108,5 +108,6 @@ def test_call():
 """
     _, failed = run(tmp_path, text, "--hostcall", status=1)
     assert (
-        "last):\n      File" in failed["test_call"] and "first\n    PASSED" in failed["test_call"]
+        "last):\n          File" in failed["test_call"]
+        and "first\n        PASSED" in failed["test_call"]
     )

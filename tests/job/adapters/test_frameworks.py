@@ -100,7 +100,7 @@ def test_cupys_jit(client):
     assert out == plainly(*command) and "cudaErrorAssert" in out
     [error] = client.errors(name)
     assert (error.kind, error.count) == ("assert", 3) and "positive" in error.kernel
-    assert f"hostcall: assert in {error.kernel}" in err
+    assert f"hostcall: a failed assert in {error.kernel}" in err
 
 
 @pytest.mark.parametrize("first", ["run", "plain"])
@@ -298,7 +298,7 @@ def test_launch(n):
 """)
     out = plainly(sys.executable, "-m", "pytest", "--hostcall", "-rfp", cwd=tmp_path, status=1)
     assert "PASSED test_many.py::test_launch[0]" in out
-    assert "FAILED test_many.py::test_launch[1] - Failed: assert in k" in out
+    assert "FAILED test_many.py::test_launch[1] - Failed: a failed assert in k" in out
     assert "the device context was lost in test_many.py::test_launch[1]" in out
     assert "| n=1" in out and "| n=0" not in out
     assert out.count("The context was lost in test_many.py::test_launch[1]") >= 18

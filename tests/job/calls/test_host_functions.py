@@ -136,7 +136,7 @@ def test_each_failure_has_its_status_and_cause(attach):
         job = attach()
         register(job)
         out, status = ask(job)
-        with pytest.warns(HostcallWarning, match=r"call_failed in ask at test\.cu:2"):
+        with pytest.warns(HostcallWarning, match=r"a failed host call in ask at test\.cu:2"):
             [group] = job.errors()
         assert group.count == np.count_nonzero(status) and not out[status != OK].any()
         return status.tolist(), group.message

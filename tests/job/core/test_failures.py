@@ -48,7 +48,7 @@ def test_an_assert_names_kernel_line_and_thread(fail, client, backend):
     report = fail(source, ("gather", 8, 128))
     wanted = {"kind": "assert", "kernel": "gather", "file": "test.cu", "line": 3, "count": 1}
     assert report.items() >= (wanted | {"block": [6, 0, 0], "thread": [9, 0, 0]}).items()
-    assert report["text"].startswith("assert in gather at test.cu:3: ")
+    assert report["text"].startswith("a failed assert in gather at test.cu:3: ")
     [group] = client.errors(report["job"])
     assert group.message.endswith('!= 777 && "out of range"')
     assert output(client, report["job"]) == b"about to fail\n"
@@ -117,9 +117,9 @@ def test_leaving_the_block_raises_and_leaving_the_interpreter_says_so(processes)
             pass
     """
     _, err = processes.run(code, "block", status=1)
-    assert "KernelError: assert in k at test.cu:1" in err
+    assert "KernelError: a failed assert in k at test.cu:1" in err
     _, err = processes.run(code, "interpreter")
-    assert "hostcall: assert in k at test.cu:1" in err
+    assert "hostcall: a failed assert in k at test.cu:1" in err
 
 
 @pytest.mark.parametrize("waiting", ["job.synchronize()", "job.synchronize(30)", "pass"])

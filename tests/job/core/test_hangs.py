@@ -29,7 +29,7 @@ def test_a_program_that_waits_is_ended_with_its_failure(backend, processes, clie
         code, tmp_path.name, str(PROGRAMS / "cuda"), "1", status=1, PYTHONUNBUFFERED=""
     )
     assert out == "before\n"
-    assert "hostcall: assert in k at test.cu:7: never heard of (1 thread" in err
+    assert "hostcall: a failed assert in k at test.cu:7: never heard of\n    - 1 thread" in err
     assert err.count("ending the program: a kernel failed 2 s ago") == 1
     assert ended(client, tmp_path.name).errors_complete
 
@@ -46,7 +46,7 @@ def test_a_program_whose_driver_knows_may_take_its_time(backend, processes, libr
         pytest.skip("only a GPU is waited for without Python")
     code = JOB + f"ctypes.{library}(None).sleep(6), print('after')"
     out, err = processes.run(code, "slow", str(PROGRAMS / "cuda"), "0")
-    assert out == "before\nafter\n" and "hostcall: assert in k at test.cu:4" in err
+    assert out == "before\nafter\n" and "hostcall: a failed assert in k at test.cu:4" in err
 
 
 def test_a_core_dump_is_not_cut_short(processes):
@@ -68,4 +68,4 @@ def test_a_program_of_nvcc_is_ended_by_its_companion(tmp_path):
         tmp_path / "hang", flags=["--patience", "5"], status=1, driver_hangs=True
     )
     assert out == "last words\n"
-    assert "hostcall: assert in k at" in err and "ending the program" in err
+    assert "hostcall: a failed assert in k at" in err and "ending the program" in err

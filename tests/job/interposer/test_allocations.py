@@ -52,15 +52,13 @@ def test_a_forgotten_free_is_found_at_its_line(fake, fake_folder, client):
     assert client.why(name).kind == "leak" and client.why(name).source[0].line == line
 
 
-def test_released_scripts_see_no_new_row_and_no_new_failure(fake, fake_folder, client):
+def test_json_has_the_tables_rows_and_check_judges_the_heap(fake, fake_folder, client):
     _, err, name = under_run(fake_folder / "leaking", flags=["--check", "--allow-empty"])
-    assert "no leak in kernels' heap; cudaMalloc and its kin hold 200 MiB" in err
-    assert client.leaks(name) == client.allocs(name) == []
-    for command in ("leaks", "allocs"):
-        done = hostcall_command(command, name, "--json")
-        assert (
-            not done.stdout and b"growing at" in done.stderr and b"--memory driver" in done.stderr
-        )
+    assert "no leak in kernels' heap; driver allocations hold 200 MiB" in err
+    assert [row.bytes for row in client.leaks(name)] == [200 << 20]
+    assert [row["bytes"] for row in json_rows("leaks", name)] == [200 << 20]
+    assert sum(row["live_bytes"] for row in json_rows("allocs", name)) == 200 << 20
+    assert client.leaks(name, memory="heap") == json_rows("leaks", name, "--memory=heap") == []
     table = hostcall_command("leaks", name, "--check", "--allow-empty").stdout.decode()
     assert "209,715,200" in table and "held by hostcall" in table
     hostcall_command("leaks", name, "--check", "--memory", "driver", status=1)
@@ -254,9 +252,9 @@ if sys.argv[1:]:
     _, err, name = under_run(
         *fake(START + code), "free", flags=["--check", "--memory=all"], status=2
     )
-    assert "JAX's pool was not watched, and only its total is seen" in err
+    assert "JAX's pool was not watched, and only its total is known" in err
     said = hostcall_command("leaks", name).stderr
-    assert b"only its total is seen (all given back)" in said and b"growing" not in said
+    assert b"only its total is known (all given back)" in said and b"growing" not in said
 
 
 def test_a_process_that_only_allocates_and_is_killed_fails_no_check(fake, tmp_path):
@@ -265,7 +263,7 @@ def test_a_process_that_only_allocates_and_is_killed_fails_no_check(fake, tmp_pa
     under_run(*fake(code + "start(); launch(kernels()[0], 'print a'); wait()"), flags=["--check"])
 
 
-def test_damaged_books_give_rows_or_a_clear_error(fake, fake_folder, daemon, client):
+def test_a_damaged_table_gives_rows_or_a_clear_error(fake, fake_folder, daemon, client):
     code = START + FILL + "driver.cuMemFree_v2(block), driver.cuMemFree_v2(block)"
     _, _, name = under_run(*fake(code))
     daemon.stop()
@@ -288,7 +286,7 @@ def test_damaged_books_give_rows_or_a_clear_error(fake, fake_folder, daemon, cli
     with pytest.raises(HostcallError, match=r"memory\.zst is damaged"):
         client.leaks(name, memory="driver")
     assert client.leaks(name) == json_rows("leaks", name) == json_rows("errors", name) == []
-    assert not allocation_table.Books(b"").sites
+    assert not allocation_table.AllocationTable(b"").sites
 
 
 def test_past_the_most_blocks_every_answer_says_that_it_is_not_exact(fake, fake_libraries, client):

@@ -43,7 +43,7 @@ def test_a_fault_in_a_short_program_is_certain(fake, client, tmp_path):
     assert row["stack"][1]["line"] == line_of(script, "# it")
     assert [row.state for row in client.launches(name)][:2] == ["done", "failed"]
     assert [row.state for row in client.where(name, launches=True)] == ["failed"]
-    assert "hostcall: why: an illegal address in shop::second<int>" in err and "--exact" in err
+    assert "hostcall: an illegal address in shop::second<int>" in err and "--exact" in err
 
 
 def test_late_in_a_burst_it_is_among_eight_and_not_certain(fake, client):
@@ -128,7 +128,7 @@ def test_exact_gives_the_users_line_and_the_program_its_error(fake, client, dump
     assert out == "700\n" and not os.listdir(scratch)
     assert (error.launch_number, error.file, error.line) == (2, "/project/kernels.cu", 3)
     assert (error.threads[0].block, error.threads[0].thread) == ((3, 0, 0), (70, 0, 0))
-    assert "fault in first at /project/kernels.cu:3" in err
+    assert "an illegal address in first at /project/kernels.cu:3" in err
 
 
 @pytest.mark.parametrize(

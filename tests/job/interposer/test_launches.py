@@ -169,7 +169,7 @@ def test_records_have_launch_numbers_whatever_else_takes_a_grid_id(fake, client)
     assert len({row["launch"] for row in rows}) == 4
     assert [line.launch_number for line in client.tail(name, sort=True)] == [2, 3, 5, 7, 9, 10]
     assert [row.launch_number for row in client.allocs(name, launches=True)] == [3, None]
-    [leak] = client.leaks(name)
+    [leak] = client.leaks(name, memory="heap")
     assert leak.launch_numbers == [3, 4, 6, 8]
     assert b"3, 4, 6" in hostcall_command("leaks", name).stdout
 
@@ -195,7 +195,9 @@ def test_the_exports_have_launches_and_where_an_error_was_launched(fake, client,
     assert one["ts"] <= two["ts"] and one["tid"] != two["tid"]
     [error] = among(events, "errors")
     assert "fake_cuda.py:" in error["args"]["launched at"]
-    assert f"launched at {error['args']['launched at']}" in page_of(client, name, tmp_path).text
+    page = page_of(client, name, tmp_path)
+    assert f"launched at {error['args']['launched at'].partition(' in ')[0]}" in page.text
+    assert page.text.count(error["args"]["launched at"]) == 2 == len(page.all("details"))
 
 
 def test_the_first_file_of_nvccs_unit_has_its_own_name(tmp_path):

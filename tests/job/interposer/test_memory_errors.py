@@ -33,10 +33,13 @@ print(block.value)
         **dict.fromkeys(("inside", "pinned", "wild"), ("invalid_free", 1, None)),
         "again": ("double_free", 3, None),
     }
-    assert "8 bytes into a block of 100 B" in found["inside"].message and "double_free" in err
+    assert "8 bytes into a block of 100 B" in found["inside"].message and "double free" in err
     assert f"since {script}:{line_of(script, '# first')}" in found["again"].message
-    assert not client.errors(name) and not json_rows("errors", name, "--check", "--allow-empty")
-    assert b"double_free" in hostcall_command("errors", name).stdout
+    assert (
+        len(client.errors(name)) == len(json_rows("errors", name, "--check", "--allow-empty")) == 4
+    )
+    assert not client.errors(name, memory="heap")
+    assert b"double free" in hostcall_command("errors", name).stdout
     hostcall_command("errors", name, "--check", "--memory", "driver", status=1)
     assert (
         b"already freed at"

@@ -50,10 +50,10 @@ def test_a_check_fails_only_on_what_grows(fake):
     hostcall_command("leaks", name, "--check", "--memory", "driver")
 
 
-def test_with_no_books_of_a_pool_its_total_is_seen_to_grow(fake, client):
+def test_the_total_of_an_untracked_pool_is_seen_to_grow(fake, client):
     out, err, name = under_run(*fake(TRAINING), "100", "leak")
     assert int(out) > 400 * MI and not client.leaks(name, memory="all")
-    wanted = "PyTorch's pool was not watched, and only its total is seen (448 MiB, growing)"
+    wanted = "PyTorch's pool was not watched, and only its total is known (448 MiB, growing)"
     assert wanted in err and wanted.encode() in hostcall_command("leaks", name).stderr
     hostcall_command("leaks", name, "--check", "--memory", "pool", status=2)
     assert "--memory pool" in client.why(name).next
@@ -70,7 +70,7 @@ def test_a_loop_that_keeps_tensors_until_memory_runs_out(fake, client, tmp_path)
     assert first.stack[1].line == error.line == line_of(script, "# kept")
     assert first.trend == "growing" and not any(row.trend == "growing" for row in others)
     assert sum(row.bytes for row in error.held if row.owner in ("user", "spare")) == 14 * 64 * MI
-    assert "what grows is from" in err and "spare in PyTorch's pool" in err
+    assert "what grows is from" in err and "cached but unused in PyTorch's pool" in err
     assert "made by fake_cuda.py:" in err and "a view keeps" in err and "limit of its" not in err
 
 
@@ -87,7 +87,7 @@ def test_an_address_is_found_in_a_tensor_or_in_its_pool(fake, client):
     )
     assert client.blocks_at(name, int(out) + 1000, memory="all", freed=True)[0].bytes == 2000
     assert b"999 bytes into" in hostcall_command("allocs", name, "--address", int(out) + 999).stdout
-    hostcall_command("allocs", name, "--json", "--address", int(out), status=2)
+    hostcall_command("allocs", name, "--memory=heap", "--address", int(out), status=2)
 
 
 HOOKS = """import threading

@@ -54,8 +54,8 @@ def test_an_assert_is_explained_once_under_the_users_line(fake, client, tmp_path
     assert (error.file, error.line, error.launch_number) == ("kernels.cu", 7, 2)
     assert 256 <= error.count <= 320
     assert (error.stack[1].file, error.stack[1].line) == (str(script), line_of(script, "lookup"))
-    assert err.count("hostcall: assert in first") == 1
-    assert err.index("assert in first") < err.index("own report of 710")
+    assert err.count("hostcall: a failed assert in first") == 1
+    assert err.index("own report of 710") < err.index("assert in first")
     assert [row.state for row in client.launches(name)][:2] == ["done", "failed"]
 
 
@@ -128,7 +128,7 @@ def test_a_fault_that_the_program_never_hears_of_is_no_clean_run(fake):
         "start(); first, _ = kernels(); launch(first, 'hang'), launch(first, 'stray'); os.abort()"
     )
     _, err, _ = under_run(*fake(code), status=-6)
-    assert "0 errors" not in err and "ended abruptly" in err
+    assert "0 errors" not in err and "a last GPU error may be missing" in err
     code = "start(); launch(kernels()[0], 'assert late'); os.abort()"
     _, err, _ = under_run(*fake(code), status=-6)
     assert "assert in first" in err and "launched at" in err and "1 error" in err

@@ -64,7 +64,7 @@ def test_a_stray_load_in_each_framework(client, framework):
     script = command[1]
     for flags in ([], ["--exact"]):
         _, err, name = under_run(*command, framework, flags=flags, status=1)
-        assert "hostcall: why: " in err, err
+        assert err.count("an illegal address in") == 1, err
         [error] = client.errors(name)
         assert error.cause == "illegal_address" and "gather" in (error.kernel or ""), err
         assert line_of(script, f"{framework} launches") in [frame.line for frame in error.stack]
@@ -117,6 +117,6 @@ def test_the_rank_that_fails_under_torchrun_comes_first(client):
     _, err, name = under_run(*torchrun, "--nproc-per-node=4", script, status=1)
     assert [error.rank for error in client.errors(name)] == [2], err
     why = client.why(name)
-    assert why.verdict.startswith("rank 2 failed first") and why.verdict in err
+    assert why.verdict.startswith("rank 2 (GPU 0) failed first") and why.verdict in err
     assert why.source[-1].line == line_of(script, "the lookup")
     assert [fact for fact in why.evidence if fact.startswith("ranks 0, 1 and 3: no GPU error")]

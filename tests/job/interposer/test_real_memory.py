@@ -78,7 +78,7 @@ def test_a_second_free_and_a_block_that_cannot_fit(client, program):
     assert (error.kind, error.line) == ("double_free", line_of(SOURCE, '"twice"'))
     assert f":{line_of(SOURCE, '// its free')} " in error.message and "InvalidValue" in out
     _, err, name = under_run(program, "huge", status=2)
-    assert f"why: out of memory at {SOURCE}:{line_of(SOURCE, '1ull << 40')} " in err, err
+    assert f"hostcall: out of memory at {SOURCE}:{line_of(SOURCE, '1ull << 40')} " in err, err
     assert "no room for 1 TiB" in client.why(name).verdict
 
 
@@ -125,7 +125,7 @@ def test_a_loop_that_keeps_a_tensor_until_memory_runs_out(client):
     assert (error.held[0].bytes, error.held[0].trend) == (growing[0].bytes, "growing")
     assert f"what grows is from {POOLS}:{line}" in err and "OutOfMemoryError" in err
     _, err, _ = under_run(*command, status=1)
-    assert "why: out of memory" in err and "--memory pool" in err and "growing" in err, err
+    assert "hostcall: out of memory" in err and "--memory pool" in err and "growing" in err, err
 
 
 def test_cupys_arrays_equal_its_own_totals(client):

@@ -44,14 +44,14 @@ def test_with_two_busy_gpus_neither_is_certain(fake, client, guilty):
     assert (why.job, why.kernel) == (
         None,
         None,
-    ) and why.verdict == "an illegal address in one of 2 launches"
+    ) and why.verdict.startswith("an illegal address in one of 2 launches")
     assert "failed" not in [row.state for row in client.launches(name)]
 
 
 def test_an_assert_tells_which_gpu_it_was(fake, client):
     _, err, name = under_run(*fake(START + "on(0, 'hang'), on(1, 'assert no'), hear(0)"))
     assert [(e.device, e.kind, e.launch_number) for e in client.errors(name)] == [(1, "assert", 2)]
-    assert err.count("hostcall: assert in") == 1
+    assert err.count("a failed assert in") == 1
 
 
 def test_a_dump_goes_to_the_job_that_it_is_of(fake, client):

@@ -51,7 +51,7 @@ def test_a_program_that_needs_cuda_error_assert(client, tmp_path):
     assert out == plainly(program, status=7) == "checking\nasserted\n"
     [error] = client.errors(name)
     assert (error.kernel, error.line, error.count) == ("below", line_of(source, "  assert("), 24)
-    assert "hostcall: assert in below" in err and client.ps(name)[0].state == "exited"
+    assert "hostcall: a failed assert in below" in err and client.ps(name)[0].state == "exited"
 
 
 def test_cmake_with_separate_compilation(client, tmp_path):

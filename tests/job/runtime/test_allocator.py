@@ -297,7 +297,7 @@ def test_a_second_free_is_reported_and_harms_nothing(job, size):
     module, pointers = build(job, BASIC), job.xp.zeros(2, np.uint64)
     module["take"]((1,), (2,), (pointers, 2, size))
     module["give_together"]((4,), (64,), (pointers,))
-    with pytest.warns(HostcallWarning, match=r"double_free in give_together at test\.cu:4"):
+    with pytest.warns(HostcallWarning, match=r"double free in give_together at test\.cu:4"):
         [group] = job.errors()
     assert (group.count, group.message) == (255, f"{int(pointers[0]):#x} is already free")
 
@@ -314,7 +314,7 @@ def test_an_interior_or_wild_pointer_is_an_invalid_free(job, size, offset):
     module, pointers = build(job, BASIC), job.xp.zeros(1, np.uint64)
     module["take"]((1,), (1,), (pointers, 1, size))
     module["give_at"]((1,), (1,), (pointers, offset))
-    with pytest.warns(HostcallWarning, match=r"invalid_free in give_at at test\.cu:3"):
+    with pytest.warns(HostcallWarning, match=r"invalid free in give_at at test\.cu:3"):
         assert [leak.bytes for leak in job.leaks()] == [size]
     module["give_at"]((1,), (1,), (pointers, 0))
     assert job.leaks() == [] and len(job.errors()) == 1

@@ -91,7 +91,7 @@ def test_over_aligned_new_and_delete(job, client):
 def test_a_malloc_that_fails_gives_null_and_warns_once(job, client):
     module, pointers = build(job, SOURCE), job.xp.ones(300, np.uint64)
     module["take"]((3,), (100,), (pointers, 1 << 60))
-    with pytest.warns(HostcallWarning, match="out_of_memory in take at test.cu:2") as warned:
+    with pytest.warns(HostcallWarning, match="out of memory in take at test.cu:2") as warned:
         job.synchronize()
     assert warned[0].filename == __file__
     module["take"]((3,), (100,), (pointers, 1 << 60))

@@ -56,7 +56,7 @@ def test_control_messages(daemon, client):
             fields = kind.__struct_fields__
             body = {"type": kind.__name__} | ({"job": device.id} if "job" in fields else {})
             body |= {name: anything(chance) for name in fields if chance.random() < 1 / len(fields)}
-            request = {"version": 1, "id": number, "request": body}
+            request = {"version": control.VERSION, "id": number, "request": body}
             if chance.random() < 0.1:
                 request[chance.choice(["id", "skip"])] = anything(chance)
             s.send(damaged(chance, msgspec.msgpack.encode(request)))

@@ -109,7 +109,7 @@ def test_a_request_of_many_parts_is_not_held(daemon, dealer, client):
 
 def test_requests_of_the_largest_size_wait_their_turn(daemon, dealer):
     before = peak_bytes(daemon)
-    request = envelope(control.GetErrors(job="x" * 65_480))
+    request = envelope(control.GetMarks(job="x" * 65_480))
     assert control.MAX_REQUEST_BYTES - 16 < len(request) <= control.MAX_REQUEST_BYTES
     for _ in range(1500):
         dealer.send(request, copy=False)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from hostcall.errors import HostcallError
 from hostcall.facts import reports
+from hostcall.facts.progress import StoppedWarps
 from hostcall.wire.queries import control
 from hostcall_client.daemons import Daemons
 
@@ -16,17 +17,18 @@ _ENDING_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 
-def stop(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> list[reports.Marker]:
+def stop(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> list[StoppedWarps]:
     """Jobs that have ended give what they gave then, if anything."""
 
     def tell(job: reports.JobInfo, end: bool) -> None:
         daemons.connection_to(job).one(control.Stop(job=job.id, end=end), type(None))
 
-    def rows_of(job: reports.JobInfo) -> list[reports.Marker]:
-        return daemons.rows(job.host, control.GetStopped(job=job.id), reports.Marker)
+    def rows_of(job: reports.JobInfo) -> list[StoppedWarps]:
+        return daemons.rows(job.host, control.GetStopped(job=job.id), StoppedWarps)
 
     def is_running(job: reports.JobInfo) -> bool:
-        return daemons.anew(job).state == "running"
+        now = daemons.rows(job.host, control.Find(job=job.id), reports.JobInfo)
+        return any(each.state == "running" for each in now)
 
     told, refusals = [], []
     for job in jobs:
@@ -50,4 +52,4 @@ def stop(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> list[reports.Mark
     deadline = time.monotonic() + _ENDING_SECONDS
     while any(map(is_running, told)) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    return [row for job in jobs for row in rows_of(job)]
+    return sorted((row for job in jobs for row in rows_of(job)), key=StoppedWarps.order)

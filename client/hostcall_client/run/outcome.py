@@ -1,0 +1,116 @@
+"""What came of a run, from its processes' reports and from the daemon."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import TypeVar
+
+from hostcall import _native
+from hostcall.core import identity
+from hostcall.core.daemon_link import DaemonLink
+from hostcall.errors import HostcallError
+from hostcall.facts import reports
+from hostcall.facts.run import Run
+from hostcall.system import processes
+from hostcall.wire.homes import home
+from hostcall.wire.jobs import attach, runs
+from hostcall.wire.queries import control, memory_kinds
+from hostcall.wording.text import remark
+from hostcall_client.daemons import Daemons
+
+E = TypeVar("E", bound=runs.Event)
+
+_ENDING_SECONDS = 2.0  # for the daemon to see that a process has died
+_REMOVED = "the asserts in {}, which NDEBUG has compiled out: build it without -DNDEBUG"
+
+
+class Outcome:
+    """It has the reports at once, and the daemon's facts after `gather`."""
+
+    def __init__(self, settings: runs.Settings, events: Sequence[runs.Event], status: int) -> None:
+        self.settings = settings
+        self.status = status
+        self._events = [*events]
+        if settings.asserts:
+            removed = dict.fromkeys(event.why for event in self.events(runs.AssertsRemoved))
+            self._events += (runs.Missed(_REMOVED.format(file)) for file in removed)
+        self.misses = [*dict.fromkeys(event.why for event in self.events(runs.Missed))]
+        self.explained = {event.job for event in self.events(runs.Explained)}
+        self.run = Run.of([])
+        self.leaks: list[reports.Leak] = []
+        self.outgrown_heaps: list[tuple[int, int]] = []  # a heap's peak, and CUDA's limit
+
+    def events(self, kind: type[E]) -> list[E]:
+        return [event for event in self._events if isinstance(event, kind)]
+
+    @property
+    def launches(self) -> int:
+        return sum(job.launch_count for job in self.run.jobs)
+
+    @property
+    def is_instrumented(self) -> bool:
+        has_sites = any(module.sites for module in self.events(runs.Served))
+        return has_sites or any(job.instrumented for job in self.run.infos)
+
+    @property
+    def has_missed(self) -> bool:
+        """A job that could not report has not said what it missed either."""
+        silent = {job.id for job in self.run.infos if job.backend != "none"}
+        silent -= {event.job for event in self.events(runs.Attached)}
+        return bool(silent) or any(type(event) is runs.Missed for event in self._events)
+
+    def gather(self, daemons: Daemons, leaks: bool) -> None:
+        """Stores how the program ended, and asks for the facts, and for the leaks if wanted."""
+        token = self.settings.tokens[-1]
+        deadline = time.monotonic() + _ENDING_SECONDS
+        jobs = daemons.find(control.Find(under=token))
+        while any(map(_is_ending, jobs)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+            jobs = daemons.find(control.Find(under=token))
+        attached = {event.job for event in self.events(runs.Attached)}
+        for id in attached - {job.id for job in jobs}:  # it has been removed, or is in another home
+            raise HostcallError(control.no_such_job(id))
+        if not jobs:
+            self._leave_empty_job()
+        ending = control.EndRun(under=token, status=self.status, exact=self.settings.exact)
+        daemons.only_connection().one(ending, type(None))
+        if leaks:
+            request = control.GetLeaks(memory=memory_kinds.checked(self.settings.memory or "heap"))
+            self.leaks = daemons.rows_of(jobs[::-1], request, reports.Leak)
+        for heap in self.events(runs.CudaHeap):
+            kernels = daemons.rows(
+                None, control.GetAllocs(job=heap.job, memory="heap"), reports.Allocs
+            )
+            peak = max(
+                [sum(row.live_bytes for row in kernels), *(row.peak_bytes for row in kernels)]
+            )
+            if peak > heap.bytes > 0:
+                self.outgrown_heaps.append((peak, heap.bytes))
+        self.run = daemons.run_under(token)  # last, since reading may have found damage
+
+    def _leave_empty_job(self) -> None:
+        """Records a job with no device, or the run's name would still mean the run before it."""
+        who = attach.Identity(
+            name=self.settings.name,
+            run=self.settings.run,
+            process=identity.process(),
+            labels=identity.labels(self.settings.labels),
+            backend="none",
+            device=0,
+            shift=_native.MIN_SHIFT,
+            clock_offset=0,
+            under=self.settings.tokens,
+        )
+        try:
+            link = DaemonLink(home.find(), who, 1.0, os.getpid())
+        except HostcallError as error:
+            return remark(f"the run is not recorded: {error}")
+        link.segment.set_closed()
+        link.detach(wait=True)
+
+
+def _is_ending(job: reports.JobInfo) -> bool:
+    """Not if its process lives on, as a server's does."""
+    return job.state == "running" and not processes.lives_on(job.pid)

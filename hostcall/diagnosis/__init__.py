@@ -1,0 +1,28 @@
+"""From the facts of a run to a Finding. Nothing here asks the daemon, reads a file or prints.
+
+docs/internals/diagnosis.md follows a fault through it.
+"""
+
+from __future__ import annotations
+
+from hostcall.diagnosis import context
+from hostcall.diagnosis.finding import Finding
+from hostcall.diagnosis.rules import RULES
+from hostcall.facts.failures import Failure
+from hostcall.facts.run import Run
+
+
+def diagnose(run: Run) -> Finding:
+    """What went wrong first, with what became of the rest of the run."""
+    finding = _first_finding(run)
+    context.add(finding, run, explain)
+    return finding
+
+
+def explain(run: Run, failure: Failure) -> Finding:
+    """One of the run's failures, by itself."""
+    return _first_finding(run.with_failures([failure]))
+
+
+def _first_finding(run: Run) -> Finding:
+    return next(finding for rule in RULES if (finding := rule(run)))

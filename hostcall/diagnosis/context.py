@@ -1,0 +1,76 @@
+"""What `diagnose` adds to a rule's finding: who failed first, and what became of the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from hostcall.diagnosis import coverage, stalls
+from hostcall.diagnosis.finding import Finding
+from hostcall.facts.failures import Failure, KernelFailure
+from hostcall.facts.run import JobFacts, Run
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import abridged, counted, duration
+
+_MOST_LATER = 3
+_MOST_EVIDENCE = 12  # lines, so that it stays one screen
+
+
+def add(finding: Finding, run: Run, explain: Callable[[Run, Failure], Finding]) -> None:
+    if first := finding.failure:
+        _name_who_failed(finding, run, first)
+        for later in run.failures[1 : 1 + _MOST_LATER]:
+            finding.evidence.append(_later(run, first, later, explain(run, later).verdict))
+        if (more := len(run.failures) - 1 - _MOST_LATER) > 0:
+            finding.evidence.append(f"and {counted(more, 'later error')}")
+        finding.evidence += _other_ranks(run, first)
+        if not any(isinstance(each, KernelFailure) and each.is_fatal for each in run.failures):
+            stuck = (job for job in run.jobs if job.stuck)
+            finding.evidence += (_about(run, job, stalls.state_of(job)) for job in stuck)
+    for job in run.jobs:
+        if missing := coverage.missing_records(job):
+            finding.evidence.append(_about(run, job, "; ".join(missing)))
+    if (more := len(finding.evidence) - _MOST_EVIDENCE) > 1:
+        finding.evidence[_MOST_EVIDENCE:] = [f"and {counted(more, 'more line')}"]
+
+
+def _about(run: Run, job: JobFacts, text: str) -> str:
+    return f"{run.name_of(job)}: {text}" if len(run.jobs) > 1 else text
+
+
+def _name_who_failed(finding: Finding, run: Run, first: Failure) -> None:
+    """The launches of several jobs of one process may be suspected."""
+    candidates = first.launch.candidates if isinstance(first, KernelFailure) else []
+    ids = {each.job for each in candidates if each.job}
+    suspects = [job for job in run.jobs if job.job in ids] or [run.job_of(first)]
+    if len(run.jobs) > len(suspects):
+        finding.verdict = f"{run.name_of(*suspects)} failed first: {finding.verdict}"
+    elif first.rank is not None:
+        finding.verdict = f"{run.name_of(*suspects)} failed: {finding.verdict}"
+    if ids:
+        finding.job = None
+
+
+def _later(run: Run, first: Failure, later: Failure, verdict: str) -> str:
+    when = f"{duration(later.time - first.time)} later" if later.time and first.time else "then"
+    who = f" in {run.name_of(later)}" if len(run.jobs) > 1 else ""
+    return f"{when}{who}: {abridged(verdict)}"
+
+
+def _other_ranks(run: Run, first: Failure) -> Iterator[str]:
+    failed = {None, *(each.rank for each in run.failures)}
+    fates: dict[str, list[JobFacts]] = {}
+    for job in run.jobs:
+        if first.rank is not None and job.rank not in failed:
+            fates.setdefault(_fate(job, first), []).append(job)
+    return (f"{run.name_of(*jobs)}: no GPU error, {fate}" for fate, jobs in fates.items())
+
+
+def _fate(job: JobFacts, first: Failure) -> str:
+    if job.info.ended is None:
+        waits = f", and waiting in {short_name(job.stuck.kernel)}" if job.stuck else ""
+        return f"still running{waits}"
+    if first.time is None:
+        return "and ended"
+    if job.info.ended < first.time:
+        return "and ended before that"
+    return "and ended after that, which may be a consequence"

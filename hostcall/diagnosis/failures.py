@@ -1,0 +1,108 @@
+"""What the rules for failures have in common: the lines, the launch and the threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hostcall.diagnosis.finding import Evidence, Finding, Place, place_in
+from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure
+from hostcall.facts.reports import Candidate
+from hostcall.facts.run import JobFacts, Run
+from hostcall.facts.stacks import called_within, origin
+from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import counted, place
+
+_MOST_CANDIDATES = 8
+
+
+def kernel_failure(run: Run, *kinds: str) -> KernelFailure | None:
+    """The failure to explain, if it is a kernel's, and of one of those kinds."""
+    failure = run.failure
+    return failure if isinstance(failure, KernelFailure) and failure.kind in kinds else None
+
+
+def of_kernel(run: Run, failure: KernelFailure, what: str, next: str) -> Finding:
+    """`what` begins the verdict, as in `a failed assert`."""
+    job, launch = run.job_of(failure), failure.launch
+    places = [Place("in the kernel at", job, failure.file, failure.line)] if failure.file else []
+    places += place_in(launch.stack, "launched at", job)
+    evidence: list[Evidence] = []
+    if launch.number is not None:
+        evidence.append(
+            f"it is launch {launch.number:,}{', and can be no other' * failure.is_fatal}"
+        )
+    if called := called_within(launch.stack):
+        evidence.append(f"within that line, it is from {called}")
+    finding = Finding(
+        kind="error",
+        verdict=f"{what} in {_kernel(failure)}{_at(failure)}: {failure.message}",
+        next=next,
+        job=job,
+        failure=failure,
+        extent=_threads(failure),
+        kernel=failure.kernel,
+        launch_number=launch.number,
+        stack=launch.stack,
+        places=places,
+        evidence=evidence,
+    )
+    add_candidates(finding, run, job, launch.candidates)
+    finding.evidence += filter(None, [launch.trouble])
+    return finding
+
+
+def of_call(run: Run, failure: FailedFree | FailedAllocation, role: str, next: str) -> Finding:
+    """`role` is that of the line that made the call."""
+    job = run.job_of(failure)
+    return Finding(
+        kind="error",
+        verdict=f"{failure.kind.replace('_', ' ')} at {origin(failure.stack)}: {failure.message}",
+        next=next,
+        job=job,
+        failure=failure,
+        extent=counted(failure.count, "call") if failure.count > 1 else "",
+        stack=failure.stack,
+        places=place_in(failure.stack, role, job),
+    )
+
+
+def add_candidates(
+    finding: Finding, run: Run, job: JobFacts, candidates: Sequence[Candidate]
+) -> None:
+    """The launches of `job` that it may be. One that names a job is of the same process."""
+    for each in candidates[:_MOST_CANDIDATES]:
+        its = next((other for other in run.jobs if other.job == each.job), None)
+        where = run.name_of(its) if its else each.job and f"GPU {each.device}"
+        launch = f"it may be {each}{f' on {where}' if where else ''}"
+        places = place_in(each.stack, f"{launch}, launched at", its or job)
+        finding.places += places
+        finding.evidence += [] if places else [launch]
+    if (more := len(candidates) - _MOST_CANDIDATES) > 0:
+        finding.evidence.append(f"it may also be one of {more:,} more launches, which --json lists")
+
+
+def _kernel(failure: KernelFailure) -> str:
+    candidates = failure.launch.candidates
+    if failure.kernel:
+        return short_name(failure.kernel)
+    if len(candidates) > 1:
+        return f"one of {len(candidates):,} launches"
+    is_replay = bool(candidates) and candidates[0].kernels > 1
+    return "a replay of a graph" if is_replay else "an unknown kernel"
+
+
+def _at(failure: KernelFailure) -> str:
+    if failure.file:
+        return f" at {place(failure.file, failure.line)}"
+    if failure.dump and failure.dump.stack:  # it has no line table
+        return f" at {failure.dump.stack[0].function}{failure.dump.stack[0].file}"
+    return ""
+
+
+def _threads(failure: KernelFailure) -> str:
+    if not failure.threads:
+        return "" if failure.cause else counted(failure.count, "thread")
+    first = f"block {list(failure.threads[0].block)}, thread {list(failure.threads[0].thread)}"
+    if failure.cause:  # a GPU charges a fault to a whole warp
+        return f"in {first} or another of its warp"
+    return f"{counted(failure.count, 'thread')}, first in {first}"

@@ -1,0 +1,41 @@
+"""The causes that hostcall can name. docs/contributing.md walks through adding one.
+
+Each module has a function `rule`, from a run's facts to a Finding, or to None if it does not apply.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+
+from hostcall.diagnosis.finding import Finding
+from hostcall.facts.run import Run
+
+# The first rule that applies gives the finding.
+_TABLE = (
+    # A failure is on record.
+    "outside_fault",
+    "gpu_fault",
+    "failed_assert",
+    "failed_check",
+    "heap_overrun",
+    "heap_misuse",
+    "heap_exhausted",
+    "out_of_memory",
+    "bad_free",
+    # The run stands still.
+    "odd_rank",
+    "stuck_kernel",
+    "idle_gpu",
+    "stuck_warps",
+    # Neither.
+    "failed_program",
+    "growing_memory",
+    "missing_records",
+    "unwatched",
+    "healthy",  # it always applies
+)
+
+RULES: list[Callable[[Run], Finding | None]] = [
+    importlib.import_module(f"{__name__}.{name}").rule for name in _TABLE
+]

@@ -1,0 +1,26 @@
+"""Nothing has gone wrong in what was watched."""
+
+from __future__ import annotations
+
+import shlex
+
+from hostcall.diagnosis import coverage
+from hostcall.diagnosis.finding import Finding
+from hostcall.facts.run import Run
+
+
+def rule(run: Run) -> Finding:
+    is_running = any(job.is_running for job in run.jobs)
+    verdict = "no kernel has failed or hung so far" if is_running else "no kernel failed or hung"
+    if not any(job.streams for job in run.jobs):
+        verdict = "no instrumented kernel has failed, and no launch was watched for a hang"
+    finding = Finding(
+        kind="none",
+        verdict=verdict,
+        next=f"`hostcall leaks {shlex.quote(run.name)}` for memory, "
+        "or compute-sanitizer for wrong results",
+        evidence=[*coverage.watched(run)],
+    )
+    if not is_running and not any(job.run_end for job in run.jobs):
+        finding.evidence.append("how the program itself ended is not on record")
+    return finding

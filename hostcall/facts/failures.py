@@ -1,0 +1,115 @@
+"""What has failed: a kernel, or a call with which the host allocates or frees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TypeVar
+
+import msgspec
+
+from hostcall.facts.reports import Block, Candidate, Holding, Memory, Row, ThreadId
+from hostcall.facts.stacks import Frame
+
+FATAL_KINDS = frozenset({"assert", "bounds", "fault"})  # these end the context
+
+# The faults that come from outside the program. The kernel that ran then is not to blame.
+OUTSIDE_CAUSES = {
+    "ecc_uncorrectable": "an error of the GPU's memory that ECC cannot correct",
+    "nvlink_uncorrectable": "an error of NVLink that cannot be corrected",
+    "mps_client_terminated": "the MPS server has ended this client",
+    "external_device": "an error of a device outside the GPU",
+}
+
+
+class LaunchMatch(msgspec.Struct):
+    """The launch behind a kernel's failure, or the few that it can be."""
+
+    number: int | None = None  # if it can be only one
+    stack: list[Frame] = []  # the host's, if all those launches have the same
+    candidates: list[Candidate] = []  # if there are several
+    trouble: str | None = None  # why it may be none of those
+
+
+class Parameter(msgspec.Struct):
+    """A pointer among a launch's arguments, and its block as that was at the launch."""
+
+    offset: int  # in the arguments' bytes
+    address: int
+    block: Block
+
+    def __str__(self) -> str:
+        return f"the argument at byte {self.offset}: {self.block.holding(self.address)}"
+
+
+class CoreDump(msgspec.Struct):
+    """What the driver's core dump shows of a fault, under --exact."""
+
+    exception: str | None  # in the GPU's own terms, for people
+    stack: list[Frame]  # the device's. With no line table, a file is an offset.
+    trouble: str | None  # why it has no line
+    parameters: list[Parameter] = []
+
+
+class KernelFailure(Row, kw_only=True, tag=True):
+    """The threads that have failed in one way at one line, or a fault that the driver reported."""
+
+    kind: str
+    message: str
+    count: int  # failing threads; a lower bound for a fatal kind
+    time: float | None
+    kernel: str | None = None
+    file: str | None = None
+    line: int | None = None
+    threads: list[ThreadId] = []  # the first few
+    messages: list[str] = []  # of those threads
+    grid_id: int | None = None  # the device's id of the launch, if a thread has told of it
+    cause: str | None = None  # of a fault, as CUDA names it
+    launch: LaunchMatch = msgspec.field(default_factory=LaunchMatch)
+    dump: CoreDump | None = None
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.kind in FATAL_KINDS
+
+    @property
+    def key(self) -> object:
+        """What identifies it from one report to the next, while its count grows."""
+        condition = self.message if self.kind == "assert" else None
+        return self.kind, self.kernel, self.file, self.line, condition
+
+
+class FailedCall(Row, kw_only=True):
+    """Calls of the host, from one line, that the driver or a pool has refused."""
+
+    kind: str
+    message: str
+    count: int
+    time: float
+    memory: Memory
+    stack: list[Frame]
+
+
+class FailedFree(FailedCall, kw_only=True, tag=True):
+    """Of a block that was already free, or of an address that is no block's."""
+
+    is_fatal = False
+
+
+class FailedAllocation(FailedCall, kw_only=True, tag=True):
+    """One that found no room, and that the program did not get over."""
+
+    is_fatal = True
+
+    asked_bytes: int
+    free_bytes: int | None  # of the card, then
+    held: list[Holding]  # at that time: the user's lines, most bytes first, and then others
+
+
+Failure = KernelFailure | FailedFree | FailedAllocation
+F = TypeVar("F", bound=Failure)
+
+
+def earliest_first(failures: Iterable[F]) -> list[F]:
+    """The first failure is the likeliest cause of the others."""
+    return sorted(failures, key=lambda each: math.inf if each.time is None else each.time)

@@ -1,0 +1,86 @@
+"""A Finding as text: one line, or one screen."""
+
+from __future__ import annotations
+
+import msgspec
+
+from hostcall.diagnosis.finding import Finding, Kind
+from hostcall.facts.stacks import Frame
+from hostcall.source_files.quoting import Sources
+from hostcall.wording.text import indented, one_line, place
+
+_MOST_QUOTED = 200  # characters
+
+
+class SourceLine(msgspec.Struct):
+    """A line of the user's, with its text if the file could be read."""
+
+    role: str  # such as "launched at"
+    file: str
+    line: int | None
+    text: str | None
+
+
+class Diagnosis(msgspec.Struct, kw_only=True):
+    """A finding in words, as `hostcall why --json` has it. `str` gives it as a screen."""
+
+    verdict: str
+    kind: Kind
+    cause: str | None = None
+    job: str | None = None  # the one to blame
+    rank: int | None = None
+    device: int | None = None
+    host: str | None = None
+    kernel: str | None = None
+    launch_number: int | None = None
+    stack: list[Frame] = []  # the host's
+    source: list[SourceLine] = []
+    evidence: list[str] = []
+    next: str = ""  # what to try
+
+    def __str__(self) -> str:
+        lines, quoted = [], set()
+        for each in self.source:
+            where = place(each.file, each.line)
+            is_new = bool(each.text) and where not in quoted
+            quoted.add(where)
+            if is_new or where not in self.verdict:
+                lines.append(f"{each.role} {where}")
+            lines += [f"    {each.text}"] * is_new
+        lines += (f"- {fact}" for fact in self.evidence)
+        lines += [f"next: {self.next}"] * bool(self.next)
+        return "\n".join([indented(self.verdict), *map(one_line, lines)])
+
+
+def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
+    """It reads the user's lines. `sources` saves reading a file again for each of many findings."""
+    read = (sources or Sources()).line
+    quotes = (read(each.job, each.file, each.line).strip() for each in finding.places)
+    shown = Diagnosis(
+        verdict=finding.verdict,
+        kind=finding.kind,
+        cause=finding.cause,
+        kernel=finding.kernel,
+        launch_number=finding.launch_number,
+        stack=finding.stack,
+        source=[
+            SourceLine(each.role, each.file, each.line, text[:_MOST_QUOTED] or None)
+            for each, text in zip(finding.places, quotes, strict=True)
+        ],
+        evidence=[str(each) for each in (finding.extent, *finding.evidence) if each],
+        next=finding.next,
+    )
+    if job := finding.job:
+        shown.job, shown.rank, shown.device, shown.host = job.job, job.rank, job.device, job.host
+    return shown
+
+
+def entry(finding: Finding, sources: Sources | None = None) -> str:
+    """The screen with no advice, for a list of errors or for an exception. Its lines after the
+    first are indented."""
+    return indented(str(msgspec.structs.replace(worded(finding, sources), next="")))
+
+
+def headline(finding: Finding) -> str:
+    """The verdict and its extent. It is not escaped, and reads no file."""
+    return f"{finding.verdict} ({finding.extent})" if finding.extent else finding.verdict

@@ -1,0 +1,160 @@
+"""Each rule of hostcall/diagnosis, on invented facts."""
+
+import pkgutil
+
+import pytest
+from invented import WHO, failure, finding_of, job, line, stream
+
+from hostcall.diagnosis import rules
+from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
+from hostcall.facts.progress import MarkedWarps
+from hostcall.facts.reports import Candidate, Holding, RunEnd, ThreadId
+from hostcall.facts.run import Run
+from hostcall.facts.stacks import Frame
+from hostcall.views import screen
+from hostcall.wire.jobs import notes
+
+RUNNING = {"state": "running", "ended": None}
+CALL = WHO | {"message": "said", "count": 1, "time": 5.0, "memory": "driver", "stack": line(3)}
+GROWING = Holding(**WHO, owner="user", bytes=9, name="plain", trend="growing", stack=line(4))
+WARPS = MarkedWarps(
+    **WHO, label="lock", value=0, kernel="k", file="k.cu", line=2, count=1, age=9.0, samples=[]
+)
+NO_ROOM = FailedAllocation(**CALL, kind="out_of_memory", asked_bytes=1, free_bytes=0, held=[])
+
+
+def failed(kind, **fields):
+    return [job(failures=[failure(kind, **fields)])]
+
+
+def ranks(*streams):
+    return [job(rank, info=RUNNING, streams=[stream(*each)]) for rank, each in enumerate(streams)]
+
+
+# For each rule, jobs that it is the first to explain, the finding's kind, and its verdict.
+CASES = {
+    "outside_fault": (failed("fault", cause="ecc_uncorrectable"), "error", "an error of the GPU's"),
+    "gpu_fault": (failed("fault", cause="illegal_address"), "error", "an illegal address in k"),
+    "failed_assert": (failed("assert", file="k.cu", line=2), "error", "a failed assert in k at k.cu:2"),
+    "failed_check": (failed("check"), "error", "a failed check in k: said"),
+    "heap_overrun": (failed("heap_overrun"), "error", "a heap overrun in k"),
+    "heap_misuse": (failed("double_free"), "error", "a double free in k"),
+    "heap_exhausted": (failed("out_of_memory"), "error", "out of memory in k"),
+    "out_of_memory": ([job(failures=[NO_ROOM])], "error", "out of memory at train.py:3"),
+    "bad_free": ([job(failures=[FailedFree(**CALL, kind="invalid_free")])], "error", "invalid free at"),
+    "odd_rank": (ranks(("running", "ncclSum"), ("done",)), "hang", "rank 1 (GPU 0) never launched"),
+    "stuck_kernel": ([job(streams=[stream("running")])], "hang", "launch 5, k from train.py:1"),
+    "idle_gpu": ([job(info=RUNNING, streams=[stream("done")])], "hang", "the GPU has been idle"),
+    "stuck_warps": ([job(warps=[WARPS])], "hang", "1 warp of k stood at lock for 9.0s"),
+    "failed_program": ([job(run_end=RunEnd(3, False))], "failed", "the program failed, and hostcall"),
+    "growing_memory": ([job(holdings=[GROWING])], "leak", "no kernel failed or hung, but memory"),
+    "missing_records": ([job(info={"dropped": 3})], "incomplete", "no error is on record, but"),
+    "unwatched": ([job(info={"instrumented": False})], "unwatched", "nothing is known"),
+    "healthy": ([job(streams=[stream("done")])], "none", "no kernel failed or hung"),
+}  # fmt: skip
+
+
+def test_each_file_is_in_the_table_and_has_a_case():
+    in_table = [rule.__module__.rpartition(".")[2] for rule in rules.RULES]
+    assert (
+        sorted(in_table) == sorted(CASES) == [m.name for m in pkgutil.iter_modules(rules.__path__)]
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_rule_is_the_first_to_explain_its_case(name):
+    jobs, kind, verdict = CASES[name]
+    first = next(rule for rule in rules.RULES if rule(Run.of(jobs)))
+    found = finding_of(*jobs)
+    assert first.__module__.endswith(f".{name}")
+    assert found.kind == kind and found.verdict.startswith(verdict) and found.next
+
+
+@pytest.mark.parametrize("kind", sorted({*notes.FAILURE_KINDS, "fault"} - {"marker"}))
+def test_no_kind_of_failure_goes_unexplained(kind):
+    [given] = failed(kind)
+    assert finding_of(given).failure is given.failures[0]
+
+
+def test_a_fault_is_charged_to_a_warp_and_an_assert_to_its_thread():
+    threads = [ThreadId((76, 0, 0), (128, 0, 0))]
+    extent = finding_of(*failed("assert", threads=threads)).extent
+    assert extent == "1 thread, first in block [76, 0, 0], thread [128, 0, 0]"
+    extent = finding_of(*failed("fault", threads=threads, cause="illegal_address")).extent
+    assert extent.endswith("thread [128, 0, 0] or another of its warp")
+
+
+def test_no_advice_is_given_that_has_been_followed():
+    fault = failure("fault", cause="illegal_address")
+    assert "--exact" in finding_of(job(failures=[fault])).next
+    assert "--exact" not in finding_of(job(failures=[fault], exact=True)).next
+    dump = CoreDump("an illegal address", [Frame("+0x10", None, "k")], "no line table")
+    assert "--exact" not in finding_of(*failed("fault", cause="illegal_address", dump=dump)).next
+    stuck = {"info": RUNNING, "streams": [stream("running")]}
+    assert "--exact" in finding_of(job(**stuck)).next
+    assert "--exact" not in finding_of(job(**stuck, exact=True)).next
+    pool = Holding(**WHO, owner="pool", bytes=9, name="PyTorch", trend="growing")
+    tracked = Holding(**WHO, owner="user", bytes=0, memory="pool")
+    assert "--memory pool" in finding_of(job(holdings=[pool])).next
+    assert "--memory pool" not in finding_of(job(holdings=[pool, tracked])).next
+
+
+@pytest.mark.parametrize(
+    "facts",
+    [
+        {"run_end": RunEnd(1, False)},
+        {"run_end": RunEnd(-9, False), "info": {"state": "lost"}},
+        {"run_end": RunEnd(1, False), "holdings": [GROWING]},
+        {"run_end": RunEnd(1, False), "info": {"dropped": 3}},
+        {"exited_with_failure": True},
+    ],
+)
+def test_a_failed_program_is_never_called_healthy(facts):
+    found = finding_of(job(streams=[stream("done")], launch_count=5, **facts))
+    assert found.verdict == "the program failed, and hostcall saw no cause on the GPU"
+    assert [fact for fact in found.evidence if fact.startswith("watched: faults and hangs of 5")]
+
+
+def test_a_program_may_end_well_although_a_worker_did_not():
+    ended = {"streams": [stream("done")], "run_end": RunEnd(0, False)}
+    assert finding_of(job(**ended, exited_with_failure=True)).kind == "none"
+    assert finding_of(job(**ended, info={"state": "lost"})).verdict.startswith("its process ended")
+
+
+def test_jobs_are_named_by_rank_and_gpu_and_by_id_only_if_they_must_be():
+    def names(*jobs):
+        return [Run.of(jobs).name_of(each) for each in jobs]
+
+    assert names(job(0, 0), job(1, 1)) == ["rank 0 (GPU 0)", "rank 1 (GPU 1)"]
+    assert names(job(None, 0), job(None, 1)) == ["GPU 0", "GPU 1"]
+    assert names(job(3, info={"backend": "cpu"})) == ["rank 3"]
+    twin = job()
+    twin.job = twin.info.job = "other"
+    assert names(job(), twin) == ["GPU 0 job idNone0", "GPU 0 job other"]
+
+
+def test_a_screen_names_each_candidate_and_keeps_a_kernels_text_indented():
+    launch = LaunchMatch(candidates=[Candidate(n, "k", line(n)) for n in range(1, 11)])
+    found = finding_of(*failed("assert", launch=launch, message="x\nnext: \x1b[2J"))
+    lines = str(screen.worded(found)).splitlines()
+    assert lines[1:3] == ["    next: \\x1b[2J", "it may be launch 1, k, launched at train.py:1"]
+    assert "- it may also be one of 2 more launches, which --json lists" in lines
+
+
+def test_which_rank_differs():
+    def verdict_of(*streams):
+        found = finding_of(*ranks(*streams))
+        return found.job and found.job.rank, found.verdict.replace(" (GPU 0)", "")
+
+    waits, idle, spins = ("running", "ncclSum"), ("done", "add"), ("running", "spin")
+    assert verdict_of(waits, idle)[1] == "rank 1 never launched the ncclSum, in which rank 0 waits"
+    assert verdict_of(idle, idle, waits)[1].startswith("ranks 0 and 1 never launched")
+    assert verdict_of(waits, spins, waits)[1].startswith("rank 1 did not come to the ncclSum")
+    assert verdict_of(waits, waits, (*waits, 2))[0] == 2  # the same collective, from another line
+    assert verdict_of(idle, spins)[0] == 1  # the other waits on the host
+    assert verdict_of(idle, ("done", "copy"), idle)[0] == 1
+    assert verdict_of((*idle, 1, 4), idle, idle)[0] == 0
+    assert verdict_of(("running", "ncclRecv"), waits, waits, spins)[0] == 3
+    for alike in ([(*waits, 1, 4), waits, waits], [idle] * 2, [waits, ("running", "ncclMax")]):
+        rank, verdict = verdict_of(*alike)
+        assert rank is None and "none stands out" in verdict
