@@ -1,4 +1,4 @@
-"""Each guide of docs/symptoms.md ends in its answer, on a GPU."""
+"""Each guide to a symptom in docs/guides ends in its answer, on a GPU."""
 
 import importlib.util
 import re

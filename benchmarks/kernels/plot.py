@@ -1,5 +1,4 @@
-"""Draws the sweep of sizes in docs/performance.md as docs/malloc.svg: python benchmarks/run.py
-plot"""
+"""Draws malloc.svg from docs/reference/performance.md: python benchmarks/run.py plot"""
 
 from __future__ import annotations
 
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from hostcall.wording.text import size
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 720, 300, 64, 630, 44, 256
 DECADES = range(-2, 5)  # of milliseconds
 SERIES = (("CUDA's own", "#c2570c"), ("hostcall", "#1d6fd1"))
