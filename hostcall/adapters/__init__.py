@@ -10,8 +10,6 @@ boot/_hostcall_watch.py:
 4. Wrap the framework's waits with `connecting.after_synchronize`.
 
 Its tests go in tests/job/adapters.
-
-A released `hostcall run` calls `adapt` in whatever hostcall the program has, so that name stays.
 """
 
 from __future__ import annotations

@@ -24,7 +24,6 @@ _DEFAULT_BYTES = 1 << 30
 _IN_USE_SECONDS = 60  # whoever was just given a file's path has yet to open it
 _BLOCK_BYTES = 4096
 _OURS = re.compile(rf"{PREFIX}[0-9a-f]{{40}}(\.\w+)?")
-_UNPREFIXED = re.compile(r"[0-9a-f]{40}\.(so|o|cuda|cubin|ptx)")  # as version 0.1.0 names them
 
 
 def most_bytes() -> int:
@@ -59,8 +58,7 @@ def trim(directory: Path, limit: int) -> None:
             with (directory / name).open("r+b") as file:  # NFS locks only what may be written
                 if not _lock(file, fcntl.LOCK_EX) or os.fstat(file.fileno()).st_mtime != used:
                     continue
-                if _OURS.fullmatch(name) or _has_our_content(file.read()):
-                    (directory / name).unlink()
+                (directory / name).unlink()
         except FileNotFoundError:  # another process is trimming too
             pass
         except OSError:
@@ -69,27 +67,16 @@ def trim(directory: Path, limit: int) -> None:
 
 
 def _files(directory: Path) -> list[tuple[float, int, str]]:
-    """The last use, size and name of each that may be ours. The user may keep others there."""
+    """The last use, size and name of each that is ours. The user may keep others there."""
     files = []
     with contextlib.suppress(OSError), os.scandir(directory) as entries:
         for entry in entries:
-            if _OURS.fullmatch(entry.name) or _UNPREFIXED.fullmatch(entry.name):
+            if _OURS.fullmatch(entry.name):
                 with contextlib.suppress(FileNotFoundError):
                     found = entry.stat(follow_symlinks=False)
-                    if _may_be_ours(entry.name, found):
+                    if stat.S_ISREG(found.st_mode) and found.st_uid == os.geteuid():
                         files.append((found.st_mtime, max(found.st_size, _BLOCK_BYTES), entry.name))
     return files
-
-
-def _may_be_ours(name: str, found: os.stat_result) -> bool:
-    if not stat.S_ISREG(found.st_mode) or found.st_uid != os.geteuid():
-        return False
-    return name.startswith(PREFIX) or stat.S_IMODE(found.st_mode) == 0o600
-
-
-def _has_our_content(content: bytes) -> bool:
-    """Tells a file of version 0.1.0 from those of other tools, which name theirs by hashes too."""
-    return b"__hostcall_" in content or content.startswith(b"\x84\xa5cubin")
 
 
 def _lock(file: IO[bytes], kind: int) -> bool:

@@ -156,15 +156,13 @@ u64 Echo::end_of_frames_under_way() const {
 
 void Echo::move_tail() {
   EchoWords& words = header_.echo;
-  RingWords& daemons = header_.rings[print_ring];
-  if (load(&words.ring.overflowed)) store(&daemons.overflowed, 1);  // for a released daemon
-  u64 stored = load(&daemons.tail), own = place_.position;
+  u64 stored = load(&header_.rings[print_ring].tail), own = place_.position;
   if (std::exchange(daemons_tail_, stored) != stored || !has_unstored_)
     daemon_moved_ = Clock::now();
   has_unstored_ = stored < own;
   u64 tail = std::max(words.ring.tail, has_met_garbage_ ? stored : std::min(stored, own));
   bool is_full = own + frame_units_ > tail + ring_.capacity();
-  if (is_full && header_.takes_skips && Clock::now() - daemon_moved_ > patience_) {
+  if (is_full && Clock::now() - daemon_moved_ > patience_) {
     Skip& skip = words.skips[(words.skip_count + 1) % 2];
     store(&skip.position, tail = own);
     store(&skip.records, records_);

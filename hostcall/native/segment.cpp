@@ -39,7 +39,6 @@ Ring JobSegment::ring_at(u64 address, u32 id, u64 patience) const {
   ring.frame_units =
       std::min<u32>(max_frame_units(ring.shift), header().limits.frame_bytes / sizeof(Unit));
   ring.string_bytes = header().limits.string_bytes;
-  ring.series = header().takes_series ? series_allowed : 0;
   ring.limit = 1ull << ring.shift;
   return ring;
 }

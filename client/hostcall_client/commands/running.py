@@ -176,9 +176,6 @@ def run(
         raise ValueError(f"--hang takes more than 0 seconds, not {hang:g}")
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
     options = dataclasses.asdict(Options(**chosen))
-    for key in ("heap_guard", "echo_to"):  # the program's Python may have a release that lacks it
-        if options[key] == getattr(Options, key):
-            del options[key]
     if bad := [label for label in labels if "=" not in label]:
         raise ValueError(f"--label takes KEY=VALUE, not {bad[0]!r}")
     name = as_stored(supervisor.default_name(command) if name is None else name)

@@ -11,8 +11,6 @@ namespace hostcall {
 // ring.h. In a word of Shard::slabs it means locked.
 constexpr u64 latch = 1ull << 63;
 
-constexpr u32 series_allowed = 0x53455249;
-
 // The writers' side of a ring. The words that every frame touches have cache lines of their own.
 struct Ring {
   Unit* units;
@@ -20,7 +18,6 @@ struct Ring {
   u64 patience;  // nanoseconds without progress before a writer drops; zero drops at once
   u32 shift;
   u16 frame_units, string_bytes;  // at most
-  u32 series;                     // `series_allowed`, or what an older job has left in its padding
 
   alignas(128) u64 head;
 

@@ -28,9 +28,9 @@ struct alignas(16) WordPair {
   u64 first, second;
 };
 
-// Raise this if a word of the header, the rings or the context moves or changes its meaning. The
-// daemon and `hostcall run` must then still serve the released layouts. Frames are stored as they
-// are, so a change to them also needs a new store format.
+// Raise this, and PROTOCOL in hostcall/wire, if a word of the header, the rings or the context moves
+// or changes its meaning. Spool files and programs that `hostcall nvcc` has built carry it. Frames
+// are stored as they are, so a change to them also needs a new store format.
 constexpr u32 layout_version = 1;
 
 // ---- Units
@@ -63,9 +63,8 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 //   accept it   in the switch over kinds in hostcall/native/reading/ring_reader.cpp
 //   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in
 //               service/hostcall_service/native, or store/failures.py beside that
-// An older daemon takes a new kind for damage, so raise `layout_version` above and `store_format`
-// in the daemon's log.h. The code that compares those accepts one version, and must then accept the
-// released ones too. What the job's host code tells the daemon needs no new kind: it is a note.
+// Then raise PROTOCOL in hostcall/wire and `store_format` in the daemon's log.h, which must still
+// read the earlier formats. What the job's host code tells the daemon needs no new kind: it is a note.
 enum class FrameKind : u32 {
   print,        // shared: Text and the format. Row: the arguments.
   print_known,  // the format is in the site table. Row: the arguments.
@@ -142,9 +141,8 @@ struct Series {
 };
 constexpr u32 series_units = head_units + 1;
 
-// The room of a heap frame, for a daemon that takes series. Each then fills one 64-byte line of the
-// host's cache, and not parts of two. Units after the rows are not written, and are stored as
-// zeros.
+// The room of a heap frame, so that a series fills one 64-byte line of the host's cache, and not
+// parts of two. Units after the rows are not written, and are stored as zeros.
 HOSTCALL_INLINE u32 aligned_units(u32 rows) { return (head_units + rows + 3) & ~3u; }
 
 // In the order of FAILURE_KINDS in hostcall/wire/jobs/notes.py.
@@ -232,8 +230,6 @@ struct Header {
   u32 version;
   u32 swept;  // all that a dead context left is stored
   JobLimits limits;
-  u32 takes_series;  // which the release 0.1.0 does not
-  u32 takes_skips;   // which no daemon before 0.2.0 does
 
   // The job's.
   alignas(128) JobState state;

@@ -27,7 +27,7 @@ bool RingReader::plausible(const FrameHead& head) const {
     case FrameKind::print_known: return id_ == print_ring && head.lanes;
     case FrameKind::malloc:
     case FrameKind::free:
-    case FrameKind::series:
+    case FrameKind::series:  // programs that were built earlier do not round the room up
       return id_ == heap_ring && (head.units() == head_units + std::popcount(head.lanes) ||
                                   head.units() == aligned_units(std::popcount(head.lanes)));
     case FrameKind::failure: return id_ == failure_ring && head.units() > head_units;

@@ -265,8 +265,6 @@ Segment::Segment(int descriptor, u32 shift, JobLimits limits,
   calls_ = reinterpret_cast<Calls*>(static_cast<char*>(memory) + calls_offset(shift));
   header_->version = layout_version;
   header_->limits = limits;
-  header_->takes_series = 1;
-  header_->takes_skips = 1;
   for (u32 id = 0; id < ring_count; id++)
     rings_.emplace_back(header_, RingId(id), shift, logs[id], *quota_);
 }

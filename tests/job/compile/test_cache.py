@@ -264,25 +264,14 @@ def test_what_was_used_longest_ago_goes_first(directory, monkeypatch):
 
 
 def test_only_our_own_files_are_deleted(directory, monkeypatch):
-    def make(name, content, mode=0o600):
-        (directory / name).write_bytes(content)
-        (directory / name).chmod(mode)
-        return directory / name
-
-    released = [
-        make("a" * 40 + ".so", b"\x7fELF __hostcall_launch"),
-        make("b" * 40 + ".cuda", b"\x84\xa5cubin"),
-        make(f"hostcall-{'c' * 40}.draft_x1", b"left by a crash"),
-    ]
-    others = [
-        make("hostcall-notes.txt", b"__hostcall_"),
-        make("d" * 40 + ".so", b"\x7fELF another tool's"),
-        make("e" * 40 + ".so", b"\x7fELF __hostcall_launch", 0o644),
-    ]
+    others = [directory / "hostcall-notes.txt", directory / f"{'d' * 40}.so"]
+    left_by_a_crash = directory / f"hostcall-{'c' * 40}.draft_x1"
+    for file in (*others, left_by_a_crash):
+        file.write_bytes(b"content")
     let_time_pass(directory, 100)
     monkeypatch.setenv("HOSTCALL_CACHE_BYTES", "0")
     assert cache.fetch("new.o", lambda: b"new").read_bytes() == b"new"
-    assert [file for file in released + others if file.exists()] == others
+    assert all(file.exists() for file in others) and not left_by_a_crash.exists()
 
 
 def test_processes_that_trim_at_once_keep_what_the_others_were_given(directory, monkeypatch):

@@ -17,10 +17,6 @@ HOSTCALL_INLINE bool find_series(Group group, FrameKind kind, u64 address, u64 s
   return group.all(address == first + group.rank() * step && size == bytes && !(address >> 56));
 }
 
-HOSTCALL_INLINE u32 block_units(const Ring& ring, Group group) {
-  return ring.series == series_allowed ? aligned_units(group.size()) : head_units + group.size();
-}
-
 // A position for the records of the lanes at one site.
 struct RecordsClaim {
   Group group;
@@ -31,7 +27,7 @@ struct RecordsClaim {
 HOSTCALL_INLINE RecordsClaim claim_records(Ring& ring, u32 site) {
   Group group = group_by(site);
   sync_lanes(group.lanes);  // the leader claims for lanes whose blocks it has not seen
-  u32 units = block_units(ring, group);
+  u32 units = aligned_units(group.size());
   Claim claim{};
   if (group.rank() == 0) claim = claim_position(ring, units);
   claim.at = group.from_leader(claim.at);
@@ -40,7 +36,7 @@ HOSTCALL_INLINE RecordsClaim claim_records(Ring& ring, u32 site) {
 
 // For any claim, with room or without.
 HOSTCALL_INLINE Room await_records(Ring& ring, Group group, Room room) {
-  if (group.rank() == 0) room = await_room(ring, room, block_units(ring, group), group.size());
+  if (group.rank() == 0) room = await_room(ring, room, aligned_units(group.size()), group.size());
   room.at = group.from_leader(room.at);
   return room;
 }
@@ -50,11 +46,10 @@ HOSTCALL_INLINE void write_records(Ring& ring, Group group, Room room, FrameKind
                                    void* address, u64 size) {
   sync_lanes(group.lanes);
   Series series{};
-  if (ring.series == series_allowed &&
-      find_series(group, kind, reinterpret_cast<u64>(address), size, series))
+  if (find_series(group, kind, reinterpret_cast<u64>(address), size, series))
     kind = FrameKind::series;
   Frame frame =
-      begin_frame(ring, group, room, kind, site, block_units(ring, group), group.lanes, series);
+      begin_frame(ring, group, room, kind, site, aligned_units(group.size()), group.lanes, series);
   if (!frame || kind == FrameKind::series) return;
   Block block = make_block(reinterpret_cast<u64>(address), size);
   frame.put(head_units + group.rank(), block.address_low, block.high, block.size_low);
@@ -68,7 +63,7 @@ HOSTCALL_INLINE void record_block(Context& context, FrameKind kind, u32 site, vo
   Ring& ring = context.rings[heap_ring];
   Group group = group_by(site);
   sync_lanes(group.lanes);  // the leader reserves for lanes whose blocks it has not seen
-  Room room = reserve_together(ring, group, block_units(ring, group), group.lanes);
+  Room room = reserve_together(ring, group, aligned_units(group.size()), group.lanes);
   placed();
   write_records(ring, group, room, kind, site, address, size);
 }
