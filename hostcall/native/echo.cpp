@@ -172,4 +172,10 @@ void Echo::move_tail() {
   if (tail != words.ring.tail) store(&words.ring.tail, tail);
 }
 
+bool is_plain(std::string_view text) {
+  u8 has_other = 0;  // with no early exit, the compiler checks many bytes at once
+  for (u8 c : text) has_other |= (c < ' ' || c > '~') & (c != '\t') & (c != '\n');
+  return !has_other;
+}
+
 }  // namespace hostcall

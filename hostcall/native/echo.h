@@ -27,7 +27,7 @@ class Echo {
   void follow();
   void stop();
 
-  // Queues what precompiled kernels have written. Returns what `shown` will reach with that.
+  // Queues what kernels that have ended have written. Returns what `shown` will reach with that.
   u64 catch_up();
   u64 shown() const { return shown_; }
 
@@ -73,5 +73,8 @@ class Echo {
   std::atomic<u64> shown_ = 0, left_out_ = 0;  // batches, and calls
   Text text_;
 };
+
+// Whether it is all printable ASCII, tabs and newlines, and so needs no escapes.
+bool is_plain(std::string_view text);
 
 }  // namespace hostcall
