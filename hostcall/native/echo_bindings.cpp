@@ -50,6 +50,7 @@ nb::object next_text(FollowedEcho& followed) {
 
 void bind_echo(nb::module_& m) {
   using Released = nb::call_guard<nb::gil_scoped_release>;
+  m.def("is_plain", [](nb::bytes text) { return is_plain({text.c_str(), text.size()}); });
   nb::class_<FollowedEcho>(m, "Echo")
       .def(nb::init<int, u32, u64>())
       .def("set_format",
