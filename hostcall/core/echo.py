@@ -19,8 +19,8 @@ class Echo(Protocol):
     def set_format(self, site: int, format: bytes) -> None: ...
 
     def catch_up(self, deadline: float) -> None:
-        """Waits until all that finished kernels have printed is written. A stream that blocks is
-        the user's choice. Raises TimeoutError."""
+        """Waits until all that ended kernels have printed is written. A stream that blocks is the
+        user's choice. Raises TimeoutError."""
 
     def problems(self) -> Mapping[int, int]:
         """By site, as bits of PROBLEMS in wire/queries/pages.py."""
@@ -86,7 +86,9 @@ class LocalEcho:
                 stream.buffer.write(data)
                 stream.flush()
             elif shown := self._decoder.decode(data, final):
-                text.write(stream, text.printable(shown) if self._escapes else shown)
+                if self._escapes and not _native.is_plain(data):
+                    shown = text.printable(shown)
+                text.write(stream, shown)
                 stream.flush()
         except Exception as error:  # whatever the user's stream raises
             self._stream = None
