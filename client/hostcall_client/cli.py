@@ -16,21 +16,25 @@ from hostcall.errors import HostcallError
 from hostcall.system import streams
 from hostcall.wording.text import one_line, remark
 
-# In the order of the help, with the module of commands/ that has each.
-_MODULES = {
-    "demo": "operating",
-    **dict.fromkeys(("run", "nvcc", "include"), "running"),
-    "why": "diagnosing",
-    **dict.fromkeys(("ps", "tail"), "queries"),
-    "errors": "findings",
-    "launches": "queries",
-    **dict.fromkeys(("allocs", "leaks"), "findings"),
-    "where": "diagnosing",
-    **dict.fromkeys(("mark", "rm"), "queries"),
-    **dict.fromkeys(("top", "export"), "viewing"),
-    **dict.fromkeys(("status", "logs", "doctor", "serve", "install", "key"), "operating"),
-    "completion": "operating",
+# The help's sections, with the module of commands/ that has each command.
+_SECTIONS = {
+    "Find what went wrong": {
+        "run": "running",
+        **dict.fromkeys(("why", "where"), "diagnosing"),
+        **dict.fromkeys(("errors", "leaks"), "findings"),
+    },
+    "Look closer": {
+        **dict.fromkeys(("tail", "launches"), "queries"),
+        "allocs": "findings",
+        **dict.fromkeys(("top", "export"), "viewing"),
+    },
+    "Manage jobs": dict.fromkeys(("ps", "mark", "rm"), "queries"),
+    "Build with hostcall": dict.fromkeys(("nvcc", "include"), "running"),
+    "Set up": dict.fromkeys(("demo", "doctor", "completion"), "operating"),
+    "Operate the daemon": dict.fromkeys(("status", "logs", "serve", "install", "key"), "operating"),
 }
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+_NAME_WIDTH = max(map(len, _MODULES))
 
 
 class _Commands(click.Group):
@@ -45,6 +49,13 @@ class _Commands(click.Group):
             module = importlib.import_module(f"hostcall_client.commands.{_MODULES[each]}")
             self.add_command(getattr(module, each))
         return super().get_command(context, name)
+
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        self.get_command(context, "")  # which loads them all
+        for title, names in _SECTIONS.items():
+            rows = [(name, self.commands[name].get_short_help_str(80)) for name in names]
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(_NAME_WIDTH), summary) for name, summary in rows])
 
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
         # With no arguments, the error's message is the help.
@@ -68,18 +79,17 @@ def _escaping_usage_errors() -> Iterator[None]:
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(hostcall.__version__, message="hostcall %(version)s")
 def app() -> None:
-    """See what GPU kernels print, where they fail, and what memory they leak.
+    """Find out why a GPU program failed, hung or leaked memory, and see what its kernels print.
 
-    hostcall instruments a program's kernels, so that their printf, assert, malloc and free go to a
-    daemon, which stores them. Each process's use of a GPU is a job, which these commands can ask
-    about while it runs and afterwards. `hostcall COMMAND --help` says more about each.
+    Start the program with `run`, and then ask `why`. Each process's use of a GPU is a job, which
+    the commands can ask about while it runs and afterwards. `hostcall COMMAND --help` says more.
 
     \b
     Examples:
-      hostcall demo                      # try it, with or without a GPU
-      hostcall run -- python train.py    # instrument a program
-      hostcall tail train                # read what its kernels printed
+      hostcall run -- python train.py    # watch a program, with no rebuild
       hostcall why train                 # see what went wrong, and where
+      hostcall tail train                # read what its kernels printed
+      hostcall demo                      # try it, with or without a GPU
     """
 
 

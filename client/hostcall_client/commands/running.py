@@ -15,6 +15,25 @@ from hostcall_client import checks
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 
+_RUN_SECTIONS = {
+    "Find what went wrong": "--exact --hang --asserts --memory --heap-guard --boundscheck",
+    "Pass or fail a run": "--check --no-leaks --allow-empty",
+    "Output": "--quiet --echo --echo-to --ring-bytes --on-full",
+    "The heap of malloc in kernels": "--heap --heap-limit --heap-reserve",
+    "Other options": "--name --label --functions --no-driver --patience --help",
+}
+
+
+class _Run(click.Command):
+    """Its help has the options in sections."""
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        options = {name: each for each in self.get_params(context) for name in each.opts}
+        for title, names in _RUN_SECTIONS.items():
+            rows = (options[name].get_help_record(context) for name in names.split())
+            with formatter.section(title):
+                formatter.write_dl([*filter(None, rows)])
+
 
 def _size(_: click.Context, option: click.Parameter, given: str | None) -> int | None:
     try:
@@ -23,7 +42,7 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
         raise ValueError(f"{option.opts[0]} {error}, not {given!r}") from None
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(cls=_Run, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.Path())
 @click.option("--name", help="What to call the run. The default is the script's or program's name.")
 @flag(
@@ -34,8 +53,8 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
 @flag("--no-leaks", help="Make --check ignore leaks.")
 @shared.memory(
     "Which memory is watched, and which --check judges. heap: malloc and new in kernels. driver: "
-    "cudaMalloc and its kin. pool: torch's tensors and CuPy's arrays, which fail --check only if "
-    "they grow. Without it, heap and driver are watched, and the heap is judged."
+    "driver allocations, such as cudaMalloc. pool: torch's tensors and CuPy's arrays, which fail "
+    "--check only if they grow. Without it, heap and driver are watched, and the heap is judged."
 )
 @shared.allow_empty
 @flag(
@@ -150,7 +169,7 @@ def run(
     labels: tuple[str, ...],
     **given: Any,
 ) -> None:
-    """Run a program with its kernels instrumented.
+    """Run a program, and watch its GPU for faults, hangs and leaks.
 
     The printf, assert, malloc and free of its kernels go to hostcall, with no rebuild, and every
     launch is recorded with the line that made it. Afterwards, `hostcall why`, `tail`, `errors`,

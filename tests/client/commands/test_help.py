@@ -1,5 +1,6 @@
 """`--help`: it is there for everything, in the user's words, with examples that are valid."""
 
+import itertools
 import re
 import shlex
 
@@ -39,5 +40,24 @@ def test_help_has_none_of_the_words_that_the_glossary_lacks(command):
     assert not re.findall(r"\b(?:served|books|coverage|attachments?)\b", help_of(command))
 
 
+def sections_of(command):
+    """By title, the first word of each row."""
+    found = re.findall(r"^(\w.*):\n((?:  .*\n?)+)", help_of(command), re.MULTILINE)
+    return {title: re.findall(r"^  ([^\s,]+)", rows, re.MULTILINE) for title, rows in found}
+
+
+def test_every_command_is_in_one_section_and_diagnosis_is_first():
+    sections = [names for title, names in sections_of(app).items() if title != "Options"]
+    assert sections[0][:2] == ["run", "why"] and len(sections) > 1
+    assert sorted(itertools.chain(*sections)) == sorted(EVERY)
+
+
+def test_every_option_of_run_is_in_one_section_and_diagnosis_is_first():
+    sections = [*sections_of(EVERY["run"]).values()]
+    options = [each.opts[0] for each in EVERY["run"].params if isinstance(each, click.Option)]
+    assert sections[0][:2] == ["--exact", "--hang"] and len(sections) > 1
+    assert sorted(itertools.chain(*sections)) == sorted([*options, "--help"])
+
+
 def test_no_summary_is_cut_short_in_the_list_of_commands():
-    assert "..." not in help_of(app).partition("Commands:")[2]
+    assert "..." not in help_of(app).partition("Options:")[2]
