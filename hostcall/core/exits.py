@@ -16,7 +16,7 @@ from hostcall.system import processes
 
 
 class _Exit:
-    """Stands in for os._exit, and calls a function first."""
+    """Replaces os._exit, and calls a function first."""
 
     def __init__(self, function: Callable[[], None], seconds: float) -> None:
         self.seconds = seconds

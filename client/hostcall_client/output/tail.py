@@ -183,7 +183,7 @@ class Tail:
 
     def _followed_pages(self, readers: list[JobReader]) -> Iterator[tuple[JobReader, Page | None]]:
         """Pages until every job has ended. None says that a job has gone quiet."""
-        heard_at = {reader.job.id: time.monotonic() for reader in readers}
+        active_at = {reader.job.id: time.monotonic() for reader in readers}
         looked_at = polled_at = time.monotonic()
         try:
             while True:
@@ -191,7 +191,7 @@ class Tail:
                 # One waits for all, and the daemon answers at once if any of them has news.
                 # Several daemons cannot do that for each other, so they are asked in turn.
                 one_daemon = len({reader.job.host for reader in live}) == 1
-                if live and not one_daemon and max(heard_at.values()) < polled_at:
+                if live and not one_daemon and max(active_at.values()) < polled_at:
                     time.sleep(_POLL_SECONDS)
                 polled_at = time.monotonic()
                 for reader in live:
@@ -208,15 +208,15 @@ class Tail:
                         break
                     now = time.monotonic()
                     if reader.pages.cursor != before or page.head.ended:
-                        heard_at[reader.job.id] = now
+                        active_at[reader.job.id] = now
                         yield reader, page
-                    elif now - heard_at[reader.job.id] >= _QUIET_SECONDS:
+                    elif now - active_at[reader.job.id] >= _QUIET_SECONDS:
                         yield reader, None
                 if not live or time.monotonic() - looked_at > _QUIET_SECONDS:
                     looked_at = time.monotonic()
-                    late = [job for job in self._jobs_of_run() if job.id not in heard_at]
+                    late = [job for job in self._jobs_of_run() if job.id not in active_at]
                     readers += [self._open_late(job, len(readers) + len(late)) for job in late]
-                    heard_at |= {job.id: looked_at for job in late}
+                    active_at |= {job.id: looked_at for job in late}
                     if not live and not late:
                         return
         finally:

@@ -1,4 +1,4 @@
-"""The program under `run`: starting it as a shell would, and standing in for it until it ends, so
+"""The program under `run`: starting it as a shell would, and relaying signals until it ends, so
 that it gets each signal once and whoever waits for `run` sees it stop and end."""
 
 from __future__ import annotations

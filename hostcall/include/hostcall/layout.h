@@ -28,9 +28,9 @@ struct alignas(16) WordPair {
   u64 first, second;
 };
 
-// Raise this, and PROTOCOL in hostcall/wire, if a word of the header, the rings or the context moves
-// or changes its meaning. Spool files and programs that `hostcall nvcc` has built carry it. Frames
-// are stored as they are, so a change to them also needs a new store format.
+// Raise this, and PROTOCOL in hostcall/wire, if a word of the header, the rings or the context
+// moves or changes its meaning. Spool files and programs that `hostcall nvcc` has built carry it.
+// Frames are stored as they are, so a change to them also needs a new store format.
 constexpr u32 layout_version = 1;
 
 // ---- Units
@@ -64,7 +64,8 @@ HOSTCALL_INLINE u32 units_for(u32 words) { return (words + unit_words - 1) / uni
 //   read it     where its ring's log is read: output.cpp (print) and ledger.cpp (heap) in
 //               service/hostcall_service/native, or store/failures.py beside that
 // Then raise PROTOCOL in hostcall/wire and `store_format` in the daemon's log.h, which must still
-// read the earlier formats. What the job's host code tells the daemon needs no new kind: it is a note.
+// read the earlier formats. What the job's host code tells the daemon needs no new kind: it is a
+// note.
 enum class FrameKind : u32 {
   print,        // shared: Text and the format. Row: the arguments.
   print_known,  // the format is in the site table. Row: the arguments.

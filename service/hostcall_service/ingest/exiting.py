@@ -1,4 +1,4 @@
-"""The books of jobs that have ended as their process exits. Its destructors can still free."""
+"""The allocation tables of jobs that ended as their process exits, whose destructors still free."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ _MOST_JOBS = 256
 
 
 class Exiting:
-    """Keeps such books open, and saves them again when the process has gone."""
+    """Keeps such tables open, and saves them again when the process has gone."""
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._tasks: dict[StoredJob, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
     def take(self, job: StoredJob, pidfd: int | None) -> None:
-        """Closes the books and `pidfd`, now or later."""
+        """Closes the job's allocation table and `pidfd`, now or later."""
         descriptor = job.shared.get(ALLOCATIONS.name)
         is_open = (
             descriptor is not None
