@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import select
 import socket
 import threading
@@ -12,11 +11,10 @@ import time
 import uuid
 from collections.abc import Callable
 
-import msgspec
-
 from hostcall import _native
 from hostcall.core.note_ring import NoteRing
 from hostcall.errors import HostcallError
+from hostcall.wire import PROTOCOL
 from hostcall.wire.homes import launcher
 from hostcall.wire.homes.home import Home, is_replaced
 from hostcall.wire.jobs import attach, spool
@@ -26,7 +24,6 @@ _WAKING_SECONDS = 0.1  # more than an idle daemon sleeps between its polls
 _HANDSHAKE_SECONDS = 10.0
 _DYING_SECONDS = 5.0  # from the closing of a process's sockets until the driver has let it go
 _GOODBYE_SECONDS = 2.0
-_SPOOLED = {attach.LaunchLog: spool.LAUNCHES, attach.AllocationTable: spool.ALLOCATIONS}
 
 
 class DaemonLink:
@@ -42,13 +39,12 @@ class DaemonLink:
         self._uuid = ""
         self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
-        self._shown: list[tuple[attach.LaunchLog | attach.AllocationTable, int]] = []
-        self._takes: dict[type, bool] = {}  # which of those messages the daemon knows
+        self._shared: dict[attach.Share, int] = {}  # descriptors
         self._on_stop: Callable[[attach.Stop], None] | None = None
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
-        self._stopped_waiting = self._heard_goodbye = False
+        self._stopped_waiting = self._got_goodbye = False
         try:
             self._socket = self._say_hello()
         except BaseException:
@@ -57,8 +53,7 @@ class DaemonLink:
         try:
             self.segment = self._map_segment()
         except BaseException:
-            with contextlib.suppress(OSError):  # or it would be running until this process ends
-                self._socket.send(attach.encode(attach.Detach()))
+            self._send(attach.Detach())  # or it would be running until this process ends
             self._close_descriptors()
             raise
         self.notes = NoteRing(self.segment)
@@ -84,64 +79,53 @@ class DaemonLink:
 
     def show_launch_log(
         self, descriptor: int, on_stop: Callable[[attach.Stop], None] | None
-    ) -> bool:
-        """Returns whether the daemon keeps launches. The descriptor must outlast the job, and
-        `on_stop` must not wait."""
+    ) -> None:
+        """The descriptor must outlast the job, and `on_stop` must not wait."""
         self._on_stop = on_stop
-        return self._show(attach.LaunchLog(stoppable=bool(on_stop)), descriptor)
+        self._share(attach.Share("launches", stoppable=bool(on_stop)), descriptor)
 
-    def show_allocations(self, descriptor: int) -> bool:
-        """As `show_launch_log`."""
-        return self._show(attach.AllocationTable(), descriptor)
+    def show_allocations(self, descriptor: int) -> None:
+        """The descriptor must outlast the job."""
+        self._share(attach.Share("allocations"), descriptor)
 
     def outlive_program(self) -> None:
         """For a companion whose program has died, or has let go of it. In the first case, what no
         daemon takes is left in a file."""
         self.notes.flush()
         self._stopped_waiting = True
-        with self._lock, contextlib.suppress(OSError):
-            if self._takes[attach.AllocationTable]:
-                self._socket.send(attach.encode(attach.LastNotes()))
+        self._send(attach.LastNotes())
         if _ends_within(self._pid, _DYING_SECONDS):
             self._gone.wait(_GOODBYE_SECONDS if self._is_attached else 0)
-            if not self._heard_goodbye:
-                self._spool(has_died=True)
+            if not self._got_goodbye:
+                spool.write(self.home, self._uuid, self.segment, self._shared, has_died=True)
 
-    def _show(self, message: attach.LaunchLog | attach.AllocationTable, descriptor: int) -> bool:
+    def _share(self, share: attach.Share, descriptor: int) -> None:
         with self._lock, contextlib.suppress(OSError):
-            self._shown.append((message, descriptor))
-            self._send_shown(message, descriptor)
-        return self._takes[type(message)]
+            self._shared[share] = descriptor
+            socket.send_fds(self._socket, [attach.encode(share)], [descriptor])
 
-    def _send_shown(
-        self, message: attach.LaunchLog | attach.AllocationTable, descriptor: int
-    ) -> None:
-        if self._takes[type(message)]:
-            socket.send_fds(self._socket, [attach.encode(message)], [descriptor])
+    def _send(self, message: attach.LastNotes | attach.Detach) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self._socket.send(attach.encode(message))
 
     def detach(self, wait: bool) -> None:
         """With `wait`, returns when the daemon shows the job as ended. If it does not say so, what
         it has not stored is left for it in a file."""
         self._leaving.set()
-        with self._lock, contextlib.suppress(OSError):
-            self._socket.send(attach.encode(attach.Detach()))
+        self._send(attach.Detach())
         self._gone.wait(self._patience if wait else 0)
         self._stopped_waiting = True
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-        if not self._heard_goodbye:
+        if not self._got_goodbye:
             try:
-                self._spool(has_died=False)
+                spool.write(self.home, self._uuid, self.segment, self._shared, has_died=False)
             except OSError as error:
                 why = self.home_trouble() or error.strerror
                 remark(
                     f"job {self.id} ends with no daemon and cannot write to "
                     f"{spool.directory(self.home)} ({why}): records may be lost"
                 )
-
-    def _spool(self, has_died: bool) -> None:
-        shared = {_SPOOLED[type(message)]: descriptor for message, descriptor in self._shown}
-        spool.write(self.home, self._uuid, self.segment, shared, has_died)
 
     def home_trouble(self) -> str | None:
         """Says so if the home is gone, which is then why nothing can be stored."""
@@ -165,7 +149,7 @@ class DaemonLink:
 
     def _say_hello(self) -> socket.socket:
         hello = attach.encode(
-            attach.Hello(_native.LAYOUT_VERSION, self._identity, self._token, self._uuid or None)
+            attach.Hello(self._identity, self._token, protocol=PROTOCOL, uuid=self._uuid or None)
         )
         seconds = max(self._patience, _HANDSHAKE_SECONDS)
         deadline = time.monotonic() + seconds
@@ -181,56 +165,54 @@ class DaemonLink:
                 data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 1)
                 if not data:
                     continue
-                answer = _decode_answer(data)
+                answer = attach.decode_answer(data)
                 if isinstance(answer, attach.Refusal):
-                    raise HostcallError(f"the daemon refused the job: {_explained(answer.reason)}")
+                    if answer.protocol != PROTOCOL:
+                        raise HostcallError(attach.protocols_differ(PROTOCOL, answer.protocol))
+                    raise HostcallError(f"the daemon refused the job: {answer.reason}")
                 if isinstance(answer, attach.Goodbye):
-                    self._heard_goodbye = True
+                    self._got_goodbye = True
                     raise HostcallError("the daemon has ended the job")
                 for descriptor in descriptors:
                     os.set_inheritable(descriptor, False)
                 self._descriptors += descriptors
                 self.id = answer.id
                 self._uuid = answer.uuid
-                self._takes = {
-                    attach.LaunchLog: answer.takes_launches,
-                    attach.AllocationTable: answer.takes_books,
-                }
                 connection.settimeout(None)
                 stack.pop_all()
                 return connection
         raise HostcallError(f"the daemon at {self.home} does not answer: see whether it is stopped")
 
     def _reattach_as_needed(self) -> None:
-        """Attaches again whenever the daemon dies, which is when it ends with no last word."""
+        """Attaches again whenever the daemon dies, which is when it hangs up with no Goodbye."""
         while True:
             with contextlib.suppress(OSError):
-                self._heard_goodbye = self._await_last_word()
+                self._got_goodbye = self._await_goodbye()
             self._is_attached = False
-            if self._stopped_waiting or self._heard_goodbye:
+            if self._stopped_waiting or self._got_goodbye:
                 break
             try:
                 connection = self._say_hello()
             except (HostcallError, OSError) as error:
                 self.trouble = self.home_trouble() or str(error)
-                if self._heard_goodbye or self._leaving.wait(1.0):
+                if self._got_goodbye or self._leaving.wait(1.0):
                     break
                 continue
             self.trouble, self._is_attached = None, True
             with self._lock, contextlib.suppress(OSError):
                 self._socket.close()
                 self._socket = connection
-                for shown in self._shown:
-                    self._send_shown(*shown)
+                for share, descriptor in self._shared.items():
+                    socket.send_fds(connection, [attach.encode(share)], [descriptor])
                 if self._leaving.is_set():
                     connection.send(attach.encode(attach.Detach()))
         with self._lock:
             self._close_descriptors()
         self._gone.set()
 
-    def _await_last_word(self) -> bool:
+    def _await_goodbye(self) -> bool:
         while data := self._socket.recv(attach.MAX_MESSAGE_BYTES):
-            if not (self._on_stop and isinstance(stop := attach.decode_later(data), attach.Stop)):
+            if not (self._on_stop and isinstance(stop := attach.decode_answer(data), attach.Stop)):
                 return True
             self._on_stop(stop)
         return False
@@ -245,19 +227,3 @@ def _ends_within(pid: int, seconds: float) -> bool:
     with contextlib.suppress(ProcessLookupError), open(_native.pidfd(pid), "rb") as process:
         return bool(select.select([process], [], [], seconds)[0])
     return True
-
-
-def _decode_answer(data: bytes) -> attach.Welcome | attach.Goodbye | attach.Refusal:
-    try:
-        answer: attach.Welcome | attach.Goodbye | attach.Refusal = attach.decode_answer(data)
-    except msgspec.DecodeError as error:
-        raise HostcallError(
-            f"cannot read the daemon's answer ({error}): upgrade the job's hostcall"
-        ) from None
-    return answer
-
-
-def _explained(reason: str) -> str:
-    """An old daemon names both layouts, and does not say which side to upgrade."""
-    found = re.match(r"the job has segment layout (\d+) and the daemon (\d+):", reason)
-    return attach.layouts_differ(int(found[1]), int(found[2])) if found else reason

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,3 +81,23 @@ class SocketDirectory:
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+def connect(home: Home, patience: float) -> socket.socket | None:
+    """A connection to the attach socket, if a daemon listens there."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    connection.settimeout(patience)
+    try:
+        with contextlib.closing(SocketDirectory(home)) as directory:
+            connection.connect(directory.address(ATTACH_SOCKET))
+        return connection
+    except OSError as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError | BlockingIOError):
+            return None
+        raise HostcallError(f"cannot use the home {home.sockets}: {error.strerror}") from None
+
+
+def credentials(connection: socket.socket) -> tuple[int, int]:
+    """The pid and uid at the other end of a Unix socket, as the kernel has them."""
+    return struct.unpack("iI4x", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))

@@ -14,7 +14,7 @@ import time
 
 from hostcall.errors import HostcallError
 from hostcall.system import limits, processes
-from hostcall.wire.homes.home import ATTACH_SOCKET, SYSTEM, Home, SocketDirectory
+from hostcall.wire.homes.home import SYSTEM, Home, connect, credentials
 
 EXIT_ALREADY_SERVED = 3
 # A job may be a service itself, and our daemon must not speak for it.
@@ -31,7 +31,7 @@ def dial(home: Home, patience: float) -> socket.socket:
     """A connection to the attach socket. It also tells a client when the daemon has gone."""
     deadline = time.monotonic() + (patience if home.system else max(patience, _START_SECONDS))
     started: _OnDemandDaemon | None = None
-    while not (connection := _try_connect(home, patience)) or _is_cramped(_peer_of(connection)):
+    while not (connection := connect(home, patience)) or _is_cramped(connection):
         if connection and (home.system or time.monotonic() > deadline):
             break
         if connection:
@@ -53,39 +53,21 @@ def dial(home: Home, patience: float) -> socket.socket:
 def ask_cramped_daemon_to_leave(home: Home) -> bool:
     """For a daemon that `dial` has started in its place. Returns whether there is one."""
     with contextlib.suppress(HostcallError, OSError):
-        if connection := _try_connect(home, 1.0):
+        if connection := connect(home, 1.0):
             with connection:
-                if _is_cramped(pid := _peer_of(connection)):
-                    os.kill(pid, signal.SIGTERM)
+                if _is_cramped(connection):
+                    os.kill(credentials(connection)[0], signal.SIGTERM)
                     return True
     return False
 
 
-def _peer_of(connection: socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return int.from_bytes(credentials[:4], sys.byteorder)
-
-
-def _is_cramped(daemon: int) -> bool:
-    """Whether it was started on demand, by a process with a lower hard `ulimit` than ours."""
+def _is_cramped(connection: socket.socket) -> bool:
+    """Whether its daemon was started on demand, with a lower hard `ulimit` than ours."""
+    daemon, _ = credentials(connection)
     with contextlib.suppress(OSError):
         if limits.are_tighter(daemon):
             return _ON_DEMAND in processes.words(daemon, "cmdline")
     return False
-
-
-def _try_connect(home: Home, patience: float) -> socket.socket | None:
-    connection = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    connection.settimeout(patience)
-    try:
-        with contextlib.closing(SocketDirectory(home)) as directory:
-            connection.connect(directory.address(ATTACH_SOCKET))
-        return connection
-    except OSError as error:
-        connection.close()
-        if isinstance(error, FileNotFoundError | ConnectionRefusedError | BlockingIOError):
-            return None
-        raise HostcallError(f"cannot use the home {home.sockets}: {error.strerror}") from None
 
 
 class _OnDemandDaemon:

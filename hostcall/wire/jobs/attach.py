@@ -1,8 +1,11 @@
-"""The messages of the attach socket, which carries descriptors as ZeroMQ cannot."""
+"""The messages of the attach socket, which carries descriptors as ZeroMQ cannot.
+
+Opening and Refusal are the same in every protocol, so that any two sides can tell that they differ.
+"""
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -12,6 +15,7 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Labels = Annotated[
     dict[Name, Annotated[str, msgspec.Meta(max_length=256)]], msgspec.Meta(max_length=24)
 ]
+SharedKind = Literal["launches", "allocations"]
 
 
 class Identity(msgspec.Struct):
@@ -29,20 +33,24 @@ class Identity(msgspec.Struct):
     under: Annotated[list[Name], msgspec.Meta(max_length=8)] = []  # the tokens of `hostcall run`
 
 
-class Hello(msgspec.Struct, tag=True):
-    """A job's first message, sent with a pidfd. To resume after the daemon's restart, it also
-    sends the segment and its UUID."""
+class Opening(msgspec.Struct, kw_only=True):
+    """What the daemon reads of a message first. A job that has a `uuid` is running already, and may
+    finish with an upgraded daemon whatever its protocol."""
 
-    layout: int
-    identity: Identity
-    token: Name  # the same in every hello of one job
+    protocol: int | None = msgspec.field(default=None, name="layout")
     uuid: str | None = None
 
 
-class _AnyRequest(msgspec.Struct):
-    """What every version's hello has, so that any daemon can tell any job that they differ."""
+class Hello(Opening, tag=True):
+    """A job's first message, sent with a pidfd. To resume after the daemon's restart, it also
+    sends the segment and its UUID."""
 
-    layout: int | None = None
+    identity: Identity
+    token: Name  # the same in every hello of one job
+
+
+class Probe(Opening, tag=True):
+    """Asks whether the daemon speaks this protocol. One that does says Goodbye."""
 
 
 class Welcome(msgspec.Struct, tag=True):
@@ -50,19 +58,14 @@ class Welcome(msgspec.Struct, tag=True):
 
     id: str
     uuid: str
-    takes_launches: bool = False  # whether it knows LaunchLog
-    takes_books: bool = False  # and AllocationTable and LastNotes
 
 
-class LaunchLog(msgspec.Struct, tag=True):
-    """Sent with the descriptor of the job's launch log. It has no answer."""
+class Share(msgspec.Struct, tag=True, frozen=True):
+    """Sent with the descriptor of the job's launch log or allocation table. It has no answer. If
+    the job's process dies, the daemon then waits a moment for LastNotes."""
 
-    stoppable: bool = False  # whether the job knows Stop
-
-
-class AllocationTable(msgspec.Struct, tag=True):
-    """Sent with the descriptor of the job's books. It has no answer. If the job's process dies,
-    the daemon then waits a moment for LastNotes."""
+    kind: SharedKind
+    stoppable: bool = False  # whether the job obeys Stop
 
 
 class LastNotes(msgspec.Struct, tag=True):
@@ -88,13 +91,14 @@ class Refusal(msgspec.Struct, tag=True):
     """The daemon does not take the job, and says why."""
 
     reason: str
+    protocol: int = 1  # the daemon's, which the first protocol leaves out
 
 
-def layouts_differ(job: int, daemon: int) -> str:
-    older = "job" if job < daemon else "daemon"
+def protocols_differ(job: int, daemon: int) -> str:
+    older, newer = ("job", "daemon") if job < daemon else ("daemon", "job")
     return (
-        f"the job has segment layout {job} and the daemon {daemon}: "
-        f"upgrade the {older}'s hostcall, or give the job a HOSTCALL_HOME of its own"
+        f"the {older}'s hostcall is older than the {newer}'s (protocol {min(job, daemon)}, not "
+        f"{max(job, daemon)}): upgrade it, or give the job a HOSTCALL_HOME of its own"
     )
 
 
@@ -106,9 +110,6 @@ def check_name(what: str, name: str) -> None:
 
 
 encode = msgspec.msgpack.encode
-decode_request = msgspec.msgpack.Decoder(
-    Hello | LaunchLog | AllocationTable | LastNotes | Detach
-).decode
-decode_layout = msgspec.msgpack.Decoder(_AnyRequest).decode
-decode_answer = msgspec.msgpack.Decoder(Welcome | Goodbye | Refusal).decode
-decode_later = msgspec.msgpack.Decoder(Stop | Goodbye | Refusal).decode
+decode_opening = msgspec.msgpack.Decoder(Opening).decode
+decode_request = msgspec.msgpack.Decoder(Hello | Probe | Share | LastNotes | Detach).decode
+decode_answer = msgspec.msgpack.Decoder(Welcome | Stop | Goodbye | Refusal).decode

@@ -14,11 +14,12 @@ from typing import BinaryIO
 
 from hostcall import _native
 from hostcall.wire.homes.home import Home
+from hostcall.wire.jobs.attach import Share, SharedKind
 
 DRAFT = ".new"
-LAUNCHES, ALLOCATIONS = ".launches", ".books"  # copies of that shared memory
+SHARED: dict[SharedKind, str] = {"launches": ".launches", "allocations": ".books"}
 DIED = ".died"  # it is empty, and says that the job's process did not close it
-SUFFIXES = DRAFT, LAUNCHES, ALLOCATIONS, DIED
+SUFFIXES = *SHARED.values(), DIED  # of the files that go with a segment
 
 
 def directory(home: Home) -> Path:
@@ -26,12 +27,11 @@ def directory(home: Home) -> Path:
 
 
 def write(
-    home: Home, unique: str, segment: _native.Segment, shared: Mapping[str, int], has_died: bool
+    home: Home, unique: str, segment: _native.Segment, shared: Mapping[Share, int], has_died: bool
 ) -> None:
-    """`shared` has descriptors by their suffixes."""
     path = directory(home) / unique
-    for suffix, descriptor in shared.items():
-        with _writing(path, suffix) as file:
+    for share, descriptor in shared.items():
+        with _writing(path, SHARED[share.kind]) as file:
             file.truncate(os.fstat(descriptor).st_size)
             copy_data(descriptor, file.fileno())
     if has_died:

@@ -16,8 +16,9 @@ import structlog
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
+from hostcall.wire import PROTOCOL
+from hostcall.wire.homes.home import credentials
 from hostcall.wire.jobs import attach
-from hostcall_service.ingest import segments
 from hostcall_service.ingest.live_jobs import LiveJob, LiveJobs
 from hostcall_service.ingest.polling import is_ready
 from hostcall_service.system import acceptor
@@ -48,7 +49,7 @@ class AttachServer:
         self._loop = asyncio.get_running_loop()
 
     async def serve(self, connection: socket.socket, refusal: str | None) -> None:
-        peer = _Peer(connection, acceptor.credentials(connection)[1], refusal)
+        peer = _Peer(connection, credentials(connection)[1], refusal)
         self._loop.add_reader(connection, self._receive, peer)
         try:
             await peer.finished.wait()
@@ -64,20 +65,20 @@ class AttachServer:
             if not data:
                 return self._hang_up(peer)
             if peer.refusal:
-                return self._answer(peer, attach.Refusal(peer.refusal))
+                return self._answer(peer, attach.Refusal(peer.refusal, PROTOCOL))
             if flags & socket.MSG_CTRUNC and len(descriptors) < _MOST_DESCRIPTORS:
                 raise HostcallError(acceptor.out_of_descriptors())
-            version = attach.decode_layout(data).layout
-            if version not in (None, layout.LAYOUT_VERSION):
-                raise segments.UnknownLayout(version or 0)
+            opening = attach.decode_opening(data)
+            if opening.protocol not in (None, PROTOCOL) and opening.uuid is None:
+                raise HostcallError(attach.protocols_differ(opening.protocol, PROTOCOL))
             message = attach.decode_request(data)
             if isinstance(message, attach.Hello) and not peer.live:
                 self._welcome(peer, message, descriptors)
-            elif isinstance(message, attach.LaunchLog) and peer.live and descriptors:
+            elif isinstance(message, attach.Probe) and not peer.live:
+                self._answer(peer, attach.Goodbye())
+            elif isinstance(message, attach.Share) and peer.live and descriptors:
                 stop = functools.partial(_send_stop, peer) if message.stoppable else None
-                self._live_jobs.watch_launches(peer.live, descriptors[0], stop)
-            elif isinstance(message, attach.AllocationTable) and peer.live and descriptors:
-                self._live_jobs.watch_allocations(peer.live, descriptors[0])
+                self._live_jobs.watch(peer.live, message.kind, descriptors[0], stop)
             elif isinstance(message, attach.LastNotes) and peer.live:
                 self._live_jobs.stop_awaiting(peer.live)
             elif isinstance(message, attach.Detach) and peer.live:
@@ -112,9 +113,7 @@ class AttachServer:
             return self._answer(peer, attach.Goodbye())
         peer.live = live
         live.on_ended = lambda: self._answer(peer, attach.Goodbye())
-        welcome = attach.encode(
-            attach.Welcome(live.job.id, live.job.meta.uuid, takes_launches=True, takes_books=True)
-        )
+        welcome = attach.encode(attach.Welcome(live.job.id, live.job.meta.uuid))
         try:
             socket.send_fds(peer.connection, [welcome], [] if hello.uuid else [live.memfd])
         except OSError:
@@ -124,7 +123,7 @@ class AttachServer:
 
     def _refuse(self, peer: _Peer, reason: str) -> None:
         log.warning("attach refused", uid=peer.uid, reason=reason[:1000])
-        self._answer(peer, attach.Refusal(reason[:1000]))
+        self._answer(peer, attach.Refusal(reason[:1000], PROTOCOL))
 
     def _answer(self, peer: _Peer, last: attach.Goodbye | attach.Refusal) -> None:
         with contextlib.suppress(OSError):

@@ -30,6 +30,7 @@ from hostcall_service.system.workers import Workers
 # Under these names and the job's id, the service manager keeps descriptors across a restart.
 STORED_SEGMENT = "segment-"
 STORED_PROCESS = "process-"
+SHARED_FILES = {"launches": LAUNCHES, "allocations": ALLOCATIONS}
 _LAST_NOTES_SECONDS = 1.5  # for a companion whose program has died
 
 log = structlog.get_logger()
@@ -141,16 +142,13 @@ class LiveJobs:
                 self._manager.store_descriptor(STORED_PROCESS + job.id, pidfd)
         return live
 
-    def watch_launches(
-        self, live: LiveJob, descriptor: int, stop: Callable[[bool], None] | None
+    def watch(
+        self, live: LiveJob, kind: str, descriptor: int, stop: Callable[[bool], None] | None
     ) -> None:
+        """Takes a copy of the descriptor of memory that the job's interposer writes."""
         if not live.ending:
-            LAUNCHES.watch(live.job, descriptor)
-            live.job.stop = stop
-
-    def watch_allocations(self, live: LiveJob, descriptor: int) -> None:
-        if not live.ending:
-            ALLOCATIONS.watch(live.job, descriptor)
+            SHARED_FILES[kind].watch(live.job, descriptor)
+            live.job.stop = stop or live.job.stop
             live.awaits_companion = True
 
     def stop_awaiting(self, live: LiveJob) -> None:

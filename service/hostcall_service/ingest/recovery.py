@@ -16,10 +16,15 @@ from hostcall.errors import HostcallError
 from hostcall.wire.homes.home import Home
 from hostcall.wire.jobs import spool
 from hostcall_service.ingest import lifecycle, segments
-from hostcall_service.ingest.live_jobs import STORED_PROCESS, STORED_SEGMENT, LiveJob, LiveJobs
+from hostcall_service.ingest.live_jobs import (
+    SHARED_FILES,
+    STORED_PROCESS,
+    STORED_SEGMENT,
+    LiveJob,
+    LiveJobs,
+)
 from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.store.catalog import Store
-from hostcall_service.store.shared_files import ALLOCATIONS, LAUNCHES
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.systemd import ServiceManager
 from hostcall_service.system.workers import Workers
@@ -42,7 +47,7 @@ class Recovery:
         self._workers = workers
         self._started = time.monotonic()
         self._awaited = store.running()
-        self._unreadable: set[str] = set()  # spool files that a later hostcall may read
+        self._unreadable: set[str] = set()  # spool files, which are kept for the operator
         self._spool = spool.directory(home)
         self._spool.mkdir(exist_ok=True)
         # Users may add files, and neither list nor delete each other's.
@@ -112,7 +117,7 @@ class Recovery:
                 found.append(name)
                 continue
             with contextlib.suppress(OSError):
-                unique = path.stem if path.suffix in spool.SUFFIXES else name
+                unique = path.stem if path.suffix in (spool.DRAFT, *spool.SUFFIXES) else name
                 fresh = abs(time.time() - path.lstat().st_mtime) < _DRAFT_SECONDS
                 is_whole = path.suffix != spool.DRAFT and unique in names
                 if not ((fresh or is_whole) and self._store.with_uuid(unique)):
@@ -124,7 +129,7 @@ class Recovery:
         try:
             if job and job.meta.state != "exited":
                 await self._replay(job, path)
-            for suffix in (spool.LAUNCHES, spool.ALLOCATIONS, spool.DIED, ""):
+            for suffix in (*spool.SUFFIXES, ""):
                 path.with_suffix(suffix).unlink(missing_ok=True)
         except (HostcallError, OSError) as error:
             self._unreadable.add(path.name)
@@ -146,14 +151,14 @@ class Recovery:
 
     async def _end_as_spooled(self, live: LiveJob) -> None:
         path = self._spool / live.job.meta.uuid
-        for suffix, kind in ((spool.LAUNCHES, LAUNCHES), (spool.ALLOCATIONS, ALLOCATIONS)):
+        for kind, suffix in spool.SHARED.items():
             with contextlib.suppress(HostcallError, OSError):  # not every job has them
-                given = (path.with_suffix(suffix), live.job.meta.uid, kind.most_bytes)
+                given = (path.with_suffix(suffix), live.job.meta.uid, SHARED_FILES[kind].most_bytes)
                 with open(
                     await asyncio.to_thread(segments.shared_from_spool, *given), "rb"
                 ) as copy:
                     if not live.ending:
-                        kind.watch(live.job, copy.fileno())
+                        SHARED_FILES[kind].watch(live.job, copy.fileno())
         has_died = os.path.lexists(path.with_suffix(spool.DIED))
         await asyncio.shield(self._live_jobs.end(live, detached=not has_died))
 

@@ -12,18 +12,11 @@ from pathlib import Path
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.wire.jobs import attach, spool
+from hostcall.wire.jobs import spool
 from hostcall_service import _native
 
 # A segment that shrank under the daemon would kill it with SIGBUS.
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-
-
-class UnknownLayout(HostcallError):
-    """The segment is of a version of hostcall that this daemon cannot read."""
-
-    def __init__(self, version: int) -> None:
-        super().__init__(attach.layouts_differ(version, layout.LAYOUT_VERSION))
 
 
 def create(shift: int) -> int:
@@ -57,7 +50,7 @@ def from_spool(path: Path, uid: int, shift: int) -> int:
 
 
 def shared_from_spool(path: Path, uid: int, most_bytes: int) -> int:
-    """The same for a launch log or books."""
+    """The same for a launch log or an allocation table."""
     with _opened(path, uid) as source:
         return _filled(_sealed(min(os.fstat(source).st_size, most_bytes)), source)
 
@@ -86,6 +79,6 @@ def _filled(descriptor: int, source: int) -> int:
 def _check_image(descriptor: int, shift: int) -> None:
     [version] = struct.unpack("<I", os.pread(descriptor, 4, 0).ljust(4, b"\0"))
     if version and version != layout.LAYOUT_VERSION:
-        raise UnknownLayout(version)
+        raise HostcallError(f"this daemon cannot read segment layout {version}")
     if os.fstat(descriptor).st_size != _native.segment_bytes(shift):
         raise HostcallError("that is not the job's segment")

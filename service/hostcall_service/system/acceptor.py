@@ -8,12 +8,13 @@ import contextlib
 import os
 import resource
 import socket
-import struct
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 import structlog
+
+from hostcall.wire.homes.home import credentials
 
 USER_CONNECTIONS = 4096  # on each Unix socket. A job has up to three, and a client one.
 
@@ -27,14 +28,6 @@ _LOG_SECONDS = 10.0  # between entries about refusals
 Handler = Callable[[socket.socket, str | None], Coroutine[Any, Any, None]]
 
 log = structlog.get_logger()
-
-
-def credentials(connection: socket.socket) -> tuple[int, int]:
-    """The pid and uid at the other end of a Unix socket, as the kernel has them."""
-    pid, uid, _ = struct.unpack(
-        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    )
-    return pid, uid
 
 
 def out_of_descriptors() -> str:

@@ -11,6 +11,7 @@ import pytest
 
 from fake_device import FakeDevice
 from hostcall import HostcallError, _native
+from hostcall.wire import PROTOCOL
 from hostcall.wire.homes import home as homes
 from hostcall.wire.homes import launcher
 from hostcall.wire.jobs import attach
@@ -19,7 +20,7 @@ from support import Daemon, ended, eventually, story
 
 def say_hello(connection, shift=12):
     identity = attach.Identity("n", "r", "p", {}, "cpu", 0, shift, 0)
-    hello = attach.Hello(_native.LAYOUT_VERSION, identity, os.urandom(8).hex())
+    hello = attach.Hello(identity, os.urandom(8).hex(), protocol=PROTOCOL)
     pidfd = _native.pidfd(os.getpid())
     socket.send_fds(connection, [attach.encode(hello)], [pidfd])
     os.close(pidfd)

@@ -14,6 +14,7 @@ import pytest
 import hostcall
 from fake_device import MALLOC, FakeDevice
 from hostcall import _native
+from hostcall.wire import PROTOCOL
 from hostcall.wire.homes import home as homes
 from hostcall.wire.homes import launcher
 from hostcall.wire.jobs import attach
@@ -193,7 +194,7 @@ def test_a_job_that_ends_while_the_daemon_is_stopped(daemon, attach, client):
 def say_hello(token):
     identity = attach.Identity("n", "r", "p", {}, "cpu", 0, 12, 0)
     connection, pidfd = launcher.dial(homes.find(), 10), _native.pidfd(os.getpid())
-    hello = attach.Hello(_native.LAYOUT_VERSION, identity, token)
+    hello = attach.Hello(identity, token, protocol=PROTOCOL)
     socket.send_fds(connection, [attach.encode(hello)], [pidfd])
     os.close(pidfd)
     return connection

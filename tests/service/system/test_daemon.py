@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-import threading
 import time
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import zmq
 
 import hostcall
 from hostcall import _native
+from hostcall.wire import PROTOCOL
 from hostcall.wire.homes import home as homes
 from hostcall.wire.homes import launcher
 from hostcall.wire.jobs import attach
@@ -73,29 +73,6 @@ def test_a_home_of_no_user_from_python(monkeypatch):
     for use in (Client, hostcall.attach):
         with pytest.raises(hostcall.HostcallError, match="~nouser is no user's directory"):
             use()
-
-
-@pytest.mark.parametrize(
-    ("answer", "advice"),
-    [
-        (attach.Refusal("the job has segment layout 2 and the daemon 1: install"), "the daemon's"),
-        ({"type": "FromTheFuture"}, "the job's"),
-    ],
-)
-def test_a_job_is_told_which_side_to_upgrade(tmp_path, monkeypatch, answer, advice):
-    def answer_once():
-        with listener.accept()[0] as connection:
-            connection.recv(attach.MAX_MESSAGE_BYTES)
-            connection.send(encode(answer))
-
-    monkeypatch.setenv("HOSTCALL_HOME", str(tmp_path))
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        with contextlib.closing(homes.SocketDirectory(homes.find())) as directory:
-            listener.bind(directory.address(homes.ATTACH_SOCKET))
-        listener.listen()
-        threading.Thread(target=answer_once, daemon=True).start()
-        with pytest.raises(hostcall.HostcallError, match=f"upgrade {advice} hostcall"):
-            hostcall.attach()
 
 
 def test_the_system_service_is_waited_for_and_never_started(tmp_path):
@@ -159,18 +136,17 @@ def test_a_report_past_the_reply_limit_comes_in_pieces(daemon):
     assert [row["n"] for row in rows[:-1]] == list(range(1000))
 
 
-def hello(layout=_native.LAYOUT_VERSION, shift=12, uuid=None):
-    return encode(
-        attach.Hello(layout, attach.Identity("n", "r", "p", {}, "cpu", 0, shift, 0), "token", uuid)
-    )
+def hello(protocol=PROTOCOL, shift=12, uuid=None):
+    identity = attach.Identity("n", "r", "p", {}, "cpu", 0, shift, 0)
+    return encode(attach.Hello(identity, "token", protocol=protocol, uuid=uuid))
 
 
 @pytest.mark.parametrize(
     ("message", "descriptors", "reason"),
     [
         (b"garbage", "", "Expected `object`"),
-        (hello(layout=99), "p", "upgrade the daemon's hostcall"),
-        (hello(layout=0), "p", "upgrade the job's hostcall"),
+        (hello(protocol=99), "p", "the daemon's hostcall is older"),
+        (encode({"type": "Hello", "layout": 1}), "p", "the job's hostcall is older"),
         (hello(shift=60), "p", "out of range"),
         (hello(), "", "wrong descriptors"),
         (hello(), "m", "no pidfd"),
