@@ -17,6 +17,7 @@ import structlog
 import zmq
 import zmq.asyncio
 
+from hostcall.wire.homes.home import credentials
 from hostcall.wire.queries import control, remote
 from hostcall_service.query.control_server import ControlServer
 from hostcall_service.system import acceptor, listeners
@@ -139,7 +140,7 @@ class TcpEndpoint:
             dealer.connect(f"ipc://@{listener.getsockname()[1:].decode()}")
             async with asyncio.timeout(_CONNECT_SECONDS):
                 inner, _ = await self._loop.sock_accept(listener)
-        if acceptor.credentials(inner)[0] != os.getpid():
+        if credentials(inner)[0] != os.getpid():
             inner.close()
             raise ConnectionError("another process has connected to the relay")
         inner.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, control.MAX_REQUEST_BYTES // 2)

@@ -11,8 +11,8 @@ import socket
 import struct
 from collections.abc import AsyncIterator, Sequence
 
+from hostcall.wire.homes.home import credentials
 from hostcall.wire.queries import control
-from hostcall_service.system import acceptor
 
 _MORE, _LONG, _COMMAND = 1, 2, 4  # a frame's flags
 # A signature, the version, and the security mechanism, which is none.
@@ -30,7 +30,7 @@ class UnixLink:
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
-        self._uid = acceptor.credentials(connection)[1]
+        self._uid = credentials(connection)[1]
         self._loop = asyncio.get_running_loop()
         self._input = bytearray()
         self._sending = asyncio.Lock()
