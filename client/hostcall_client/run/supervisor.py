@@ -1,4 +1,4 @@
-"""`hostcall run`: gives a program the environment that has it watched, and hears its reports."""
+"""`hostcall run`: gives a program the environment that has it watched, and collects its reports."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from hostcall.wire.homes import home
 from hostcall.wire.jobs import runs
 from hostcall.wire.queries import memory_kinds
 from hostcall.wording.text import remark
-from hostcall_client.run import program
+from hostcall_client.run import own_daemon, program
 from hostcall_client.run.reports import Reports
 
 _LAUNCHERS = re.compile(r"(python|pypy)[\d.]*|torchrun|accelerate|deepspeed")
@@ -51,6 +51,7 @@ def execute(
     command: Sequence[str], settings: runs.Settings, interposer: bool, hang: float | None = None
 ) -> tuple[int, list[runs.Event]]:
     """Returns the program's status, which is negative for a signal, and what was reported."""
+    own_daemon.choose_if_needed(settings.name)
     with contextlib.closing(Reports()) as reports:
         environment = _environment(settings, interposer)
         environment[runs.REPORT_VARIABLE] = reports.path
