@@ -1,9 +1,7 @@
 """Jobs and `hostcall run` beside a daemon of another protocol."""
 
-import os
 import re
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -13,6 +11,7 @@ from fake_device import FakeDevice
 from hostcall.core import daemon_link
 from hostcall.wire import PROTOCOL
 from hostcall.wire.homes import launcher
+from hostcall_client import Client
 from support import COMMAND, Daemon, Processes, ended, serving_pid, story, under_run
 
 OLDER_AND_NEWER = pytest.mark.parametrize("protocol", [PROTOCOL - 1, PROTOCOL + 1])
@@ -62,8 +61,8 @@ def test_run_says_so_once_and_uses_a_daemon_of_its_own(home, own_homes, monkeypa
         assert printed == "0" and ("is older" if protocol < PROTOCOL else "is newer") in line
         variable, *command = shlex.split(re.search("`(HOSTCALL_HOME=.*)`", line)[1])
         assert (variable, command) == (f"HOSTCALL_HOME={own}", ["hostcall", "why", name])
-        environment = os.environ | {"HOSTCALL_HOME": str(own)}
-        assert subprocess.check_output([*COMMAND, "tail", job], env=environment) == b"0\n"
+        with Client(own) as client:
+            assert story(client, job) == ["0"]
 
 
 def test_run_keeps_to_a_daemon_of_its_protocol_and_is_not_logged(daemon, own_homes, client):
