@@ -105,7 +105,7 @@ def test_usage_errors_show_arguments_as_text(words):
 
 def test_no_arguments_still_give_the_help():
     done = subprocess.run(COMMAND, capture_output=True)
-    assert b"\nCommands:\n" in done.stdout + done.stderr
+    assert b"\nFind what went wrong:\n" in done.stdout + done.stderr
 
 
 def test_a_host_functions_traceback_has_indented_lines(job):
