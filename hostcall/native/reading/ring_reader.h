@@ -52,6 +52,7 @@ class RingReader {
   RingReader(const Header* header, RingId id, u32 job_shift);
 
   u64 capacity() const { return 1ull << shift_; }
+  const Unit& unit(u64 position) const { return units_[position & (capacity() - 1)]; }
   bool written(u64 position) const {
     return (tag(position) & ~frame_start) == lap_tag(position, shift_);
   }
@@ -75,7 +76,6 @@ class RingReader {
   Found copy_series(u64 position, u32* out, const FrameHead& head) const;
   Found copy_rest(u64 position, u32* out, u32 count) const;
   bool plausible(const FrameHead& head) const;
-  const Unit& unit(u64 position) const { return units_[position & (capacity() - 1)]; }
   u32 tag(u64 position) const { return __atomic_load_n(&unit(position).tag, __ATOMIC_ACQUIRE); }
 
   const RingId id_;
