@@ -51,7 +51,9 @@ class DaemonLink:
             os.close(self._descriptors[0])
             raise
         try:
-            self.segment = self._map_segment()
+            if len(self._descriptors) < 2:  # the kernel leaves out one that it has no room for
+                raise HostcallError("cannot attach: this process is at its limit of open files")
+            self.segment = _native.Segment(self.memfd, identity.shift)
         except BaseException:
             self._send(attach.Detach())  # or it would be running until this process ends
             self._close_descriptors()
@@ -141,11 +143,6 @@ class DaemonLink:
         """Closes the child's copies, which must not keep the parent's segment alive."""
         self._close_descriptors()
         self.segment.unmap()
-
-    def _map_segment(self) -> _native.Segment:
-        if len(self._descriptors) < 2:  # the kernel leaves out one that it has no room for
-            raise HostcallError("cannot attach: this process is at its limit of open files")
-        return _native.Segment(self.memfd, self._identity.shift)
 
     def _say_hello(self) -> socket.socket:
         hello = attach.encode(
