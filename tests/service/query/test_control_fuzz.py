@@ -11,6 +11,7 @@ import zmq
 
 from fake_device import MALLOC, FakeDevice
 from hostcall import _native
+from hostcall.wire import PROTOCOL
 from hostcall.wire.homes import home as homes
 from hostcall.wire.homes import launcher
 from hostcall.wire.jobs import attach
@@ -71,7 +72,12 @@ def test_attach_messages(daemon, client):
     chance, welcomed, pidfd = random.Random(2), set(), _native.pidfd(os.getpid())
     for number in range(400):
         identity = msgspec.to_builtins(attach.Identity("n", "r", "p", {}, "cpu", 0, 12, 0))
-        hello = {"type": "Hello", "layout": 1, "identity": identity, "token": str(number % 50)}
+        hello = {
+            "type": "Hello",
+            "layout": PROTOCOL,
+            "identity": identity,
+            "token": str(number % 50),
+        }
         target = chance.choice([identity, identity, hello])
         target[chance.choice([*target, "uuid"])] = anything(chance)
         with launcher.dial(homes.find(), 30) as connection:
