@@ -44,7 +44,7 @@ class Diagnosis(msgspec.Struct, kw_only=True):
             where = place(each.file, each.line)
             is_new = bool(each.text) and where not in quoted
             quoted.add(where)
-            if is_new or where not in self.verdict:
+            if is_new or where not in self.verdict or each is not self.source[0]:
                 lines.append(f"{each.role} {where}")
             lines += [f"    {each.text}"] * is_new
         lines += (f"- {fact}" for fact in self.evidence)

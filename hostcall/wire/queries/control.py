@@ -9,10 +9,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hostcall.wire import PROTOCOL
 from hostcall.wire.jobs.attach import Name
 from hostcall.wire.jobs.notes import Site
 
-VERSION = 2
+VERSION = PROTOCOL
 MAX_REQUEST_BYTES = 64 << 10
 MAX_WAIT_SECONDS = 30.0  # each idle follower asks again after this, at a cost to the daemon
 

@@ -156,7 +156,7 @@ class ControlServer:
         if envelope.version != control.VERSION:
             older = "client" if envelope.version < control.VERSION else "daemon"
             raise HostcallError(
-                f"the client speaks version {envelope.version} and the daemon "
+                f"the client speaks protocol {envelope.version} and the daemon "
                 f"{control.VERSION}: upgrade the {older}'s hostcall"
             )
         if length > self._config.request_bytes:

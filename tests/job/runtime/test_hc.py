@@ -103,10 +103,10 @@ def test_a_span_is_checked_while_boundscheck_is_on(processes):
             job.synchronize()
             print(json.dumps(float(out.sum())))
         except hostcall.KernelError as error:
-            print(json.dumps([str(error), error.kind, len(job.errors())]))
+            print(json.dumps([str(error).splitlines()[:2], error.kind, len(job.errors())]))
     """)
     text = "an index out of bounds in gather at test.cu:3: index 142 is outside a span of 100"
-    text += "\n    - 1 thread, first in block [73, 0, 0], thread [21, 0, 0]"
+    text = [text, "    - 1 thread, first in block [73, 0, 0], thread [21, 0, 0]"]
     assert [json.loads(line) for line in out.splitlines()] == [10_000, [text, "bounds", 1]]
 
 

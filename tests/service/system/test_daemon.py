@@ -106,7 +106,7 @@ def request(body, version=control.VERSION):
         ([request({"type": "Find", "colour": 1})], "colour"),
         (
             [request({"type": "Find"}, version=99)],
-            "version 99 and the daemon 1: upgrade the daemon",
+            f"protocol 99 and the daemon {control.VERSION}: upgrade the daemon",
         ),
         ([request({"type": "Find"}, version=0)], "upgrade the client"),
         ([request({"type": "Find"}), b"more"], "one frame"),
