@@ -111,7 +111,7 @@ class Dump:
                     if exception:
                         yield Failure(exception, address if has_address else None, None)
 
-    def standing(self) -> Iterator[Thread]:
+    def stopped_threads(self) -> Iterator[Thread]:
         """For each warp, its first thread at each instruction that some are at."""
         for warp in self._warps():
             seen = set()

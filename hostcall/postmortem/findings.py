@@ -90,7 +90,7 @@ def of_stop(dump: Dump) -> dict[int, list[notes.StoppedWarps]]:
     is in each of their groups."""
     groups: dict[tuple[int, str | None, object], tuple[list[Frame], set[tuple[int, int]]]] = {}
     places: dict[object, tuple[list[Frame], Frame | None]] = {}
-    for thread in dump.standing():
+    for thread in dump.stopped_threads():
         if (key := (thread.address, thread.calls)) not in places:
             frames = _shortened(dump.frames_of(*key))
             places[key] = frames, users_frame(frames)

@@ -15,7 +15,7 @@ namespace {
 
 struct ThreadEnds {};
 
-// As on a GPU, nobody hears of it until the kernel has ended.
+// As on a GPU, no call returns it until the kernel has ended.
 thread_local CUresult first_fault;
 
 void note_fault(CUresult fault) {

@@ -1,5 +1,5 @@
 // Streams, launches and graphs. A kernel has run when its launch returns, but only the next call
-// hears of its fault. After a kernel that hangs, its stream does nothing more.
+// is given its fault. After a kernel that hangs, its stream does nothing more.
 #include <time.h>
 #include <unistd.h>
 

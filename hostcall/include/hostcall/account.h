@@ -1,4 +1,4 @@
-// What the daemon's ledger and the interposer's books both count.
+// What the daemon's ledger and the interposer's allocation table both count.
 #pragma once
 
 #include <algorithm>

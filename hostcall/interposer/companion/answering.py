@@ -45,9 +45,8 @@ class Companion:
         self._images = Images(driver, pid)
         self._dumping = None
         if requested.exact:
-            from hostcall.interposer.companion.dumping import (
-                Dumping,
-            )  # the program waits for each import
+            # Imported here, since the program waits for each import.
+            from hostcall.interposer.companion.dumping import Dumping
 
             self._dumping = Dumping(driver, dumps, pid)
         self._jobs: dict[Context, ContextJob] = {}
@@ -71,7 +70,7 @@ class Companion:
                     answer = self._handlers[kind](context, text, *words)
             finally:
                 self._tell_jobs_of_images()
-        except DeviceFault:  # the program hears of it next, and then has it explained
+        except DeviceFault:  # the program's next call returns it, and then has it explained
             pass
         except Exception as error:
             self._images.skip(reason_for(error))
@@ -105,12 +104,12 @@ class Companion:
         return None
 
     def _open(
-        self, context: Context, _: bytes, index: int, intercepting: int, books: int
+        self, context: Context, _: bytes, index: int, intercepting: int, with_table: int
     ) -> Answer:
         """A context has allocated for the first time, or is about to launch."""
         self._intercepting = bool(intercepting)
         if context not in self._jobs and context not in self._refusals:
-            self._begin_job(context, index, bool(books))
+            self._begin_job(context, index, bool(with_table))
         if not (job := self._jobs.get(context)):
             return None
         return (
@@ -121,7 +120,7 @@ class Companion:
             *job.for_launching,
         )
 
-    def _begin_job(self, context: Context, index: int, with_allocations: bool) -> None:
+    def _begin_job(self, context: Context, index: int, with_table: bool) -> None:
         try:
             from hostcall.interposer.companion.context_job import ContextJob
             from hostcall.interposer.companion.remote_device import RemoteDevice
@@ -135,7 +134,7 @@ class Companion:
             return
         self._jobs[context] = job
         try:
-            if with_allocations:
+            if with_table:
                 job.begin_allocations()
             if self._intercepting:
                 job.begin_launch_log(self._suspects, self._dumping)
@@ -188,7 +187,7 @@ class Companion:
             return None
         job.core.collector.explains_all = context.handle not in self._shared
         job.core.catch_up()
-        return not job.core.failure and not job.core.closed, job.activity, *job.undumped
+        return not job.core.failure and not job.core.closed, job.activity, *job.without_dump
 
     def _close(self, context: Context, _: bytes, why: int, *__: int) -> Answer:
         if job := self._take(context):

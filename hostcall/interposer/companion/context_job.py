@@ -32,25 +32,19 @@ if TYPE_CHECKING:
 
 _CROWDED_SECONDS = 1.0
 _UNKNOWN_ACTIVITY = 2**64 - 1
-_OLD_DAEMON = "launches and cudaMalloc, which this daemon cannot keep: upgrade it"
 
 
 class ContextJob:
-    """Its kernels, whether precompiled or recompiled, its launch log and its books."""
+    """Its kernels, whether precompiled or recompiled, its launch log and its allocation table."""
 
     def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
         self.device = device
         self.core = JobCore.for_program(device, options, pid, lambda: RemoteEcho(device, options))
         self.id = self.core.id
         self.context = device.cuda_context
-        self.for_launching = (
-            0,
-            0,
-            0,
-            0,
-        )  # as begin_watching in native/process/process.cpp takes them
-        self.allocations = 0  # their address there
-        self.undumped = (0, 0)  # the driver's status for a fault, and what it is with no dump
+        self.for_launching = (0, 0, 0, 0)  # the last words of the answer to `open`
+        self.allocations = 0  # the table's address in the program
+        self.without_dump = (0, 0)  # the driver's status for a fault, and what it would have been
         self.uses_cudas_heap = False
         self._images = images
         self._precompiled: PrecompiledKernels | None = None
@@ -73,12 +67,11 @@ class ContextJob:
         return _UNKNOWN_ACTIVITY if seen is None else seen
 
     def begin_allocations(self) -> None:
-        descriptor, self.allocations = self._share("hostcall-books", allocation_table.BYTES)
+        descriptor, self.allocations = self._share("hostcall-allocations", allocation_table.BYTES)
         self._frames.follow_allocations(descriptor)
         self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
         self.device.hold(0)
-        if not self.core.link.show_allocations(descriptor):
-            runs.report(runs.Skipped(_OLD_DAEMON))
+        self.core.link.show_allocations(descriptor)
 
     def begin_launch_log(self, suspects: Suspects, dumping: Dumping | None) -> None:
         descriptor, address = self._share("hostcall-launches", launch_log.BYTES)
@@ -91,8 +84,7 @@ class ContextJob:
         if dumping:
             dumping.add(self.context)
             on_stop = functools.partial(self._stop, dumping)
-        if not self.core.link.show_launch_log(descriptor, on_stop):
-            runs.report(runs.Skipped(_OLD_DAEMON))
+        self.core.link.show_launch_log(descriptor, on_stop)
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
         self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
 
@@ -215,7 +207,7 @@ class ContextJob:
             other.name_frames()
         if share.dumped:
             self.core.link.notes.write(share.dumped)
-        self.undumped = (fault.status, share.status)
+        self.without_dump = (fault.status, share.status)
         return dataclasses.replace(
             self.driver.fault(share.status),
             is_anothers=not share.tells,

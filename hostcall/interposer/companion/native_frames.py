@@ -30,7 +30,7 @@ _News = tuple[Iterable[texts.RawStack], int]  # the stacks from a position on, a
 
 
 class NativeFrames:
-    """A thread that follows a launch log and books, and notes each new native frame and file."""
+    """A thread that notes each new native frame and file in a launch log or an allocation table."""
 
     def __init__(self, note_ring: NoteRing, pid: int) -> None:
         self._pid = pid

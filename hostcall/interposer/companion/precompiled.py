@@ -49,14 +49,8 @@ class PrecompiledKernels:
         table = runtime.find_global("__hostcall_entries")
         assert table is not None
         self._entries = struct.unpack(f"<{len(trampolines.SERVICES)}Q", device.read(*table))
-        trampoline = trampolines.free_trampoline(self._entries, architecture)
-        driver.invoke(
-            "plan_free_trampoline",
-            device.id,
-            trampoline.code,
-            len(trampoline.code),
-            *trampoline[1:],
-        )
+        free = trampolines.free_trampoline(self._entries, architecture)
+        driver.invoke("plan_free_trampoline", device.id, free.code, len(free.code), *free[1:])
 
     def connect(self, variable: int, symbol: bytes) -> bool:
         """`variable` is the address of the trampolines in the kernel's module. Returns whether that

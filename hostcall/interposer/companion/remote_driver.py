@@ -54,25 +54,25 @@ def receive(channel: socket.socket, size: int) -> bytes:
 
 
 class Channels:
-    """The sockets that calls go over. A thread that answers a message uses its line, so the calls
-    are made by the thread that waits. Any other gets a channel with a thread of the interposer's at
-    its end, so a call that blocks holds up no other."""
+    """The sockets that calls go over. A thread that answers a message uses its connection, so the
+    calls are made by the thread that waits. Any other gets a channel with a thread of the
+    interposer's at its end, so a call that blocks holds up no other."""
 
     def __init__(self, sockets: socket.socket) -> None:
         self._sockets = sockets
         self._idle = queue.SimpleQueue[socket.socket]()
         self._own = threading.local()
 
-    def use_in_this_thread(self, line: socket.socket) -> None:
-        self._own.line = line
+    def use_in_this_thread(self, connection: socket.socket) -> None:
+        self._own.connection = connection
 
-    def end_calls(self, line: socket.socket, answer: bytes) -> None:
-        line.sendall(bytes(_REQUEST.size) + answer)
+    def end_calls(self, connection: socket.socket, answer: bytes) -> None:
+        connection.sendall(bytes(_REQUEST.size) + answer)
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[socket.socket]:
-        if line := getattr(self._own, "line", None):
-            yield line
+        if connection := getattr(self._own, "connection", None):
+            yield connection
             return
         try:
             channel = self._idle.get_nowait()

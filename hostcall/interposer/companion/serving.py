@@ -61,19 +61,21 @@ def _serve(pid: int) -> None:
     while ended not in select.select([_SOCKETS, ended], [], [])[0]:
         if not (descriptors := socket.recv_fds(sockets, 1, 1)[1]):
             return
-        line = socket.socket(fileno=descriptors[0])
-        line.set_inheritable(False)
-        threading.Thread(target=_answer_on, args=(line, channels, companion), daemon=True).start()
+        connection = socket.socket(fileno=descriptors[0])
+        connection.set_inheritable(False)
+        threading.Thread(
+            target=_answer_on, args=(connection, channels, companion), daemon=True
+        ).start()
 
 
-def _answer_on(line: socket.socket, channels: Channels, companion: Companion) -> None:
-    """For as long as the program lasts. Each line has a thread, so that one thread of the program
-    does not wait for what another has asked."""
-    channels.use_in_this_thread(line)
+def _answer_on(connection: socket.socket, channels: Channels, companion: Companion) -> None:
+    """For as long as the program lasts. Each connection has a thread, so that one thread of the
+    program does not wait for what another has asked."""
+    channels.use_in_this_thread(connection)
     try:
         while True:
-            kind, handle, id, *words, size = _MESSAGE.unpack(receive(line, _MESSAGE.size))
-            answer = companion.answer(kind, handle, id, receive(line, size), *words)
-            channels.end_calls(line, _ANSWER.pack(*answer))
+            kind, handle, id, *words, size = _MESSAGE.unpack(receive(connection, _MESSAGE.size))
+            answer = companion.answer(kind, handle, id, receive(connection, size), *words)
+            channels.end_calls(connection, _ANSWER.pack(*answer))
     finally:
         leave()

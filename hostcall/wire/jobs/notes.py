@@ -79,7 +79,7 @@ class Fault(msgspec.Struct, tag="fault"):
     message: str
     kernel: str | None
     cause: str | None = None
-    time: float | None = None  # when the job heard of it, in Unix seconds
+    time: float | None = None  # when the driver reported it, in Unix seconds
     other_jobs: list[str] = []  # of its process, whose launches may be behind it too
 
 

@@ -1,6 +1,5 @@
-"""The books: the blocks that a context's host code has allocated, in memory that the interposer
-writes and the daemon reads. interposer/native/memory/allocation_table_layout.h has the writer's
-structures.
+"""The allocation table: the blocks that a context's host code has allocated, in memory that the
+interposer writes and the daemon reads. allocation_table_layout.h defines its structures.
 
     head        counts, flags, and the last allocation that found no room
     bad frees   those that the driver refused, by site
@@ -52,7 +51,7 @@ BYTES = _TEXT_START + _TEXT_BYTES
 
 
 class Head(NamedTuple):
-    """What the books begin with."""
+    """What the table begins with."""
 
     text_end: int
     sites: int

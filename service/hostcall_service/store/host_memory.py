@@ -1,4 +1,4 @@
-"""A job's books at one moment: its sites with their stacks, grouped by the user's line."""
+"""A job's allocation table at one moment: its sites and stacks, grouped by the user's line."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class HostMemory:
 
     @classmethod
     def of(cls, job: StoredJob) -> HostMemory | None:
-        """None if it has no books."""
+        """None if it has no allocation table."""
         copied = ALLOCATIONS.read(job)
         return None if copied is None else cls(copied, job.contents_with_notes().native_frames)
 

@@ -24,22 +24,24 @@ std::pair<OwnDescriptor, OwnDescriptor> socket_pair() {
   return {OwnDescriptor(ends[0]), OwnDescriptor(ends[1])};
 }
 
-bool await_word(const OwnDescriptor& line, Message::Kind kind) {
+bool await_word(const OwnDescriptor& connection, Message::Kind kind) {
   // The user's `patience` can be longer than that.
   bool awaits_daemon = kind == Message::follow || kind == Message::close || kind == Message::exit;
-  pollfd word{line.get(), POLLIN, 0};
+  pollfd word{connection.get(), POLLIN, 0};
   return word.fd >= 0 &&
          TEMP_FAILURE_RETRY(poll(&word, 1, awaits_daemon ? -1 : longest_silence_ms)) > 0;
 }
 
 // Meanwhile this thread makes the companion's calls, since it may hold locks that those need.
-bool converse(const OwnDescriptor& line, const Message& message, Answer& answer) {
+bool converse(const OwnDescriptor& connection, const Message& message, Answer& answer) {
   auto& [kind, context, words, text] = message;
   u64 head[] = {kind, u64(context.handle), context.id, words[0], words[1], words[2], text.size()};
-  if (!send_all(line, head, sizeof head) || !send_all(line, text.data(), text.size())) return false;
-  for (RemoteCall call; await_word(line, kind) && receive_all(line, &call, sizeof call);) {
-    if (!call.name[0]) return receive_all(line, &answer, sizeof answer);
-    if (!answer_call(line, call)) break;
+  if (!send_all(connection, head, sizeof head) || !send_all(connection, text.data(), text.size()))
+    return false;
+  for (RemoteCall call;
+       await_word(connection, kind) && receive_all(connection, &call, sizeof call);) {
+    if (!call.name[0]) return receive_all(connection, &answer, sizeof answer);
+    if (!answer_call(connection, call)) break;
   }
   return false;
 }
@@ -82,30 +84,30 @@ void Companion::listen() {
 std::optional<Answer> Companion::tell(const Message& message) {
   start();
   NoCancellation no_cancellation;
-  Line* line = has_gone_ ? nullptr : take_line();
-  if (!line) return std::nullopt;
-  if (Answer answer; converse(line->socket, message, answer)) {
-    line->is_busy = false;
+  Connection* connection = has_gone_ ? nullptr : take_connection();
+  if (!connection) return std::nullopt;
+  if (Answer answer; converse(connection->socket, message, answer)) {
+    connection->is_busy = false;
     return answer;
   }
-  line->socket = {};
+  connection->socket = {};
   give_up();
   return std::nullopt;
 }
 
-Companion::Line* Companion::take_line() {
-  for (Line* line = lines_; line; line = line->next)
-    if (!line->is_busy.exchange(true)) return line;
+Companion::Connection* Companion::take_connection() {
+  for (Connection* connection = connections_; connection; connection = connection->next)
+    if (!connection->is_busy.exchange(true)) return connection;
   auto [ours, theirs] = socket_pair();
   if (ours.get() < 0 || theirs.get() < 0) {
     report("Skipped", "work of a process that was at its limit of open files");
     return nullptr;
   }
-  std::unique_ptr<Line> line(new Line{std::move(ours), true, lines_});
+  std::unique_ptr<Connection> connection(new Connection{std::move(ours), true, connections_});
   if (!send_descriptor(sockets_, theirs)) return give_up(), nullptr;
-  while (!lines_.compare_exchange_weak(line->next, line.get())) {
+  while (!connections_.compare_exchange_weak(connection->next, connection.get())) {
   }
-  return line.release();
+  return connection.release();
 }
 
 void Companion::give_up() {

@@ -44,31 +44,31 @@ struct Answer {
 
 // Our end of it. Any thread may use it.
 //
-// One socket only carries others: a *line* for each thread that tells it something at the same
-// time, and from its side a *channel* for each thread of its own that makes calls.
+// One socket only carries others: a *connection* for each thread that tells it something at the
+// same time, and from its side a *channel* for each thread of its own that makes calls.
 class Companion {
  public:
   // Returns at once, so that Python starts while the driver does.
   void start();
 
-  // Nothing if the companion has gone, or if there is no room for a line.
+  // Nothing if the companion has gone, or if there is no room for a connection.
   std::optional<Answer> tell(const Message& message);
 
  private:
-  struct Line {
+  struct Connection {
     OwnDescriptor socket;
     std::atomic<bool> is_busy;
-    Line* next;
+    Connection* next;
   };
 
   void listen();
-  Line* take_line();
+  Connection* take_connection();
   void give_up();
 
   std::mutex starting_;
   std::atomic<bool> has_started_ = false, has_gone_ = false;
   OwnDescriptor sockets_;
-  std::atomic<Line*> lines_ = nullptr;
+  std::atomic<Connection*> connections_ = nullptr;
 };
 
 // Starts the process, with those as its descriptors 3 and 4. The second may be negative.

@@ -8,7 +8,7 @@
 
 namespace hostcall {
 
-// Returns when all that finished kernels have printed is written.
+// Returns when the output of all kernels that have ended is written.
 void show_output();
 // For a wait of the program's: it gets the signal of a write that failed, as of a closed pipe.
 void raise_signal_of_output();

@@ -14,7 +14,7 @@
 namespace hostcall {
 namespace {
 
-constinit std::atomic<bool> spares_debugger = false;
+constinit std::atomic<bool> keeps_debugger = false;
 
 // Not by dladdr, which searches all of a library's symbols.
 bool is_in_debugger(void* address) {
@@ -27,15 +27,15 @@ bool is_in_debugger(void* address) {
 }  // namespace
 
 // A forked child cannot use the driver, and may have inherited the loader's lock.
-void spare_debugger_at_exit() {
-  if (!spares_debugger.exchange(true))
-    pthread_atfork(nullptr, nullptr, [] { spares_debugger = false; });
+void keep_debugger_at_exit() {
+  if (!keeps_debugger.exchange(true))
+    pthread_atfork(nullptr, nullptr, [] { keeps_debugger = false; });
 }
 
 // Sanitizers call it before any constructor has run. `owner` is an address in the caller's library.
 EXPORT int __cxa_atexit(void (*destroy)(void*), void* object, void* owner) noexcept {
   static std::atomic<void*> next;
-  if (spares_debugger && is_in_debugger(owner)) return 0;
+  if (keeps_debugger && is_in_debugger(owner)) return 0;
   if (!next) next = find_symbol(RTLD_NEXT, "__cxa_atexit");
   return reinterpret_cast<decltype(&__cxa_atexit)>(next.load())(destroy, object, owner);
 }

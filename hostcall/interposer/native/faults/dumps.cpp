@@ -8,7 +8,7 @@
 
 #include <condition_variable>
 #include <cstdlib>
-#include <set>
+#include <map>
 
 #include "process/process.h"
 #include "process/threads.h"
@@ -36,12 +36,12 @@ struct Dumps {
   std::string folder;
   std::vector<Setting> replaced;
 
-  std::mutex asking;  // over `streams`, and held while the driver is asked about one
-  std::map<LogMemory*, std::pair<CUcontext, CUstream>> streams;  // each job's own
+  std::mutex asking;  // held while the driver is asked about a job's stream
+  // With each job's own stream. A change takes both mutexes, and a reader either.
+  std::map<LogMemory*, std::pair<CUcontext, CUstream>> logs;
 
   std::mutex mutex;  // over what follows. No call of the driver is made under it.
   std::condition_variable changed;
-  std::set<LogMemory*> logs;
   bool is_reading = false, is_requested = false;
   std::atomic<bool> hides_fault = false;
   u64 count = 0;
@@ -100,10 +100,10 @@ void begin_dump() {
   std::lock_guard lock(dumps().mutex);
   dumps().is_reading = true;
   dumps().hides_fault = !dumps().is_requested;
-  for (LogMemory* log : dumps().logs) {
+  for (auto& [log, _] : dumps().logs) {
     log->barred = 1;
     if (log->flags & LogMemory::frozen) continue;
-    for (Lane& lane : log->lanes) lane.frozen = lane.progress();
+    for (StreamSlot& slot : log->slots) slot.frozen = slot.progress();
     log->flags |= LogMemory::frozen;
   }
 }
@@ -125,10 +125,10 @@ void end_dump() {
   dumps().count++;
   dumps().changed.notify_all();
   if (dumps().is_requested) return;  // the job is about to end, and nothing more should start
-  auto fault_is_out = [] { return !dumps().hides_fault; };
-  dumps().changed.wait_for(lock, longest_bar, fault_is_out);
-  for (LogMemory* log : dumps().logs) log->barred = 0;
-  dumps().changed.wait_for(lock, longest_silence - longest_bar, fault_is_out);
+  auto is_reported = [] { return !dumps().hides_fault; };
+  dumps().changed.wait_for(lock, longest_bar, is_reported);
+  for (auto& [log, _] : dumps().logs) log->barred = 0;
+  dumps().changed.wait_for(lock, longest_silence - longest_bar, is_reported);
   dumps().hides_fault = false;
 }
 
@@ -171,7 +171,7 @@ DumpState turn_on() {
   return DumpState::refused;
 }
 
-void note_fault_is_out() {
+void note_fault_reported() {
   std::lock_guard lock(dumps().mutex);
   dumps().hides_fault = false;
   dumps().changed.notify_all();
@@ -180,23 +180,23 @@ void note_fault_is_out() {
 // Zero if none has one.
 int fault_of_any_job() {
   std::lock_guard lock(dumps().asking);
-  for (auto& [_, own] : dumps().streams) {
+  for (auto& [_, own] : dumps().logs) {
     InContext in(own.first);
     if (int status = DRIVER(cuStreamQuery)(own.second); is_fault(status)) return status;
   }
   return 0;
 }
 
-// Zero if the current context has none once the dump's fault is out, or should be. A thread that
-// has no context may have waited for a stream of any.
+// Zero if the current context has none once the driver reports the dump's fault, or should. A
+// thread that has no context may have waited for a stream of any.
 int await_fault() {
   RelaxedCapture relaxed;
   CUstream own = nullptr;
   int status = current_context() ? DRIVER(cuStreamCreate)(&own, CU_STREAM_NON_BLOCKING) : 0;
   for (bool is_last = false; !status && !is_last;) {
-    is_last = !dumps().hides_fault;  // another thread may have heard of it first
+    is_last = !dumps().hides_fault;  // another thread may have been given it first
     int anys = fault_of_any_job();
-    if (anys) note_fault_is_out(), is_last = true;
+    if (anys) note_fault_reported(), is_last = true;
     status = own ? DRIVER(cuStreamQuery)(own) : anys;
     if (!status && !is_last) std::this_thread::sleep_for(2ms);
   }
@@ -228,13 +228,11 @@ bool has_own_dumps() {
 
 void add_dumped_log(LogMemory& log, CUcontext context, CUstream own_stream) {
   std::scoped_lock lock(dumps().asking, dumps().mutex);
-  dumps().streams[&log] = {context, own_stream};
-  dumps().logs.insert(&log);
+  dumps().logs[&log] = {context, own_stream};
 }
 
 void remove_dumped_log(LogMemory& log) {
   std::scoped_lock lock(dumps().asking, dumps().mutex);
-  dumps().streams.erase(&log);
   dumps().logs.erase(&log);
   log.barred = 0;
 }
@@ -244,7 +242,7 @@ u64 dumps_over() {
   return dumps().hides_fault || dumps().is_requested ? 0 : dumps().count;
 }
 
-void thaw(LogMemory& log, u64 over) {
+void unfreeze(LogMemory& log, u64 over) {
   std::lock_guard lock(dumps().mutex);
   if (over && over == dumps().count && !dumps().is_reading) log.flags &= ~u64(LogMemory::frozen);
 }
@@ -253,7 +251,7 @@ int after_any_dump(int status) {
   if (!dumps().hides_fault) return status;
   int fault = is_fault(status) ? status : await_fault();
   if (!fault) return status;
-  note_fault_is_out();
+  note_fault_reported();
   return fault;
 }
 

@@ -17,7 +17,7 @@ enum class DumpState : u64 { on, not_asked, users_own, refused, no_place, sandbo
 int dump_descriptor();
 
 // Before the driver starts, and loads the library that makes dumps.
-void spare_debugger_at_exit();
+void keep_debugger_at_exit();
 
 // Once the driver has started, and before it has a context.
 void set_up_dumps();
@@ -36,10 +36,10 @@ void remove_dumped_log(LogMemory& log);
 u64 dumps_over();
 
 // For the log of a context that had no fault once so many dumps were `over`.
-void thaw(LogMemory& log, u64 over);
+void unfreeze(LogMemory& log, u64 over);
 
 // What a call in the current context would have returned with no dump. If one is under way, that
-// waits for the driver to own up to the fault, which may be another context's.
+// waits for the driver to report the fault, which may be another context's.
 int after_any_dump(int status);
 
 // These three are for the companion.

@@ -18,7 +18,7 @@ int wait_for(Call& call, ContextKey key, u64 stream) {
   u64 launches = 0;
   // A launch is logged before the driver has it, so one of another thread may not be covered.
   with_log([&](WatchedContext& context) { launches = context.launches_passed_on(); });
-  int status = state.heard(call.pass_on());
+  int status = state.checked(call.pass_on());
   if (!status)
     with_log([&](WatchedContext& context) {
       context.log->add_wait(stream, launches);
@@ -49,13 +49,6 @@ bool is_gone(const WatchedContext& context) {
   return status ? !is_fault(status) : id != context.key.id;
 }
 
-// Only afterwards can it be known whether that was the last reference to a primary context.
-int release(Call& call) {
-  process().follow(false);
-  end_jobs(Ending::has_gone, is_gone, [&] { call.pass_on(); });
-  return *call.status;
-}
-
 }  // namespace
 
 int hooks::get_address(Call& call) {
@@ -79,7 +72,7 @@ int hooks::get_address(Call& call) {
 
 int hooks::initialize(Call& call) {
   process().companion.start();
-  if (is_exact()) spare_debugger_at_exit();
+  if (is_exact()) keep_debugger_at_exit();
   int status = call.pass_on();
   if (!status) set_up_dumps();
   return status;
@@ -101,12 +94,12 @@ int hooks::copy_to_host(Call& call) {
 }
 
 int hooks::may_wait(Call& call) {
-  int status = process().heard(call.pass_on());
+  int status = process().checked(call.pass_on());
   if (status != CUDA_ERROR_NOT_READY) process().follow(false);
   return status;
 }
 
-int hooks::may_fail(Call& call) { return process().heard(call.pass_on()); }
+int hooks::may_fail(Call& call) { return process().checked(call.pass_on()); }
 
 int hooks::queue_copy(Call& call) {
   process().copies++;
@@ -139,7 +132,7 @@ int hooks::destroy_green_context(Call& call) {
   for (std::lock_guard lock(process().mutex); auto& [_, context] : process().contexts)
     for (auto [id, stream] : decltype(context.streams)(context.streams))
       if (green && stream->place.green == green) context.forget_stream(id);
-  return release(call);
+  return release_device(call);
 }
 
 int hooks::reset_device(Call& call) {
@@ -147,6 +140,11 @@ int hooks::reset_device(Call& call) {
   return call.pass_on();
 }
 
-int hooks::release_device(Call& call) { return release(call); }
+// Only afterwards can it be known whether that was the last reference to a primary context.
+int hooks::release_device(Call& call) {
+  process().follow(false);
+  end_jobs(Ending::has_gone, is_gone, [&] { call.pass_on(); });
+  return *call.status;
+}
 
 }  // namespace hostcall

@@ -197,9 +197,9 @@ HOSTCALL_HOOKED(LINKED, BOTH_LINKED)
 EXPORT void* hostcall_original(const char* name) {
   void* found = original_named(name);
   if (found && std::string_view(name) == "cuInit") return bind(hooks::initialize, found, false);
-  bool hears = std::string_view(name).ends_with("Synchronize") ||
-               std::string_view(name) == "cuMemcpyDtoHAsync_v2";
-  return found && hears ? bind(hooks::may_fail, found, false) : found;
+  bool can_fail = std::string_view(name).ends_with("Synchronize") ||
+                  std::string_view(name) == "cuMemcpyDtoHAsync_v2";
+  return found && can_fail ? bind(hooks::may_fail, found, false) : found;
 }
 
 }  // namespace hostcall

@@ -12,7 +12,8 @@ GraphKernel described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
   InContext in(p.ctx);
   ContextKey key = current_context();
   Lock lock(process().mutex);
-  auto kernel = function ? process().kernel(lock, key, nullptr, function) : nullptr;
+  WatchedContext* context = function ? process().ready_to_launch(lock, key) : nullptr;
+  auto kernel = process().kernel(lock, context, key, nullptr, function);
   return {node, kernel ? *kernel : Kernel{}, shape};
 }
 
@@ -144,7 +145,7 @@ int hooks::launch_graph(Call& call) {
         if (found->second.context_id != context.key.id) prepare(found->second, context);
         return Work{.graph = &found->second};
       });
-  if (!status && !memory.empty()) book_replay(memory, place_of(stream, call.per_thread).context);
+  if (!status && !memory.empty()) track_replay(memory, place_of(stream, call.per_thread).context);
   return status;
 }
 

@@ -50,15 +50,15 @@ u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
   record.time = facts.time;
   record.stream = facts.stream;
   record.flags = facts.flags;
-  record.lane = facts.lane;
+  record.slot = facts.slot;
   record.stack = texts_.position_of(facts.stack);
   launches_ = record.last();
-  if (record.lane == no_lane) {
-    with_no_lane_[record.stream] = launches_;
-    memory_->busy_with_no_lane = with_no_lane_.size() + 1;
+  if (record.slot == no_slot) {
+    with_no_slot_[record.stream] = launches_;
+    memory_->busy_with_no_slot = with_no_slot_.size() + 1;
   }
   append(record);
-  if (record.lane != no_lane) memory_->lanes[record.lane].last = launches_;
+  if (record.slot != no_slot) memory_->slots[record.slot].last = launches_;
   return memory_->records - 1;
 }
 
@@ -67,42 +67,42 @@ LogRecord* LaunchLog::record(u64 index) {
 }
 
 void LaunchLog::add_wait(u64 stream, u64 launches) {
-  if (!with_no_lane_.empty()) {
+  if (!with_no_slot_.empty()) {
     if (stream == all_streams)
-      std::erase_if(with_no_lane_, [&](auto& each) { return each.second <= launches; });
-    else if (auto its = with_no_lane_.find(stream);
-             its != with_no_lane_.end() && its->second <= launches)
-      with_no_lane_.erase(its);
-    memory_->busy_with_no_lane = with_no_lane_.size() + 1;
+      std::erase_if(with_no_slot_, [&](auto& each) { return each.second <= launches; });
+    else if (auto its = with_no_slot_.find(stream);
+             its != with_no_slot_.end() && its->second <= launches)
+      with_no_slot_.erase(its);
+    memory_->busy_with_no_slot = with_no_slot_.size() + 1;
   }
-  for (Lane& lane : lanes()) {
-    u64 progress = Lane::passed(std::min(launches, lane.last));
-    if ((stream != all_streams && lane.stream != stream) || progress <= lane.waited) continue;
-    if (progress > lane.marked) lane.moved_at = unix_now();
-    lane.waited = progress;
+  for (StreamSlot& slot : slots()) {
+    u64 progress = StreamSlot::passed(std::min(launches, slot.last));
+    if ((stream != all_streams && slot.stream != stream) || progress <= slot.waited) continue;
+    if (progress > slot.marked) slot.moved_at = unix_now();
+    slot.waited = progress;
   }
 }
 
-u16 LaunchLog::take_lane(u64 stream) {
-  auto used = lanes();
-  size_t index = lanes_used_;
-  if (index < most_lanes)
-    lanes_used_++;
+u16 LaunchLog::take_slot(u64 stream) {
+  auto used = slots();
+  size_t index = slots_used_;
+  if (index < most_slots)
+    slots_used_++;
   else
-    index = std::ranges::find_if_not(used, &Lane::is_busy) - used.begin();
-  if (index == most_lanes) return no_lane;
-  memory_->lanes[index].stream = stream;
+    index = std::ranges::find_if_not(used, &StreamSlot::is_busy) - used.begin();
+  if (index == most_slots) return no_slot;
+  memory_->slots[index].stream = stream;
   return index;
 }
 
-bool LaunchLog::is_busy(u64 stream, u16 lane) const {
-  return has_lane(stream, lane) && memory_->lanes[lane].is_busy();
+bool LaunchLog::is_busy(u64 stream, u16 slot) const {
+  return has_slot(stream, slot) && memory_->slots[slot].is_busy();
 }
 
-void LaunchLog::retire_lane(u64 stream) {
-  if (with_no_lane_.erase(stream)) with_no_lane_[all_streams] = launches_;
-  for (Lane& lane : lanes())
-    if (lane.stream == stream) lane.stream = all_streams;
+void LaunchLog::retire_slot(u64 stream) {
+  if (with_no_slot_.erase(stream)) with_no_slot_[all_streams] = launches_;
+  for (StreamSlot& slot : slots())
+    if (slot.stream == stream) slot.stream = all_streams;
 }
 
 size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags) {
@@ -126,16 +126,16 @@ void LaunchLog::append(const LogRecord& record) {
 
 // Other streams can take the ring round while one stands still.
 void LaunchLog::keep_if_unfinished(const LogRecord& record) {
-  if (record.lane == no_lane || record.last() <= known_done_[record.lane]) return;
-  Lane& lane = memory_->lanes[record.lane];
-  u64 done = known_done_[record.lane] = lane.done();
+  if (record.slot == no_slot || record.last() <= known_done_[record.slot]) return;
+  StreamSlot& slot = memory_->slots[record.slot];
+  u64 done = known_done_[record.slot] = slot.done();
   if (record.last() <= done) return;
   auto is_done = [&](const LogRecord& kept) { return kept.last() <= done; };
-  lane.kept_count = std::remove_if(lane.kept, lane.kept + lane.kept_count, is_done) - lane.kept;
-  if (lane.lost <= done && lane.kept_count < most_candidates)
-    lane.kept[lane.kept_count++] = record;
+  slot.kept_count = std::remove_if(slot.kept, slot.kept + slot.kept_count, is_done) - slot.kept;
+  if (slot.lost <= done && slot.kept_count < most_candidates)
+    slot.kept[slot.kept_count++] = record;
   else
-    lane.lost = record.last();
+    slot.lost = record.last();
 }
 
 void LaunchLog::renew_texts() {

@@ -36,7 +36,7 @@ struct Grid {
 // What a launch of a kernel and a replay of a graph have in common.
 struct LaunchFacts {
   u64 stream, time;
-  u16 lane;
+  u16 slot;
   u8 flags;
   const Stack& stack;
 };
@@ -46,7 +46,7 @@ class LaunchLog {
  public:
   explicit LaunchLog(void* memory)
       : memory_(static_cast<LogMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
-    memory_->busy_with_no_lane = 1;
+    memory_->busy_with_no_slot = 1;
   }
 
   LogMemory& memory() { return *memory_; }
@@ -65,17 +65,19 @@ class LaunchLog {
   void add_wait(u64 stream, u64 launches);
   static constexpr u64 all_streams = ~0ull;
 
-  // Whether that lane is still the stream's.
-  bool has_lane(u64 stream, u16 lane) const {
-    return lane != no_lane && memory_->lanes[lane].stream == stream;
+  // Whether that slot is still the stream's.
+  bool has_slot(u64 stream, u16 slot) const {
+    return slot != no_slot && memory_->slots[slot].stream == stream;
   }
-  u16 take_lane(u64 stream);  // `no_lane` if all are busy
-  bool is_busy(u64 stream, u16 lane) const;
-  bool is_busy() { return !with_no_lane_.empty() || std::ranges::any_of(lanes(), &Lane::is_busy); }
-  void retire_lane(u64 stream);  // a new stream may get the same handle
-  std::span<Lane> lanes() { return {memory_->lanes, lanes_used_}; }
+  u16 take_slot(u64 stream);  // `no_slot` if all are busy
+  bool is_busy(u64 stream, u16 slot) const;
+  bool is_busy() {
+    return !with_no_slot_.empty() || std::ranges::any_of(slots(), &StreamSlot::is_busy);
+  }
+  void retire_slot(u64 stream);  // a new stream may get the same handle
+  std::span<StreamSlot> slots() { return {memory_->slots, slots_used_}; }
   // Those that may be busy, each with its last launch.
-  const std::map<u64, u64>& streams_with_no_lane() const { return with_no_lane_; }
+  const std::map<u64, u64>& streams_with_no_slot() const { return with_no_slot_; }
 
   // For a launch that has just been added. Returns where in the log the stamp is.
   size_t add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags);
@@ -90,9 +92,9 @@ class LaunchLog {
 
   LogMemory* memory_;
   u64 launches_ = 0;
-  size_t lanes_used_ = 0;
-  std::map<u64, u64> with_no_lane_;
-  std::array<u64, most_lanes> known_done_{};  // spares a read of what the device has just written
+  size_t slots_used_ = 0;
+  std::map<u64, u64> with_no_slot_;
+  std::array<u64, most_slots> known_done_{};  // saves a read of what the device has just written
 
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.
   u64 generation_ = 1;

@@ -10,7 +10,7 @@
 namespace hostcall {
 
 constexpr u64 log_records = 1 << 14, log_stamps = 1 << 13, log_text_bytes = 1 << 21;
-constexpr u16 most_lanes = 256, no_lane = 0xffff;
+constexpr u16 most_slots = 256, no_slot = 0xffff;
 constexpr u32 most_candidates = 8;  // launches from one progress mark to the next
 
 // The size of a launch's grid and of its blocks.
@@ -31,7 +31,7 @@ struct LogRecord {
 
   u64 number, time, stream;
   u8 kind, flags;
-  u16 lane;
+  u16 slot;
   u32 kernel, stack, count;
   Shape shape;
 
@@ -39,7 +39,7 @@ struct LogRecord {
 };
 
 // How far a stream has come.
-struct alignas(64) Lane {
+struct alignas(64) StreamSlot {
   u64 stream, last;
   std::atomic<u64> marked;  // by the device
   u64 waited, frozen, moved_at, lost, kept_count;
@@ -67,12 +67,12 @@ struct LogMemory {
   alignas(64) std::atomic<u64> records;  // each count is raised after what it covers is written
   std::atomic<u64> text_end, stamp_count, flags;
   std::atomic<u64> barred;             // while it is not zero, no stream passes a mark of `--exact`
-  std::atomic<u64> busy_with_no_lane;  // streams, plus one
-  Lane lanes[most_lanes];
+  std::atomic<u64> busy_with_no_slot;  // streams, plus one
+  StreamSlot slots[most_slots];
   Stamp stamps[log_stamps];
   LogRecord ring[log_records];
   char text[log_text_bytes];
 };
-static_assert(sizeof(LogRecord) == 64 && sizeof(Lane) == 576 && sizeof(Stamp) == 48);
+static_assert(sizeof(LogRecord) == 64 && sizeof(StreamSlot) == 576 && sizeof(Stamp) == 48);
 
 }  // namespace hostcall

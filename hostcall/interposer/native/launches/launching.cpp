@@ -8,7 +8,8 @@
 namespace hostcall {
 namespace {
 
-// A kernel that has printed at all is heard of by then, since a stream queues no more launches.
+// A kernel that has printed at all has been seen to by then, since a stream queues no more
+// launches.
 constexpr u64 stamps_on_trust = 1024;
 
 // A thread's turn at a stream of its context. It begins with the process's mutex held.
@@ -30,14 +31,14 @@ class Turn {
   // Null if it has gone while the mutex was not held.
   WatchedContext* context() const { return process().find(key_); }
 
-  bool mark(u16 lane, u64 progress) {
+  bool mark(u16 slot, u64 progress) {
     InContext in(to_enter_);
-    int status = writer.mark(*stream, lane, progress);
+    int status = writer.mark(*stream, slot, progress);
     if (!status) stream->unmarked = 0;
     has_met_fault |= is_fault(status);
     return !status;
   }
-  void mark_last(u16 lane) { mark(lane, Lane::passed(stream->last)); }
+  void mark_last(u16 slot) { mark(slot, StreamSlot::passed(stream->last)); }
   void stamp(size_t offset, u64 number) {
     InContext in(to_enter_);
     writer.stamp(*stream, offset, number);
@@ -56,7 +57,7 @@ class Turn {
 // A launch that the log has, and the driver has not.
 struct Logged {
   u64 record, number;
-  u16 lane;
+  u16 slot;
   MarkPlan marks;
   size_t stamp = 0;  // where in the log, if it has one
 };
@@ -93,27 +94,27 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, con
   if (work.overlaps)
     if (auto last = context.kernels.find(stream.last_function); last != context.kernels.end())
       last->second->precedes_overlap = true;
-  bool takes_lane = !log.has_lane(stream.place.id, stream.lane);
-  if (takes_lane) stream.lane = log.take_lane(stream.place.id);
+  bool takes_slot = !log.has_slot(stream.place.id, stream.slot);
+  if (takes_slot) stream.slot = log.take_slot(stream.place.id);
   u64 time = unix_now(), number = log.launches() + 1;
   u64 copies = process().copies;
   stream.may_be_held |= std::exchange(stream.copies, copies) != copies;
   MarkedWork marked = marked_work(work, stack);
-  // With a mark after it, the lane is free again once the launch is done.
-  marked.always_certain |= takes_lane && log.lanes().size() == most_lanes;
+  // With a mark after it, the slot is free again once the launch is done.
+  marked.always_certain |= takes_slot && log.slots().size() == most_slots;
   marked.is_behind_still_stream =
-      stream.lane != no_lane && stream.stands_still(log.lanes()[stream.lane]);
+      stream.slot != no_slot && stream.stands_still(log.slots()[stream.slot]);
   MarkPlan marks = context.budget.plan(stream, marked, time);
-  LaunchFacts facts{stream.place.id, time, stream.lane, marks.flags, stack};
+  LaunchFacts facts{stream.place.id, time, stream.slot, marks.flags, stack};
   u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
                           : log.add_launch(work.grid, facts);
   stream.last = log.launches();
-  if (context.books) context.books->launches.store(stream.last, std::memory_order_relaxed);
+  if (context.table) context.table->launches.store(stream.last, std::memory_order_relaxed);
   stream.last_function = work.function;
   bool has_room = work.graph || !marked.is_behind_still_stream;
   size_t stamp = !has_room ? 0 : add_stamps(context, work, number, stream.place.id);
   context.under_way.push_back(number - 1);
-  return {record, number, stream.lane, marks, stamp};
+  return {record, number, stream.slot, marks, stamp};
 }
 
 void change_flags(WatchedContext* context, const Logged& logged, u8 set, u8 clear) {
@@ -127,7 +128,7 @@ void launch_in_turn(Call& call, Turn& turn, Lock& lock, const Work& work, const 
   Logged logged = add_to_log(*turn.context(), stream, work, stack);
   lock.unlock();
 
-  if (logged.marks.before && !turn.mark(logged.lane, Lane::reached(logged.number))) {
+  if (logged.marks.before && !turn.mark(logged.slot, StreamSlot::reached(logged.number))) {
     std::lock_guard again(*lock.mutex());
     change_flags(turn.context(), logged, 0, LogRecord::has_entry_mark);
   }
@@ -136,7 +137,7 @@ void launch_in_turn(Call& call, Turn& turn, Lock& lock, const Work& work, const 
   bool is_too_late = turn.has_met_fault;
   int status = call.pass_on();
   stream.unmarked++;
-  if (logged.marks.after) turn.mark_last(logged.lane);
+  if (logged.marks.after) turn.mark_last(logged.slot);
 
   lock.lock();
   if (WatchedContext* context = turn.context()) {
@@ -175,11 +176,11 @@ void close_launches(CUstream handle, bool per_thread, bool holds) {
   if (!context || !context->is_watched()) return;
   context->may_be_held |= holds;
   Turn turn(*context, place, lock);
-  u16 lane = turn.stream->lane;
+  u16 slot = turn.stream->slot;
   context = turn.context();
-  bool is_needed = context && turn.stream->unmarked && context->log->is_busy(place.id, lane);
+  bool is_needed = context && turn.stream->unmarked && context->log->is_busy(place.id, slot);
   lock.unlock();
-  if (is_needed) turn.mark_last(lane);
+  if (is_needed) turn.mark_last(slot);
   turn.stream->may_be_held |= holds;
 }
 
@@ -203,9 +204,8 @@ int log_and_launch(Call& call, CUstream stream, void* function,
   {
     Stack stack;
     Lock lock(state.mutex);
-    std::shared_ptr<Kernel> kernel;
-    if (function) kernel = state.kernel(lock, place.context, place.to_enter(), function);
     WatchedContext* context = state.ready_to_launch(lock, place.context);
+    auto kernel = state.kernel(lock, context, place.context, place.to_enter(), function);
     if (runs && context && context->is_watched() && !context->log->has(stack)) {
       lock.unlock();  // a thread that has the loader's lock may be waiting for it
       stack.frames();
@@ -222,7 +222,7 @@ int log_and_launch(Call& call, CUstream stream, void* function,
         state.copies++;
     }
   }
-  return state.heard(call.status ? *call.status : call.pass_on());
+  return state.checked(call.status ? *call.status : call.pass_on());
 }
 
 int hooks::launch(Call& call) {

@@ -18,9 +18,9 @@ bool is_exact() {
   return is;
 }
 
-bool Stream::stands_still(const Lane& lane) {
+bool Stream::stands_still(const StreamSlot& slot) {
   if (++since_seen < launches_to_stand_still) return false;
-  if (u64 done = lane.done(); std::exchange(done_when_seen, done) != done) since_seen = 0;
+  if (u64 done = slot.done(); std::exchange(done_when_seen, done) != done) since_seen = 0;
   return since_seen;
 }
 
@@ -55,10 +55,10 @@ bool MarkBudget::affords(u64 time) {
   return true;
 }
 
-int MarkWriter::mark(const Stream& stream, u16 lane, u64 progress) const {
-  if (!log || lane == no_lane) return CUDA_ERROR_NOT_SUPPORTED;
+int MarkWriter::mark(const Stream& stream, u16 slot, u64 progress) const {
+  if (!log || slot == no_slot) return CUDA_ERROR_NOT_SUPPORTED;
   CUdeviceptr word =
-      log + offsetof(LogMemory, lanes) + lane * sizeof(Lane) + offsetof(Lane, marked);
+      log + offsetof(LogMemory, slots) + slot * sizeof(StreamSlot) + offsetof(StreamSlot, marked);
   if (!is_exact()) return DRIVER(cuStreamWriteValue64)(stream.place.handle, word, progress, 0);
 
   // After a dump the device runs on for a while, which it would not have done. The wait stops it.

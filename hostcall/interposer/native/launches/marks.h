@@ -1,4 +1,4 @@
-// Progress marks: numbers that a stream writes to its lane of the launch log as it comes to them.
+// Progress marks: numbers that a stream writes to its slot of the launch log as it comes to them.
 // They outlast the context and the process. A launch with one on each side is certain.
 #pragma once
 
@@ -15,7 +15,7 @@ struct Stream {
   explicit Stream(const StreamPlace& place) : place(place) {}
 
   const StreamPlace place;
-  u16 lane = no_lane;  // under the process's mutex
+  u16 slot = no_slot;  // under the process's mutex
 
   // Held through a launch and its marks, so that the log has the order that the driver has. It is
   // taken before the process's mutex, and is over what follows.
@@ -30,7 +30,7 @@ struct Stream {
 
   // Call it once for each launch. A mark takes as much room in a stream's queue as a launch does,
   // and a program may fill that before it lets the stream start.
-  bool stands_still(const Lane& lane);
+  bool stands_still(const StreamSlot& slot);
 };
 
 // Where a launch's marks go.
@@ -65,7 +65,7 @@ struct MarkWriter {
   CUdeviceptr log = 0;  // as the device sees it
   CUfunction stamp_kernel = nullptr;
 
-  int mark(const Stream& stream, u16 lane, u64 progress) const;
+  int mark(const Stream& stream, u16 slot, u64 progress) const;
   int stamp(const Stream& stream, size_t offset, u64 number) const;
 };
 

@@ -30,19 +30,25 @@ Anchors unconnected_units(u64& version) {
   return lacking;
 }
 
+// The current context, which now has a job if it can. Empty if there is none.
+ContextKey ready_context(bool has_units) {
+  ContextKey key = current_context();
+  Lock lock(process().mutex);
+  WatchedContext* context = process().ready_to_launch(lock, key);
+  if (context) context->has_units |= has_units;
+  return context ? key : ContextKey{};
+}
+
 void connect_units(const Anchors& anchors, u64 version) {
   Process& state = process();
-  ContextKey key = current_context();
-  Lock lock(state.mutex);
-  WatchedContext* context = state.ready_to_launch(lock, key);
-  if (!context) return;
-  context->has_units = true;
-  lock.unlock();
+  ContextKey key = ready_context(true);
+  if (!key) return;
   for (auto [unit, anchor] : anchors)
     if (!state.companion.tell({Message::unit, key, {u64(anchor), unit->layout, version}, "nvcc"}))
       report("Missed", "an nvcc program has no companion");
-  lock.lock();
-  if (!(context = state.find(key))) return;
+  std::lock_guard lock(state.mutex);
+  WatchedContext* context = state.find(key);
+  if (!context) return;
   for (auto [unit, _] : anchors)
     if (units().contains(unit)) context->units.insert(unit);
   context->units_version = version;
@@ -99,16 +105,10 @@ EXPORT void hostcall_resetting() {
 EXPORT int hostcall_adopt(const char* framework, u64 module, u64 anchor) {
   bool is_connected = false;
   guarded([&] {
-    Process& state = process();
-    ContextKey key = current_context();
-    Lock lock(state.mutex);
-    WatchedContext* context = state.ready_to_launch(lock, key);
-    if (!context) return;
-    context->has_units |= anchor != 0;
-    lock.unlock();
+    ContextKey key = ready_context(anchor != 0);
     Message message{Message::module, key, {module}, framework};
     if (anchor) message = {Message::unit, key, {anchor, layout_version}, framework};
-    is_connected = state.companion.tell(message).has_value();
+    is_connected = key && process().companion.tell(message).has_value();
   });
   return is_connected;
 }

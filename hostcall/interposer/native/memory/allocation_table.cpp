@@ -3,30 +3,30 @@
 namespace hostcall {
 namespace {
 
-constexpr u32 spare_sites = 1024;  // for those that have no stack
+constexpr u32 reserved_sites = 1024;  // for those that have no stack
 constexpr u64 first_shift = 16;
 constexpr u64 smallest_retry = 16;  // as a part of what was first asked for
 
 }  // namespace
 
-Books::Books(void* memory)
-    : memory_(static_cast<BooksMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
+AllocationTable::AllocationTable(void* memory)
+    : memory_(static_cast<TableMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
   memory_->start = unix_now();
   memory_->shift = first_shift;
   texts_.position_of(std::string());  // so position zero is no name and no stack
 }
 
-u32 Books::site_of(const Origin& origin) {
+u32 AllocationTable::site_of(const Origin& origin) {
   u64 key = origin.key();
   if (auto found = sites_.find(key); found != sites_.end()) return found->second;
-  bool has_room = memory_->site_count < most_book_sites - spare_sites &&
-                  memory_->text_end < books_text_bytes - 2 * Texts::most_for_a_stack;
-  u32 index = std::min<u64>(memory_->site_count, most_book_sites - 1);
+  bool has_room = memory_->site_count < most_table_sites - reserved_sites &&
+                  memory_->text_end < table_text_bytes - 2 * Texts::most_for_a_stack;
+  u32 index = std::min<u64>(memory_->site_count, most_table_sites - 1);
   if (!has_room) {  // it shares a site with the others of its kind and owner
     auto [shared, added] = sites_.try_emplace(mixed(u64(origin.kind), u64(&origin.owner)), index);
     if (!added) return sites_[key] = u32(shared->second);
   }
-  BookSite& site = memory_->sites[index];
+  AllocationSite& site = memory_->sites[index];
   site.stack = has_room ? texts_.position_of(origin.stack) : 0;
   site.owner_name = texts_.position_of(origin.owner.name);
   site.kind = origin.kind;
@@ -35,10 +35,10 @@ u32 Books::site_of(const Origin& origin) {
   return sites_[key] = index;
 }
 
-void Books::add(BlockKey key, u64 address, u64 size, u32 index) {
+void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   remove(key, no_site);
-  if (vacant_.empty() && memory_->slot_count == most_book_blocks) {
-    memory_->flags |= BooksMemory::incomplete;
+  if (vacant_.empty() && memory_->slot_count == most_table_blocks) {
+    memory_->flags |= TableMemory::incomplete;
     return;
   }
   // No two have the same time, so that tells a block from a later one at its address.
@@ -46,12 +46,12 @@ void Books::add(BlockKey key, u64 address, u64 size, u32 index) {
   u32 slot = vacant_.empty() ? u32(memory_->slot_count++) : vacant_.back();
   if (!vacant_.empty()) vacant_.pop_back();
   slots_[key] = slot;
-  BookBlock& block = memory_->blocks[slot];
+  TrackedBlock& block = memory_->blocks[slot];
   block = {address, size, 0, index, no_site};
   __atomic_store_n(&block.time, time, __ATOMIC_RELEASE);
 
   memory_->allocations++;
-  BookSite& site = memory_->sites[index];
+  AllocationSite& site = memory_->sites[index];
   if (!site.mallocs) site.first_tick = ticks();
   site.allocate(1, size);
   site.count_size(size);
@@ -70,15 +70,15 @@ void Books::add(BlockKey key, u64 address, u64 size, u32 index) {
     failure.is_made_good = true;
 }
 
-BookBlock* Books::find(BlockKey key) {
+TrackedBlock* AllocationTable::find(BlockKey key) {
   auto found = slots_.find(key);
   return found == slots_.end() ? nullptr : &memory_->blocks[found->second];
 }
 
-void Books::remove(BlockKey key, u32 freed_by) {
+void AllocationTable::remove(BlockKey key, u32 freed_by) {
   auto found = slots_.find(key);
   if (found == slots_.end()) return;
-  BookBlock block = memory_->blocks[found->second];
+  TrackedBlock block = memory_->blocks[found->second];
   release(found, freed_by);
   if (key.space != BlockKey::driver) return;
   // A pool that has gone before its blocks tells of no more frees.
@@ -87,14 +87,14 @@ void Books::remove(BlockKey key, u32 freed_by) {
   while (at != slots_.end() && at->first < end) at = release(at, freed_by);
 }
 
-Books::Slots::iterator Books::release(Slots::iterator at, u32 freed_by) {
-  BookBlock& block = memory_->blocks[at->second];
+AllocationTable::Slots::iterator AllocationTable::release(Slots::iterator at, u32 freed_by) {
+  TrackedBlock& block = memory_->blocks[at->second];
   u64 time = std::max(unix_now(), last_time_);
   bool is_pooled = at->first.space == BlockKey::pool;
   FreedBlock& kept = memory_->freed[is_pooled][memory_->free_counts[is_pooled]++ % kept_frees];
   kept = {block, time};
   kept.block.freed_by = freed_by;
-  BookSite& site = memory_->sites[block.site];
+  AllocationSite& site = memory_->sites[block.site];
   site.free(1, block.size);
   plot(site, time);
   block.time = 0;
@@ -102,10 +102,10 @@ Books::Slots::iterator Books::release(Slots::iterator at, u32 freed_by) {
   return slots_.erase(at);
 }
 
-void Books::plot(BookSite& site, u64 time) {
+void AllocationTable::plot(AllocationSite& site, u64 time) {
   u64 since = time - std::min(time, memory_->start);
   for (; since >> memory_->shift >= site_points; memory_->shift++)
-    for (BookSite& each : std::span(memory_->sites, memory_->site_count.load())) {
+    for (AllocationSite& each : std::span(memory_->sites, memory_->site_count.load())) {
       for (u32 at = 0; at < each.points_used; at++) each.points[at / 2] = each.points[at];
       each.points_used = (each.points_used + 1) / 2;
     }
@@ -115,10 +115,10 @@ void Books::plot(BookSite& site, u64 time) {
   site.points[site.points_used - 1] = site.live_bytes;
 }
 
-BadFree Books::bad_free_at(u64 address) const {
+BadFree AllocationTable::bad_free_at(u64 address) const {
   BadFree bad{no_site, false, 1, address, unix_now(), {}};
   if (auto at = slots_.upper_bound({BlockKey::driver, address}); at != slots_.begin()) {
-    const BookBlock& before = memory_->blocks[(--at)->second];
+    const TrackedBlock& before = memory_->blocks[(--at)->second];
     if (address - before.address < before.size) bad.block = before;
   }
   u64 count = memory_->free_counts[0];
@@ -131,7 +131,7 @@ BadFree Books::bad_free_at(u64 address) const {
   return bad;
 }
 
-bool Books::add_bad_free(u64 address, u32 site) {
+bool AllocationTable::add_bad_free(u64 address, u32 site) {
   BadFree bad = bad_free_at(address);
   bad.site = site;
   for (BadFree& known : std::span(memory_->bad_frees, memory_->bad_count.load()))
@@ -142,10 +142,10 @@ bool Books::add_bad_free(u64 address, u32 site) {
   return true;
 }
 
-void Books::add_failure(u32 index, u64 size, u64 free_bytes, u64 total_bytes) {
-  if (BookSite& site = memory_->sites[index]; site.mallocs - site.frees == site.most_blocks)
+void AllocationTable::add_failure(u32 index, u64 size, u64 free_bytes, u64 total_bytes) {
+  if (AllocationSite& site = memory_->sites[index]; site.mallocs - site.frees == site.most_blocks)
     site.rise_tick = ticks();  // as it would have
-  for (BookSite& site : std::span(memory_->sites, memory_->site_count.load())) {
+  for (AllocationSite& site : std::span(memory_->sites, memory_->site_count.load())) {
     site.blocks_at_failure = site.mallocs - site.frees;
     site.bytes_at_failure = site.live_bytes;
   }

@@ -1,4 +1,4 @@
-// Writing a context's books of the memory that the host has allocated.
+// Writing a context's table of the memory that the host has allocated.
 #pragma once
 
 #include <map>
@@ -28,18 +28,18 @@ struct BlockKey {
 };
 
 // For one thread at a time.
-class Books {
+class AllocationTable {
  public:
-  explicit Books(void* memory);
+  explicit AllocationTable(void* memory);
 
-  BooksMemory& memory() { return *memory_; }
+  TableMemory& memory() { return *memory_; }
 
   bool has_site(const Origin& origin) const { return sites_.contains(origin.key()); }
   u32 site_of(const Origin& origin);
 
   // A block that had the key is taken as freed. `address` is zero if it has none.
   void add(BlockKey key, u64 address, u64 size, u32 site);
-  BookBlock* find(BlockKey key);
+  TrackedBlock* find(BlockKey key);
   void remove(BlockKey key, u32 freed_by);
 
   BadFree bad_free_at(u64 address) const;  // with no site
@@ -53,10 +53,10 @@ class Books {
   using Slots = std::map<BlockKey, u32>;
 
   Slots::iterator release(Slots::iterator at, u32 freed_by);
-  void plot(BookSite& site, u64 time);
+  void plot(AllocationSite& site, u64 time);
   u64 ticks() const { return memory_->allocations + memory_->launches; }
 
-  BooksMemory* memory_;
+  TableMemory* memory_;
   Texts texts_;
   std::unordered_map<u64, u32> sites_;
   Slots slots_;

@@ -1,4 +1,5 @@
-// The books' memory. hostcall/wire/layouts/books.py says what its parts mean.
+// The allocation table's memory. hostcall/wire/layouts/allocation_table.py says what its parts
+// mean.
 #pragma once
 
 #include <hostcall/account.h>
@@ -7,7 +8,7 @@
 
 namespace hostcall {
 
-constexpr u32 most_book_sites = 1 << 14, most_book_blocks = 1 << 20, books_text_bytes = 1 << 25;
+constexpr u32 most_table_sites = 1 << 14, most_table_blocks = 1 << 20, table_text_bytes = 1 << 25;
 constexpr u32 kept_frees = 1 << 12, most_bad_frees = 256, site_points = 128;
 
 // How a block was allocated. A site of `freeing` is a call that frees.
@@ -28,7 +29,7 @@ enum class BlockKind : u8 {
 enum class OwnerKind : u8 { user, pool, library };
 
 // One stack that allocates one kind of block. A *tick* is an allocation or a launch.
-struct BookSite : SizedAccount {
+struct AllocationSite : SizedAccount {
   u32 stack, owner_name;  // positions in the text
   BlockKind kind;
   OwnerKind owner;
@@ -42,13 +43,13 @@ struct BookSite : SizedAccount {
 };
 
 // A live block, unless `time` is zero.
-struct BookBlock {
+struct TrackedBlock {
   u64 address, size, time;
   u32 site, freed_by;
 };
 
 struct FreedBlock {
-  BookBlock block;
+  TrackedBlock block;
   u64 time;
 };
 
@@ -56,7 +57,7 @@ struct FreedBlock {
 struct BadFree {
   u32 site, twice;
   u64 count, address, time;
-  BookBlock block;  // that holds the address or was freed there, if any
+  TrackedBlock block;  // that holds the address or was freed there, if any
 };
 
 // The last allocation that found no room, unless `time` is zero.
@@ -65,9 +66,9 @@ struct FailedAllocation {
   u64 is_made_good;  // its stack has allocated a good part of it since, or another has as much
 };
 
-struct BooksMemory {
+struct TableMemory {
   enum Flags : u64 {
-    has_pools = 1,  // the frameworks' pools get books too
+    has_pools = 1,  // the frameworks' pools are tracked too
     incomplete = 2,
     is_final = 4,
     exited_cleanly = 8,
@@ -83,10 +84,10 @@ struct BooksMemory {
   FailedAllocation failure;
   BadFree bad_frees[most_bad_frees];
   FreedBlock freed[2][kept_frees];  // rings, of the driver's blocks and of the pools'
-  BookSite sites[most_book_sites];
-  BookBlock blocks[most_book_blocks];
-  char text[books_text_bytes];
+  AllocationSite sites[most_table_sites];
+  TrackedBlock blocks[most_table_blocks];
+  char text[table_text_bytes];
 };
-static_assert(sizeof(BookSite) == 1464 && sizeof(BadFree) == 64 && sizeof(FreedBlock) == 40);
+static_assert(sizeof(AllocationSite) == 1464 && sizeof(BadFree) == 64 && sizeof(FreedBlock) == 40);
 
 }  // namespace hostcall

@@ -17,45 +17,47 @@ void begin_job(ContextKey context) {
 
 }  // namespace
 
-BooksLevel books_level() {
-  static const BooksLevel level = [] {
+TrackingLevel tracking_level() {
+  static const TrackingLevel level = [] {
     const char* given = std::getenv("HOSTCALL_MEMORY");
     std::string_view asked = given ? given : "";
-    if (!intercepting() || asked == "heap") return BooksLevel::none;
-    return asked == "pool" || asked == "all" ? BooksLevel::pools : BooksLevel::driver;
+    if (!intercepting() || asked == "heap") return TrackingLevel::none;
+    return asked == "pool" || asked == "all" ? TrackingLevel::pools : TrackingLevel::driver;
   }();
   return level;
 }
 
-void Bookkeeper::open(ContextKey context, CUdevice device, void* memory) {
+void AllocationTracker::open(ContextKey context, CUdevice device, void* memory) {
   std::lock_guard lock(mutex_);
-  Books& books = open_.emplace_back(OpenBooks{context, device, Books(memory)}).books;
-  books.memory().flags = flags_ | (books_level() == BooksLevel::pools) * BooksMemory::has_pools;
+  AllocationTable& table =
+      open_.emplace_back(OpenTable{context, device, AllocationTable(memory)}).table;
+  table.memory().flags =
+      flags_ | (tracking_level() == TrackingLevel::pools) * TableMemory::has_pools;
 }
 
-void Bookkeeper::set_flag(BooksMemory::Flags flag) {
+void AllocationTracker::set_flag(TableMemory::Flags flag) {
   std::lock_guard lock(mutex_);
   flags_ |= flag;
-  for (OpenBooks& each : open_) each.books.memory().flags |= flag;
-  for (BooksMemory* memory : failed_) memory->flags |= flag;
+  for (OpenTable& each : open_) each.table.memory().flags |= flag;
+  for (TableMemory* memory : failed_) memory->flags |= flag;
 }
 
 // What the context still had stays in them as it is.
-void Bookkeeper::close(ContextKey context) {
+void AllocationTracker::close(ContextKey context) {
   std::lock_guard lock(mutex_);
   auto found =
-      std::ranges::find(open_, context.id, [](OpenBooks& each) { return each.context.id; });
+      std::ranges::find(open_, context.id, [](OpenTable& each) { return each.context.id; });
   if (found == open_.end()) return;
-  BooksMemory* memory = &found->books.memory();
+  TableMemory* memory = &found->table.memory();
   open_.erase(found);
   if (memory->failure.time && !memory->failure.is_made_good) return failed_.push_back(memory);
-  memory->flags |= BooksMemory::is_final;
+  memory->flags |= TableMemory::is_final;
   munmap(memory, sizeof *memory);
 }
 
-OpenBooks* Bookkeeper::books_of(Holder holder) {
-  OpenBooks* of_device = nullptr;
-  for (OpenBooks& each : open_) {
+OpenTable* AllocationTracker::table_of(Holder holder) {
+  OpenTable* of_device = nullptr;
+  for (OpenTable& each : open_) {
     bool is_there = holder.device == Holder::any_device || each.device == holder.device;
     if (holder.context && each.context.id == holder.context.id && is_there) return &each;
     if (each.device == holder.device && !of_device) of_device = &each;
@@ -63,45 +65,46 @@ OpenBooks* Bookkeeper::books_of(Holder holder) {
   return of_device;
 }
 
-bool Bookkeeper::with_site(const Origin& origin, Holder holder,
-                           const std::function<void(OpenBooks&, u32)>& use) {
+bool AllocationTracker::with_site(const Origin& origin, Holder holder,
+                                  const std::function<void(OpenTable&, u32)>& use) {
   std::unique_lock lock(mutex_);
-  OpenBooks* found = books_of(holder);
-  if (!found || !found->books.has_site(origin)) {
+  OpenTable* found = table_of(holder);
+  if (!found || !found->table.has_site(origin)) {
     lock.unlock();  // a thread that has the loader's lock may be waiting for it
     if (!found) begin_job(holder.context);
     origin.stack.frames();
     lock.lock();
-    found = books_of(holder);
+    found = table_of(holder);
   }
-  if (found) use(*found, found->books.site_of(origin));
+  if (found) use(*found, found->table.site_of(origin));
   return found;
 }
 
-void Bookkeeper::add(const Origin& origin, BlockKey key, u64 address, u64 size, Holder holder) {
-  auto book = [&](OpenBooks& open, u32 site) { open.books.add(key, address, size, site); };
-  if (with_site(origin, holder, book) || process().leaving || flags_ & BooksMemory::incomplete)
+void AllocationTracker::add(const Origin& origin, BlockKey key, u64 address, u64 size,
+                            Holder holder) {
+  auto track = [&](OpenTable& open, u32 site) { open.table.add(key, address, size, site); };
+  if (with_site(origin, holder, track) || process().leaving || flags_ & TableMemory::incomplete)
     return;
-  set_flag(BooksMemory::incomplete);
+  set_flag(TableMemory::incomplete);
   report("Skipped", "an allocation of a thread whose context has no job");
 }
 
-void Bookkeeper::remove(BlockKey key) {
-  with_any([&](OpenBooks& open) {
-    return open.books.find(key) && (open.books.remove(key, Books::no_site), true);
+void AllocationTracker::remove(BlockKey key) {
+  with_any([&](OpenTable& open) {
+    return open.table.find(key) && (open.table.remove(key, AllocationTable::no_site), true);
   });
 }
 
-void Bookkeeper::add_failure(const Origin& origin, u64 size, Holder holder) {
+void AllocationTracker::add_failure(const Origin& origin, u64 size, Holder holder) {
   size_t free_bytes = 0, total_bytes = 0;
   ContextKey context;
-  if (!with_site(origin, holder, [&](OpenBooks& open, u32) { context = open.context; })) return;
+  if (!with_site(origin, holder, [&](OpenTable& open, u32) { context = open.context; })) return;
   {
     InContext in(context.handle);
     DRIVER(cuMemGetInfo)(&free_bytes, &total_bytes);
   }
-  with_site(origin, holder, [&](OpenBooks& open, u32 site) {
-    open.books.add_failure(site, size, free_bytes, total_bytes);
+  with_site(origin, holder, [&](OpenTable& open, u32 site) {
+    open.table.add_failure(site, size, free_bytes, total_bytes);
   });
   process().companion.tell({Message::name_frames, context});  // the program may abort next
 }

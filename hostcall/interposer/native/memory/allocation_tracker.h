@@ -1,4 +1,4 @@
-// The books of all contexts. A block can be freed from any context, or from none.
+// The allocation tables of all contexts. A block can be freed from any context, or from none.
 #pragma once
 
 #include <functional>
@@ -12,8 +12,8 @@
 namespace hostcall {
 
 // What `hostcall run --memory` has asked for. Each level includes those before it.
-enum class BooksLevel { none, driver, pools };
-BooksLevel books_level();
+enum class TrackingLevel { none, driver, pools };
+TrackingLevel tracking_level();
 
 // A node of a graph that allocates, or with no size one that frees.
 struct MemoryNode {
@@ -22,11 +22,11 @@ struct MemoryNode {
   auto operator<=>(const MemoryNode&) const = default;
 };
 
-// A context's books.
-struct OpenBooks {
+// A context's table.
+struct OpenTable {
   ContextKey context;
   CUdevice device;
-  Books books;
+  AllocationTable table;
   std::map<MemoryNode, u32> planned = {};  // with the site that has put each in a graph
 };
 
@@ -39,18 +39,18 @@ struct Holder {
 };
 
 // Any thread may use it. Its mutex is taken last, and nothing waits or calls the driver under it.
-class Bookkeeper {
+class AllocationTracker {
  public:
   void open(ContextKey context, CUdevice device, void* memory);
   void close(ContextKey context);
-  void set_flag(BooksMemory::Flags flag);  // in all books, and in those that are yet to open
+  void set_flag(TableMemory::Flags flag);  // in all tables, and in those that are yet to open
 
-  // Calls `use` with the holder's books, and the origin's site there. Its context gets a job if it
-  // is new. Returns false if there are no such books.
+  // Calls `use` with the holder's table, and the origin's site there. Its context gets a job if it
+  // is new. Returns false if there is no such table.
   bool with_site(const Origin& origin, Holder holder,
-                 const std::function<void(OpenBooks&, u32 site)>& use);
+                 const std::function<void(OpenTable&, u32 site)>& use);
 
-  // Calls `use` with each context's books, until it returns true.
+  // Calls `use` with each context's table, until it returns true.
   template <class Use>
   bool with_any(Use use) {
     std::lock_guard lock(mutex_);
@@ -63,11 +63,11 @@ class Bookkeeper {
   void add_failure(const Origin& origin, u64 size, Holder holder);
 
  private:
-  OpenBooks* books_of(Holder holder);
+  OpenTable* table_of(Holder holder);
 
   std::mutex mutex_;
-  std::list<OpenBooks> open_;
-  std::vector<BooksMemory*> failed_;  // closed, and waiting to hear how the process exits
+  std::list<OpenTable> open_;
+  std::vector<TableMemory*> failed_;  // closed, and waiting to hear how the process exits
   std::atomic<u64> flags_ = 0;
 };
 
@@ -75,7 +75,7 @@ class Bookkeeper {
 void plan_node(MemoryNode node, ContextKey context);
 
 // After a graph with such nodes has been launched.
-void book_replay(std::span<const MemoryNode> nodes, ContextKey context);
+void track_replay(std::span<const MemoryNode> nodes, ContextKey context);
 
 // The owner of a block that the calling thread asks of the driver.
 const Owner& owner_of_call(BlockKind kind);

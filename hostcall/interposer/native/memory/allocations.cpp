@@ -5,19 +5,19 @@
 namespace hostcall {
 namespace {
 
-// Books what the call has given, or that it has found no room.
-int book_allocation(int status, BlockKind kind, const void* result, u64 size, Holder holder = {}) {
-  status = process().heard(status);
+// Records what the call has given, or that it has found no room.
+int track_allocation(int status, BlockKind kind, const void* result, u64 size, Holder holder = {}) {
+  status = process().checked(status);
   bool is_full = status == CUDA_ERROR_OUT_OF_MEMORY;
-  if (books_level() == BooksLevel::none || (status && !is_full)) return status;
+  if (tracking_level() == TrackingLevel::none || (status && !is_full)) return status;
   Stack stack;
   Origin origin{stack, kind, owner_of_call(kind)};
   if (is_full)
-    process().bookkeeper.add_failure(origin, size, holder);
+    process().tracker.add_failure(origin, size, holder);
   else if (u64 value = *static_cast<const u64*>(result))
-    process().bookkeeper.add(origin,
-                             {kind == BlockKind::array ? BlockKey::array : BlockKey::driver, value},
-                             value, size, holder);
+    process().tracker.add(origin,
+                          {kind == BlockKind::array ? BlockKey::array : BlockKey::driver, value},
+                          value, size, holder);
   return status;
 }
 
@@ -31,57 +31,56 @@ int allocate_in(Call& call, CUstream stream, bool has_given_pool) {
   if (CUdevice device;
       !status && has_given_pool && *address &&
       !DRIVER(cuPointerGetAttribute)(&device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, *address) &&
-      process().bookkeeper.with_any([&](auto& open) { return open.device == device; }))
+      process().tracker.with_any([&](auto& open) { return open.device == device; }))
     holder.device = device;
-  return book_allocation(status, BlockKind::stream_ordered, address, size, holder);
+  return track_allocation(status, BlockKind::stream_ordered, address, size, holder);
 }
 
-// In the books that have a block at that address or had one, or else in the current context's.
-void book_bad_free(u64 address) {
-  Bookkeeper& interposer_job = process().bookkeeper;
+// In the table that has a block at that address or had one, or else in the current context's.
+void track_bad_free(u64 address) {
+  AllocationTracker& tracker = process().tracker;
   Holder holder;
-  interposer_job.with_any([&](OpenBooks& open) {
-    return open.books.bad_free_at(address).block.time && (holder.context = open.context, true);
+  tracker.with_any([&](OpenTable& open) {
+    return open.table.bad_free_at(address).block.time && (holder.context = open.context, true);
   });
   Stack stack;
   ContextKey with_news;
-  interposer_job.with_site({stack, BlockKind::freeing, calling_owner()}, holder,
-                           [&](OpenBooks& open, u32 site) {
-                             if (open.books.add_bad_free(address, site)) with_news = open.context;
-                           });
+  tracker.with_site({stack, BlockKind::freeing, calling_owner()}, holder,
+                    [&](OpenTable& open, u32 site) {
+                      if (open.table.add_bad_free(address, site)) with_news = open.context;
+                    });
   if (with_news) process().companion.tell({Message::name_frames, with_news});
 }
 
 // `pass_on` makes the call. Another thread can be given the address before that has returned.
-int book_free(Call& call, BlockKey::Space space, Hook pass_on) {
+int track_free(Call& call, BlockKey::Space space, Hook pass_on) {
   BlockKey key{space, call.words[0]};
-  if (books_level() == BooksLevel::none || !key.value) return pass_on(call);
-  Bookkeeper& interposer_job = process().bookkeeper;
-  BookBlock block{};
+  if (tracking_level() == TrackingLevel::none || !key.value) return pass_on(call);
+  AllocationTracker& tracker = process().tracker;
+  TrackedBlock block{};
   ContextKey holder;
-  bool is_teardown = python_has_finished();
-  interposer_job.with_any([&](OpenBooks& open) {
-    BookBlock* found = open.books.find(key);
+  bool is_teardown = python_is_finalizing();
+  tracker.with_any([&](OpenTable& open) {
+    TrackedBlock* found = open.table.find(key);
     if (!found) return false;
     // As with the blocks in a pool, which are closed by then.
-    if (open.books.memory().sites[found->site].owner != OwnerKind::pool || !is_teardown)
+    if (open.table.memory().sites[found->site].owner != OwnerKind::pool || !is_teardown)
       holder = open.context;
     block = *found;
     return true;
   });
   int status = pass_on(call);
   if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_INVALID_HANDLE)
-    return book_bad_free(key.value), status;
+    return track_bad_free(key.value), status;
   // After a fault every free fails, and the program has done what it could.
   if (!holder || (status && !is_fault(status))) return status;
 
   Stack stack;
   static const Owner& nobody = owner_named(OwnerKind::user, "");
-  interposer_job.with_site(
-      {stack, BlockKind::freeing, nobody}, {holder}, [&](OpenBooks& open, u32 site) {
-        if (BookBlock* found = open.books.find(key); found && found->time == block.time)
-          open.books.remove(key, site);
-      });
+  tracker.with_site({stack, BlockKind::freeing, nobody}, {holder}, [&](OpenTable& open, u32 site) {
+    if (TrackedBlock* found = open.table.find(key); found && found->time == block.time)
+      open.table.remove(key, site);
+  });
   return status;
 }
 
@@ -100,7 +99,7 @@ u64 channel_bytes(CUarray_format format) {
   }
 }
 
-int book_array(Call& call, const CUDA_ARRAY3D_DESCRIPTOR& shape, u32 levels) {
+int track_array(Call& call, const CUDA_ARRAY3D_DESCRIPTOR& shape, u32 levels) {
   u64 elements = 0;
   bool has_layers = shape.Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP);
   u64 widest = std::max({shape.Width, shape.Height, has_layers ? 0 : shape.Depth, size_t(1)});
@@ -111,31 +110,31 @@ int book_array(Call& call, const CUDA_ARRAY3D_DESCRIPTOR& shape, u32 levels) {
   }
   // Those get their memory from cuMemCreate.
   if (shape.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)) elements = 0;
-  return book_allocation(call.pass_on(), BlockKind::array, (void*)call.words[0],
-                         elements * shape.NumChannels * channel_bytes(shape.Format));
+  return track_allocation(call.pass_on(), BlockKind::array, (void*)call.words[0],
+                          elements * shape.NumChannels * channel_bytes(shape.Format));
 }
 
 }  // namespace
 
 void plan_node(MemoryNode node, ContextKey context) {
-  if (books_level() == BooksLevel::none) return;
+  if (tracking_level() == TrackingLevel::none) return;
   Stack stack;
-  process().bookkeeper.with_site({stack, BlockKind::graph, calling_owner()}, {context},
-                                 [&](OpenBooks& open, u32 site) { open.planned[node] = site; });
+  process().tracker.with_site({stack, BlockKind::graph, calling_owner()}, {context},
+                              [&](OpenTable& open, u32 site) { open.planned[node] = site; });
 }
 
-void book_replay(std::span<const MemoryNode> nodes, ContextKey context) {
-  if (books_level() == BooksLevel::none) return;
-  Bookkeeper& interposer_job = process().bookkeeper;
+void track_replay(std::span<const MemoryNode> nodes, ContextKey context) {
+  if (tracking_level() == TrackingLevel::none) return;
+  AllocationTracker& tracker = process().tracker;
   Stack stack;
   Origin origin{stack, BlockKind::graph, calling_owner()};
   for (MemoryNode node : nodes) {
     BlockKey key{BlockKey::driver, node.address};
-    interposer_job.remove(key);
+    tracker.remove(key);
     if (!node.size) continue;
-    interposer_job.with_site(origin, {context}, [&](OpenBooks& open, u32 site) {
+    tracker.with_site(origin, {context}, [&](OpenTable& open, u32 site) {
       auto planned = open.planned.find(node);
-      open.books.add(key, node.address, node.size,
+      open.table.add(key, node.address, node.size,
                      planned == open.planned.end() ? site : planned->second);
     });
   }
@@ -143,24 +142,24 @@ void book_replay(std::span<const MemoryNode> nodes, ContextKey context) {
 
 int hooks::allocate(Call& call) {
   auto [address, size] = ARGUMENTS(call, cuMemAlloc);
-  return book_allocation(call.pass_on(), BlockKind::plain, address, size);
+  return track_allocation(call.pass_on(), BlockKind::plain, address, size);
 }
 
 int hooks::allocate_pitched(Call& call) {
   auto [address, pitch, width, height, _] = ARGUMENTS(call, cuMemAllocPitch);
   int status = call.pass_on();
   u64 row = status || !pitch ? width : *pitch;
-  return book_allocation(status, BlockKind::pitched, address, row * height);
+  return track_allocation(status, BlockKind::pitched, address, row * height);
 }
 
 int hooks::allocate_managed(Call& call) {
   auto [address, size, _] = ARGUMENTS(call, cuMemAllocManaged);
-  return book_allocation(call.pass_on(), BlockKind::managed, address, size);
+  return track_allocation(call.pass_on(), BlockKind::managed, address, size);
 }
 
 int hooks::allocate_pinned(Call& call) {
   auto [address, size] = ARGUMENTS(call, cuMemAllocHost);
-  return book_allocation(call.pass_on(), BlockKind::pinned, address, size);
+  return track_allocation(call.pass_on(), BlockKind::pinned, address, size);
 }
 
 int hooks::allocate_in_stream(Call& call) {
@@ -181,26 +180,26 @@ int hooks::add_allocating_node(Call& call) {
 int hooks::create_array(Call& call) {
   auto [_, flat] = ARGUMENTS(call, cuArrayCreate);
   if (!flat) return call.pass_on();
-  return book_array(call, {flat->Width, flat->Height, 0, flat->Format, flat->NumChannels, 0}, 1);
+  return track_array(call, {flat->Width, flat->Height, 0, flat->Format, flat->NumChannels, 0}, 1);
 }
 
 int hooks::create_3d_array(Call& call) {
   auto [_, shape] = ARGUMENTS(call, cuArray3DCreate);
-  return shape ? book_array(call, *shape, 1) : call.pass_on();
+  return shape ? track_array(call, *shape, 1) : call.pass_on();
 }
 
 int hooks::create_mipmap(Call& call) {
   auto [_, shape, levels] = ARGUMENTS(call, cuMipmappedArrayCreate);
-  return shape ? book_array(call, *shape, levels) : call.pass_on();
+  return shape ? track_array(call, *shape, levels) : call.pass_on();
 }
 
-int hooks::free_block(Call& call) { return book_free(call, BlockKey::driver, may_wait); }
-int hooks::destroy_array(Call& call) { return book_free(call, BlockKey::array, may_wait); }
+int hooks::free_block(Call& call) { return track_free(call, BlockKey::driver, may_wait); }
+int hooks::destroy_array(Call& call) { return track_free(call, BlockKey::array, may_wait); }
 
 int hooks::free_in_stream(Call& call) {
   auto [_, stream] = ARGUMENTS(call, cuMemFreeAsync);
   if (is_capturing(stream, call.per_thread)) return call.pass_on();
-  return book_free(call, BlockKey::driver, may_fail);
+  return track_free(call, BlockKey::driver, may_fail);
 }
 
 }  // namespace hostcall

@@ -1,4 +1,4 @@
-// Books of the blocks in frameworks' pools.
+// Tracking the blocks in frameworks' pools.
 //
 // PyTorch's allocator tells its profiler of each block, by two functions of another library. They
 // are defined here too, so the loader binds it to these, which pass each call on. A version that
@@ -16,16 +16,18 @@ constinit std::atomic<bool> watches_cupy = false;
 thread_local bool cupys_pool_grows;
 
 // What Python frees as it finalizes was held until the end.
-bool pools_are_open() { return books_level() == BooksLevel::pools && !python_has_finished(); }
+bool pools_are_open() {
+  return tracking_level() == TrackingLevel::pools && !python_is_finalizing();
+}
 
 // With no address, it has found no room.
-void book_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
+void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
   Stack stack;
   Origin origin{stack, BlockKind::pooled, pool};
   if (address)
-    process().bookkeeper.add(origin, {BlockKey::pool, address}, address, size, {.device = device});
+    process().tracker.add(origin, {BlockKey::pool, address}, address, size, {.device = device});
   else
-    process().bookkeeper.add_failure(origin, size, {.device = device});
+    process().tracker.add_failure(origin, size, {.device = device});
 }
 
 const Owner& torch_pool() {
@@ -64,19 +66,19 @@ void torch_usage(u64 address, long change, size_t used, size_t reserved, TorchDe
     guarded([&] {
       if (!pools_are_open()) return;
       if (change < 0)
-        process().bookkeeper.remove({BlockKey::pool, address});
+        process().tracker.remove({BlockKey::pool, address});
       else
-        book_pooled(torch_pool(), device.index, address, change);
+        track_pooled(torch_pool(), device.index, address, change);
     });
   static std::atomic<decltype(&torch_usage)> next;
   if (auto function = bound_for(next, TORCH_USAGE, __builtin_return_address(0)))
     function(address, change, used, reserved, device);
 }
 
-// Also with no books of the pool, whose own limit the driver does not hear of.
+// Also if pools are not tracked, since the driver does not know of a pool's own limit.
 void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) {
-  if (device.is_cuda() && books_level() != BooksLevel::none)
-    guarded([&] { book_pooled(torch_pool(), device.index, 0, size); });
+  if (device.is_cuda() && tracking_level() != TrackingLevel::none)
+    guarded([&] { track_pooled(torch_pool(), device.index, 0, size); });
   static std::atomic<decltype(&torch_failure)> next;
   if (auto function = bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
     function(size, used, reserved, device);
@@ -98,13 +100,13 @@ EXPORT void hostcall_cupy_grows(int begins) { cupys_pool_grows = begins; }
 EXPORT void hostcall_cupy_taken(int device, u64 address, u64 size) {
   guarded([&] {
     static const Owner& pool = owner_named(OwnerKind::user, "CuPy");
-    if (size && pools_are_open()) book_pooled(pool, device, address, size);
+    if (size && pools_are_open()) track_pooled(pool, device, address, size);
   });
 }
 
 EXPORT void hostcall_cupy_given(u64 address) {
   guarded([&] {
-    if (pools_are_open()) process().bookkeeper.remove({BlockKey::pool, address});
+    if (pools_are_open()) process().tracker.remove({BlockKey::pool, address});
   });
 }
 

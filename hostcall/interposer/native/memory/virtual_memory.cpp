@@ -6,10 +6,10 @@
 namespace hostcall {
 namespace {
 
-// It is in the books for as long as it exists.
+// It is in the allocation table for as long as it exists.
 struct Physical {
   BlockKey key() const { return {BlockKey::physical, u64(this)}; }
-  ~Physical() { process().bookkeeper.remove(key()); }
+  ~Physical() { process().tracker.remove(key()); }
 };
 
 // Handles and mappings are taken out before the driver's call, after which
@@ -26,15 +26,15 @@ VirtualMemory& virtual_memory() { return per_process<VirtualMemory>(); }
 int hooks::create_physical(Call& call) {
   auto [handle, size, properties, _] = ARGUMENTS(call, cuMemCreate);
   int status = call.pass_on();
-  if (books_level() == BooksLevel::none || (status && status != CUDA_ERROR_OUT_OF_MEMORY))
+  if (tracking_level() == TrackingLevel::none || (status && status != CUDA_ERROR_OUT_OF_MEMORY))
     return status;
   bool on_card = properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
   Holder holder{.device = on_card ? properties->location.id : Holder::any_device};
   Stack stack;
   Origin origin{stack, on_card ? BlockKind::virtual_memory : BlockKind::pinned, calling_owner()};
-  if (status) return process().bookkeeper.add_failure(origin, size, holder), status;
+  if (status) return process().tracker.add_failure(origin, size, holder), status;
   auto block = std::make_shared<Physical>();
-  process().bookkeeper.add(origin, block->key(), 0, size, holder);
+  process().tracker.add(origin, block->key(), 0, size, holder);
   std::lock_guard lock(virtual_memory().mutex);
   virtual_memory().handles.emplace(*handle, block);
   return status;
@@ -69,8 +69,8 @@ int hooks::map_physical(Call& call) {
   auto held = virtual_memory().handles.find(handle);
   auto& block = virtual_memory().mappings[address] =
       held == virtual_memory().handles.end() ? nullptr : held->second;  // another process's
-  process().bookkeeper.with_any([&, address = address](OpenBooks& open) {
-    BookBlock* found = block ? open.books.find(block->key()) : nullptr;
+  process().tracker.with_any([&, address = address](OpenTable& open) {
+    TrackedBlock* found = block ? open.table.find(block->key()) : nullptr;
     return found && (found->address = address);
   });
   return status;

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 constexpr auto longest_query = 1s;  // at an exit, when the driver may be stuck
 constexpr auto longest_exit_from_handler = 1s;
 
-// What an exit from a signal handler asks of the watch.
+// What an exit from a signal handler asks of the stream poller.
 constinit std::atomic<pid_t> process_with_jobs = 0;
 constinit std::atomic<bool> is_asked = false, has_answered = false;
 constinit std::atomic<int> exit_status = 0;
@@ -40,7 +40,7 @@ Contexts take_out(const std::function<bool(const WatchedContext&)>& chosen) {
   return taken;
 }
 
-// The books stay open, for the destructors that have yet to run.
+// The allocation tables stay open, for the destructors that have yet to run.
 void end_all_jobs() {
   Process& state = process();
   state.leaving = true;
@@ -56,8 +56,8 @@ void end_all_jobs() {
 
 void end_for_exit() {
   // The daemon judges by it whether the program has got over a failed allocation.
-  process().bookkeeper.set_flag(exit_status ? BooksMemory::exited_with_failure
-                                            : BooksMemory::exited_cleanly);
+  process().tracker.set_flag(exit_status ? TableMemory::exited_with_failure
+                                         : TableMemory::exited_cleanly);
   end_all_jobs();
 }
 
@@ -97,7 +97,7 @@ void end_jobs(Ending why, const std::function<bool(const WatchedContext&)>& chos
     ended = take_out(chosen);
   }
   for (auto& [_, context] : ended) {
-    state.bookkeeper.close(context.key);
+    state.tracker.close(context.key);
     state.companion.tell({Message::close, context.key, {u64(why)}});
     forget_heap(context.key.id);
     if (context.log) munmap(&context.log->memory(), sizeof(LogMemory));

@@ -13,14 +13,14 @@ namespace hostcall {
 namespace {
 
 void begin_watching(WatchedContext& context, const Answer& answer, bool runs_past_faults) {
-  auto [header, shift, activity, books, log, log_on_device, stamp_kernel, own_stream] =
+  auto [header, shift, activity, table, log, log_on_device, stamp_kernel, own_stream] =
       answer.words;
   context.header = reinterpret_cast<const Header*>(header);
   context.shift = shift;
   context.activity = activity;
-  context.books = reinterpret_cast<BooksMemory*>(books);
-  if (books) process().bookkeeper.open(context.key, context.device, context.books);
-  start_watch();
+  context.table = reinterpret_cast<TableMemory*>(table);
+  if (table) process().tracker.open(context.key, context.device, context.table);
+  start_stream_poller();
   if (!log) return;
   context.log.emplace(reinterpret_cast<void*>(log));
   context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
@@ -66,10 +66,10 @@ bool is_fault(int status) { return status && std::ranges::count(cuda_faults, sta
 void note_lost_work() noexcept try {
   static constinit std::atomic<bool> has_said = false;
   if (!has_said.exchange(true))
-    report("Skipped", "some calls of a process that had no memory to spare for hostcall");
+    report("Skipped", "some calls of a process that had no memory left for hostcall");
   Process& state = process();
   state.has_lost_work = true;
-  state.bookkeeper.set_flag(BooksMemory::incomplete);
+  state.tracker.set_flag(TableMemory::incomplete);
   std::lock_guard lock(state.mutex);
   for (auto& [_, context] : state.contexts)
     if (context.log) context.log->memory().flags |= LogMemory::lacks_work;
@@ -93,7 +93,7 @@ std::shared_ptr<Stream> WatchedContext::stream(const StreamPlace& place) {
 }
 
 void WatchedContext::forget_stream(u64 id) {
-  if (streams.erase(id) && log) log->retire_lane(id);
+  if (streams.erase(id) && log) log->retire_slot(id);
 }
 
 WatchedContext* Process::find(ContextKey key) {
@@ -114,8 +114,8 @@ WatchedContext* Process::opened(Lock& lock, ContextKey key) {
     InContext in(key.handle);
     DRIVER(cuCtxGetDevice)(&device);
   }
-  bool wants_books = books_level() != BooksLevel::none;
-  auto answer = companion.tell({Message::open, key, {u64(device), intercepting(), wants_books}});
+  bool wants_table = tracking_level() != TrackingLevel::none;
+  auto answer = companion.tell({Message::open, key, {u64(device), intercepting(), wants_table}});
   bool runs_past_faults = has_own_dumps();
   lock.lock();
   if (leaving) return nullptr;
@@ -140,9 +140,9 @@ WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
   return context;
 }
 
-std::shared_ptr<Kernel> Process::kernel(Lock& lock, ContextKey key, CUcontext to_enter,
-                                        void* function) {
-  WatchedContext* context = ready_to_launch(lock, key);
+std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, ContextKey key,
+                                        CUcontext to_enter, void* function) {
+  if (!function) return nullptr;
   if (context) {
     if (auto found = context->kernels.find(function); found != context->kernels.end())
       return found->second;
@@ -161,12 +161,12 @@ std::shared_ptr<Kernel> Process::kernel(Lock& lock, ContextKey key, CUcontext to
   return context ? context->kernels.try_emplace(function, made).first->second : nullptr;
 }
 
-int Process::heard(int status) {
+int Process::checked(int status) {
   status = after_any_dump(status);
   if (!is_fault(status)) return status;
   follow(true);
   std::lock_guard lock(mutex);
-  return undumped.try_emplace(status, status).first->second;
+  return without_dump.try_emplace(status, status).first->second;
 }
 
 void Process::follow(bool failed) {
@@ -182,9 +182,9 @@ void Process::follow(bool failed) {
   }
   for (ContextKey key : with_news) {
     Answer answer = companion.tell({Message::follow, key}).value_or(Answer{});
-    auto& [alive, activity, fault, without_dump] = reinterpret_cast<u64(&)[4]>(answer.words);
+    auto& [alive, activity, fault, corrected] = reinterpret_cast<u64(&)[4]>(answer.words);
     std::lock_guard lock(mutex);
-    if (fault) undumped[fault] = without_dump;
+    if (fault) without_dump[fault] = corrected;
     if (WatchedContext* context = find(key)) {
       context->activity = activity;
       if (!alive) context->header = nullptr;

@@ -29,11 +29,11 @@ struct WatchedContext {
   u64 activity = 0;
 
   bool may_launch = false;  // the companion has been told
-  BooksMemory* books = nullptr;
+  TableMemory* table = nullptr;
   std::optional<LaunchLog> log;
   MarkBudget budget;
   MarkWriter writer;
-  std::vector<u64> seen_marks;  // by the watch, for each lane
+  std::vector<u64> seen_marks;  // by the stream poller, for each slot
   std::vector<u64> under_way;   // for each call that is launching now, the launches before it
   std::unordered_map<u64, std::shared_ptr<Stream>> streams;    // by id
   std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;  // by CUfunction or CUkernel
@@ -80,9 +80,9 @@ using Lock = std::unique_lock<std::mutex>;
 // `mutex` is over the members.
 struct Process {
   Companion companion;
-  Bookkeeper bookkeeper;
-  // The watch holds this while it asks the driver, and so does whatever destroys a stream or a
-  // context, or begins a capture. It is taken before `mutex`.
+  AllocationTracker tracker;
+  // The stream poller holds this while it asks the driver, and so does whatever destroys a stream
+  // or a context, or begins a capture. It is taken before `mutex`.
   std::timed_mutex querying;
   std::mutex mutex;
   std::map<CUcontext, WatchedContext> contexts;
@@ -94,8 +94,8 @@ struct Process {
   std::set<u64> graphics_captures;  // those of them whose work a graphics API will run
   std::map<const void*, const void*> images;  // that libraries were given, which may keep them
   u64 units_version = 1;
-  std::map<int, int> undumped;  // a fault after a dump, and what it would have been
-  bool has_watch = false;
+  std::map<int, int> without_dump;  // a fault after a dump, and what it would have been
+  bool has_poller = false;
   std::atomic<bool> has_captured = false;
   std::atomic<bool> has_own_job = false;    // whose rings we do not see
   std::atomic<bool> has_lost_work = false;  // so any log may lack a launch
@@ -111,23 +111,25 @@ struct Process {
   // The context gets a job if it is new. The program can still set CUDA's limits after that.
   WatchedContext* opened(Lock& lock, ContextKey key);
   WatchedContext* ready_to_launch(Lock& lock, ContextKey key);
-  // Connects the kernel if it is new and precompiled. `to_enter` is as in StreamPlace.
-  std::shared_ptr<Kernel> kernel(Lock& lock, ContextKey key, CUcontext to_enter, void* function);
+  // Connects the kernel if it is new and precompiled. `context` is what `ready_to_launch` gave for
+  // the key, and is kept up to date. `to_enter` is as in StreamPlace.
+  std::shared_ptr<Kernel> kernel(Lock& lock, WatchedContext*& context, ContextKey key,
+                                 CUcontext to_enter, void* function);
 
-  // After a call that may have waited for the device, or has heard of a fault: brings the echo up
+  // After a call that may have waited for the device, or has returned a fault: brings the echo up
   // to date, and has failures explained.
   void follow(bool failed);
 
-  // For the status of a call that can hear of a fault, which is then explained. Returns what the
+  // For the status of a call that can return a fault, which is then explained. Returns what the
   // program would have got if there were no dumps.
-  int heard(int status);
+  int checked(int status);
 };
 
 inline Process& process() { return per_process<Process>(); }
 
 bool is_fault(int status);
 
-// Starts the thread of watch.cpp. Hold the process's mutex.
-void start_watch();
+// Starts the thread of stream_poller.cpp. Hold the process's mutex.
+void start_stream_poller();
 
 }  // namespace hostcall

@@ -165,7 +165,7 @@ u64 python_key() {
   return key;
 }
 
-bool python_has_finished() { return python_has_run && !python()->is_initialized(); }
+bool python_is_finalizing() { return python_has_run && !python()->is_initialized(); }
 
 Frames python_frames() {
   Frames frames;

@@ -1,5 +1,5 @@
-// The watch: a thread that asks the driver about streams that stand still. So a fault is known even
-// if the program never waits, and launches with no mark after them are seen done.
+// The stream poller: a thread that asks the driver about streams that stand still. So a fault is
+// known even if the program never waits, and launches with no mark after them are seen done.
 #include <chrono>
 #include <thread>
 
@@ -10,7 +10,7 @@
 namespace hostcall {
 namespace {
 
-constexpr std::chrono::milliseconds watch_tick{20};
+constexpr std::chrono::milliseconds poll_interval{20};
 
 // What to ask about a context.
 struct Inquiry {
@@ -20,23 +20,23 @@ struct Inquiry {
   std::vector<std::shared_ptr<Stream>> streams;
 };
 
-// Notes which lanes have moved. Nothing if none stands still with launches to do.
+// Notes which slots have moved. Nothing if none stands still with launches to do.
 std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_streams) {
   LaunchLog& log = *context.log;
-  bool stands = log.memory().flags & LogMemory::frozen;
-  std::set<u64> standing;
-  context.seen_marks.resize(log.lanes().size());
-  for (size_t index = 0; Lane& lane : log.lanes()) {
-    u64 marked = lane.marked;
+  bool is_frozen = log.memory().flags & LogMemory::frozen;
+  std::set<u64> stalled;
+  context.seen_marks.resize(log.slots().size());
+  for (size_t index = 0; StreamSlot& slot : log.slots()) {
+    u64 marked = slot.marked;
     if (std::exchange(context.seen_marks[index++], marked) != marked)
-      lane.moved_at = unix_now();
-    else if (lane.is_busy())
-      standing.insert(lane.stream);
+      slot.moved_at = unix_now();
+    else if (slot.is_busy())
+      stalled.insert(slot.stream);
   }
-  for (auto [stream, _] : log.streams_with_no_lane()) standing.insert(stream);
-  if (!stands && standing.empty()) return std::nullopt;
+  for (auto [stream, _] : log.streams_with_no_slot()) stalled.insert(stream);
+  if (!is_frozen && stalled.empty()) return std::nullopt;
   Inquiry inquiry{context.key, context.launches_passed_on(), context.own_stream, {}};
-  for (u64 id : standing)
+  for (u64 id : stalled)
     if (auto found = context.streams.find(id);
         may_query_streams && found != context.streams.end() && found->second->place.can_be_queried)
       inquiry.streams.push_back(found->second);
@@ -56,7 +56,7 @@ int ask(Process& state, const Inquiry& inquiry) {
 
   std::lock_guard lock(state.mutex);
   if (WatchedContext* context = state.find(inquiry.context)) {
-    thaw(context->log->memory(), over);
+    unfreeze(context->log->memory(), over);
     for (u64 stream : idle) context->log->add_wait(stream, inquiry.launches);
   }
   return 0;
@@ -81,14 +81,14 @@ int look(Process& state) {
 
 }  // namespace
 
-void start_watch() {
-  if (process().has_watch) return;
-  process().has_watch = start_thread("hostcall-watch", [] {
+void start_stream_poller() {
+  if (process().has_poller) return;
+  process().has_poller = start_thread("hostcall-watch", [] {
     RelaxedCapture relaxed;
     while (true) try {
-        std::this_thread::sleep_for(watch_tick);
+        std::this_thread::sleep_for(poll_interval);
         end_jobs_if_asked();
-        if (int fault = look(process())) process().heard(fault);
+        if (int fault = look(process())) process().checked(fault);
       } catch (const std::bad_alloc&) {  // there may be memory by the next tick
       }
   });
