@@ -31,6 +31,7 @@ function(native_module package directory)
 endfunction()
 
 native_module(hostcall hostcall)
+target_include_directories(hostcall PRIVATE hostcall/interposer/native)  # for its layouts
 target_include_directories(hostcall SYSTEM PRIVATE ${CUDA_HEADERS})
 file(GLOB reading_sources CONFIGURE_DEPENDS hostcall/native/reading/*.cpp)
 native_module(hostcall_service service/hostcall_service ${reading_sources})

@@ -18,6 +18,12 @@ CHOSEN_HEAP_OFFSET: int
 KEPT_OFFSET: int
 MAX_ARGUMENTS: int
 
+# From native/layout_bindings.cpp, by their names in C++.
+STRUCTS: dict[str, tuple[int, dict[str, tuple[int, int, int]]]]
+ENUMS: dict[str, dict[str, int]]  # in the order of their values, which go up to 32
+CONSTANTS: dict[str, int]
+TOO_DEEP: str
+
 # From cuda.h.
 CUDA_ERROR_ASSERT: int
 CUDA_ERROR_CONTEXT_IS_DESTROYED: int

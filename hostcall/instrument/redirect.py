@@ -12,8 +12,7 @@ from hostcall import _native
 from hostcall.instrument import places, ptx
 from hostcall.instrument.sites import REQUESTS_GLOBAL, SITES_GLOBAL, SiteTable
 
-# Those of hc/services.h.
-SERVICES = ("check", "bounds", "first", "every", "flush", "mark", "call")
+SERVICES = tuple(_native.ENUMS["Service"])  # of hc::
 
 # CUDA's function, and the one in runtime.cu that takes its place.
 REPLACEMENTS = {
@@ -39,8 +38,9 @@ _SIGNATURES = {
 }
 _RUNNING = "__hostcall_running"
 _ROWS = "__hostcall_rows"
-_RUNNING_SLOTS = 64  # as in runtime.cu
-_MAY_EXIT, _AT_SITE = 1, 2  # as Ending in runtime.cu
+_RUNNING_SLOTS = _native.CONSTANTS["running_slots"]
+_MAY_EXIT, _AT_SITE = (_native.ENUMS["FatalFlags"][name] for name in ("may_exit", "at_site"))
+_SERVED = _native.CONSTANTS["requests_are_served"]
 _REQUEST = re.compile(r"_ZZN2hc6detail7requestILi(\d)E")  # the format of one, by hc/services.h
 # NVRTC's and nvcc's, hc::print's, Triton's and Numba's. Other arrays could change.
 _LITERAL = re.compile(
@@ -68,7 +68,7 @@ def instrument(text: str, file_names: Mapping[str, str], relocatable: bool = Fal
     rows = [redirect.row_of_site.get(site, 0) for site in range(len(redirect.table.sites))]
     module.remove_functions("__hc_.*")
     if state := module.variables.get(REQUESTS_GLOBAL):
-        state.text = re.sub(r"\s*(=[^;]*)?;", " = 1;", state.text, count=1)
+        state.text = re.sub(r"\s*(=[^;]*)?;", f" = {_SERVED};", state.text, count=1)
     module.items[:0] = [
         f"\n.visible .global .align 1 .b8 {SITES_GLOBAL}[{len(table)}] = ",
         "{" + ",".join(map(str, table)) + "};\n",

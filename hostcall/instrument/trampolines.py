@@ -21,12 +21,13 @@ from typing import NamedTuple
 
 import xxhash
 
+from hostcall._native import CONSTANTS, ENUMS
 from hostcall.instrument import cubin
 from hostcall.instrument.cubin import BadImage, Cubin, Section, Symbol
+from hostcall.wire.layouts.headers import struct_of
 
 VARIABLE = "__hostcall_trampolines"
-# In the order of `__hostcall_entries` in precompiled.cu.
-SERVICES = (b"vprintf", b"__assertfail", b"malloc", b"free", b"__cuda_syscall_aligned_malloc")
+SERVICES = tuple(name.encode() for name in ENUMS["Trampoline"])
 ARCHITECTURES = (75, 80, 86, 87, 89, 90)  # later ones carry a second form of their code
 STACK_BYTES = 704  # that precompiled.cu may use
 TRAMPOLINE_BYTES = 128
@@ -50,8 +51,8 @@ _INSTRUCTION = struct.Struct("<HBBIQ")
 _NOP = _INSTRUCTION.pack(0x7918, 0, 0, 0, 0x000FC00000000000)
 # CALL.ABS.NOINC leaves the return address alone. R14 and R15 are scratch, and hold no argument.
 _CALL_FLAGS = 0x000FEA0003C00000
-_TAG = struct.Struct("<HxxII4s")  # as Tag in precompiled.cu
-_TAG_MAGIC = 0x67617468
+_TAG = struct_of("Tag", ("magic", "place", "control"))
+_NOP_CONTROL = _TAG.unpack(_NOP)[-1]
 
 
 def _set(register: int, value: int) -> bytes:
@@ -90,7 +91,7 @@ class Patched:
 
     @property
     def allocates(self) -> bool:
-        return not self.services.isdisjoint(SERVICES[2:])
+        return bool(self.services - {b"vprintf", b"__assertfail"})
 
 
 class FreeTrampoline(NamedTuple):
@@ -195,7 +196,7 @@ def _tag_functions(image: Cubin) -> dict[bytes, int]:
         place = 0
         if kernel := kernels.get(index):
             place = places.setdefault(image.name_of(kernel), len(places) + 1)
-        _TAG.pack_into(image.data, last, 0x7918, _TAG_MAGIC, place, _NOP[-4:])
+        _TAG.pack_into(image.data, last, CONSTANTS["tag_magic"], place, _NOP_CONTROL)
     return places
 
 

@@ -29,6 +29,7 @@ namespace hostcall {
 void bind_calls(nb::module_& m);
 void bind_cuda(nb::module_& m);
 void bind_echo(nb::module_& m);
+void bind_layouts(nb::module_& m);
 }  // namespace hostcall
 
 namespace {
@@ -216,6 +217,7 @@ NB_MODULE(_native, m) {
   bind_cuda(m);
   bind_echo(m);
   bind_hang_watch(m);
+  bind_layouts(m);
   m.attr("LAYOUT_VERSION") = layout_version;
   m.attr("CONTEXT_BYTES") = sizeof(Context);
   m.attr("PROGRESS_BYTES") = sizeof(Progress);

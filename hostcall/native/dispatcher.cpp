@@ -146,7 +146,7 @@ bool Dispatcher::receive(u32 index, u32 ticket) {
   return true;
 }
 
-void Dispatcher::route(const Request& request, std::span<const u64> words, u64 name,
+void Dispatcher::route(const WarpCall& request, std::span<const u64> words, u64 name,
                        u64 signature) {
   auto fail = [&](CallStatus status, CallFailures::Cause cause) {
     failures_->add(request, request.lanes, std::move(cause));

@@ -35,7 +35,7 @@ class Dispatcher final : Ports {
   bool receive_all();
   bool receive_next_group();
   bool receive(u32 index, u32 ticket);
-  void route(const Request& request, std::span<const u64> words, u64 name, u64 signature);
+  void route(const WarpCall& request, std::span<const u64> words, u64 name, u64 signature);
   bool is_valid_span(u64 address, u64 count, u32 code) const;
 
   Calls& calls_;

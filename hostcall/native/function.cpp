@@ -60,7 +60,7 @@ u64 call_c(void* address, u64 signature, const u64* words) {
 
 // The first goes last: the warp watches it, and then reads the others.
 template <class OfLane>
-void answer(const Request& request, OfLane of_lane) {
+void answer(const WarpCall& request, OfLane of_lane) {
   Unit* answers = request.port->answers;
   u32 ticket = request.ticket;
   for (u32 lane = request.lanes; lane--;) {
@@ -71,7 +71,7 @@ void answer(const Request& request, OfLane of_lane) {
 
 }  // namespace
 
-void CallFailures::add(const Request& request, u64 lanes, Cause cause) {
+void CallFailures::add(const WarpCall& request, u64 lanes, Cause cause) {
   std::lock_guard lock(mutex_);
   Entry& entry = entries_.try_emplace(request.site, Entry{std::move(cause)}).first->second;
   if (request.posted) entry.posted += lanes;
@@ -82,14 +82,14 @@ std::map<u32, CallFailures::Entry> CallFailures::take() {
   return std::exchange(entries_, {});
 }
 
-void refuse(const Request& request, CallStatus status) {
+void refuse(const WarpCall& request, CallStatus status) {
   answer(request, [=](u32) { return std::pair(u64(0), status); });
 }
 
 Function::Function(u64 signature, bool batch, Ports& ports, std::shared_ptr<CallFailures> failures)
     : signature(signature), batch_(batch), ports_(ports), failures_(std::move(failures)) {}
 
-void Function::time_out(const Request& request) {
+void Function::time_out(const WarpCall& request) {
   failures_->add(request, request.lanes,
                  stopped_   ? "the function was withdrawn"
                  : running_ ? "the function is still running"
@@ -97,7 +97,7 @@ void Function::time_out(const Request& request) {
   refuse(request, CallStatus::timeout);
 }
 
-void Function::enqueue(const Request& request, std::span<const u64> words) {
+void Function::enqueue(const WarpCall& request, std::span<const u64> words) {
   auto lock = spin_lock(mutex_);
   if (overdue_ || stopped_) return time_out(request);
   if (!busy_ && queue_.empty()) has_progressed_ = true;
@@ -119,9 +119,9 @@ void Function::expire(Clock::duration patience) {
   if (std::exchange(has_progressed_, false)) progress_ = now;
   if ((!owes_answers_ && queue_.empty()) || now - progress_ < patience) return;
   if (std::exchange(owes_answers_, false))
-    for (const Request& request : taken_.requests) time_out(request);
+    for (const WarpCall& request : taken_.requests) time_out(request);
   for (const Work& work : std::exchange(queue_, {}))
-    for (const Request& request : work.requests) time_out(request);
+    for (const WarpCall& request : work.requests) time_out(request);
   overdue_ = true;
 }
 
@@ -186,7 +186,7 @@ void Function::finish(std::span<const u64> results, std::span<const u8> raised,
                       const std::string& cause) {
   if (std::min(results.size(), raised.size()) < taken_.calls)
     throw std::length_error("too few answers");
-  const std::vector<Request>& requests = taken_.requests;
+  const std::vector<WarpCall>& requests = taken_.requests;
   std::lock_guard in_segment(in_segment_);
   {
     auto lock = spin_lock(mutex_);
@@ -199,7 +199,7 @@ void Function::finish(std::span<const u64> results, std::span<const u8> raised,
   }
   // Without the lock, so that the dispatcher can queue the calls that these answers make room for.
   for (size_t at = 0, first = 0; at < requests.size(); first += requests[at++].lanes) {
-    const Request& later = requests[std::min(at + 2, requests.size() - 1)];
+    const WarpCall& later = requests[std::min(at + 2, requests.size() - 1)];
     for (u32 i = 0; i < later.lanes; i += 4) __builtin_prefetch(&later.port->answers[i], 1);
     answer(requests[at], [&](u32 lane) {
       return std::pair(results[first + lane],

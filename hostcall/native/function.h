@@ -38,7 +38,7 @@ class Ports {
 };
 
 // The call of one warp, less its arguments.
-struct Request {
+struct WarpCall {
   CallPort* port;
   u32 ticket, site, lanes;
   bool posted;
@@ -46,7 +46,7 @@ struct Request {
 
 // What a function's thread takes at once: one request, or for a batched function several.
 struct Work {
-  std::vector<Request> requests;
+  std::vector<WarpCall> requests;
   std::vector<u64> words;  // by call, then by argument; a span has its address and its count
   size_t calls = 0;
 };
@@ -68,7 +68,7 @@ class CallFailures {
     u64 posted = 0;  // failed calls that no thread waited for; the device counts the others
   };
 
-  void add(const Request& request, u64 lanes, Cause cause);
+  void add(const WarpCall& request, u64 lanes, Cause cause);
   std::map<u32, Entry> take();
 
  private:
@@ -76,7 +76,7 @@ class CallFailures {
   std::map<u32, Entry> entries_;
 };
 
-void refuse(const Request& request, CallStatus status);
+void refuse(const WarpCall& request, CallStatus status);
 
 inline u32 words_of_call(u64 signature) {
   return count_arguments(signature) + std::popcount(span_bits(signature));
@@ -91,7 +91,7 @@ class Function : public std::enable_shared_from_this<Function> {
   const u64 signature;
 
   // For the dispatcher. While the function is overdue, its calls are refused.
-  void enqueue(const Request& request, std::span<const u64> words);
+  void enqueue(const WarpCall& request, std::span<const u64> words);
   void expire(Clock::duration patience);
   bool idle();
   void stop();
@@ -106,7 +106,7 @@ class Function : public std::enable_shared_from_this<Function> {
   void serve_with(void* address);
 
  private:
-  void time_out(const Request& request);
+  void time_out(const WarpCall& request);
   void spin_for_work();
 
   const bool batch_;

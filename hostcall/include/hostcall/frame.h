@@ -55,7 +55,8 @@ HOSTCALL_INLINE u32 linear_block() {
 }
 
 // In steps of about a millisecond, and never zero.
-HOSTCALL_INLINE u32 coarse_time() { return u32(now() >> 20) | 1; }
+constexpr u32 coarse_time_shift = 20;
+HOSTCALL_INLINE u32 coarse_time() { return u32(now() >> coarse_time_shift) | 1; }
 
 // A frame's place in its ring. It is false if the frame was dropped.
 struct Frame {

@@ -5,7 +5,7 @@
 
 namespace hostcall {
 
-// A call in a page. RECORD in hostcall/wire/queries/pages.py has the same layout.
+// A call in a page.
 struct Record {
   u64 time;
   u32 end;  // of its text

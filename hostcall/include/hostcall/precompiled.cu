@@ -9,13 +9,6 @@ __device__ u32 __hostcall_running[1][running_slots];  // no site here is shared
 __device__ u16 __hostcall_rows[1];
 }
 
-// The last instruction of a function in an image with trampolines.
-struct alignas(16) Tag {
-  u64 magic;
-  u32 place, unused;
-};
-constexpr u64 tag_magic = 0x67617468'00007918;
-
 // Functions begin and end at multiples of 128 bytes.
 HOSTCALL_INLINE u32 site_of(u64 return_address, const u16* sites) {
   auto* tag = reinterpret_cast<const Tag*>((return_address | 127) + 1 - sizeof(Tag));
@@ -137,10 +130,13 @@ __global__ void __hostcall_find_entries() {
                                0, never);
     __hostcall_trampoline_assert(text, text, 0, text, 0, never);
   }
-  __hostcall_entries[0] = reinterpret_cast<void*>(__hostcall_trampoline_printf);
-  __hostcall_entries[1] = reinterpret_cast<void*>(__hostcall_trampoline_assert);
-  __hostcall_entries[2] = reinterpret_cast<void*>(__hostcall_trampoline_malloc);
-  __hostcall_entries[3] = reinterpret_cast<void*>(__hostcall_trampoline_free);
-  __hostcall_entries[4] = reinterpret_cast<void*>(__hostcall_trampoline_aligned_malloc);
+  auto set = [](Trampoline of, auto* entry) {
+    __hostcall_entries[int(of)] = reinterpret_cast<void*>(entry);
+  };
+  set(Trampoline::vprintf, __hostcall_trampoline_printf);
+  set(Trampoline::__assertfail, __hostcall_trampoline_assert);
+  set(Trampoline::malloc, __hostcall_trampoline_malloc);
+  set(Trampoline::free, __hostcall_trampoline_free);
+  set(Trampoline::__cuda_syscall_aligned_malloc, __hostcall_trampoline_aligned_malloc);
 }
 }

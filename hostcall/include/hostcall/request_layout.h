@@ -9,7 +9,6 @@
 
 namespace hostcall {
 
-// In the order of SERVICES in hostcall/instrument/redirect.py.
 enum class Service : char { check, bounds, first, every, flush, mark, call };
 
 // The arguments of that service's function in hc/services.h, and where it was called.

@@ -2,6 +2,7 @@
 // arguments and then the site, and calls the original while no job is attached.
 #include "call.h"
 #include "heap.h"
+#include "instrument_layout.h"
 #include "progress.h"
 #include "request_layout.h"
 
@@ -15,7 +16,6 @@ __device__ u32 __hostcall_first_site;
 
 // The pass defines these. A kernel that shares sites with others has a row, and before a call that
 // may reach one writes its launch id plus one into the slot that the id selects.
-constexpr u32 running_slots = 64;
 extern __device__ u32 __hostcall_running[][running_slots];
 extern __device__ u16 __hostcall_rows[];  // of each site's kernel
 }
@@ -53,9 +53,6 @@ HOSTCALL_OUTLINE void await_kernel_end(Context& context, u32 exits) {
     while (now() < deadline) nap(10000);
   }
 }
-
-// What the pass says of a fatal failure. With `at_site`, its own line is not the user's.
-enum Ending : u32 { may_exit = 1, at_site = 2 };
 
 // Answers a request of hc::.
 HOSTCALL_OUTLINE void serve(Context& context, u32 site, Service service, Request& request,

@@ -6,9 +6,9 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from hostcall._native import ENUMS
 from hostcall.core.attempt import attempt, reason_for
 from hostcall.core.run_settings import requested
 from hostcall.driver.faults import DeviceFault
@@ -22,21 +22,19 @@ from hostcall.wire.jobs.options import Options
 if TYPE_CHECKING:
     from hostcall.interposer.companion.context_job import ContextJob
 
-_HAS_GONE = 1  # as Ending in native/process/ending.h
-
 Answer = tuple[int, ...] | None
 
 
 class Context(NamedTuple):
-    """As ContextKey in native/process/contexts.h. Both are zero for a message about no context."""
+    """A CUDA context. Both are zero for a message about no context."""
 
     handle: int
     id: int
 
 
 class Companion:
-    """Each handler takes a message's context, its text and its words. Threads call them at once,
-    but for one context one at a time, and may repeat what another has said."""
+    """Each `_on_` method handles a kind of message, and takes its context, text and words. Threads
+    call them at once, but for one context one at a time, and may repeat what another has said."""
 
     def __init__(self, pid: int, driver: RemoteDriver, dumps: int) -> None:
         self._pid = pid
@@ -55,11 +53,8 @@ class Companion:
         self._refusals: dict[Context, str] = {}  # why a context has no job
         self._shared: set[int] = set()  # contexts in which the program has a job of its own
         self._intercepting = False
-        self._handlers: list[Callable[..., Answer]] = [
-            *(self._image, self._refused, self._open, self._kernel, self._unit, self._module),
-            *(self._share, self._follow, self._close, self._launching, self._name_frames),
-            self._exit,
-        ]
+        kinds = ENUMS["MessageHead::Kind"].items()
+        self._handlers = {kind: getattr(self, f"_on_{name}") for name, kind in kinds}
 
     def answer(self, kind: int, handle: int, id: int, text: bytes, *words: int) -> tuple[int, ...]:
         answer = None
@@ -74,7 +69,7 @@ class Companion:
             pass
         except Exception as error:
             self._images.skip(reason_for(error))
-        return (*(answer or ()), *[0] * 8)[:8]
+        return answer or ()
 
     def outlive_program(self) -> None:
         for job in [*self._jobs.values()]:
@@ -85,7 +80,7 @@ class Companion:
     def _turn(self, context: Context) -> threading.Lock:
         return self._turns.setdefault(context, threading.Lock())
 
-    def _image(self, _: Context, path: bytes, address: int, *__: int) -> Answer:
+    def _on_image(self, _: Context, path: bytes, address: int, *__: int) -> Answer:
         """The program loads an image. The answer is the address of one to load in its place, and
         whether that calls free."""
         with contextlib.ExitStack() as stack:
@@ -98,12 +93,12 @@ class Companion:
             image, frees = self._images.replacement(read, address, path)
         return (self._driver.invoke("keep_image", image, len(image)), frees) if image else None
 
-    def _refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> Answer:
+    def _on_refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> Answer:
         """The driver took the program's image, and not ours."""
         self._images.skip(f"the driver does not take it instrumented (error {status})", bool(frees))
         return None
 
-    def _open(
+    def _on_open(
         self, context: Context, _: bytes, index: int, intercepting: int, with_table: int
     ) -> Answer:
         """A context has allocated for the first time, or is about to launch."""
@@ -141,20 +136,20 @@ class Companion:
         except Exception as error:
             runs.report(runs.Skipped(f"a process's launches: {reason_for(error)}"))
 
-    def _launching(self, context: Context, *_: object) -> Answer:
+    def _on_launching(self, context: Context, *_: object) -> Answer:
         """It is about to launch for the first time. Later, loading our code for precompiled kernels
         could wait for a kernel that runs. Earlier, running that would fix CUDA's limits."""
         if job := self._jobs.get(context):
             job.begin_launching()
         return None
 
-    def _name_frames(self, context: Context, *_: object) -> Answer:
+    def _on_name_frames(self, context: Context, *_: object) -> Answer:
         """An allocation or a free has failed."""
         if job := self._jobs.get(context):
             job.name_frames()
         return None
 
-    def _kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
+    def _on_kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer
         is whether it needs stamps."""
         try:
@@ -163,7 +158,7 @@ class Companion:
             self._images.others_free = True
             raise
 
-    def _unit(
+    def _on_unit(
         self, context: Context, framework: bytes, anchor: int, layout: int, version: int
     ) -> Answer:
         if anchor or not self._intercepting:  # a file that the pass missed is precompiled code
@@ -171,16 +166,16 @@ class Companion:
                 self._job(context).connect_unit(framework.decode(), anchor, layout, version)
         return None
 
-    def _module(self, context: Context, framework: bytes, module: int, *_: int) -> Answer:
+    def _on_module(self, context: Context, framework: bytes, module: int, *_: int) -> Answer:
         with attempt(framework.decode(), "a module"):
             self._job(context).connect_module(framework.decode(), module)
         return None
 
-    def _share(self, context: Context, *_: object) -> Answer:
+    def _on_shared(self, context: Context, *_: object) -> Answer:
         self._shared.add(context.handle)
         return None
 
-    def _follow(self, context: Context, *_: object) -> Answer:
+    def _on_follow(self, context: Context, *_: object) -> Answer:
         """A kernel has failed, or may have. The answer is whether to go on asking, when, and what
         error to give in place of the driver's."""
         if not (job := self._jobs.get(context)):
@@ -189,12 +184,12 @@ class Companion:
         job.core.catch_up()
         return not job.core.failure and not job.core.closed, job.activity, *job.without_dump
 
-    def _close(self, context: Context, _: bytes, why: int, *__: int) -> Answer:
+    def _on_close(self, context: Context, _: bytes, has_gone: int, *__: int) -> Answer:
         if job := self._take(context):
-            job.close_with_context(has_gone=why == _HAS_GONE)
+            job.close_with_context(bool(has_gone))
         return None
 
-    def _exit(self, *_: object) -> Answer:
+    def _on_exit(self, *_: object) -> Answer:
         since = time.monotonic()
         for context in [*self._jobs]:
             with self._turn(context):

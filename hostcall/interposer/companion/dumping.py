@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 
+from hostcall._native import ENUMS
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.interposer.companion.remote_driver import RemoteDriver
 from hostcall.postmortem import findings
@@ -17,15 +18,16 @@ from hostcall.postmortem.sections import BadDump
 from hostcall.wire.jobs import notes
 from hostcall.wording.text import remark
 
-# By DumpState of native/faults/dumps.h.
-OBSTACLES = (
-    None,
-    "the program's environment has lost HOSTCALL_EXACT",
-    "the program has settings of its own for core dumps, which come first",
-    "the driver does not take hostcall's settings for core dumps",
-    "the folder for temporary files is full or cannot be written, and core dumps need a pipe there",
-    "core dumps do not work under gVisor",
-)
+_REASONS = {
+    "on": None,
+    "not_asked": "the program's environment has lost HOSTCALL_EXACT",
+    "users_own": "the program has settings of its own for core dumps, which come first",
+    "refused": "the driver does not take hostcall's settings for core dumps",
+    "no_place": "the folder for temporary files is full or cannot be written, and core dumps need "
+    "a pipe there",
+    "sandboxed": "core dumps do not work under gVisor",
+}
+OBSTACLES = {state: _REASONS[name] for name, state in ENUMS["DumpState"].items()}
 _ATTEMPTS = 5  # on a shared GPU, a dump has no warps unless it is the job's turn
 _LONGEST_STOP_SECONDS = 120.0  # in case the client that asked for it has gone
 

@@ -10,7 +10,6 @@ import mmap
 import os
 import queue
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,8 +21,10 @@ from hostcall.errors import HostcallError
 from hostcall.instrument.fatbin import Read
 from hostcall.system import processes
 from hostcall.wire.jobs import runs
+from hostcall.wire.layouts.headers import fields_of, struct_of
 
-_REQUEST = struct.Struct("<64sQ12QII")
+_REQUEST = struct_of("RemoteCall", ("name", "context", "words", "sent", "results"))
+_WORDS = fields_of("RemoteCall")["words"].items
 _ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
 
 before_leaving: list[Callable[[], None]] = []  # last first, and none may call the driver
@@ -155,7 +156,7 @@ def _invoke(channel: socket.socket, name: str, context: int, arguments: Sequence
     sent = {at: a for at, a in buffers.items() if a != bytes(len(a))}  # zeros need not go there
     results = [at for at, a in buffers.items() if at not in sent or isinstance(a, bytearray)]
     masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
-    request = _REQUEST.pack(name.encode(), context, *words, *[0] * (12 - len(words)), *masks)
+    request = _REQUEST.pack(name.encode(), context, *words, *[0] * (_WORDS - len(words)), *masks)
     with contextlib.suppress(OSError):
         channel.sendall(b"".join([request, *sent.values()]))
     result = int.from_bytes(receive(channel, 8), "little")

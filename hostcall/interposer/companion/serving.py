@@ -1,5 +1,4 @@
-"""The companion's life. The interposer starts it with a socket as descriptor 3, and under --exact
-the memory for dumps as 4. native/companion/companion.cpp is the other side."""
+"""The companion's life. native/companion/companion.cpp is the other side."""
 
 from __future__ import annotations
 
@@ -26,11 +25,11 @@ from hostcall.interposer.companion.remote_driver import (
     receive,
 )
 from hostcall.system import limits
+from hostcall.wire.layouts.headers import struct_of
 
-_SOCKETS, _DUMPS = 3, 4
-# As in native/companion/companion.h.
-_MESSAGE = struct.Struct("<7Q")  # a kind, a context's handle and id, three words, a text's size
-_ANSWER = struct.Struct("<8Q")
+_SOCKETS, _DUMPS = (_native.ENUMS["Descriptor"][name] for name in ("sockets", "dumps"))
+_MESSAGE = struct_of("MessageHead", ("kind", "handle", "id", "words", "text_size"))
+_ANSWER_BYTES = _native.STRUCTS["Answer"][0]
 
 
 def serve(pid: int) -> NoReturn:
@@ -76,6 +75,7 @@ def _answer_on(connection: socket.socket, channels: Channels, companion: Compani
         while True:
             kind, handle, id, *words, size = _MESSAGE.unpack(receive(connection, _MESSAGE.size))
             answer = companion.answer(kind, handle, id, receive(connection, size), *words)
-            channels.end_calls(connection, _ANSWER.pack(*answer))
+            packed = struct.pack(f"<{len(answer)}Q", *answer)
+            channels.end_calls(connection, packed.ljust(_ANSWER_BYTES, b"\0"))
     finally:
         leave()

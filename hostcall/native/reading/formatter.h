@@ -13,8 +13,7 @@
 
 namespace hostcall {
 
-// Where the text cannot be what the caller meant. In the order of PROBLEMS in
-// hostcall/wire/queries/pages.py.
+// Where the text cannot be what the caller meant. hostcall/wire/queries/pages.py words each.
 enum Problem : u32 {
   null_format = 1,
   bad_conversion = 2,

@@ -13,18 +13,6 @@ import msgspec
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
-# In the order of FailureKind in layout.h.
-FAILURE_KINDS = (
-    "assert",
-    "out_of_memory",
-    "double_free",
-    "invalid_free",
-    "check",
-    "bounds",
-    "call_failed",
-    "marker",
-    "heap_overrun",
-)
 FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
 
 MAX_SITES = 65_536

@@ -17,54 +17,39 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hostcall._native import ENUMS
 from hostcall.wire.layouts import texts
+from hostcall.wire.layouts.headers import fields_of, struct_of
 
-# By BlockKind. The last two are a block in a pool, and the site of a free.
-KINDS = ("plain", "pitched", "managed", "stream-ordered", "virtual", "pinned", "array", "graph")
-MANAGED, PINNED, ARRAY = map(KINDS.index, ("managed", "pinned", "array"))
-POOLED, FREEING = len(KINDS), len(KINDS) + 1
-USER, POOL, LIBRARY = range(3)  # owners
-# The head's flags.
-HAS_POOLS, INCOMPLETE, IS_FINAL, EXITED_CLEANLY, EXITED_WITH_FAILURE = (
-    1 << bit for bit in range(5)
-)
+_KINDS, _OWNERS, _FLAGS = ENUMS["BlockKind"], ENUMS["OwnerKind"], ENUMS["TableMemory::Flags"]
+MANAGED, PINNED, ARRAY, POOLED = (_KINDS[name] for name in ("managed", "pinned", "array", "pooled"))
+USER, POOL, LIBRARY = _OWNERS["user"], _OWNERS["pool"], _OWNERS["library"]
+HAS_POOLS, INCOMPLETE, IS_FINAL = _FLAGS["has_pools"], _FLAGS["incomplete"], _FLAGS["is_final"]
+EXITED_WITH_FAILURE = _FLAGS["exited_with_failure"]
+# The driver's kinds of block, as answers name them.
+KINDS = {n: k.removesuffix("_memory").replace("_", "-") for k, n in _KINDS.items() if n < POOLED}
 
-_HEAD = struct.Struct("<12Q")
-_FAILURE = struct.Struct("<8Q")
-_BLOCK = struct.Struct("<3Q2I")
-_FREED = struct.Struct("<3Q2IQ")
-_BAD_FREE = struct.Struct("<2I3Q32s")
-_SITE = struct.Struct("<4Q328s2I2BHI8Q1024s")
-_SITES, _BLOCKS, _TEXT_BYTES, _KEPT_FREES, _BAD_FREES = 1 << 14, 1 << 20, 1 << 25, 1 << 12, 256
-_BAD_START = _HEAD.size + _FAILURE.size
-_FREED_START = _BAD_START + _BAD_FREES * _BAD_FREE.size
-_SITES_START = _FREED_START + 2 * _KEPT_FREES * _FREED.size
-_BLOCKS_START = _SITES_START + _SITES * _SITE.size
-_TEXT_START = _BLOCKS_START + _BLOCKS * _BLOCK.size
-_OWN_BYTES_AT = 7 * 8
-
-BYTES = _TEXT_START + _TEXT_BYTES
+_TABLE = fields_of("TableMemory")
+_SITES, _BLOCKS, _TEXT = _TABLE["sites"], _TABLE["blocks"], _TABLE["text"]
+BYTES = _TEXT.offset + _TEXT.size
 
 
 class Head(NamedTuple):
     """What the table begins with."""
 
     text_end: int
-    sites: int
-    slots: int
-    bad_frees: int
+    site_count: int
+    slot_count: int
+    bad_count: int
     flags: int
     launches: int
     allocations: int
     own_bytes: int  # that hostcall holds on the card
     start: int
     shift: int  # each of a site's points spans 2^shift nanoseconds, from `start` on
-    driver_frees: int
-    pool_frees: int
 
     @property
     def ticks(self) -> int:
@@ -72,8 +57,8 @@ class Head(NamedTuple):
 
     def sizes(self) -> tuple[int, int, int]:
         """Of the used sites, blocks and text, in bytes."""
-        sites, slots = min(self.sites, _SITES), min(self.slots, _BLOCKS)
-        return sites * _SITE.size, slots * _BLOCK.size, min(self.text_end, _TEXT_BYTES)
+        sites, slots = min(self.site_count, _SITES.items), min(self.slot_count, _BLOCKS.items)
+        return sites * _SITE.size, slots * _BLOCK.size, min(self.text_end, _TEXT.size)
 
 
 class Failure(NamedTuple):
@@ -148,6 +133,14 @@ class BadFree(NamedTuple):
     block: Block | None  # that holds the address, or that was freed there
 
 
+_HEAD = struct_of("TableMemory", Head._fields, until="free_counts")
+_FAILURE = struct_of("FailedAllocation", Failure._fields)
+_SITE = struct_of("AllocationSite", (name.removeprefix("packed_") for name in Site._fields))
+_BLOCK = struct_of("TrackedBlock", Block._fields[:-1])
+_FREED = struct_of("FreedBlock", Block._fields)
+_BAD_FREE = struct_of("BadFree", BadFree._fields)
+
+
 def head_of(descriptor: int) -> Head:
     return Head._make(_HEAD.unpack(_read(descriptor, _HEAD.size, 0)))
 
@@ -156,19 +149,19 @@ def copy(descriptor: int, flags: int = 0) -> bytes:
     """It reads and does not map, so the writer can do the reader no harm."""
     head = head_of(descriptor)
     head = head._replace(flags=head.flags | flags)
-    starts = (_SITES_START, _BLOCKS_START, _TEXT_START)
-    parts = [(_SITES_START - _HEAD.size, _HEAD.size), *zip(head.sizes(), starts, strict=True)]
+    starts = (_SITES.offset, _BLOCKS.offset, _TEXT.offset)
+    parts = [(_SITES.offset - _HEAD.size, _HEAD.size), *zip(head.sizes(), starts, strict=True)]
     return b"".join([_HEAD.pack(*head), *(_read(descriptor, *part) for part in parts)])
 
 
 def texts_of(descriptor: int) -> tuple[texts.Texts, int]:
     """And where they end."""
     size = head_of(descriptor).sizes()[2]
-    return _texts(memoryview(_read(descriptor, size, _TEXT_START))), size
+    return _texts(memoryview(_read(descriptor, size, _TEXT.offset))), size
 
 
 def set_own_bytes(descriptor: int, count: int) -> None:
-    os.pwrite(descriptor, count.to_bytes(8, "little"), _OWN_BYTES_AT)
+    os.pwrite(descriptor, count.to_bytes(8, "little"), _TABLE["own_bytes"].offset)
 
 
 def _read(descriptor: int, size: int, start: int) -> bytes:
@@ -184,7 +177,7 @@ class AllocationTable:
 
     def __init__(self, copied: bytes) -> None:
         self.head = Head._make(_HEAD.unpack_from(copied.ljust(_HEAD.size, b"\0")))
-        ends = [*itertools.accumulate((_SITES_START, *self.head.sizes()))]
+        ends = [*itertools.accumulate((_SITES.offset, *self.head.sizes()))]
         self._data = data = memoryview(copied.ljust(ends[-1], b"\0"))
         sites, self._blocks, written = (data[a:b] for a, b in itertools.pairwise(ends))
         self.sites = [*map(Site._make, _SITE.iter_unpack(sites))]
@@ -192,7 +185,7 @@ class AllocationTable:
 
     @functools.cached_property
     def failure(self) -> Failure | None:
-        found = Failure._make(_FAILURE.unpack_from(self._data, _HEAD.size))
+        found = Failure._make(_FAILURE.unpack(self._part("failure")))
         return found if found.time and found.site < len(self.sites) else None
 
     def live(self) -> Iterator[tuple[int, int, int, int, int]]:
@@ -202,19 +195,19 @@ class AllocationTable:
 
     def freed(self) -> Iterator[Block]:
         """The last few, in no order."""
-        blocks = itertools.starmap(Block, _FREED.iter_unpack(self._data[_FREED_START:_SITES_START]))
+        blocks = itertools.starmap(Block, _FREED.iter_unpack(self._part("freed")))
         return filter(self._is_block, blocks)
 
     def bad_frees(self) -> Iterator[BadFree]:
-        rows = _BAD_FREE.iter_unpack(self._data[_BAD_START:_FREED_START])
-        for site, twice, *fields, packed in itertools.islice(
-            rows, min(self.head.bad_frees, _BAD_FREES)
-        ):
+        rows = [*_BAD_FREE.iter_unpack(self._part("bad_frees"))]
+        for site, twice, calls, address, time, packed in rows[: self.head.bad_count]:
             block = Block(*_BLOCK.unpack(packed))
             if site < len(self.sites):
-                calls, address, time = fields
                 known = block if self._is_block(block) else None
                 yield BadFree(site, bool(twice), calls, address, time, known)
+
+    def _part(self, name: str) -> memoryview:
+        return self._data[_TABLE[name].offset :][: _TABLE[name].size]
 
     def _is_block(self, block: Block) -> bool:
         return bool(block.time) and block.site < len(self.sites)

@@ -1,61 +1,51 @@
 """The launch log: a context's newest launches and its streams' progress, in memory that the
-interposer and the device write and the daemon reads. interposer/native/launches/launch_log_layout.h
-has the writer's structures. A job's last log is stored as it is.
+interposer and the device write and the daemon reads. launch_log_layout.h defines its structures. A
+job's last log is stored as it is.
 
-    head      counts of records, of bytes of text and of stamps; flags; the busy streams with no
-              lane, plus one; and in a copy that was stored while the job ran, the time of that
-    lanes     how far each stream has come, and its first unfinished launches that the ring has lost
+    head      counts and flags
+    slots     how far each stream has come, and its first unfinished launches that the ring has lost
     stamps    a ring of launches that may write records, with the device's id and time for each
     records   a ring of launches, and of replays of graphs
     text      a ring of names, stacks and graphs' lists of kernels, as texts.py describes
 
 A record has positions in the text, and so have a stack and a list. The rings are overwritten.
 
-A lane's *progress* is 2n once its stream has come to launch n, and 2n + 1 once that is done.
+A slot's *progress* is 2n once its stream has come to launch n, and 2n + 1 once that is done.
 """
 
 from __future__ import annotations
 
 import functools
 import os
-import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hostcall._native import CONSTANTS, ENUMS
 from hostcall.facts.reports import Index
 from hostcall.wire.layouts import texts
+from hostcall.wire.layouts.headers import fields_of, struct_of
 
-LAUNCHED, REPLAYED = range(2)
-NO_LANE = 0xFFFF
-# A record's flags.
-REFUSED = 1
-AFTER_MARK = 2  # a mark follows its stream's launch before it
-HAS_ENTRY_MARK = 4
-MAY_BE_HELD = 8  # its stream may have a wait or a copy before it
-NO_MARK_AFTER = 16
-CANNOT_BE_ASKED = 32  # whether its stream is idle
-# The head's flags.
-FROZEN = 1  # by a dump, so the lanes have their progress as it was at the fault
-RUNS_PAST_FAULTS = 2
-ENDED_IDLE = 4  # the daemon sets it, in the copy that it stores
-LACKS_WORK = 8  # the context may run kernels that are not in it
+REPLAYED = ENUMS["LogRecord::Kind"]["replayed"]
+NO_SLOT = CONSTANTS["no_slot"]
+_OF_RECORD, _OF_LOG = ENUMS["LogRecord::Flags"], ENUMS["LogMemory::Flags"]
+REFUSED = _OF_RECORD["refused"]
+AFTER_MARK = _OF_RECORD["after_mark"]
+HAS_ENTRY_MARK = _OF_RECORD["has_entry_mark"]
+MAY_BE_HELD = _OF_RECORD["may_be_held"]
+NO_MARK_AFTER = _OF_RECORD["no_mark_after"]
+CANNOT_BE_ASKED = _OF_RECORD["cannot_be_asked"]
+FROZEN = _OF_LOG["frozen"]
+RUNS_PAST_FAULTS = _OF_LOG["runs_past_faults"]
+ENDED_IDLE = _OF_LOG["ended_idle"]
+LACKS_WORK = _OF_LOG["lacks_work"]
+_SHARES_PREVIOUS, _IS_VOID = map(ENUMS["Stamp::Flags"].__getitem__, ("shares_previous", "is_void"))
 
-_HEAD = struct.Struct("<4Q8x2Q8x")
-_LANE = struct.Struct("<8Q")
-_STAMP = struct.Struct("<2I4Q2I")
-_RECORD = struct.Struct("<3Q2BH3I24s")
-_SHAPE = struct.Struct("<6I")
-_LANES, _KEPT, _STAMPS, _RECORDS, _TEXT_BYTES = 256, 8, 1 << 13, 1 << 14, 1 << 21
-_LANE_BYTES = _LANE.size + _KEPT * _RECORD.size
-_STAMPS_START = _HEAD.size + _LANES * _LANE_BYTES
-_RECORDS_START = _STAMPS_START + _STAMPS * _STAMP.size
-_TEXT_START = _RECORDS_START + _RECORDS * _RECORD.size
-_KEPT_AHEAD = 2048  # records, by which a lane keeps one before the ring loses it
-_UNDER_WAY = 1 << 18  # bytes of text that may be half written
-_SHARES_PREVIOUS, _IS_VOID = 1, 2
-
-BYTES = _TEXT_START + _TEXT_BYTES
-DEVICE_BYTES = -(-_RECORDS_START // 65_536) * 65_536  # whole pages, with all that the device writes
+_SLOTS, _STAMPS, _RECORDS, _TEXT = map(
+    fields_of("LogMemory").__getitem__, ("slots", "stamps", "ring", "text")
+)
+_KEPT = fields_of("StreamSlot")["kept"]
+BYTES = _TEXT.offset + _TEXT.size
+DEVICE_BYTES = -(-_RECORDS.offset // 65_536) * 65_536  # whole pages, with all that it writes
 
 
 class Record(NamedTuple):
@@ -66,7 +56,7 @@ class Record(NamedTuple):
     stream: int
     kind: int
     flags: int
-    lane: int
+    slot: int
     kernel: int  # the position of its name, or of a replay's list
     stack: int
     kernels: int
@@ -77,7 +67,7 @@ class Record(NamedTuple):
         return self.number + self.kernels - 1
 
 
-class Lane(NamedTuple):
+class StreamSlot(NamedTuple):
     """How far a stream has come."""
 
     last: int  # its last launch
@@ -102,15 +92,26 @@ class RawStamp(NamedTuple):
     time: int
 
 
+_HEAD_FIELDS = "records", "text_end", "stamp_count", "flags", "busy_with_no_slot", "saved_at"
+_SLOT_FIELDS = "last", "marked", "waited", "frozen", "moved_at", "lost", "kept_count"
+_STAMP_FIELDS = "check", "grid_id", "time", "number", "stream", "graph", "kernel", "flags"
+_HEAD = struct_of("LogMemory", _HEAD_FIELDS, until="slots")
+_SLOT = struct_of("StreamSlot", _SLOT_FIELDS, until="kept")
+_STAMP = struct_of("Stamp", _STAMP_FIELDS)
+_RECORD = struct_of("LogRecord", Record._fields)
+_SHAPE = struct_of("Shape", ("grid", "block"))
+NO_SHAPE = bytes(_SHAPE.size)
+
+
 def copy(descriptor: int, flags: int = 0, saved_at: int = 0) -> bytes:
     """The log as it is now, after a head from before the copy began. It reads and does not map, so
     the writer can do the reader no harm. Text that has never been written is left off."""
     before = os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0")
-    size = _TEXT_START + min(_HEAD.unpack(before)[1], _TEXT_BYTES) - _HEAD.size
+    size = _TEXT.offset + min(_HEAD.unpack(before)[1], _TEXT.size) - _HEAD.size
     content = os.pread(descriptor, size, _HEAD.size)
     after = os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0")
-    *counts, own, with_no_lane, _ = _HEAD.unpack(after)
-    return before + _HEAD.pack(*counts, own | flags, with_no_lane, saved_at) + content
+    *counts, own, with_no_slot, _ = _HEAD.unpack(after)
+    return before + _HEAD.pack(*counts, own | flags, with_no_slot, saved_at) + content
 
 
 def text_end(descriptor: int) -> int:
@@ -131,68 +132,71 @@ class Log:
         self._records, self.text_end, self._stamps, *_ = _HEAD.unpack_from(copied)
         later = _HEAD.unpack_from(copied, _HEAD.size)
         self._later_records, self._later_text_end, self._later_stamps, self.flags = later[:4]
-        self._with_no_lane, self.saved_at = later[4:]
+        self._with_no_slot, self.saved_at = later[4:]
         self._data = memoryview(copied)[_HEAD.size :]
-        ring = self._data[_TEXT_START:BYTES]
-        self.texts = texts.Texts(ring, self._later_text_end, _TEXT_BYTES - _UNDER_WAY)
+        ring = self._data[_TEXT.offset : BYTES]
+        good = _TEXT.size - CONSTANTS["Texts::most_for_a_stack"]  # so much may be half written
+        self.texts = texts.Texts(ring, self._later_text_end, good)
 
     def newest_first(self) -> Iterator[Record]:
-        first = max(0, max(self._records, self._later_records) - _RECORDS + 1)
+        offset, count = _RECORDS.offset, _RECORDS.items
+        first = max(0, max(self._records, self._later_records) - count + 1)
         for at in reversed(range(first, self._records)):
-            yield self._record(_RECORDS_START + at % _RECORDS * _RECORD.size)
+            yield self._record(offset + at % count * _RECORD.size)
 
     @functools.cached_property
-    def lanes(self) -> dict[int, Lane]:
+    def slots(self) -> dict[int, StreamSlot]:
         """Those that have had a launch, by their index."""
         found = {}
-        for index in range(_LANES):
-            at = _HEAD.size + index * _LANE_BYTES
-            _, last, marked, waited, frozen, moved, lost, count = _LANE.unpack_from(self._data, at)
+        for index in range(_SLOTS.items):
+            at = _SLOTS.offset + index * _SLOTS.item_size
+            last, marked, waited, frozen, moved, lost, count = _SLOT.unpack_from(self._data, at)
             progress = frozen if self.flags & FROZEN else max(marked, waited)
             if self.flags & ENDED_IDLE:
                 progress = 2 * last + 1
-            kept = [
-                self._record(at + _LANE.size + n * _RECORD.size) for n in range(min(count, _KEPT))
-            ]
             if last:
-                found[index] = Lane(last, max(progress, 1), moved, lost, kept)
+                places = range(at + _KEPT.offset, at + _KEPT.offset + _KEPT.size, _RECORD.size)
+                kept = [*map(self._record, places[:count])]
+                found[index] = StreamSlot(last, max(progress, 1), moved, lost, kept)
         return found
 
     @property
     def may_lack_launches(self) -> bool:
-        """Whether an unfinished one may be in no lane, or have been lost while it was copied."""
-        if self._later_records - self._records >= _KEPT_AHEAD - 1:
+        """Whether an unfinished one may be in no slot, or have been lost while it was copied."""
+        if self._later_records - self._records >= CONSTANTS["kept_ahead"] - 1:
             return True
-        if self._with_no_lane:  # a log of 0.1.0 has no such count
-            return not self.is_done_with_no_lane
-        return len(self.lanes) == _LANES and any(r.lane >= _LANES for r in self.newest_first())
+        if self._with_no_slot:  # a log of 0.1.0 has no such count
+            return not self.is_done_with_no_slot
+        most = _SLOTS.items
+        return len(self.slots) == most and any(r.slot >= most for r in self.newest_first())
 
     @property
-    def is_done_with_no_lane(self) -> bool:
-        """Whether all launches are known to be done that were made while every lane was busy."""
-        return self._with_no_lane == 1 or bool(self.flags & ENDED_IDLE)
+    def is_done_with_no_slot(self) -> bool:
+        """Whether all launches are known to be done that were made while every slot was busy."""
+        return self._with_no_slot == 1 or bool(self.flags & ENDED_IDLE)
 
     @property
     def is_unfinished(self) -> bool:
         """Whether any launch may have been under way, or have failed."""
         if self.flags & (LACKS_WORK | RUNS_PAST_FAULTS) or self.saved_at or self.may_lack_launches:
             return True
-        busy = {index: lane for index, lane in self.lanes.items() if lane.last > lane.done}
+        busy = {index: slot for index, slot in self.slots.items() if slot.last > slot.done}
         if any(
-            max(lane.lost, *(r.last for r in lane.kept), 0) > lane.done for lane in busy.values()
+            max(slot.lost, *(r.last for r in slot.kept), 0) > slot.done for slot in busy.values()
         ):
             return True
         return bool(busy) and any(
-            r.lane in busy and r.last > busy[r.lane].done and not r.flags & REFUSED
+            r.slot in busy and r.last > busy[r.slot].done and not r.flags & REFUSED
             for r in self.newest_first()
         )
 
     def stamps(self) -> Iterator[RawStamp]:
         """Those that the device has come to, oldest first."""
-        first = max(0, max(self._stamps, self._later_stamps) - _STAMPS + 1)
+        offset, count = _STAMPS.offset, _STAMPS.items
+        first = max(0, max(self._stamps, self._later_stamps) - count + 1)
         said = None
         for at in range(first, self._stamps):
-            fields = _STAMP.unpack_from(self._data, _STAMPS_START + at % _STAMPS * _STAMP.size)
+            fields = _STAMP.unpack_from(self._data, offset + at % count * _STAMP.size)
             check, grid_id, time, number, stream, graph, kernel, flags = fields
             if not flags & _SHARES_PREVIOUS:
                 # A replay's stamp has the number of its first kernel, which may write no records.
@@ -206,6 +210,10 @@ class Log:
         if self.texts.has(start):
             return self.texts.stacks_between(start, self.text_end)
         return map(self.texts.stack, {record.stack for record in self.newest_first()})
+
+    @property
+    def lanes(self) -> dict[int, StreamSlot]:
+        return self.slots
 
     def _record(self, position: int) -> Record:
         return Record._make(_RECORD.unpack_from(self._data, position))

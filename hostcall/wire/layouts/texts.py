@@ -1,22 +1,27 @@
 """The names and stacks that the interposer writes to a ring in shared memory, each after a word
-with its size and kind. interposer/native/stacks/texts.cpp is the writer. A text is known by its
+with its size and kind. interposer/native/stacks/texts.h defines them. A text is known by its
 position."""
 
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hostcall._native import CONSTANTS, ENUMS
 from hostcall.facts.stacks import Frame, shortened
+from hostcall.wire.layouts.headers import struct_of
 from hostcall.wording.text import decode
 
-_LISTED = struct.Struct("<I24s")
-_FRAME = struct.Struct("<4I")
-_HEAD_BYTES = 4
-_NAME, _STACK, _LIST = range(3)
-_MOST_BYTES = {_NAME: 4096, _STACK: 1025 * _FRAME.size, _LIST: 8192 * _LISTED.size}
+_LISTED = struct_of("GridInText", ("name", "shape"))
+_FRAME = struct_of("FrameInText", ("file", "function", "line", "native"))
+_HEAD_BYTES, _SIZES = 4, 1 << CONSTANTS["text_size_bits"]
+_NAME, _STACK, _LIST = (ENUMS["Texts::Kind"][name] for name in ("name", "stack", "list"))
+_MOST_BYTES = {
+    _NAME: CONSTANTS["Texts::longest_name"],
+    _STACK: (CONSTANTS["most_frames"] + 1) * _FRAME.size,
+    _LIST: CONSTANTS["most_listed"] * _LISTED.size,
+}
 
 
 class RawFrame(NamedTuple):
@@ -84,7 +89,7 @@ class Texts:
         return text if kind == wanted and not len(text) % unit else b""
 
     def _text(self, position: int) -> tuple[int, bytes]:
-        kind, size = divmod(int.from_bytes(self._slice(position, _HEAD_BYTES), "little"), 2**24)
+        kind, size = divmod(int.from_bytes(self._slice(position, _HEAD_BYTES), "little"), _SIZES)
         return kind, self._slice(position + _HEAD_BYTES, min(size, _MOST_BYTES.get(kind, 0)))
 
     def _slice(self, position: int, size: int) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from hostcall._native import CONSTANTS, ENUMS
 from hostcall.facts.reports import ThreadId
 from hostcall.wire.jobs import notes
 from hostcall.wording import text
@@ -15,10 +16,10 @@ SAMPLE_THREADS = 8
 _MAX_TALLIES = 16_384
 _MAX_NAMES = 65_536
 _MAX_TEXT = 32 << 20
-_OTHER_MESSAGE = 1 << 31  # as in layout.h
-_CALL_FAILED, _MARKER, _OVERRUN = map(
-    notes.FAILURE_KINDS.index, ("call_failed", "marker", "heap_overrun")
-)
+_OTHER_MESSAGE = CONSTANTS["other_message"]
+_CAUSES = ENUMS["FailureKind"]
+_CALL_FAILED, _MARKER, _OVERRUN = _CAUSES["call_failed"], _CAUSES["marker"], _CAUSES["heap_overrun"]
+_KINDS = {cause: name for name, cause in _CAUSES.items()} | {_CAUSES["assertion"]: "assert"}
 
 
 @dataclass
@@ -105,9 +106,8 @@ class Failures:
         groups: dict[object, Group] = {}
         by_time = sorted(self._tallies.items(), key=lambda item: item[1].time or 1 << 64)
         for (index, cause), tally in by_time:
-            kinds = notes.FAILURE_KINDS
             site = site_of(index)
-            kind = kinds[cause & 0xFF] if cause & 0xFF < len(kinds) else "fault"
+            kind = _KINDS.get(cause & 0xFF, "fault")
             file, message, messages = site.file, tally.message, tally.messages
             if site.precompiled and kind == "assert":
                 file, _, message = message.partition("\n")

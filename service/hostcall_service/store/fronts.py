@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from hostcall.facts.reports import LaunchState
 from hostcall.wire.layouts import launch_log
-from hostcall.wire.layouts.launch_log import Lane, Log, Record
+from hostcall.wire.layouts.launch_log import Log, Record, StreamSlot
 
 
 @dataclass
@@ -31,29 +31,29 @@ class Front:
 
 def of_log(log: Log) -> list[Front]:
     """One for each busy stream, oldest first."""
-    busy = {index: lane for index, lane in log.lanes.items() if lane.last > lane.done}
-    done_by_all = min((lane.done for lane in busy.values()), default=2**64)
+    busy = {index: slot for index, slot in log.slots.items() if slot.last > slot.done}
+    done_by_all = min((slot.done for slot in busy.values()), default=2**64)
     unfinished = collections.defaultdict[int, list[Record]](list)
     for record in log.newest_first():
         if record.last <= done_by_all:
             break
-        if record.lane in busy and record.last > busy[record.lane].done:
-            unfinished[record.lane].append(record)
-    fronts = (_front(lane, unfinished[index][::-1]) for index, lane in busy.items())
+        if record.slot in busy and record.last > busy[record.slot].done:
+            unfinished[record.slot].append(record)
+    fronts = (_front(slot, unfinished[index][::-1]) for index, slot in busy.items())
     return sorted(filter(None, fronts), key=lambda front: (front.records or front.behind)[0].number)
 
 
 def is_done(log: Log, record: Record) -> bool:
-    if record.lane == launch_log.NO_LANE:
-        return log.is_done_with_no_lane
-    return record.lane in log.lanes and record.last <= log.lanes[record.lane].done
+    if record.slot == launch_log.NO_SLOT:
+        return log.is_done_with_no_slot
+    return record.slot in log.slots and record.last <= log.slots[record.slot].done
 
 
-def _front(lane: Lane, in_ring: list[Record]) -> Front | None:
-    kept = [record for record in lane.kept if record.last > lane.done]
+def _front(slot: StreamSlot, in_ring: list[Record]) -> Front | None:
+    kept = [record for record in slot.kept if record.last > slot.done]
     if not (records := kept + [r for r in in_ring if not kept or r.number > kept[-1].number]):
         return None
-    has_gap = lane.lost > lane.done
+    has_gap = slot.lost > slot.done
     marked = launch_log.AFTER_MARK | launch_log.HAS_ENTRY_MARK
     end = next((at for at, r in enumerate(records) if at and r.flags & marked), len(records))
     whole = not has_gap or end < len(kept)
@@ -64,7 +64,7 @@ def _front(lane: Lane, in_ring: list[Record]) -> Front | None:
     if not whole and not kept:
         state = "unknown"
     elif first.flags & launch_log.HAS_ENTRY_MARK:
-        state = "running" if lane.progress >= 2 * first.number else "queued"
+        state = "running" if slot.progress >= 2 * first.number else "queued"
     elif first.flags & launch_log.MAY_BE_HELD:
         state = "unknown"
     unseen = launch_log.NO_MARK_AFTER | launch_log.CANNOT_BE_ASKED
@@ -76,4 +76,4 @@ def _front(lane: Lane, in_ring: list[Record]) -> Front | None:
     )
     if not taken and not behind:
         return None
-    return Front(taken, behind, state, max(first.time, lane.moved_at), whole)
+    return Front(taken, behind, state, max(first.time, slot.moved_at), whole)

@@ -72,11 +72,7 @@ class HostMemory:
         kind, frame = self.sites[index].kind, users_frame(self.stack(index))
         if kind == allocation_table.POOLED:
             return Line("pool", self.name(index), frame)
-        return Line(
-            "driver",
-            allocation_table.KINDS[kind] if kind < len(allocation_table.KINDS) else "?",
-            frame,
-        )
+        return Line("driver", allocation_table.KINDS.get(kind, "?"), frame)
 
     def users_sites(self) -> list[int]:
         """Those that have allocated."""

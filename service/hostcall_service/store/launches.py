@@ -47,7 +47,7 @@ class Launches:
             return [Launch(record.number, self.name(record.kernel), record.shape, record)]
         listed = self.log.texts.listed(record.kernel)[: record.kernels]
         named = [(self.name(name), shape) for name, shape in listed]
-        named += [(None, bytes(24))] * (min(record.kernels, _MOST_LISTED) - len(named))
+        named += [(None, launch_log.NO_SHAPE)] * (min(record.kernels, _MOST_LISTED) - len(named))
         return [
             Launch(n, name, shape, record) for n, (name, shape) in enumerate(named, record.number)
         ]

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <memory>
 
 #include "companion/remote_calls.h"
@@ -24,7 +25,7 @@ std::pair<OwnDescriptor, OwnDescriptor> socket_pair() {
   return {OwnDescriptor(ends[0]), OwnDescriptor(ends[1])};
 }
 
-bool await_word(const OwnDescriptor& connection, Message::Kind kind) {
+bool await_word(const OwnDescriptor& connection, MessageHead::Kind kind) {
   // The user's `patience` can be longer than that.
   bool awaits_daemon = kind == Message::follow || kind == Message::close || kind == Message::exit;
   pollfd word{connection.get(), POLLIN, 0};
@@ -35,8 +36,9 @@ bool await_word(const OwnDescriptor& connection, Message::Kind kind) {
 // Meanwhile this thread makes the companion's calls, since it may hold locks that those need.
 bool converse(const OwnDescriptor& connection, const Message& message, Answer& answer) {
   auto& [kind, context, words, text] = message;
-  u64 head[] = {kind, u64(context.handle), context.id, words[0], words[1], words[2], text.size()};
-  if (!send_all(connection, head, sizeof head) || !send_all(connection, text.data(), text.size()))
+  MessageHead head{kind, u64(context.handle), context.id, {}, text.size()};
+  std::ranges::copy(words, head.words);
+  if (!send_all(connection, &head, sizeof head) || !send_all(connection, text.data(), text.size()))
     return false;
   for (RemoteCall call;
        await_word(connection, kind) && receive_all(connection, &call, sizeof call);) {

@@ -11,35 +11,20 @@
 #include <optional>
 #include <string>
 
+#include "companion/message_layout.h"
 #include "process/contexts.h"
 #include "process/descriptors.h"
 
 namespace hostcall {
 
-// What the companion is told. companion.py says what the words mean.
+// What the companion is told.
 struct Message {
-  enum Kind : u64 {
-    image,
-    refused,
-    open,
-    kernel,
-    unit,
-    module,
-    shared,
-    follow,
-    close,
-    launching,
-    name_frames,
-    exit
-  } kind;
+  using enum MessageHead::Kind;
+
+  MessageHead::Kind kind;
   ContextKey context = {};
   u64 words[3] = {};
   std::string text = {};
-};
-
-// Its answer. What it leaves out is zero.
-struct Answer {
-  u64 words[8];
 };
 
 // Our end of it. Any thread may use it.
@@ -71,7 +56,7 @@ class Companion {
   std::atomic<Connection*> connections_ = nullptr;
 };
 
-// Starts the process, with those as its descriptors 3 and 4. The second may be negative.
+// Starts the process, with each as its Descriptor. The second may be negative.
 bool spawn_companion(int socket, int dumps);
 
 }  // namespace hostcall

@@ -66,8 +66,8 @@ bool spawn_companion(int socket, int dumps) {
   // Only host functions in C need those themselves.
   for (int stream = 0; stream < (std::getenv("HOSTCALL_FUNCTIONS") ? 1 : 3); stream++)
     posix_spawn_file_actions_addopen(&actions, stream, "/dev/null", O_RDWR, 0);
-  posix_spawn_file_actions_adddup2(&actions, socket, 3);
-  if (dumps >= 0) posix_spawn_file_actions_adddup2(&actions, dumps, 4);
+  posix_spawn_file_actions_adddup2(&actions, socket, int(Descriptor::sockets));
+  if (dumps >= 0) posix_spawn_file_actions_adddup2(&actions, dumps, int(Descriptor::dumps));
 
   // It has the mask of `in_passing_child`, so it outlasts a signal to all of a job's processes.
   posix_spawnattr_t attributes;

@@ -5,13 +5,11 @@
 // its calls succeed. Both would hide the fault.
 #pragma once
 
+#include "companion/message_layout.h"
 #include "launches/launch_log_layout.h"
 #include "process/contexts.h"
 
 namespace hostcall {
-
-// As _OBSTACLES in interposer/companion/dumping.py.
-enum class DumpState : u64 { on, not_asked, users_own, refused, no_place, sandboxed };
 
 // The memory that the companion finds a dump in. Negative without --exact.
 int dump_descriptor();

@@ -1,18 +1,6 @@
 #include "launches/launch_log.h"
 
 namespace hostcall {
-namespace {
-
-constexpr u64 kept_ahead = 2048;      // records that may be written while a reader copies the log
-constexpr size_t most_listed = 8192;  // the later kernels of a larger graph have no names
-
-// A kernel in a graph's text.
-struct StoredGrid {
-  u32 name;
-  Shape shape;
-};
-
-}  // namespace
 
 bool LaunchLog::has(const Stack& stack) {
   renew_texts();
@@ -24,7 +12,7 @@ u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
   LogRecord record{};
   record.kind = LogRecord::launched;
   record.kernel = position_of(*grid.kernel);
-  record.count = 1;
+  record.kernels = 1;
   record.shape = grid.shape;
   return add(record, facts);
 }
@@ -32,16 +20,16 @@ u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
 u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts) {
   renew_texts();
   if (list.generation != generation_) {
-    std::vector<StoredGrid> stored;
+    std::vector<GridInText> stored;
     for (const Grid& grid : grids.first(std::min(grids.size(), most_listed)))
       stored.push_back({position_of(*grid.kernel), grid.shape});
-    list = {texts_.add(stored.data(), stored.size() * sizeof(StoredGrid), Texts::list),
+    list = {texts_.add(stored.data(), stored.size() * sizeof(GridInText), Texts::list),
             generation_};
   }
   LogRecord record{};
   record.kind = LogRecord::replayed;
   record.kernel = list.position;
-  record.count = grids.size();
+  record.kernels = grids.size();
   return add(record, facts);
 }
 

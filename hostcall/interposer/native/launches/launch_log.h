@@ -1,4 +1,4 @@
-// Writing a context's launch log. hostcall/wire/layouts/launch_log.py has the format, and reads it.
+// Writing a context's launch log. hostcall/wire/layouts/launch_log.py reads it.
 #pragma once
 
 #include <array>

@@ -11,31 +11,39 @@ namespace hostcall {
 
 constexpr u64 log_records = 1 << 14, log_stamps = 1 << 13, log_text_bytes = 1 << 21;
 constexpr u16 most_slots = 256, no_slot = 0xffff;
-constexpr u32 most_candidates = 8;  // launches from one progress mark to the next
+constexpr u32 most_candidates = 8;    // launches from one progress mark to the next
+constexpr u64 kept_ahead = 2048;      // records that may be written while a reader copies the log
+constexpr size_t most_listed = 8192;  // the later kernels of a larger graph have no names
 
 // The size of a launch's grid and of its blocks.
 struct Shape {
   std::array<u32, 3> grid, block;
 };
 
+// A kernel in a graph's text.
+struct GridInText {
+  u32 name;
+  Shape shape;
+};
+
 struct LogRecord {
   enum Kind : u8 { launched, replayed };
   enum Flags : u8 {
     refused = 1,
-    after_mark = 2,
+    after_mark = 2,  // a mark follows its stream's launch before it
     has_entry_mark = 4,
-    may_be_held = 8,
+    may_be_held = 8,  // its stream may have a wait or a copy before it
     no_mark_after = 16,
-    cannot_be_asked = 32
+    cannot_be_asked = 32  // whether its stream is idle
   };
 
   u64 number, time, stream;
   u8 kind, flags;
   u16 slot;
-  u32 kernel, stack, count;
+  u32 kernel, stack, kernels;
   Shape shape;
 
-  u64 last() const { return number + count - 1; }
+  u64 last() const { return number + kernels - 1; }
 };
 
 // How far a stream has come.
@@ -62,17 +70,24 @@ struct alignas(16) Stamp {
 };
 
 struct LogMemory {
-  enum Flags : u64 { frozen = 1, runs_past_faults = 2, lacks_work = 8 };
+  enum Flags : u64 {
+    frozen = 1,  // by a dump, so the slots have their progress as it was at the fault
+    runs_past_faults = 2,
+    ended_idle = 4,  // the daemon sets it, in the copy that it stores
+    lacks_work = 8   // the context may run kernels that are not in it
+  };
 
   alignas(64) std::atomic<u64> records;  // each count is raised after what it covers is written
   std::atomic<u64> text_end, stamp_count, flags;
   std::atomic<u64> barred;             // while it is not zero, no stream passes a mark of `--exact`
   std::atomic<u64> busy_with_no_slot;  // streams, plus one
+  u64 saved_at;  // the daemon sets it, in a copy that it stores while the job runs
   StreamSlot slots[most_slots];
   Stamp stamps[log_stamps];
   LogRecord ring[log_records];
   char text[log_text_bytes];
 };
-static_assert(sizeof(LogRecord) == 64 && sizeof(StreamSlot) == 576 && sizeof(Stamp) == 48);
+static_assert(sizeof(LogRecord) == 64 && sizeof(StreamSlot) == 576 && sizeof(Stamp) == 48,
+              "the store has these");
 
 }  // namespace hostcall

@@ -93,7 +93,7 @@ AllocationTable::Slots::iterator AllocationTable::release(Slots::iterator at, u3
   bool is_pooled = at->first.space == BlockKey::pool;
   FreedBlock& kept = memory_->freed[is_pooled][memory_->free_counts[is_pooled]++ % kept_frees];
   kept = {block, time};
-  kept.block.freed_by = freed_by;
+  kept.freed_by = freed_by;
   AllocationSite& site = memory_->sites[block.site];
   site.free(1, block.size);
   plot(site, time);
@@ -123,8 +123,7 @@ BadFree AllocationTable::bad_free_at(u64 address) const {
   }
   u64 count = memory_->free_counts[0];
   for (u64 age = 1; !bad.block.time && age <= std::min<u64>(count, kept_frees); age++)
-    if (auto& freed = memory_->freed[0][(count - age) % kept_frees].block;
-        freed.address == address) {
+    if (auto& freed = memory_->freed[0][(count - age) % kept_frees]; freed.address == address) {
       bad.block = freed;
       bad.twice = true;
     }
@@ -135,7 +134,7 @@ bool AllocationTable::add_bad_free(u64 address, u32 site) {
   BadFree bad = bad_free_at(address);
   bad.site = site;
   for (BadFree& known : std::span(memory_->bad_frees, memory_->bad_count.load()))
-    if (known.site == site && known.twice == bad.twice) return known.count++, false;
+    if (known.site == site && known.twice == bad.twice) return known.calls++, false;
   if (memory_->bad_count == most_bad_frees) return false;
   memory_->bad_frees[memory_->bad_count] = bad;
   memory_->bad_count++;

@@ -48,15 +48,14 @@ struct TrackedBlock {
   u32 site, freed_by;
 };
 
-struct FreedBlock {
-  TrackedBlock block;
-  u64 time;
+struct FreedBlock : TrackedBlock {
+  u64 freed_at;
 };
 
 // The calls of one site that the driver has refused for one reason, and the first of them.
 struct BadFree {
   u32 site, twice;
-  u64 count, address, time;
+  u64 calls, address, time;
   TrackedBlock block;  // that holds the address or was freed there, if any
 };
 
@@ -88,6 +87,7 @@ struct TableMemory {
   TrackedBlock blocks[most_table_blocks];
   char text[table_text_bytes];
 };
-static_assert(sizeof(AllocationSite) == 1464 && sizeof(BadFree) == 64 && sizeof(FreedBlock) == 40);
+static_assert(sizeof(AllocationSite) == 1464 && sizeof(BadFree) == 64 && sizeof(FreedBlock) == 40,
+              "the store has these");
 
 }  // namespace hostcall

@@ -5,7 +5,7 @@
 
 namespace hostcall {
 
-enum class Ending : u64 { will_go, has_gone };  // of the context
+enum class Ending { will_go, has_gone };  // of the context
 
 // Hold no lock. `before` is called first, while the stream poller asks the driver nothing.
 void end_jobs(Ending why, const std::function<bool(const WatchedContext&)>& chosen,

@@ -37,9 +37,8 @@ class Stack {
 // The user's line can lie under any number of a library's frames, and only the daemon knows which
 // are which. A stack that goes on past these ends in `frames_past_limit`.
 constexpr size_t most_frames = 1024;
-inline NamedFrame frames_past_limit() {
-  return {"<a frame too deep to be recorded>", "", 0, false};
-}
+constexpr char too_deep[] = "<a frame too deep to be recorded>";
+inline NamedFrame frames_past_limit() { return {too_deep, "", 0, false}; }
 
 inline u64 mixed(u64 key, u64 word) {
   key = (key ^ word) * 0x9e3779b97f4a7c15;

@@ -5,14 +5,6 @@
 #include <algorithm>
 
 namespace hostcall {
-namespace {
-
-// A frame in a stack's text.
-struct FrameInText {
-  u32 file, function, line, native;
-};
-
-}  // namespace
 
 u64 unix_now() {
   timespec time;
@@ -48,7 +40,7 @@ u32 Texts::add(const void* bytes, u32 size, Kind kind) {
   auto put = [&](const void* from, u32 count) {
     for (u32 i = 0; i < count; i++) ring_[at++ % ring_.size()] = static_cast<const char*>(from)[i];
   };
-  u32 head = size | kind << 24;
+  u32 head = size | kind << text_size_bits;
   put(&head, sizeof head);
   put(bytes, size);
   *end_ = at;

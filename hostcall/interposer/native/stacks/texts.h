@@ -1,4 +1,4 @@
-// Names and stacks in shared memory. hostcall/wire/layouts/texts.py has the format, and reads it.
+// Names and stacks in shared memory. hostcall/wire/layouts/texts.py reads them.
 #pragma once
 
 #include <atomic>
@@ -9,6 +9,14 @@
 #include "stacks/stacks.h"
 
 namespace hostcall {
+
+// A text follows a word with its size in the low bits, and its kind above those.
+constexpr u32 text_size_bits = 24;
+
+// A frame in a stack's text.
+struct FrameInText {
+  u32 file, function, line, native;
+};
 
 // Writes each text once, to a ring. For one thread at a time.
 class Texts {

@@ -1,0 +1,110 @@
+// The structures, enums and constants that Python shares with C++, as their headers define them.
+// hostcall/wire/layouts/headers.py makes formats of the structures.
+#include <hostcall/frame.h>
+#include <hostcall/instrument_layout.h>
+#include <hostcall/page_layout.h>
+#include <hostcall/request_layout.h>
+#include <nanobind/nanobind.h>
+
+#include "companion/message_layout.h"
+#include "launches/launch_log_layout.h"
+#include "memory/allocation_table_layout.h"
+#include "reading/formatter.h"
+#include "stacks/texts.h"
+
+namespace nb = nanobind;
+
+namespace hostcall {
+namespace {
+
+// The size of an array's element, or else of the type.
+template <class T>
+constexpr size_t item_bytes() {
+  if constexpr (requires(T array) { array[0]; }) return sizeof(std::declval<T&>()[0]);
+  return sizeof(T);
+}
+
+// The compiler names an enumerator in this function's signature, and shows other values as casts.
+template <auto value>
+void add_if_named(nb::dict& names) {
+  std::string_view text = __PRETTY_FUNCTION__;
+  text = text.substr(0, text.find_first_of(";]"));
+  text.remove_prefix(text.find_last_of(":) ") + 1);
+  if (!std::isdigit(text[0])) names[nb::str(text.data(), text.size())] = u64(value);
+}
+
+template <class Enum, int... values>
+nb::dict enumerators(std::integer_sequence<int, values...>) {
+  nb::dict names;
+  (add_if_named<Enum(values)>(names), ...);
+  return names;
+}
+
+}  // namespace
+
+#pragma GCC diagnostic ignored "-Winvalid-offsetof"  // it works for any base that is not virtual
+#define F(name)   \
+  fields[#name] = \
+      nb::make_tuple(offsetof(T, name), sizeof(T::name), item_bytes<decltype(T::name)>())
+#define STRUCT(name, ...)                               \
+  {                                                     \
+    using T = name;                                     \
+    nb::dict fields;                                    \
+    __VA_ARGS__;                                        \
+    structs[#name] = nb::make_tuple(sizeof(T), fields); \
+  }
+#define ENUM(name) enums[#name] = enumerators<name>(std::make_integer_sequence<int, 33>())
+#define CONSTANT(name) constants[#name] = name
+
+void bind_layouts(nb::module_& m) {
+  nb::dict structs, enums, constants;
+  m.attr("STRUCTS") = structs, m.attr("ENUMS") = enums, m.attr("CONSTANTS") = constants;
+  m.attr("TOO_DEEP") = too_deep;
+
+  STRUCT(TableMemory, F(text_end), F(site_count), F(slot_count), F(bad_count), F(flags),
+         F(launches), F(allocations), F(own_bytes), F(start), F(shift), F(free_counts), F(failure),
+         F(bad_frees), F(freed), F(sites), F(blocks), F(text));
+  STRUCT(AllocationSite, F(mallocs), F(frees), F(live_bytes), F(peak_bytes), F(sizes), F(stack),
+         F(owner_name), F(kind), F(owner), F(points_used), F(enlargements), F(last_size),
+         F(most_blocks), F(last_rise), F(first_tick), F(rise_tick), F(enlarged_tick),
+         F(blocks_at_failure), F(bytes_at_failure), F(points));
+  STRUCT(TrackedBlock, F(address), F(size), F(time), F(site), F(freed_by));
+  STRUCT(FreedBlock, F(address), F(size), F(time), F(site), F(freed_by), F(freed_at));
+  STRUCT(BadFree, F(site), F(twice), F(calls), F(address), F(time), F(block));
+  STRUCT(FailedAllocation, F(time), F(site), F(size), F(tick), F(free_bytes), F(total_bytes),
+         F(own_bytes), F(is_made_good));
+  ENUM(TableMemory::Flags), ENUM(BlockKind), ENUM(OwnerKind);
+
+  STRUCT(LogMemory, F(records), F(text_end), F(stamp_count), F(flags), F(busy_with_no_slot),
+         F(saved_at), F(slots), F(stamps), F(ring), F(text));
+  STRUCT(StreamSlot, F(last), F(marked), F(waited), F(frozen), F(moved_at), F(lost), F(kept_count),
+         F(kept));
+  STRUCT(LogRecord, F(number), F(time), F(stream), F(kind), F(flags), F(slot), F(kernel), F(stack),
+         F(kernels), F(shape));
+  STRUCT(Stamp, F(check), F(grid_id), F(time), F(number), F(stream), F(graph), F(kernel), F(flags));
+  STRUCT(Shape, F(grid), F(block));
+  ENUM(LogMemory::Flags), ENUM(LogRecord::Kind), ENUM(LogRecord::Flags), ENUM(Stamp::Flags);
+  CONSTANT(no_slot), CONSTANT(kept_ahead);
+
+  STRUCT(FrameInText, F(file), F(function), F(line), F(native));
+  STRUCT(GridInText, F(name), F(shape));
+  ENUM(Texts::Kind), CONSTANT(Texts::longest_name), CONSTANT(Texts::most_for_a_stack);
+  CONSTANT(text_size_bits), CONSTANT(most_frames), CONSTANT(most_listed);
+
+  STRUCT(MessageHead, F(kind), F(handle), F(id), F(words), F(text_size));
+  STRUCT(Answer, F(words));
+  STRUCT(RemoteCall, F(name), F(context), F(words), F(sent), F(results));
+  ENUM(MessageHead::Kind), ENUM(Descriptor), ENUM(DumpState);
+
+  STRUCT(Tag, F(magic), F(place), F(control));
+  ENUM(Trampoline), ENUM(FatalFlags), ENUM(Service), CONSTANT(tag_magic), CONSTANT(running_slots);
+  CONSTANT(requests_are_served), CONSTANT(spans_are_unchecked);
+
+  STRUCT(Record, F(time), F(end), F(launch), F(block_x), F(block_y), F(block_z), F(thread),
+         F(site));
+  ENUM(Problem), ENUM(FailureKind), CONSTANT(other_message), CONSTANT(coarse_time_shift);
+}
+
+#undef F
+
+}  // namespace hostcall
