@@ -19,10 +19,10 @@ def has_services(image: str | bytes) -> bool:
 
 def registers_of(image: object) -> dict[str, int]:
     """Of each kernel in a framework's own binary. Empty if the driver is left to assemble it."""
-    from hostcall.compile import linker
+    from hostcall.instrument import elf
 
-    if isinstance(image, bytes) and image[:4] == b"\x7fELF":
-        return linker.cached_registers(image)
+    if isinstance(image, bytes) and image[:4] == elf.MAGIC:
+        return elf.registers(image)
     return {}
 
 

@@ -7,7 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import msgspec
 from cuda.bindings import nvjitlink
 
 from hostcall import driver
@@ -50,13 +49,6 @@ def assembler_options(options: Sequence[str]) -> list[str]:
         for pattern, spelling in _ASSEMBLER_OPTIONS.items()
         if (found := re.fullmatch(pattern, option))
     ]
-
-
-def cached_registers(cubin: bytes) -> dict[str, int]:
-    """`elf.registers` through the cache, so that a warm start does not import pyelftools."""
-    name = f"{cache.key(cubin)}.registers"
-    counts = cache.read(name, lambda: msgspec.msgpack.encode(elf.registers(cubin)))
-    return msgspec.msgpack.decode(counts, type=dict[str, int])
 
 
 def load(

@@ -6,7 +6,8 @@ import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from hostcall.instrument.cubin import BadImage, elf_size
+from hostcall.instrument.cubin import elf_size
+from hostcall.instrument.elf import BadImage
 
 MAX_BYTES = 512 << 20  # of one cubin or PTX text
 

@@ -15,15 +15,16 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import xxhash
 
 from hostcall._native import CONSTANTS, ENUMS
-from hostcall.instrument import cubin
-from hostcall.instrument.cubin import BadImage, Cubin, Section, Symbol
+from hostcall.instrument import elf
+from hostcall.instrument.cubin import Cubin
+from hostcall.instrument.elf import BadImage, Section, Symbol
 from hostcall.wire.layouts.headers import struct_of
 
 VARIABLE = "__hostcall_trampolines"
@@ -35,14 +36,10 @@ TABLE_OFFSET = TRAMPOLINE_BYTES * len(SERVICES)
 
 _DYNAMIC_PARALLELISM = re.compile(rb"(?i)cnp|cdp|cudaLaunchDevice")
 _KEY_BYTES = 16
-_KERNEL = 0x10  # in a symbol's `other`
 _SECTION_SYMBOL = 3
-_GLOBAL_OBJECT = 0x10 | cubin.OBJECT
+_GLOBAL_OBJECT = 0x10 | elf.OBJECT
 _CODE, _CONSTANTS, _VARIABLES, _LINKS_A_SECTION = 4, 2, 3, 0x40  # flags of sections
-_INFO = 0x70000000  # the type of .nv.info
-_ATTRIBUTE = struct.Struct("<BBH")
-_SIZED, _STACK_SIZE = 4, 0x12  # a format of attributes, and EIATTR_MIN_STACK_SIZE
-_RELOCATIONS = {cubin.REL: struct.Struct("<QII"), cubin.RELA: struct.Struct("<QIIq")}
+_RELOCATIONS = {elf.REL: struct.Struct("<QII"), elf.RELA: struct.Struct("<QIIq")}
 _ADDRESS = 2  # R_CUDA_64
 _BANK, _BANK_BYTES = b".nv.constant4", 1 << 15  # as far as an instruction reaches
 
@@ -157,7 +154,7 @@ def _add(image: Cubin, key: bytes) -> tuple[bytes, Patched] | None:
     imported = {
         index: image.name_of(symbol)
         for index, symbol in enumerate(image.symbols)
-        if not symbol.section and symbol.info & 0xF == cubin.FUNCTION
+        if not symbol.section and symbol.is_function
     }
     services = {index: name for index, name in imported.items() if name in SERVICES}
     if not services:
@@ -178,15 +175,13 @@ def _add(image: Cubin, key: bytes) -> tuple[bytes, Patched] | None:
     )
     _relocate(image, bank, [(slots[name], _ADDRESS, index, 0) for index, name in services.items()])
     patched = Patched(key, image.architecture, frozenset(services.values()), places)
-    return image.finish(image.sections[variables]), patched
+    return image.finish(variables), patched
 
 
 def _tag_functions(image: Cubin) -> dict[bytes, int]:
-    kernels = {
-        s.section: s for s in image.symbols if s.info & 0xF == cubin.FUNCTION and s.other & _KERNEL
-    }
+    kernels = {symbol.section: symbol for symbol in image.symbols if symbol.is_kernel}
     places: dict[bytes, int] = {}
-    for index, section in enumerate(image.sections):
+    for section in image.sections:
         if not section.flags & _CODE or not section.size:
             continue
         last = section.offset + section.size - len(_NOP)
@@ -194,7 +189,7 @@ def _tag_functions(image: Cubin) -> dict[bytes, int]:
         if section.size % 128 or section.alignment % 128 or not _is_padding(bytes(ending)):
             raise BadImage("a function of it does not end as hostcall expects")
         place = 0
-        if kernel := kernels.get(index):
+        if kernel := kernels.get(section.number):
             place = places.setdefault(image.name_of(kernel), len(places) + 1)
         _TAG.pack_into(image.data, last, CONSTANTS["tag_magic"], place, _NOP_CONTROL)
     return places
@@ -206,49 +201,33 @@ def _is_padding(instruction: bytes) -> bool:
 
 
 def _enlarge_stacks(image: Cubin) -> None:
-    for position in _attributes(image, _STACK_SIZE):
+    if not image.named(b".nv.info", elf.INFO):
+        raise BadImage("it does not describe its kernels")
+    for position in image.attributes(elf.STACK_SIZE):
         [size] = struct.unpack_from("<I", image.data, position + 4)
         if size < 2**31:  # else it is unknown, and the kernel has the context's whole stack
             struct.pack_into("<I", image.data, position + 4, size + STACK_BYTES)
 
 
-def _attributes(image: Cubin, wanted: int) -> Iterator[int]:
-    """Where the values of one kind of attribute are."""
-    if (index := image.find(b".nv.info", _INFO)) is None:
-        raise BadImage("it does not describe its kernels")
-    section = image.sections[index]
-    at = section.offset
-    while at < section.offset + section.size:
-        format, kind, size = _ATTRIBUTE.unpack_from(image.data, at)
-        at += _ATTRIBUTE.size
-        if kind == wanted and (format, size) == (_SIZED, 8):
-            yield at
-        at += size if format == _SIZED else 0
-
-
 def _add_slots(image: Cubin) -> tuple[int, int]:
     """One for each service. Returns their section, and the offset of the first."""
-    index = image.find(_BANK, cubin.PROGBITS)
-    if index is None:
-        index = image.add_section(
-            _BANK, Section(0, cubin.PROGBITS, _CONSTANTS, 0, 0, 0, 0, 0, 8, 0)
-        )
-        image.add_symbol(_BANK, Symbol(0, _SECTION_SYMBOL, 0, index, 0, 0))
-    first = image.append(image.sections[index], bytes(8 * len(SERVICES)), 8)
-    if image.sections[index].size > _BANK_BYTES:
+    if not (bank := image.named(_BANK)):
+        bank = image.add_section(_BANK, Section(0, elf.PROGBITS, _CONSTANTS, 0, 0, 0, 0, 0, 8, 0))
+        image.add_symbol(_BANK, Symbol(0, _SECTION_SYMBOL, 0, bank.number, 0, 0))
+    first = image.append(bank, bytes(8 * len(SERVICES)), 8)
+    if bank.size > _BANK_BYTES:
         raise BadImage("its constant bank is full")
-    return index, first
+    return bank.number, first
 
 
-def _add_variable(image: Cubin, content: bytes) -> int:
+def _add_variable(image: Cubin, content: bytes) -> Section:
     """As the last symbol. Returns the section that holds it."""
-    index = image.find(b".nv.global.init", cubin.PROGBITS)
-    if index is None:
-        empty = Section(0, cubin.PROGBITS, _VARIABLES, 0, 0, 0, 0, 0, 1, 0)
-        index = image.add_section(b".nv.global.init", empty)
-    start = image.append(image.sections[index], content, TRAMPOLINE_BYTES)
-    image.add_symbol(VARIABLE.encode(), Symbol(0, _GLOBAL_OBJECT, 0, index, start, len(content)))
-    return index
+    empty = Section(0, elf.PROGBITS, _VARIABLES, 0, 0, 0, 0, 0, 1, 0)
+    section = image.named(b".nv.global.init") or image.add_section(b".nv.global.init", empty)
+    start = image.append(section, content, TRAMPOLINE_BYTES)
+    symbol = Symbol(0, _GLOBAL_OBJECT, 0, section.number, start, len(content))
+    image.add_symbol(VARIABLE.encode(), symbol)
+    return section
 
 
 def _redirect(image: Cubin, trampolines: Mapping[int, int]) -> None:
@@ -257,7 +236,7 @@ def _redirect(image: Cubin, trampolines: Mapping[int, int]) -> None:
     for section in list(image.sections):
         if not (form := _RELOCATIONS.get(section.type)):
             continue
-        records = [fields for _, fields in image.records(section, form)]
+        records = [*form.iter_unpack(image.content(section))]
         if moved := [fields for fields in records if fields[2] in trampolines]:
             kept = b"".join(
                 form.pack(*fields) for fields in records if fields[2] not in trampolines
@@ -271,11 +250,10 @@ def _redirect(image: Cubin, trampolines: Mapping[int, int]) -> None:
 
 def _relocate(image: Cubin, target: int, records: list[tuple[int, int, int, int]]) -> None:
     """Adds relocations to a section: an offset, a kind, a symbol and what to add to it."""
-    form = _RELOCATIONS[cubin.RELA]
-    table = next((s for s in image.sections if s.type == cubin.RELA and s.info == target), None)
+    form = _RELOCATIONS[elf.RELA]
+    table = next((s for s in image.sections if s.type == elf.RELA and s.info == target), None)
     if table is None:
-        table = Section(
-            0, cubin.RELA, _LINKS_A_SECTION, 0, 0, 0, image.symbol_table, target, 8, form.size
-        )
-        image.add_section(b".rela" + image.name_of(image.sections[target]), table)
+        symbols = image.symbol_table.number
+        table = Section(0, elf.RELA, _LINKS_A_SECTION, 0, 0, 0, symbols, target, 8, form.size)
+        image.add_section(b".rela" + image.string(image.names, image[target].name), table)
     image.append(table, b"".join(form.pack(*fields) for fields in records))

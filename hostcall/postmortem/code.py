@@ -9,14 +9,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hostcall.facts.stacks import Frame
+from hostcall.instrument.elf import BadImage, Bytes, Elf
 from hostcall.instrument.sites import kernel_name
 from hostcall.postmortem.line_table import LineTable
-from hostcall.postmortem.sections import BadDump, Sections
 from hostcall.wording.text import decode
 
-_SYMBOL = struct.Struct("<IBBHQQ")
-_PROGBITS, _SYMTAB = 1, 2
-_FUNCTION, _KERNEL = 2, 0x10
 _LOWEST_ADDRESS = 1 << 24  # below it is an offset in code that has not been loaded
 # The same from sm_70 on: an opcode's low nine bits, then the two parts of a branch's distance.
 _INSTRUCTION = struct.Struct("<HBxi8x")
@@ -32,7 +29,7 @@ class _Function(NamedTuple):
     size: int
     symbol: bytes
     is_kernel: bool
-    image: Sections
+    image: Elf
     section: int
     context: int
 
@@ -40,15 +37,15 @@ class _Function(NamedTuple):
 class Code:
     """The functions that were loaded, and their line tables."""
 
-    def __init__(self, images: Iterable[tuple[int, memoryview]]) -> None:
+    def __init__(self, images: Iterable[tuple[int, Bytes]]) -> None:
         """Each image comes with the handle of its context."""
         self._functions: list[_Function] = []
         self._holding = functools.cache(self._find_holding)
         self._after_barriers = functools.cache(_after_barriers)
         self._lines = functools.cache(_lines_of)
         for context, image in images:
-            with contextlib.suppress(BadDump):  # the others may have what is wanted
-                self._functions += _functions_of(Sections(image), context)
+            with contextlib.suppress(BadImage):  # the others may have what is wanted
+                self._functions += _functions_of(Elf(image), context)
 
     def has(self, address: int) -> bool:
         return bool(self._holding(address))
@@ -96,16 +93,16 @@ def _name(symbol: bytes) -> str:
     return kernel_name(decode(own)) or "?"
 
 
-def _functions_of(image: Sections, context: int) -> Iterable[_Function]:
-    for table in list(image.of_type(_SYMTAB))[:1]:
-        names = bytes(image.content(image[table.link]))
-        for name, info, other, section, start, size in image.rows(table, _SYMBOL):
-            if info & 0xF == _FUNCTION and size and start >= _LOWEST_ADDRESS:
-                symbol = names[name : name + 4096].partition(b"\0")[0]
-                yield _Function(start, size, symbol, bool(other & _KERNEL), image, section, context)
+def _functions_of(image: Elf, context: int) -> Iterable[_Function]:
+    for each in image.symbols:
+        if each.is_function and each.size and each.value >= _LOWEST_ADDRESS:
+            name = image.name_of(each)[:4096]
+            yield _Function(
+                each.value, each.size, name, each.is_kernel, image, each.section, context
+            )
 
 
-def _after_barriers(image: Sections, number: int) -> dict[int, int]:
+def _after_barriers(image: Elf, number: int) -> dict[int, int]:
     section = image[number]
     code = image.content(section)[: section.size // _INSTRUCTION.size * _INSTRUCTION.size]
     instructions = {
@@ -130,11 +127,7 @@ def _after_barriers(image: Sections, number: int) -> dict[int, int]:
     return found
 
 
-def _lines_of(image: Sections) -> LineTable | None:
-    with contextlib.suppress(BadDump, ValueError, struct.error):
-        if table := image.named(_PROGBITS, b".debug_line"):
-            names = image.named(_PROGBITS, b".debug_str")
-            return LineTable(
-                bytes(image.content(table)), bytes(image.content(names)) if names else b""
-            )
+def _lines_of(image: Elf) -> LineTable | None:
+    with contextlib.suppress(BadImage, ValueError, struct.error):
+        return LineTable(image)
     return None

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from hostcall.facts.reports import Index
 from hostcall.facts.stacks import Frame
+from hostcall.instrument.elf import Elf, Section
 from hostcall.postmortem.code import Code
-from hostcall.postmortem.sections import BadDump, Bytes, Section, Sections
 
 _IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS, _PARAMETERS = (
     0x80000000 + kind for kind in (7, 8, 10, 11, 12, 13, 14, 15, 18)
@@ -67,13 +67,13 @@ class _Warp(NamedTuple):
 
 
 class Dump:
-    """It raises BadDump, at first or as it is read."""
+    """It raises BadImage, at first or as it is read."""
 
-    def __init__(self, data: Bytes) -> None:
-        self._file = file = Sections(data)
+    def __init__(self, data: bytes) -> None:
+        self._file = file = Elf(memoryview(data), "the core dump")
         for kind in (_IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS):
             if sum(section.size for section in file.of_type(kind)) > len(data):
-                raise BadDump("the core dump is cut short")
+                raise file.error("cut short")
         contexts = {
             (section.number, number): handle
             for section in file.of_type(_CONTEXTS)
@@ -133,7 +133,7 @@ class Dump:
         threads = {section.owner: section for section in file.of_type(_THREADS)}
         for section in file.of_type(_WARPS):
             if not (block := blocks.get(section.owner)):
-                raise BadDump("the core dump is damaged")
+                raise file.error("damaged")
             for number, (address, active, trapped, failed) in enumerate(file.rows(section, _WARP)):
                 if table := threads.get((section.number, number)):
                     grid = self._grids.get(block[:2])

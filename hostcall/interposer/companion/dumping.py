@@ -11,10 +11,10 @@ import time
 
 from hostcall._native import ENUMS
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.instrument.elf import BadImage
 from hostcall.interposer.companion.remote_driver import RemoteDriver
 from hostcall.postmortem import findings
 from hostcall.postmortem.dump import Dump
-from hostcall.postmortem.sections import BadDump
 from hostcall.wire.jobs import notes
 from hostcall.wording.text import remark
 
@@ -48,7 +48,7 @@ class Dumping:
     def examine(self, status: int) -> findings.OfFault:
         try:
             return findings.of_fault(self._take("await_dump"), status)
-        except BadDump as error:
+        except BadImage as error:
             return findings.OfFault(notes.Dumped(str(error)), status)
 
     def add(self, context: int) -> None:
@@ -69,7 +69,7 @@ class Dumping:
                 time.sleep(0.05 * attempt)
                 if groups := findings.of_stop(self._take("request_dump")):
                     return groups, None
-        except BadDump as error:
+        except BadImage as error:
             return {}, str(error)
         return {}, None
 
@@ -95,10 +95,10 @@ class Dumping:
         """`how` is the interposer's function that returns once the dump is whole."""
         with self._lock:
             if obstacle := OBSTACLES[self._driver.invoke("dump_state")]:
-                raise BadDump(obstacle)
+                raise BadImage(obstacle)
             self._driver.invoke(how)
             content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
             os.ftruncate(self._descriptor, 0)
         if not content:
-            raise BadDump("the driver has given no core dump")
+            raise BadImage("the driver has given no core dump")
         return Dump(content)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
-from hostcall.instrument import fatbin, trampolines
-from hostcall.instrument.cubin import BadImage
+from hostcall.instrument import elf, fatbin, trampolines
+from hostcall.instrument.elf import BadImage
 from hostcall.wire.jobs import runs
 from hostcall.wording.text import decode
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 # Tells the interposer that a module is for the companion to connect, as trampolines.VARIABLE does.
 FROM_PTX = "__hostcall_from_ptx"
 
-_ELF = b"\x7fELF"
 _MAPPED_FILE = re.compile(rb"(?m)^(\w+)-(\w+) [^/\n]*(/.*)$")
 _PTX_IMPORTS = re.compile(rb"\.extern\s+\.func[^;{]*?\b(%s)\b" % b"|".join(trampolines.SERVICES))
 
@@ -91,7 +90,7 @@ class Images:
     def _instrumented(self, code: bytes) -> bytes | None:
         if len(self._architectures) > 1:
             raise BadImage("the GPUs are of different kinds: choose with CUDA_VISIBLE_DEVICES")
-        if not code.startswith(_ELF):
+        if not code.startswith(elf.MAGIC):
             return _through_the_pass(code.decode("latin-1"), self._architectures[0])
         if not (added := trampolines.add(code)):
             return None
@@ -103,11 +102,9 @@ class Images:
 def _services_of(code: bytes) -> frozenset[bytes]:
     if b"__hostcall_" in code:  # an adapter or `hostcall nvcc` has had it
         return frozenset()
-    return (
-        trampolines.imports(code)
-        if code.startswith(_ELF)
-        else frozenset(_PTX_IMPORTS.findall(code))
-    )
+    if code.startswith(elf.MAGIC):
+        return trampolines.imports(code)
+    return frozenset(_PTX_IMPORTS.findall(code))
 
 
 def _through_the_pass(text: str, architecture: int) -> bytes | None:

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import mmap
 import os
 import re
 import subprocess
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterable
 
 from hostcall.core.note_ring import NoteRing
 from hostcall.facts.stacks import Frame, is_library
+from hostcall.instrument.elf import Elf
 from hostcall.source_files import sources
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table, launch_log, texts
@@ -130,14 +132,11 @@ def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Fr
 def _first_files(file: bytes) -> dict[str, str]:
     """File 1 of each line table of DWARF 5, by the name of file 0. addr2line 2.40 gives the one for
     the other, and nvcc's file 0 is a temporary one that has no lines of its own."""
-    from elftools.elf.elffile import ELFFile
+    from hostcall.postmortem.line_table import first_files
 
     found = {}
-    with contextlib.suppress(Exception), open(file, "rb") as stream:  # it raises many kinds
-        dwarf = ELFFile(stream).get_dwarf_info(follow_links=False)
-        for table in filter(None, map(dwarf.line_program_for_CU, dwarf.iter_CUs())):
-            if table["version"] >= 5 and len(table["file_entry"]) > 1:
-                folders, (unit, first) = table["include_directory"], table["file_entry"][:2]
-                path = os.path.join(folders[0], folders[first.dir_index], first.name)
-                found[os.path.basename(decode(unit.name))] = decode(path)
+    with contextlib.suppress(Exception), open(file, "rb") as stream:  # damage raises many kinds
+        mapped = memoryview(mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ))
+        for unit, first in first_files(Elf(mapped, any_machine=True)):
+            found[os.path.basename(unit)] = first
     return found

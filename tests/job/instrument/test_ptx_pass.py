@@ -232,20 +232,6 @@ def test_a_kernel_keeps_the_registers_of_the_frameworks_own_binary():
     assert elf.registers(linker.load(text, [], {}, plain))["k"] <= 64
 
 
-def test_a_warm_start_reads_a_cubins_registers_without_pyelftools(tmp_path):
-    binary = cubins.build(Source('extern "C" __global__ void k() {}', "k.cu"), "90")
-    (tmp_path / "k.cubin").write_bytes(binary.cubin)
-    program = (
-        "import sys; from hostcall.compile import linker\n"
-        "print(linker.cached_registers(open(sys.argv[1], 'rb').read()), 'elftools' in sys.modules)"
-    )
-    command = [sys.executable, "-P", "-c", program, tmp_path / "k.cubin"]
-    environment = os.environ | {"HOSTCALL_CACHE": str(tmp_path / "cache")}
-    assert binary.registers["k"] > 0
-    assert plainly(*command, env=environment) == f"{binary.registers} True\n"
-    assert plainly(*command, env=environment) == f"{binary.registers} False\n"
-
-
 def test_many_helpers_that_a_few_kernels_each_share():
     source = "".join(
         f"""__device__ __noinline__ void say{n}() {{ printf("{n}"); }}

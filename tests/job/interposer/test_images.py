@@ -10,7 +10,8 @@ import pytest
 from fake_driver.paths import IMAGES
 from hostcall.compile import precompiled_runtime
 from hostcall.instrument import cubin, fatbin, trampolines
-from hostcall.instrument.cubin import BadImage, Cubin
+from hostcall.instrument.cubin import Cubin
+from hostcall.instrument.elf import BadImage
 
 
 def code_of(data, architecture=90):
@@ -19,7 +20,7 @@ def code_of(data, architecture=90):
 
 def stack_sizes(code):
     c = Cubin(code)
-    section = next(s for s in c.sections if c.name_of(s) == b".nv.info")
+    section = next(s for s in c.sections if c.string(c.names, s.name) == b".nv.info")
     found = re.findall(rb"(?s)\x04\x12\x08\x00....(....)", c.content(section))
     return [int.from_bytes(size, "little") for size in found]
 
@@ -40,7 +41,8 @@ def test_trampolines_change_no_instruction_that_runs(nvcc, architecture):
     changed, patched = trampolines.add(code)
     assert patched.allocates and sorted(patched.places.values()) == [1, 2]
     before, after = Cubin(code), Cubin(changed)
-    texts = [at for at, s in enumerate(before.sections) if before.name_of(s).startswith(b".text")]
+    names = [before.string(before.names, section.name) for section in before.sections]
+    texts = [at for at, name in enumerate(names) if name.startswith(b".text")]
     assert len(texts) == 2
     for at in texts:
         assert after.content(after.sections[at])[:-16] == before.content(before.sections[at])[:-16]

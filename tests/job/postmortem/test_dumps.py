@@ -8,9 +8,9 @@ import pytest
 
 from fake_driver import dump_files
 from fake_driver.dump_files import ASSERT, BARRIER, ENTRY, ILLEGAL_ADDRESS, STORE, Warp, dump_of
+from hostcall.instrument.elf import BadImage
 from hostcall.postmortem import findings
 from hostcall.postmortem.dump import Dump
-from hostcall.postmortem.sections import BadDump
 from hostcall.wire.jobs import notes
 
 AT_STORE, AT_BARRIER = map(dump_files.address_of, (STORE, BARRIER))
@@ -69,7 +69,7 @@ def test_stopped_warps_are_grouped_by_the_users_line():
     ids=["short", "unknown"],
 )
 def test_a_dump_that_cannot_be_read_says_why(content, why):
-    with pytest.raises(BadDump, match=why):
+    with pytest.raises(BadImage, match=why):
         fault_in(content)
 
 
@@ -85,7 +85,7 @@ def test_a_damaged_dump_is_refused_or_gives_notes_that_the_daemon_takes():
         for _ in range(rng.choice([1, 3, 30])):
             data[start + rng.randrange(size)] = rng.choice([0, 0xFF, 0x90, rng.randrange(256)])
         refused += 1
-        with contextlib.suppress(BadDump):
+        with contextlib.suppress(BadImage):
             note, _ = fault_in(bytes(data))
             for each in (note, *itertools.chain(*findings.of_stop(Dump(bytes(data))).values())):
                 assert notes.decode(notes.encode(each)) == each
