@@ -20,7 +20,7 @@ MAX_ARGUMENTS: int
 
 # From native/layout_bindings.cpp, by their names in C++.
 STRUCTS: dict[str, tuple[int, dict[str, tuple[int, int, int]]]]
-ENUMS: dict[str, dict[str, int]]  # in the order of their values, which go up to 32
+ENUMS: dict[str, dict[str, int]]  # in the order of their values
 CONSTANTS: dict[str, int]
 TOO_DEEP: str
 

@@ -1,5 +1,4 @@
 // hostcall._native: what a job needs of the layout, so that Python never restates it.
-#include <cxxabi.h>
 #include <hostcall/format.h>
 #include <hostcall/platform.h>
 #include <nanobind/nanobind.h>
@@ -18,6 +17,7 @@
 
 #include "activity.h"
 #include "agent.h"
+#include "demangle.h"
 #include "failure_reader.h"
 #include "hang_watch.h"
 #include "segment.h"
@@ -33,13 +33,6 @@ void bind_layouts(nb::module_& m);
 }  // namespace hostcall
 
 namespace {
-
-std::string demangle(const std::string& symbol) {
-  if (!symbol.starts_with("_Z")) return symbol;  // or a kernel named `f` would be `float`
-  std::unique_ptr<char, decltype(&free)> name(
-      abi::__cxa_demangle(symbol.c_str(), nullptr, nullptr, nullptr), free);
-  return name ? name.get() : symbol;
-}
 
 // The `words` and `count` of __hostcall_printf_known, if it can serve this format.
 std::optional<std::pair<u32, int>> known_format(nb::bytes format) {
@@ -175,8 +168,7 @@ void bind_heap(nb::module_& m) {
                        bool guards) { return to_bytes(h.image(tables, limit, guards)); })
       .def("overruns", [](HeapMemory& h, u64 tables, nb::callable read) {
         return h.overruns(tables, [&](u64 address, u64 size) {
-          auto data = nb::cast<nb::bytes>(read(address, size));
-          return std::string(data.c_str(), data.size());
+          return to_string(nb::cast<nb::bytes>(read(address, size)));
         });
       });
   nb::class_<Overrun>(m, "Overrun")

@@ -30,13 +30,15 @@ void add_if_named(nb::dict& names) {
   std::string_view text = __PRETTY_FUNCTION__;
   text = text.substr(0, text.find_first_of(";]"));
   text.remove_prefix(text.find_last_of(":) ") + 1);
-  if (!std::isdigit(text[0])) names[nb::str(text.data(), text.size())] = u64(value);
+  if (std::isalpha(text[0]) || text[0] == '_')
+    names[nb::str(text.data(), text.size())] = u64(value);
 }
 
-template <class Enum, int... values>
-nb::dict enumerators(std::integer_sequence<int, values...>) {
+// Those below 32, and single bits up to 2^15.
+template <class Enum, int... n>
+nb::dict enumerators(std::integer_sequence<int, n...>) {
   nb::dict names;
-  (add_if_named<Enum(values)>(names), ...);
+  (add_if_named<Enum(n < 32 ? n : 32 << (n & 31))>(names), ...);
   return names;
 }
 
@@ -53,7 +55,7 @@ nb::dict enumerators(std::integer_sequence<int, values...>) {
     __VA_ARGS__;                                        \
     structs[#name] = nb::make_tuple(sizeof(T), fields); \
   }
-#define ENUM(name) enums[#name] = enumerators<name>(std::make_integer_sequence<int, 33>())
+#define ENUM(name) enums[#name] = enumerators<name>(std::make_integer_sequence<int, 43>())
 #define CONSTANT(name) constants[#name] = name
 
 void bind_layouts(nb::module_& m) {

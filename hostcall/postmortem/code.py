@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
+import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -128,6 +129,6 @@ def _after_barriers(image: Elf, number: int) -> dict[int, int]:
 
 
 def _lines_of(image: Elf) -> LineTable | None:
-    with contextlib.suppress(BadImage, ValueError, struct.error):
+    with contextlib.suppress(BadImage, ValueError, struct.error, zlib.error):
         return LineTable(image)
     return None

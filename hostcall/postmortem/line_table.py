@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 
 class LineTable:
-    """Of a cubin that the driver has relocated. Damage raises ValueError or struct.error."""
+    """Of a cubin that the driver has relocated. Damage raises one of several kinds of error."""
 
     def __init__(self, image: Elf) -> None:
         self._rows: list[tuple[int, Place | None]] = []  # None ends a function

@@ -68,7 +68,7 @@ class ContextJob:
 
     def begin_allocations(self) -> None:
         descriptor, self.allocations = self._share("hostcall-allocations", allocation_table.BYTES)
-        self._frames.follow_allocations(descriptor)
+        self._frames.follow(functools.partial(allocation_table.new_stacks, descriptor))
         self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
         self.device.hold(0)
         self.core.link.show_allocations(descriptor)
@@ -78,7 +78,7 @@ class ContextJob:
         self._log, self._suspects = descriptor, suspects
         suspects.add(self)
         self.for_launching = (address, 0, 0, self.device.stream)
-        self._frames.follow_log(descriptor)
+        self._frames.follow(functools.partial(launch_log.new_stacks, descriptor))
         self.core.collector.examine = functools.partial(self._examine, suspects)
         on_stop = None
         if dumping:

@@ -18,7 +18,7 @@ from hostcall.facts.stacks import Frame, is_library
 from hostcall.instrument.elf import Elf
 from hostcall.source_files import sources
 from hostcall.wire.jobs import notes
-from hostcall.wire.layouts import allocation_table, launch_log, texts
+from hostcall.wire.layouts import texts
 from hostcall.wording.text import decode
 
 _EVERY_SECONDS = 0.25
@@ -28,7 +28,7 @@ _MOST_INLINED = 12
 _MOST_CHARACTERS = 500
 _PLACE = re.compile(r"(.*):(\d+|\?)(?: \(discriminator \d+\))?")
 
-_News = tuple[Iterable[texts.RawStack], int]  # the stacks from a position on, and where they end
+_Source = Callable[[int], texts.NewStacks]
 
 
 class NativeFrames:
@@ -37,16 +37,16 @@ class NativeFrames:
     def __init__(self, note_ring: NoteRing, pid: int) -> None:
         self._pid = pid
         self._notes = note_ring
-        self._sources: dict[Callable[[int], _News], int] = {}  # with how far each has been read
+        self._sources: dict[_Source, int] = {}  # with how far each has been read
         self._seen: set[tuple[bytes, int | None]] = set()
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
-    def follow_log(self, descriptor: int) -> None:
-        self._follow(functools.partial(_new_in_log, descriptor))
-
-    def follow_allocations(self, descriptor: int) -> None:
-        self._follow(functools.partial(_new_in_allocations, descriptor))
+    def follow(self, source: _Source) -> None:
+        with self._lock:
+            self._sources[source] = 0
+            if len(self._sources) == 1:
+                threading.Thread(target=self._run, name="hostcall-frames", daemon=True).start()
 
     def catch_up(self) -> None:
         with self._lock:
@@ -77,29 +77,9 @@ class NativeFrames:
         with self._lock:
             self._stopped.set()
 
-    def _follow(self, source: Callable[[int], _News]) -> None:
-        with self._lock:
-            self._sources[source] = 0
-            if len(self._sources) == 1:
-                threading.Thread(target=self._run, name="hostcall-frames", daemon=True).start()
-
     def _run(self) -> None:
         while not self._stopped.wait(_EVERY_SECONDS):
             self.catch_up()
-
-
-def _new_in_log(descriptor: int, start: int) -> _News:
-    if launch_log.text_end(descriptor) == start:
-        return (), start
-    log = launch_log.Log(launch_log.copy(descriptor))
-    return log.stacks_from(start), log.text_end
-
-
-def _new_in_allocations(descriptor: int, start: int) -> _News:
-    if allocation_table.head_of(descriptor).text_end == start:
-        return (), start
-    written, end = allocation_table.texts_of(descriptor)
-    return written.stacks_between(start, end), end
 
 
 def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Frame]]]:

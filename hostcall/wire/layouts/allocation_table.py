@@ -154,10 +154,10 @@ def copy(descriptor: int, flags: int = 0) -> bytes:
     return b"".join([_HEAD.pack(*head), *(_read(descriptor, *part) for part in parts)])
 
 
-def texts_of(descriptor: int) -> tuple[texts.Texts, int]:
-    """And where they end."""
-    size = head_of(descriptor).sizes()[2]
-    return _texts(memoryview(_read(descriptor, size, _TEXT.offset))), size
+def new_stacks(descriptor: int, start: int) -> texts.NewStacks:
+    if (end := head_of(descriptor).sizes()[2]) == start:
+        return (), start
+    return _texts(memoryview(_read(descriptor, end, _TEXT.offset))).stacks_between(start, end), end
 
 
 def set_own_bytes(descriptor: int, count: int) -> None:

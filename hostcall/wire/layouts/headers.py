@@ -34,13 +34,8 @@ def struct_of(name: str, wanted: Iterable[str], until: str | None = None) -> str
     short array gives each of its integers. A long one gives bytes, as a structure does."""
     size, fields = _native.STRUCTS[name]
     format, at = "<", 0
-    for key in wanted:
-        field = Field(*fields[key])
+    for field in (Field(*fields[key]) for key in wanted):
         code = field.items <= _MOST_UNPACKED and _INTEGERS.get(field.item_size)
-        format += _padding(field.offset - at) + (code * field.items if code else f"{field.size}s")
+        format += f"{field.offset - at}x" + (code * field.items if code else f"{field.size}s")
         at = field.offset + field.size
-    return struct.Struct(format + _padding((fields[until][0] if until else size) - at))
-
-
-def _padding(size: int) -> str:
-    return f"{size}x" if size else ""
+    return struct.Struct(f"{format}{(fields[until][0] if until else size) - at}x")

@@ -114,8 +114,14 @@ def copy(descriptor: int, flags: int = 0, saved_at: int = 0) -> bytes:
     return before + _HEAD.pack(*counts, own | flags, with_no_slot, saved_at) + content
 
 
-def text_end(descriptor: int) -> int:
-    return int(_HEAD.unpack(os.pread(descriptor, _HEAD.size, 0))[1])
+def new_stacks(descriptor: int, start: int) -> texts.NewStacks:
+    """If some have been overwritten since `start`, it gives those of the records."""
+    if _HEAD.unpack(os.pread(descriptor, _HEAD.size, 0))[1] == start:
+        return (), start
+    log = Log(copy(descriptor))
+    if log.texts.has(start):
+        return log.texts.stacks_between(start, log.text_end), log.text_end
+    return map(log.texts.stack, {record.stack for record in log.newest_first()}), log.text_end
 
 
 def dimensions(shape: bytes) -> tuple[Index, Index]:
@@ -204,12 +210,6 @@ class Log:
                 said = (grid_id, time) if good else None
             if said:
                 yield RawStamp(number, kernel, stream, graph, *said)
-
-    def stacks_from(self, start: int) -> Iterator[texts.RawStack]:
-        """Those written since the text ended at `start`, or else those of the records."""
-        if self.texts.has(start):
-            return self.texts.stacks_between(start, self.text_end)
-        return map(self.texts.stack, {record.stack for record in self.newest_first()})
 
     @property
     def lanes(self) -> dict[int, StreamSlot]:

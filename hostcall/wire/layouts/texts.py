@@ -5,7 +5,7 @@ position."""
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hostcall._native import CONSTANTS, ENUMS
@@ -34,6 +34,7 @@ class RawFrame(NamedTuple):
 
 
 RawStack = tuple[RawFrame, ...]
+NewStacks = tuple[Iterable[RawStack], int]  # those from a position on, and where they end
 NativeFrames = Mapping[tuple[bytes, int], Sequence[Frame]]  # by library and address
 
 

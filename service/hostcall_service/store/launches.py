@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -34,9 +35,8 @@ class Launches:
 
     def __init__(self, copied: bytes, native: texts.NativeFrames) -> None:
         self.log = launch_log.Log(copied)
-        self._native = native
-        self._stacks: dict[int, list[Frame]] = {}
-        self._names: dict[int, str | None] = {}
+        self.name = functools.cache(functools.partial(_name, self.log.texts))
+        self._frames = functools.cache(functools.partial(self.log.texts.frames, native=native))
 
     def newest_first(self) -> Iterator[Launch]:
         launches = (each for r in self.log.newest_first() for each in reversed(self.of_record(r)))
@@ -52,17 +52,8 @@ class Launches:
             Launch(n, name, shape, record) for n, (name, shape) in enumerate(named, record.number)
         ]
 
-    def name(self, position: int) -> str | None:
-        if position not in self._names:
-            self._names[position] = (
-                without_parameters(decode(self.log.texts.name(position))) or None
-            )
-        return self._names[position]
-
     def stack(self, record: launch_log.Record) -> list[Frame]:
-        if record.stack not in self._stacks:
-            self._stacks[record.stack] = self.log.texts.frames(record.stack, self._native)
-        return self._stacks[record.stack]
+        return self._frames(record.stack)
 
     def candidate(self, record: launch_log.Record) -> Candidate:
         kernel = self.of_record(record)[0].kernel if record.kernels == 1 else None
@@ -70,6 +61,10 @@ class Launches:
 
     def stamps(self) -> list[Stamp]:
         return [Stamp(n, self.name(name), *rest) for n, name, *rest in self.log.stamps()]
+
+
+def _name(written: texts.Texts, position: int) -> str | None:
+    return without_parameters(decode(written.name(position))) or None
 
 
 def of_job(job: StoredJob) -> Launches | None:

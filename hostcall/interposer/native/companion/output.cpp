@@ -56,28 +56,20 @@ struct StreamEcho : Echo {
   bool to_stderr = false;
 };
 
-struct Echoes {
-  std::mutex mutex;
-  std::map<Header*, std::shared_ptr<StreamEcho>> by_job;
-};
+using Echoes = Locked<std::map<Header*, std::shared_ptr<StreamEcho>>>;
 
-std::shared_ptr<StreamEcho> echo_of(Header* job) {
-  Echoes& all = per_process<Echoes>();
-  std::lock_guard lock(all.mutex);
-  return all.by_job.at(job);
-}
+std::shared_ptr<StreamEcho> echo_of(Header* job) { return Echoes()->at(job); }
 
 }  // namespace
 
 void show_output() {
-  Echoes& all = per_process<Echoes>();
   for (Header* job = nullptr;;) {
-    std::unique_lock lock(all.mutex);
-    auto next = all.by_job.upper_bound(job);
-    if (next == all.by_job.end()) return;
+    Echoes echoes;
+    auto next = echoes->upper_bound(job);
+    if (next == echoes->end()) return;
     job = next->first;
     std::shared_ptr<StreamEcho> echo = next->second;
-    lock.unlock();
+    echoes.unlock();
     echo->show_all();
   }
 }
@@ -97,9 +89,7 @@ u64 start_echo(Header* job, u32 shift, u64 patience, bool to_stderr) {
   if (!start_thread("hostcall-echo", [echo] { echo->follow(); }) ||
       !start_thread("hostcall-output", show))
     return echo->stop(), false;
-  Echoes& all = per_process<Echoes>();
-  std::lock_guard lock(all.mutex);
-  all.by_job[job] = echo;
+  (*Echoes())[job] = echo;
   return true;
 }
 
@@ -120,9 +110,7 @@ u64 count_unechoed(Header* job) { return echo_of(job)->left_out(); }
 
 void stop_echo(Header* job) {
   echo_of(job)->stop();
-  Echoes& all = per_process<Echoes>();
-  std::lock_guard lock(all.mutex);
-  all.by_job.erase(job);
+  Echoes()->erase(job);
 }
 
 }  // namespace hostcall

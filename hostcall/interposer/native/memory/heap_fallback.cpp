@@ -26,17 +26,19 @@ struct ContextHeap {
   FreeTrampoline free_trampoline;
 };
 
-struct Heaps {
-  std::mutex mutex;
-  std::map<u64, ContextHeap> by_context;
-};
+// By the context's id.
+using Heaps = Locked<std::map<u64, ContextHeap>>;
+
+ContextHeap* find(const Heaps& heaps, u64 context_id) {
+  auto found = heaps->find(context_id);
+  return found == heaps->end() ? nullptr : &found->second;
+}
 
 }  // namespace
 
 void take_over_heaps() {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  for (auto& [_, heap] : all.by_context) {
+  Heaps heaps;
+  for (auto& [_, heap] : *heaps) {
     if (!heap.job) continue;
     RelaxedCapture relaxed;
     InContext in(heap.context);
@@ -49,27 +51,21 @@ void take_over_heaps() {
   }
 }
 
-void forget_heap(u64 context_id) {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  all.by_context.erase(context_id);
-}
+void forget_heap(u64 context_id) { Heaps()->erase(context_id); }
 
 bool has_heap(u64 context_id) {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  auto found = all.by_context.find(context_id);
-  return found != all.by_context.end() && found->second.memory;
+  Heaps heaps;
+  ContextHeap* heap = find(heaps, context_id);
+  return heap && heap->memory;
 }
 
 void connect_free(u64 context_id, CUdeviceptr trampolines) {
-  Heaps& all = per_process<Heaps>();
-  std::unique_lock lock(all.mutex);
-  auto found = all.by_context.find(context_id);
-  if (found == all.by_context.end() || !found->second.memory) return;
-  FreeTrampoline trampoline = found->second.free_trampoline;
-  CUstream stream = found->second.stream;
-  lock.unlock();
+  Heaps heaps;
+  ContextHeap* heap = find(heaps, context_id);
+  if (!heap || !heap->memory) return;
+  FreeTrampoline trampoline = heap->free_trampoline;
+  CUstream stream = heap->stream;
+  heaps.unlock();
   if (trampoline.code.empty()) return;
   u32 low = trampolines + trampoline.table, high = (trampolines + trampoline.table) >> 32;
   std::memcpy(&trampoline.code[trampoline.low], &low, sizeof low);
@@ -86,25 +82,21 @@ void adopt_range(u64 context_id, u64 address, const char* properties, size_t pro
   DRIVER(cuCtxGetCurrent)(&context);
   auto range = adopt_from_cuda(u64(context), address, {properties, properties_bytes},
                                {access, access_bytes}, accessors);
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  all.by_context[context_id].context = context;
-  all.by_context[context_id].ranges[address] = range;
+  Heaps heaps;
+  (*heaps)[context_id].context = context;
+  (*heaps)[context_id].ranges[address] = range;
 }
 
 u64 extend_range(u64 context_id, u64 address, u64 bytes) {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  auto found = all.by_context.find(context_id);
-  return found != all.by_context.end() && !found->second.agent &&
-         found->second.ranges.at(address)->extend(bytes);
+  Heaps heaps;
+  ContextHeap* heap = find(heaps, context_id);
+  return heap && !heap->agent && heap->ranges.at(address)->extend(bytes);
 }
 
 void plan_heap_fallback(u64 context_id, Header* job, u64 blocks, u64 bits, u32 groups, u64 choice,
                         CUstream stream) {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  ContextHeap& heap = all.by_context.at(context_id);
+  Heaps heaps;
+  ContextHeap& heap = heaps->at(context_id);
   heap.memory = std::make_shared<HeapMemory>(heap.ranges.at(blocks), heap.ranges.at(bits), groups);
   heap.job = job;
   heap.choice = choice;
@@ -112,17 +104,13 @@ void plan_heap_fallback(u64 context_id, Header* job, u64 blocks, u64 bits, u32 g
 }
 
 void cancel_heap_fallback(u64 context_id) {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  if (auto found = all.by_context.find(context_id); found != all.by_context.end())
-    found->second.job = nullptr;
+  Heaps heaps;
+  if (ContextHeap* heap = find(heaps, context_id)) heap->job = nullptr;
 }
 
 void plan_free_trampoline(u64 context_id, const char* code, size_t size, u64 offset, u64 table,
                           u64 low, u64 high) {
-  Heaps& all = per_process<Heaps>();
-  std::lock_guard lock(all.mutex);
-  all.by_context[context_id].free_trampoline = {{code, size}, offset, table, low, high};
+  (*Heaps())[context_id].free_trampoline = {{code, size}, offset, table, low, high};
 }
 
 }  // namespace hostcall

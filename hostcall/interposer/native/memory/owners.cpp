@@ -1,7 +1,6 @@
 #include "memory/owners.h"
 
 #include <map>
-#include <mutex>
 #include <unordered_map>
 
 #include "process/per_process.h"
@@ -49,12 +48,8 @@ constexpr KnownCaller known_callers[] = {
 constexpr size_t most_callers = 64;  // frames
 constexpr size_t most_remembered = 1 << 16;
 
-struct Owners {
-  std::mutex mutex;
-  std::map<std::pair<OwnerKind, std::string>, Owner> all;
-  std::unordered_map<u64, const Owner*> by_stack;
-};
-Owners& owners() { return per_process<Owners>(); }
+using Owners = Locked<std::map<std::pair<OwnerKind, std::string>, Owner>>;
+using OwnersByStack = Locked<std::unordered_map<u64, const Owner*>>;
 
 const Owner& owner_of(const Frames& frames) {
   for (const NamedFrame& frame : frames) {
@@ -70,20 +65,18 @@ const Owner& owner_of(const Frames& frames) {
 }  // namespace
 
 const Owner& owner_named(OwnerKind kind, const std::string& name) {
-  std::lock_guard lock(owners().mutex);
-  return owners().all.try_emplace({kind, name}, Owner{kind, name}).first->second;
+  return Owners()->try_emplace({kind, name}, Owner{kind, name}).first->second;
 }
 
 const Owner& calling_owner() {
   u64 key = native_key();
-  std::unique_lock lock(owners().mutex);
-  if (auto found = owners().by_stack.find(key); found != owners().by_stack.end())
-    return *found->second;
-  lock.unlock();
+  OwnersByStack known;
+  if (auto found = known->find(key); found != known->end()) return *found->second;
+  known.unlock();
   const Owner& owner = owner_of(native_frames(most_callers));
-  lock.lock();
-  if (owners().by_stack.size() == most_remembered) owners().by_stack.clear();
-  return *(owners().by_stack[key] = &owner);
+  known.lock();
+  if (known->size() == most_remembered) known->clear();
+  return *((*known)[key] = &owner);
 }
 
 }  // namespace hostcall

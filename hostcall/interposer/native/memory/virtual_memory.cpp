@@ -15,11 +15,9 @@ struct Physical {
 // Handles and mappings are taken out before the driver's call, after which
 // another thread can be given the same.
 struct VirtualMemory {
-  std::mutex mutex;
   std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Physical>> handles;
   std::map<CUdeviceptr, std::shared_ptr<Physical>> mappings;
 };
-VirtualMemory& virtual_memory() { return per_process<VirtualMemory>(); }
 
 }  // namespace
 
@@ -35,29 +33,28 @@ int hooks::create_physical(Call& call) {
   if (status) return process().tracker.add_failure(origin, size, holder), status;
   auto block = std::make_shared<Physical>();
   process().tracker.add(origin, block->key(), 0, size, holder);
-  std::lock_guard lock(virtual_memory().mutex);
-  virtual_memory().handles.emplace(*handle, block);
+  Locked<VirtualMemory>()->handles.emplace(*handle, block);
   return status;
 }
 
 int hooks::retain_physical(Call& call) {
   auto [handle, address] = ARGUMENTS(call, cuMemRetainAllocationHandle);
   int status = call.pass_on();
-  std::lock_guard lock(virtual_memory().mutex);
-  auto after = virtual_memory().mappings.upper_bound(CUdeviceptr(address));
-  if (!status && after != virtual_memory().mappings.begin() && (--after)->second)
-    virtual_memory().handles.emplace(*handle, after->second);
+  Locked<VirtualMemory> memory;
+  auto after = memory->mappings.upper_bound(CUdeviceptr(address));
+  if (!status && after != memory->mappings.begin() && (--after)->second)
+    memory->handles.emplace(*handle, after->second);
   return status;
 }
 
 int hooks::release_physical(Call& call) {
   auto [handle] = ARGUMENTS(call, cuMemRelease);
-  std::unique_lock lock(virtual_memory().mutex);
-  auto held = virtual_memory().handles.extract(handle);
-  lock.unlock();
+  Locked<VirtualMemory> memory;
+  auto held = memory->handles.extract(handle);
+  memory.unlock();
   int status = call.pass_on();
-  lock.lock();
-  if (status && !is_fault(status)) virtual_memory().handles.insert(std::move(held));
+  memory.lock();
+  if (status && !is_fault(status)) memory->handles.insert(std::move(held));
   return status;
 }
 
@@ -65,10 +62,10 @@ int hooks::map_physical(Call& call) {
   auto [address, size, offset, handle, _] = ARGUMENTS(call, cuMemMap);
   int status = call.pass_on();
   if (status) return status;
-  std::lock_guard lock(virtual_memory().mutex);
-  auto held = virtual_memory().handles.find(handle);
-  auto& block = virtual_memory().mappings[address] =
-      held == virtual_memory().handles.end() ? nullptr : held->second;  // another process's
+  Locked<VirtualMemory> memory;
+  auto held = memory->handles.find(handle);
+  auto& block = memory->mappings[address] =
+      held == memory->handles.end() ? nullptr : held->second;  // another process's
   process().tracker.with_any([&, address = address](OpenTable& open) {
     TrackedBlock* found = block ? open.table.find(block->key()) : nullptr;
     return found && (found->address = address);
@@ -78,14 +75,14 @@ int hooks::map_physical(Call& call) {
 
 int hooks::unmap_physical(Call& call) {
   auto [address, size] = ARGUMENTS(call, cuMemUnmap);
-  auto& mappings = virtual_memory().mappings;
-  decltype(virtual_memory().mappings) held;
-  std::unique_lock lock(virtual_memory().mutex);
+  decltype(VirtualMemory::mappings) held;
+  Locked<VirtualMemory> memory;
+  auto& mappings = memory->mappings;
   for (auto at = mappings.lower_bound(address); at != mappings.end() && at->first - address < size;)
     held.insert(mappings.extract(at++));
-  lock.unlock();
+  memory.unlock();
   int status = call.pass_on();
-  lock.lock();
+  memory.lock();
   if (status && !is_fault(status)) mappings.merge(held);
   return status;
 }

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <mutex>
 
 namespace hostcall {
 
@@ -22,5 +23,19 @@ State& per_process() {
   delete fresh;
   return *found;
 }
+
+// Such state, with a mutex of its own, which this holds. Each use needs a type of its own.
+template <class State>
+class Locked : public std::unique_lock<std::mutex> {
+ public:
+  Locked() : Locked(per_process<std::pair<std::mutex, State>>()) {}
+  State* operator->() const { return &state_; }
+  State& operator*() const { return state_; }
+
+ private:
+  explicit Locked(auto& both) : unique_lock(both.first), state_(both.second) {}
+
+  State& state_;
+};
 
 }  // namespace hostcall

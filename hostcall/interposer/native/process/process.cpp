@@ -5,6 +5,7 @@
 #include "activity.h"
 #include "companion/output.h"
 #include "cuda/faults.h"
+#include "demangle.h"
 #include "faults/dumps.h"
 #include "memory/heap_fallback.h"
 #include "process/ending.h"
@@ -39,7 +40,7 @@ Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_uni
   const char* symbol = nullptr;
   if (!module || DRIVER(cuFuncGetName)(&symbol, function) || !symbol) symbol = "";
   Kernel kernel;
-  kernel.name = demangled(symbol);
+  kernel.name = demangle(symbol);
   kernel.is_collective = kernel.name.starts_with("nccl");
   if (!module) return kernel;
 

@@ -1,5 +1,4 @@
 // Unwinding native frames.
-#include <cxxabi.h>
 #include <dlfcn.h>
 #include <link.h>
 #include <unistd.h>
@@ -7,9 +6,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <mutex>
 #include <unordered_map>
 
+#include "demangle.h"
 #include "process/per_process.h"
 #include "stacks/stacks.h"
 
@@ -50,10 +49,7 @@ struct Known {
 constexpr size_t most_known = 64, most_depths = 1024;
 
 // By the address of the innermost frame, which tells threads apart too.
-struct KnownStacks {
-  std::mutex mutex;
-  std::unordered_map<const void*, std::vector<Known>> by_depth;
-};
+using KnownStacks = Locked<std::unordered_map<const void*, std::vector<Known>>>;
 
 std::string path_of(const link_map& library) {
   char* path = realpath(*library.l_name ? library.l_name : "/proc/self/exe", nullptr);
@@ -66,10 +62,9 @@ std::string path_of(const link_map& library) {
 
 __attribute__((noinline)) u64 native_key() {
   const void* depth = __builtin_frame_address(0);
-  auto& [mutex, by_depth] = per_process<KnownStacks>();
-  std::lock_guard lock(mutex);
-  if (by_depth.size() > most_depths) by_depth.clear();
-  std::vector<Known>& known = by_depth[depth];
+  KnownStacks by_depth;
+  if (by_depth->size() > most_depths) by_depth->clear();
+  std::vector<Known>& known = (*by_depth)[depth];
   for (const Known& stack : known)
     if (stack.is_present()) return stack.key;
 
@@ -93,20 +88,11 @@ Frames native_frames(size_t most) {
                  RTLD_DL_LINKMAP) ||
         its.dli_fbase == ours.dli_fbase)
       continue;
-    std::string function = its.dli_sname ? demangled(its.dli_sname) : "";
+    std::string function = its.dli_sname ? demangle(its.dli_sname) : "";
     frames.push_back({path_of(*library), function, u32(call - library->l_addr), true});
   }
   if (returns.size() == most) frames.push_back(frames_past_limit());
   return frames;
-}
-
-std::string demangled(const char* symbol) {
-  char* text = std::string_view(symbol).starts_with("_Z")
-                   ? abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr)
-                   : nullptr;
-  std::string name = text ? text : symbol;
-  std::free(text);
-  return name;
 }
 
 }  // namespace hostcall

@@ -54,7 +54,4 @@ Frames native_frames(size_t most);
 // Whether a stack has had Python frames, and Python has since begun to finalize.
 bool python_is_finalizing();
 
-// A C++ name as it is written. Others stay as they are.
-std::string demangled(const char* symbol);
-
 }  // namespace hostcall
