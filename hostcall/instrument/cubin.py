@@ -62,8 +62,7 @@ class Cubin(Elf):
 
     def append(self, section: Section, added: bytes, alignment: int = 1) -> int:
         """Adds to a section's end, and returns where in the section that is."""
-        old = bytes(self.content(section))
-        old += bytes(-len(old) % alignment)
+        old = b"".join([self.content(section), bytes(-section.size % alignment)])
         section.offset = self._add_to_file(old + added)
         section.size = len(old) + len(added)
         section.alignment = max(section.alignment, alignment)

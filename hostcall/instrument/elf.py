@@ -100,8 +100,12 @@ class Elf:
         return map(self.__getitem__, self._numbers.get(type, ()))
 
     def named(self, name: bytes, type: int = PROGBITS) -> Section | None:
-        names = bytes(self.content(self.names))
-        return next((s for s in self.of_type(type) if names.startswith(name + b"\0", s.name)), None)
+        wanted = name + b"\0"
+        for section in self.of_type(type):
+            start = self.names.offset + section.name
+            if self._data[start : start + len(wanted)] == wanted:
+                return section
+        return None
 
     def content(self, section: Section) -> Bytes:
         return self.slice(section.offset, section.size)

@@ -112,8 +112,6 @@ def imports(code: bytes) -> frozenset[bytes]:
 
 def add(code: bytes) -> tuple[bytes, Patched] | None:
     """The cubin with trampolines, or None if it needs none. Raises BadImage."""
-    if not imports(code):
-        return None
     try:
         return _add(Cubin(code), xxhash.xxh3_128_digest(code))
     except (LookupError, ValueError, struct.error):

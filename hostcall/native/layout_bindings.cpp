@@ -24,14 +24,19 @@ constexpr size_t item_bytes() {
   return sizeof(T);
 }
 
-// The compiler names an enumerator in this function's signature, and shows other values as casts.
+// The compiler names an enumerator in this function's signature. Empty for any other value.
 template <auto value>
-void add_if_named(nb::dict& names) {
+constexpr auto enumerator_name() {
   std::string_view text = __PRETTY_FUNCTION__;
   text = text.substr(0, text.find_first_of(";]"));
   text.remove_prefix(text.find_last_of(":) ") + 1);
-  if (std::isalpha(text[0]) || text[0] == '_')
-    names[nb::str(text.data(), text.size())] = u64(value);
+  return text[0] >= 'A' ? text : std::string_view();
+}
+
+template <auto value>
+void add_if_named(nb::dict& names) {
+  if constexpr (constexpr auto name = enumerator_name<value>(); !name.empty())
+    names[nb::str(name.data(), name.size())] = u64(value);
 }
 
 // Those below 32, and single bits up to 2^15.
