@@ -9,23 +9,25 @@ import signal
 import threading
 import time
 
+from hostcall._native import ENUMS
 from hostcall.core.daemon_link import DaemonLink
+from hostcall.instrument.elf import BadImage
 from hostcall.interposer.companion.remote_driver import RemoteDriver
 from hostcall.postmortem import findings
 from hostcall.postmortem.dump import Dump
-from hostcall.postmortem.sections import BadDump
 from hostcall.wire.jobs import notes
 from hostcall.wording.text import remark
 
-# By DumpState of native/faults/dumps.h.
-OBSTACLES = (
-    None,
-    "the program's environment has lost HOSTCALL_EXACT",
-    "the program has settings of its own for core dumps, which come first",
-    "the driver does not take hostcall's settings for core dumps",
-    "the folder for temporary files is full or cannot be written, and core dumps need a pipe there",
-    "core dumps do not work under gVisor",
-)
+_REASONS = {
+    "on": None,
+    "not_asked": "the program's environment has lost HOSTCALL_EXACT",
+    "users_own": "the program has settings of its own for core dumps, which come first",
+    "refused": "the driver does not take hostcall's settings for core dumps",
+    "no_place": "the folder for temporary files is full or cannot be written, and core dumps need "
+    "a pipe there",
+    "sandboxed": "core dumps do not work under gVisor",
+}
+OBSTACLES = {state: _REASONS[name] for name, state in ENUMS["DumpState"].items()}
 _ATTEMPTS = 5  # on a shared GPU, a dump has no warps unless it is the job's turn
 _LONGEST_STOP_SECONDS = 120.0  # in case the client that asked for it has gone
 
@@ -46,7 +48,7 @@ class Dumping:
     def examine(self, status: int) -> findings.OfFault:
         try:
             return findings.of_fault(self._take("await_dump"), status)
-        except BadDump as error:
+        except BadImage as error:
             return findings.OfFault(notes.Dumped(str(error)), status)
 
     def add(self, context: int) -> None:
@@ -67,7 +69,7 @@ class Dumping:
                 time.sleep(0.05 * attempt)
                 if groups := findings.of_stop(self._take("request_dump")):
                     return groups, None
-        except BadDump as error:
+        except BadImage as error:
             return {}, str(error)
         return {}, None
 
@@ -93,10 +95,10 @@ class Dumping:
         """`how` is the interposer's function that returns once the dump is whole."""
         with self._lock:
             if obstacle := OBSTACLES[self._driver.invoke("dump_state")]:
-                raise BadDump(obstacle)
+                raise BadImage(obstacle)
             self._driver.invoke(how)
             content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)
             os.ftruncate(self._descriptor, 0)
         if not content:
-            raise BadDump("the driver has given no core dump")
+            raise BadImage("the driver has given no core dump")
         return Dump(content)

@@ -13,18 +13,6 @@ import msgspec
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
-# In the order of FailureKind in layout.h.
-FAILURE_KINDS = (
-    "assert",
-    "out_of_memory",
-    "double_free",
-    "invalid_free",
-    "check",
-    "bounds",
-    "call_failed",
-    "marker",
-    "heap_overrun",
-)
 FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
 
 MAX_SITES = 65_536
@@ -79,7 +67,7 @@ class Fault(msgspec.Struct, tag="fault"):
     message: str
     kernel: str | None
     cause: str | None = None
-    time: float | None = None  # when the job heard of it, in Unix seconds
+    time: float | None = None  # when the driver reported it, in Unix seconds
     other_jobs: list[str] = []  # of its process, whose launches may be behind it too
 
 

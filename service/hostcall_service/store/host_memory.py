@@ -1,4 +1,4 @@
-"""A job's books at one moment: its sites with their stacks, grouped by the user's line."""
+"""A job's allocation table at one moment: its sites and stacks, grouped by the user's line."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class HostMemory:
 
     @classmethod
     def of(cls, job: StoredJob) -> HostMemory | None:
-        """None if it has no books."""
+        """None if it has no allocation table."""
         copied = ALLOCATIONS.read(job)
         return None if copied is None else cls(copied, job.contents_with_notes().native_frames)
 
@@ -72,11 +72,7 @@ class HostMemory:
         kind, frame = self.sites[index].kind, users_frame(self.stack(index))
         if kind == allocation_table.POOLED:
             return Line("pool", self.name(index), frame)
-        return Line(
-            "driver",
-            allocation_table.KINDS[kind] if kind < len(allocation_table.KINDS) else "?",
-            frame,
-        )
+        return Line("driver", allocation_table.KINDS.get(kind, "?"), frame)
 
     def users_sites(self) -> list[int]:
         """Those that have allocated."""

@@ -11,67 +11,52 @@
 #include <optional>
 #include <string>
 
+#include "companion/message_layout.h"
 #include "process/contexts.h"
 #include "process/descriptors.h"
 
 namespace hostcall {
 
-// What the companion is told. companion.py says what the words mean.
+// What the companion is told.
 struct Message {
-  enum Kind : u64 {
-    image,
-    refused,
-    open,
-    kernel,
-    unit,
-    module,
-    shared,
-    follow,
-    close,
-    launching,
-    name_frames,
-    exit
-  } kind;
+  using enum MessageHead::Kind;
+
+  MessageHead::Kind kind;
   ContextKey context = {};
   u64 words[3] = {};
   std::string text = {};
 };
 
-// Its answer. What it leaves out is zero.
-struct Answer {
-  u64 words[8];
-};
-
 // Our end of it. Any thread may use it.
 //
-// One socket only carries others: a *line* for each thread that tells it something at the same
-// time, and from its side a *channel* for each thread of its own that makes calls.
+// One socket only carries others: a *connection* for each thread that tells it something at the
+// same time, and from its side a *channel* for each thread of its own that makes calls.
 class Companion {
  public:
   // Returns at once, so that Python starts while the driver does.
   void start();
 
-  // Nothing if the companion has gone, or if there is no room for a line.
+  // Nothing if the companion has gone, or if there is no room for a connection.
   std::optional<Answer> tell(const Message& message);
 
  private:
-  struct Line {
+  struct Connection {
     OwnDescriptor socket;
     std::atomic<bool> is_busy;
-    Line* next;
+    Connection* next;
   };
 
   void listen();
-  Line* take_line();
+  Connection* take_connection();
   void give_up();
 
   std::mutex starting_;
   std::atomic<bool> has_started_ = false, has_gone_ = false;
   OwnDescriptor sockets_;
-  std::atomic<Line*> lines_ = nullptr;
+  std::atomic<Connection*> connections_ = nullptr;
 };
 
-// Starts the process, with those as its descriptors 3 and 4. The second may be negative.
+// Starts the process, with each as its Descriptor. The second may be negative.
 bool spawn_companion(int socket, int dumps);
 
 }  // namespace hostcall

@@ -37,9 +37,8 @@ class Stack {
 // The user's line can lie under any number of a library's frames, and only the daemon knows which
 // are which. A stack that goes on past these ends in `frames_past_limit`.
 constexpr size_t most_frames = 1024;
-inline NamedFrame frames_past_limit() {
-  return {"<a frame too deep to be recorded>", "", 0, false};
-}
+constexpr char too_deep[] = "<a frame too deep to be recorded>";
+inline NamedFrame frames_past_limit() { return {too_deep, "", 0, false}; }
 
 inline u64 mixed(u64 key, u64 word) {
   key = (key ^ word) * 0x9e3779b97f4a7c15;
@@ -53,9 +52,6 @@ u64 native_key();
 Frames native_frames(size_t most);
 
 // Whether a stack has had Python frames, and Python has since begun to finalize.
-bool python_has_finished();
-
-// A C++ name as it is written. Others stay as they are.
-std::string demangled(const char* symbol);
+bool python_is_finalizing();
 
 }  // namespace hostcall
