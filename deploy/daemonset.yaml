@@ -1,5 +1,5 @@
 # One daemon on each node. Build the image from any Python 3.11 base with `pip install .`.
-# A job's pod mounts the same two host paths: see docs/operating.md.
+# A job's pod mounts the same two host paths: see docs/guides/shared-machines.md.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

@@ -4,7 +4,7 @@ import contextlib
 import json
 from html.parser import HTMLParser
 
-from hostcall.facts import reports
+from hostcall.facts.memory import HeapHistory
 from hostcall.wire.queries import control
 from hostcall.wire.queries.connection import Connection
 from hostcall_client import Client
@@ -54,7 +54,7 @@ def opened(home):
 
 def history(client, job):
     with contextlib.closing(Daemons(client.status().home)) as daemons:
-        return daemons.rows(None, control.GetHistory(job=job), reports.HeapHistory)
+        return daemons.rows(None, control.GetHistory(job=job), HeapHistory)
 
 
 def meddle(monkeypatch, change):

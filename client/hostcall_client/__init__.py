@@ -6,16 +6,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from hostcall.facts.reports import (
-        Allocs,
-        Block,
-        Candidate,
-        Holding,
-        JobInfo,
-        Launch,
-        Leak,
-        Status,
-    )
+    from hostcall.facts.jobs import JobInfo, Status
+    from hostcall.facts.launches import Candidate, Launch
+    from hostcall.facts.memory import Allocs, Block, Holding, Leak
     from hostcall.facts.stacks import Frame
     from hostcall.views.flat_rows import ErrorGroup, Marker
     from hostcall.views.screen import Diagnosis
@@ -42,20 +35,22 @@ __all__ = [
 
 # Loaded on first use, so that `hostcall run` starts its program without them.
 _MODULES = {
-    "Client": "hostcall_client.client",
-    "Diagnosis": "hostcall.views.screen",
-    "ErrorGroup": "hostcall.views.flat_rows",
-    "Marker": "hostcall.views.flat_rows",
-    "Frame": "hostcall.facts.stacks",
-    "Gap": "hostcall_client.output.lines",
-    "Line": "hostcall_client.output.lines",
+    "hostcall.facts.jobs": ("JobInfo", "Status"),
+    "hostcall.facts.launches": ("Candidate", "Launch"),
+    "hostcall.facts.memory": ("Allocs", "Block", "Holding", "Leak"),
+    "hostcall.facts.stacks": ("Frame",),
+    "hostcall.views.flat_rows": ("ErrorGroup", "Marker"),
+    "hostcall.views.screen": ("Diagnosis",),
+    "hostcall_client.client": ("Client",),
+    "hostcall_client.output.lines": ("Gap", "Line"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module 'hostcall_client' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES.get(name, "hostcall.facts.reports")), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'hostcall_client' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

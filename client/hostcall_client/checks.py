@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from hostcall.facts.reports import Leak
+from hostcall.facts.memory import Leak
 
 PASSED, FOUND, UNKNOWN = range(3)  # the exit statuses of --check
 

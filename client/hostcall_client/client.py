@@ -10,7 +10,9 @@ from typing import Any
 
 from hostcall import diagnosis
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo, Status
+from hostcall.facts.launches import Launch
+from hostcall.facts.memory import Allocs, Block, Holding, Leak
 from hostcall.facts.run import Run
 from hostcall.views import flat_rows, screen
 from hostcall.views.cells import Leaks
@@ -59,7 +61,7 @@ class Client:
 
     def ps(
         self, job: str | None = None, *, rank: int | None = None, device: int | None = None
-    ) -> list[reports.JobInfo]:
+    ) -> list[JobInfo]:
         """Newest first: all jobs, or those that `job` means."""
         request = control.Find(
             job=as_stored(job), rank=rank, device=device, all_users=self._daemons.all_users
@@ -106,13 +108,13 @@ class Client:
         kernel: str | None = None,
         rank: int | None = None,
         device: int | None = None,
-    ) -> list[reports.Launch]:
+    ) -> list[Launch]:
         """The last `n` launches of each job, oldest first. Only `hostcall run` records them."""
         if n < 0:
             raise ValueError(f"n must be 0 or more, not {n}")
 
         request = control.GetLaunches(last=min(n, 2**31), kernel=as_stored(kernel))
-        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Launch)
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, Launch)
         return sorted(rows, key=lambda row: row.time)
 
     def allocs(
@@ -123,18 +125,18 @@ class Client:
         memory: str | None = None,
         rank: int | None = None,
         device: int | None = None,
-    ) -> list[reports.Allocs]:
+    ) -> list[Allocs]:
         """Memory use for each kernel or host line, most live bytes first. Or else the heap's for
         each launch, oldest first."""
         request = control.GetAllocs(
             by_launch=launches, memory=memory_kinds.checked(memory, launches)
         )
-        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Allocs)
-        return rows if launches else sorted(rows, key=reports.Allocs.order)
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, Allocs)
+        return rows if launches else sorted(rows, key=Allocs.order)
 
     def holdings(
         self, job: str, *, rank: int | None = None, device: int | None = None
-    ) -> list[reports.Holding]:
+    ) -> list[Holding]:
         """What the user, each pool, each of CUDA's libraries and hostcall hold of the memory that
         the host has allocated. Only `hostcall run` tracks that."""
         run = self._run(job, rank, device)
@@ -150,11 +152,11 @@ class Client:
         freed: bool = False,
         rank: int | None = None,
         device: int | None = None,
-    ) -> list[reports.Block]:
+    ) -> list[Block]:
         """The live block that holds the address, in each job that has one. With `freed`, it can
         also be a block from the host that was lately freed there."""
         request = control.GetBlock(address=address, memory=memory_kinds.checked(memory))
-        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Block)
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, Block)
         return [row for row in rows if freed or row.freed is None]
 
     def leaks(
@@ -165,11 +167,11 @@ class Client:
         memory: str | None = None,
         rank: int | None = None,
         device: int | None = None,
-    ) -> list[reports.Leak]:
+    ) -> list[Leak]:
         """Live blocks by the site that allocated them, largest first."""
         request = control.GetLeaks(since=times.resolve(since), memory=memory_kinds.checked(memory))
-        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, reports.Leak)
-        return Leaks(sorted(rows, key=reports.Leak.order), memory)
+        rows = self._daemons.rows_of(self._jobs(job, rank, device), request, Leak)
+        return Leaks(sorted(rows, key=Leak.order), memory)
 
     def where(
         self,
@@ -230,14 +232,14 @@ class Client:
 
         export.write(self._daemons, self._jobs(job, rank, device), format, Path(path))
 
-    def status(self) -> reports.Status:
-        return self._daemons.only_connection().one(control.GetStatus(), reports.Status)
+    def status(self) -> Status:
+        return self._daemons.only_connection().one(control.GetStatus(), Status)
 
     def logs(self, n: int = 100) -> list[dict[str, Any]]:
         """The daemon's last log entries, each with `time`, `level` and `event`."""
         return self._daemons.only_connection().rows(control.GetLogs(count=n), dict[str, Any])
 
-    def _jobs(self, job: str, rank: int | None, device: int | None) -> list[reports.JobInfo]:
+    def _jobs(self, job: str, rank: int | None, device: int | None) -> list[JobInfo]:
         """Oldest first."""
         return self._daemons.named_or_newest(_given(job), rank, device)
 

@@ -9,7 +9,8 @@ from typing import Any, NoReturn, TypeVar
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.rows import Row
 from hostcall.facts.run import Fact, Run, joined
 from hostcall.facts.stacks import Frame
 from hostcall.wire.homes import home as homes
@@ -17,7 +18,7 @@ from hostcall.wire.queries import control, remote
 from hostcall.wire.queries.connection import Connection
 from hostcall.wording.text import as_stored
 
-R = TypeVar("R", bound=reports.Row)
+R = TypeVar("R", bound=Row)
 F = TypeVar("F", bound=control.Find)
 
 _CONNECT_SECONDS = 10.0
@@ -65,16 +66,16 @@ class Daemons:
             raise ValueError("that is a question for one daemon at a time")
         return next(iter(self._connections.values()))
 
-    def connection_to(self, job: reports.Row) -> Connection:
+    def connection_to(self, job: Row) -> Connection:
         return self._connections[job.host]
 
-    def find(self, request: control.Find) -> list[reports.JobInfo]:
+    def find(self, request: control.Find) -> list[JobInfo]:
         """Newest first. A name means the newest run of that name on each daemon."""
-        return sorted(self._of_all(request, reports.JobInfo), key=lambda job: -job.started)
+        return sorted(self._of_all(request, JobInfo), key=lambda job: -job.started)
 
     def named_or_newest(
         self, job: str | None, rank: int | None, device: int | None
-    ) -> list[reports.JobInfo]:
+    ) -> list[JobInfo]:
         """The jobs that an id or name means, or else those of the newest run. Oldest first."""
         request = self._selection(control.Find, job, rank, device)
         return self.find(request)[::-1] or _none_chosen(request)
@@ -88,7 +89,7 @@ class Daemons:
         """Those of the jobs under one `hostcall run`, which may be none."""
         return Run.of(joined(self._of_all(control.GetFacts(under=token), _FACT)))
 
-    def run_of(self, jobs: Sequence[reports.JobInfo]) -> Run:
+    def run_of(self, jobs: Sequence[JobInfo]) -> Run:
         """Those of jobs that have been found before."""
         return Run.of(joined(self.rows_of(jobs, control.GetFacts(), _FACT)))
 
@@ -98,9 +99,7 @@ class Daemons:
             _note_host(rows, host)
         return rows
 
-    def rows_of(
-        self, jobs: Sequence[reports.JobInfo], request: control.Request, kind: type[R]
-    ) -> list[R]:
+    def rows_of(self, jobs: Sequence[JobInfo], request: control.Request, kind: type[R]) -> list[R]:
         """Puts the request to each job's daemon, with that job's id."""
         return [
             row
@@ -153,7 +152,7 @@ def _none_chosen(request: control.Find) -> NoReturn:
 
 def _note_host(value: object, host: str) -> None:
     """On each row within it."""
-    if isinstance(value, reports.Row):
+    if isinstance(value, Row):
         value.host = host
     if isinstance(value, msgspec.Struct) and not isinstance(value, Frame):
         value = [*msgspec.structs.astuple(value)]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo
 from hostcall.facts.progress import StoppedWarps
 from hostcall.wire.queries import control
 from hostcall_client.daemons import Daemons
@@ -17,17 +17,17 @@ _ENDING_SECONDS = 10.0
 _POLL_SECONDS = 0.05
 
 
-def stop(daemons: Daemons, jobs: Sequence[reports.JobInfo]) -> list[StoppedWarps]:
+def stop(daemons: Daemons, jobs: Sequence[JobInfo]) -> list[StoppedWarps]:
     """Jobs that have ended give what they gave then, if anything."""
 
-    def tell(job: reports.JobInfo, end: bool) -> None:
+    def tell(job: JobInfo, end: bool) -> None:
         daemons.connection_to(job).one(control.Stop(job=job.id, end=end), type(None))
 
-    def rows_of(job: reports.JobInfo) -> list[StoppedWarps]:
+    def rows_of(job: JobInfo) -> list[StoppedWarps]:
         return daemons.rows(job.host, control.GetStopped(job=job.id), StoppedWarps)
 
-    def is_running(job: reports.JobInfo) -> bool:
-        now = daemons.rows(job.host, control.Find(job=job.id), reports.JobInfo)
+    def is_running(job: JobInfo) -> bool:
+        now = daemons.rows(job.host, control.Find(job=job.id), JobInfo)
         return any(each.state == "running" for each in now)
 
     told, refusals = [], []

@@ -32,7 +32,7 @@ def attach(
 ) -> Job:
     """Opens a job for one device's kernels, and starts a daemon if none answers.
 
-    An earlier job on that device is closed first. docs/python.md describes the arguments.
+    An earlier job on that device is closed first. docs/reference/python.md describes the arguments.
     """
     of_run = requested.options or {}
     if heap_guard is None:

@@ -23,7 +23,7 @@ from hostcall.core.run_settings import requested
 from hostcall.devices.device import LocalDevice
 from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError, KernelError
-from hostcall.facts import reports
+from hostcall.facts.memory import Allocs, Leak
 from hostcall.views import flat_rows
 from hostcall.views.cells import Leaks
 from hostcall.views.flat_rows import ErrorGroup
@@ -129,16 +129,16 @@ class Job:
         run = asking.run_of_job(home, self.id, patience, _is_of_context(memory))
         return flat_rows.of_failures(run, memory)
 
-    def allocs(self, *, launches: bool = False, memory: str | None = None) -> list[reports.Allocs]:
+    def allocs(self, *, launches: bool = False, memory: str | None = None) -> list[Allocs]:
         """Synchronizes, and returns the memory use of each kernel or host line. Or else the heap's
         for each launch."""
         memory = memory_kinds.checked(memory, launches)
-        return self._ask(control.GetAllocs(job=self.id, by_launch=launches), memory, reports.Allocs)
+        return self._ask(control.GetAllocs(job=self.id, by_launch=launches), memory, Allocs)
 
-    def leaks(self, *, since: times.Since = None, memory: str | None = None) -> list[reports.Leak]:
+    def leaks(self, *, since: times.Since = None, memory: str | None = None) -> list[Leak]:
         """Synchronizes, and returns the live blocks by site, largest first."""
         request = control.GetLeaks(job=self.id, since=times.resolve(since))
-        return Leaks(self._ask(request, memory, reports.Leak), memory or "heap")
+        return Leaks(self._ask(request, memory, Leak), memory or "heap")
 
     def view(self, address: int, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A block of heap="host" as a numpy array, in place. It is valid until the block's free."""

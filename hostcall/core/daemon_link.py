@@ -81,16 +81,14 @@ class DaemonLink:
 
     def show_launch_log(
         self, descriptor: int, on_stop: Callable[[attach.Stop], None] | None
-    ) -> bool:
+    ) -> None:
         """The descriptor must outlast the job, and `on_stop` must not wait."""
         self._on_stop = on_stop
         self._share(attach.Share("launches", stoppable=bool(on_stop)), descriptor)
-        return True
 
-    def show_allocations(self, descriptor: int) -> bool:
+    def show_allocations(self, descriptor: int) -> None:
         """The descriptor must outlast the job."""
         self._share(attach.Share("allocations"), descriptor)
-        return True
 
     def outlive_program(self) -> None:
         """For a companion whose program has died, or has let go of it. In the first case, what no

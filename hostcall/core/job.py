@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from hostcall._native import CONSTANTS
 from hostcall.calls import provided
 from hostcall.calls.functions import Functions
 from hostcall.core import hang_watch, identity, running_test
@@ -124,7 +125,8 @@ class JobCore:
     @property
     def requests_state(self) -> int:
         """The bits of request_layout.h."""
-        return 1 if self.options.boundscheck else 3
+        unchecked = 0 if self.options.boundscheck else CONSTANTS["spans_are_unchecked"]
+        return CONSTANTS["requests_are_served"] | unchecked
 
     def require_open(self) -> None:
         if not self._still_open():

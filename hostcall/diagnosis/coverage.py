@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hostcall.facts.reports import Holding, JobInfo
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.memory import Holding
 from hostcall.facts.run import JobFacts, Run
 from hostcall.facts.stacks import origin
 from hostcall.wording.text import counted, listed, size

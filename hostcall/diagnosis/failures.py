@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hostcall.diagnosis.finding import Evidence, Finding, Place, place_in
 from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure
-from hostcall.facts.reports import Candidate
+from hostcall.facts.launches import Candidate
 from hostcall.facts.run import JobFacts, Run
 from hostcall.facts.stacks import called_within, origin
 from hostcall.wording.kernel_names import short_name

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hostcall.facts.failures import Failure, Parameter
-from hostcall.facts.reports import Holding
+from hostcall.facts.memory import Holding
 from hostcall.facts.run import JobFacts
 from hostcall.facts.stacks import Frame, users_frame
 

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 import msgspec
 
-from hostcall.facts.reports import Block, Candidate, Holding, Memory, Row, ThreadId
+from hostcall.facts.launches import Candidate
+from hostcall.facts.memory import Block, Holding, Memory
+from hostcall.facts.rows import Row, ThreadId
 from hostcall.facts.stacks import Frame
 
 FATAL_KINDS = frozenset({"assert", "bounds", "fault"})  # these end the context

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from hostcall.facts.reports import Candidate, LaunchState, Row, WarpId
+from hostcall.facts.launches import Candidate, LaunchState
+from hostcall.facts.rows import Row, WarpId
 from hostcall.facts.stacks import Frame
 from hostcall.wording.kernel_names import short_name
 

@@ -9,8 +9,10 @@ from typing import Literal
 
 from hostcall.errors import HostcallError
 from hostcall.facts.failures import Failure, earliest_first
+from hostcall.facts.jobs import JobInfo, RunEnd, SourceTimes
+from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps, Stream, WaitingWarps, Warps
-from hostcall.facts.reports import Holding, JobInfo, Row, RunEnd, SourceTimes
+from hostcall.facts.rows import Row
 from hostcall.wording.job_names import JobNames
 
 STUCK_SECONDS = 1.0

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from hostcall._native import TOO_DEEP
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, place
 
@@ -20,7 +21,6 @@ _LIBRARY = re.compile(
     r"|/lib(cuda(rt)?\.|cu(blas|dnn|dss|fft|file|pti|rand|solver|sparse|tensor)|nccl|npp|nv)[^/]*so"
     r"[.\d]*$|\.cudafe1\.stub\.c$|^\./(csu|nptl|misc|sysdeps)/"
 )
-_TOO_DEEP = "<a frame too deep to be recorded>"  # as in interposer/native/stacks/stacks.h
 _MOST_FRAMES = 64
 _IN_PACKAGE = re.compile(r"/(?:site|dist)-packages/(([^/]+).*)")
 # What nvcc and the static runtime put between a launch and the driver.
@@ -55,7 +55,7 @@ def users_frame(stack: Sequence[Frame]) -> Frame | None:
         for frame in (stack[stubs[-1] + 2 :] if _has_host_twin(stack, stubs) else stack)
         if frame.function and not is_library(frame.file) and not _GENERATED.match(frame.function)
     )
-    is_cut = bool(stack) and stack[-1].file == _TOO_DEEP
+    is_cut = bool(stack) and stack[-1].file == TOO_DEEP
     return next(own, stack[-1 if is_cut else 0] if stack else None)
 
 

@@ -1,6 +1,6 @@
 // hc::, for any kernel. It needs C++17, and does nothing while hostcall is not there.
 // printf, assert and malloc need no header.
-// docs/device.md and docs/host-functions.md describe it.
+// docs/reference/device.md and docs/reference/host-functions.md describe it.
 #pragma once
 
 #include "hostcall/hc/call.h"

@@ -79,7 +79,7 @@ void bind_layouts(nb::module_& m) {
   STRUCT(FreedBlock, F(address), F(size), F(time), F(site), F(freed_by), F(freed_at));
   STRUCT(BadFree, F(site), F(twice), F(calls), F(address), F(time), F(block));
   STRUCT(FailedAllocation, F(time), F(site), F(size), F(tick), F(free_bytes), F(total_bytes),
-         F(own_bytes), F(is_made_good));
+         F(own_bytes), F(is_recovered));
   ENUM(TableMemory::Flags), ENUM(BlockKind), ENUM(OwnerKind);
 
   STRUCT(LogMemory, F(records), F(text_end), F(stamp_count), F(flags), F(busy_with_no_slot),

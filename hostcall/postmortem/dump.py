@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from hostcall.facts.reports import Index
+from hostcall.facts.rows import Index
 from hostcall.facts.stacks import Frame
 from hostcall.instrument.elf import Elf, Section
 from hostcall.postmortem.code import Code

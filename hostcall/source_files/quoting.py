@@ -9,7 +9,7 @@ import os
 import pwd
 from dataclasses import dataclass, field
 
-from hostcall.facts.reports import SourceTimes
+from hostcall.facts.jobs import SourceTimes
 from hostcall.facts.run import JobFacts
 from hostcall.source_files.sources import NotShownError, inodes, key, read
 from hostcall.wording import text

@@ -6,7 +6,10 @@ import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.memory import Allocs, HeapHistory, Leak
+from hostcall.facts.rows import Index
+from hostcall.facts.rows import Row as JobRow
 from hostcall.facts.stacks import origin
 from hostcall.wire.queries import memory_kinds
 from hostcall.wording.job_names import JobNames
@@ -14,7 +17,7 @@ from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import duration, one_line, place
 
 Row = Mapping[str, object]  # whole numbers are set right, with separators
-OfSite = reports.Leak | reports.Allocs | reports.HeapHistory
+OfSite = Leak | Allocs | HeapHistory
 
 
 class _OfJob(Protocol):
@@ -25,10 +28,10 @@ class _OfJob(Protocol):
     host: str | None
 
 
-class Leaks(list[reports.Leak]):
+class Leaks(list[Leak]):
     """A list that a notebook shows as a table. `memory` is what was asked for."""
 
-    def __init__(self, rows: Iterable[reports.Leak] = (), memory: str | None = None) -> None:
+    def __init__(self, rows: Iterable[Leak] = (), memory: str | None = None) -> None:
         super().__init__(rows)
         self._kinds = memory_kinds.shown(memory)
 
@@ -43,7 +46,7 @@ def cell(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else one_line(str(value))
 
 
-def leak_cells(rows: Sequence[reports.Leak]) -> list[Row]:
+def leak_cells(rows: Sequence[Leak]) -> list[Row]:
     job_of, site_of = job_column(rows), site_columns(rows)
     has_heap = any(row.memory == "heap" for row in rows)
     return [
@@ -62,7 +65,7 @@ def leak_cells(rows: Sequence[reports.Leak]) -> list[Row]:
     ]
 
 
-def _callers(row: reports.Leak) -> dict[str, object]:
+def _callers(row: Leak) -> dict[str, object]:
     if row.memory != "heap":
         return {"LAUNCHES": "", "THREADS": ""}
     threads = (thread_text(t.block, t.thread) for t in row.threads)
@@ -101,12 +104,12 @@ def launch_cell(number: int | None, grid_id: int) -> str:
     return f"id {grid_id}" if number is None else str(number)
 
 
-def _launches_text(row: reports.Leak) -> str:
+def _launches_text(row: Leak) -> str:
     names = [*map(str, row.launch_numbers)] or [launch_cell(None, id) for id in row.launches]
     return first_few(names, row.launch_count, 3)
 
 
-def job_column(rows: Sequence[reports.Row]) -> Callable[[reports.Row], dict[str, object]]:
+def job_column(rows: Sequence[JobRow]) -> Callable[[JobRow], dict[str, object]]:
     """Returns a function that gives a row's JOB cell, or none if all rows are of one job."""
     name_of = JobNames(rows)
     return lambda row: {"JOB": name_of(row)} if name_of.are_several else {}
@@ -118,12 +121,12 @@ def job_text(row: _OfJob) -> str:
     return job if row.rank is None else f"{job} rank {row.rank}"
 
 
-def device_text(job: reports.JobInfo) -> str:
+def device_text(job: JobInfo) -> str:
     """Such as `cuda:0`. A run in which no kernel was instrumented has no device, and gets `-`."""
     return "-" if job.backend == "none" else f"{job.backend}:{job.device}"
 
 
-def labels_text(job: reports.JobInfo) -> str:
+def labels_text(job: JobInfo) -> str:
     return " ".join(f"{key}={value}" for key, value in job.labels.items())
 
 
@@ -133,11 +136,11 @@ def first_few(samples: Iterable[str], total: int, most: int) -> str:
     return ", ".join(shown) + (f" +{total - len(shown):,}" if total > len(shown) else "")
 
 
-def thread_text(block: reports.Index, thread: reports.Index) -> str:
+def thread_text(block: Index, thread: Index) -> str:
     return f"b{index_text(block)} t{index_text(thread)}"
 
 
-def index_text(index: reports.Index) -> str:
+def index_text(index: Index) -> str:
     x, y, z = index
     return f"{x},{y},{z}" if z else f"{x},{y}" if y else str(x)
 

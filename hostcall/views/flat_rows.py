@@ -12,8 +12,10 @@ import msgspec
 
 from hostcall import diagnosis
 from hostcall.facts.failures import Failure, KernelFailure, Parameter
+from hostcall.facts.launches import Candidate, LaunchState
+from hostcall.facts.memory import Holding, Memory
 from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWarps
-from hostcall.facts.reports import Candidate, Holding, LaunchState, Memory, Row, ThreadId, WarpId
+from hostcall.facts.rows import Row, ThreadId, WarpId
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import Frame, users_frame
 from hostcall.views import screen

@@ -1,1 +1,1 @@
-"""Holds this tree to what its releases have promised. docs/compatibility.md describes it."""
+"""Holds this tree to what its releases have promised. docs/internals/releases.md describes it."""

@@ -9,8 +9,8 @@ import click
 
 from hostcall import diagnosis
 from hostcall.errors import HostcallError
+from hostcall.facts.jobs import JobInfo
 from hostcall.facts.progress import MarkedWarps, StoppedWarps
-from hostcall.facts.reports import JobInfo
 from hostcall.views import flat_rows, screen
 from hostcall.wording.text import counted, indented, one_line, remark
 from hostcall_client import stopping

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from hostcall.facts.reports import Launch
+from hostcall.facts.launches import Launch
 from hostcall.wording.text import counted, remark
 from hostcall_client import progress
 from hostcall_client.client import Client

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall_client.daemons import Daemons
 from hostcall_client.export import home, page, speedscope, trace
 

@@ -1,4 +1,4 @@
-"""A copy of a run's files, as a store of its own. docs/store.md describes them."""
+"""A copy of a run's files, as a store of its own. docs/reference/store.md describes them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo, Status
 from hostcall.wire.queries import control
 from hostcall.wire.queries.connection import Connection
 from hostcall.wording.text import remark
@@ -26,11 +26,11 @@ _HEAP_FILES = (_CHECKPOINT, "heap.")
 _ATTEMPTS = 3
 
 
-def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
+def write(daemons: Daemons, jobs: Sequence[JobInfo], path: Path) -> None:
     if len({job.id for job in jobs}) < len(jobs):
         raise HostcallError("two daemons have a job of the same id: export them one at a time")
     connections = {daemons.connection_to(job) for job in jobs}
-    formats = {each.one(control.GetStatus(), reports.Status).store_format for each in connections}
+    formats = {each.one(control.GetStatus(), Status).store_format for each in connections}
     if len(formats) > 1:
         raise HostcallError("the daemons' stores differ in format: export them one at a time")
     remarks = []

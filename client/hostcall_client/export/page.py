@@ -12,8 +12,10 @@ from pathlib import Path
 import hostcall
 from hostcall import diagnosis
 from hostcall.diagnosis.coverage import Coverage
-from hostcall.facts import reports
 from hostcall.facts.failures import Failure
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.memory import HeapHistory, Leak
+from hostcall.facts.rows import Row
 from hostcall.facts.run import JobFacts, Run
 from hostcall.facts.stacks import Frame, is_library, users_frame
 from hostcall.source_files.quoting import Sources
@@ -33,13 +35,13 @@ _MOST_MESSAGE = 4000  # characters
 _MOST_LINE = 300
 
 
-def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
+def write(daemons: Daemons, jobs: Sequence[JobInfo], path: Path) -> None:
     with atomic.text_file(path) as file, progress.showing("Reading the run", len(jobs)) as bar:
-        leaks: list[reports.Leak] = []
-        histories: list[reports.HeapHistory] = []
+        leaks: list[Leak] = []
+        histories: list[HeapHistory] = []
         for job in jobs:
-            leaks += daemons.rows_of([job], control.GetLeaks(), reports.Leak)
-            histories += daemons.rows_of([job], control.GetHistory(), reports.HeapHistory)
+            leaks += daemons.rows_of([job], control.GetLeaks(), Leak)
+            histories += daemons.rows_of([job], control.GetHistory(), HeapHistory)
             bar.done += 1
         run = daemons.run_of(jobs)  # last, since reading may have found damage
         body = _Page(run, leaks).body(histories)
@@ -61,14 +63,14 @@ def _document(title: str, body: Markup) -> str:
 class _Page:
     """Makes the page's body from the run's facts."""
 
-    def __init__(self, run: Run, leaks: Sequence[reports.Leak]) -> None:
+    def __init__(self, run: Run, leaks: Sequence[Leak]) -> None:
         self._run = run
         self._coverage = Coverage(run)
         self._sources = Sources()
         self._start = run.jobs[0].info.started
-        self._leaks = sorted(leaks, key=reports.Leak.order)
+        self._leaks = sorted(leaks, key=Leak.order)
 
-    def body(self, histories: Sequence[reports.HeapHistory]) -> Markup:
+    def body(self, histories: Sequence[HeapHistory]) -> Markup:
         run = self._run
         errors = [self._error(failure) for failure in run.failures[:MOST_SITES]]
         leaks = [self._leak(leak) for leak in self._leaks[:MOST_SITES]]
@@ -177,7 +179,7 @@ class _Page:
         unknown = self._excerpt(self._run.job_of(failure), None, None)
         return tag("article", about, tag("div", *(sources or unknown)))
 
-    def _leak(self, leak: reports.Leak) -> Markup:
+    def _leak(self, leak: Leak) -> Markup:
         sizes = " to ".join(f"{each:,}" for each in sorted({leak.smallest, leak.largest}))
         facts = _facts(
             f"{counted(leak.blocks, 'block')} of {sizes} byte{'' if leak.largest == 1 else 's'}",
@@ -196,7 +198,7 @@ class _Page:
         about = tag("div", heading, where, facts, *_stack(leak.stack))
         return tag("article", about, tag("div", *source))
 
-    def _job_of(self, row: reports.Row) -> list[str]:
+    def _job_of(self, row: Row) -> list[str]:
         return [self._run.name_of(row)] if len(self._run.jobs) > 1 else []
 
     def _excerpt(self, job: JobFacts, file: str | None, line: int | None) -> list[Markup]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from hostcall.facts.reports import HeapHistory
+from hostcall.facts.memory import HeapHistory
 from hostcall.views.cells import holder_text, memory_text
 from hostcall.wording import text
 from hostcall.wording.job_names import JobNames

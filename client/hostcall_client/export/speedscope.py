@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import hostcall
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.memory import Leak
 from hostcall.facts.stacks import Frame
 from hostcall.wire.queries import control, memory_kinds
 from hostcall.wording.job_names import JobNames
@@ -20,13 +21,13 @@ from hostcall_client.export import atomic
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
-def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
+def write(daemons: Daemons, jobs: Sequence[JobInfo], path: Path) -> None:
     """There is a profile for each job and kind of memory, with a sample for each stack."""
     frames: dict[Frame, int] = {}
     profiles = []
     name_of = JobNames(jobs)
     for job in jobs:
-        rows = daemons.rows_of([job], control.GetLeaks(by_stack=True), reports.Leak)
+        rows = daemons.rows_of([job], control.GetLeaks(by_stack=True), Leak)
         for kind in memory_kinds.KINDS:
             if own := [row for row in rows if row.memory == kind]:
                 profiles.append(_profile(f"{kind} memory of {name_of(job)}", own, frames))
@@ -42,7 +43,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
         json.dump(document, file)
 
 
-def _profile(name: str, rows: Sequence[reports.Leak], frames: dict[Frame, int]) -> dict[str, Any]:
+def _profile(name: str, rows: Sequence[Leak], frames: dict[Frame, int]) -> dict[str, Any]:
     stacks = (row.stack or [Frame(row.file or "?", row.line, row.kernel or "?")] for row in rows)
     return {
         "type": "sampled",

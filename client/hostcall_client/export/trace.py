@@ -9,7 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo, Moment
+from hostcall.facts.launches import Launch
+from hostcall.facts.memory import HeapHistory
 from hostcall.facts.stacks import origin
 from hostcall.views import flat_rows
 from hostcall.views.cells import device_text, holder_text, job_text, labels_text, memory_text
@@ -34,7 +36,7 @@ _RECENT_TIMES = 4096
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
-def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None:
+def write(daemons: Daemons, jobs: Sequence[JobInfo], path: Path) -> None:
     limit = f"a trace holds {MOST_LINES:,} lines at most"
     remarks = []
     room = MOST_LINES
@@ -56,7 +58,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
                 process = _Process(events, pid, daemons, job)
                 process.write_findings()
                 last_launches = control.GetLaunches(last=MOST_LINES // len(jobs))
-                process.write_launches(daemons.rows_of([job], last_launches, reports.Launch))
+                process.write_launches(daemons.rows_of([job], last_launches, Launch))
                 process.write_lines(items, omission, bar)
             room -= min(last.count, share)
         events.finish()
@@ -65,7 +67,7 @@ def write(daemons: Daemons, jobs: Sequence[reports.JobInfo], path: Path) -> None
 
 
 def _last_lines(
-    daemons: Daemons, job: reports.JobInfo, most: int, scratch: Scratch
+    daemons: Daemons, job: JobInfo, most: int, scratch: Scratch
 ) -> last_lines.LastLines:
     def open_reader(calls: int) -> list[JobReader]:
         return [JobReader(daemons, job, calls, scratch, select=_clipped, numbered=True)]
@@ -110,11 +112,11 @@ class _Events:
 class _Process:
     """A job as a process of the trace, with a track for each kernel and a few of our own."""
 
-    def __init__(self, events: _Events, pid: int, daemons: Daemons, job: reports.JobInfo) -> None:
+    def __init__(self, events: _Events, pid: int, daemons: Daemons, job: JobInfo) -> None:
         self._events = events
         self._pid = pid
-        self._marks = daemons.rows_of([job], control.GetMarks(), reports.Moment)
-        self._histories = daemons.rows_of([job], control.GetHistory(), reports.HeapHistory)
+        self._marks = daemons.rows_of([job], control.GetMarks(), Moment)
+        self._histories = daemons.rows_of([job], control.GetHistory(), HeapHistory)
         self._run = daemons.run_of([job])  # last, since reading may have found damage
         [self._job] = self._run.jobs
         self._start, self._end = map(events.microseconds, (job.started, end_of(self._job)))
@@ -138,7 +140,7 @@ class _Process:
         for history in self._histories:
             self._write_counter(history)
 
-    def write_launches(self, launches: Iterable[reports.Launch]) -> None:
+    def write_launches(self, launches: Iterable[Launch]) -> None:
         """At the time of the host's call. When a kernel ran is not known."""
         for launch in launches:
             facts = {
@@ -214,7 +216,7 @@ class _Process:
         }
         self._instant("errors", shortened(abridged(str(error)), _MOST_CHARACTERS), time, facts)
 
-    def _write_counter(self, history: reports.HeapHistory) -> None:
+    def _write_counter(self, history: HeapHistory) -> None:
         name = one_line(f"{memory_text(history)} {history.kernel or holder_text(history)}")
         previous = 0
 

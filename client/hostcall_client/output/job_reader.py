@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers, Stamp
 from hostcall.wire.queries import control
 from hostcall.wire.queries.pages import Page, PageReader

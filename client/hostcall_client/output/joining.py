@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers
 from hostcall.wire.queries.pages import RECORD, Page
 from hostcall_client.output.grep import Grep

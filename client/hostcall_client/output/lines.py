@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import msgspec
 
-from hostcall.facts.columns import Columns
-from hostcall.facts.reports import Index, JobInfo
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.rows import Columns, Index
 from hostcall.wording.text import counted, decode
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from hostcall.facts.reports import Index
+from hostcall.facts.rows import Index
 from hostcall_client.output.lines import Line
 from hostcall_client.output.scratch import Scratch
 

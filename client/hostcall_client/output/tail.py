@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall.wire.queries import control
 from hostcall.wire.queries import since as times
 from hostcall.wire.queries.pages import Page, PageReader

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers
 from hostcall.wire.queries.pages import Page
 from hostcall_client.output.lines import Item

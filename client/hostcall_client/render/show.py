@@ -13,8 +13,10 @@ import msgspec
 
 from hostcall import diagnosis
 from hostcall.diagnosis.rules import odd_rank
-from hostcall.facts import reports
 from hostcall.facts.failures import Failure
+from hostcall.facts.jobs import JobInfo, Status
+from hostcall.facts.launches import Launch
+from hostcall.facts.memory import Allocs, Block, Holding, Leak
 from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWarps, Warps
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import origin
@@ -79,7 +81,7 @@ def site_text(line: Line) -> str:
     return one_line(f"{short_name(line.kernel)} {place(line.file, line.line)}")
 
 
-def jobs(rows: Sequence[reports.JobInfo]) -> None:
+def jobs(rows: Sequence[JobInfo]) -> None:
     table: Iterable[cells.Row] = (
         ({"HOST": job.host} if job.host else {})
         | {
@@ -107,7 +109,7 @@ def errors(run: Run, failures: Iterable[Failure]) -> None:
         write([who + screen.entry(diagnosis.explain(run, failure), sources)])
 
 
-def launches(rows: Sequence[reports.Launch]) -> None:
+def launches(rows: Sequence[Launch]) -> None:
     job_of = cells.job_column(rows)
     table = (
         job_of(row)
@@ -126,7 +128,7 @@ def launches(rows: Sequence[reports.Launch]) -> None:
     _table(table, "STREAM", "TIME", "BLOCK", "GRID")
 
 
-def allocs(rows: Sequence[reports.Allocs]) -> None:
+def allocs(rows: Sequence[Allocs]) -> None:
     job_of, site_of = cells.job_column(rows), cells.site_columns(rows)
     has_lines = any(row.memory != "heap" for row in rows)
     table = (
@@ -155,7 +157,7 @@ def allocs(rows: Sequence[reports.Allocs]) -> None:
         write([f"job {job} uses {live:,} of {reserved:,} reserved bytes ({live / reserved:.0%})"])
 
 
-def sizes(rows: Sequence[reports.Allocs]) -> None:
+def sizes(rows: Sequence[Allocs]) -> None:
     job_of = cells.job_column(rows)
     heading = "KERNEL" if all(row.memory == "heap" for row in rows) else "KERNEL OR SITE"
     _table(
@@ -171,11 +173,11 @@ def sizes(rows: Sequence[reports.Allocs]) -> None:
     )
 
 
-def leaks(rows: Sequence[reports.Leak]) -> None:
+def leaks(rows: Sequence[Leak]) -> None:
     _table(cells.leak_cells(rows), "THREADS", "LAUNCHES", "SIZE", "AGE")
 
 
-def holdings(run: Run, rows: Sequence[reports.Holding]) -> None:
+def holdings(run: Run, rows: Sequence[Holding]) -> None:
     """What is not the user's, a line for each job."""
     by_job: dict[str, list[str]] = {}
     for row in rows:
@@ -239,8 +241,8 @@ def _warps(rows: Sequence[MarkedWarps | WaitingWarps | StoppedWarps]) -> None:
     _table(table, "KERNEL")
 
 
-def blocks(rows: Sequence[reports.Block], address: int) -> None:
-    def caller(row: reports.Block) -> str:
+def blocks(rows: Sequence[Block], address: int) -> None:
+    def caller(row: Block) -> str:
         if row.launch is None or not row.block or not row.thread:
             return ""
         launch = cells.launch_cell(row.launch_number, row.launch)
@@ -252,7 +254,7 @@ def blocks(rows: Sequence[reports.Block], address: int) -> None:
     )
 
 
-def status(state: reports.Status) -> None:
+def status(state: Status) -> None:
     facts(
         {
             "pid": f"{state.pid}{' (started on demand)' if state.on_demand else ''}",

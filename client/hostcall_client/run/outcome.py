@@ -11,7 +11,8 @@ from hostcall import _native
 from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.memory import Allocs, Leak
 from hostcall.facts.run import Run
 from hostcall.system import processes
 from hostcall.wire.homes import home
@@ -39,7 +40,7 @@ class Outcome:
         self.misses = [*dict.fromkeys(event.why for event in self.events(runs.Missed))]
         self.explained = {event.job for event in self.events(runs.Explained)}
         self.run = Run.of([])
-        self.leaks: list[reports.Leak] = []
+        self.leaks: list[Leak] = []
         self.outgrown_heaps: list[tuple[int, int]] = []  # a heap's peak, and CUDA's limit
 
     def events(self, kind: type[E]) -> list[E]:
@@ -78,11 +79,9 @@ class Outcome:
         daemons.only_connection().one(ending, type(None))
         if leaks:
             request = control.GetLeaks(memory=memory_kinds.checked(self.settings.memory or "heap"))
-            self.leaks = daemons.rows_of(jobs[::-1], request, reports.Leak)
+            self.leaks = daemons.rows_of(jobs[::-1], request, Leak)
         for heap in self.events(runs.CudaHeap):
-            kernels = daemons.rows(
-                None, control.GetAllocs(job=heap.job, memory="heap"), reports.Allocs
-            )
+            kernels = daemons.rows(None, control.GetAllocs(job=heap.job, memory="heap"), Allocs)
             peak = max(
                 [sum(row.live_bytes for row in kernels), *(row.peak_bytes for row in kernels)]
             )
@@ -111,6 +110,6 @@ class Outcome:
         link.detach(wait=True)
 
 
-def _is_ending(job: reports.JobInfo) -> bool:
+def _is_ending(job: JobInfo) -> bool:
     """Not if its process lives on, as a server's does."""
     return job.state == "running" and not processes.lives_on(job.pid)

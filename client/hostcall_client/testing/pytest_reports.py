@@ -20,7 +20,7 @@ from hostcall.core.run_settings import requested
 from hostcall.diagnosis.coverage import Coverage
 from hostcall.errors import HostcallError, KernelError
 from hostcall.facts.failures import KernelFailure
-from hostcall.facts.reports import Leak
+from hostcall.facts.memory import Leak
 from hostcall.facts.run import Run
 from hostcall.views import cells, screen
 from hostcall.wire.jobs import runs

@@ -8,13 +8,9 @@ from dataclasses import dataclass
 from hostcall import diagnosis
 from hostcall.diagnosis.coverage import Coverage
 from hostcall.diagnosis.finding import Finding
-from hostcall.facts.reports import (
-    Allocs,
-    HeapHistory,
-    Holding,
-    JobInfo,
-    Launch,
-)
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.launches import Launch
+from hostcall.facts.memory import Allocs, HeapHistory, Holding
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.queries import control
 from hostcall_client.top import plot

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 from rich.text import Text
 
-from hostcall.facts.reports import Allocs
+from hostcall.facts.memory import Allocs
 from hostcall.facts.stacks import origin
 from hostcall.views import screen
 from hostcall.views.cells import holder_text

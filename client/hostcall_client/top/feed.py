@@ -8,7 +8,7 @@ import time
 from typing import Generic, TypeVar
 
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall_client.daemons import Daemons
 
 W = TypeVar("W")

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import Activity, JobInfo
+from hostcall.facts.jobs import Activity, JobInfo
 from hostcall.wire.queries import control
 from hostcall.wording.text import one_line
 from hostcall_client.daemons import Daemons

@@ -6,7 +6,7 @@ import time
 
 from rich.text import Text
 
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall.views.cells import device_text, labels_text
 from hostcall.wording.text import duration, one_line, size
 from hostcall_client.top.feed import Key, key

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hostcall.facts.reports import JobInfo
+from hostcall.facts.jobs import JobInfo
 from hostcall.views.cells import thread_text
 from hostcall.wire.queries import control
 from hostcall.wording.kernel_names import short_name

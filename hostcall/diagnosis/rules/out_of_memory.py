@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from hostcall.diagnosis import coverage, failures
 from hostcall.diagnosis.finding import Evidence, Finding, place_in
 from hostcall.facts.failures import FailedAllocation
-from hostcall.facts.reports import Holding
+from hostcall.facts.memory import Holding
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import called_within
 from hostcall.wording.text import size

@@ -146,7 +146,6 @@ constexpr u32 series_units = head_units + 1;
 // parts of two. Units after the rows are not written, and are stored as zeros.
 HOSTCALL_INLINE u32 aligned_units(u32 rows) { return (head_units + rows + 3) & ~3u; }
 
-// In the order of FAILURE_KINDS in hostcall/wire/jobs/notes.py.
 enum class FailureKind : u32 {
   assertion,
   out_of_memory,

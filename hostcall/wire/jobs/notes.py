@@ -13,8 +13,6 @@ import msgspec
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
-FATAL_KINDS = frozenset({"assert", "bounds", "fault"})
-
 MAX_SITES = 65_536
 MAX_POINTERS = 32  # of a launch's parameters
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site

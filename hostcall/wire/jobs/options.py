@@ -16,7 +16,7 @@ MAX_PATIENCE = 86_400.0
 
 @dataclass(frozen=True)
 class Options:
-    """A job's settings, as docs/python.md describes them for `attach`."""
+    """A job's settings, as docs/reference/python.md describes them for `attach`."""
 
     echo: bool = True
     ring_bytes: int = 32 << 20

@@ -71,7 +71,7 @@ class Failure(NamedTuple):
     free_bytes: int
     total_bytes: int  # zero if the driver did not say
     own_bytes: int
-    is_made_good: bool  # its stack has allocated a good part of it since, or another has as much
+    is_recovered: bool  # its stack has allocated a good part of it since, or another has as much
 
 
 class Site(NamedTuple):

@@ -21,7 +21,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hostcall._native import CONSTANTS, ENUMS
-from hostcall.facts.reports import Index
+from hostcall.facts.rows import Index
 from hostcall.wire.layouts import texts
 from hostcall.wire.layouts.headers import fields_of, struct_of
 
@@ -210,10 +210,6 @@ class Log:
                 said = (grid_id, time) if good else None
             if said:
                 yield RawStamp(number, kernel, stream, graph, *said)
-
-    @property
-    def lanes(self) -> dict[int, StreamSlot]:
-        return self.slots
 
     def _record(self, position: int) -> Record:
         return Record._make(_RECORD.unpack_from(self._data, position))

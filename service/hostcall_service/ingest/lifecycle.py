@@ -6,7 +6,7 @@ import contextlib
 import time
 
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import State
+from hostcall.facts.jobs import State
 from hostcall.wire.layouts import launch_log
 from hostcall_service import _native
 from hostcall_service.store import shared_files, warp_markers

@@ -1,4 +1,5 @@
-// The ledger as a flat file of 64-bit words, in checksummed pieces. docs/store.md has the order.
+// The ledger as a flat file of 64-bit words, in checksummed pieces. docs/reference/store.md has the
+// order.
 #include <fcntl.h>
 #include <unistd.h>
 

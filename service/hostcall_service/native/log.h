@@ -1,6 +1,6 @@
 // A log holds what was drained from one ring: checksummed batches of frames, less their tags. It is
 // one run of bytes cut into chunk files, each named for its offset, so old output can go a file at
-// a time. docs/store.md describes the format.
+// a time. docs/reference/store.md describes the format.
 #pragma once
 
 #include <hostcall/layout.h>

@@ -11,14 +11,15 @@ from collections.abc import Sequence
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
 from hostcall.facts.failures import OUTSIDE_CAUSES, CoreDump, KernelFailure, LaunchMatch
+from hostcall.facts.launches import Candidate
+from hostcall.facts.rows import ThreadId
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import launch_log
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers, is_same_kernel
 from hostcall_service.query import job_reports
-from hostcall_service.store import fronts, launches
+from hostcall_service.store import launches, stream_heads
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
@@ -83,7 +84,7 @@ def _add_dump(error: KernelFailure, dumped: notes.Dumped) -> None:
     if frame := users_frame([frame for frame in dumped.frames if frame.line]):
         error.file, error.line = frame.file, frame.line
     if dumped.thread:
-        error.threads = [reports.ThreadId(*dumped.thread)]
+        error.threads = [ThreadId(*dumped.thread)]
         error.messages = [error.message]
 
 
@@ -111,9 +112,9 @@ class _Blame:
         if log.flags & launch_log.RUNS_PAST_FAULTS:
             error.launch.trouble = _PAST_FAULTS
             return
-        busy = [front for front in self._fronts if front.state != "queued"]
-        records = [record for front in busy for record in front.records]
-        whole = all(front.whole for front in busy)
+        busy = [head for head in self._heads if head.state != "queued"]
+        records = [record for head in busy for record in head.records]
+        whole = all(head.whole for head in busy)
         whole &= not (log.may_lack_launches or log.flags & launch_log.LACKS_WORK)
         if dumped.kernel if dumped else error.kernel and error.grid_id is not None:
             launches = (launch for record in records for launch in self._found.of_record(record))
@@ -135,7 +136,7 @@ class _Blame:
                 whole
                 and len(records) == 1
                 and not is_shared
-                and not all(front.is_between_marks for front in busy)
+                and not all(head.is_between_marks for head in busy)
             ):
                 error.launch.candidates = candidates
                 return
@@ -181,7 +182,7 @@ class _Blame:
             error.launch.number = number
         return True
 
-    def _name(self, error: KernelFailure, candidates: list[reports.Candidate], whole: bool) -> None:
+    def _name(self, error: KernelFailure, candidates: list[Candidate], whole: bool) -> None:
         """`whole` says that it can be no other than these."""
         if whole and len({tuple(each.stack) for each in candidates}) == 1:
             error.launch.stack = candidates[0].stack
@@ -191,12 +192,12 @@ class _Blame:
         else:
             error.launch.candidates = candidates[:_MOST_CANDIDATES]
 
-    def _candidate(self, launch: Launch) -> reports.Candidate:
-        return reports.Candidate(launch.number, launch.kernel, self._found.stack(launch.record))
+    def _candidate(self, launch: Launch) -> Candidate:
+        return Candidate(launch.number, launch.kernel, self._found.stack(launch.record))
 
     @functools.cached_property
-    def _fronts(self) -> list[fronts.Front]:
-        return fronts.of_log(self._found.log)
+    def _heads(self) -> list[stream_heads.StreamHead]:
+        return stream_heads.of_log(self._found.log)
 
     @functools.cached_property
     def _numbers(self) -> LaunchNumbers:

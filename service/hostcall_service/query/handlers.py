@@ -13,7 +13,7 @@ import structlog
 
 import hostcall
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import RunEnd, Status
+from hostcall.facts.jobs import RunEnd, Status
 from hostcall.wire.queries import control
 from hostcall.wording.text import encodable
 from hostcall_service import _native

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 
-from hostcall.facts import reports
+from hostcall.facts.memory import Allocs, Block, HeapHistory, Leak, SizeBin, Trend
+from hostcall.facts.rows import ThreadId
 from hostcall.wire.jobs.notes import Site
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers
 from hostcall.wire.queries import control
@@ -19,7 +20,7 @@ from hostcall_service.store.stored_job import StoredJob
 
 def allocs(
     job: StoredJob, siblings: Siblings, interposer_job: StoredJob, by_launch: bool
-) -> list[reports.Allocs]:
+) -> list[Allocs]:
     ledger = ledger_updates.update(job, siblings)
     summary = job.summary()
     with ledger.lock:
@@ -37,10 +38,8 @@ def allocs(
         has_all = sum(each.mallocs for each in own) == ledger.native.kernels()[0].mallocs
         return kernels.pop() if len(kernels) == 1 and has_all else None
 
-    def row(
-        kernel: int, account: _native.Account, launch: int | None, sizes: list[int]
-    ) -> reports.Allocs:
-        return reports.Allocs(
+    def row(kernel: int, account: _native.Account, launch: int | None, sizes: list[int]) -> Allocs:
+        return Allocs(
             **job_fields(job),
             kernel=kernel_of(kernel, launch),
             launch=launch,
@@ -50,7 +49,7 @@ def allocs(
             live_blocks=account.mallocs - account.frees,
             live_bytes=account.live_bytes,
             peak_bytes=account.peak_bytes,
-            sizes=[reports.SizeBin(1 << power, n) for power, n in enumerate(sizes) if n],
+            sizes=[SizeBin(1 << power, n) for power, n in enumerate(sizes) if n],
             reserved_bytes=summary.reserved_bytes,
             exact=summary.heap_complete,
         )
@@ -63,12 +62,12 @@ def allocs(
         ]
 
 
-def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
+def history(job: StoredJob, siblings: Siblings) -> list[HeapHistory]:
     ledger = ledger_updates.update(job, siblings)
     with ledger.lock:
         series = [ledger.native.history(i) for i in range(len(ledger.native.kernels()))]
     return [
-        reports.HeapHistory(
+        HeapHistory(
             **job_fields(job),
             kernel=kernel,
             points=[(unix_time(job, time), live, peak) for time, live, peak in points],
@@ -80,7 +79,7 @@ def history(job: StoredJob, siblings: Siblings) -> list[reports.HeapHistory]:
 
 def leaks(
     job: StoredJob, siblings: Siblings, interposer_job: StoredJob, since: control.Since
-) -> list[reports.Leak]:
+) -> list[Leak]:
     position = time_marks.find(job, siblings, since).heap_position if isinstance(since, str) else 0
     ledger = ledger_updates.update(job, siblings)
     exact = job.summary().heap_complete
@@ -97,7 +96,7 @@ def leaks(
 
 def _leak(
     job: StoredJob, site: Site, parts: list[_native.Leak], exact: bool, numbers: LaunchNumbers
-) -> reports.Leak:
+) -> Leak:
     oldest = unix_time(job, min(part.oldest for part in parts))
     callers = [caller for part in parts for caller in part.callers][:SAMPLE_THREADS]
     ids = [launch for part in parts for launch in part.first_launches][:SAMPLE_THREADS]
@@ -108,7 +107,7 @@ def _leak(
     known = {numbers.of(site.kernel, *sample) for sample in samples}
     kernels = {site.kernel or numbers.kernel_of(*sample) for sample in samples}
     is_one = len(kernels) == 1 and sum(part.launches for part in parts) <= len(ids)
-    return reports.Leak(
+    return Leak(
         **job_fields(job),
         **site_fields(site, kernels.pop() if is_one else None),
         blocks=sum(part.blocks for part in parts),
@@ -123,11 +122,11 @@ def _leak(
         launch_count=sum(part.launches for part in parts),
         launches=ids,
         launch_numbers=sorted(n for n in known if n is not None)[:SAMPLE_THREADS],
-        threads=[reports.ThreadId(as_index(c.block), as_index(c.thread)) for c in callers],
+        threads=[ThreadId(as_index(c.block), as_index(c.thread)) for c in callers],
     )
 
 
-def _trend(leak: _native.Leak) -> reports.Trend:
+def _trend(leak: _native.Leak) -> Trend:
     if leak.site_launches == 1:
         return "once"
     # A site that warms up, or keeps its last few results, stops rising early.
@@ -137,7 +136,7 @@ def _trend(leak: _native.Leak) -> reports.Trend:
 
 def block(
     job: StoredJob, siblings: Siblings, interposer_job: StoredJob, address: int
-) -> list[reports.Block]:
+) -> list[Block]:
     ledger = ledger_updates.update(job, siblings)
     with ledger.lock:
         found = ledger.native.block_holding(address)
@@ -147,7 +146,7 @@ def block(
     site = job.contents_with_notes().site(caller.site)
     numbers = launches.numbers(job, interposer_job)
     return [
-        reports.Block(
+        Block(
             **job_fields(job),
             **site_fields(site, numbers.kernel_of(caller.launch, caller.time)),
             address=found.address,

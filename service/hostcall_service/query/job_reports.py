@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from hostcall import _native as layout
-from hostcall.facts import reports
 from hostcall.facts.failures import KernelFailure
+from hostcall.facts.jobs import Activity, JobInfo, Moment, SourceTimes
 from hostcall.facts.run import JobFacts
 from hostcall.wire.jobs.notes import Site
 from hostcall.wire.queries import control
@@ -17,9 +17,9 @@ from hostcall_service.store.failures import Group
 from hostcall_service.store.stored_job import StoredJob
 
 
-def job_info(job: StoredJob) -> reports.JobInfo:
+def job_info(job: StoredJob) -> JobInfo:
     meta = job.meta
-    return reports.JobInfo(
+    return JobInfo(
         **job_fields(job),
         id=job.id,
         name=meta.identity.name,
@@ -78,13 +78,13 @@ def _heard(group: Group) -> float | None:
     return heard if heard and 0 < heard < 1e10 else None
 
 
-def activity(job: StoredJob) -> reports.Activity:
+def activity(job: StoredJob) -> Activity:
     counts = collections.Counter[str]()
     for group in failures(job):
         counts[group.kind] = min(counts[group.kind] + group.count, 2**63 - 1)
     segment = job.segment
     rings = (layout.PRINT_RING, layout.HEAP_RING)
-    return reports.Activity(
+    return Activity(
         **job_fields(job),
         errors=dict(counts),
         live_bytes=job.contents.ledger.live_bytes,
@@ -92,21 +92,21 @@ def activity(job: StoredJob) -> reports.Activity:
     )
 
 
-def time_marks(job: StoredJob) -> list[reports.Moment]:
+def time_marks(job: StoredJob) -> list[Moment]:
     contents = job.contents_with_notes()
     with contents.lock:
         marks = sorted([*contents.marks.values(), *job.meta.marks], key=lambda mark: mark.time)
-    return [reports.Moment(**job_fields(job), name=mark.name, time=mark.time) for mark in marks]
+    return [Moment(**job_fields(job), name=mark.name, time=mark.time) for mark in marks]
 
 
-def source_times(job: StoredJob, interposer_job: StoredJob) -> reports.SourceTimes | None:
+def source_times(job: StoredJob, interposer_job: StoredJob) -> SourceTimes | None:
     """`interposer_job` has looked up the job's native frames."""
     own, kept = job.contents_with_notes(), interposer_job.contents_with_notes()
     if not own.began:
         return None
     built = dict(own.built)
     built |= {file: min(time, built.get(file, time)) for file, time in dict(kept.built).items()}
-    return reports.SourceTimes(
+    return SourceTimes(
         began=own.began.time,
         folder=own.began.folder,
         built=built,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
+from hostcall.facts.memory import Allocs, Block, HeapHistory, Leak
 from hostcall.facts.run import Fact, Record
 from hostcall.wire.layouts import allocation_table
 from hostcall.wire.queries import control, memory_kinds
@@ -27,7 +27,7 @@ from hostcall_service.store.host_memory import HostMemory
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
-M = TypeVar("M", reports.Leak, reports.Allocs, reports.HeapHistory, reports.Block)
+M = TypeVar("M", Leak, Allocs, HeapHistory, Block)
 
 
 @dataclass
@@ -79,31 +79,31 @@ class JobView:
         head.source_times = job_reports.source_times(job, self.interposer_job)
         return [head, *parts, *streams]
 
-    def allocs(self, request: control.GetAllocs) -> list[reports.Allocs]:
+    def allocs(self, request: control.GetAllocs) -> list[Allocs]:
         rows = self._of_kinds(
             request,
             lambda: heap_reports.allocs(*self._for_heap, request.by_launch),
             lambda memory: memory_reports.allocs(self.host_job, memory),
         )
-        return rows if request.by_launch else sorted(rows, key=reports.Allocs.order)
+        return rows if request.by_launch else sorted(rows, key=Allocs.order)
 
-    def leaks(self, request: control.GetLeaks) -> list[reports.Leak]:
+    def leaks(self, request: control.GetLeaks) -> list[Leak]:
         rows = self._of_kinds(
             request,
             lambda: heap_reports.leaks(*self._for_heap, request.since),
             lambda memory: memory_reports.leaks(self.host_job, memory, self.siblings, request),
         )
-        return sorted(rows, key=reports.Leak.order)
+        return sorted(rows, key=Leak.order)
 
-    def history(self, request: control.GetHistory) -> list[reports.HeapHistory]:
+    def history(self, request: control.GetHistory) -> list[HeapHistory]:
         return self._of_kinds(
             request,
             lambda: heap_reports.history(self.job, self.siblings),
             lambda memory: memory_reports.history(self.host_job, memory),
         )
 
-    def block(self, request: control.GetBlock) -> list[reports.Block]:
-        def of_host(memory: HostMemory) -> list[reports.Block]:
+    def block(self, request: control.GetBlock) -> list[Block]:
+        def of_host(memory: HostMemory) -> list[Block]:
             wanted, kind = [request.address], request.memory or "all"
             return [
                 *memory_reports.blocks_at(self.host_job, memory, wanted, math.inf, kind).values()

@@ -6,9 +6,11 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from hostcall.facts import reports
 from hostcall.facts.failures import KernelFailure
+from hostcall.facts.launches import Launch as LaunchRow
+from hostcall.facts.launches import LaunchState
 from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWarps
+from hostcall.facts.rows import WarpId
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import launch_log
@@ -16,35 +18,35 @@ from hostcall.wire.layouts.launch_numbers import Stamp, is_same_kernel
 from hostcall.wire.queries import control
 from hostcall.wording.kernel_names import is_named
 from hostcall_service.query import blame, job_reports
-from hostcall_service.store import fronts, launches, warp_markers
+from hostcall_service.store import launches, stream_heads, warp_markers
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
 _MOST_CANDIDATES = 2048  # more than a stream can queue
 
 
-def rows(job: StoredJob, request: control.GetLaunches) -> list[reports.Launch]:
+def rows(job: StoredJob, request: control.GetLaunches) -> list[LaunchRow]:
     if not (found := launches.of_job(job)):
         return []
     fatal = _fatal_errors(job, found)
     failed = {error.launch.number for error in fatal}
-    states: dict[int, reports.LaunchState] = {}  # by the number of a record
-    for front in fronts.of_log(found.log):
-        states |= {record.number: "queued" for record in front.behind}
-        is_one = sum(record.kernels for record in front.records) == 1 and not fatal
-        if front.state == "queued" or is_one:
-            states |= {record.number: front.state for record in front.records}
+    states: dict[int, LaunchState] = {}  # by the number of a record
+    for head in stream_heads.of_log(found.log):
+        states |= {record.number: "queued" for record in head.behind}
+        is_one = sum(record.kernels for record in head.records) == 1 and not fatal
+        if head.state == "queued" or is_one:
+            states |= {record.number: head.state for record in head.records}
 
-    def state_of(launch: Launch) -> reports.LaunchState:
+    def state_of(launch: Launch) -> LaunchState:
         if launch.record.flags & launch_log.REFUSED or launch.number in failed:
             return "failed"
-        if fronts.is_done(found.log, launch.record):
+        if stream_heads.is_done(found.log, launch.record):
             return "done"
         return states.get(launch.record.number, "unknown")
 
-    def row(launch: Launch) -> reports.Launch:
+    def row(launch: Launch) -> LaunchRow:
         grid, block = launch_log.dimensions(launch.shape)
-        return reports.Launch(
+        return LaunchRow(
             **job_reports.job_fields(job),
             launch_number=launch.number,
             kernel=launch.kernel,
@@ -69,8 +71,8 @@ def streams(job: StoredJob, found: Launches | None) -> list[Stream]:
     """One for each busy stream. With none of those, one for the last launch, which is `done`."""
     if not found:
         return []
-    if busy := fronts.of_log(found.log):
-        rows = [_of_front(job, found, front) for front in busy]
+    if busy := stream_heads.of_log(found.log):
+        rows = [_of_head(job, found, head) for head in busy]
         fatal = _fatal_errors(job, found)
         for row in rows if fatal else ():  # nothing runs after that
             if row.launch_number and any(row.launch_number == e.launch.number for e in fatal):
@@ -81,7 +83,7 @@ def streams(job: StoredJob, found: Launches | None) -> list[Stream]:
     taken = (each for each in found.newest_first() if not each.record.flags & launch_log.REFUSED)
     if not (last := next(taken, None)):
         return []
-    moved = max([last.record.time, *(lane.moved_at for lane in found.log.lanes.values())])
+    moved = max([last.record.time, *(slot.moved_at for slot in found.log.slots.values())])
     return [
         Stream(
             **job_reports.job_fields(job),
@@ -136,7 +138,7 @@ def stopped(job: StoredJob) -> list[StoppedWarps]:
             line=frame.line if frame else None,
             count=group.warps,
             age=launch.age if launch else 0.0,
-            samples=[reports.WarpId(*sample) for sample in group.samples],
+            samples=[WarpId(*sample) for sample in group.samples],
             device_stack=group.frames,
             launch=launch,
             trouble=ending.trouble,
@@ -150,28 +152,28 @@ def _fatal_errors(job: StoredJob, found: Launches) -> list[KernelFailure]:
     return blame.with_launches(job, fatal, found, job.contents.dumped)
 
 
-def _of_front(job: StoredJob, found: Launches, front: fronts.Front) -> Stream:
-    records, behind = front.records, front.behind
-    if front.state == "queued" or not records:  # it stands before the first, whichever follow that
+def _of_head(job: StoredJob, found: Launches, head: stream_heads.StreamHead) -> Stream:
+    records, behind = head.records, head.behind
+    if head.state == "queued" or not records:  # it stands before the first, whichever follow that
         records, behind = (records + behind)[:1], (records + behind)[1:]
     candidates = [*map(found.candidate, records[:_MOST_CANDIDATES])]
     first = candidates[0]
-    is_one = front.whole and len(records) == first.kernels == 1
+    is_one = head.whole and len(records) == first.kernels == 1
 
     def all_have(field: str) -> bool:
         same = all(getattr(each, field) == getattr(first, field) for each in candidates)
-        return same and front.whole and len(records) == len(candidates)
+        return same and head.whole and len(records) == len(candidates)
 
     return Stream(
         **job_reports.job_fields(job),
         kernel=first.kernel if all_have("kernel") else None,
         stack=first.stack if all_have("stack") else [],
-        age=_seconds_since(job, found, front.since),
+        age=_seconds_since(job, found, head.since),
         launch_number=first.launch_number if is_one else None,
         queued=sum(record.kernels for record in behind),
         next_kernel=next((each.kernel for r in behind for each in found.of_record(r)), None),
         stream=records[0].stream,
-        state=front.state,
+        state=head.state,
         candidates=[] if is_one else candidates,
     )
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hostcall.errors import HostcallError
-from hostcall.facts import reports
 from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure, Parameter
+from hostcall.facts.memory import Holding, Owner
 from hostcall.facts.stacks import origin
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table
@@ -107,7 +107,7 @@ def _why_refused(memory: HostMemory, bad: allocation_table.BadFree) -> str:
 def _has_recovered(job: StoredJob, memory: HostMemory, failure: allocation_table.Failure) -> bool:
     head = memory.table.head
     went_on = head.ticks - failure.tick
-    if failure.is_made_good:
+    if failure.is_recovered:
         return True
     if memory.sites[failure.site].mallocs and memory.at(failure).trend([failure.site]) == "growing":
         return False  # a leak has filled the card, whatever the program makes of that
@@ -154,6 +154,6 @@ def _out_of_memory(
     )
 
 
-def _summed(job: StoredJob, owner: reports.Owner, count: int) -> reports.Holding:
+def _summed(job: StoredJob, owner: Owner, count: int) -> Holding:
     count = min(max(count, 0), memory_reports.MOST)
-    return reports.Holding(**job_fields(job), owner=owner, bytes=count)
+    return Holding(**job_fields(job), owner=owner, bytes=count)

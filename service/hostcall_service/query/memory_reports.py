@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from hostcall.facts import reports
+from hostcall.facts.memory import Allocs, Block, HeapHistory, Holding, Leak, Memory, SizeBin, Trend
 from hostcall.wire.layouts import allocation_table
 from hostcall.wire.queries import control
 from hostcall_service.query import time_marks
@@ -23,7 +23,7 @@ _OFF_CARD = allocation_table.PINNED, allocation_table.MANAGED
 
 def leaks(
     job: StoredJob, memory: HostMemory, siblings: Siblings, request: control.GetLeaks
-) -> list[reports.Leak]:
+) -> list[Leak]:
     since = request.since
     start = time_marks.find(job, siblings, since).time if isinstance(since, str) else since or 0
     sizes, times = (collections.defaultdict[int, list[int]](list) for _ in range(2))
@@ -32,10 +32,10 @@ def leaks(
             sizes[site].append(size)
             times[site].append(made)
 
-    def row(line: Line, trend: reports.Trend, sites: Sequence[int]) -> reports.Leak:
+    def row(line: Line, trend: Trend, sites: Sequence[int]) -> Leak:
         held = [size for site in sites for size in sizes[site]]
         oldest = min(min(times[site]) for site in sites) / 1e9
-        return reports.Leak(
+        return Leak(
             **line_fields(job, line),
             stack=memory.stack(max(sites, key=lambda site: sum(sizes[site]))),
             blocks=len(held),
@@ -59,20 +59,20 @@ def leaks(
     ]
 
 
-def allocs(job: StoredJob, memory: HostMemory) -> list[reports.Allocs]:
+def allocs(job: StoredJob, memory: HostMemory) -> list[Allocs]:
     reserved = _pool_sizes(memory)
 
-    def row(line: Line, indices: Sequence[int]) -> reports.Allocs:
+    def row(line: Line, indices: Sequence[int]) -> Allocs:
         sites = [memory.sites[index] for index in indices]
         names = ("mallocs", "frees", "live_blocks", "live_bytes", "peak_bytes")
         sums = {name: min(sum(getattr(site, name) for site in sites), MOST) for name in names}
         counts = map(sum, zip(*(site.sizes() for site in sites), strict=True))
         fields: dict[str, Any] = line_fields(job, line) | sums
-        return reports.Allocs(
+        return Allocs(
             **fields,
             stack=memory.stack(max(indices, key=lambda index: memory.sites[index].peak_bytes)),
             launch=None,
-            sizes=[reports.SizeBin(1 << at, min(n, MOST)) for at, n in enumerate(counts) if n],
+            sizes=[SizeBin(1 << at, min(n, MOST)) for at, n in enumerate(counts) if n],
             reserved_bytes=min(reserved[line.allocator], MOST) if line.memory == "pool" else 0,
             exact=memory.exact,
         )
@@ -80,11 +80,11 @@ def allocs(job: StoredJob, memory: HostMemory) -> list[reports.Allocs]:
     return [*itertools.starmap(row, memory.by_line(memory.users_sites()).items())]
 
 
-def history(job: StoredJob, memory: HostMemory) -> list[reports.HeapHistory]:
+def history(job: StoredJob, memory: HostMemory) -> list[HeapHistory]:
     head = memory.table.head
     end = job.meta.ended or time.time()
 
-    def row(line: Line, indices: Sequence[int]) -> reports.HeapHistory:
+    def row(line: Line, indices: Sequence[int]) -> HeapHistory:
         series = [points for index in indices if (points := memory.sites[index].points())]
         length = max(map(len, series), default=0)
         padded = (points + points[-1:] * (length - len(points)) for points in series)
@@ -95,7 +95,7 @@ def history(job: StoredJob, memory: HostMemory) -> list[reports.HeapHistory]:
             for at, (before, held) in enumerate(itertools.pairwise([0, *sums]))
             if held != before
         ]
-        return reports.HeapHistory(
+        return HeapHistory(
             **line_fields(job, line), stack=[line.frame] if line.frame else [], points=changes
         )
 
@@ -105,7 +105,7 @@ def history(job: StoredJob, memory: HostMemory) -> list[reports.HeapHistory]:
 
 def blocks_at(
     job: StoredJob, memory: HostMemory, addresses: Sequence[int], when: float, kind: str = "all"
-) -> dict[int, reports.Block]:
+) -> dict[int, Block]:
     """For each address, the block that held it at that time, or else the last that had. One in a
     pool comes before the pool's own."""
 
@@ -136,10 +136,10 @@ def blocks_at(
 
 def block_row(
     job: StoredJob, memory: HostMemory, block: allocation_table.Block, when: float
-) -> reports.Block:
+) -> Block:
     is_freed = 0 < block.freed_at / 1e9 <= when
     owner = memory.sites[block.site].owner
-    return reports.Block(
+    return Block(
         **line_fields(job, memory.line(block.site)),
         stack=memory.stack(block.site),
         address=block.address,
@@ -156,11 +156,11 @@ def block_row(
     )
 
 
-def holdings(job: StoredJob, memory: HostMemory) -> list[reports.Holding]:
+def holdings(job: StoredJob, memory: HostMemory) -> list[Holding]:
     """The user's have a row for each kind of memory that is tracked, even with no blocks."""
     lines = [*users_holdings(job, memory)]
     rows = []
-    kinds: tuple[reports.Memory, ...] = ("driver", "pool")
+    kinds: tuple[Memory, ...] = ("driver", "pool")
     for kind in kinds[: 1 + bool(memory.table.head.flags & allocation_table.HAS_POOLS)]:
         own = [row for row in lines if row.memory == kind]
         growing = [row for row in own if row.trend == "growing"]
@@ -170,7 +170,7 @@ def holdings(job: StoredJob, memory: HostMemory) -> list[reports.Holding]:
         most = max(grown, key=lambda index: memory.sites[index].peak_bytes, default=None)
         stack = [] if most is None else memory.stack(most)
         rows.append(
-            reports.Holding(
+            Holding(
                 **job_fields(job),
                 memory=kind,
                 owner="user",
@@ -185,11 +185,11 @@ def holdings(job: StoredJob, memory: HostMemory) -> list[reports.Holding]:
     return [*rows, *others_holdings(job, memory)]
 
 
-def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holding]:
+def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[Holding]:
     """One for each line."""
     live = (index for index in memory.users_sites() if memory.sites[index].live_blocks)
     for line, trend, sites in memory.by_trend(live):
-        yield reports.Holding(
+        yield Holding(
             **job_fields(job),
             **_totals(memory, sites),
             memory=line.memory,
@@ -200,7 +200,7 @@ def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holdi
         )
 
 
-def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Holding]:
+def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[Holding]:
     """Of pools, libraries and hostcall. Of a tracked pool, that is what is cached but unused."""
     in_pools = collections.Counter[str]()
     groups = collections.defaultdict[tuple[int, str, int], list[int]](list)
@@ -212,7 +212,7 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Hold
                 index
             )
     for (owner, name, kind), sites in sorted(groups.items()):
-        row = reports.Holding(
+        row = Holding(
             **job_fields(job),
             **_totals(memory, sites),
             owner="pool" if owner == allocation_table.POOL else "library",
@@ -226,7 +226,7 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[reports.Hold
             row.bytes -= used
             in_pools[name] -= used
         yield row
-    yield reports.Holding(**job_fields(job), owner="hostcall", bytes=memory.own_bytes)
+    yield Holding(**job_fields(job), owner="hostcall", bytes=memory.own_bytes)
 
 
 def line_fields(job: StoredJob, line: Line) -> dict[str, Any]:

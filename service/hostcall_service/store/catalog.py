@@ -1,4 +1,5 @@
-"""The store: a format version, and a directory for each job. docs/store.md describes it."""
+"""The store: a format version, and a directory for each job. docs/reference/store.md describes
+it."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hostcall._native import CONSTANTS, ENUMS
-from hostcall.facts.reports import ThreadId
+from hostcall.facts.rows import ThreadId
 from hostcall.wire.jobs import notes
 from hostcall.wording import text
 from hostcall_service import _native

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
-from hostcall.facts.reports import Trend
+from hostcall.facts.memory import Trend
 from hostcall.facts.stacks import Frame, is_library, users_frame
 from hostcall.wire.layouts import allocation_table, texts
 from hostcall.wording.text import decode

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import Candidate
+from hostcall.facts.launches import Candidate
 from hostcall.facts.stacks import Frame
 from hostcall.wire.layouts import launch_log, texts
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers, Stamp

@@ -13,7 +13,7 @@ import structlog
 
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import RunEnd, State
+from hostcall.facts.jobs import RunEnd, State
 from hostcall.wire.jobs.attach import Identity
 from hostcall.wire.jobs.notes import Mark
 from hostcall_service import _native

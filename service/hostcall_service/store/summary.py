@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from hostcall import _native as layout
-from hostcall.facts.reports import State
+from hostcall.facts.jobs import State
 from hostcall_service import _native
 from hostcall_service.store.contents import Contents
 

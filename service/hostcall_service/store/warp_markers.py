@@ -7,8 +7,9 @@ from pathlib import Path
 
 import msgspec
 
+from hostcall._native import CONSTANTS
 from hostcall.errors import HostcallError
-from hostcall.facts.reports import WarpId
+from hostcall.facts.rows import WarpId
 from hostcall_service.store import files
 from hostcall_service.store.stored_job import StoredJob
 
@@ -16,7 +17,7 @@ FILE_NAME = "markers.json"
 MAY_HAVE_ENDED = "some of these warps may have ended, since a precompiled kernel's markers stay"
 _KEPT = 16_384  # groups, which is a warp each on the largest GPU
 _SAMPLES = 8
-_TICK_SHIFT = 20  # as coarse_time in the runtime
+_TICK_SHIFT = CONSTANTS["coarse_time_shift"]
 
 
 class Group(msgspec.Struct, omit_defaults=True):

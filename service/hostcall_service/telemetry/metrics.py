@@ -1,4 +1,4 @@
-"""The Prometheus endpoint. docs/operating.md lists the series."""
+"""The Prometheus endpoint. docs/reference/daemon.md lists the series."""
 
 from __future__ import annotations
 

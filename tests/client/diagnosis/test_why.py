@@ -121,7 +121,9 @@ def test_a_kernel_error_that_ends_the_program_is_not_told_again():
     code = """import hostcall
 with hostcall.attach(backend="cpu") as job:
     job.compile('__global__ void k() { assert(0 > 1); }')["k"]((1,), (1,), ())"""
-    assert under_run(sys.executable, "-P", "-c", code, status=1)[1].count("a failed assert in k") == 1
+    assert (
+        under_run(sys.executable, "-P", "-c", code, status=1)[1].count("a failed assert in k") == 1
+    )
 
 
 def test_a_fault_of_a_test_is_in_pytests_report(fake, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 from exporting import HOSTILE, SHOWN, Parsed, page_of
 from fake_device import MALLOC, FakeDevice
-from hostcall.facts.reports import SourceTimes
+from hostcall.facts.jobs import SourceTimes
 from hostcall.source_files.quoting import Sources
 from hostcall.wire.jobs import notes
 from hostcall_client.client import daemons_of

@@ -4,8 +4,8 @@ import msgspec
 
 from hostcall import diagnosis
 from hostcall.facts.failures import KernelFailure
+from hostcall.facts.jobs import JobInfo
 from hostcall.facts.progress import Stream
-from hostcall.facts.reports import JobInfo
 from hostcall.facts.run import JobFacts, Run
 from hostcall.facts.stacks import Frame
 

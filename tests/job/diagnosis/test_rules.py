@@ -5,14 +5,17 @@ import pkgutil
 import pytest
 from invented import WHO, failure, finding_of, job, line, stream
 
+from hostcall._native import ENUMS
 from hostcall.diagnosis import rules
 from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
+from hostcall.facts.jobs import RunEnd
+from hostcall.facts.launches import Candidate
+from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps
-from hostcall.facts.reports import Candidate, Holding, RunEnd, ThreadId
+from hostcall.facts.rows import ThreadId
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import Frame
 from hostcall.views import screen
-from hostcall.wire.jobs import notes
 
 RUNNING = {"state": "running", "ended": None}
 CALL = WHO | {"message": "said", "count": 1, "time": 5.0, "memory": "driver", "stack": line(3)}
@@ -70,7 +73,7 @@ def test_each_rule_is_the_first_to_explain_its_case(name):
     assert found.kind == kind and found.verdict.startswith(verdict) and found.next
 
 
-@pytest.mark.parametrize("kind", sorted({*notes.FAILURE_KINDS, "fault"} - {"marker"}))
+@pytest.mark.parametrize("kind", sorted({*ENUMS["FailureKind"], "fault"} - {"marker"}))
 def test_no_kind_of_failure_goes_unexplained(kind):
     [given] = failed(kind)
     assert finding_of(given).failure is given.failures[0]

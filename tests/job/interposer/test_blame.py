@@ -10,7 +10,7 @@ import zstandard
 from fake_driver import dump_files
 from fake_driver.dump_files import ASSERT, ILLEGAL_ADDRESS, STORE, Warp, dump_of
 from hostcall.wire.layouts import launch_log
-from hostcall_service.store import fronts
+from hostcall_service.store import stream_heads
 from hostcall_service.store.launches import Launches
 from support import COMMAND, ended, eventually, json_rows, line_of, plainly, under_run
 
@@ -201,7 +201,7 @@ def test_a_damaged_log_gives_rows_or_leaves_them_out(fake, daemon, client):
     path = daemon.home / "jobs" / job.id / "launches.zst"
     whole, rng = zstandard.decompress(path.read_bytes()), random.Random(14)
     used = [at for at in range(0, len(whole), 8) if any(whole[at : at + 8])]
-    assert len(fronts.of_log(Launches(whole, {}).log)) == 2 and len(whole) < launch_log.BYTES
+    assert len(stream_heads.of_log(Launches(whole, {}).log)) == 2 and len(whole) < launch_log.BYTES
     for _ in range(60):
         data = bytearray(whole)
         for at in rng.sample(used, rng.choice([1, 5, 30])):

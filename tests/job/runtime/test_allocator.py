@@ -13,7 +13,7 @@ from support import build
 pytestmark = pytest.mark.usefixtures("backend")
 
 MIB = 1 << 20
-SLACK = 176 * MIB  # the constant that docs/heap.md states
+SLACK = 176 * MIB  # the constant that docs/reference/heap.md states
 
 BASIC = """__global__ void take(void** p, int n, size_t size) { if (ID < n) p[ID] = malloc(size); }
 __global__ void give(void** p, int n) { if (ID < n) free(p[ID]); }

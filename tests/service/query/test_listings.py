@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from fake_device import MALLOC, FakeDevice
-from hostcall.facts import reports
+from hostcall.facts.jobs import JobInfo
+from hostcall.facts.memory import Leak
 from hostcall.wire.homes import home as homes
 from hostcall.wire.jobs import notes
 from hostcall.wire.queries import control
@@ -54,9 +55,9 @@ def by_offset(connection, request, kind, change):
 
 def test_leaks_that_change_order_are_each_listed_once(connection, leaky):
     request = control.GetLeaks(job=leaky.id)
-    rows = by_offset(connection, request, reports.Leak, lambda: put_last_leak_first(leaky))
+    rows = by_offset(connection, request, Leak, lambda: put_last_leak_first(leaky))
     assert [row.line for row in rows] == list(range(1, 801))
-    assert connection.rows(request, reports.Leak)[0].line == 800
+    assert connection.rows(request, Leak)[0].line == 800
 
 
 @pytest.mark.parametrize("change", ["add", "remove"])
@@ -64,7 +65,7 @@ def test_jobs_that_come_or_go_shift_no_others(connection, attach, client, change
     labels = {f"{n:0256}": "x" * 256 for n in range(24)}
     ids = [attach(labels=labels, ring_bytes=64 << 10).id for _ in range(50)]
     changes = {"add": attach, "remove": lambda: client.rm(ids[-2])}
-    rows = by_offset(connection, control.Find(), reports.JobInfo, changes[change])
+    rows = by_offset(connection, control.Find(), JobInfo, changes[change])
     assert [row.id for row in rows] == ids[::-1]
 
 
@@ -80,7 +81,7 @@ def test_a_client_begins_again_if_the_daemon_has_lost_its_list(daemon, connectio
         return ask(request, kind, skip)
 
     connection.one = interrupted
-    rows = connection.rows(control.GetLeaks(job=leaky.id), reports.Leak)
+    rows = connection.rows(control.GetLeaks(job=leaky.id), Leak)
     assert [row.line for row in rows] == [800, *range(1, 800)]
 
 

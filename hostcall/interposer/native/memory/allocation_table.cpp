@@ -67,7 +67,7 @@ void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   FailedAllocation& failure = memory_->failure;
   bool is_retry = site.stack == memory_->sites[failure.site].stack;
   if (failure.time && size >= failure.size / (is_retry ? smallest_retry : 1))
-    failure.is_made_good = true;
+    failure.is_recovered = true;
 }
 
 TrackedBlock* AllocationTable::find(BlockKey key) {

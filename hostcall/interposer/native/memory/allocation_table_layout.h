@@ -62,7 +62,7 @@ struct BadFree {
 // The last allocation that found no room, unless `time` is zero.
 struct FailedAllocation {
   u64 time, site, size, tick, free_bytes, total_bytes, own_bytes;
-  u64 is_made_good;  // its stack has allocated a good part of it since, or another has as much
+  u64 is_recovered;  // its stack has allocated a good part of it since, or another has as much
 };
 
 struct TableMemory {

@@ -50,7 +50,7 @@ void AllocationTracker::close(ContextKey context) {
   if (found == open_.end()) return;
   TableMemory* memory = &found->table.memory();
   open_.erase(found);
-  if (memory->failure.time && !memory->failure.is_made_good) return failed_.push_back(memory);
+  if (memory->failure.time && !memory->failure.is_recovered) return failed_.push_back(memory);
   memory->flags |= TableMemory::is_final;
   munmap(memory, sizeof *memory);
 }

@@ -1,7 +1,4 @@
-"""The rows of the daemon's reports. Their fields are the keys that `--json` prints.
-
-Times are Unix seconds.
-"""
+"""Blocks of memory, and what kernels, lines and libraries hold."""
 
 from __future__ import annotations
 
@@ -9,117 +6,16 @@ from typing import Literal
 
 import msgspec
 
-from hostcall.facts.columns import Columns
+from hostcall.facts.rows import Index, Row, ThreadId
 from hostcall.facts.stacks import Frame, origin
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, place, size
 
-Index = tuple[int, int, int]
-State = Literal["running", "exited", "lost"]
-LaunchState = Literal["done", "running", "queued", "failed", "unknown"]
 Trend = Literal["once", "steady", "growing"]
 Memory = Literal["heap", "driver", "pool"]
 # "pool" is one of which only the total is known. "spare" is what a tracked pool has cached but does
 # not use. The "rest" of the card is other processes', and the driver's own.
 Owner = Literal["user", "pool", "spare", "library", "hostcall", "rest"]
-
-
-class Row(msgspec.Struct, Columns, kw_only=True):
-    """What every row about a job has: which job it is."""
-
-    job: str
-    rank: int | None
-    device: int
-    host: str | None = None  # the daemon, where it was named with --connect
-
-
-class JobInfo(Row, kw_only=True):
-    """A job, as `hostcall ps` lists it."""
-
-    id: str
-    name: str
-    pid: int
-    user: str
-    started: float
-    ended: float | None
-    backend: str
-    labels: dict[str, str]
-    state: State
-    instrumented: bool  # whether it has loaded any call site
-    lines: int  # printf calls that were stored
-    evicted: int  # of those, the oldest, which have since made room for others
-    dropped: int  # printf calls that were never stored, for whatever reason
-    torn: int  # of those, the ones that a fault or a kill cut short
-    dropped_exact: bool  # False: at least that many
-    errors_complete: bool
-    heap_complete: bool
-    reserved_bytes: int  # of its heap; 0 for CUDA's own
-    problems: list[str]
-    # For a job whose launches are recorded: whether all its code could be instrumented.
-    watched: bool | None = None
-
-
-class RunEnd(msgspec.Struct):
-    """How the program of a `hostcall run` ended. It is stored with each of the run's jobs."""
-
-    status: int  # negative for a signal
-    exact: bool
-
-
-class SourceTimes(msgspec.Struct, kw_only=True):
-    """When a job's source files were those that ran. quoting.py has the rule."""
-
-    began: float
-    folder: str | None = None  # that relative paths are in
-    built: dict[str, float] = {}
-    near: list[str] = []  # those of `built` whose relative names are in `folder`
-    inodes: dict[str, int] = {}
-
-
-class Activity(Row, kw_only=True):
-    """A job's present figures, for `hostcall top`."""
-
-    errors: dict[str, int]  # failing threads, by kind
-    live_bytes: int  # as far as the ledger has come
-    ring_fill: float  # the share of the print or heap ring that waits to be stored
-
-
-class ThreadId(msgspec.Struct):
-    """A thread, by its block in the grid and its index in that block."""
-
-    block: Index
-    thread: Index
-
-
-class Launch(Row, kw_only=True):
-    """A launch of a kernel, and the host's stack that made it."""
-
-    launch_number: int
-    kernel: str | None
-    grid_dim: Index
-    block_dim: Index
-    stream: int
-    time: float
-    state: LaunchState
-    stack: list[Frame]
-
-
-class Candidate(msgspec.Struct):
-    """A launch that may be the one behind an error, or the one that runs."""
-
-    launch_number: int
-    kernel: str | None
-    stack: list[Frame]
-    kernels: int = 1  # more for a replay of a graph, which has the numbers from this one on
-    # These two are given where a fault's candidates are in several contexts of a process.
-    job: str | None = None
-    device: int | None = None
-
-    def __str__(self) -> str:
-        if self.kernels == 1:
-            return f"launch {self.launch_number:,}, {short_name(self.kernel)}"
-        last = self.launch_number + self.kernels - 1
-        return f"launches {self.launch_number:,} to {last:,}, a replay of a graph"
 
 
 class Block(Row, kw_only=True):
@@ -188,13 +84,6 @@ class Holding(Row, kw_only=True):
         return f"{size(self.bytes)}{blocks} {whose}{', growing' * (self.trend == 'growing')}"
 
 
-class WarpId(msgspec.Struct):
-    """A warp, by its block and its number in that block."""
-
-    block: int  # counted along x, then y, then z
-    warp: int
-
-
 class SizeBin(msgspec.Struct):
     """One bar of a histogram of allocation sizes."""
 
@@ -238,13 +127,6 @@ class HeapHistory(Row, kw_only=True):
     stack: list[Frame] = []
 
 
-class Moment(Row, kw_only=True):
-    """A time mark."""
-
-    name: str
-    time: float
-
-
 class Leak(Row, kw_only=True):
     """The live blocks of one site."""
 
@@ -270,19 +152,3 @@ class Leak(Row, kw_only=True):
 
     def order(self) -> tuple[int, int]:
         return -self.bytes, -self.blocks
-
-
-class Status(msgspec.Struct):
-    """The daemon's state, as `hostcall status` shows it."""
-
-    pid: int
-    version: str
-    home: str
-    started: float
-    on_demand: bool
-    jobs: int
-    running: int
-    store_format: int
-    store_bytes: int
-    store_limit: int
-    problems: list[str]

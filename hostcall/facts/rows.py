@@ -1,14 +1,20 @@
-"""Rows as mappings, so that `pandas.DataFrame(rows)` and `dict(row)` have a column for each key."""
+"""What the rows of all reports share. Their fields are the keys that `--json` prints, and their
+times are Unix seconds.
+"""
 
 from __future__ import annotations
 
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, cast
 
+import msgspec
+
+Index = tuple[int, int, int]
+
 
 @Mapping.register
 class Columns:
-    """For a struct, which cannot have Mapping itself for a base. Its keys are those of `--json`."""
+    """Makes a struct a mapping, so that `pandas.DataFrame(rows)` has a column for each key."""
 
     __slots__ = ()
 
@@ -37,3 +43,26 @@ class Columns:
 
     def values(self) -> ValuesView[Any]:
         return ValuesView(cast("Mapping[str, Any]", self))
+
+
+class Row(msgspec.Struct, Columns, kw_only=True):
+    """What every row about a job has: which job it is."""
+
+    job: str
+    rank: int | None
+    device: int
+    host: str | None = None  # the daemon, where it was named with --connect
+
+
+class ThreadId(msgspec.Struct):
+    """A thread, by its block in the grid and its index in that block."""
+
+    block: Index
+    thread: Index
+
+
+class WarpId(msgspec.Struct):
+    """A warp, by its block and its number in that block."""
+
+    block: int  # counted along x, then y, then z
+    warp: int

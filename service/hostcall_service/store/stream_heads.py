@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 from dataclasses import dataclass
 
-from hostcall.facts.reports import LaunchState
+from hostcall.facts.launches import LaunchState
 from hostcall.wire.layouts import launch_log
 from hostcall.wire.layouts.launch_log import Log, Record, StreamSlot
 
 
 @dataclass
-class Front:
+class StreamHead:
     """A stream's first unfinished launches, up to its next mark. One of them is running, unless
     the stream waits for something else."""
 
@@ -29,7 +29,7 @@ class Front:
         )
 
 
-def of_log(log: Log) -> list[Front]:
+def of_log(log: Log) -> list[StreamHead]:
     """One for each busy stream, oldest first."""
     busy = {index: slot for index, slot in log.slots.items() if slot.last > slot.done}
     done_by_all = min((slot.done for slot in busy.values()), default=2**64)
@@ -39,8 +39,8 @@ def of_log(log: Log) -> list[Front]:
             break
         if record.slot in busy and record.last > busy[record.slot].done:
             unfinished[record.slot].append(record)
-    fronts = (_front(slot, unfinished[index][::-1]) for index, slot in busy.items())
-    return sorted(filter(None, fronts), key=lambda front: (front.records or front.behind)[0].number)
+    heads = (_head(slot, unfinished[index][::-1]) for index, slot in busy.items())
+    return sorted(filter(None, heads), key=lambda head: (head.records or head.behind)[0].number)
 
 
 def is_done(log: Log, record: Record) -> bool:
@@ -49,7 +49,7 @@ def is_done(log: Log, record: Record) -> bool:
     return record.slot in log.slots and record.last <= log.slots[record.slot].done
 
 
-def _front(slot: StreamSlot, in_ring: list[Record]) -> Front | None:
+def _head(slot: StreamSlot, in_ring: list[Record]) -> StreamHead | None:
     kept = [record for record in slot.kept if record.last > slot.done]
     if not (records := kept + [r for r in in_ring if not kept or r.number > kept[-1].number]):
         return None
@@ -76,4 +76,4 @@ def _front(slot: StreamSlot, in_ring: list[Record]) -> Front | None:
     )
     if not taken and not behind:
         return None
-    return Front(taken, behind, state, max(first.time, slot.moved_at), whole)
+    return StreamHead(taken, behind, state, max(first.time, slot.moved_at), whole)
