@@ -47,7 +47,8 @@ def test_a_precompiled_kernels_marker_shows_only_while_its_kernel_may_run(standi
 launch(second, "mark over", blocks=2), wait()
 launch(first, "mark waiting;hang")"""
     standing("marked", code)
-    [row] = eventually(lambda: [row for row in client.where("marked") if row.warps], 10)
+    # Its name follows a marker, through a ring. The first row is the stream.
+    [row] = eventually(lambda: [r for r in client.where("marked")[1:] if r.marker != "?"], 10)
     assert (row.marker, row.value, row.kernel, row.line) == ("waiting", 5, "first", 9)
 
 
