@@ -118,13 +118,15 @@ void batches_that_are_read_ahead_are_the_same(Random& random) {
   ReadAhead ahead(ring);
   CopiedBatch own;
   ahead.start({});
-  CopiedBatch* batch = ahead.take({});
-  if (!batch) return CHECK(std::thread::hardware_concurrency() == 1);
+  auto taken = ahead.take({});
+  if (taken.empty()) return CHECK(std::thread::hardware_concurrency() == 1);
   ring.copy(own, {}, batch_words);
+  CopiedBatch* batch = &taken[0];
   auto frames = own.words().subspan(batch_head_words);
   CHECK(std::ranges::equal(frames, batch->words().subspan(batch_head_words)));
   CHECK(batch->end == own.end && batch->count == own.count);
-  CHECK(!ahead.take({own.end.position, own.end.dropped + 1}) && !ahead.take(own.end));
+  RingPlace next = taken.back().end;
+  CHECK(ahead.take({next.position, next.dropped + 1}).empty() && ahead.take(next).empty());
 }
 
 void a_torn_series(Random& random) {

@@ -41,7 +41,7 @@ struct Store {
       totals.records += std::popcount(lanes);
     }
     u32 count = totals.sequence() - first;
-    CHECK(!log->append({words, position, count}, totals, chunk_bytes));
+    CHECK(!log->append({NewBatch{words, position, count}}, totals, chunk_bytes));
     batches.push_back({offset, log->end(), position, first, count});
     position += (words.size() - batch_head_words) / unit_words;
   }

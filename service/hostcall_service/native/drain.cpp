@@ -110,25 +110,26 @@ bool RingDrain::pass() {
   }
 
   RingPlace begin{position_, totals_.dropped};
-  CopiedBatch* batch = enough_words == batch_words ? ahead_.take(begin) : nullptr;
-  if (!batch) {
+  auto copied = enough_words == batch_words ? ahead_.take(begin) : std::span<CopiedBatch>();
+  if (copied.empty()) {
     static thread_local CopiedBatch own;
     ahead_.stop();
-    ring_.copy(*(batch = &own), begin, enough_words);
+    ring_.copy(own, begin, enough_words);
     if (own.used >= batch_words) ahead_.start(own.end);
+    copied = {&own, 1};
   }
   if (follow_skip()) return true;
-  if (batch->garbage) {
+  const CopiedBatch& last = copied.back();
+  if (last.garbage) {
     problem_code_ = garbage;
     ended_ = true;
   }
-  position_ = batch->end.position;
-  totals_.dropped = batch->end.dropped;
-  bool flooded = batch->used >= batch_words && ring_.reached(position_ + flood_units);
-  bool stored =
-      position_ != begin.position && store({batch->words(), begin.position, batch->count,
-                                            batch->checksum, flooded * flood_units * unit_payload},
-                                           refusal);
+  position_ = last.end.position;
+  totals_.dropped = last.end.dropped;
+  std::vector<NewBatch> batches;
+  for (CopiedBatch& each : copied)
+    batches.push_back({each.words(), each.begin.position, each.count, each.checksum});
+  bool stored = position_ != begin.position && store(batches, refusal);
   if (ended_) {
     totals_.torn++;
     store_loss();
@@ -140,9 +141,11 @@ bool RingDrain::past_note_limit() const {
   return id_ >= failure_ring && log_->end() >= quota_.note_bytes;
 }
 
-int RingDrain::append(const NewBatch& batch, u64 chunk_bytes) {
-  int error = log_->append(batch, totals_, chunk_bytes);
-  if (!error) quota_.spend(batch.words.size_bytes());
+int RingDrain::append(const std::vector<NewBatch>& batches, u64 chunk_bytes) {
+  bool flooded =
+      batches.back().words.size() >= batch_words && ring_.reached(position_ + flood_units);
+  int error = log_->append(batches, totals_, chunk_bytes, flooded * flood_units * unit_payload);
+  for (const NewBatch& batch : batches) quota_.spend(error ? 0 : batch.words.size_bytes());
   if (disk_is_full(error)) {
     quota_.set_disk_error(error);
     quota_.request_grant();
@@ -151,12 +154,13 @@ int RingDrain::append(const NewBatch& batch, u64 chunk_bytes) {
 }
 
 // `refusal` is zero, or the reason why the frames may not be written.
-bool RingDrain::store(const NewBatch& batch, int refusal) {
-  u32 count = batch.count;
-  u64 begin = batch.position;
-  if (batch.words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
+bool RingDrain::store(const std::vector<NewBatch>& batches, int refusal) {
+  u32 count = 0;
+  for (const NewBatch& batch : batches) count += batch.count;
+  u64 begin = batches[0].position;
+  if (batches[0].words.size() > batch_head_words && past_note_limit()) refusal = too_many_notes;
   totals_.records += count;
-  int error = refusal ? refusal : append(batch, quota_.chunk_bytes);
+  int error = refusal ? refusal : append(batches, quota_.chunk_bytes);
   loss_unstored_ &= error != 0;
   if (error) {
     totals_.records -= count;
@@ -179,12 +183,12 @@ bool RingDrain::store(const NewBatch& batch, int refusal) {
 
 bool RingDrain::store_loss() {
   u32 head[batch_head_words];
-  return store({head, position_, 0});
+  return store({NewBatch{head, position_, 0}});
 }
 
 bool RingDrain::start_chunk() {
   u32 head[batch_head_words];
-  return !append({head, position_, 0}, 0);
+  return !append({NewBatch{head, position_, 0}}, 0);
 }
 
 // The tail goes last: a job that sees it reads the others.

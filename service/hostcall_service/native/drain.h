@@ -55,9 +55,9 @@ class RingDrain {
   bool heartbeat_due();
   bool follow_skip();
   bool skip_torn(u64 limit);
-  bool store(const NewBatch& batch, int refusal = 0);
+  bool store(const std::vector<NewBatch>& batches, int refusal = 0);
   bool past_note_limit() const;
-  int append(const NewBatch& batch, u64 chunk_bytes);
+  int append(const std::vector<NewBatch>& batches, u64 chunk_bytes);
   bool store_loss();
   void publish();
 

@@ -1,6 +1,7 @@
 #include "log.h"
 
 #include <fcntl.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -138,8 +139,8 @@ u64 Log::end() const {
   return state_.end;
 }
 
-int Log::append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes) {
-  auto [words, position, count, known, to_come] = batch;
+int Log::append(const std::vector<NewBatch>& batches, const Totals& totals, u64 chunk_bytes,
+                u64 to_come) {
   std::unique_lock lock(mutex_);
   u64 offset = state_.end;
   bool fresh = state_.chunks.empty() || offset - state_.chunks.back() >= chunk_bytes;
@@ -155,34 +156,47 @@ int Log::append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes) {
     }
   }
 
+  BatchHead head{batch_magic, 0, 0, 0, 0, 0, totals};
+  for (const NewBatch& batch : batches) head.totals.records -= batch.count;
+  std::vector<iovec> pieces;
+  u64 end = offset;
+  for (auto [words, position, count, known] : batches) {
+    auto body = words.subspan(batch_head_words);
+    u64 sum = known ? *known : frames_checksum(body);
+    head = {batch_magic, 0, sum, u32(body.size_bytes()), count, position, head.totals};
+    head.totals.records += count;
+    head.head_checksum = head_checksum(head, end);
+    std::memcpy(words.data(), &head, sizeof head);
+    pieces.push_back({words.data(), words.size_bytes()});
+    end += words.size_bytes();
+  }
+
   // Writes are a fifth faster where the file system has found the room already. If it cannot, they
   // will say so themselves.
-  if (u64 end = offset + words.size_bytes(); to_come && end > reserved_) {
+  if (to_come && end > reserved_) {
     reserved_ = std::max(end, std::min(end + to_come, start + chunk_bytes));
     fallocate(file_, FALLOC_FL_KEEP_SIZE, offset - start, reserved_ - offset);
   }
 
-  auto body = words.subspan(batch_head_words);
-  u32 bytes = body.size_bytes();
-  u64 sum = known ? *known : frames_checksum(body);
-  BatchHead head{batch_magic, 0, sum, bytes, count, position, totals};
-  head.head_checksum = head_checksum(head, offset);
-  std::memcpy(words.data(), &head, sizeof head);
-  for (auto rest = std::as_bytes(words); !rest.empty();) {  // a short write names no cause
-    u64 at = offset - start + words.size_bytes() - rest.size();
-    ssize_t written = pwrite(file_, rest.data(), rest.size(), at);
+  for (u64 at = offset; at < end;) {  // a short write names no cause
+    ssize_t written = pwritev(file_, pieces.data(), pieces.size(), at - start);
     if (written <= 0) {
       int error = written ? errno : EIO;
       close();
       if (fresh) unlink(chunk_path(prefix_, start).c_str());
       return error;  // otherwise the next append cuts off what was written
     }
-    rest = rest.subspan(written);
+    at += written;
+    for (iovec& piece : pieces) {
+      size_t done = std::min<size_t>(written, piece.iov_len);
+      piece = {static_cast<char*>(piece.iov_base) + done, piece.iov_len - done};
+      written -= done;
+    }
   }
 
   lock.lock();
   if (fresh) state_.chunks.push_back(start);
-  state_.end = offset + words.size_bytes();
+  state_.end = end;
   state_.position = head.end_position();
   state_.totals = totals;
   return 0;

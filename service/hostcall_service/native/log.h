@@ -66,7 +66,6 @@ struct NewBatch {
   u64 position;
   u32 count;
   std::optional<u64> body_checksum = {};  // if the caller has it
-  u64 bytes_to_come = 0;                  // at least, which wait to be written next
 };
 
 // A place in a log: the next record's number, and the offset of a batch that is not after it.
@@ -142,9 +141,10 @@ class Log {
 
   u64 end() const;
 
-  // It begins a new chunk if the last has `chunk_bytes`. Returns an errno, with nothing stored, or
-  // 0.
-  int append(const NewBatch& batch, const Totals& totals, u64 chunk_bytes);
+  // Writes batches that have no loss between them, and `totals` are as after the last. It begins a
+  // new chunk if the last has `chunk_bytes`. Returns an errno, with nothing stored, or 0.
+  int append(const std::vector<NewBatch>& batches, const Totals& totals, u64 chunk_bytes,
+             u64 bytes_to_come = 0);
   void close();
 
   // Shows readers a loss that could not be written down.

@@ -17,15 +17,20 @@ std::atomic<int> vacant_threads = std::min(usable_cores(8) / 2, 4);
 
 }  // namespace
 
-CopiedBatch* ReadAhead::take(RingPlace place) {
-  if (!batches_) return nullptr;
+std::span<CopiedBatch> ReadAhead::take(RingPlace place) {
+  if (!batches_) return {};
   released_ = taken_;
   while (!ended_ && copied_ == taken_) std::this_thread::yield();
-  if (CopiedBatch& next = (*batches_)[taken_ % batches_->size()];
-      copied_ > taken_++ && next.begin == place)
-    return &next;
-  stop();
-  return nullptr;
+  auto ready = std::span(*batches_).subspan(taken_ % batches_->size());
+  ready = ready.first(std::min<u64>({ready.size(), copied_ - taken_, batches_->size() / 2}));
+  if (ready.empty() || ready[0].begin != place) {
+    stop();
+    return {};
+  }
+  size_t count = 1;
+  while (count < ready.size() && ready[count].end.dropped == ready[0].end.dropped) count++;
+  taken_ += count;
+  return ready.first(count);
 }
 
 void ReadAhead::stop() {

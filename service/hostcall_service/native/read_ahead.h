@@ -21,14 +21,16 @@ class ReadAhead {
   // Begins at that place, if there is much to copy and a core to spare.
   void start(RingPlace place);
 
-  // The batch at that place, which lasts until the next call. Null if the caller is to copy it.
-  CopiedBatch* take(RingPlace place);
+  // The batch at that place, and a few that follow it with no loss between, since the page cache
+  // takes one large write faster than several. They last until the next call. There are none if the
+  // caller is to copy the batch.
+  std::span<CopiedBatch> take(RingPlace place);
 
   // Call it before moving the ring's tail by any other way.
   void stop();
 
  private:
-  using Batches = std::array<CopiedBatch, 4>;
+  using Batches = std::array<CopiedBatch, 8>;
 
   void run(RingPlace place);
 
