@@ -12,9 +12,9 @@ from hostcall.facts.failures import Failure
 from hostcall.facts.run import Run
 
 
-def diagnose(run: Run) -> Finding:
-    """What went wrong first, with what became of the rest of the run."""
-    finding = _first_finding(run)
+def diagnose(run: Run, about: Failure | None = None) -> Finding:
+    """What went wrong first, or else that failure, with what became of the rest of the run."""
+    finding = explain(run, about) if about else _first_finding(run)
     context.add(finding, run, explain)
     return finding
 

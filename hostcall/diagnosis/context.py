@@ -11,17 +11,18 @@ from hostcall.facts.run import JobFacts, Run
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import abridged, counted, duration
 
-_MOST_LATER = 3
+_MOST_OTHERS = 3
 _MOST_EVIDENCE = 12  # lines, so that it stays one screen
 
 
 def add(finding: Finding, run: Run, explain: Callable[[Run, Failure], Finding]) -> None:
     if first := finding.failure:
         _name_who_failed(finding, run, first)
-        for later in run.failures[1 : 1 + _MOST_LATER]:
-            finding.evidence.append(_later(run, first, later, explain(run, later).verdict))
-        if (more := len(run.failures) - 1 - _MOST_LATER) > 0:
-            finding.evidence.append(f"and {counted(more, 'later error')}")
+        others = [each for each in run.failures if each is not first]
+        for other in others[:_MOST_OTHERS]:
+            finding.evidence.append(_other(run, first, other, explain(run, other).verdict))
+        if (more := len(others) - _MOST_OTHERS) > 0:
+            finding.evidence.append(f"and {counted(more, 'more error')}")
         finding.evidence += _other_ranks(run, first)
         if not any(isinstance(each, KernelFailure) and each.is_fatal for each in run.failures):
             stuck = (job for job in run.jobs if job.stuck)
@@ -42,22 +43,28 @@ def _name_who_failed(finding: Finding, run: Run, first: Failure) -> None:
     candidates = first.launch.candidates if isinstance(first, KernelFailure) else []
     ids = {each.job for each in candidates if each.job}
     suspects = [job for job in run.jobs if job.job in ids] or [run.job_of(first)]
-    if len(run.jobs) > len(suspects):
-        finding.verdict = f"{run.name_of(*suspects)} failed first: {finding.verdict}"
-    elif first.rank is not None:
-        finding.verdict = f"{run.name_of(*suspects)} failed: {finding.verdict}"
+    has_others = len(run.jobs) > len(suspects)
+    if has_others or first.rank is not None:
+        # Of all the jobs' failures, since the run may have been narrowed to some.
+        is_earliest = has_others and first is Run.of(run.jobs).failure
+        finding.verdict = (
+            f"{run.name_of(*suspects)} failed{' first' * is_earliest}: {finding.verdict}"
+        )
     if ids:
         finding.job = None
 
 
-def _later(run: Run, first: Failure, later: Failure, verdict: str) -> str:
-    when = f"{duration(later.time - first.time)} later" if later.time and first.time else "then"
-    who = f" in {run.name_of(later)}" if len(run.jobs) > 1 else ""
+def _other(run: Run, first: Failure, other: Failure, verdict: str) -> str:
+    when = "also"
+    if other.time and first.time:
+        order = "earlier" if other.time < first.time else "later"
+        when = f"{duration(abs(other.time - first.time))} {order}"
+    who = f" in {run.name_of(other)}" if len(run.jobs) > 1 else ""
     return f"{when}{who}: {abridged(verdict)}"
 
 
 def _other_ranks(run: Run, first: Failure) -> Iterator[str]:
-    failed = {None, *(each.rank for each in run.failures)}
+    failed = {None, *(job.rank for job in run.jobs if job.failures)}
     fates: dict[str, list[JobFacts]] = {}
     for job in run.jobs:
         if first.rank is not None and job.rank not in failed:

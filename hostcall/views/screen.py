@@ -72,6 +72,8 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
     )
     if job := finding.job:
         shown.job, shown.rank, shown.device, shown.host = job.job, job.rank, job.device, job.host
+    elif failure := finding.failure:  # it is of one of a process's GPUs
+        shown.rank, shown.host = failure.rank, failure.host
     return shown
 
 

@@ -84,9 +84,9 @@ def where(
 
     if stop:
         return _remark_on_stop(stopped)
-    for trouble in {each.trouble for each in warps if isinstance(each, MarkedWarps)}:
-        if trouble:
-            remark(trouble)
+    troubles = (each.trouble for each in warps if isinstance(each, MarkedWarps))
+    for trouble in dict.fromkeys(filter(None, troubles)):
+        remark(trouble)
     if not run.streams() and launches:
         remark("no launch is recorded: only `hostcall run` records them, without --no-driver")
     elif not run.streams() and not warps:

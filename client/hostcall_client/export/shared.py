@@ -18,7 +18,7 @@ def caveats(job: JobFacts) -> list[str]:
     cases = (
         (not coverage.were_watched([job.info]), "nothing in it was instrumented"),
         (job.is_running, "it was still running"),
-        (job.info.state == "lost", "it was not seen to detach"),
+        (job.info.state == "lost", "it did not end cleanly"),
     )
     return [text for holds, text in cases if holds] + coverage.missing_records(job)
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from hostcall import diagnosis
 from hostcall.diagnosis.coverage import Coverage, were_watched
 from hostcall.diagnosis.finding import Finding
+from hostcall.errors import HostcallError
 from hostcall.facts.failures import FailedFree, Failure, KernelFailure
 from hostcall.views import screen
 from hostcall.wire.jobs import runs
@@ -40,21 +41,23 @@ def report(
     if (more := len(outcome.misses) - _MOST_SHOWN) > 0:
         remark(f"not instrumented: {more:,} more")
     with contextlib.closing(Daemons()) as daemons:
-        outcome.gather(daemons, leaks)
+        try:
+            outcome.gather(daemons, leaks)
+        except HostcallError:  # the jobs have left their faults to `run`, so those are still told
+            run = daemons.run_under(settings.tokens[-1])
+            if finding := telling.fatal_finding(telling.untold(run, outcome.explained)):
+                telling.tell(finding)
+            raise
     _warn(outcome)
 
     run, finding = outcome.run, _finding(outcome, quiet)
-    others = [
-        each
-        for each in run.failures
-        if not telling.is_told(each, outcome.explained)
-        and not (finding and each is finding.failure)
-    ]
+    news = telling.untold(run, outcome.explained).failures
+    others = [each for each in news if not (finding and each is finding.failure)]
     found = _check(outcome, judging, others) if judging else checks.PASSED
-    if not judging and not quiet:  # a job has itself told of its kernels' lesser failures
+    if not (judging or quiet or finding):  # a job has itself told of its kernels' lesser failures
         for failure in [each for each in others if isinstance(each, FailedFree)][:_MOST_SHOWN]:
             remark_each(screen.entry(diagnosis.explain(run, failure)))
-        if not finding and ((memory := Coverage(run)).growing() or memory.grown()):
+        if (memory := Coverage(run)).growing() or memory.grown():
             remark("; ".join(memory.others(["heap"])))
     if finding:
         telling.tell(finding)
@@ -68,7 +71,7 @@ def _finding(outcome: Outcome, quiet: bool) -> Finding | None:
     """A fatal failure, unless it has been told. With none, what there is to say of a failed run."""
     run = outcome.run
     if any(each.is_fatal for each in run.failures):
-        return telling.fatal_finding(run, outcome.explained)
+        return telling.fatal_finding(telling.untold(run, outcome.explained))
     if quiet or not outcome.status or not run.jobs:
         return None
     finding = diagnosis.diagnose(run)

@@ -48,14 +48,15 @@ def _facts(token: str) -> Run:
 
 
 def _tell_of_fault(run: Run, reports: Reports) -> None:
-    faults = [each for each in run.failures if isinstance(each, KernelFailure) and each.is_fatal]
+    # The program may yet get over a failed allocation.
+    run = run.with_failures([each for each in run.failures if isinstance(each, KernelFailure)])
     with reports.speaking:
         if reports.ended.is_set():
             return
         explained = {each.job for each in reports.events() if isinstance(each, runs.Explained)}
-        if finding := telling.fatal_finding(run.with_failures(faults), explained):
+        if finding := telling.fatal_finding(telling.untold(run, explained)):
             telling.tell(finding)
-            for job in {each.job for each in faults}:
+            for job in {each.job for each in run.failures if each.is_fatal}:
                 runs.report(runs.Explained(job), reports.path)
 
 

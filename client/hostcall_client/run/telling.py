@@ -12,21 +12,19 @@ from hostcall.views import screen
 from hostcall.wording.text import remark_indented
 
 
-def is_told(failure: Failure, explained: Collection[str]) -> bool:
-    """`explained` are the jobs whose contexts' end the user has been told of."""
-    return isinstance(failure, KernelFailure) and failure.is_fatal and failure.job in explained
+def untold(run: Run, explained: Collection[str]) -> Run:
+    """The run less the faults of the jobs that have been `explained`."""
+
+    def is_told(failure: Failure) -> bool:
+        return isinstance(failure, KernelFailure) and failure.is_fatal and failure.job in explained
+
+    return run.with_failures([each for each in run.failures if not is_told(each)])
 
 
-def fatal_finding(run: Run, explained: Collection[str]) -> Finding | None:
-    """Of the fatal failures that are news."""
-    news = [each for each in run.failures if each.is_fatal and not is_told(each, explained)]
-    if not news:
-        return None
-    if not any(is_told(each, explained) for each in run.failures):
-        return diagnosis.diagnose(run.with_failures(news))
-    finding = diagnosis.explain(run, news[0])
-    finding.verdict = f"then in {run.name_of(news[0])}: {finding.verdict}"
-    return finding
+def fatal_finding(run: Run) -> Finding | None:
+    """Of its first fatal failure. A lesser one before that may be the cause, and is evidence."""
+    fatal = next((each for each in run.failures if each.is_fatal), None)
+    return diagnosis.diagnose(run, fatal) if fatal else None
 
 
 def tell(finding: Finding) -> None:

@@ -117,6 +117,22 @@ def test_a_program_that_outlives_its_fault_has_it_told_meanwhile_and_once(fake, 
     assert "illegal" not in rest and "1 error" in rest
 
 
+def test_a_lesser_error_before_a_fault_is_told_with_it(fake):
+    code = """start(); k = kernels()[1]
+launch(k, "malloc 1000000000000"), wait(), launch(k, "stray"), wait()"""
+    told = under_run(*fake(code))[1].partition("hostcall: an illegal address")[2]
+    assert "earlier: out of memory in" in told
+
+
+def test_a_fault_is_told_although_another_job_has_been_removed(fake):
+    code = """import hostcall, hostcall_client
+with hostcall.attach(backend="cpu") as job: pass
+hostcall_client.Client().rm(job.id)
+start(); launch(kernels()[0], "stray"); wait()"""
+    err = under_run(*fake(code))[1]
+    assert err.count("an illegal address") == 1 and "cannot read the run's records" in err
+
+
 def test_a_kernel_error_that_ends_the_program_is_not_told_again():
     code = """import hostcall
 with hostcall.attach(backend="cpu") as job:

@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 from invented import WHO, failure, finding_of, job, line, stream
 
+from hostcall import diagnosis
 from hostcall._native import ENUMS
 from hostcall.diagnosis import rules
 from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
@@ -73,7 +74,9 @@ def test_each_rule_is_the_first_to_explain_its_case(name):
     assert found.kind == kind and found.verdict.startswith(verdict) and found.next
 
 
-@pytest.mark.parametrize("kind", sorted({*ENUMS["FailureKind"], "fault"} - {"marker"}))
+@pytest.mark.parametrize(
+    "kind", sorted({*ENUMS["FailureKind"], "assert", "fault"} - {"marker", "assertion"})
+)
 def test_no_kind_of_failure_goes_unexplained(kind):
     [given] = failed(kind)
     assert finding_of(given).failure is given.failures[0]
@@ -161,3 +164,18 @@ def test_which_rank_differs():
     for alike in ([(*waits, 1, 4), waits, waits], [idle] * 2, [waits, ("running", "ncclMax")]):
         rank, verdict = verdict_of(*alike)
         assert rank is None and "none stands out" in verdict
+
+
+def test_a_later_fault_is_not_called_the_first_and_clears_no_rank_that_failed():
+    jobs = [job(rank, failures=[failure("assert", time=5.0 + rank)]) for rank in range(3)]
+    run = Run.of(jobs)
+    found = diagnosis.diagnose(run.with_failures(run.failures[1:]))
+    assert found.verdict.startswith("rank 1 (GPU 0) failed: a failed assert")
+    assert found.evidence == ["1.0s later in rank 2 (GPU 0): a failed assert in k: said"]
+
+
+def test_a_fault_of_one_of_a_ranks_gpus_has_the_rank_and_no_job():
+    launch = LaunchMatch(candidates=[Candidate(1, "k", [], job=f"id3{n}") for n in range(2)])
+    found = finding_of(job(3, 0, failures=[failure("fault", launch=launch)]), job(3, 1))
+    shown = screen.worded(found)
+    assert (shown.job, shown.device, shown.rank) == (None, None, 3)
