@@ -33,24 +33,12 @@ __all__ = [
     "Status",
 ]
 
-# Loaded on first use, so that `hostcall run` starts its program without them.
-_MODULES = {
-    "hostcall.facts.jobs": ("JobInfo", "Status"),
-    "hostcall.facts.launches": ("Candidate", "Launch"),
-    "hostcall.facts.memory": ("Allocs", "Block", "Holding", "Leak"),
-    "hostcall.facts.stacks": ("Frame",),
-    "hostcall.views.flat_rows": ("ErrorGroup", "Marker"),
-    "hostcall.views.screen": ("Diagnosis",),
-    "hostcall_client.client": ("Client",),
-    "hostcall_client.output.lines": ("Gap", "Line"),
-}
-
 
 def __getattr__(name: str) -> object:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(module), name)
-    raise AttributeError(f"module 'hostcall_client' has no attribute {name!r}")
+    """They are loaded on first use, so that `hostcall run` starts its program without them."""
+    if name not in __all__:
+        raise AttributeError(f"module 'hostcall_client' has no attribute {name!r}")
+    return getattr(importlib.import_module("hostcall_client.client"), name)
 
 
 def __dir__() -> list[str]:

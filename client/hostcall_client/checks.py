@@ -16,13 +16,6 @@ def is_leak(row: Leak) -> bool:
     return row.exact and (row.memory != "pool" or row.trend == "growing")
 
 
-class Judging(msgspec.Struct):
-    """How `run --check` was asked to judge."""
-
-    leaks: bool
-    allow_empty: bool
-
-
 class Check(msgspec.Struct, kw_only=True):
     """What a search for errors or leaks came to, and how much it could see.
 

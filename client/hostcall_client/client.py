@@ -11,9 +11,10 @@ from typing import Any
 from hostcall import diagnosis
 from hostcall.errors import HostcallError
 from hostcall.facts.jobs import JobInfo, Status
-from hostcall.facts.launches import Launch
+from hostcall.facts.launches import Candidate, Launch  # noqa: F401, for __init__.py
 from hostcall.facts.memory import Allocs, Block, Holding, Leak
 from hostcall.facts.run import Run
+from hostcall.facts.stacks import Frame  # noqa: F401, for __init__.py
 from hostcall.views import flat_rows, screen
 from hostcall.views.cells import Leaks
 from hostcall.views.flat_rows import ErrorGroup, Marker
@@ -23,7 +24,7 @@ from hostcall.wire.queries import since as times
 from hostcall.wording.text import as_stored
 from hostcall_client import stopping
 from hostcall_client.daemons import Daemons
-from hostcall_client.output.lines import Gap, Item
+from hostcall_client.output.lines import Gap, Line
 
 
 class Client:
@@ -68,7 +69,7 @@ class Client:
         )
         return self._daemons.find(request)
 
-    def tail(self, job: str | None = None, **options: Any) -> Iterator[Item]:
+    def tail(self, job: str | None = None, **options: Any) -> Iterator[Line | Gap]:
         """The lines of a job, or of the newest, with a Gap wherever some are missing.
 
         The options are follow, n, kernel, block, thread, grep, since, collapse, sort, rank and

@@ -16,7 +16,7 @@ _PARAMETERS = ("source", "options", "backend", "name_expressions")
 
 def adapt(cupy: Any) -> None:
     compiler = cupy.cuda.compiler
-    function = cupy.cuda.compiler.function
+    function = compiler.function
     replace = patching.wrap(compiler, "_compile_module_with_cache", _PARAMETERS)
     signature = inspect.signature(compiler._compile_module_with_cache)
     waits = [

@@ -44,7 +44,8 @@ def build(
     )
     architecture = str(architecture or on.architecture)
     with on.current():
-        return cubins.load(source, architecture, cubins.key(source, architecture))
+        key = cubins.key(source, architecture)
+        return cubins.decode(cubins.compiled(source, architecture, key).content)
 
 
 def options_for(text: str, given: Sequence[str]) -> tuple[str, ...]:
@@ -82,7 +83,6 @@ def _place_in_python(text: str) -> tuple[str, int] | None:
             content = python_files.text_of(file)
             for spelling in (text, text.replace("\\", "\\\\")):
                 if content.count(spelling) == 1:
-                    return python_files.shown(file), content.count(
-                        "\n", 0, content.index(spelling)
-                    ) + 1
+                    before = content.partition(spelling)[0]
+                    return python_files.shown(file), before.count("\n") + 1
     return None

@@ -92,14 +92,11 @@ def _assemble(kernel: Any, text: str) -> bytes:
     step = importlib.import_module("triton.compiler").make_backend(target).make_cubin
     # When ptxas fails, that prints the whole module on the program's standard output.
     function = getattr(step, "__func__", step)
-    quiet = types.FunctionType(function.__code__, function.__globals__ | {"print": _say_nothing})
+    names = function.__globals__ | {"print": lambda *_, **__: None}
+    quiet = types.FunctionType(function.__code__, names)
     itself = [step.__self__] if inspect.ismethod(step) else []
     architecture = int(ptx.architecture_of(text).rstrip("af"))
     return bytes(quiet(*itself, text, {}, kernel.metadata, architecture))
-
-
-def _say_nothing(*_: object, **__: object) -> None:
-    pass
 
 
 def _has_asserts(function: Any, seen: set[int]) -> bool:

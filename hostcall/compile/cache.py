@@ -31,7 +31,7 @@ _HASH_DIGITS = 40
 class Compiled(NamedTuple):
     """What the cache hands out. Different code never has the same path, which dlopen relies on."""
 
-    path: Path
+    path: Path  # it stays for a minute at least
     content: bytes
     dependencies: Dependencies | None  # None if it must not be used again
 
@@ -52,11 +52,6 @@ def key(*inputs: object) -> str:
 def read(name: str, build: Callable[[], bytes]) -> bytes:
     """What `build` returns, which must depend on nothing but the name."""
     return _get(name, lambda: (build(), Dependencies())).content
-
-
-def fetch(name: str, build: Callable[[], bytes]) -> Path:
-    """As `read`, but in a file, which stays for a minute at least."""
-    return _get(name, lambda: (build(), Dependencies())).path
 
 
 def compiled(name: str, build: Callable[[Recording], bytes]) -> Compiled:

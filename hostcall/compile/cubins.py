@@ -31,12 +31,9 @@ def key(source: Source, architecture: str) -> str:
     return source.key(architecture, linker.versions(), headers)
 
 
-def load(source: Source, architecture: str, key: str) -> Binary:
-    """The module from the cache, where it is built if it is missing."""
-    return decode(compiled(source, architecture, key).content)
-
-
 def compiled(source: Source, architecture: str, key: str) -> cache.Compiled:
+    """The module from the cache, where it is built if it is missing."""
+
     def encoded(recording: Recording) -> bytes:
         return msgspec.msgpack.encode(build(source, architecture, recording))
 

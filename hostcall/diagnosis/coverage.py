@@ -98,16 +98,15 @@ class Coverage:
             return _NOT_EXACT
         return None
 
-    def growing(self, besides: Sequence[str] = ()) -> list[Holding]:
-        """Less the user's of those kinds. Most bytes first."""
-        rows = (row for row in self.holdings if row.owner != "user" or row.memory not in besides)
-        return sorted((row for row in rows if row.trend == "growing"), key=lambda row: -row.bytes)
+    def growing(self) -> list[Holding]:
+        """Most bytes first."""
+        rows = (row for row in self.holdings if row.trend == "growing")
+        return sorted(rows, key=lambda row: -row.bytes)
 
-    def grown(self) -> list[Holding]:
-        """Those whose lines grew for a long time, and no longer do. Most bytes first."""
-        return sorted(
-            (row for row in self.holdings if row.grew_to), key=lambda row: -(row.grew_to or 0)
-        )
+    def most_grown(self) -> Holding | None:
+        """Of those whose lines grew for a long time, and no longer do."""
+        rows = (row for row in self.holdings if row.grew_to)
+        return max(rows, key=lambda row: row.grew_to or 0, default=None)
 
     def covered(self, kinds: Sequence[str]) -> str:
         """Such as `in kernels' heap`, and what that leaves out."""
@@ -127,11 +126,9 @@ class Coverage:
                     most = max(growing_rows, key=lambda row: row.bytes)
                     held += f", growing at {origin(most.stack)}, which has {size(most.bytes)}"
                 facts.append(f"{_WORDS[kind]} hold {held} (leaks --memory {kind})")
-        facts += (
-            f"{origin(row.stack)} grew to {size(row.grew_to)} before it stopped or was freed"
-            for row in self.grown()[:1]
-            if row.grew_to
-        )
+        if grown := self.most_grown():
+            peak = size(grown.grew_to or 0)
+            facts.append(f"{origin(grown.stack)} grew to {peak} before it stopped or was freed")
         if self._damage:
             facts.append(self._damage[0])
         elif not self.is_tracked("driver") and any(job.backend == "cuda" for job in self.jobs):

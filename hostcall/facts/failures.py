@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from typing import TypeVar
-
 import msgspec
 
 from hostcall.facts.launches import Candidate
@@ -109,9 +105,3 @@ class FailedAllocation(FailedCall, kw_only=True, tag=True):
 
 
 Failure = KernelFailure | FailedFree | FailedAllocation
-F = TypeVar("F", bound=Failure)
-
-
-def earliest_first(failures: Iterable[F]) -> list[F]:
-    """The first failure is the likeliest cause of the others."""
-    return sorted(failures, key=lambda each: math.inf if each.time is None else each.time)

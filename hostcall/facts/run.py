@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from hostcall.errors import HostcallError
-from hostcall.facts.failures import Failure, earliest_first
+from hostcall.facts.failures import Failure
 from hostcall.facts.jobs import JobInfo, RunEnd, SourceTimes
 from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps, Stream, WaitingWarps, Warps
@@ -77,7 +78,8 @@ class Run:
     @classmethod
     def of(cls, jobs: Iterable[JobFacts]) -> Run:
         ordered = sorted(jobs, key=lambda job: job.info.started)
-        return cls(ordered, earliest_first(each for job in ordered for each in job.failures))
+        failures = (each for job in ordered for each in job.failures)
+        return cls(ordered, sorted(failures, key=lambda f: math.inf if f.time is None else f.time))
 
     @property
     def name(self) -> str:
@@ -85,7 +87,7 @@ class Run:
 
     @property
     def failure(self) -> Failure | None:
-        """The one to explain."""
+        """The one to explain, since the first is the likeliest cause of the others."""
         return self.failures[0] if self.failures else None
 
     @property

@@ -15,13 +15,6 @@ _DEPENDENCIES = "-- Filter Dependencies -- > "
 _LINE_MARKER = re.compile(rb'^# \d+ "((?:[^"\\\n<]|\\.)+)"([ \d]*)$', re.M)
 
 
-class Failed(Exception):
-    """A tool has failed, and has said why."""
-
-    def __init__(self, status: int) -> None:
-        self.status = status
-
-
 @dataclass
 class Step:
     """One command of nvcc's."""
@@ -67,8 +60,7 @@ class Plan:
         if "-E" in step.words and "-o" in step.words:
             self._preprocessed.append(Path(step.value("-o")))
         sys.stderr.flush()
-        if status := subprocess.run(step.text, shell=True, env=self.environment).returncode:
-            raise Failed(status if status > 0 else 128 - status)
+        subprocess.run(step.text, shell=True, env=self.environment, check=True)
 
     def option(self, *names: str) -> str | None:
         """The value of one of nvcc's options."""

@@ -18,7 +18,7 @@ from hostcall.compile import cache
 from hostcall.errors import CompileError, HostcallError
 from hostcall.instrument import redirect, registers, splice
 from hostcall.nvcc import removed_asserts
-from hostcall.nvcc.steps import Failed, Plan, Step
+from hostcall.nvcc.steps import Plan, Step
 from hostcall.system import paths
 from hostcall.wording.text import remark
 
@@ -43,8 +43,8 @@ def main(arguments: Sequence[str]) -> int:
             sys.stderr.write(plan.remarks)
             try:
                 _build(plan, compiler, cache.key(os.getcwd(), [*map(os.fsencode, arguments)]))
-            except Failed as failure:
-                return failure.status
+            except subprocess.CalledProcessError as failure:  # the tool has said why
+                return failure.returncode if failure.returncode > 0 else 128 - failure.returncode
             return 0
     os.execv(compiler, [compiler, *arguments, *added[: bool(plan.steps)]])
 
@@ -186,7 +186,7 @@ class _Unit:
             return path.read_bytes().replace(b"hostcall_cuda_vprintf", b"vprintf")
 
         name = cache.key(architecture, self._run(self._compiler, "--version"))
-        return cache.fetch(f"{name}.ptx", compile).read_text()
+        return cache.read(f"{name}.ptx", compile).decode()
 
     def _run(self, *command: str) -> str:
         environment = {**self._plan.environment, "NVCC_PREPEND_FLAGS": "", "NVCC_APPEND_FLAGS": ""}

@@ -4,28 +4,18 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Protocol
 
 from hostcall.facts.jobs import JobInfo
 from hostcall.facts.memory import Allocs, HeapHistory, Leak
 from hostcall.facts.rows import Index
-from hostcall.facts.rows import Row as JobRow
 from hostcall.facts.stacks import origin
 from hostcall.wire.queries import memory_kinds
-from hostcall.wording.job_names import JobNames
+from hostcall.wording.job_names import JobNames, OfJob
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import duration, one_line, place
 
 Row = Mapping[str, object]  # whole numbers are set right, with separators
 OfSite = Leak | Allocs | HeapHistory
-
-
-class _OfJob(Protocol):
-    """Anything that says which job it is of: a report's row, a line or a gap."""
-
-    job: str
-    rank: int | None
-    host: str | None
 
 
 class Leaks(list[Leak]):
@@ -109,13 +99,13 @@ def _launches_text(row: Leak) -> str:
     return first_few(names, row.launch_count, 3)
 
 
-def job_column(rows: Sequence[JobRow]) -> Callable[[JobRow], dict[str, object]]:
+def job_column(rows: Sequence[OfJob]) -> Callable[[OfJob], dict[str, object]]:
     """Returns a function that gives a row's JOB cell, or none if all rows are of one job."""
     name_of = JobNames(rows)
     return lambda row: {"JOB": name_of(row)} if name_of.are_several else {}
 
 
-def job_text(row: _OfJob) -> str:
+def job_text(row: OfJob) -> str:
     """With its id, for where the other jobs are not known."""
     job = f"{row.host} {row.job}" if row.host else row.job
     return job if row.rank is None else f"{job} rank {row.rank}"

@@ -10,7 +10,7 @@ from hostcall.wording.text import listed
 
 
 class OfJob(Protocol):
-    """A row about a job. A job's own row also has its `backend` and its `labels`."""
+    """A row, a line or a gap of a job. A job's own row also has its `backend` and its `labels`."""
 
     job: str
     rank: int | None

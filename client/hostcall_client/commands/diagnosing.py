@@ -1,32 +1,31 @@
-"""The commands for a job that has failed or stands still."""
+"""The commands for a job that has failed or stands still. Their further keywords are `rank` and
+`device`."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
-from hostcall import diagnosis
 from hostcall.errors import HostcallError
 from hostcall.facts.jobs import JobInfo
 from hostcall.facts.progress import MarkedWarps, StoppedWarps
-from hostcall.views import flat_rows, screen
+from hostcall.views import flat_rows
 from hostcall.wording.text import counted, indented, one_line, remark
 from hostcall_client import stopping
+from hostcall_client.client import Client, daemons_of
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
-from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Daemons)
+@shared.querying
 @shared.optional_job
 @shared.as_json
-def why(
-    daemons: Daemons, job: str | None, as_json: bool, rank: int | None, device: int | None
-) -> None:
+def why(client: Client, job: str | None, as_json: bool, **chosen: Any) -> None:
     """Say what went wrong first, where, and what to try next.
 
     It looks for errors, for a hang and for missing records, in all the ranks of a run. Without
@@ -37,12 +36,12 @@ def why(
       hostcall why
       hostcall why train --connect node1:7400 --connect node2:7400
     """
-    found = screen.worded(diagnosis.diagnose(daemons.run(job, rank, device)))
+    found = client.why(job, **chosen)
     show.as_json([found]) if as_json else show.write([indented(str(found))])
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Daemons)
+@shared.querying
 @shared.job
 @flag("--launches", help="Show only launches that are unfinished, and so no idle GPU.")
 @flag(
@@ -52,13 +51,7 @@ def why(
 )
 @shared.as_json
 def where(
-    daemons: Daemons,
-    job: str,
-    launches: bool,
-    stop: bool,
-    as_json: bool,
-    rank: int | None,
-    device: int | None,
+    client: Client, job: str, launches: bool, stop: bool, as_json: bool, **chosen: Any
 ) -> None:
     """Show where a job's GPU stands, to find a hang.
 
@@ -71,11 +64,11 @@ def where(
       hostcall where train
       hostcall where train --stop
     """
-    run = daemons.run(job, rank, device)
+    run = daemons_of(client).run(job, **chosen)
     run.require("launches", "markers")
     if stop:
         _confirm(run.infos)
-    stopped = stopping.stop(daemons, run.infos) if stop else []
+    stopped = stopping.stop(daemons_of(client), run.infos) if stop else []
     streams, warps = run.streams(busy_only=launches), stopped if stop else run.warps
     if as_json:
         show.as_json(flat_rows.of_progress(streams, warps))

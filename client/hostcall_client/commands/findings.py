@@ -19,7 +19,6 @@ from hostcall_client import checks, progress
 from hostcall_client.client import Client, daemons_of
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
-from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
 
 _READING = "reading the memory's records"
@@ -30,7 +29,7 @@ _KINDS = (
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Daemons)
+@shared.querying
 @shared.job
 @shared.memory(
     "With driver, pool or all, --check also judges the host's errors: a cudaFree that failed, and "
@@ -40,7 +39,7 @@ _KINDS = (
 @shared.allow_empty
 @shared.as_json
 def errors(
-    daemons: Daemons,
+    client: Client,
     job: str,
     memory: str | None,
     check: bool,
@@ -58,7 +57,7 @@ def errors(
       hostcall errors train
       hostcall errors train --check    # for CI
     """
-    run = daemons.run(job, **chosen)
+    run = daemons_of(client).run(job, **chosen)
     rows = flat_rows.chosen_failures(run, memory)
     judged = flat_rows.chosen_failures(run, memory or "heap")
     show.as_json(flat_rows.of_failures(run, memory)) if as_json else show.errors(run, rows)
@@ -78,7 +77,7 @@ def errors(
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.job
 @shared.memory(_KINDS)
 @click.option("--address", metavar="ADDRESS", help="Show who allocated the block at this address.")
@@ -123,7 +122,7 @@ def allocs(
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.job
 @shared.memory(f"{_KINDS} Without it, --check judges the heap. In a pool, only growth fails it.")
 @shared.since

@@ -11,7 +11,6 @@ from hostcall.errors import HostcallError
 from hostcall.wire.homes import launcher
 from hostcall.wire.queries import remote
 from hostcall.wording.text import one_line, remark
-from hostcall_client.client import Client
 from hostcall_client.commands import shared
 from hostcall_client.render import show
 
@@ -132,7 +131,7 @@ def status(as_json: bool, connect: tuple[str, ...]) -> None:
     Example:
       hostcall status
     """
-    with shared.asking(Client, connect) as client:
+    with shared.asking(connect) as client:
         state = client.status()
         show.as_json([state]) if as_json else show.status(state)
     for problem in state.problems:
@@ -161,5 +160,5 @@ def logs(n: int, as_json: bool, connect: tuple[str, ...]) -> None:
     Example:
       hostcall logs -n 20
     """
-    with shared.asking(Client, connect) as client:
+    with shared.asking(connect) as client:
         (show.as_json if as_json else show.log_entries)(client.logs(n))

@@ -11,16 +11,15 @@ import click
 from hostcall.facts.launches import Launch
 from hostcall.wording.text import counted, remark
 from hostcall_client import progress
-from hostcall_client.client import Client
+from hostcall_client.client import Client, daemons_of
 from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
-from hostcall_client.daemons import Daemons
 from hostcall_client.output.lines import Gap
 from hostcall_client.render import show
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.optional_job
 @shared.as_json
 def ps(client: Client, job: str | None, as_json: bool, **chosen: Any) -> None:
@@ -51,7 +50,7 @@ def _coordinates(_: click.Context, option: click.Parameter, given: str | None) -
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Daemons)
+@shared.querying
 @shared.optional_job
 @flag("--follow", "-f", help="Keep showing new lines until the job ends.")
 @click.option(
@@ -76,7 +75,7 @@ def _coordinates(_: click.Context, option: click.Parameter, given: str | None) -
 @flag("--sort", help="Order lines by launch, block and thread, and not as they arrived.")
 @shared.as_json
 def tail(
-    daemons: Daemons, job: str | None, raw: bool, bare: bool, as_json: bool, **options: Any
+    client: Client, job: str | None, raw: bool, bare: bool, as_json: bool, **options: Any
 ) -> None:
     """Show what a job's kernels printed.
 
@@ -89,13 +88,13 @@ def tail(
       hostcall tail train -n 20 --kernel step --grep nan
     """
     # They would slow each command's start.
+    from hostcall_client.output.joining import WholeLines
     from hostcall_client.output.tail import Tail
-    from hostcall_client.output.whole_lines import WholeLines
     from hostcall_client.render import forms
 
     if raw and (as_json or options["collapse"]):
         raise ValueError("--raw is the exact bytes, so it goes with neither --json nor --collapse")
-    reading = Tail(daemons, job, **options)
+    reading = Tail(daemons_of(client), job, **options)
     reading.numbered = as_json
     with progress.showing("reading", wanted=not options["follow"]) as reading.progress:
         if raw:
@@ -125,7 +124,7 @@ def tail(
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.job
 @click.option(
     "-n", type=int, default=20, metavar="N", help="How many to show of each job. The default is 20."
@@ -159,7 +158,7 @@ def _point_to_failure(client: Client, job: str, shown: Sequence[Launch]) -> None
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.job
 @click.argument("name")
 def mark(client: Client, job: str, name: str, **chosen: Any) -> None:
@@ -176,7 +175,7 @@ def mark(client: Client, job: str, name: str, **chosen: Any) -> None:
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.job
 def rm(client: Client, job: str, **chosen: Any) -> None:
     """Delete all that is stored of a job that has ended.

@@ -217,8 +217,7 @@ def run(
     try:
         from hostcall_client.run import closing
 
-        judging = checks.Judging(not no_leaks, allow_empty) if check else None
-        found = closing.report(settings, events, status, judging, quiet)
+        found = closing.report(settings, events, status, quiet, not no_leaks, allow_empty)
     except Exception as error:
         remark(f"cannot read the run's records: {error}")
     finally:  # no trouble of ours, and no Ctrl-C now, takes the place of the program's status

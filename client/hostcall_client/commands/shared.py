@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,12 +15,10 @@ from hostcall.errors import HostcallError
 from hostcall.wire.queries.memory_kinds import CHOICES
 from hostcall.wording.text import counted, printable, remark
 
-if TYPE_CHECKING:  # `run` starts its program without them
+if TYPE_CHECKING:  # `run` starts its program without it
     from hostcall_client.client import Client
-    from hostcall_client.daemons import Daemons
 
 Function = Callable[..., Any]
-Asker = TypeVar("Asker", "Client", "Daemons")
 # For a command whose flags and help are another program's.
 PASSING = {"allow_extra_args": True, "ignore_unknown_options": True}
 ABOUT_JOB = (
@@ -79,32 +77,31 @@ def memory(help: str) -> Callable[[Function], Function]:
     return click.option("--memory", type=click.Choice(CHOICES, case_sensitive=False), help=help)
 
 
-def querying(kind: type[Asker]) -> Callable[[Function], Function]:
-    """Adds the options that choose daemons and jobs. The command gets a connected `kind` as its
-    first argument and `rank` and `device` as keywords, and it returns the exit status."""
+def querying(function: Function) -> Function:
+    """Adds the options that choose daemons and jobs. The command gets a client as its first
+    argument and `rank` and `device` as keywords, and it returns the exit status."""
 
-    def decorate(function: Function) -> Function:
-        @click.option("--rank", type=int, metavar="N", help="Only the run's jobs of this rank.")
-        @click.option("--device", type=int, metavar="N", help="Only the run's jobs on this GPU.")
-        @all_users
-        @connect
-        @functools.wraps(function)
-        def command(connect: tuple[str, ...], all_users: bool, **arguments: Any) -> None:
-            with asking(kind, connect, all_users, arguments.get("check", False)) as asker:
-                status = function(asker, **arguments)
-            sys.exit(status)
+    @click.option("--rank", type=int, metavar="N", help="Only the run's jobs of this rank.")
+    @click.option("--device", type=int, metavar="N", help="Only the run's jobs on this GPU.")
+    @all_users
+    @connect
+    @functools.wraps(function)
+    def command(connect: tuple[str, ...], all_users: bool, **arguments: Any) -> None:
+        with asking(connect, all_users, arguments.get("check", False)) as client:
+            status = function(client, **arguments)
+        sys.exit(status)
 
-        return command
-
-    return decorate
+    return command
 
 
 @contextlib.contextmanager
 def asking(
-    kind: type[Asker], connect: tuple[str, ...], all_users: bool = False, check: bool = False
-) -> Iterator[Asker]:
+    connect: tuple[str, ...], all_users: bool = False, check: bool = False
+) -> Iterator[Client]:
     """Connects for the length of a command. A daemon that cannot be reached does not hide the
     others' answers, but fails the command."""
+    from hostcall_client.client import Client
+
     missed: set[str] = set()
 
     def note(error: HostcallError) -> None:
@@ -113,8 +110,8 @@ def asking(
             remark(str(error))
 
     try:
-        with contextlib.closing(kind(connect=connect, all_users=all_users, on_error=note)) as asker:
-            yield asker
+        with Client(connect=connect, all_users=all_users, on_error=note) as client:
+            yield client
     except BrokenPipeError:  # the reader has all it wants, as `head` has
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(int(check))  # which had rows to show

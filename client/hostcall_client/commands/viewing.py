@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from typing import Any
 
 import click
 
+from hostcall.errors import HostcallError
 from hostcall_client.client import Client
 from hostcall_client.commands import shared
 
@@ -22,13 +25,19 @@ def top(all_users: bool, connect: tuple[str, ...]) -> None:
     Example:
       hostcall top
     """
-    from hostcall_client.top import watch
+    # Textual reads keys from the first and draws on the last.
+    if not all(map(os.isatty, (0, 1, 2))) or os.environ.get("TERM") == "dumb":
+        raise HostcallError("top needs a terminal: `hostcall ps` lists the jobs without one")
+    from hostcall_client.top.app import Top
 
-    watch([*connect], all_users)
+    app = Top(connect, all_users)
+    app.run(mouse=False)  # so that the terminal's own selection goes on working
+    if app.return_code:
+        sys.exit(2)
 
 
 @click.command(epilog=shared.ABOUT_JOB)
-@shared.querying(Client)
+@shared.querying
 @shared.job
 @click.option(
     "--format",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 import shutil
@@ -90,27 +89,22 @@ class _Copy:
     def _fetch(self, file: control.File) -> bool:
         """Returns whether all of it was still there."""
         path = self.directory / file.name
-        digest = hashlib.sha256()
-        is_checkpoint = file.name.startswith(_CHECKPOINT)
         with open(path, "wb") as copy:
             for piece in self._pieces(file):
                 copy.write(piece)
                 self.bar.done += len(piece)
-                if is_checkpoint:
-                    digest.update(piece)
             size = copy.tell()
         # A checkpoint can be rewritten under its name, and its checksums would pass a mix of two.
-        if is_checkpoint and not self._still_has(file, digest.digest()):
+        if file.name.startswith(_CHECKPOINT) and not self._still_has(file, path):
             size = 0
         if not size:  # what is left of a log is of use, since readers pass over a torn batch
             path.unlink()
         return size == file.size
 
-    def _still_has(self, file: control.File, wanted: bytes) -> bool:
-        digest = hashlib.sha256()
-        for piece in self._pieces(file):
-            digest.update(piece)
-        return digest.digest() == wanted and not self._read(file.name, file.size)
+    def _still_has(self, file: control.File, path: Path) -> bool:
+        with open(path, "rb") as copy:
+            is_same = all(copy.read(len(piece)) == piece for piece in self._pieces(file))
+            return is_same and not copy.read(1) and not self._read(file.name, file.size)
 
     def _pieces(self, file: control.File) -> Iterator[bytes]:
         if file.content is not None:

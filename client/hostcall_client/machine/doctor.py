@@ -100,8 +100,8 @@ def _round_trip() -> str:
     with hostcall.attach("doctor", backend=backend, echo=False, ring_bytes=64 << 10) as job:
         job.compile(_KERNEL, filename="doctor.cu")["ping"]((1,), (1,), (number,))
     with Client() as client:
-        heard = list(client.raw(job.id))
+        stored = list(client.raw(job.id))
         client.rm(job.id)
-    if heard != [b"%d pong\n" % number]:
-        raise HostcallError(f"a kernel printed '{number} pong', and the daemon has {heard}")
+    if stored != [b"%d pong\n" % number]:
+        raise HostcallError(f"a kernel printed '{number} pong', and the daemon has {stored}")
     return f"ok: a line went from a {job.backend} kernel through the ring and the store to a client"

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from hostcall_client.output.lines import Gap, Item, Line, weight
+from hostcall_client.output.lines import Gap, Item, Line, in_batches, weight
 from hostcall_client.output.scratch import Scratch
 
 _COLLAPSER_BYTES = 32 << 20
-_KEY_BYTES = 200  # in the collapser's memory, beside each line
+_KEY_BYTES = 200  # of memory, beside each line
 _REMEMBERED_LAUNCHES = 50_000
 
 # Sort keys, which compare as bytes.
@@ -123,7 +123,9 @@ def time_of(item: Item) -> float:
 def _sorted(keyed: Iterable[tuple[object, Item]], scratch: Scratch) -> Iterator[Item]:
     """A stable sort."""
     table = scratch.table("key, item")
-    for rows in _packed_rows(keyed, scratch):
+    packed_rows = ((key, scratch.pack(item)) for key, item in keyed)
+    # In lists, since whatever gives the items may use the database too.
+    for rows in in_batches(packed_rows, lambda row: len(row[1]) + _KEY_BYTES):
         scratch.run_for_each(f"INSERT INTO {table} VALUES (?, ?)", rows)
     # An index sorts the keys alone. SQLite's sort of whole rows holds one row from each of its
     # runs in memory, which for long lines is a large share of them all.
@@ -131,22 +133,6 @@ def _sorted(keyed: Iterable[tuple[object, Item]], scratch: Scratch) -> Iterator[
     in_order = f"SELECT item FROM {table} INDEXED BY {table}_key ORDER BY key, rowid"
     for (packed,) in scratch.rows(in_order):
         yield scratch.unpack(packed)
-
-
-def _packed_rows(
-    keyed: Iterable[tuple[object, Item]], scratch: Scratch
-) -> Iterator[list[tuple[object, bytes]]]:
-    """In lists, since whatever gives the items may use the database too."""
-    rows: list[tuple[object, bytes]] = []
-    size = 0
-    for key, item in keyed:
-        rows.append((key, packed := scratch.pack(item)))
-        size += len(packed)
-        if size > 1 << 18:
-            yield rows
-            rows = []
-            size = 0
-    yield rows
 
 
 class _Launches:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from hostcall.facts.jobs import JobInfo
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers
@@ -12,10 +13,22 @@ from hostcall_client.output.grep import Grep
 from hostcall_client.output.lines import Gap, Item, Line
 from hostcall_client.output.partial_lines import PartialLines, Thread
 from hostcall_client.output.scratch import Queue, Scratch
-from hostcall_client.output.whole_lines import WholeLines
 
 AMPLE_MEMORY = 1 << 30  # enough for every thread of a full GPU to be in the middle of a line
 _MAX_LINE_BYTES = 1 << 20  # of a thread that never prints a newline
+
+
+@dataclass
+class WholeLines:
+    """A page in which each call's lines are whole. Use the page, or else iterate for its lines."""
+
+    job: JobInfo
+    page: Page
+    numbers: LaunchNumbers | None
+    lines: Iterator[Item]  # made only as they are asked for
+
+    def __iter__(self) -> Iterator[Item]:
+        return self.lines
 
 
 class Joiner:

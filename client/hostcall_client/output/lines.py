@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import msgspec
@@ -73,13 +73,13 @@ def weight(item: object) -> int:
     return _ITEM_BYTES + len(item.raw) if isinstance(item, Line) else _ITEM_BYTES
 
 
-def in_batches(items: Iterable[T]) -> Iterator[list[T]]:
+def in_batches(items: Iterable[T], weigh: Callable[[T], int] = weight) -> Iterator[list[T]]:
     """Lists that are each worth a write, and small however long the lines are."""
     batch: list[T] = []
     size = 0
     for item in items:
         batch.append(item)
-        size += weight(item)
+        size += weigh(item)
         if size > _BATCH_BYTES:
             yield batch
             batch = []

@@ -46,11 +46,7 @@ class Scratch:
 
     def run(self, statement: str, *values: object) -> list[Any]:
         """For a statement that gives few rows, or none."""
-        database = self._open()
-        try:
-            return database.execute(statement, values).fetchall()
-        except database.OperationalError as error:
-            raise _no_room(error) from None
+        return [*self.rows(statement, *values)]
 
     def run_for_each(self, statement: str, rows: Iterable[Sequence[object]]) -> None:
         database = self._open()
@@ -59,10 +55,10 @@ class Scratch:
         except database.OperationalError as error:
             raise _no_room(error) from None
 
-    def rows(self, statement: str) -> Iterator[Any]:
+    def rows(self, statement: str, *values: object) -> Iterator[Any]:
         database = self._open()
         try:
-            for row in database.execute(statement):  # noqa: UP028, the database may close first
+            for row in database.execute(statement, values):  # noqa: UP028, it may close first
                 yield row
         except database.OperationalError as error:
             raise _no_room(error) from None

@@ -19,10 +19,9 @@ from hostcall_client.daemons import Daemons
 from hostcall_client.output import arranging, last_lines
 from hostcall_client.output.grep import Grep
 from hostcall_client.output.job_reader import JobReader
-from hostcall_client.output.joining import AMPLE_MEMORY
+from hostcall_client.output.joining import AMPLE_MEMORY, WholeLines
 from hostcall_client.output.lines import Gap, Item, Line, in_batches
 from hostcall_client.output.scratch import Scratch
-from hostcall_client.output.whole_lines import WholeLines
 from hostcall_client.progress import Progress
 
 Coordinates = int | Sequence[int] | None

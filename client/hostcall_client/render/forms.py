@@ -12,8 +12,8 @@ from collections.abc import Callable
 from hostcall.views import cells
 from hostcall.wording.text import decode, printable
 from hostcall_client import _native
+from hostcall_client.output.joining import WholeLines
 from hostcall_client.output.lines import Line
-from hostcall_client.output.whole_lines import WholeLines
 from hostcall_client.render import show
 
 # Replaced here. Like the native blanks, they are codes that escaped text cannot have.

@@ -31,11 +31,12 @@ def report(
     settings: runs.Settings,
     events: Sequence[runs.Event],
     status: int,
-    judging: checks.Judging | None,
     quiet: bool,
+    leaks: bool,
+    allow_empty: bool,
 ) -> int:
-    """Says the closing lines, and returns the status of `--check`."""
-    outcome, leaks = Outcome(settings, events, status), bool(judging and judging.leaks)
+    """Says the closing lines, and returns the status of `--check`, whose flags the last two are."""
+    outcome, leaks = Outcome(settings, events, status), leaks and settings.check
     for why in outcome.misses[:_MOST_SHOWN]:
         remark(f"not instrumented: {why}")
     if (more := len(outcome.misses) - _MOST_SHOWN) > 0:
@@ -53,11 +54,13 @@ def report(
     run, finding = outcome.run, _finding(outcome, quiet)
     news = telling.untold(run, outcome.explained).failures
     others = [each for each in news if not (finding and each is finding.failure)]
-    found = _check(outcome, judging, others) if judging else checks.PASSED
-    if not (judging or quiet or finding):  # a job has itself told of its kernels' lesser failures
+    found = _check(outcome, others, leaks, allow_empty) if settings.check else checks.PASSED
+    if not (
+        settings.check or quiet or finding
+    ):  # a job has itself told of its kernels' lesser failures
         for failure in [each for each in others if isinstance(each, FailedFree)][:_MOST_SHOWN]:
             remark_each(screen.entry(diagnosis.explain(run, failure)))
-        if (memory := Coverage(run)).growing() or memory.grown():
+        if (memory := Coverage(run)).growing() or memory.most_grown():
             remark("; ".join(memory.others(["heap"])))
     if finding:
         telling.tell(finding)
@@ -94,7 +97,9 @@ def _warn(outcome: Outcome) -> None:
         )
 
 
-def _check(outcome: Outcome, judging: checks.Judging, shown: Sequence[Failure]) -> int:
+def _check(
+    outcome: Outcome, shown: Sequence[Failure], judges_leaks: bool, allow_empty: bool
+) -> int:
     """Shows those failures and the leaks, and returns the status."""
     run, coverage = outcome.run, Coverage(outcome.run)
     leaks = [*filter(checks.is_leak, outcome.leaks)]
@@ -102,7 +107,7 @@ def _check(outcome: Outcome, judging: checks.Judging, shown: Sequence[Failure]) 
         show.errors(run, shown)
         show.leaks(leaks)
     judged = memory_kinds.judged(outcome.settings.memory)
-    judges_host, judges_heap = judged != ("heap",), judging.leaks and "heap" in judged
+    judges_host, judges_heap = judged != ("heap",), judges_leaks and "heap" in judged
     of_kernels = [isinstance(each, KernelFailure) for each in run.failures]
     result = checks.Check(
         found=bool(leaks) or any(judges_host or each for each in of_kernels),
@@ -116,13 +121,13 @@ def _check(outcome: Outcome, judging: checks.Judging, shown: Sequence[Failure]) 
         instrumented=outcome.is_instrumented
         or (were_watched(run.infos) and not outcome.misses)
         or (judges_host and bool(run.holdings)),
-        allow_empty=judging.allow_empty,
+        allow_empty=allow_empty,
     )
-    if judges_host and (result.instrumented or not judging.allow_empty):
-        result.unwatched = coverage.gap(judged if judging.leaks else ["driver"])
+    if judges_host and (result.instrumented or not allow_empty):
+        result.unwatched = coverage.gap(judged if judges_leaks else ["driver"])
     if not judges_host and not all(of_kernels):
         remark("--check judges errors of the host's allocations only with --memory driver")
-    if judging.leaks and result.status() == checks.PASSED and coverage.others(judged):
+    if judges_leaks and result.status() == checks.PASSED and coverage.others(judged):
         remark(f"--check finds no leak {coverage.covered(judged)}")
     if result.status() == checks.UNKNOWN:
         remark(result.cannot_tell("the run was clean"))

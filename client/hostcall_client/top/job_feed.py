@@ -63,7 +63,7 @@ class JobFeed(Feed[frozenset[Key], list[JobRow]]):
             self._list_running()
         for shown in wanted & self._rows.keys():
             self._add_activity(self._rows[shown])
-        self.latest = sorted(self._rows.values(), key=JobRow.order)
+        self.latest = [*self._rows.values()]
         self._heard = time.monotonic()
         self._asking = False
 

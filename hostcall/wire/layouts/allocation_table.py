@@ -88,7 +88,6 @@ class Site(NamedTuple):
     owner: int
     points_used: int
     enlargements: int  # allocations larger than the one before, since the last that was smaller
-    last_size: int
     most_blocks: int
     last_rise: int  # the last of its allocations, from 1, after which it held more than ever
     first_tick: int

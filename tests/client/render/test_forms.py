@@ -15,9 +15,8 @@ from hostcall.wire.jobs.notes import Site
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers, Stamp
 from hostcall.wire.queries import control, pages
 from hostcall_client import cli
-from hostcall_client.output.joining import Joiner
+from hostcall_client.output.joining import Joiner, WholeLines
 from hostcall_client.output.scratch import Scratch
-from hostcall_client.output.whole_lines import WholeLines
 from hostcall_client.render import forms, show
 
 PLAIN = [b"", b"a", b"i=7 x=3.5", b"n", b"\n"]

@@ -47,7 +47,8 @@ class Compiler:
         text = head + KERNEL + self._unique
         if not self._job:
             source = Source(text, filename, options)
-            [entry] = self._cubins.load(source, "90", self._cubins.key(source, "90")).entries
+            built = self._cubins.compiled(source, "90", self._cubins.key(source, "90"))
+            [entry] = self._cubins.decode(built.content).entries
             return int(entry.symbol[1:])
         module = self._job.compile(text, filename=filename, options=options)
         [entry], out = module._code.entries, self._job.xp.zeros(1, "i4")
@@ -241,11 +242,15 @@ def directory(tmp_path, monkeypatch):
     "damage", [lambda _: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?"]
 )
 def test_a_damaged_file_is_rebuilt(directory, pattern, damage):
-    cache.fetch("a.ptx", lambda: b"first")
+    cached("a.ptx", lambda: b"first")
     [file] = directory.glob(pattern)
     file.write_bytes(damage(file.read_bytes()))
-    assert cache.fetch("a.ptx", lambda: b"second").read_bytes() == b"second"
-    assert cache.fetch("a.ptx", lambda: b"third").read_bytes() == b"second"
+    assert cached("a.ptx", lambda: b"second").read_bytes() == b"second"
+    assert cached("a.ptx", lambda: b"third").read_bytes() == b"second"
+
+
+def cached(name, build):
+    return cache.compiled(name, lambda _: build()).path
 
 
 def let_time_pass(directory, seconds):
@@ -257,7 +262,7 @@ def test_what_was_used_longest_ago_goes_first(directory, monkeypatch):
     monkeypatch.setenv("HOSTCALL_CACHE_BYTES", "350 KB")
     paths = {}
     for name in "abcad":
-        paths[name] = cache.fetch(f"{name}.o", lambda: bytes(100_000))
+        paths[name] = cached(f"{name}.o", lambda: bytes(100_000))
         let_time_pass(directory, 100)
     assert [name for name, path in paths.items() if path.exists()] == ["a", "c", "d"]
     assert sum(file.stat().st_size for file in directory.iterdir()) <= 350_000
@@ -270,13 +275,13 @@ def test_only_our_own_files_are_deleted(directory, monkeypatch):
         file.write_bytes(b"content")
     let_time_pass(directory, 100)
     monkeypatch.setenv("HOSTCALL_CACHE_BYTES", "0")
-    assert cache.fetch("new.o", lambda: b"new").read_bytes() == b"new"
+    assert cached("new.o", lambda: b"new").read_bytes() == b"new"
     assert all(file.exists() for file in others) and not left_by_a_crash.exists()
 
 
 def test_processes_that_trim_at_once_keep_what_the_others_were_given(directory, monkeypatch):
     for number in range(300):
-        cache.fetch(f"{number}.o", lambda number=number: b"%d" % number)
+        cached(f"{number}.o", lambda number=number: b"%d" % number)
     let_time_pass(directory, 100)
     monkeypatch.setenv("HOSTCALL_CACHE_BYTES", "0")
     program = """if True:
@@ -285,7 +290,7 @@ def test_processes_that_trim_at_once_keep_what_the_others_were_given(directory, 
         first, start = int(sys.argv[1]), float(sys.argv[2])
         time.sleep(max(start - time.time(), 0))
         numbers = range(first, first + 20)
-        paths = [cache.fetch(f"{n}.o", lambda: b"%d" % n) for n in numbers]
+        paths = [cache.compiled(f"{n}.o", lambda _: b"%d" % n).path for n in numbers]
         print(*(path.read_text() for path in paths))
     """
     start, firsts = time.time() + 1, (280, 290, 300)
@@ -299,7 +304,7 @@ def test_processes_that_trim_at_once_keep_what_the_others_were_given(directory, 
 def test_a_limit_that_is_no_size_is_refused(directory, monkeypatch):
     monkeypatch.setenv("HOSTCALL_CACHE_BYTES", "plenty")
     with pytest.raises(hostcall.HostcallError, match="HOSTCALL_CACHE_BYTES must be a size"):
-        cache.fetch("a.o", lambda: b"")
+        cached("a.o", lambda: b"")
 
 
 @pytest.mark.parametrize("name", ["text.py", "compile/cxx.py", "include/hostcall/nvrtc/cassert"])
