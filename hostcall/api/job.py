@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from hostcall import _native
 from hostcall.api.module import Module
-from hostcall.calls.signature import Signature
+from hostcall.calls import provided
 from hostcall.compile.program import Source
 from hostcall.core import interposer
 from hostcall.core.job import INTERRUPTED_SECONDS, JobCore
@@ -88,16 +88,12 @@ class Job:
     ) -> Callable[[T], T]:
         """A decorator that lets kernels call a Python or C function, by its name or by `name`."""
         self._core.require_open()
-        parsed = Signature.parse(signature)
 
-        def register(function: T) -> T:
+        def register(function: provided.Provided) -> None:
             self._core.require_open()
-            if not (chosen := name or getattr(function, "__name__", None)):
-                raise ValueError("the function has no name of its own: give it one with name=")
-            self._core.functions.register(chosen, parsed, function, batch)
-            return function
+            self._core.functions.register(*function)
 
-        return register
+        return provided.decorator(signature, name, batch, register)
 
     def shared(self, shape: int | Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
         """A zeroed numpy array that kernels use in place, and may pass to host functions."""

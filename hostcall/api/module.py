@@ -10,7 +10,7 @@ from typing import Any
 
 from hostcall.compile.program import Entry
 from hostcall.devices.arguments import check_shape, pack
-from hostcall.devices.device import Code, LocalDevice
+from hostcall.devices.device import Code, Launch, LocalDevice
 from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError
 from hostcall.instrument.sites import kernel_name, signature
@@ -49,9 +49,10 @@ class Kernel:
         packed = pack(self.name, self._entry.parameters, args, device.address_of)
         if not 0 <= operator.index(shared_mem) < 1 << 31:
             raise ValueError(f"shared_mem cannot be {shared_mem:,} bytes")
+        launch = Launch(self._entry.symbol, *shape, packed, shared_mem, stream, tuple(args))
         try:
             with device.current():
-                self._code.launch(self._entry, shape, packed, shared_mem, stream, tuple(args))
+                self._code.launch(launch)
         except DeviceFault as error:
             raise device.explain(error.fault) from None
         device.launched.add(self.name)

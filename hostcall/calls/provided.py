@@ -13,10 +13,12 @@ import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from hostcall.calls.signature import Signature, name_hash
 from hostcall.errors import HostcallError
+
+T = TypeVar("T")
 
 _LIST = "hostcall_functions"
 _LINE_BUFFERED = 1
@@ -34,6 +36,20 @@ class Provided(NamedTuple):
 functions: list[Provided] = []
 on_added: list[Callable[[Provided], None]] = []
 _loaded: dict[str, str | None] = {}  # with what was wrong
+
+
+def decorator(
+    signature: str, name: str | None, batch: bool, register: Callable[[Provided], None]
+) -> Callable[[T], T]:
+    parsed = Signature.parse(signature)
+
+    def decorate(given: T) -> T:
+        if not (chosen := name or getattr(given, "__name__", None)):
+            raise ValueError("the function has no name of its own: give it one with name=")
+        register(Provided(chosen, parsed, given, batch))
+        return given
+
+    return decorate
 
 
 def add(function: Provided) -> None:

@@ -11,13 +11,12 @@ from collections.abc import Callable
 from hostcall import _native
 from hostcall.calls.functions import Functions
 from hostcall.core.daemon_link import DaemonLink
-from hostcall.core.echo import Echo
 from hostcall.core.reporter import Reporter
 from hostcall.devices.device import Device
+from hostcall.devices.echo import Echo
 from hostcall.driver.faults import DeviceFault, Fault
 from hostcall.errors import KernelError
 from hostcall.wire.jobs import notes, runs
-from hostcall.wire.jobs.options import Options
 from hostcall.wording.text import remark_each
 
 _BUSY_SECONDS = 0.1
@@ -29,29 +28,21 @@ class Collector:
     """Gathers what a job's kernels have left. For one thread at a time."""
 
     def __init__(
-        self,
-        device: Device,
-        link: DaemonLink,
-        functions: Functions,
-        options: Options,
-        warn: Callable[[str], None],
-        echo: Echo | None,
-        pid: int,
+        self, device: Device, link: DaemonLink, functions: Functions, warn: Callable[[str], None]
     ) -> None:
         self.failure: KernelError | None = None
         self.faulted = False  # even if explaining it was interrupted
         self.daemon_stalled = False
+        self.echo: Echo | None = None
         # The segment's, by ring, when all had been echoed and told of.
         self.activity: dict[int, int | None] = {_native.PRINT_RING: 0, _native.FAILURE_RING: 0}
         self.explains_all = True  # False if another job has kernels in the same context
         self.examine: Callable[[Fault], Fault] = lambda fault: fault  # before it is explained
         self._device = device
         self._link = link
-        self._pid = pid
         self._functions = functions
         self._failures_seen = 0
-        self._reporter = Reporter(link, options.patience, warn)
-        self._echo = echo
+        self._reporter = Reporter(link, warn)
 
     def collect(self, fault: Fault | None, deadline: float, idle: bool = True) -> None:
         """Raises KernelError after a fault. `idle` says that the device has been waited for."""
@@ -64,9 +55,9 @@ class Collector:
             except DeviceFault as late:  # from a kernel that another thread has launched since
                 fault = late.fault
         if fault:  # a host call may have been cut short, so none is waited for
-            heard = time.time()
+            noticed_at = time.time()
             fault = self.examine(self._with_candidates(fault))
-            self._send_fault(fault, heard)
+            self._send_fault(fault, noticed_at)
             self._await_daemon(deadline)
             # A companion's error reaches no program, so it needs words only if `run` has gone.
             is_left_to_run = self._device.is_remote and self._leave_to_run()
@@ -110,13 +101,8 @@ class Collector:
         fault = self._with_candidates(Fault("assert", "the driver has not reported it"))
         self.tell(self._reporter.kernel_error(fault, asks_daemon=True))
 
-    def close(self, echo_seconds: float) -> None:
-        if self._echo:
-            self._echo.stop(echo_seconds)
-            self._echo = None
-
     def _leave_to_run(self) -> bool:
-        if self.daemon_stalled or runs.is_captured_by_pytest(self._pid):
+        if self.daemon_stalled or runs.is_captured_by_pytest(self._device.pid):
             return False
         return runs.report(runs.Failed(self._link.id))
 
@@ -147,27 +133,29 @@ class Collector:
                 self._link.notes.write(notes.Tally(*tally))
         return failures
 
-    def _send_fault(self, fault: Fault, heard: float) -> None:
+    def _send_fault(self, fault: Fault, noticed_at: float) -> None:
         self.faulted = True
         kernel = fault.kernel and fault.kernel[:_KERNEL_CHARACTERS]
         self.explains_all &= not fault.is_anothers
         if self.explains_all:
             message = str(fault)[:_MESSAGE_CHARACTERS]
             self._link.notes.write(
-                notes.Fault(fault.kind, message, kernel, fault.cause, heard, [*fault.other_jobs])
+                notes.Fault(
+                    fault.kind, message, kernel, fault.cause, noticed_at, [*fault.other_jobs]
+                )
             )
         if not self._device.readable_after_fault:
             self._link.segment.set_context_dead()
 
     def _await_daemon(self, deadline: float) -> None:
         """Waits until all is echoed and stored, and warns of what will not be."""
-        if self._echo:
-            self._echo.catch_up(deadline)
+        if self.echo:
+            self.echo.wait_until_shown(deadline)
         self.daemon_stalled = not self._link.wait_until_stored(deadline)
         self.activity = {ring: self._link.segment.activity(ring) for ring in self.activity}
         if self.daemon_stalled:
             self._reporter.warn_of_stall()
-        if self._echo:
-            self._echo.catch_up(deadline)  # what came meanwhile is no longer news
-            self._reporter.warn_of_echo(self._echo, self._device.sites)
+        if self.echo:
+            self.echo.wait_until_shown(deadline)  # what came meanwhile is no longer news
+            self._reporter.warn_of_echo(self.echo, self._device.sites)
         self._reporter.warn_of_losses()

@@ -32,7 +32,7 @@ class DaemonLink:
     def __init__(self, home: Home, identity: attach.Identity, patience: float, pid: int) -> None:
         self.home = home
         self._identity = identity
-        self._patience = patience
+        self.patience = patience
         self._pid = pid
         self._is_attached = True
         self._token = uuid.uuid4().hex
@@ -40,7 +40,7 @@ class DaemonLink:
         self.trouble: str | None = None  # why it cannot attach again
         self._descriptors = [_native.pidfd(pid)]  # and then the segment's
         self._shared: dict[attach.Share, int] = {}  # descriptors
-        self._on_stop: Callable[[attach.Stop], None] | None = None
+        self.on_stop: Callable[[attach.Stop], None] | None = None  # it must not wait
         self._lock = threading.Lock()
         self._leaving = threading.Event()
         self._gone = threading.Event()
@@ -72,23 +72,18 @@ class DaemonLink:
             now = time.monotonic()
             if progress != (progress := self.segment.progress()):
                 moved = now
-            elif now - moved > max(self._patience, _WAKING_SECONDS):
+            elif now - moved > max(self.patience, _WAKING_SECONDS):
                 return False
             if now > deadline:
                 raise TimeoutError
             time.sleep(min((now - moved) / 8, 0.01))
         return True
 
-    def show_launch_log(
-        self, descriptor: int, on_stop: Callable[[attach.Stop], None] | None
-    ) -> None:
-        """The descriptor must outlast the job, and `on_stop` must not wait."""
-        self._on_stop = on_stop
-        self._share(attach.Share("launches", stoppable=bool(on_stop)), descriptor)
-
-    def show_allocations(self, descriptor: int) -> None:
-        """The descriptor must outlast the job."""
-        self._share(attach.Share("allocations"), descriptor)
+    def share(self, share: attach.Share, descriptor: int) -> None:
+        """Lets the daemon read that memory. The descriptor must outlast the job."""
+        with self._lock, contextlib.suppress(OSError):
+            self._shared[share] = descriptor
+            socket.send_fds(self._socket, [attach.encode(share)], [descriptor])
 
     def outlive_program(self) -> None:
         """For a companion whose program has died, or has let go of it. In the first case, what no
@@ -101,11 +96,6 @@ class DaemonLink:
             if not self._got_goodbye:
                 spool.write(self.home, self._uuid, self.segment, self._shared, has_died=True)
 
-    def _share(self, share: attach.Share, descriptor: int) -> None:
-        with self._lock, contextlib.suppress(OSError):
-            self._shared[share] = descriptor
-            socket.send_fds(self._socket, [attach.encode(share)], [descriptor])
-
     def _send(self, message: attach.LastNotes | attach.Detach) -> None:
         with self._lock, contextlib.suppress(OSError):
             self._socket.send(attach.encode(message))
@@ -115,7 +105,7 @@ class DaemonLink:
         it has not stored is left for it in a file."""
         self._leaving.set()
         self._send(attach.Detach())
-        self._gone.wait(self._patience if wait else 0)
+        self._gone.wait(self.patience if wait else 0)
         self._stopped_waiting = True
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -148,7 +138,7 @@ class DaemonLink:
         hello = attach.encode(
             attach.Hello(self._identity, self._token, protocol=PROTOCOL, uuid=self._uuid or None)
         )
-        seconds = max(self._patience, _HANDSHAKE_SECONDS)
+        seconds = max(self.patience, _HANDSHAKE_SECONDS)
         deadline = time.monotonic() + seconds
         # An idle daemon may exit with our connection still in its queue.
         while time.monotonic() < deadline:
@@ -156,7 +146,7 @@ class DaemonLink:
                 contextlib.ExitStack() as stack,
                 contextlib.suppress(ConnectionError, TimeoutError),
             ):
-                connection = stack.enter_context(launcher.dial(self.home, self._patience))
+                connection = stack.enter_context(launcher.dial(self.home, self.patience))
                 connection.settimeout(seconds)
                 socket.send_fds(connection, [hello], self._descriptors)
                 data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 1)
@@ -209,9 +199,9 @@ class DaemonLink:
 
     def _await_goodbye(self) -> bool:
         while data := self._socket.recv(attach.MAX_MESSAGE_BYTES):
-            if not (self._on_stop and isinstance(stop := attach.decode_answer(data), attach.Stop)):
+            if not (self.on_stop and isinstance(stop := attach.decode_answer(data), attach.Stop)):
                 return True
-            self._on_stop(stop)
+            self.on_stop(stop)
         return False
 
     def _close_descriptors(self) -> None:

@@ -38,14 +38,8 @@ _Callback = ctypes.CFUNCTYPE(None)
 _watches: dict[Device, tuple[_native.HangWatch, object]] = {}
 
 
-def start(
-    device: Device,
-    link: DaemonLink,
-    options: Options,
-    pid: int,
-    explain: Callable[[], None],
-) -> None:
-    """`explain` prints the failure. `pid` is the program's, of which we may be the companion."""
+def start(device: Device, link: DaemonLink, options: Options, explain: Callable[[], None]) -> None:
+    """`explain` prints the failure."""
     if any(os.environ.get(name, "") not in ("", "0") for name in _DEBUGGING):
         return
     seconds = max(options.patience - _ENDING_SECONDS, _LEAST_SECONDS)
@@ -62,15 +56,16 @@ def start(
         explain()
         remark(verdict)
         link.segment.set_context_dead()
-        if isinstance(device, GpuDevice) and pid != os.getpid():
+        if isinstance(device, GpuDevice) and device.is_remote:
             device.driver.invoke("fflush", 0)
             device.driver.invoke("_exit", 1)
 
     callbacks = [_Callback(await_device), _Callback(explain_and_end)]
     wait, end = (ctypes.cast(callback, ctypes.c_void_p).value or 0 for callback in callbacks)
     # A context of this process is waited for without Python.
-    context = device.cuda_context if isinstance(device, GpuDevice) and pid == os.getpid() else 0
+    context = device.cuda_context if isinstance(device, GpuDevice) and not device.is_remote else 0
     command = _command_without_python(verdict, link)
+    pid = device.pid
     watch = _native.HangWatch(link.memfd, options.shift, seconds, pid, context, wait, end, command)
     _watches[device] = (watch, callbacks)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,6 @@ from hostcall.calls.functions import Functions
 from hostcall.core import hang_watch, identity, running_test
 from hostcall.core.collector import Collector
 from hostcall.core.daemon_link import DaemonLink
-from hostcall.core.echo import Echo, LocalEcho
 from hostcall.core.reporter import warn
 from hostcall.core.run_settings import requested
 from hostcall.devices.device import Device, Loaded
@@ -40,8 +38,7 @@ class JobCore:
     """One device's job: it points the device at a segment, and keeps up with what kernels write.
 
     An `implicit` job is for a program that did not ask for one, so it remarks where another would
-    warn. A job lasts no longer than the process `pid`, by default this one. `start_echo` is
-    for an echo that runs elsewhere.
+    warn. A job lasts no longer than the process that its device is in.
     """
 
     def __init__(
@@ -51,8 +48,6 @@ class JobCore:
         labels: dict[str, str],
         options: Options,
         implicit: bool = False,
-        pid: int | None = None,
-        start_echo: Callable[[], Echo] | None = None,
     ) -> None:
         self.device = device
         self.name = name
@@ -65,24 +60,23 @@ class JobCore:
         self._sites_lock = threading.RLock()  # apart, since a host function adds sites too
         self._sites_sent = 0
         self._noted_sources: set[tuple[str, int]] = set()
-        self._echo: Echo | None = None
         self._serves_calls = False
-        pid = pid or os.getpid()
 
         try:
             device.prepare(options.heap_limit if options.heap == "cuda" else None)
         except DeviceFault as earlier:
             raise unexplained(earlier.fault) from None
-        self.link = DaemonLink(home.find(), self._identity(labels), options.patience, pid)
+        self.link = DaemonLink(home.find(), self._identity(labels), options.patience, device.pid)
         self.id = self.link.id
         self.functions = Functions(self.link.segment, options.patience)
+        self.collector = Collector(device, self.link, self.functions, self._warn)
         try:
-            for note in sources.notes_of_process(pid):
+            for note in sources.notes_of_process(device.pid):
                 self.link.notes.write(note)
             self._send_sites()
             device.bind(self.link.segment, self.link.memfd, options)
             if options.echo:
-                self._echo = (start_echo or self._start_local_echo)()
+                self.collector.echo = device.start_echo(self.link.memfd, options, not implicit)
                 self._give_formats(0, device.sites)
         except BaseException:
             self.functions.stop()
@@ -90,11 +84,8 @@ class JobCore:
             raise
         device.launched.clear()
         device.explain = self.explain
-        self.collector = Collector(
-            device, self.link, self.functions, options, self._warn, self._echo, pid
-        )
         if device.backend == "cuda":
-            hang_watch.start(device, self.link, options, pid, self.collector.explain_hang)
+            hang_watch.start(device, self.link, options, self.collector.explain_hang)
         runs.report(runs.Attached(self.id))
         try:
             for module in list(device.loaded.values()):
@@ -104,18 +95,12 @@ class JobCore:
             raise
 
     @classmethod
-    def for_program(
-        cls,
-        device: Device,
-        options: Options,
-        pid: int | None = None,
-        start_echo: Callable[[], Echo] | None = None,
-    ) -> JobCore:
+    def for_program(cls, device: Device, options: Options) -> JobCore:
         """An implicit job, with the name and labels that the environment gives."""
         labels = identity.labels({})
-        if test := running_test.of_process(pid or os.getpid()):
+        if test := running_test.of_process(device.pid):
             labels.setdefault("test", encodable(test)[-256:])
-        return cls(device, identity.default_name(), labels, options, True, pid, start_echo)
+        return cls(device, identity.default_name(), labels, options, implicit=True)
 
     @property
     def failure(self) -> KernelError | None:
@@ -137,7 +122,7 @@ class JobCore:
     def adopt(self, framework: str, module: Loaded) -> None:
         """Connects a module that a framework has loaded. A closed job does so too, so that the
         module reports to the next one."""
-        self.device.adopt(module)
+        module.first_site = self.device.add_sites(module.sites)
         self.connect(module)
         kernels = {site.kernel for site in module.sites if site.kernel}
         runs.report(runs.Served(framework, len(kernels), len(module.sites)))
@@ -156,8 +141,13 @@ class JobCore:
                     self.device.write(address, value.to_bytes(size, "little"))
         for callback in on_module:
             callback(self, module)
-        if not self.closed:
-            self._send_sites()
+        self._send_sites()
+
+    def add_site(self, site: notes.Site) -> int:
+        """For code that has no table of sites. Returns its id."""
+        id = self.device.add_sites([site])
+        self._send_sites()
+        return id
 
     def note_source(self, file: str, source: str) -> None:
         """It has been compiled under that file's name."""
@@ -311,6 +301,8 @@ class JobCore:
         )
 
     def _send_sites(self) -> None:
+        if self.closed:
+            return
         with self._sites_lock:
             for sites in _in_notes(self.device.sites[self._sites_sent :]):
                 self.link.notes.write(notes.Sites(self._sites_sent, sites))
@@ -319,13 +311,10 @@ class JobCore:
                 if any(site.calls for site in sites):
                     self.serve_calls()
 
-    def _start_local_echo(self) -> Echo:
-        return LocalEcho(self.link.memfd, self.options, escapes=not self._implicit)
-
     def _give_formats(self, first: int, sites: Sequence[notes.Site]) -> None:
         for index, site in enumerate(sites, first):
-            if self._echo and site.format is not None:
-                self._echo.set_format(index, site.format)
+            if (echo := self.collector.echo) and site.format is not None:
+                echo.set_format(index, site.format)
 
     def _stop_registering(self) -> None:
         with contextlib.suppress(ValueError):
@@ -359,8 +348,9 @@ class JobCore:
             if idle:
                 self.link.segment.set_closed()
             self.link.detach(wait=not self.collector.daemon_stalled)
-            self._echo = None
-            self.collector.close(0 if self.collector.daemon_stalled else INTERRUPTED_SECONDS)
+            if echo := self.collector.echo:
+                self.collector.echo = None
+                echo.close(0 if self.collector.daemon_stalled else INTERRUPTED_SECONDS)
             if idle:
                 self.device.unbind()
                 self.functions.release_arrays()

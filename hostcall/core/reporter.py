@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from hostcall import _native
 from hostcall.core.daemon_link import DaemonLink
-from hostcall.core.echo import Echo
+from hostcall.devices.echo import Echo
 from hostcall.driver.faults import Fault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
 from hostcall.facts.failures import KernelFailure
@@ -48,9 +48,9 @@ def warn(text: str) -> None:
 class Reporter:
     """Words a job's failures and losses, and remembers which it has told of."""
 
-    def __init__(self, link: DaemonLink, patience: float, say: Callable[[str], None]) -> None:
+    def __init__(self, link: DaemonLink, say: Callable[[str], None]) -> None:
         self._link = link
-        self._patience = patience
+        self._patience = link.patience
         self._say = say
         self._losses_told = collections.Counter[object]()
         self._failures_told: set[object] = set()

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from hostcall.wire.jobs import runs
 
 _NO_ASSERTS = ("-DNDEBUG", "-DNDEBUG=1", "--define-macro=NDEBUG")
@@ -34,13 +36,4 @@ class RunSettings:
         return (*kept, "-lineinfo") if self.exact and _LINE_TABLES.isdisjoint(kept) else kept
 
 
-_inherited = runs.settings()
-requested = RunSettings()
-if _inherited:
-    requested = RunSettings(
-        _inherited.options,
-        _inherited.asserts,
-        _inherited.exact,
-        _inherited.functions,
-        _inherited.check,
-    )
+requested = msgspec.convert(runs.settings() or {}, RunSettings, from_attributes=True)

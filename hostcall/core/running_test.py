@@ -22,33 +22,37 @@ _LISTING_SECONDS = 10.0
 
 def of_process(pid: int) -> str | None:
     with contextlib.suppress(OSError, ValueError, LookupError, subprocess.SubprocessError):
-        if line := _line_under_run(pid):
-            return _from_ctest(line) or _from_pytest(line)
+        if ancestry := _ancestry(pid):
+            return _from_ctest(ancestry) or _from_pytest(ancestry)
     return None
 
 
-def _line_under_run(pid: int) -> list[int]:
+def _ancestry(pid: int) -> list[int]:
     """The process and its ancestors, as far as the program that `run` has started."""
-    line = []
+    ancestry = []
     with contextlib.suppress(PermissionError):
         while pid > 1 and _at_start(pid, runs.VARIABLE):
-            line.append(pid)
+            ancestry.append(pid)
             pid = processes.parent_of(pid)
-    return line
+    return ancestry
 
 
-def _from_pytest(line: list[int]) -> str | None:
+def _from_pytest(ancestry: list[int]) -> str | None:
     """pytest's own process runs many tests, and has no such name at its start."""
-    test = os.environ.get(_PYTEST) if processes.is_forked(line[0]) else _at_start(line[0], _PYTEST)
-    return test.rpartition(" ")[0] if test and test != _at_start(line[-1], _PYTEST) else None
+    test = (
+        os.environ.get(_PYTEST)
+        if processes.is_forked(ancestry[0])
+        else _at_start(ancestry[0], _PYTEST)
+    )
+    return test.rpartition(" ")[0] if test and test != _at_start(ancestry[-1], _PYTEST) else None
 
 
-def _from_ctest(line: list[int]) -> str | None:
+def _from_ctest(ancestry: list[int]) -> str | None:
     """ctest tells a test nothing, so its command is sought in the list that ctest gives."""
-    programs = [Path(f"/proc/{each}/comm").read_bytes() for each in line[1:]]
+    programs = [Path(f"/proc/{each}/comm").read_bytes() for each in ancestry[1:]]
     if b"ctest\n" not in programs:
         return None
-    pid, parent = line[programs.index(b"ctest\n") :][:2]
+    pid, parent = ancestry[programs.index(b"ctest\n") :][:2]
     command, environment = processes.words(pid, "cmdline"), set(processes.words(pid, "environ"))
     folder = os.path.realpath(f"/proc/{pid}/cwd")
 

@@ -8,7 +8,6 @@ import itertools
 import mmap
 import threading
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from hostcall import _native
 from hostcall.compile import cache, cxx
 from hostcall.compile.program import Entry, Parameter, Source
 from hostcall.devices.arguments import ArgumentTable
-from hostcall.devices.device import Code, Dimensions, LocalDevice
+from hostcall.devices.device import Code, Launch, LocalDevice
 from hostcall.devices.worker import Worker
 from hostcall.driver.faults import DeviceFault, Fault
 
@@ -71,26 +70,18 @@ class CpuCode(Code):
     def pointer_to(self, address: int, size: int) -> Any:
         return ctypes.c_void_p(address)
 
-    def launch(
-        self,
-        entry: Entry,
-        shape: tuple[Dimensions, Dimensions],
-        arguments: Sequence[bytes],
-        shared_mem: int,
-        stream: object,
-        owners: object,
-    ) -> None:
-        if shared_mem > MAX_SHARED_BYTES:
+    def launch(self, launch: Launch) -> None:
+        if (shared_mem := launch.shared_mem) > MAX_SHARED_BYTES:
             raise ValueError(f"shared_mem is {shared_mem:,}, and a block has {MAX_SHARED_BYTES:,}")
         device = self._device
-        index = self._indices[entry.symbol]
+        index = self._indices[launch.symbol]
         if device.fault:
             raise DeviceFault(device.fault)
-        table = ArgumentTable(arguments)
-        sizes = (ctypes.c_uint * 6)(*shape[0], *shape[1])
+        table = ArgumentTable(launch.arguments)
+        sizes = (ctypes.c_uint * 6)(*launch.grid, *launch.block)
         launch_id = next(device.launch_ids)
 
-        def run(_keep_alive: object = owners) -> None:
+        def run(_keep_alive: object = launch.owners) -> None:
             if not device.fault:
                 pointers = ctypes.c_void_p(table.address)
                 given = (self._table, index, pointers, sizes, launch_id, self._barriers)

@@ -7,7 +7,7 @@ import ctypes
 import importlib
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from hostcall import _native
 from hostcall.compile import cache, cubins, linker
-from hostcall.compile.program import Entry, Source
+from hostcall.compile.program import Source
 from hostcall.devices.arguments import ArgumentTable
-from hostcall.devices.device import Code, Dimensions, LocalDevice
+from hostcall.devices.device import Code, Launch, LocalDevice
 from hostcall.devices.gpu import GpuDevice, GpuModule
 from hostcall.driver import LOCAL as driver
 from hostcall.driver import PROGRAMS, RELAXED_CAPTURE
@@ -51,10 +51,6 @@ def current_index() -> int:
     return driver.get("cuCtxGetDevice") if driver.get("cuCtxGetCurrent") else 0
 
 
-def device_count() -> int:
-    return driver.get("cuDeviceGetCount")
-
-
 class CudaCode(GpuModule, Code):
     """A module that `Job.compile` has loaded on a GPU."""
 
@@ -65,37 +61,27 @@ class CudaCode(GpuModule, Code):
         self.entries = binary.entries
         self.lowered = binary.lowered
         # All at once: loading one at its first launch would wait for the kernels that are running.
-        self._functions = {
-            entry.symbol: driver.get("cuModuleGetFunction", self.handle, entry.symbol.encode())
-            for entry in self.entries
-        }
+        self._functions = {entry.symbol: self.function(entry.symbol) for entry in self.entries}
 
     def pointer_to(self, address: int, size: int) -> Any:
         cuda = self._device.xp.cuda
         return cuda.MemoryPointer(cuda.UnownedMemory(address, size, self, self._device.index), 0)
 
-    def launch(
-        self,
-        entry: Entry,
-        shape: tuple[Dimensions, Dimensions],
-        arguments: Sequence[bytes],
-        shared_mem: int,
-        stream: object,
-        owners: object,
-    ) -> None:
-        function = self._functions[entry.symbol]
+    def launch(self, launch: Launch) -> None:
+        symbol, grid, block, arguments, shared_mem, stream, _ = launch
+        function = self._functions[symbol]
         table = ArgumentTable(arguments)
         try:
             if shared_mem > _DEFAULT_SHARED_BYTES:
                 attribute = _native.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 driver.call("cuFuncSetAttribute", function, attribute, shared_mem)
-            where = (*shape[0], *shape[1], shared_mem, _stream_handle(stream))
+            where = (*grid, *block, shared_mem, _stream_handle(stream))
             PROGRAMS.call("cuLaunchKernel", function, *where, table.address, 0)
         except HostcallError as error:
             attribute = _native.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
             most = driver.get("cuFuncGetAttribute", attribute, function)
             raise ValueError(
-                f"{error}, for block {shape[1]} and shared_mem={shared_mem}; the kernel takes "
+                f"{error}, for block {block} and shared_mem={shared_mem}; the kernel takes "
                 f"up to {most} threads a block"
             ) from None
 

@@ -9,13 +9,14 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hostcall import _native
 from hostcall.compile import cache
 from hostcall.compile.dependencies import Dependencies
 from hostcall.compile.program import Entry, Source
-from hostcall.devices.heaps import Heap, Heaps
+from hostcall.devices.echo import Echo, LocalEcho
+from hostcall.devices.heaps import DeviceMemory, Heaps
 from hostcall.driver.faults import DeviceFault, Fault, unexplained
 from hostcall.errors import HostcallError, KernelError
 from hostcall.wire.jobs.notes import MAX_SITES, Site
@@ -26,6 +27,18 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 Dimensions = tuple[int, int, int]
+
+
+class Launch(NamedTuple):
+    """A call of a kernel, once it has been checked."""
+
+    symbol: str
+    grid: Dimensions
+    block: Dimensions
+    arguments: Sequence[bytes]
+    shared_mem: int
+    stream: object
+    owners: object  # of the memory that the arguments point into
 
 
 class Loaded(abc.ABC):
@@ -50,28 +63,19 @@ class Code(Loaded):
         """What `Module.get_global` returns."""
 
     @abc.abstractmethod
-    def launch(
-        self,
-        entry: Entry,
-        shape: tuple[Dimensions, Dimensions],
-        arguments: Sequence[bytes],
-        shared_mem: int,
-        stream: object,
-        owners: object,
-    ) -> None:
-        """Starts a kernel. `owners` are the objects whose memory the arguments point into."""
+    def launch(self, launch: Launch) -> None: ...
 
 
-class Device(abc.ABC):
+class Device(DeviceMemory):
     """One context of a GPU, or the CPU: its runtime context, sites, heaps and current segment."""
 
     backend: str
     index: int
-    runtime_context: int  # the address of the Context in context.h
     readable_after_fault: bool
     is_remote = False  # whether it is in another process
 
     def __init__(self) -> None:
+        self.pid = os.getpid()  # of the process that it is in
         self.sites: list[Site] = []  # of every module so far: a site's id is its index
         self.launched: set[str] = set()  # kernels, since the last synchronize
         self.lost_by: str | None = None  # "a fork" or "a reset", after which it is of no use
@@ -82,11 +86,12 @@ class Device(abc.ABC):
         self._bound: tuple[_native.Segment, Options] | None = None
         self._loading = threading.Lock()
 
-    def adopt(self, module: Loaded) -> None:
-        """Numbers the sites of a module that a framework has loaded, and may unload."""
+    def add_sites(self, sites: list[Site]) -> int:
+        """For code that others have loaded, and may unload. Returns the id of the first."""
         with self._loading, self.current():
-            module.first_site = self._number(module.sites)
-            self._start_heap(module.sites)
+            first = self._number(sites)
+            self._start_heap(sites)
+            return first
 
     def _number(self, sites: list[Site]) -> int:
         table = tuple(sites)
@@ -131,8 +136,9 @@ class Device(abc.ABC):
         """Whether the program has destroyed the context, and with it all that we had there."""
         return False
 
-    def heap_started(self, heap: Heap) -> None:  # noqa: B027
-        """Called before malloc is pointed at it."""
+    def start_echo(self, memfd: int, options: Options, escapes: bool) -> Echo:
+        """Of the segment that it is bound to."""
+        return LocalEcho(memfd, options, escapes)
 
     def suspects(self) -> set[str]:
         """The kernels that may be behind a fault here."""
@@ -158,23 +164,6 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def clock_offset(self) -> int:
         """Nanoseconds to add to the device's clock to get Unix time."""
-
-    @abc.abstractmethod
-    def read(self, address: int, size: int) -> bytes: ...
-
-    @abc.abstractmethod
-    def write(self, address: int, data: bytes) -> None: ...
-
-    @abc.abstractmethod
-    def zeros(self, size: int) -> int:
-        """The address of zeroed memory that is kept for good."""
-
-    @abc.abstractmethod
-    def reserve(self, size: int, on_host: bool) -> _native.Range:
-        """Addresses for a heap, starting at a multiple of its group size."""
-
-    def memory_bytes(self, on_host: bool) -> int:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     @abc.abstractmethod
     def _pin(self, segment: _native.Segment, memfd: int) -> int:

@@ -75,7 +75,7 @@ class Unit(Loaded):
         return self._globals.get(name) if self.sites else None
 
 
-def _read_sites(device: Device, address: int, size: int) -> list[Site]:
+def _read_sites(device: GpuDevice, address: int, size: int) -> list[Site]:
     return msgspec.msgpack.decode(device.read(address, size), type=list[Site])
 
 

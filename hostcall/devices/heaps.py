@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import abc
 import ctypes
+import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from hostcall import _native
 from hostcall.errors import HostcallError
@@ -19,17 +21,30 @@ if TYPE_CHECKING:
 KINDS = ("device", "host")  # in the order of Context::heaps
 
 
-class HeapHost(Protocol):
-    """What heaps need of their device."""
+class DeviceMemory(abc.ABC):
+    """The part of a device that its heaps need."""
 
-    runtime_context: int
+    runtime_context: int  # the address of the Context in context.h
 
+    @abc.abstractmethod
     def read(self, address: int, size: int) -> bytes: ...
+
+    @abc.abstractmethod
     def write(self, address: int, data: bytes) -> None: ...
-    def zeros(self, size: int) -> int: ...
-    def reserve(self, size: int, on_host: bool) -> _native.Range: ...
-    def memory_bytes(self, on_host: bool) -> int: ...
-    def heap_started(self, heap: Heap) -> None: ...
+
+    @abc.abstractmethod
+    def zeros(self, size: int) -> int:
+        """The address of zeroed memory that is kept for good."""
+
+    @abc.abstractmethod
+    def reserve(self, size: int, on_host: bool) -> _native.Range:
+        """Addresses for a heap, starting at a multiple of its group size."""
+
+    def memory_bytes(self, on_host: bool) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def heap_started(self, heap: Heap) -> None:  # noqa: B027
+        """Called before malloc is pointed at it."""
 
 
 @dataclass
@@ -46,7 +61,7 @@ class Heap:
 class Heaps:
     """A device's heaps by kind, and the thread that grows the one in use."""
 
-    def __init__(self, device: HeapHost) -> None:
+    def __init__(self, device: DeviceMemory) -> None:
         self._device = device
         self._heaps: dict[str, Heap] = {}
         self._agent: _native.Agent | None = None

@@ -6,7 +6,7 @@ import functools
 import os
 
 from hostcall.devices.device import LocalDevice
-from hostcall.driver import driver_version
+from hostcall.driver import LOCAL, driver_version
 from hostcall.errors import HostcallError
 from hostcall.wording.text import remark
 
@@ -46,8 +46,8 @@ def get_device(backend: str | None, index: int | None) -> LocalDevice:
 
     if index is None:
         index = cuda.current_index()
-    elif not 0 <= index < cuda.device_count():
-        raise ValueError(f"there is no device {index}: CUDA sees {cuda.device_count()}")
+    elif index not in range(count := LOCAL.get("cuDeviceGetCount")):
+        raise ValueError(f"there is no device {index}: CUDA sees {count}")
     if ("cuda", index) not in _devices or _devices["cuda", index].was_reset():
         _devices["cuda", index] = cuda.CudaDevice(index)
     return _devices["cuda", index]

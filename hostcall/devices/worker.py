@@ -40,13 +40,10 @@ class Worker:
 
     def _run(self) -> None:
         while work := self._calls.get():
-            self._finish(*work)
-            del work  # its arguments must not outlive the call
-
-    @staticmethod
-    def _finish(call: Callable[[], None], future: Future[None]) -> None:
-        try:
-            call()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
+            call, future = work
+            try:
+                call()
+                future.set_result(None)
+            except Exception as error:
+                future.set_exception(error)
+            del work, call, future  # its arguments must not outlive the call

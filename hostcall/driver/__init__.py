@@ -38,9 +38,10 @@ class Driver:
         return Fault(error.removeprefix("CUDA_ERROR_").lower(), error, status=status)
 
     def error_name(self, status: int) -> str:
-        text = ctypes.c_char_p()
-        _function("cuGetErrorName")(status, ctypes.byref(text))
-        return (text.value or b"error %d" % status).decode()
+        address, name = bytearray(8), bytearray(100)
+        if not self.status("cuGetErrorName", status, address):
+            self.invoke("strncpy", name, int.from_bytes(address, "little"), len(name))
+        return name.rstrip(b"\0").decode() or f"error {status}"
 
     def get(self, name: str, *arguments: Argument) -> int:
         """For a function whose first argument points to its result."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hostcall.instrument.cubin import elf_size
-from hostcall.instrument.elf import BadImage
+from hostcall.instrument.elf import MAGIC, BadImage
 
 MAX_BYTES = 512 << 20  # of one cubin or PTX text
 
@@ -36,6 +36,10 @@ class _Entry:
     size: int
     unpacked_size: int
 
+    @property
+    def rank(self) -> tuple[int, int, int]:
+        return self.architecture, self.flags & _ARCHITECTURE_SPECIFIC, self.flags & _FAMILY_SPECIFIC
+
 
 def code_for(read: Read, position: int, architecture: int, force_ptx: bool = False) -> bytes:
     """The cubin or the PTX that would run on that architecture, or nothing. Raises BadImage."""
@@ -43,7 +47,7 @@ def code_for(read: Read, position: int, architecture: int, force_ptx: bool = Fal
     if len(start) == _WRAPPER.size and _WRAPPER.unpack(start)[0] == _WRAPPER_MAGIC:
         position = _WRAPPER.unpack(start)[2]
         start = read(position, _WRAPPER.size)
-    if start.startswith(b"\x7fELF"):
+    if start.startswith(MAGIC):
         return _exactly(read, position, elf_size(lambda at, n: _exactly(read, position + at, n)))
     if not start.startswith(_MAGIC.to_bytes(4, "little")):
         return _text(read, position)
@@ -80,18 +84,9 @@ def _entries(read: Read, position: int) -> Iterator[_Entry]:
 
 def _best(entries: list[_Entry], architecture: int) -> _Entry | None:
     """The newest that can run, and among those the one made for the fewest architectures."""
-
-    def rank(entry: _Entry) -> tuple[int, bool, bool]:
-        flags = entry.flags
-        return (
-            entry.architecture,
-            bool(flags & _ARCHITECTURE_SPECIFIC),
-            bool(flags & _FAMILY_SPECIFIC),
-        )
-
     fitting = [entry for entry in entries if _runs_on(entry, architecture)]
-    best = max(fitting, key=rank, default=None)
-    if best and sum(rank(entry) == rank(best) for entry in fitting) > 1:
+    best = max(fitting, key=lambda entry: entry.rank, default=None)
+    if best and sum(entry.rank == best.rank for entry in fitting) > 1:
         raise BadImage(f"it holds several modules for sm_{best.architecture}")
     return best
 

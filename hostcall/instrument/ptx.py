@@ -126,23 +126,22 @@ class Function:
                 definitions.setdefault(register, []).append((opcode, sources.strip()))
         return definitions
 
-    def is_zero(self, call: Call, index: int) -> bool:
-        """Whether that argument is a literal zero."""
+    def _passed(self, call: Call, index: int) -> str:
+        """The operand that is stored as that argument, or a register that nothing defines."""
         assert self.body is not None
         parameter = re.escape(call.arguments[index])
-        store = re.compile(rf"st\.param\.\w+\s+\[{parameter}(?:\+0)?\]\s*,\s*(\S+)\s*;")
+        store = re.compile(rf"st\.param\.\w+\s+\[{parameter}(?:\+0)?\]\s*,\s*([^\s;]+)\s*;")
         found = store.search(self.body, max(self.body.rfind("{", 0, call.start), 0), call.start)
-        value = found[1] if found else ""
+        return found[1] if found else "%"
+
+    def is_zero(self, call: Call, index: int) -> bool:
+        """Whether that argument is a literal zero."""
+        value = self._passed(call, index)
         return value == "0" or [source for _, source in self._definitions.get(value, ())] == ["0"]
 
     def symbol_passed(self, call: Call, index: int) -> str | None:
         """The variable whose address is this argument, if it is the same on every path."""
-        assert self.body is not None
-        parameter = re.escape(call.arguments[index])
-        store = re.compile(rf"st\.param\.[bu]64\s+\[{parameter}(?:\+0)?\]\s*,\s*({NAME})\s*;")
-        declared = self.body.rfind("{", 0, call.start)
-        found = store.search(self.body, max(declared, 0), call.start)
-        value = found[1] if found else "%"
+        value = self._passed(call, index)
         for _ in range(4):
             if not value.startswith("%"):
                 return value

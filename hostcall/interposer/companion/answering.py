@@ -15,7 +15,6 @@ from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError
 from hostcall.interposer.companion.images import Images
 from hostcall.interposer.companion.remote_driver import RemoteDriver
-from hostcall.interposer.companion.suspects import Suspects
 from hostcall.wire.jobs import runs
 from hostcall.wire.jobs.options import Options
 
@@ -48,7 +47,6 @@ class Companion:
 
             self._dumping = Dumping(driver, dumps, pid)
         self._jobs: dict[Context, ContextJob] = {}
-        self._suspects = Suspects(self._dumping)
         self._turns: dict[Context, threading.Lock] = {}
         self._refusals: dict[Context, str] = {}  # why a context has no job
         self._shared: set[int] = set()  # contexts in which the program has a job of its own
@@ -64,7 +62,7 @@ class Companion:
                 with self._turn(context) if id else contextlib.nullcontext():
                     answer = self._handlers[kind](context, text, *words)
             finally:
-                self._tell_jobs_of_images()
+                self._update_jobs()
         except DeviceFault:  # the program's next call returns it, and then has it explained
             pass
         except Exception as error:
@@ -74,8 +72,7 @@ class Companion:
     def outlive_program(self) -> None:
         for job in [*self._jobs.values()]:
             job.outlive_program()
-        if requested.functions:
-            _finish_functions()
+        _finish_functions()
 
     def _turn(self, context: Context) -> threading.Lock:
         return self._turns.setdefault(context, threading.Lock())
@@ -91,12 +88,15 @@ class Companion:
                     return None
                 raise
             image, frees = self._images.replacement(read, address, path)
-        return (self._driver.invoke("keep_image", image, len(image)), frees) if image else None
+        return (
+            (self._driver.invoke("hostcall_keep_image", image, len(image)), frees)
+            if image
+            else None
+        )
 
-    def _on_refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> Answer:
+    def _on_refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> None:
         """The driver took the program's image, and not ours."""
         self._images.skip(f"the driver does not take it instrumented (error {status})", bool(frees))
-        return None
 
     def _on_open(
         self, context: Context, _: bytes, index: int, intercepting: int, with_table: int
@@ -120,8 +120,8 @@ class Companion:
             from hostcall.interposer.companion.context_job import ContextJob
             from hostcall.interposer.companion.remote_device import RemoteDevice
 
-            device = RemoteDevice(self._driver, index, *context)
-            job = ContextJob(device, self._options, self._pid, self._images)
+            device = RemoteDevice(self._driver, self._pid, index, *context)
+            job = ContextJob(device, self._options, self._images, self._dumping)
         except Exception as error:
             self._refusals[context] = reason_for(error)
             if self._intercepting:
@@ -132,22 +132,20 @@ class Companion:
             if with_table:
                 job.begin_allocations()
             if self._intercepting:
-                job.begin_launch_log(self._suspects, self._dumping)
+                job.begin_launch_log()
         except Exception as error:
             runs.report(runs.Skipped(f"a process's launches: {reason_for(error)}"))
 
-    def _on_launching(self, context: Context, *_: object) -> Answer:
+    def _on_launching(self, context: Context, *_: object) -> None:
         """It is about to launch for the first time. Later, loading our code for precompiled kernels
         could wait for a kernel that runs. Earlier, running that would fix CUDA's limits."""
         if job := self._jobs.get(context):
             job.begin_launching()
-        return None
 
-    def _on_name_frames(self, context: Context, *_: object) -> Answer:
+    def _on_name_frames(self, context: Context, *_: object) -> None:
         """An allocation or a free has failed."""
         if job := self._jobs.get(context):
-            job.name_frames()
-        return None
+            job.frames.catch_up()
 
     def _on_kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer
@@ -160,64 +158,56 @@ class Companion:
 
     def _on_unit(
         self, context: Context, framework: bytes, anchor: int, layout: int, version: int
-    ) -> Answer:
+    ) -> None:
         if anchor or not self._intercepting:  # a file that the pass missed is precompiled code
             with attempt(framework.decode(), "a file"):
                 self._job(context).connect_unit(framework.decode(), anchor, layout, version)
-        return None
 
-    def _on_module(self, context: Context, framework: bytes, module: int, *_: int) -> Answer:
+    def _on_module(self, context: Context, framework: bytes, module: int, *_: int) -> None:
         with attempt(framework.decode(), "a module"):
             self._job(context).connect_module(framework.decode(), module)
-        return None
 
-    def _on_shared(self, context: Context, *_: object) -> Answer:
+    def _on_shared(self, context: Context, *_: object) -> None:
         self._shared.add(context.handle)
-        return None
 
     def _on_follow(self, context: Context, *_: object) -> Answer:
         """A kernel has failed, or may have. The answer is whether to go on asking, when, and what
         error to give in place of the driver's."""
         if not (job := self._jobs.get(context)):
             return None
-        job.core.collector.explains_all = context.handle not in self._shared
         job.core.catch_up()
         return not job.core.failure and not job.core.closed, job.activity, *job.without_dump
 
-    def _on_close(self, context: Context, _: bytes, has_gone: int, *__: int) -> Answer:
+    def _on_close(self, context: Context, _: bytes, has_gone: int, *__: int) -> None:
         if job := self._take(context):
             job.close_with_context(bool(has_gone))
-        return None
 
-    def _on_exit(self, *_: object) -> Answer:
+    def _on_exit(self, *_: object) -> None:
         since = time.monotonic()
         for context in [*self._jobs]:
             with self._turn(context):
                 if taken := self._take(context):
                     taken.close_at_exit(since)
-        if requested.functions:
-            _finish_functions()
-        return None
+        _finish_functions()
 
     def _take(self, context: Context) -> ContextJob | None:
         self._refusals[context] = "its context has ended"
-        if job := self._jobs.pop(context, None):
-            job.core.collector.explains_all = context.handle not in self._shared
-        return job
+        return self._jobs.pop(context, None)
 
     def _job(self, context: Context) -> ContextJob:
         if context not in self._jobs:
             raise HostcallError(self._refusals.get(context, "its context has no job"))
         return self._jobs[context]
 
-    def _tell_jobs_of_images(self) -> None:
+    def _update_jobs(self) -> None:
         for context, job in [*self._jobs.items()]:
             job.note_images()
             why = None
+            if context.handle in self._shared:
+                job.core.collector.explains_all = False
+                why = "the program has a job of its own"
             if self._images.others_free:
                 why = "a module that is not instrumented calls free"
-            elif context.handle in self._shared:
-                why = "the program has a job of its own"
             if why and not job.uses_cudas_heap:
                 with self._turn(context):
                     if context in self._jobs:
@@ -225,6 +215,7 @@ class Companion:
 
 
 def _finish_functions() -> None:
-    from hostcall.calls import provided
+    if requested.functions:
+        from hostcall.calls import provided
 
-    provided.finish()
+        provided.finish()

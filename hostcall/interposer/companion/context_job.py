@@ -1,4 +1,4 @@
-"""The companion's job for one context of the program."""
+"""The companion's job for one context of the program, and which job a fault has come from."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import functools
 import os
 import threading
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from hostcall import _native
 from hostcall.core.job import JobCore
@@ -20,46 +21,54 @@ from hostcall.interposer.companion.images import Images
 from hostcall.interposer.companion.native_frames import NativeFrames
 from hostcall.interposer.companion.precompiled import PrecompiledKernels
 from hostcall.interposer.companion.remote_device import RemoteDevice
-from hostcall.interposer.companion.remote_driver import RemoteDriver
-from hostcall.interposer.companion.remote_echo import RemoteEcho
 from hostcall.wire.jobs import attach, notes, runs
 from hostcall.wire.jobs.options import Options
 from hostcall.wire.layouts import allocation_table, launch_log
 
 if TYPE_CHECKING:
     from hostcall.interposer.companion.dumping import Dumping
-    from hostcall.interposer.companion.suspects import Suspects
 
 _CROWDED_SECONDS = 1.0
 _UNKNOWN_ACTIVITY = 2**64 - 1
 
 
+class _Blame(NamedTuple):
+    """One job's part in a fault. The driver gives that to every context, and one job reports it."""
+
+    status: int  # that the driver would have given with no dump
+    reports: bool = False
+    dumped: notes.Dumped | None = None
+    others: Sequence[ContextJob] = ()  # whose launches may be behind it too
+
+
+# The jobs that record their launches. Each has a blame once its context has had a fault.
+_suspects: dict[ContextJob, _Blame | None] = {}
+_suspects_lock = threading.Lock()
+
+
 class ContextJob:
     """Its kernels, whether precompiled or recompiled, its launch log and its allocation table."""
 
-    def __init__(self, device: RemoteDevice, options: Options, pid: int, images: Images) -> None:
+    def __init__(
+        self, device: RemoteDevice, options: Options, images: Images, dumping: Dumping | None
+    ) -> None:
         self.device = device
-        self.core = JobCore.for_program(device, options, pid, lambda: RemoteEcho(device, options))
-        self.id = self.core.id
+        self.driver = device.driver
+        self.core = JobCore.for_program(device, options)
         self.context = device.cuda_context
         self.for_launching = (0, 0, 0, 0)  # the last words of the answer to `open`
         self.allocations = 0  # the table's address in the program
         self.without_dump = (0, 0)  # the driver's status for a fault, and what it would have been
         self.uses_cudas_heap = False
+        self.frames = NativeFrames(self.core.link.notes, device.pid)
         self._images = images
+        self._dumping = dumping
         self._precompiled: PrecompiledKernels | None = None
-        self._frames = NativeFrames(self.core.link.notes, pid)
         self._descriptors: list[int] = []
         self._log: int | None = None
-        self._suspects: Suspects | None = None
         self._units: set[tuple[int, int]] = set()  # anchors, with the version that they came in
-        self._has_told_of_skips = False
-        self._builds_told = 0
-        self._telling = threading.Lock()
-
-    @property
-    def driver(self) -> RemoteDriver:
-        return self.device.remote
+        self._image_notes_sent = 0
+        self._sending = threading.Lock()
 
     @property
     def activity(self) -> int:
@@ -68,23 +77,23 @@ class ContextJob:
 
     def begin_allocations(self) -> None:
         descriptor, self.allocations = self._share("hostcall-allocations", allocation_table.BYTES)
-        self._frames.follow(functools.partial(allocation_table.new_stacks, descriptor))
+        self.frames.follow(functools.partial(allocation_table.new_stacks, descriptor))
         self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
         self.device.hold(0)
-        self.core.link.show_allocations(descriptor)
+        self.core.link.share(attach.Share("allocations"), descriptor)
 
-    def begin_launch_log(self, suspects: Suspects, dumping: Dumping | None) -> None:
+    def begin_launch_log(self) -> None:
         descriptor, address = self._share("hostcall-launches", launch_log.BYTES)
-        self._log, self._suspects = descriptor, suspects
-        suspects.add(self)
+        self._log = descriptor
+        with _suspects_lock:
+            _suspects[self] = None
         self.for_launching = (address, 0, 0, self.device.stream)
-        self._frames.follow(functools.partial(launch_log.new_stacks, descriptor))
-        self.core.collector.examine = functools.partial(self._examine, suspects)
-        on_stop = None
-        if dumping:
-            dumping.add(self.context)
-            on_stop = functools.partial(self._stop, dumping)
-        self.core.link.show_launch_log(descriptor, on_stop)
+        self.frames.follow(functools.partial(launch_log.new_stacks, descriptor))
+        self.core.collector.examine = self._examine
+        if self._dumping:
+            self._dumping.add(self.context)
+            self.core.link.on_stop = functools.partial(self._stop, self._dumping)
+        self.core.link.share(attach.Share("launches", stoppable=bool(self._dumping)), descriptor)
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
         self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
 
@@ -96,32 +105,21 @@ class ContextJob:
 
     def note_images(self) -> None:
         """Tells the daemon what is new of the images that the program has loaded."""
-        with self._telling:
-            if self.core.closed:
-                return
-            if self._images.has_skipped and not self._has_told_of_skips:
-                self._has_told_of_skips = True
-                self.core.link.notes.write(notes.Watched(all_code=False))
-            for built in self._images.builds[self._builds_told :]:
-                self._builds_told += 1
-                self.core.link.notes.write(built)
+        with self._sending:
+            for note in () if self.core.closed else self._images.notes[self._image_notes_sent :]:
+                self._image_notes_sent += 1
+                self.core.link.notes.write(note)
 
-    def has_fault(self) -> bool:
-        return self.driver.status("cuStreamSynchronize", self.device.stream) in _native.CUDA_FAULTS
+    def _has_fault(self) -> bool:
+        status = self.driver.status("cuStreamSynchronize", self.device.stream)
+        return status in _native.CUDA_FAULTS
 
-    def has_fatal_record(self) -> bool:
-        """Whether a kernel has said itself that it fails, as one does at an assert."""
-        return _native.has_fatal_failure(self.core.link.segment)
-
-    def has_unfinished_launch(self) -> bool:
+    def _has_unfinished_launch(self) -> bool:
         return self._log is not None and launch_log.Log(launch_log.copy(self._log)).is_unfinished
-
-    def name_frames(self) -> None:
-        self._frames.catch_up()
 
     def outlive_program(self) -> None:
         """The program has died, or has let go of us."""
-        self._frames.stop()
+        self.frames.stop()
         self.core.link.outlive_program()
 
     def precompiled_kernels(self) -> PrecompiledKernels:
@@ -168,15 +166,15 @@ class ContextJob:
         )
 
     def close_at_exit(self, since: float) -> None:
-        self._frames.stop()
+        self.frames.stop()
         self._report_heap()
         # With no launch to wait for, the answer is slow only on a crowded host.
-        is_busy = self._log is None or self.has_unfinished_launch()
+        is_busy = self._log is None or self._has_unfinished_launch()
         self.core.close_at_exit(since if is_busy else time.monotonic() + _CROWDED_SECONDS)
         self._let_go()
 
     def close_with_context(self, has_gone: bool) -> None:
-        self._frames.stop()
+        self.frames.stop()
         if has_gone:
             self.core.close_after_reset()
         else:
@@ -188,8 +186,8 @@ class ContextJob:
             self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
 
     def _let_go(self) -> None:
-        if self._suspects:
-            self._suspects.remove(self)
+        with _suspects_lock:
+            _suspects.pop(self, None)
         self.device.on_holding = None
         while self._descriptors:
             os.close(self._descriptors.pop())
@@ -200,23 +198,42 @@ class ContextJob:
         os.ftruncate(descriptor, size)
         return descriptor, self.driver.map(descriptor, size)
 
-    def _examine(self, suspects: Suspects, fault: Fault) -> Fault:
-        self._frames.catch_up()
-        share = suspects.share_of(self, fault.status)
-        for other in share.others:
-            other.name_frames()
-        if share.dumped:
-            self.core.link.notes.write(share.dumped)
-        self.without_dump = (fault.status, share.status)
+    def _examine(self, fault: Fault) -> Fault:
+        self.frames.catch_up()
+        with _suspects_lock:
+            blame = _suspects.get(self) or self._assign_blame(fault.status)
+        for other in blame.others:
+            other.frames.catch_up()
+        if blame.dumped:
+            self.core.link.notes.write(blame.dumped)
+        self.without_dump = (fault.status, blame.status)
         return dataclasses.replace(
-            self.driver.fault(share.status),
-            is_anothers=not share.tells,
-            other_jobs=tuple(other.id for other in share.others),
+            self.driver.fault(blame.status),
+            is_anothers=not blame.reports,
+            other_jobs=tuple(other.core.id for other in blame.others),
         )
+
+    def _assign_blame(self, status: int) -> _Blame:
+        """Among all the jobs that this one's fault has ended. Returns its own."""
+        others = (job for job, blame in _suspects.items() if job is not self and not blame)
+        ended = [self, *(job for job in others if job._has_fault())]
+        dumped, context = None, 0
+        if self._dumping:
+            dumped, status, context = self._dumping.examine(status)
+        reporter, *also = (
+            [job for job in ended if job.context == context]
+            or [job for job in ended if _native.has_fatal_failure(job.core.link.segment)][:1]
+            or [job for job in ended if job._has_unfinished_launch()]
+            or [self]
+        )
+        blames = dict.fromkeys(ended, _Blame(status))
+        blames[reporter] = _Blame(status, True, dumped, also)
+        _suspects.update(blames)
+        return blames[self]
 
     def _stop(self, dumping: Dumping, request: attach.Stop) -> None:
         if not request.end:
-            self._frames.catch_up()
+            self.frames.catch_up()
         dumping.stop(self.core.link, self.context, request.end)
 
     def _report_heap(self) -> None:

@@ -47,7 +47,7 @@ class Dumping:
 
     def examine(self, status: int) -> findings.OfFault:
         try:
-            return findings.of_fault(self._take("await_dump"), status)
+            return findings.of_fault(self._take("hostcall_await_dump"), status)
         except BadImage as error:
             return findings.OfFault(notes.Dumped(str(error)), status)
 
@@ -67,7 +67,7 @@ class Dumping:
         try:
             for attempt in range(_ATTEMPTS):
                 time.sleep(0.05 * attempt)
-                if groups := findings.of_stop(self._take("request_dump")):
+                if groups := findings.of_stop(self._take("hostcall_request_dump")):
                     return groups, None
         except BadImage as error:
             return {}, str(error)
@@ -94,7 +94,7 @@ class Dumping:
     def _take(self, how: str) -> Dump:
         """`how` is the interposer's function that returns once the dump is whole."""
         with self._lock:
-            if obstacle := OBSTACLES[self._driver.invoke("dump_state")]:
+            if obstacle := OBSTACLES[self._driver.invoke("hostcall_dump_state")]:
                 raise BadImage(obstacle)
             self._driver.invoke(how)
             content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)

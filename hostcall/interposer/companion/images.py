@@ -6,18 +6,14 @@ import contextlib
 import functools
 import os
 import re
-from typing import TYPE_CHECKING
 
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
 from hostcall.instrument import elf, fatbin, trampolines
 from hostcall.instrument.elf import BadImage
-from hostcall.wire.jobs import runs
+from hostcall.wire.jobs import notes, runs
 from hostcall.wording.text import decode
-
-if TYPE_CHECKING:
-    from hostcall.wire.jobs import notes
 
 # Tells the interposer that a module is for the companion to connect, as trampolines.VARIABLE does.
 FROM_PTX = "__hostcall_from_ptx"
@@ -32,8 +28,7 @@ class Images:
     def __init__(self, driver: Driver, pid: int) -> None:
         self.patched: dict[bytes, trampolines.Patched] = {}  # by key
         self.others_free = False  # some kernel gives blocks to CUDA's own free
-        self.has_skipped = False
-        self.builds: list[notes.Note] = []  # of the user's own images
+        self.notes: list[notes.Note] = []  # for every job: the user's builds, and any skip
         self._driver = driver
         self._pid = pid
         self._mapped: list[tuple[range, bytes]] = []  # the program's files, by their addresses
@@ -57,7 +52,8 @@ class Images:
         return None, False
 
     def skip(self, reason: str, frees: bool = False) -> None:
-        self.has_skipped = True
+        if (incomplete := notes.Watched(all_code=False)) not in self.notes:
+            self.notes.append(incomplete)
         self.others_free |= frees
         runs.report(runs.Skipped(f"a precompiled module: {reason[:300]}"))
 
@@ -77,7 +73,7 @@ class Images:
             from hostcall.source_files import sources  # a short program waits for each import
 
             whole = os.path.join(b"/proc/%d/cwd" % self._pid, path)
-            self.builds += sources.notes_of_binary(whole, sources.named_in(code), self._pid)
+            self.notes += sources.notes_of_binary(whole, sources.named_in(code), self._pid)
 
     def _file_at(self, address: int) -> bytes:
         """Empty for an image that the program has made or read into its memory."""

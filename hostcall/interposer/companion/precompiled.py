@@ -7,24 +7,12 @@ from collections.abc import Mapping
 
 from hostcall.compile import precompiled_runtime
 from hostcall.core.job import JobCore
-from hostcall.devices.device import Loaded
 from hostcall.devices.gpu import GpuModule
 from hostcall.instrument import trampolines
 from hostcall.instrument.sites import kernel_site
 from hostcall.interposer.companion import request_sites
 from hostcall.interposer.companion.remote_device import RemoteDevice
 from hostcall.wire.jobs import runs
-from hostcall.wire.jobs.notes import Site
-
-
-class _OneSite(Loaded):
-    """All of a precompiled kernel's calls have one site."""
-
-    def __init__(self, site: Site) -> None:
-        self.sites = [site]
-
-    def find_global(self, name: str) -> None:
-        return None
 
 
 class PrecompiledKernels:
@@ -50,7 +38,7 @@ class PrecompiledKernels:
         assert table is not None
         self._entries = struct.unpack(f"<{len(trampolines.SERVICES)}Q", device.read(*table))
         free = trampolines.free_trampoline(self._entries, architecture)
-        driver.invoke("plan_free_trampoline", device.id, free.code, len(free.code), *free[1:])
+        driver.invoke("hostcall_plan_free", device.id, free.code, len(free.code), *free[1:])
 
     def connect(self, variable: int, symbol: bytes) -> bool:
         """`variable` is the address of the trampolines in the kernel's module. Returns whether that
@@ -75,15 +63,10 @@ class PrecompiledKernels:
         """`state` is the address of the variable by which a module's hc:: knows of us."""
         if not self._job.functions.has(request_sites.NAME):
             self._job.serve_calls()
-            sites = request_sites.RequestSites(self._device.sites, self._id_of)
+            sites = request_sites.RequestSites(self._device.sites, self._job.add_site)
             self._job.functions.register(request_sites.NAME, request_sites.SIGNATURE, sites, False)
         self._device.write(state, self._job.requests_state.to_bytes(4, "little"))
 
     def _site_for(self, symbol: str | None, patched: trampolines.Patched) -> int:
-        return self._id_of(kernel_site(symbol, patched.allocates))
-
-    def _id_of(self, site: Site) -> int:
-        holder = _OneSite(site)
-        self._device.adopt(holder)
-        self._job.connect(holder)
-        return holder.first_site
+        """All of a precompiled kernel's calls have one site."""
+        return self._job.add_site(kernel_site(symbol, patched.allocates))

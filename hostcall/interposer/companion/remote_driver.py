@@ -110,13 +110,6 @@ class RemoteDriver(Driver):
         with self._channels.taking() as channel:
             return _invoke(channel, name, self._context, arguments)
 
-    def error_name(self, status: int) -> str:
-        """The program may have found a driver that this process would not."""
-        address, name = bytearray(8), bytearray(100)
-        if not self.status("cuGetErrorName", status, address):
-            self.invoke("strncpy", name, int.from_bytes(address, "little"), len(name))
-        return name.rstrip(b"\0").decode() or f"error {status}"
-
     def map(self, descriptor: int, size: int) -> int:
         """Maps a file of the companion's there, and returns its address."""
         with self._opened(processes.path_for_others(descriptor), os.O_RDWR) as there:
@@ -175,7 +168,7 @@ class StandardOutput(io.TextIOBase):
 
     def write(self, text: str) -> int:
         data = text.encode()
-        if not self._driver.invoke("write_output", data, len(data)):
+        if not self._driver.invoke("hostcall_write_stdout", data, len(data)):
             raise OSError("the program's standard output is closed")
         return len(text)
 

@@ -38,11 +38,12 @@ class RequestSites:
                 return 0
             name = decode(self._files.pop(key).partition(b"\0")[0])[: MAX_NAME_BYTES // 4]
             # Two services on one line must not share a counter, so the format tells them apart.
-            place = {
-                "file": name or None,
-                "line": line or None,
-                "format": b"%d" % service,
-                "heap": False,
-            }
-            self._known[key] = self._add(msgspec.structs.replace(self._sites[kernel], **place))
+            site = msgspec.structs.replace(
+                self._sites[kernel],
+                file=name or None,
+                line=line or None,
+                format=b"%d" % service,
+                heap=False,
+            )
+            self._known[key] = self._add(site)
         return self._known[key] + 1

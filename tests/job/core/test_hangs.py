@@ -12,7 +12,7 @@ import ctypes
 from hostcall.core import hang_watch
 job = hostcall.attach(sys.argv[1], patience=1.0)
 if job.backend == "cpu":  # which has no driver, and so no watch of its own
-    hang_watch.start(job._device, job._core.link, job._core.options, os.getpid(), job._core.collector.explain_hang)
+    hang_watch.start(job._device, job._core.link, job._core.options, job._core.collector.explain_hang)
 print("before")
 source = '''#include "unfinished_failure.h"
 __global__ void k(size_t context, int hangs) {

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <memory>
 
-#include "companion/remote_calls.h"
 #include "companion/report.h"
 #include "faults/dumps.h"
 #include "memory/heap_fallback.h"
@@ -25,12 +24,12 @@ std::pair<OwnDescriptor, OwnDescriptor> socket_pair() {
   return {OwnDescriptor(ends[0]), OwnDescriptor(ends[1])};
 }
 
-bool await_word(const OwnDescriptor& connection, MessageHead::Kind kind) {
+bool await_reply(const OwnDescriptor& connection, MessageHead::Kind kind) {
   // The user's `patience` can be longer than that.
   bool awaits_daemon = kind == Message::follow || kind == Message::close || kind == Message::exit;
-  pollfd word{connection.get(), POLLIN, 0};
-  return word.fd >= 0 &&
-         TEMP_FAILURE_RETRY(poll(&word, 1, awaits_daemon ? -1 : longest_silence_ms)) > 0;
+  pollfd reply{connection.get(), POLLIN, 0};
+  return reply.fd >= 0 &&
+         TEMP_FAILURE_RETRY(poll(&reply, 1, awaits_daemon ? -1 : longest_silence_ms)) > 0;
 }
 
 // Meanwhile this thread makes the companion's calls, since it may hold locks that those need.
@@ -41,7 +40,7 @@ bool converse(const OwnDescriptor& connection, const Message& message, Answer& a
   if (!send_all(connection, &head, sizeof head) || !send_all(connection, text.data(), text.size()))
     return false;
   for (RemoteCall call;
-       await_word(connection, kind) && receive_all(connection, &call, sizeof call);) {
+       await_reply(connection, kind) && receive_all(connection, &call, sizeof call);) {
     if (!call.name[0]) return receive_all(connection, &answer, sizeof answer);
     if (!answer_call(connection, call)) break;
   }

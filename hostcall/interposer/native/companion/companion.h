@@ -59,4 +59,7 @@ class Companion {
 // Starts the process, with each as its Descriptor. The second may be negative.
 bool spawn_companion(int socket, int dumps);
 
+// Makes one of its calls. False if the socket is of no more use.
+bool answer_call(const OwnDescriptor& socket, RemoteCall& call) noexcept;
+
 }  // namespace hostcall

@@ -45,7 +45,7 @@ struct RemoteCall {
   u32 results;                // and for each that is a buffer that goes back
 };
 
-// What `dump_state` gives it.
+// What `hostcall_dump_state` gives it.
 enum class DumpState : u64 { on, not_asked, users_own, refused, no_place, sandboxed };
 
 }  // namespace hostcall

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "echo.h"
+#include "hooks/call.h"
 #include "process/descriptors.h"
 #include "process/per_process.h"
 #include "process/threads.h"
@@ -78,9 +79,13 @@ void raise_signal_of_output() {
   if (int signal = signal_due && !is_own_thread ? signal_due.exchange(0) : 0) raise(signal);
 }
 
-u64 write_output(const char* text, size_t size) { return write_as_program(stdout, {text, size}); }
+// The rest are for the companion, which names a job by the address of its segment.
 
-u64 start_echo(Header* job, u32 shift, u64 patience, bool to_stderr) {
+EXPORT u64 hostcall_write_stdout(const char* text, size_t size) {
+  return write_as_program(stdout, {text, size});
+}
+
+EXPORT u64 hostcall_start_echo(Header* job, u32 shift, u64 patience, bool to_stderr) {
   auto echo = std::make_shared<StreamEcho>(*job, shift, std::chrono::nanoseconds(patience));
   echo->to_stderr = to_stderr;
   auto show = [echo] {
@@ -93,22 +98,23 @@ u64 start_echo(Header* job, u32 shift, u64 patience, bool to_stderr) {
   return true;
 }
 
-void set_echo_format(Header* job, u32 site, const char* format, size_t size) {
+EXPORT void hostcall_set_echo_format(Header* job, u32 site, const char* format, size_t size) {
   echo_of(job)->formats.set(site, {format, size});
 }
 
-void show_echo(Header* job) { echo_of(job)->show_all(); }
+EXPORT void hostcall_show_echo(Header* job) { echo_of(job)->show_all(); }
 
-u64 read_echo_problems(Header* job, u32* sites_and_bits, size_t most) {
+// Returns the number of pairs.
+EXPORT u64 hostcall_echo_problems(Header* job, u32* sites_and_bits, size_t most) {
   size_t count = 0;
   for (auto [site, bits] : echo_of(job)->problems())
     if (count < most) *sites_and_bits++ = site, *sites_and_bits++ = bits, count++;
   return count;
 }
 
-u64 count_unechoed(Header* job) { return echo_of(job)->left_out(); }
+EXPORT u64 hostcall_count_unechoed(Header* job) { return echo_of(job)->left_out(); }
 
-void stop_echo(Header* job) {
+EXPORT void hostcall_stop_echo(Header* job) {
   echo_of(job)->stop();
   Echoes()->erase(job);
 }

@@ -1,50 +1,32 @@
-#include "companion/remote_calls.h"
-
+// The calls that the companion has this process make. remote_driver.py is the other side.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <string_view>
 #include <vector>
 
-#include "companion/output.h"
+#include "companion/companion.h"
 #include "faults/dumps.h"
-#include "memory/heap_fallback.h"
-#include "process/contexts.h"
+#include "hooks/loaded_libraries.h"
+
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[];  // where this library begins
 
 namespace hostcall {
 namespace {
 
-void* keep_image(const char* image, size_t size) {
-  void* copy = std::malloc(size + 1);
-  return copy ? std::memcpy(copy, image, size + 1) : nullptr;
-}
-
-// One of ours or of the C library, or else of the driver.
+// One of our exports or of the C library, or else of the driver.
 Function function_named(const char* name) {
+  if (std::string_view(name).starts_with("hostcall_")) {
+    link_map ours{u64(__ehdr_start), nullptr, _DYNAMIC, nullptr, nullptr};
+    return reinterpret_cast<Function>(defined_in(ours, name));
+  }
 #define OWN(function)                \
   if (!std::strcmp(name, #function)) \
   return reinterpret_cast<Function>(reinterpret_cast<void*>(function))
-  OWN(keep_image);
   OWN(write_without_signal);
-  OWN(write_output);
-  OWN(start_echo);
-  OWN(set_echo_format);
-  OWN(show_echo);
-  OWN(read_echo_problems);
-  OWN(count_unechoed);
-  OWN(stop_echo);
-  OWN(adopt_range);
-  OWN(extend_range);
-  OWN(plan_heap_fallback);
-  OWN(dump_state);
-  OWN(await_dump);
-  OWN(request_dump);
-  OWN(cancel_heap_fallback);
-  OWN(plan_free_trampoline);
   // Looking for these would take the loader's lock, which a thread may hold as it waits for us.
   OWN(open);
   OWN(close);
@@ -90,7 +72,5 @@ bool answer_call(const OwnDescriptor& socket, RemoteCall& call) noexcept try {
 } catch (const std::exception&) {
   return false;
 }
-
-void discard_image(const void* image) { std::free(const_cast<void*>(image)); }
 
 }  // namespace hostcall

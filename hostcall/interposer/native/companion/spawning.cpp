@@ -38,7 +38,7 @@ std::vector<char*> companion_environment() {
 // Runs `spawn` in a child that ends at once. Its end sends no SIGCHLD, no ordinary wait finds it,
 // and what it has started is an orphan, which must go past a program that adopts those.
 template <class Spawn>
-void in_passing_child(Spawn spawn) {
+void in_intermediate_child(Spawn spawn) {
   std::vector<char> stack(256 << 10);
   int adopts = 0;
   prctl(PR_GET_CHILD_SUBREAPER, &adopts);
@@ -69,13 +69,13 @@ bool spawn_companion(int socket, int dumps) {
   posix_spawn_file_actions_adddup2(&actions, socket, int(Descriptor::sockets));
   if (dumps >= 0) posix_spawn_file_actions_adddup2(&actions, dumps, int(Descriptor::dumps));
 
-  // It has the mask of `in_passing_child`, so it outlasts a signal to all of a job's processes.
+  // It inherits a mask of all signals, so it outlasts a signal to all of a job's processes.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
   pid_t companion;
   bool has_spawned = false;
-  in_passing_child([&] {
+  in_intermediate_child([&] {
     has_spawned = !posix_spawn(&companion, python, &actions, &attributes,
                                const_cast<char**>(command), environment.data());
   });

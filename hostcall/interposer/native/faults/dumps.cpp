@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "hooks/hooked.h"
 #include "process/process.h"
 #include "process/threads.h"
 
@@ -215,8 +216,10 @@ void set_up_dumps() {
   if (!std::exchange(dumps().is_set_up, true)) dumps().state = turn_on();
 }
 
-void give_dumps_to_program() {
+// The program changes a setting of dumps, which then are all its own.
+int hooks::set_dumps(Call& call) {
   if (dumps().state.exchange(DumpState::users_own) == DumpState::on) put_back_settings();
+  return call.pass_on();
 }
 
 bool has_own_dumps() {
@@ -255,24 +258,25 @@ int after_any_dump(int status) {
   return fault;
 }
 
-DumpState dump_state() { return dumps().state; }
+// The rest are for the companion, and this one for `hostcall doctor` too.
+EXPORT DumpState hostcall_dump_state() { return dumps().state; }
 
-EXPORT int hostcall_dump_state() { return int(dump_state()); }  // for `hostcall doctor`
-
-u64 await_dump() {
+// Until one that has begun is whole.
+EXPORT void hostcall_await_dump() {
   std::unique_lock lock(dumps().mutex);
-  return dumps().changed.wait_for(lock, longest_request, [] { return !dumps().is_reading; });
+  dumps().changed.wait_for(lock, longest_request, [] { return !dumps().is_reading; });
 }
 
-u64 request_dump() {
+// Asks for one of the kernels that run, and waits for it.
+EXPORT void hostcall_request_dump() {
   std::unique_lock lock(dumps().mutex);
   dumps().is_requested = true;
   u64 before = dumps().count;
   int pipe = open((dumps().folder + "/request").c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC);
   bool asked = pipe >= 0 && write(pipe, "1", 1) == 1;
   if (pipe >= 0) close(pipe);
-  return asked &&
-         dumps().changed.wait_for(lock, longest_request, [&] { return dumps().count > before; });
+  if (asked)
+    dumps().changed.wait_for(lock, longest_request, [&] { return dumps().count > before; });
 }
 
 }  // namespace hostcall

@@ -5,7 +5,6 @@
 // its calls succeed. Both would hide the fault.
 #pragma once
 
-#include "companion/message_layout.h"
 #include "launches/launch_log_layout.h"
 #include "process/contexts.h"
 
@@ -19,9 +18,6 @@ void keep_debugger_at_exit();
 
 // Once the driver has started, and before it has a context.
 void set_up_dumps();
-
-// Before the program changes a setting of dumps, which then are all its own.
-void give_dumps_to_program();
 
 // Whether the program's own dumps may let the device run past a fault.
 bool has_own_dumps();
@@ -39,10 +35,5 @@ void unfreeze(LogMemory& log, u64 over);
 // What a call in the current context would have returned with no dump. If one is under way, that
 // waits for the driver to report the fault, which may be another context's.
 int after_any_dump(int status);
-
-// These three are for the companion.
-DumpState dump_state();
-u64 await_dump();    // until one that has begun is whole
-u64 request_dump();  // of kernels that run; returns whether one came
 
 }  // namespace hostcall

@@ -7,7 +7,6 @@
 #include <cstddef>
 #include <optional>
 #include <tuple>
-#include <type_traits>
 #include <utility>
 
 #include "process/guard.h"

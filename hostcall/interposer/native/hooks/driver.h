@@ -1,10 +1,9 @@
 // Our own calls of the driver, which pass no hook.
 #pragma once
 
-#include <cuda.h>
-
 #include <atomic>
 
+#include "cuda/driver.h"
 #include "hooks/call.h"
 
 namespace hostcall {
@@ -21,11 +20,10 @@ template <class... Types>
 DriverFunction(CUresult (*)(Types...)) -> DriverFunction<Types...>;
 
 // cuda.h turns a name into that of its version, which is why it is quoted in a second step.
-#define HOSTCALL_QUOTED(name) #name
 #define DRIVER(name)                                                        \
   [] {                                                                      \
     static std::atomic<void*> found;                                        \
-    if (!found) found = original_named(HOSTCALL_QUOTED(name));              \
+    if (!found) found = original_named(HOSTCALL_QUOTE(name));               \
     return DriverFunction{reinterpret_cast<decltype(&name)>(found.load())}; \
   }()
 

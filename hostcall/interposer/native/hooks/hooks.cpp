@@ -111,16 +111,6 @@ int hooks::queue_copy_to_host(Call& call) {
   return may_wait(call);
 }
 
-int hooks::create_green_context(Call& call) {
-  expect_green_contexts();
-  return call.pass_on();
-}
-
-int hooks::set_dumps(Call& call) {
-  give_dumps_to_program();
-  return call.pass_on();
-}
-
 int hooks::destroy_context(Call& call) {
   CUcontext handle = std::get<0>(ARGUMENTS(call, cuCtxDestroy));
   end_jobs(Ending::will_go, [&](auto& context) { return context.key.handle == handle; });

@@ -45,9 +45,13 @@ u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
     with_no_slot_[record.stream] = launches_;
     memory_->busy_with_no_slot = with_no_slot_.size() + 1;
   }
-  append(record);
+  u64 index = memory_->records.load(std::memory_order_relaxed);
+  if (index + kept_ahead >= log_records)
+    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
+  memory_->ring[index % log_records] = record;
+  memory_->records.store(index + 1, std::memory_order_release);
   if (record.slot != no_slot) memory_->slots[record.slot].last = launches_;
-  return memory_->records - 1;
+  return index;
 }
 
 LogRecord* LaunchLog::record(u64 index) {
@@ -102,14 +106,6 @@ size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u
 
 void LaunchLog::void_stamp(size_t offset) {
   reinterpret_cast<Stamp*>(reinterpret_cast<char*>(memory_) + offset)->flags |= Stamp::is_void;
-}
-
-void LaunchLog::append(const LogRecord& record) {
-  u64 index = memory_->records.load(std::memory_order_relaxed);
-  if (index + kept_ahead >= log_records)
-    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
-  memory_->ring[index % log_records] = record;
-  memory_->records.store(index + 1, std::memory_order_release);
 }
 
 // Other streams can take the ring round while one stands still.

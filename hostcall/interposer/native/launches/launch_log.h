@@ -85,7 +85,6 @@ class LaunchLog {
 
  private:
   u64 add(LogRecord record, const LaunchFacts& facts);
-  void append(const LogRecord& record);
   void keep_if_unfinished(const LogRecord& record);
   void renew_texts();
   u32 position_of(Kernel& kernel);

@@ -1,8 +1,6 @@
 // The hooks for launches, and for what else bears on a stream's progress.
 #include "launches/launching.h"
 
-#include <algorithm>
-
 #include "hooks/hooked.h"
 
 namespace hostcall {
@@ -10,7 +8,7 @@ namespace {
 
 // A kernel that has printed at all has been seen to by then, since a stream queues no more
 // launches.
-constexpr u64 stamps_on_trust = 1024;
+constexpr u64 always_stamped_launches = 1024;
 
 // A thread's turn at a stream of its context. It begins with the process's mutex held.
 class Turn {
@@ -83,7 +81,7 @@ size_t add_stamps(WatchedContext& context, const Work& work, u64 number, u64 str
     }
   } else if (Kernel& kernel = *work.grid.kernel;
              kernel.writes_records && !work.overlaps && context.under_way.empty() &&
-             (kernel.launches++ < stamps_on_trust || context.has_written_records())) {
+             (kernel.launches++ < always_stamped_launches || context.has_written_records())) {
     first = log.add_stamp(number, stream, 0, kernel, 0);
   }
   return first;
@@ -159,11 +157,9 @@ int launch_one(Call& call, void* function, const Shape& shape, CUstream stream,
 }
 
 int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstream stream) {
-  Shape shape{{width, height, 1}, {}};
-  {
-    std::lock_guard lock(process().mutex);
-    shape.block = process().block_shapes[function];
-  }
+  Lock lock(process().mutex);
+  Shape shape{{width, height, 1}, process().block_shapes[function]};
+  lock.unlock();
   return launch_one(call, function, shape, stream);
 }
 

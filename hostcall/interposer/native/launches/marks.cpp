@@ -72,12 +72,12 @@ int MarkWriter::mark(const Stream& stream, u16 slot, u64 progress) const {
   return DRIVER(cuStreamBatchMemOp)(stream.place.handle, 2, steps, 0);
 }
 
-int MarkWriter::stamp(const Stream& stream, size_t offset, u64 number) const {
+void MarkWriter::stamp(const Stream& stream, size_t offset, u64 number) const {
   CUdeviceptr address = log + offset;
   void* arguments[] = {&address, &number};
-  if (!log) return CUDA_ERROR_NOT_SUPPORTED;
-  return DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.place.handle, arguments,
-                                nullptr);
+  if (!log) return;
+  DRIVER(cuLaunchKernel)(stamp_kernel, 1, 1, 1, 1, 1, 1, 0, stream.place.handle, arguments,
+                         nullptr);
 }
 
 }  // namespace hostcall

@@ -60,13 +60,13 @@ class MarkBudget {
   u64 last_stream_ = 0;
 };
 
-// Puts marks and stamps into a context's streams. Each returns the driver's status.
+// Puts marks and stamps into a context's streams.
 struct MarkWriter {
   CUdeviceptr log = 0;  // as the device sees it
   CUfunction stamp_kernel = nullptr;
 
-  int mark(const Stream& stream, u16 slot, u64 progress) const;
-  int stamp(const Stream& stream, size_t offset, u64 number) const;
+  int mark(const Stream& stream, u16 slot, u64 progress) const;  // returns the driver's status
+  void stamp(const Stream& stream, size_t offset, u64 number) const;
 };
 
 // Whether `hostcall run` was given --exact.

@@ -1,5 +1,7 @@
 // The hooks for loading images, which give the driver an instrumented one in the program's place.
-#include "companion/remote_calls.h"
+#include <cstdlib>
+#include <cstring>
+
 #include "hooks/hooked.h"
 #include "process/process.h"
 
@@ -44,14 +46,16 @@ bool unload_refused(Loaded kind, void* handle) {
 }
 
 // Loads the image that the companion makes of the call's second argument, or else the program's
-// own. `loader` takes the same arguments, with an image in memory for the second.
-int load(Call& call, bool is_path, Function loader, Loaded kind) {
+// own. If that argument is a path, `from_memory` names the function that takes an image there.
+int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
   Process& state = process();
   u64 given = call.words[1];
+  bool is_path = from_memory;
+  auto loader = is_path ? reinterpret_cast<Function>(original_named(from_memory)) : call.original;
   if (!given || !loader) return call.pass_on();
   Message message{Message::image, {}, {is_path ? 0 : given}, is_path ? (const char*)given : ""};
   Answer answer = state.companion.tell(message).value_or(Answer{});
-  auto* image = reinterpret_cast<const void*>(answer.words[0]);
+  auto* image = reinterpret_cast<void*>(answer.words[0]);
   if (!image) return call.pass_on();
 
   auto handle = [&] { return *reinterpret_cast<void**>(call.words[0]); };
@@ -66,37 +70,37 @@ int load(Call& call, bool is_path, Function loader, Loaded kind) {
     state.images[handle()] = image;
     return CUDA_SUCCESS;
   }
-  if (!stays) discard_image(image);
+  if (!stays) std::free(image);
   if (refusal && !call.pass_on() && !try_out(kind, handle()))
     state.companion.tell({Message::refused, {}, {u64(refusal), answer.words[1]}});
   return *call.status;
 }
 
-Function loader_named(const char* name) { return reinterpret_cast<Function>(original_named(name)); }
-
 }  // namespace
 
-int hooks::load_module(Call& call) { return load(call, false, call.original, Loaded::module); }
-int hooks::load_library(Call& call) { return load(call, false, call.original, Loaded::library); }
-
-int hooks::load_module_file(Call& call) {
-  return load(call, true, loader_named("cuModuleLoadData"), Loaded::module);
+// For the companion, which answers with the copy's address.
+EXPORT void* hostcall_keep_image(const char* image, size_t size) {
+  void* copy = std::malloc(size + 1);
+  return copy ? std::memcpy(copy, image, size + 1) : nullptr;
 }
 
+int hooks::load_module(Call& call) { return load(call, Loaded::module); }
+int hooks::load_library(Call& call) { return load(call, Loaded::library); }
+int hooks::load_module_file(Call& call) { return load(call, Loaded::module, "cuModuleLoadData"); }
 int hooks::load_library_file(Call& call) {
-  return load(call, true, loader_named("cuLibraryLoadData"), Loaded::library);
+  return load(call, Loaded::library, "cuLibraryLoadData");
 }
 
 int hooks::unload(Call& call) {
   Process& state = process();
-  const void* image = nullptr;
+  void* image = nullptr;
   auto* handle = reinterpret_cast<const void*>(call.words[0]);
   {
     std::lock_guard lock(state.mutex);
     if (auto kept = state.images.extract(handle)) image = kept.mapped();
   }
   int status = call.pass_on();
-  if (!status) discard_image(image);
+  if (!status) std::free(image);
   std::lock_guard lock(state.mutex);
   for (auto& [_, context] : state.contexts) context.kernels.clear();  // handles are used again
   return status;

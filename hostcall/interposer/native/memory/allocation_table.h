@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 
 #include "memory/allocation_table_layout.h"
 #include "memory/owners.h"

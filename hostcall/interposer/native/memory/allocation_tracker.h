@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <list>
-#include <memory>
 #include <mutex>
 
 #include "memory/allocation_table.h"

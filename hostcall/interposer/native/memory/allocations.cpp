@@ -21,6 +21,12 @@ int track_allocation(int status, BlockKind kind, const void* result, u64 size, H
   return status;
 }
 
+// For the functions whose first two arguments are those of cuMemAlloc.
+int allocate_as(Call& call, BlockKind kind) {
+  auto [address, size] = ARGUMENTS(call, cuMemAlloc);
+  return track_allocation(call.pass_on(), kind, address, size);
+}
+
 // Such a block is on its pool's device, which need not be the stream's.
 int allocate_in(Call& call, CUstream stream, bool has_given_pool) {
   auto [address, size] = ARGUMENTS(call, cuMemAlloc);
@@ -140,26 +146,15 @@ void track_replay(std::span<const MemoryNode> nodes, ContextKey context) {
   }
 }
 
-int hooks::allocate(Call& call) {
-  auto [address, size] = ARGUMENTS(call, cuMemAlloc);
-  return track_allocation(call.pass_on(), BlockKind::plain, address, size);
-}
+int hooks::allocate(Call& call) { return allocate_as(call, BlockKind::plain); }
+int hooks::allocate_managed(Call& call) { return allocate_as(call, BlockKind::managed); }
+int hooks::allocate_pinned(Call& call) { return allocate_as(call, BlockKind::pinned); }
 
 int hooks::allocate_pitched(Call& call) {
   auto [address, pitch, width, height, _] = ARGUMENTS(call, cuMemAllocPitch);
   int status = call.pass_on();
   u64 row = status || !pitch ? width : *pitch;
   return track_allocation(status, BlockKind::pitched, address, row * height);
-}
-
-int hooks::allocate_managed(Call& call) {
-  auto [address, size, _] = ARGUMENTS(call, cuMemAllocManaged);
-  return track_allocation(call.pass_on(), BlockKind::managed, address, size);
-}
-
-int hooks::allocate_pinned(Call& call) {
-  auto [address, size] = ARGUMENTS(call, cuMemAllocHost);
-  return track_allocation(call.pass_on(), BlockKind::pinned, address, size);
 }
 
 int hooks::allocate_in_stream(Call& call) {

@@ -10,7 +10,7 @@
 namespace hostcall {
 namespace {
 
-struct FreeTrampoline {
+struct FreeTrampoline {  // as in instrument/trampolines.py
   std::string code;
   u64 offset, table, low, high;
 };
@@ -28,11 +28,6 @@ struct ContextHeap {
 
 // By the context's id.
 using Heaps = Locked<std::map<u64, ContextHeap>>;
-
-ContextHeap* find(const Heaps& heaps, u64 context_id) {
-  auto found = heaps->find(context_id);
-  return found == heaps->end() ? nullptr : &found->second;
-}
 
 }  // namespace
 
@@ -53,20 +48,15 @@ void take_over_heaps() {
 
 void forget_heap(u64 context_id) { Heaps()->erase(context_id); }
 
-bool has_heap(u64 context_id) {
-  Heaps heaps;
-  ContextHeap* heap = find(heaps, context_id);
-  return heap && heap->memory;
-}
+bool has_heap(u64 context_id) { return bool((*Heaps())[context_id].memory); }
 
 void connect_free(u64 context_id, CUdeviceptr trampolines) {
   Heaps heaps;
-  ContextHeap* heap = find(heaps, context_id);
-  if (!heap || !heap->memory) return;
-  FreeTrampoline trampoline = heap->free_trampoline;
-  CUstream stream = heap->stream;
+  ContextHeap& heap = (*heaps)[context_id];
+  if (!heap.memory || heap.free_trampoline.code.empty()) return;
+  FreeTrampoline trampoline = heap.free_trampoline;
+  CUstream stream = heap.stream;
   heaps.unlock();
-  if (trampoline.code.empty()) return;
   u32 low = trampolines + trampoline.table, high = (trampolines + trampoline.table) >> 32;
   std::memcpy(&trampoline.code[trampoline.low], &low, sizeof low);
   std::memcpy(&trampoline.code[trampoline.high], &high, sizeof high);
@@ -76,8 +66,11 @@ void connect_free(u64 context_id, CUdeviceptr trampolines) {
   DRIVER(cuStreamSynchronize)(stream);
 }
 
-void adopt_range(u64 context_id, u64 address, const char* properties, size_t properties_bytes,
-                 const char* access, size_t access_bytes, size_t accessors) {
+// The rest are for the companion, which names a range by its address.
+
+EXPORT void hostcall_adopt_range(u64 context_id, u64 address, const char* properties,
+                                 size_t properties_bytes, const char* access, size_t access_bytes,
+                                 size_t accessors) {
   CUcontext context = nullptr;
   DRIVER(cuCtxGetCurrent)(&context);
   auto range = adopt_from_cuda(u64(context), address, {properties, properties_bytes},
@@ -87,14 +80,16 @@ void adopt_range(u64 context_id, u64 address, const char* properties, size_t pro
   (*heaps)[context_id].ranges[address] = range;
 }
 
-u64 extend_range(u64 context_id, u64 address, u64 bytes) {
+// Returns whether it has that many.
+EXPORT u64 hostcall_extend_range(u64 context_id, u64 address, u64 bytes) {
   Heaps heaps;
-  ContextHeap* heap = find(heaps, context_id);
-  return heap && !heap->agent && heap->ranges.at(address)->extend(bytes);
+  ContextHeap& heap = (*heaps)[context_id];
+  return !heap.agent && heap.ranges.contains(address) && heap.ranges[address]->extend(bytes);
 }
 
-void plan_heap_fallback(u64 context_id, Header* job, u64 blocks, u64 bits, u32 groups, u64 choice,
-                        CUstream stream) {
+// `choice` is the word on the device that tells malloc its heap.
+EXPORT void hostcall_plan_fallback(u64 context_id, Header* job, u64 blocks, u64 bits, u32 groups,
+                                   u64 choice, CUstream stream) {
   Heaps heaps;
   ContextHeap& heap = heaps->at(context_id);
   heap.memory = std::make_shared<HeapMemory>(heap.ranges.at(blocks), heap.ranges.at(bits), groups);
@@ -103,13 +98,11 @@ void plan_heap_fallback(u64 context_id, Header* job, u64 blocks, u64 bits, u32 g
   heap.stream = stream;
 }
 
-void cancel_heap_fallback(u64 context_id) {
-  Heaps heaps;
-  if (ContextHeap* heap = find(heaps, context_id)) heap->job = nullptr;
-}
+// Before the job's segment goes.
+EXPORT void hostcall_cancel_fallback(u64 context_id) { (*Heaps())[context_id].job = nullptr; }
 
-void plan_free_trampoline(u64 context_id, const char* code, size_t size, u64 offset, u64 table,
-                          u64 low, u64 high) {
+EXPORT void hostcall_plan_free(u64 context_id, const char* code, size_t size, u64 offset, u64 table,
+                               u64 low, u64 high) {
   (*Heaps())[context_id].free_trampoline = {{code, size}, offset, table, low, high};
 }
 

@@ -3,6 +3,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "hooks/hooked.h"
+
 namespace hostcall {
 namespace {
 
@@ -15,11 +17,9 @@ u64 own_stream_id() {
 
 }  // namespace
 
-void expect_green_contexts() { has_green_contexts = true; }
-
-ContextKey key_of(CUcontext handle) {
-  unsigned long long id = 0;
-  return handle && !DRIVER(cuCtxGetId)(handle, &id) ? ContextKey{handle, id} : ContextKey{};
+int hooks::create_green_context(Call& call) {
+  has_green_contexts = true;
+  return call.pass_on();
 }
 
 StreamPlace place_of(CUstream stream, bool per_thread) {
@@ -33,7 +33,7 @@ StreamPlace place_of(CUstream stream, bool per_thread) {
   // Before CUDA 12.5 nothing tells a green context, which then has a job of its own.
   if (!has_green_contexts || DRIVER(cuStreamGetCtx_v2)(place.handle, &owner, &place.green))
     if (!is_default) DRIVER(cuStreamGetCtx)(place.handle, &owner);
-  place.context = key_of(owner);
+  if (unsigned long long id; owner && !DRIVER(cuCtxGetId)(owner, &id)) place.context = {owner, id};
   place.id = !is_default ? u64(stream) : (is_own ? own_stream_id() : 0) + u64(place.green);
   place.is_elsewhere = !is_default && owner != current;
   place.can_be_queried = !is_default || (!is_own && !place.green);

@@ -17,9 +17,9 @@ struct ContextKey {
 // Where the work of a stream runs. That need not be the calling thread's context.
 struct StreamPlace {
   ContextKey context;
-  u64 id = 0;                   // which tells it from the context's other streams
-  CUstream handle = nullptr;    // never null, which means different streams to different callers
-  CUgreenCtx green = nullptr;   //
+  u64 id = 0;                 // which tells it from the context's other streams
+  CUstream handle = nullptr;  // never null, which means different streams to different callers
+  CUgreenCtx green = nullptr;
   bool is_elsewhere = false;    // in a context that is not current
   bool can_be_queried = false;  // from another thread, for as long as its context lasts
 
@@ -28,12 +28,8 @@ struct StreamPlace {
 };
 
 // Each is empty if there is none.
-ContextKey key_of(CUcontext handle);
 StreamPlace place_of(CUstream stream, bool per_thread);
 inline ContextKey current_context() { return place_of(nullptr, false).context; }
-
-// From now on a context may be a green one.
-void expect_green_contexts();
 
 // Makes a context current for a while. With null it does nothing.
 class InContext {

@@ -90,9 +90,9 @@ struct Process {
   u64 graphs_made = 0;
   std::map<CUgraphNode, std::vector<CUgraph>> conditional_bodies;
   std::map<CUfunction, std::array<u32, 3>> block_shapes;  // for cuLaunchGrid
-  std::map<u64, u64> captures;      // the streams that have begun one, and their contexts' ids
-  std::set<u64> graphics_captures;  // those of them whose work a graphics API will run
-  std::map<const void*, const void*> images;  // that libraries were given, which may keep them
+  std::map<u64, u64> captures;          // the streams that have begun one, and their contexts' ids
+  std::set<u64> graphics_captures;      // those of them whose work a graphics API will run
+  std::map<const void*, void*> images;  // that libraries were given, which may keep them
   u64 units_version = 1;
   std::map<int, int> without_dump;  // a fault after a dump, and what it would have been
   bool has_poller = false;

@@ -1,7 +1,6 @@
 // Unwinding native frames.
 #include <dlfcn.h>
 #include <link.h>
-#include <unistd.h>
 #include <unwind.h>
 
 #include <algorithm>

@@ -41,14 +41,13 @@ Stack::Stack() : from_(From::python), key_(python_key()) {
   }
 }
 
-const Frames& Stack::frames() const { return frames_ ? *frames_ : frames_.emplace(named()); }
-
-Frames Stack::named() const {
-  if (from_ != From::backward)
-    return from_ == From::python ? python_frames() : native_frames(most_frames);
+const Frames& Stack::frames() const {
+  if (frames_) return *frames_;
+  if (from_ == From::python) return frames_.emplace(python_frames());
+  if (from_ == From::native) return frames_.emplace(native_frames(most_frames));
   for (Backwards calls; auto& [thread, call] : *calls)
-    if (call.key == key_) return call.frames;
-  return {};
+    if (call.key == key_) return frames_.emplace(call.frames);
+  return frames_.emplace();
 }
 
 // Called before and after torch's backward pass, whose own threads have no Python frames.

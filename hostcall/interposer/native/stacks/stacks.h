@@ -29,7 +29,6 @@ class Stack {
 
  private:
   enum class From { python, backward, native } from_;
-  Frames named() const;
   u64 key_;
   mutable std::optional<Frames> frames_;
 };

@@ -16,9 +16,9 @@ from hostcall.wording import text
 class Echo(Protocol):
     """Of one job, in this process or in the program of a companion."""
 
-    def set_format(self, site: int, format: bytes) -> None: ...
+    def set_format(self, site: int, format: bytes, /) -> None: ...
 
-    def catch_up(self, deadline: float) -> None:
+    def wait_until_shown(self, deadline: float) -> None:
         """Waits until all that ended kernels have printed is written. A stream that blocks is the
         user's choice. Raises TimeoutError."""
 
@@ -28,15 +28,15 @@ class Echo(Protocol):
     def left_out(self) -> int:
         """Calls that found the stream blocked for too long."""
 
-    def stop(self, timeout: float) -> None: ...
+    def close(self, timeout: float) -> None: ...
 
 
-class LocalEcho:
+class LocalEcho(_native.Echo):
     """A thread that writes to whatever sys.stdout or sys.stderr is. Unless it `escapes`, a stream
     that takes bytes gets those that CUDA would have written."""
 
     def __init__(self, segment: int, options: Options, escapes: bool) -> None:
-        self._native = _native.Echo(segment, options.shift, int(options.patience * 1e9))
+        super().__init__(segment, options.shift, int(options.patience * 1e9))
         self._stream: str | None = options.echo_to
         self._escapes = escapes
         self._decoder = text.stream_decoder()  # a character may be printed a byte at a time
@@ -45,32 +45,23 @@ class LocalEcho:
         self._thread = threading.Thread(target=self._run, name="hostcall-output", daemon=True)
         self._thread.start()
 
-    def set_format(self, site: int, format: bytes) -> None:
-        self._native.set_format(site, format)
-
-    def catch_up(self, deadline: float) -> None:
-        wanted = self._native.catch_up()
+    def wait_until_shown(self, deadline: float) -> None:
+        wanted = self.catch_up()
         with self._changed:
             while self._written < wanted:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError
                 self._changed.wait(min(left, 0.1))  # a Ctrl-C may be seen only at a wait's end
 
-    def problems(self) -> Mapping[int, int]:
-        return self._native.problems()
-
-    def left_out(self) -> int:
-        return self._native.left_out()
-
-    def stop(self, timeout: float) -> None:
+    def close(self, timeout: float) -> None:
         """The thread ends after the last batch, and writes no more after `timeout`."""
-        self._native.catch_up()
-        self._native.stop()
+        self.catch_up()
+        self.stop()
         self._thread.join(timeout)
         self._stream = None
 
     def _run(self) -> None:
-        while (data := self._native.next_text()) is not None:
+        while (data := self.next_text()) is not None:
             self._show(data)
             with self._changed:
                 self._written += 1
