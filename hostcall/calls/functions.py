@@ -46,7 +46,7 @@ class Functions:
 
         compiled = getattr(function, "ctypes", function)  # of a numba cfunc
         in_c = isinstance(compiled, ctypes._CFuncPtr)  # type: ignore[attr-defined]
-        if batch and (in_c or signature.has_spans):
+        if batch and in_c:
             raise ValueError("batch=True is for Python functions of scalars")
         if in_c:
             _check_prototype(compiled, signature)

@@ -46,6 +46,8 @@ def decorator(
     def decorate(given: T) -> T:
         if not (chosen := name or getattr(given, "__name__", None)):
             raise ValueError("the function has no name of its own: give it one with name=")
+        if batch and parsed.has_spans:
+            raise ValueError(f"{chosen} has a span, and batch=True is for functions of scalars")
         register(Provided(chosen, parsed, given, batch))
         return given
 
@@ -54,8 +56,6 @@ def decorator(
 
 def add(function: Provided) -> None:
     name_hash(function.name)
-    if function.batch and function.signature.has_spans:
-        raise ValueError(f"{function.name} has a span, and batch=True is for functions of scalars")
     functions.append(function)
     for callback in on_added:
         callback(function)

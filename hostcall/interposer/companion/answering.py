@@ -88,11 +88,9 @@ class Companion:
                     return None
                 raise
             image, frees = self._images.replacement(read, address, path)
-        return (
-            (self._driver.invoke("hostcall_keep_image", image, len(image)), frees)
-            if image
-            else None
-        )
+        if not image:
+            return None
+        return self._driver.invoke("hostcall_keep_image", image, len(image)), frees
 
     def _on_refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> None:
         """The driver took the program's image, and not ours."""

@@ -91,7 +91,7 @@ class ContextJob:
         self.frames.follow(functools.partial(launch_log.new_stacks, descriptor))
         self.core.collector.examine = self._examine
         if self._dumping:
-            self._dumping.add(self.context)
+            self._dumping.contexts.append(self.context)
             self.core.link.on_stop = functools.partial(self._stop, self._dumping)
         self.core.link.share(attach.Share("launches", stoppable=bool(self._dumping)), descriptor)
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
@@ -232,9 +232,12 @@ class ContextJob:
         return blames[self]
 
     def _stop(self, dumping: Dumping, request: attach.Stop) -> None:
-        if not request.end:
+        if request.end:
+            dumping.may_end.set()
+        else:
             self.frames.catch_up()
-        dumping.stop(self.core.link, self.context, request.end)
+            arguments = (self.core.link, self.context)
+            threading.Thread(target=dumping.stop, args=arguments, daemon=True).start()
 
     def _report_heap(self) -> None:
         limit = bytearray(8)

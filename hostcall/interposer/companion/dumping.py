@@ -40,8 +40,8 @@ class Dumping:
         self._descriptor = descriptor
         self._pid = pid
         self._lock = threading.Lock()
-        self._may_end = threading.Event()
-        self._contexts: list[int] = []
+        self.may_end = threading.Event()
+        self.contexts: list[int] = []  # that have a job that can be stopped
         self._stopping = threading.Lock()
         self._stopped: tuple[dict[int, list[notes.StoppedWarps]], str | None] | None = None
 
@@ -50,17 +50,6 @@ class Dumping:
             return findings.of_fault(self._take("hostcall_await_dump"), status)
         except BadImage as error:
             return findings.OfFault(notes.Dumped(str(error)), status)
-
-    def add(self, context: int) -> None:
-        """It has a job that can be stopped."""
-        self._contexts.append(context)
-
-    def stop(self, link: DaemonLink, context: int, end: bool) -> None:
-        """Answers attach.Stop, on a thread of its own."""
-        if end:
-            self._may_end.set()
-        else:
-            threading.Thread(target=self._stop, args=(link, context), daemon=True).start()
 
     def _stopped_warps(self) -> tuple[dict[int, list[notes.StoppedWarps]], str | None]:
         """By context, or else why there are none."""
@@ -73,12 +62,13 @@ class Dumping:
             return {}, str(error)
         return {}, None
 
-    def _stop(self, link: DaemonLink, context: int) -> None:
+    def stop(self, link: DaemonLink, context: int) -> None:
+        """Notes where the context's warps are, and ends the program once `may_end` is set."""
         with self._stopping:
             self._stopped = self._stopped or self._stopped_warps()
             by_context, trouble = self._stopped
             # The first job also gets the warps of contexts that have no job.
-            its = [each for each in by_context if each == context or each not in self._contexts]
+            its = [each for each in by_context if each == context or each not in self.contexts]
             groups = [group for each in its for group in by_context.pop(each)]
         if groups and not any(frame.line for group in groups for frame in group.frames):
             trouble = findings.NO_LINE_TABLE
@@ -86,7 +76,7 @@ class Dumping:
             link.notes.write(group)
         link.notes.write(notes.Stopped(trouble))
         link.wait_until_stored(math.inf)
-        self._may_end.wait(_LONGEST_STOP_SECONDS)
+        self.may_end.wait(_LONGEST_STOP_SECONDS)
         remark("ending the program, as `hostcall where --stop` has asked")
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGKILL)

@@ -6,14 +6,18 @@ import contextlib
 import functools
 import os
 import re
+from typing import TYPE_CHECKING
 
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
 from hostcall.instrument import elf, fatbin, trampolines
 from hostcall.instrument.elf import BadImage
-from hostcall.wire.jobs import notes, runs
+from hostcall.wire.jobs import runs
 from hostcall.wording.text import decode
+
+if TYPE_CHECKING:
+    from hostcall.wire.jobs import notes
 
 # Tells the interposer that a module is for the companion to connect, as trampolines.VARIABLE does.
 FROM_PTX = "__hostcall_from_ptx"
@@ -52,6 +56,8 @@ class Images:
         return None, False
 
     def skip(self, reason: str, frees: bool = False) -> None:
+        from hostcall.wire.jobs import notes
+
         if (incomplete := notes.Watched(all_code=False)) not in self.notes:
             self.notes.append(incomplete)
         self.others_free |= frees

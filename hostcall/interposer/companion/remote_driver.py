@@ -24,6 +24,7 @@ from hostcall.wire.jobs import runs
 from hostcall.wire.layouts.headers import fields_of, struct_of
 
 _REQUEST = struct_of("RemoteCall", ("name", "context", "words", "sent", "results"))
+NO_MORE_CALLS = bytes(_REQUEST.size)  # which an answer follows
 _WORDS = fields_of("RemoteCall")["words"].items
 _ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
 
@@ -66,9 +67,6 @@ class Channels:
 
     def use_in_this_thread(self, connection: socket.socket) -> None:
         self._own.connection = connection
-
-    def end_calls(self, connection: socket.socket, answer: bytes) -> None:
-        connection.sendall(bytes(_REQUEST.size) + answer)
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[socket.socket]:

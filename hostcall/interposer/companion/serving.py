@@ -16,6 +16,7 @@ from hostcall import _native
 from hostcall.core.run_settings import requested
 from hostcall.interposer.companion.answering import Companion
 from hostcall.interposer.companion.remote_driver import (
+    NO_MORE_CALLS,
     Channels,
     RemoteDriver,
     StandardError,
@@ -76,6 +77,6 @@ def _answer_on(connection: socket.socket, channels: Channels, companion: Compani
             kind, handle, id, *words, size = _MESSAGE.unpack(receive(connection, _MESSAGE.size))
             answer = companion.answer(kind, handle, id, receive(connection, size), *words)
             packed = struct.pack(f"<{len(answer)}Q", *answer)
-            channels.end_calls(connection, packed.ljust(_ANSWER_BYTES, b"\0"))
+            connection.sendall(NO_MORE_CALLS + packed.ljust(_ANSWER_BYTES, b"\0"))
     finally:
         leave()

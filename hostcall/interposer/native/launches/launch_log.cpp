@@ -7,17 +7,17 @@ bool LaunchLog::has(const Stack& stack) {
   return texts_.has(stack);
 }
 
-u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
+u64 LaunchLog::add_launch(LogRecord record, const Stack& stack, const Grid& grid) {
   renew_texts();
-  LogRecord record{};
   record.kind = LogRecord::launched;
   record.kernel = position_of(*grid.kernel);
   record.kernels = 1;
   record.shape = grid.shape;
-  return add(record, facts);
+  return add(record, stack);
 }
 
-u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts) {
+u64 LaunchLog::add_replay(LogRecord record, const Stack& stack, std::span<const Grid> grids,
+                          Written& list) {
   renew_texts();
   if (list.generation != generation_) {
     std::vector<GridInText> stored;
@@ -26,20 +26,15 @@ u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const Laun
     list = {texts_.add(stored.data(), stored.size() * sizeof(GridInText), Texts::list),
             generation_};
   }
-  LogRecord record{};
   record.kind = LogRecord::replayed;
   record.kernel = list.position;
   record.kernels = grids.size();
-  return add(record, facts);
+  return add(record, stack);
 }
 
-u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
+u64 LaunchLog::add(LogRecord record, const Stack& stack) {
   record.number = launches_ + 1;
-  record.time = facts.time;
-  record.stream = facts.stream;
-  record.flags = facts.flags;
-  record.slot = facts.slot;
-  record.stack = texts_.position_of(facts.stack);
+  record.stack = texts_.position_of(stack);
   launches_ = record.last();
   if (record.slot == no_slot) {
     with_no_slot_[record.stream] = launches_;

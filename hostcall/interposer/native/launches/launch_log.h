@@ -33,14 +33,6 @@ struct Grid {
   Shape shape;
 };
 
-// What a launch of a kernel and a replay of a graph have in common.
-struct LaunchFacts {
-  u64 stream, time;
-  u16 slot;
-  u8 flags;
-  const Stack& stack;
-};
-
 // For one thread at a time.
 class LaunchLog {
  public:
@@ -54,9 +46,10 @@ class LaunchLog {
 
   bool has(const Stack& stack);
 
-  // Each returns its record. Each kernel of a graph has a number, and all share a record.
-  u64 add_launch(const Grid& grid, const LaunchFacts& facts);
-  u64 add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts);
+  // Each completes a record that has its time, stream, slot and flags, and returns its index. Each
+  // kernel of a graph has a number, and all share a record.
+  u64 add_launch(LogRecord record, const Stack& stack, const Grid& grid);
+  u64 add_replay(LogRecord record, const Stack& stack, std::span<const Grid> grids, Written& list);
 
   // Null if it has been overwritten.
   LogRecord* record(u64 index);
@@ -84,7 +77,7 @@ class LaunchLog {
   void void_stamp(size_t offset);
 
  private:
-  u64 add(LogRecord record, const LaunchFacts& facts);
+  u64 add(LogRecord record, const Stack& stack);
   void keep_if_unfinished(const LogRecord& record);
   void renew_texts();
   u32 position_of(Kernel& kernel);

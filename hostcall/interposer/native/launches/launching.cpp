@@ -103,9 +103,13 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Work& work, con
   marked.is_behind_still_stream =
       stream.slot != no_slot && stream.stands_still(log.slots()[stream.slot]);
   MarkPlan marks = context.budget.plan(stream, marked, time);
-  LaunchFacts facts{stream.place.id, time, stream.slot, marks.flags, stack};
-  u64 record = work.graph ? log.add_replay(work.graph->grids, work.graph->list, facts)
-                          : log.add_launch(work.grid, facts);
+  LogRecord begun{};
+  begun.time = time;
+  begun.stream = stream.place.id;
+  begun.slot = stream.slot;
+  begun.flags = marks.flags;
+  u64 record = work.graph ? log.add_replay(begun, stack, work.graph->grids, work.graph->list)
+                          : log.add_launch(begun, stack, work.grid);
   stream.last = log.launches();
   if (context.table) context.table->launches.store(stream.last, std::memory_order_relaxed);
   stream.last_function = work.function;

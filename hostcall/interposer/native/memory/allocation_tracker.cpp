@@ -7,15 +7,6 @@
 #include "process/process.h"
 
 namespace hostcall {
-namespace {
-
-// After the program's call, so that the job takes no memory that the program has counted on.
-void begin_job(ContextKey context) {
-  Lock lock(process().mutex);
-  process().opened(lock, context);
-}
-
-}  // namespace
 
 TrackingLevel tracking_level() {
   static const TrackingLevel level = [] {
@@ -71,7 +62,10 @@ bool AllocationTracker::with_site(const Origin& origin, Holder holder,
   OpenTable* found = table_of(holder);
   if (!found || !found->table.has_site(origin)) {
     lock.unlock();  // a thread that has the loader's lock may be waiting for it
-    if (!found) begin_job(holder.context);
+    if (!found) {   // after the program's call, so that the job takes no memory that it counts on
+      Lock opening(process().mutex);
+      process().opened(opening, holder.context);
+    }
     origin.stack.frames();
     lock.lock();
     found = table_of(holder);
