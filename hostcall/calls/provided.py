@@ -13,10 +13,12 @@ import sys
 import types
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from hostcall.calls.signature import Signature, name_hash
 from hostcall.errors import HostcallError
+
+T = TypeVar("T")
 
 _LIST = "hostcall_functions"
 _LINE_BUFFERED = 1
@@ -36,10 +38,24 @@ on_added: list[Callable[[Provided], None]] = []
 _loaded: dict[str, str | None] = {}  # with what was wrong
 
 
+def decorator(
+    signature: str, name: str | None, batch: bool, register: Callable[[Provided], None]
+) -> Callable[[T], T]:
+    parsed = Signature.parse(signature)
+
+    def decorate(given: T) -> T:
+        if not (chosen := name or getattr(given, "__name__", None)):
+            raise ValueError("the function has no name of its own: give it one with name=")
+        if batch and parsed.has_spans:
+            raise ValueError(f"{chosen} has a span, and batch=True is for functions of scalars")
+        register(Provided(chosen, parsed, given, batch))
+        return given
+
+    return decorate
+
+
 def add(function: Provided) -> None:
     name_hash(function.name)
-    if function.batch and function.signature.has_spans:
-        raise ValueError(f"{function.name} has a span, and batch=True is for functions of scalars")
     functions.append(function)
     for callback in on_added:
         callback(function)

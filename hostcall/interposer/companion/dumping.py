@@ -40,45 +40,35 @@ class Dumping:
         self._descriptor = descriptor
         self._pid = pid
         self._lock = threading.Lock()
-        self._may_end = threading.Event()
-        self._contexts: list[int] = []
+        self.may_end = threading.Event()
+        self.contexts: list[int] = []  # that have a job that can be stopped
         self._stopping = threading.Lock()
         self._stopped: tuple[dict[int, list[notes.StoppedWarps]], str | None] | None = None
 
     def examine(self, status: int) -> findings.OfFault:
         try:
-            return findings.of_fault(self._take("await_dump"), status)
+            return findings.of_fault(self._take("hostcall_await_dump"), status)
         except BadImage as error:
             return findings.OfFault(notes.Dumped(str(error)), status)
-
-    def add(self, context: int) -> None:
-        """It has a job that can be stopped."""
-        self._contexts.append(context)
-
-    def stop(self, link: DaemonLink, context: int, end: bool) -> None:
-        """Answers attach.Stop, on a thread of its own."""
-        if end:
-            self._may_end.set()
-        else:
-            threading.Thread(target=self._stop, args=(link, context), daemon=True).start()
 
     def _stopped_warps(self) -> tuple[dict[int, list[notes.StoppedWarps]], str | None]:
         """By context, or else why there are none."""
         try:
             for attempt in range(_ATTEMPTS):
                 time.sleep(0.05 * attempt)
-                if groups := findings.of_stop(self._take("request_dump")):
+                if groups := findings.of_stop(self._take("hostcall_request_dump")):
                     return groups, None
         except BadImage as error:
             return {}, str(error)
         return {}, None
 
-    def _stop(self, link: DaemonLink, context: int) -> None:
+    def stop(self, link: DaemonLink, context: int) -> None:
+        """Notes where the context's warps are, and ends the program once `may_end` is set."""
         with self._stopping:
             self._stopped = self._stopped or self._stopped_warps()
             by_context, trouble = self._stopped
             # The first job also gets the warps of contexts that have no job.
-            its = [each for each in by_context if each == context or each not in self._contexts]
+            its = [each for each in by_context if each == context or each not in self.contexts]
             groups = [group for each in its for group in by_context.pop(each)]
         if groups and not any(frame.line for group in groups for frame in group.frames):
             trouble = findings.NO_LINE_TABLE
@@ -86,7 +76,7 @@ class Dumping:
             link.notes.write(group)
         link.notes.write(notes.Stopped(trouble))
         link.wait_until_stored(math.inf)
-        self._may_end.wait(_LONGEST_STOP_SECONDS)
+        self.may_end.wait(_LONGEST_STOP_SECONDS)
         remark("ending the program, as `hostcall where --stop` has asked")
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._pid, signal.SIGKILL)
@@ -94,7 +84,7 @@ class Dumping:
     def _take(self, how: str) -> Dump:
         """`how` is the interposer's function that returns once the dump is whole."""
         with self._lock:
-            if obstacle := OBSTACLES[self._driver.invoke("dump_state")]:
+            if obstacle := OBSTACLES[self._driver.invoke("hostcall_dump_state")]:
                 raise BadImage(obstacle)
             self._driver.invoke(how)
             content = os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0)

@@ -24,6 +24,7 @@ from hostcall.wire.jobs import runs
 from hostcall.wire.layouts.headers import fields_of, struct_of
 
 _REQUEST = struct_of("RemoteCall", ("name", "context", "words", "sent", "results"))
+NO_MORE_CALLS = bytes(_REQUEST.size)  # which an answer follows
 _WORDS = fields_of("RemoteCall")["words"].items
 _ENDING_SECONDS = 0.5  # from the closing of a process's sockets until it has gone
 
@@ -67,9 +68,6 @@ class Channels:
     def use_in_this_thread(self, connection: socket.socket) -> None:
         self._own.connection = connection
 
-    def end_calls(self, connection: socket.socket, answer: bytes) -> None:
-        connection.sendall(bytes(_REQUEST.size) + answer)
-
     @contextlib.contextmanager
     def taking(self) -> Iterator[socket.socket]:
         if connection := getattr(self._own, "connection", None):
@@ -109,13 +107,6 @@ class RemoteDriver(Driver):
     def invoke(self, name: str, *arguments: Argument) -> int:
         with self._channels.taking() as channel:
             return _invoke(channel, name, self._context, arguments)
-
-    def error_name(self, status: int) -> str:
-        """The program may have found a driver that this process would not."""
-        address, name = bytearray(8), bytearray(100)
-        if not self.status("cuGetErrorName", status, address):
-            self.invoke("strncpy", name, int.from_bytes(address, "little"), len(name))
-        return name.rstrip(b"\0").decode() or f"error {status}"
 
     def map(self, descriptor: int, size: int) -> int:
         """Maps a file of the companion's there, and returns its address."""
@@ -175,7 +166,7 @@ class StandardOutput(io.TextIOBase):
 
     def write(self, text: str) -> int:
         data = text.encode()
-        if not self._driver.invoke("write_output", data, len(data)):
+        if not self._driver.invoke("hostcall_write_stdout", data, len(data)):
             raise OSError("the program's standard output is closed")
         return len(text)
 

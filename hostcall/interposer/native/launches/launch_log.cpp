@@ -7,17 +7,17 @@ bool LaunchLog::has(const Stack& stack) {
   return texts_.has(stack);
 }
 
-u64 LaunchLog::add_launch(const Grid& grid, const LaunchFacts& facts) {
+u64 LaunchLog::add_launch(LogRecord record, const Stack& stack, const Grid& grid) {
   renew_texts();
-  LogRecord record{};
   record.kind = LogRecord::launched;
   record.kernel = position_of(*grid.kernel);
   record.kernels = 1;
   record.shape = grid.shape;
-  return add(record, facts);
+  return add(record, stack);
 }
 
-u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const LaunchFacts& facts) {
+u64 LaunchLog::add_replay(LogRecord record, const Stack& stack, std::span<const Grid> grids,
+                          Written& list) {
   renew_texts();
   if (list.generation != generation_) {
     std::vector<GridInText> stored;
@@ -26,28 +26,27 @@ u64 LaunchLog::add_replay(std::span<const Grid> grids, Written& list, const Laun
     list = {texts_.add(stored.data(), stored.size() * sizeof(GridInText), Texts::list),
             generation_};
   }
-  LogRecord record{};
   record.kind = LogRecord::replayed;
   record.kernel = list.position;
   record.kernels = grids.size();
-  return add(record, facts);
+  return add(record, stack);
 }
 
-u64 LaunchLog::add(LogRecord record, const LaunchFacts& facts) {
+u64 LaunchLog::add(LogRecord record, const Stack& stack) {
   record.number = launches_ + 1;
-  record.time = facts.time;
-  record.stream = facts.stream;
-  record.flags = facts.flags;
-  record.slot = facts.slot;
-  record.stack = texts_.position_of(facts.stack);
+  record.stack = texts_.position_of(stack);
   launches_ = record.last();
   if (record.slot == no_slot) {
     with_no_slot_[record.stream] = launches_;
     memory_->busy_with_no_slot = with_no_slot_.size() + 1;
   }
-  append(record);
+  u64 index = memory_->records.load(std::memory_order_relaxed);
+  if (index + kept_ahead >= log_records)
+    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
+  memory_->ring[index % log_records] = record;
+  memory_->records.store(index + 1, std::memory_order_release);
   if (record.slot != no_slot) memory_->slots[record.slot].last = launches_;
-  return memory_->records - 1;
+  return index;
 }
 
 LogRecord* LaunchLog::record(u64 index) {
@@ -102,14 +101,6 @@ size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u
 
 void LaunchLog::void_stamp(size_t offset) {
   reinterpret_cast<Stamp*>(reinterpret_cast<char*>(memory_) + offset)->flags |= Stamp::is_void;
-}
-
-void LaunchLog::append(const LogRecord& record) {
-  u64 index = memory_->records.load(std::memory_order_relaxed);
-  if (index + kept_ahead >= log_records)
-    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
-  memory_->ring[index % log_records] = record;
-  memory_->records.store(index + 1, std::memory_order_release);
 }
 
 // Other streams can take the ring round while one stands still.
