@@ -102,7 +102,9 @@ class Collector:
         self.tell(self._reporter.kernel_error(fault, asks_daemon=True))
 
     def _leave_to_run(self) -> bool:
-        if self.daemon_stalled or runs.is_captured_by_pytest(self._device.pid):
+        run = runs.settings()
+        can_ask = run and run.home == str(self._link.home.store) and not self.daemon_stalled
+        if not can_ask or runs.is_captured_by_pytest(self._device.pid):
             return False
         return runs.report(runs.Failed(self._link.id))
 

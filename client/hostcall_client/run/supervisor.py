@@ -77,6 +77,7 @@ def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
     def joined(separator: str, *parts: str | None) -> str:
         return separator.join(filter(None, parts))
 
+    settings.home = str(home.find().store)
     scratch = os.environ.get("TMPDIR") or "/tmp"
     ours = {
         runs.VARIABLE: msgspec.json.encode(settings).decode(),
@@ -97,7 +98,7 @@ def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
             ":", "verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")
         )
     if os.environ.get("HOSTCALL_HOME"):  # the program may change its directory
-        ours["HOSTCALL_HOME"] = str(home.find().store)
+        ours["HOSTCALL_HOME"] = settings.home
     kept = {name: value for name, value in environment.items() if name not in ours}
     return kept | {name: str(value) for name, value in ours.items() if value}
 

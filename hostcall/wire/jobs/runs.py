@@ -34,6 +34,7 @@ class Settings(msgspec.Struct):
     memory: str | None = None
     functions: list[str] = []
     check: bool = False
+    home: str = ""  # the store of the daemon that `run` asks
 
 
 class Attached(msgspec.Struct, tag=True):

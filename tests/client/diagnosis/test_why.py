@@ -142,6 +142,13 @@ with hostcall.attach(backend="cpu") as job:
     )
 
 
+def test_a_job_in_another_home_tells_of_its_fault_itself(fake, tmp_path):
+    program = fake('start(); launch(kernels()[0], "stray"); wait()')
+    with Daemon(tmp_path / "other"):
+        err = under_run("env", f"HOSTCALL_HOME={tmp_path}/other", *program)[1]
+    assert err.count("hostcall: an illegal address in first") == 1
+
+
 def test_a_fault_of_a_test_is_in_pytests_report(fake, tmp_path):
     code = 'def test_it(): start(); launch(kernels()[0], "stray"); assert not wait()'
     fake(code, tmp_path / "test_it.py")
