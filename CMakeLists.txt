@@ -18,7 +18,8 @@ execute_process(
   OUTPUT_VARIABLE python_path COMMAND_ERROR_IS_FATAL ANY)
 find_path(CUDA_HEADERS cuda.h HINTS ${python_path} PATH_SUFFIXES nvidia/cu13/include REQUIRED)
 
-# Builds DIRECTORY/native/*.cpp, and any further sources, as the module PACKAGE._native.
+# Builds DIRECTORY/native/*.cpp, and any further sources, as the module PACKAGE._native. Unless
+# DIRECTORY has a type stub for it, one is derived, which mypy finds in the installed package.
 function(native_module package directory)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${directory}/native/*.cpp)
   nanobind_add_module(${package} NOMINSIZE ${sources} ${ARGN})
@@ -28,6 +29,13 @@ function(native_module package directory)
   set_target_properties(${package} PROPERTIES OUTPUT_NAME _native
                                               LIBRARY_OUTPUT_DIRECTORY ${package})
   install(TARGETS ${package} LIBRARY DESTINATION ${package})
+  if(NOT EXISTS ${CMAKE_SOURCE_DIR}/${directory}/_native.pyi)
+    set(stub ${CMAKE_CURRENT_BINARY_DIR}/${package}/_native.pyi)
+    nanobind_add_stub(${package}_stub MODULE _native OUTPUT ${stub} DEPENDS ${package}
+      PYTHON_PATH $<TARGET_FILE_DIR:${package}>
+      PATTERN_FILE ${CMAKE_SOURCE_DIR}/hostcall/native/stub_patterns.txt)
+    install(FILES ${stub} DESTINATION ${package})
+  endif()
 endfunction()
 
 native_module(hostcall hostcall)

@@ -67,19 +67,6 @@ struct Tallied : Progress {
   alignas(128) Tally tallies[tally_slots];
 };
 
-// A range that Python backs, for a GPU of another process.
-class CallbackRange : public Range {
- public:
-  CallbackRange(u64 address, std::function<bool(u64, u64)> back) : back_(std::move(back)) {
-    address_ = address;
-  }
-
- private:
-  bool back(u64 address, u64 bytes) override { return back_(address, bytes); }
-
-  std::function<bool(u64, u64)> back_;
-};
-
 // Publishes the heads and drop counts of an idle device, and returns its count of failures. Does
 // nothing if a writer is waiting for room, since the head may then be a position that is given up.
 std::optional<u64> settle(JobSegment& segment, nb::bytes image) {
@@ -125,12 +112,6 @@ bool stored(JobSegment& segment) {
   return true;
 }
 
-template <JobState state>
-void enter(JobSegment& segment) {
-  JobState value = state;
-  __atomic_store(&segment.header().state, &value, __ATOMIC_RELEASE);
-}
-
 template <u64 RingWords::* word>
 u64 ring_word(JobSegment& segment, u32 ring) {
   if (ring >= ring_count) throw std::out_of_range("no such ring");
@@ -151,9 +132,8 @@ void bind_heap(nb::module_& m) {
       .def_prop_ro("address", &Range::address)
       .def_prop_ro("backed_bytes", &Range::backed_bytes);
   m.def("reserve_on_cpu", reserve_on_cpu);
-  m.def("backed_by", [](u64 address, std::function<bool(u64, u64)> back) -> std::shared_ptr<Range> {
-    return std::make_shared<CallbackRange>(address, std::move(back));
-  });
+  // For a GPU of another process.
+  m.def("backed_by", [](u64 address, Range::Back back) { return Range(address, std::move(back)); });
   m.def("adopt_from_cuda", [](u64 context, u64 address, nb::bytes properties, nb::bytes access,
                               size_t accessors) {
     return adopt_from_cuda(context, address, to_string(properties), to_string(access), accessors);
@@ -166,10 +146,9 @@ void bind_heap(nb::module_& m) {
       .def_prop_ro("backed_bytes", &HeapMemory::backed_bytes)
       .def("image", [](HeapMemory& h, u64 tables, u64 limit,
                        bool guards) { return to_bytes(h.image(tables, limit, guards)); })
-      .def("overruns", [](HeapMemory& h, u64 tables, nb::callable read) {
-        return h.overruns(tables, [&](u64 address, u64 size) {
-          return to_string(nb::cast<nb::bytes>(read(address, size)));
-        });
+      .def("overruns", [](HeapMemory& h, u64 tables, std::function<nb::bytes(u64, u64)> read) {
+        return h.overruns(tables,
+                          [&](u64 address, u64 size) { return to_string(read(address, size)); });
       });
   nb::class_<Overrun>(m, "Overrun")
       .def_ro("site", &Overrun::site)
@@ -257,8 +236,8 @@ NB_MODULE(_native, m) {
            })
       .def("unstored", &JobSegment::unstored)
       .def_prop_ro("site_limit", [](JobSegment& s) { return s.header().limits.sites; })
-      .def("set_context_dead", enter<JobState::context_dead>)
+      .def("set_context_dead", [](JobSegment& s) { s.set_state(JobState::context_dead); })
       .def("set_idle", [](JobSegment& s, bool is) { store_host(&s.header().is_idle, is); })
-      .def("set_closed", enter<JobState::closed>)
+      .def("set_closed", [](JobSegment& s) { s.set_state(JobState::closed); })
       .def("unmap", &JobSegment::unmap);
 }

@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/variant.h>
@@ -32,8 +33,8 @@ void bind_calls(nb::module_& m) {
                nb::gil_scoped_release released;
                work = &function.take();
              }
-             return nb::make_tuple(work->calls,
-                                   nb::bytes(work->words.data(), work->words.size() * sizeof(u64)));
+             return std::pair(work->calls,
+                              nb::bytes(work->words.data(), work->words.size() * sizeof(u64)));
            })
       .def("begin_call", &Function::begin_call)
       .def("finish",

@@ -64,8 +64,8 @@ void Dispatcher::run() {
   auto last_heartbeat = Clock::now();
   while (!stopping_) {
     auto now = Clock::now();
-    auto until = stands_back_until_.load(std::memory_order_relaxed);
-    last_call = now >= until && receive_all() ? Clock::now() : std::max(last_call, until);
+    auto until = paused_until_.load(std::memory_order_relaxed);
+    last_call = now >= until && receive_round(false) ? Clock::now() : std::max(last_call, until);
     if (now - last_heartbeat > 500us) {
       last_heartbeat = now;
       store(&calls_.heartbeat, calls_.heartbeat + 1);
@@ -80,21 +80,17 @@ void Dispatcher::run() {
 }
 
 void Dispatcher::leave_to_caller(Clock::time_point until) {
-  stands_back_until_.store(until, std::memory_order_relaxed);
+  paused_until_.store(until, std::memory_order_relaxed);
 }
 
 // It ends at the first calls, which would otherwise wait for the rest of the round.
-void Dispatcher::look() {
-  std::unique_lock lock(mutex_, std::try_to_lock);
-  for (u32 groups = 0; lock && groups < call_ports / group_ports; groups++)
-    if (receive_next_group()) return;
-}
+void Dispatcher::look() { receive_round(true); }
 
-// Returns whether there were any.
-bool Dispatcher::receive_all() {
+// Returns whether there were any calls.
+bool Dispatcher::receive_round(bool ends_at_first) {
   std::unique_lock lock(mutex_, std::try_to_lock);
   bool any = false;
-  for (u32 groups = 0; lock && groups < call_ports / group_ports; groups++)
+  for (u32 left = call_ports / group_ports; lock && left && !(any && ends_at_first); left--)
     any |= receive_next_group();
   return any;
 }

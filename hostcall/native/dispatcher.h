@@ -32,7 +32,7 @@ class Dispatcher final : Ports {
   void run();
   void look() override;
   void leave_to_caller(Clock::time_point until) override;
-  bool receive_all();
+  bool receive_round(bool ends_at_first);
   bool receive_next_group();
   bool receive(u32 index, u32 ticket);
   void route(const WarpCall& request, std::span<const u64> words, u64 name, u64 signature);
@@ -47,7 +47,7 @@ class Dispatcher final : Ports {
   std::map<u64, u64> shared_;  // by its end, the start of each
   u32 seen_[call_ports]{};     // each port's last ticket
   u32 next_group_ = 0;         // its first port
-  alignas(128) std::atomic<Clock::time_point> stands_back_until_{};
+  alignas(128) std::atomic<Clock::time_point> paused_until_{};
   std::atomic<bool> stopping_ = false;
   std::unique_ptr<std::thread> thread_;
 };

@@ -50,9 +50,7 @@ u64 Echo::catch_up() {
   if (has_stopped_) return queued_;
   u64 limit = place_.position + ring_.capacity();  // a kernel of another stream may go on
   copy_up_to(limit);
-  JobState state;
-  __atomic_load(&header_.state, &state, __ATOMIC_ACQUIRE);
-  if (state == JobState::context_dead && !std::exchange(has_swept_, true)) {
+  if (state_of(header_) == JobState::context_dead && !std::exchange(has_swept_, true)) {
     for (std::optional<Torn> torn; place_.position < limit && !has_met_garbage_ &&
                                    (torn = ring_.torn_at(place_.position, limit));) {
       place_.position = torn->end;

@@ -3,6 +3,8 @@
 
 #include <bit>
 #include <cstring>
+#include <map>
+#include <utility>
 
 #include "heap.h"
 

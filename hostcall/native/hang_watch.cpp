@@ -1,9 +1,6 @@
 #include "hang_watch.h"
 
-#include <hostcall/platform.h>
-#include <pthread.h>
 #include <signal.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -31,11 +28,7 @@ bool returns_within(double seconds, std::function<void()> work) {
 }
 
 void watch(const JobSegment& segment, const HangWatch::Plan& plan, std::atomic<bool>& stopped) {
-  auto watching = [&] {
-    JobState state;
-    __atomic_load(&segment.header().state, &state, __ATOMIC_ACQUIRE);
-    return !stopped && state == JobState::attached;
-  };
+  auto watching = [&] { return !stopped && state_of(segment.header()) == JobState::attached; };
   FailureReader reader(segment);
   while (watching() && !reader.finds_fatal_failure()) std::this_thread::sleep_for(tick);
   if (!watching() || returns_within(plan.seconds, plan.await_device) || !watching()) return;
@@ -50,16 +43,9 @@ void watch(const JobSegment& segment, const HangWatch::Plan& plan, std::atomic<b
 }  // namespace
 
 HangWatch::HangWatch(int descriptor, u32 shift, Plan plan) {
-  // A mapping of its own, since the job may let go of the segment at any time.
-  auto segment = std::make_shared<JobSegment>(descriptor, shift);
-  madvise(&segment->header(), segment->bytes(), MADV_DONTFORK);
-  std::thread([segment, plan = std::move(plan), stopped = stopped_] {
-    sigset_t all;  // the program's signals are for its own threads
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, nullptr);
-    pthread_setname_np(pthread_self(), "hostcall-watch");
-    watch(*segment, plan, *stopped);
-  }).detach();
+  start_reader(
+      "hostcall-watch", std::make_unique<JobSegment>(descriptor, shift),
+      [plan, stopped = stopped_](const JobSegment& segment) { watch(segment, plan, *stopped); });
 }
 
 }  // namespace hostcall

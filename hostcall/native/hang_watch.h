@@ -32,7 +32,7 @@ class HangWatch {
   std::shared_ptr<std::atomic<bool>> stopped_ = std::make_shared<std::atomic<bool>>();
 };
 
-// Waits for all work in a CUDA context.
+// Waits for all work in a CUDA context. It is in cuda/driver.cpp.
 std::function<void()> cuda_wait(u64 context);
 
 }  // namespace hostcall

@@ -8,35 +8,24 @@
 #include <utility>
 
 namespace hostcall {
-namespace {
 
 constexpr u64 granule = 2 << 20;  // what the driver maps at a time
 
-// A range of this process's own addresses.
-class CpuRange : public Range {
- public:
-  explicit CpuRange(u64 bytes) {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    void* memory = mmap(nullptr, bytes + group_bytes, PROT_NONE, flags, -1, 0);
-    if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
-    address_ = (reinterpret_cast<u64>(memory) + group_bytes - 1) & -group_bytes;
-  }
-
- private:
-  bool back(u64 address, u64 bytes) override {
-    return !mprotect(reinterpret_cast<void*>(address), bytes, PROT_READ | PROT_WRITE);
-  }
-};
-
-}  // namespace
-
 bool Range::extend(u64 bytes) {
-  if (bytes > backed_ && !back(address_ + backed_, bytes - backed_)) return false;
+  if (bytes > backed_ && !back_(address_ + backed_, bytes - backed_)) return false;
   backed_ = std::max(backed_, bytes);
   return true;
 }
 
-std::shared_ptr<Range> reserve_on_cpu(u64 bytes) { return std::make_shared<CpuRange>(bytes); }
+std::shared_ptr<Range> reserve_on_cpu(u64 bytes) {
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* memory = mmap(nullptr, bytes + group_bytes, PROT_NONE, flags, -1, 0);
+  if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+  u64 start = (reinterpret_cast<u64>(memory) + group_bytes - 1) & -group_bytes;
+  return std::make_shared<Range>(start, [](u64 address, u64 size) {
+    return !mprotect(reinterpret_cast<void*>(address), size, PROT_READ | PROT_WRITE);
+  });
+}
 
 u64 HeapMemory::bits_bytes(u32 groups) {
   return (u64(groups) * group_pages * sizeof(PageBits) + granule - 1) & -granule;

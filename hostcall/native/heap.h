@@ -1,10 +1,9 @@
-// The job's side of a heap: the memory behind it, and the layout of its bookkeeping.
+// The job's side of a heap: the memory behind it, and the layout of its tables.
 #pragma once
 
 #include <hostcall/heap/layout.h>
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -16,19 +15,18 @@ namespace hostcall {
 // blocks outlive jobs.
 class Range {
  public:
-  virtual ~Range() = default;
+  using Back = std::function<bool(u64 address, u64 bytes)>;  // false if there is no memory
+
+  Range(u64 address, Back back) : address_(address), back_(std::move(back)) {}
   u64 address() const { return address_; }
   u64 backed_bytes() const { return backed_; }
 
   // False if there is not that much memory.
   bool extend(u64 bytes);
 
- protected:
-  virtual bool back(u64 address, u64 bytes) = 0;
-
-  u64 address_ = 0;
-
  private:
+  const u64 address_;
+  const Back back_;
   u64 backed_ = 0;
 };
 
@@ -36,7 +34,7 @@ std::shared_ptr<Range> reserve_on_cpu(u64 bytes);
 
 // Takes over a range from cuMemAddressReserve. `properties` is a CUmemAllocationProp, and `access`
 // is `accessors` of CUmemAccessDesc.
-std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 address, std::string properties,
+std::shared_ptr<Range> adopt_from_cuda(u64 context, u64 start, std::string properties,
                                        std::string access, size_t accessors);
 
 // Live blocks of one site whose guards are damaged, and the first of them.

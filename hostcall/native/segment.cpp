@@ -1,15 +1,16 @@
 #include "segment.h"
 
 #include <hostcall/frame.h>
+#include <pthread.h>
+#include <signal.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
-#include <memory>
 #include <stdexcept>
 #include <system_error>
-#include <vector>
+#include <thread>
 
 namespace hostcall {
 
@@ -87,6 +88,18 @@ bool JobSegment::write_note(std::string_view note) {
     frame.put(head_units + i / unit_words, words[i], words[i + 1], words[i + 2]);
   store(&header().rings[note_ring].settled_head, notes_.head);
   return true;
+}
+
+void start_reader(const char* name, std::unique_ptr<JobSegment> segment,
+                  std::function<void(const JobSegment&)> read) {
+  madvise(&segment->header(), segment->bytes(), MADV_DONTFORK);
+  std::thread([name, segment = std::move(segment), read = std::move(read)] {
+    sigset_t all;  // the program's signals are for its own threads
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, nullptr);
+    pthread_setname_np(pthread_self(), name);
+    read(*segment);
+  }).detach();
 }
 
 }  // namespace hostcall

@@ -3,6 +3,8 @@
 
 #include <hostcall/context.h>
 
+#include <functional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,11 +29,12 @@ class JobSegment {
   Calls& calls() const {
     return *reinterpret_cast<Calls*>(reinterpret_cast<char*>(&header()) + calls_offset(shift_));
   }
+  void set_state(JobState state) { __atomic_store(&header().state, &state, __ATOMIC_RELEASE); }
   u32 shift() const { return shift_; }
   u64 bytes() const { return segment_bytes(shift_); }
 
   // The context of a device that sees this segment at `address`, less the part that is kept.
-  std::string context(u64 address, u64 patience, bool drop_prints, bool echoes = false) const;
+  std::string context(u64 address, u64 patience, bool drop_prints, bool echoes) const;
 
   // The offsets and sizes of the parts that a daemon would still need.
   std::vector<std::pair<u64, u64>> unstored() const;
@@ -47,5 +50,9 @@ class JobSegment {
   u32 shift_;
   Ring notes_;
 };
+
+// Starts a thread with a mapping of its own, since the job may let go of the segment at any time.
+void start_reader(const char* name, std::unique_ptr<JobSegment> segment,
+                  std::function<void(const JobSegment&)> read);
 
 }  // namespace hostcall

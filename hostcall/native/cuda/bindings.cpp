@@ -9,17 +9,12 @@ namespace nb = nanobind;
 namespace hostcall {
 namespace {
 
-template <class T>
-nb::bytes bytes_of(const T& value) {
-  return nb::bytes(&value, sizeof value);
-}
-
 nb::bytes allocation_properties(int location_type, int id) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CUmemLocationType(location_type);
   properties.location.id = id;
-  return bytes_of(properties);
+  return nb::bytes(&properties, sizeof properties);
 }
 
 nb::bytes access_descriptor(int location_type, int id) {
@@ -27,7 +22,7 @@ nb::bytes access_descriptor(int location_type, int id) {
   access.location.type = CUmemLocationType(location_type);
   access.location.id = id;
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-  return bytes_of(access);
+  return nb::bytes(&access, sizeof access);
 }
 
 }  // namespace

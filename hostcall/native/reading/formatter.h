@@ -5,9 +5,7 @@
 
 #include <hostcall/format.h>
 
-#include <cstdlib>
 #include <memory>
-#include <new>
 
 #include "frames.h"
 

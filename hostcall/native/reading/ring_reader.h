@@ -19,6 +19,12 @@ constexpr u32 batch_head_words = 16;
 // A ring that is this far ahead of its drain is in a flood.
 constexpr u64 flood_units = 16 * batch_words / unit_words;
 
+inline JobState state_of(const Header& header) {
+  JobState state;
+  __atomic_load(&header.state, &state, __ATOMIC_ACQUIRE);
+  return state;
+}
+
 // Where a batch begins.
 struct RingPlace {
   u64 position;

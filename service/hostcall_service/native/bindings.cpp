@@ -7,6 +7,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -27,18 +28,22 @@ nb::bytes to_bytes(std::string_view text) { return nb::bytes(text.data(), text.s
 // Python objects are many times the size of their frames, so these take a slice of the log.
 constexpr u64 slice_bytes = 64 << 10;
 
-nb::list next_notes(Replay& replay) {
-  nb::list notes;
+std::vector<nb::bytes> next_notes(Replay& replay) {
+  std::vector<nb::bytes> notes;
   replay.run(
-      [&](StoredFrame& frame) { notes.append(to_bytes(frame.body.bytes(frame.body.read<u32>()))); },
+      [&](StoredFrame& frame) {
+        notes.push_back(to_bytes(frame.body.bytes(frame.body.read<u32>())));
+      },
       replay.offset + slice_bytes);
   return notes;
 }
 
-// (site, cause, count, time, launch, block, [(thread, message)]) for each frame, with up to 8
-// threads.
-nb::list next_failures(Replay& replay) {
-  nb::list failures;
+using IndexTuple = std::tuple<u32, u32, u32>;
+using Messages = std::vector<std::pair<IndexTuple, nb::bytes>>;  // by thread
+
+// (site, cause, count, time, launch, block, messages) for each frame, with up to 8 messages.
+auto next_failures(Replay& replay) {
+  std::vector<std::tuple<u32, u32, u64, u64, u32, IndexTuple, Messages>> failures;
   Format format;
   std::vector<u32> scratch;
   replay.run(
@@ -46,16 +51,16 @@ nb::list next_failures(Replay& replay) {
         const FrameHead& head = frame.head;
         auto failure = frame.body.read<Failure>();
         if (head.lanes) take_inline_format(frame, format);
-        nb::list threads;
+        Messages threads;
         for (u32 lanes = head.lanes, rank = 0; lanes && rank < 8; lanes &= lanes - 1, rank++) {
           Text text;
           format.render(frame.row(rank, frame.row_width(), scratch), text);
-          threads.append(
-              nb::make_tuple(thread_of(head, std::countr_zero(lanes)), to_bytes(text.view())));
+          threads.emplace_back(std::tuple_cat(thread_of(head, std::countr_zero(lanes))),
+                               to_bytes(text.view()));
         }
         u64 count = u64(failure.count_high) << 32 | failure.count_low;
-        failures.append(nb::make_tuple(head.site(), failure.cause, count, head.time(), head.launch,
-                                       block_of(head), threads));
+        failures.emplace_back(head.site(), failure.cause, count, head.time(), head.launch,
+                              std::tuple_cat(block_of(head)), std::move(threads));
       },
       replay.offset + slice_bytes);
   return failures;
@@ -65,8 +70,8 @@ using Pair = std::pair<u64, u64>;
 Pair to_pair(Cursor cursor) { return {cursor.offset, cursor.sequence}; }
 
 // (lost, text, records, {site: problems}, next cursor, whether every record ends its line)
-nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bool with_records,
-                    size_t budget) {
+auto read_page(Output& output, Pair from, u64 end, const Filter& filter, bool with_records,
+               size_t budget) {
   Page page;
   size_t text_size = 0, record_count = 0;
   {
@@ -99,7 +104,7 @@ nb::tuple read_page(Output& output, Pair from, u64 end, const Filter& filter, bo
     }
     page.parts.clear();
   }
-  return nb::make_tuple(page.lost, text, records, sites, to_pair(page.next), whole_lines);
+  return std::tuple(page.lost, text, records, sites, to_pair(page.next), whole_lines);
 }
 
 void bind_store(nb::module_& m) {
@@ -171,8 +176,8 @@ void bind_ledger(nb::module_& m) {
       .def_ro("site", &Caller::site)
       .def_ro("launch", &Caller::launch)
       .def_ro("time", &Caller::time)
-      .def_ro("block", &Caller::block)
-      .def_ro("thread", &Caller::thread);
+      .def_prop_ro("block", [](const Caller& c) { return std::tuple_cat(c.block); })
+      .def_prop_ro("thread", [](const Caller& c) { return std::tuple_cat(c.thread); });
   nb::class_<Leak>(m, "Leak")
       .def_ro("site", &Leak::site)
       .def_ro("blocks", &Leak::blocks)
@@ -193,12 +198,7 @@ void bind_ledger(nb::module_& m) {
       .def_ro("caller", &FoundBlock::caller);
   nb::class_<Ledger>(m, "Ledger")
       .def(nb::init<size_t>())
-      .def(
-          "save",
-          [](const Ledger& ledger, const std::filesystem::path& path, const std::string& label) {
-            ledger.save(path, label);
-          },
-          NoGil())
+      .def("save", &Ledger::save, NoGil())
       .def("load", &Ledger::load, NoGil())
       .def("saved_bytes", &Ledger::saved_bytes)
       .def("overfull", &Ledger::overfull)

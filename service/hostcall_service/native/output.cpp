@@ -3,6 +3,7 @@
 #include <hostcall/cpu/cores.h>
 
 #include <future>
+#include <unordered_map>
 
 #include "checksum.h"
 

@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <map>
-#include <unordered_map>
 
 #include "log.h"
 #include "reading/site_formats.h"

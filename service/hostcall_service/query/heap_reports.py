@@ -13,7 +13,7 @@ from hostcall_service import _native
 from hostcall_service.query import time_marks
 from hostcall_service.query.job_reports import device_time, job_fields, site_fields, unix_time
 from hostcall_service.store import launches, ledger_updates
-from hostcall_service.store.failures import SAMPLE_THREADS, as_index
+from hostcall_service.store.failures import SAMPLE_THREADS
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
@@ -122,7 +122,7 @@ def _leak(
         launch_count=sum(part.launches for part in parts),
         launches=ids,
         launch_numbers=sorted(n for n in known if n is not None)[:SAMPLE_THREADS],
-        threads=[ThreadId(as_index(c.block), as_index(c.thread)) for c in callers],
+        threads=[ThreadId(c.block, c.thread) for c in callers],
     )
 
 
@@ -153,8 +153,8 @@ def block(
             bytes=found.size,
             launch=caller.launch,
             launch_number=numbers.of(site.kernel, caller.launch, caller.time),
-            block=as_index(caller.block),
-            thread=as_index(caller.thread),
+            block=caller.block,
+            thread=caller.thread,
             time=unix_time(job, caller.time),
         )
     ]

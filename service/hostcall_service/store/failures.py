@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hostcall._native import CONSTANTS, ENUMS
+
 from hostcall.facts.rows import ThreadId
 from hostcall.wire.jobs import notes
 from hostcall.wording import text
@@ -93,7 +94,7 @@ class Failures:
                 tally.launch = launch
                 tally.message = message
             for thread, said in threads[: SAMPLE_THREADS - len(tally.threads)]:
-                tally.threads.append(ThreadId(as_index(block), as_index(thread)))
+                tally.threads.append(ThreadId(block, thread))
                 tally.messages.append(self._kept(text.decode(said)))
 
     def _kept(self, message: str) -> str:
@@ -136,7 +137,3 @@ class Failures:
         tally = self._tallies.setdefault((site, cause), Group())
         tally.count = max(tally.count, count)
         return tally
-
-
-def as_index(values: list[int]) -> tuple[int, int, int]:
-    return values[0], values[1], values[2]
