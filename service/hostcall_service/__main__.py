@@ -111,15 +111,11 @@ def main() -> int:
     arguments = _parse()
     try:
         _run(arguments)
-    except AlreadyRunning as error:
-        remark(str(error))
-        return launcher.EXIT_ALREADY_SERVED if arguments.on_demand else 2
-    except HomeDeleted as error:
-        remark(str(error))
-        return 1  # not 2, since a restart mends it
     except HostcallError as error:
         remark(str(error))
-        return 2
+        if isinstance(error, AlreadyRunning) and arguments.on_demand:
+            return launcher.EXIT_ALREADY_SERVED
+        return 1 if isinstance(error, HomeDeleted) else 2  # a restart mends the first
     return 0
 
 

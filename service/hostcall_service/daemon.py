@@ -27,7 +27,6 @@ from hostcall_service.ingest.live_jobs import LiveJobs
 from hostcall_service.ingest.polling import Polling
 from hostcall_service.ingest.recovery import Recovery
 from hostcall_service.query.control_server import ControlServer
-from hostcall_service.query.followers import Followers
 from hostcall_service.query.handlers import Handlers
 from hostcall_service.query.zmtp import UnixLink
 from hostcall_service.retention.ledger_tasks import LedgerTasks
@@ -88,11 +87,10 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
         recovery = Recovery(home, store, live_jobs, polling, workers)
         await recovery.start(manager)
 
-        handlers = Handlers(store, config, retention, workers, on_demand)
+        handlers = Handlers(store, config, retention, workers, polling.until, on_demand)
         home_watch = HomeWatch(home, store.jobs_directory)
         stack.callback(home_watch.close)
-        followers = Followers(store, polling.until, config)
-        control = ControlServer(handlers, followers, config, home_watch)
+        control = ControlServer(handlers, config, home_watch)
         stack.callback(control.close)
         if config.metrics_address and not on_demand:
             from hostcall_service.telemetry import metrics  # its library takes memory
@@ -122,7 +120,7 @@ async def serve(home: Home, config: Config, on_demand: bool) -> None:
             repeat(forwarding.forward, backoff(1.0)),
         ]
         if manager.watchdog_seconds:
-            loops.append(_notify_watchdog(manager, polling, manager.watchdog_seconds / 4))
+            loops.append(_notify_watchdog(manager, polling.poller, manager.watchdog_seconds / 4))
         for loop in loops:
             stack.callback(asyncio.create_task(loop).cancel)
         log.info("serving", home=str(home), pid=os.getpid(), version=hostcall.__version__)
@@ -148,11 +146,11 @@ async def _until_idle(stop: asyncio.Event, busy: Callable[[], bool]) -> None:
             last = time.monotonic()
 
 
-async def _notify_watchdog(manager: ServiceManager, polling: Polling, seconds: float) -> None:
+async def _notify_watchdog(manager: ServiceManager, poller: _native.Poller, seconds: float) -> None:
     """Tells systemd that all is well, unless the event loop or a polling thread is stuck. A full
     disk does not count, since a restart would not mend it."""
     while True:
-        if polling.working():
+        if poller.working():
             manager.notify("WATCHDOG=1")
         else:
             log.error("a polling thread is stuck")

@@ -9,7 +9,7 @@ from hostcall.errors import HostcallError
 from hostcall.facts.jobs import State
 from hostcall.wire.layouts import launch_log
 from hostcall_service import _native
-from hostcall_service.store import shared_files, warp_markers
+from hostcall_service.store import files, shared_files, warp_markers
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.store.summary import summarize
 
@@ -43,7 +43,8 @@ def end(job: StoredJob, detached: bool, interposer_job: StoredJob) -> None:
     assert job.segment is not None
     job.segment.finish()
     with contextlib.suppress(OSError):  # on a full disk
-        warp_markers.write(job.directory, warp_markers.of_job(job))
+        if markers := warp_markers.packed(job):
+            files.replace(job.directory / warp_markers.FILE_NAME, markers)
         for each in shared_files.ALL:
             each.save(job)
     log = _launch_log(interposer_job)
@@ -58,7 +59,7 @@ def end_unseen(job: StoredJob) -> None:
 
 
 def _launch_log(job: StoredJob) -> launch_log.Log | None:
-    with contextlib.suppress(HostcallError, OSError):  # damage is told of where it is read
+    with contextlib.suppress(HostcallError, OSError):  # damage is reported where it is read
         if (copied := shared_files.LAUNCHES.read(job)) is not None:
             return launch_log.Log(copied)
     return None

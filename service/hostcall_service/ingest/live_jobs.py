@@ -100,7 +100,7 @@ class LiveJobs:
         """Undoes the admission of a new job that could not be welcomed."""
         if live.awaits_welcome:
             self._unwatch(live)
-            self._polling.remove(live.segment)
+            self._polling.poller.remove(live.segment)
             self._release(live)
             self._discard(live.job)
 
@@ -134,7 +134,7 @@ class LiveJobs:
             undo.pop_all()
         self._store.set_running(job)
         live = self._by_id[job.id] = LiveJob(job, segment, memfd, pidfd)
-        self._polling.add(segment)
+        self._polling.poller.add(segment)
         if pidfd is not None:
             self._loop.add_reader(pidfd, self._after_death, live)
             if not kept:
@@ -241,7 +241,7 @@ class LiveJobs:
 
     async def _finish(self, live: LiveJob, detached: bool, exiting: int | None) -> None:
         job = live.job
-        self._polling.remove(live.segment)
+        self._polling.poller.remove(live.segment)
         try:
             interposer_job = self._store.interposer_job_of(job)
             await self._workers.run(

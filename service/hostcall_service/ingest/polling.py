@@ -26,27 +26,17 @@ class Polling:
     def __init__(self) -> None:
         self._wake = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         threads = max(1, min(_MAX_THREADS, len(os.sched_getaffinity(0)) // 2))
-        self._poller = _native.Poller(threads, self._wake)
+        self.poller = _native.Poller(threads, self._wake)
         self._waiting: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._wake, self._stored)
-
-    def add(self, segment: _native.Segment) -> None:
-        self._poller.add(segment)
-
-    def remove(self, segment: _native.Segment) -> None:
-        self._poller.remove(segment)
-
-    def working(self) -> bool:
-        """Whether every segment has had a turn since the last call."""
-        return self._poller.working()
 
     async def until(self, ready: Callable[[], bool], seconds: float) -> None:
         """Waits up to `seconds` for `ready`, which is tried whenever something is stored."""
         future: asyncio.Future[None] = self._loop.create_future()
         self._waiting[future] = ready
         try:
-            self._poller.arm()
+            self.poller.arm()
             if not ready():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(seconds):
@@ -57,13 +47,13 @@ class Polling:
     def recheck(self) -> None:
         """Wakes the callers of `until` whose condition now holds."""
         if self._waiting:
-            self._poller.arm()  # first, or what is stored during the checks would wake nobody
+            self.poller.arm()  # first, or what is stored during the checks would wake nobody
         for future, ready in self._waiting.items():
             if not future.done() and ready():
                 future.set_result(None)
 
     def close(self) -> None:
-        self._poller.stop()
+        self.poller.stop()
         self._loop.remove_reader(self._wake)
         os.close(self._wake)
 

@@ -6,7 +6,6 @@ import contextlib
 import fcntl
 import os
 import stat
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,11 +22,14 @@ def create(shift: int) -> int:
     return _sealed(_native.segment_bytes(shift))
 
 
-def _sealed(size: int) -> int:
+def _sealed(size: int, source: int | None = None) -> int:
+    """New shared memory, with a copy of the source's data."""
     descriptor = os.memfd_create("hostcall", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(descriptor, size)
         fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        if source is not None:
+            spool.copy_data(source, descriptor)
     except OSError:
         os.close(descriptor)
         raise
@@ -46,13 +48,13 @@ def from_spool(path: Path, uid: int, shift: int) -> int:
     """Copies a spool file into a new segment, since the file's owner could still shrink it."""
     with _opened(path, uid) as source:
         _check_image(source, shift)
-        return _filled(create(shift), source)
+        return _sealed(_native.segment_bytes(shift), source)
 
 
 def shared_from_spool(path: Path, uid: int, most_bytes: int) -> int:
     """The same for a launch log or an allocation table."""
     with _opened(path, uid) as source:
-        return _filled(_sealed(min(os.fstat(source).st_size, most_bytes)), source)
+        return _sealed(min(os.fstat(source).st_size, most_bytes), source)
 
 
 @contextlib.contextmanager
@@ -67,17 +69,8 @@ def _opened(path: Path, uid: int) -> Iterator[int]:
         os.close(source)
 
 
-def _filled(descriptor: int, source: int) -> int:
-    try:
-        spool.copy_data(source, descriptor)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
 def _check_image(descriptor: int, shift: int) -> None:
-    [version] = struct.unpack("<I", os.pread(descriptor, 4, 0).ljust(4, b"\0"))
+    version = int.from_bytes(os.pread(descriptor, 4, 0), "little")
     if version and version != layout.LAYOUT_VERSION:
         raise HostcallError(f"this daemon cannot read segment layout {version}")
     if os.fstat(descriptor).st_size != _native.segment_bytes(shift):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -10,7 +9,6 @@ from collections.abc import Sequence
 
 import msgspec
 
-from hostcall.errors import HostcallError
 from hostcall.facts.failures import OUTSIDE_CAUSES, CoreDump, KernelFailure, LaunchMatch
 from hostcall.facts.launches import Candidate
 from hostcall.facts.rows import ThreadId
@@ -39,39 +37,30 @@ def failures(
     `of_process`. Damage to the launches does not hide the failures."""
     found = job_reports.failures(job)
     dumped = interposer_job.contents_with_notes().dumped
-    with_launches(job, found, _launches_of(interposer_job) if found else None, dumped)
+    with_launches(job, found, launches.unless_damaged(interposer_job) if found else None, dumped)
     others = [other for other in of_process if other.id in job.contents.failures.other_jobs]
     for error in (error for error in found if error.cause and others):
         for other in others:
-            if its_launches := _launches_of(other):
+            if its_launches := launches.unless_damaged(other):
                 its = msgspec.structs.replace(error, launch=LaunchMatch())
                 _Blame(other, its_launches).fatal(its, dumped, is_shared=True)
                 error.launch.candidates += its.launch.candidates
     return found
 
 
-def _launches_of(job: StoredJob) -> Launches | None:
-    with contextlib.suppress(HostcallError):
-        return launches.of_job(job)
-    return None
-
-
 def with_launches(
-    job: StoredJob,
-    errors: list[KernelFailure],
-    found: Launches | None,
-    dumped: notes.Dumped | None,
+    job: StoredJob, errors: list[KernelFailure], found: Launches | None, dumped: notes.Dumped | None
 ) -> list[KernelFailure]:
     blame = _Blame(job, found) if found else None
     for error in errors[:_MOST_ERRORS]:
-        is_bare = error.is_fatal and error.grid_id is None  # no thread has told of it
+        is_bare = error.is_fatal and error.grid_id is None  # only the driver has reported it
         if is_bare and dumped:
             _add_dump(error, dumped)
         if blame and error.is_fatal:
             is_shared = is_bare and bool(job.contents.failures.other_jobs)
             blame.fatal(error, dumped if is_bare else None, is_shared)
         elif blame:
-            blame.passing(error)
+            blame.nonfatal(error)
         elif job.meta.identity.backend == "cpu":
             error.launch.number = error.grid_id
     return errors
@@ -147,7 +136,7 @@ class _Blame:
         if not whole:
             error.launch.trouble = "it can also be a launch that is not listed"
 
-    def passing(self, error: KernelFailure) -> None:
+    def nonfatal(self, error: KernelFailure) -> None:
         """For an error after which the kernel went on."""
         if self._by_stamp(error) or not (error.kernel and error.time):
             return

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import socket
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
@@ -17,7 +16,6 @@ import structlog
 from hostcall.errors import HostcallError
 from hostcall.wire.queries import control
 from hostcall.wording.text import size
-from hostcall_service.query.followers import Followers
 from hostcall_service.query.handlers import Handlers
 from hostcall_service.system.config import Config
 from hostcall_service.system.home_watch import HomeWatch
@@ -46,14 +44,6 @@ class Link(Protocol):
         """Waits while the client does not read."""
 
 
-@dataclass
-class _User:
-    """What one user's clients hold of the daemon."""
-
-    request_bytes: int = 0
-    unread_bytes: int = 0
-
-
 class _Client:
     """What one connection holds of the daemon."""
 
@@ -68,17 +58,16 @@ class _Client:
 class ControlServer:
     """Answers the requests that come over links."""
 
-    def __init__(
-        self, handlers: Handlers, followers: Followers, config: Config, home_watch: HomeWatch
-    ) -> None:
+    def __init__(self, handlers: Handlers, config: Config, home_watch: HomeWatch) -> None:
         self._handlers = handlers
-        self._followers = followers
         self._config = config
         self._home_watch = home_watch
         self._used = False
         self._numbers = itertools.count()
         self._answering: set[asyncio.Task[None]] = set()
-        self._users = collections.defaultdict[int, _User](_User)
+        # What each user's clients hold of the daemon, by uid.
+        self._request_bytes = collections.Counter[int]()
+        self._unread_bytes = collections.Counter[int]()
 
     async def serve(
         self,
@@ -92,7 +81,8 @@ class ControlServer:
             while True:
                 uid, message = await link.receive()
                 self._used = True
-                if reason := refusal or self._refusal_reason(uid):
+                if refusal or self._request_bytes[uid] > _USER_REQUEST_BYTES:
+                    reason = refusal or "you have too many requests open: end some clients"
                     await link.send(_failure(_ticket(message), reason))
                 else:
                     self._start(client, uid, message)
@@ -110,24 +100,18 @@ class ControlServer:
         for task in self._answering:
             task.cancel()
 
-    def _refusal_reason(self, uid: int) -> str | None:
-        if self._users[uid].request_bytes > _USER_REQUEST_BYTES:
-            return "you have too many requests open: end some clients"
-        return None
-
     def _start(self, client: _Client, uid: int, message: bytes | None) -> None:
         """Answers in a task. It outlives its connection, since a worker's thread cannot be
         cancelled."""
-        user = self._users[uid]
         cost = len(message or b"") + _TASK_BYTES
 
         def finish(task: asyncio.Task[None]) -> None:
             self._answering.remove(task)
-            user.request_bytes -= cost
+            self._request_bytes[uid] -= cost
             client.request_bytes -= cost
             client.answered.set()
 
-        user.request_bytes += cost
+        self._request_bytes[uid] += cost
         client.request_bytes += cost
         task = asyncio.create_task(self._answer(client, uid, message))
         task.add_done_callback(finish)
@@ -169,7 +153,7 @@ class ControlServer:
         if (
             isinstance(request, control.Read)
             and request.wait
-            and not await self._followers.wait(request, uid)
+            and not await self._handlers.await_news(request, uid)
         ):
             request = msgspec.structs.replace(request, wait=0.0)
         async with client.reply_slots:
@@ -188,19 +172,18 @@ class ControlServer:
         return [_encode(control.Reply(envelope.id, None, msgspec.Raw(_encode(body)))), *extra]
 
     async def _send(self, client: _Client, uid: int, frames: list[bytes]) -> None:
-        user = self._users[uid]
         total = sum(map(len, frames))
-        if total > _SMALL_BYTES and user.unread_bytes > _USER_UNREAD_BYTES:
+        if total > _SMALL_BYTES and self._unread_bytes[uid] > _USER_UNREAD_BYTES:
             raise HostcallError(
                 f"your clients have left {size(_USER_UNREAD_BYTES)} unread: "
                 "end those that are stopped"
             )
-        user.unread_bytes += total
+        self._unread_bytes[uid] += total
         try:
             with contextlib.suppress(OSError):  # the client has gone
                 await client.link.send(frames)
         finally:
-            user.unread_bytes -= total
+            self._unread_bytes[uid] -= total
 
 
 def _ticket(message: bytes | None) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -34,6 +34,9 @@ from hostcall_service.system import daemon_log, users
 from hostcall_service.system.config import Config
 from hostcall_service.system.workers import Workers
 
+# Waits up to some seconds for a condition, which it tries whenever something is stored.
+WaitUntil = Callable[[Callable[[], bool], float], Awaitable[None]]
+
 log = structlog.get_logger()
 
 
@@ -46,16 +49,31 @@ class Handlers:
         config: Config,
         retention: Retention,
         workers: Workers,
+        wait_until: WaitUntil,
         on_demand: bool,
     ) -> None:
         self._store = store
         self._config = config
         self._retention = retention
         self._workers = workers
+        self._wait_until = wait_until
         self._on_demand = on_demand
         self._pages = ReadAhead(workers, config.reply_bytes)
         self._listings = listings.Listings()
         self._started = time.time()
+
+    async def await_news(self, request: control.Read, uid: int) -> bool:
+        """Holds a `tail -f` request until its jobs have printed, and returns whether they have.
+        That is apart from making the page, so that a waiting request holds no memory for one."""
+        wanted = [(request.job, request.cursor[1]), *request.others.items()]
+        watched = [(self._store.get(job, uid), sequence) for job, sequence in wanted]
+
+        def has_news() -> bool:
+            return any(pages.has_news(job, sequence) for job, sequence in watched)
+
+        seconds = min(request.wait, self._config.long_poll_seconds)
+        await self._wait_until(has_news, pages.shortened(seconds, time.monotonic()))
+        return has_news()
 
     async def answer(
         self, request: control.AnyRequest, uid: int, skip: int, connection: int

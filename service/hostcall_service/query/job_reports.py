@@ -16,6 +16,8 @@ from hostcall.wire.queries import control
 from hostcall_service.store.failures import Group
 from hostcall_service.store.stored_job import StoredJob
 
+MOST = 2**63 - 1  # whatever a job says, a count fits a message
+
 
 def job_info(job: StoredJob) -> JobInfo:
     meta = job.meta
@@ -62,10 +64,10 @@ def failures(job: StoredJob) -> list[KernelFailure]:
             **site_fields(group.site),
             kind=group.kind,
             message=group.message,
-            count=min(group.count, 2**63 - 1),
+            count=min(group.count, MOST),
             threads=group.threads,
             messages=group.messages,
-            time=unix_time(job, group.time) if group.time is not None else _heard(group),
+            time=unix_time(job, group.time) if group.time is not None else _fault_time(group),
             grid_id=group.launch,
             cause=group.fault.cause if group.fault else None,
         )
@@ -73,15 +75,15 @@ def failures(job: StoredJob) -> list[KernelFailure]:
     ]
 
 
-def _heard(group: Group) -> float | None:
-    heard = group.fault.time if group.fault else None
-    return heard if heard and 0 < heard < 1e10 else None
+def _fault_time(group: Group) -> float | None:
+    time = group.fault.time if group.fault else None
+    return time if time and 0 < time < 1e10 else None
 
 
 def activity(job: StoredJob) -> Activity:
     counts = collections.Counter[str]()
     for group in failures(job):
-        counts[group.kind] = min(counts[group.kind] + group.count, 2**63 - 1)
+        counts[group.kind] = min(counts[group.kind] + group.count, MOST)
     segment = job.segment
     rings = (layout.PRINT_RING, layout.HEAP_RING)
     return Activity(
@@ -101,17 +103,17 @@ def time_marks(job: StoredJob) -> list[Moment]:
 
 def source_times(job: StoredJob, interposer_job: StoredJob) -> SourceTimes | None:
     """`interposer_job` has looked up the job's native frames."""
-    own, kept = job.contents_with_notes(), interposer_job.contents_with_notes()
+    own, its = job.contents_with_notes(), interposer_job.contents_with_notes()
     if not own.began:
         return None
     built = dict(own.built)
-    built |= {file: min(time, built.get(file, time)) for file, time in dict(kept.built).items()}
+    built |= {file: min(time, built.get(file, time)) for file, time in dict(its.built).items()}
     return SourceTimes(
         began=own.began.time,
         folder=own.began.folder,
         built=built,
-        near=sorted(own.built_near | kept.built_near),
-        inodes=kept.inodes | own.inodes,
+        near=sorted(own.built_near | its.built_near),
+        inodes=its.inodes | own.inodes,
     )
 
 

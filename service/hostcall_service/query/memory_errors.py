@@ -16,7 +16,7 @@ from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table
 from hostcall.wording.text import size
 from hostcall_service.query import heap_reports, job_reports, memory_reports
-from hostcall_service.query.job_reports import job_fields
+from hostcall_service.query.job_reports import MOST, job_fields
 from hostcall_service.store import launches
 from hostcall_service.store.host_memory import HostMemory
 from hostcall_service.store.siblings import Siblings
@@ -24,7 +24,7 @@ from hostcall_service.store.stored_job import StoredJob
 
 _MOST_LINES = 20  # of the user's, at a failure. The others are summed.
 _RECOVERED_TICKS = 1000  # a program that goes on for so long has got over a failure
-_POOLS_STEP = 64 << 20  # more than a pool asks the driver for, to make a small block
+_POOL_STEP_BYTES = 64 << 20  # more than a pool asks the driver for, to make a small block
 _MOST_IN_HEAP = 8  # parameters that are sought in the device heap, which takes a pass for each
 
 
@@ -86,7 +86,7 @@ def _bad_frees(job: StoredJob, memory: HostMemory) -> Iterator[FailedFree]:
         fields = _call_fields(job, memory, bad.site, bad.time)
         error = FailedFree(**fields, kind=kind, message=_why_refused(memory, bad), count=0)
         first = groups.setdefault((kind, memory.line(bad.site)), error)
-        first.count = min(first.count + bad.calls, memory_reports.MOST)
+        first.count = min(first.count + bad.calls, MOST)
     yield from groups.values()
 
 
@@ -123,15 +123,12 @@ def _out_of_memory(
 ) -> FailedAllocation:
     site = memory.sites[failure.site]
     where = " in pinned memory" if site.kind == allocation_table.PINNED else ""
-    asker = (
-        ""
-        if site.owner == allocation_table.USER
-        else f", which {memory.name(failure.site)} asked for"
-    )
-    message = f"no room for {size(failure.size)}{where}{asker}"
+    message = f"no room for {size(failure.size)}{where}"
+    if site.owner != allocation_table.USER:
+        message += f", which {memory.name(failure.site)} asked for"
     if failure.total_bytes and not where:
         message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
-        if failure.free_bytes > 2 * failure.size + _POOLS_STEP:
+        if failure.free_bytes > 2 * failure.size + _POOL_STEP_BYTES:
             message += ", so the program may have a limit of its own"
 
     lines = sorted(memory_reports.users_holdings(job, memory), key=lambda row: -row.bytes)
@@ -155,5 +152,5 @@ def _out_of_memory(
 
 
 def _summed(job: StoredJob, owner: Owner, count: int) -> Holding:
-    count = min(max(count, 0), memory_reports.MOST)
+    count = min(max(count, 0), MOST)
     return Holding(**job_fields(job), owner=owner, bytes=count)

@@ -12,12 +12,11 @@ from hostcall.facts.memory import Allocs, Block, HeapHistory, Holding, Leak, Mem
 from hostcall.wire.layouts import allocation_table
 from hostcall.wire.queries import control
 from hostcall_service.query import time_marks
-from hostcall_service.query.job_reports import job_fields
+from hostcall_service.query.job_reports import MOST, job_fields
 from hostcall_service.store.host_memory import HostMemory, Line
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
-MOST = 2**63 - 1  # whatever the table says, a sum fits a message
 _OFF_CARD = allocation_table.PINNED, allocation_table.MANAGED
 
 
@@ -36,7 +35,7 @@ def leaks(
         held = [size for site in sites for size in sizes[site]]
         oldest = min(min(times[site]) for site in sites) / 1e9
         return Leak(
-            **line_fields(job, line),
+            **_line_fields(job, line),
             stack=memory.stack(max(sites, key=lambda site: sum(sizes[site]))),
             blocks=len(held),
             bytes=min(sum(held), MOST),
@@ -67,7 +66,7 @@ def allocs(job: StoredJob, memory: HostMemory) -> list[Allocs]:
         names = ("mallocs", "frees", "live_blocks", "live_bytes", "peak_bytes")
         sums = {name: min(sum(getattr(site, name) for site in sites), MOST) for name in names}
         counts = map(sum, zip(*(site.sizes() for site in sites), strict=True))
-        fields: dict[str, Any] = line_fields(job, line) | sums
+        fields: dict[str, Any] = _line_fields(job, line) | sums
         return Allocs(
             **fields,
             stack=memory.stack(max(indices, key=lambda index: memory.sites[index].peak_bytes)),
@@ -96,7 +95,7 @@ def history(job: StoredJob, memory: HostMemory) -> list[HeapHistory]:
             if held != before
         ]
         return HeapHistory(
-            **line_fields(job, line), stack=[line.frame] if line.frame else [], points=changes
+            **_line_fields(job, line), stack=[line.frame] if line.frame else [], points=changes
         )
 
     rows = itertools.starmap(row, memory.by_line(memory.users_sites()).items())
@@ -131,16 +130,17 @@ def blocks_at(
         since = max((block.time for block in blocks if rank(block)[1]), default=0)
         return max((block for block in blocks if block.time >= since), key=rank)
 
-    return {at: block_row(job, memory, chosen(found), when) for at, found in holders.items()}
+    return {at: _block_row(job, memory, chosen(found), when) for at, found in holders.items()}
 
 
-def block_row(
+def _block_row(
     job: StoredJob, memory: HostMemory, block: allocation_table.Block, when: float
 ) -> Block:
     is_freed = 0 < block.freed_at / 1e9 <= when
     owner = memory.sites[block.site].owner
+    name = memory.name(block.site) + ("'s pool" if owner == allocation_table.POOL else "")
     return Block(
-        **line_fields(job, memory.line(block.site)),
+        **_line_fields(job, memory.line(block.site)),
         stack=memory.stack(block.site),
         address=block.address,
         bytes=block.size,
@@ -148,9 +148,7 @@ def block_row(
         block=None,
         thread=None,
         time=block.time / 1e9,
-        owner=None
-        if owner == allocation_table.USER
-        else _owners_name(memory.name(block.site), owner),
+        owner=None if owner == allocation_table.USER else name,
         freed=block.freed_at / 1e9 if is_freed else None,
         freed_by=memory.stack(block.freed_by) if is_freed else [],
     )
@@ -208,9 +206,8 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[Holding]:
         if site.kind == allocation_table.POOLED and site.mallocs:
             in_pools[memory.name(index)] += site.live_bytes
         elif site.owner != allocation_table.USER and site.mallocs:
-            groups[site.owner, memory.name(index), site.kind * (site.kind in _OFF_CARD)].append(
-                index
-            )
+            off_card_kind = site.kind if site.kind in _OFF_CARD else 0
+            groups[site.owner, memory.name(index), off_card_kind].append(index)
     for (owner, name, kind), sites in sorted(groups.items()):
         row = Holding(
             **job_fields(job),
@@ -229,7 +226,7 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[Holding]:
     yield Holding(**job_fields(job), owner="hostcall", bytes=memory.own_bytes)
 
 
-def line_fields(job: StoredJob, line: Line) -> dict[str, Any]:
+def _line_fields(job: StoredJob, line: Line) -> dict[str, Any]:
     """The fields with which a row names its job and its line."""
     return job_fields(job) | {
         "memory": line.memory,
@@ -255,7 +252,3 @@ def _pool_sizes(memory: HostMemory) -> collections.Counter[str]:
         if site.owner == allocation_table.POOL and site.kind != allocation_table.PINNED:
             sizes[memory.name(index)] += site.live_bytes
     return sizes
-
-
-def _owners_name(name: str, owner: int) -> str:
-    return f"{name}'s pool" if owner == allocation_table.POOL else name

@@ -14,10 +14,17 @@ from hostcall_service.store.stored_job import StoredJob
 
 _SLACK_BYTES = 256 << 10  # of a reply, for the last call's text and for the page's sites
 _SHORT_BYTES = 4096
+_TICK_SECONDS = 10.0
 
 
 def has_news(job: StoredJob, sequence: int) -> bool:
     return not job.running or _log(job).totals().sequence > sequence
+
+
+def shortened(seconds: float, now: float) -> float:
+    """A follower's long wait ends at a tick of the clock, so that idle followers ask again
+    together. Waking for each alone would cost the daemon more than answering does."""
+    return seconds - (now + seconds) % _TICK_SECONDS if seconds >= 2 * _TICK_SECONDS else seconds
 
 
 def is_short(job: StoredJob, cursor: control.Cursor) -> bool:

@@ -15,6 +15,7 @@ _Page = tuple[control.PageHead, bytes, bytes]
 
 _KEPT_PAGES = 8
 _KEPT_SECONDS = 2.0
+_key = msgspec.msgpack.encode  # of a request
 
 
 class ReadAhead:
@@ -39,7 +40,3 @@ class ReadAhead:
 
     async def _make(self, job: StoredJob, request: control.Read, uid: int) -> _Page:
         return await self._workers.run(("query", uid), pages.read, job, request, self._reply_bytes)
-
-
-def _key(request: control.Read) -> bytes:
-    return msgspec.msgpack.encode(request)

@@ -19,7 +19,6 @@ from hostcall.wire.queries import control
 from hostcall_service import _native
 from hostcall_service.store import files, ledger_updates, metadata, shared_files, warp_markers
 from hostcall_service.store.contents import LOG_NAMES
-from hostcall_service.store.job_ledger import JobLedger
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
@@ -31,7 +30,12 @@ def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
     """Lists the job's files with their sizes now. The small ones come with their content."""
     ledger = ledger_updates.update(job, siblings)
     with siblings.lock, ledger.lock:  # under which no checkpoint is made
-        saved = _save_later_frees(job, ledger, siblings)
+        try:
+            if ledger.lacks_later_frees():  # the copy may lack the siblings that made them
+                ledger_updates.save(job, ledger, siblings)
+            saved = True
+        except OSError:  # a full disk is a good reason to copy a job
+            saved = False
         meta = job.meta
         summary = job.summary()
         states = [_totals_and_end(ring) for ring in job.contents.logs]
@@ -61,7 +65,7 @@ def take(job: StoredJob, siblings: Siblings) -> list[control.File]:
     evicted = job.contents.logs[layout.PRINT_RING].evicted()
     summary = replace(summary, evicted=min(evicted, summary.lines))
     made = {metadata.FILE_NAME: msgspec.json.encode(replace(meta, summary=summary, sizes=sizes))}
-    if last := _markers(job):
+    if last := warp_markers.packed(job):
         made[warp_markers.FILE_NAME] = last
     made |= {each.name: last for each in shared_files.ALL if (last := each.packed(job))}
     return chunks + [control.File(name, len(data), data) for name, data in made.items()]
@@ -74,17 +78,6 @@ def read(job: StoredJob, request: control.ReadFile, most: int) -> bytes:
     with contextlib.suppress(FileNotFoundError), open(job.directory / request.name, "rb") as file:
         return os.pread(file.fileno(), most, min(request.offset, 1 << 40))
     return b""
-
-
-def _save_later_frees(job: StoredJob, ledger: JobLedger, siblings: Siblings) -> bool:
-    """Writes a checkpoint if later siblings, which the copy may lack, have freed the job's blocks.
-    Returns False if it cannot."""
-    try:
-        if ledger.lacks_later_frees():
-            ledger_updates.save(job, ledger, siblings)
-    except OSError:  # a full disk is a good reason to copy a job
-        return False
-    return True
 
 
 def _totals_and_end(ring: _native.Log) -> tuple[_native.Totals, int]:
@@ -105,13 +98,3 @@ def _chunks(directory: Path, ends: Mapping[str, int]) -> Iterator[control.File]:
                     size = min(size, ends[chunk[1]] - int(chunk[2], 16))
                 if size > 0:
                     yield control.File(name, size)
-
-
-def _markers(job: StoredJob) -> bytes | None:
-    """The content of markers.json. An ended job's is not decoded, so that damage to it does not
-    prevent a copy."""
-    if job.segment:
-        return warp_markers.encode(last) if (last := warp_markers.of_job(job)) else None
-    with contextlib.suppress(FileNotFoundError):
-        return (job.directory / warp_markers.FILE_NAME).read_bytes()
-    return None

@@ -52,6 +52,13 @@ def measure(directory: Path) -> Sizes:
     return Sizes(total, output, heap, min(starts), max(starts), checkpoint)
 
 
+def read_if_present(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+
+
 def replace(path: Path, content: bytes, synced: bool = True, ending: bytes = b"\n") -> None:
     """Writes a file whole. A kill leaves the old content or the new, and with `synced` so does a
     power cut."""

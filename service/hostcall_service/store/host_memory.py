@@ -131,12 +131,12 @@ class HostMemory:
         if owner == allocation_table.POOL and len(sites) > 1:
             return self._keep_rising(sites)
         stack = self.stack(indices[0])
-        is_librarys = (
+        from_library = (
             sites[0].kind == allocation_table.POOLED and stack and is_library(stack[0].file)
         )
-        is_users = owner == allocation_table.USER and not is_librarys
+        from_user = owner == allocation_table.USER and not from_library
         enlarged = (s.enlargements >= _MANY and s.enlarged_tick >= halfway for s in sites)
-        if is_users and live and any(enlarged):
+        if from_user and live and any(enlarged):
             return True
         # As in a kernel's heap, a site that keeps its last few results stops rising early.
         rising = 2 * sum(site.last_rise for site in sites) > sum(site.mallocs for site in sites)
@@ -148,7 +148,7 @@ class HostMemory:
             return risen - first > 2 * live
         # So do the results of one operation, or a model's layers, at the very end of a long job.
         if (risen - first) * _BRIEF < self._ticks:
-            return is_users and live >= _MANY
+            return from_user and live >= _MANY
         return owner != allocation_table.POOL or live > 2
 
     def _keep_rising(self, sites: Sequence[allocation_table.Site]) -> bool:

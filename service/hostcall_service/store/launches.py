@@ -73,10 +73,15 @@ def of_job(job: StoredJob) -> Launches | None:
     return None if copied is None else Launches(copied, job.contents_with_notes().native_frames)
 
 
-def numbers(job: StoredJob, interposer_job: StoredJob) -> LaunchNumbers:
-    """For the job's records. `interposer_job` has its launches, and damage to those hides no
-    record."""
+def unless_damaged(job: StoredJob) -> Launches | None:
+    """As `of_job`, for where damage to the launches must hide nothing else."""
     with contextlib.suppress(HostcallError):
-        if found := of_job(interposer_job):
-            return LaunchNumbers(found.stamps())
+        return of_job(job)
+    return None
+
+
+def numbers(job: StoredJob, interposer_job: StoredJob) -> LaunchNumbers:
+    """For the job's records. `interposer_job` has its launches."""
+    if found := unless_damaged(interposer_job):
+        return LaunchNumbers(found.stamps())
     return LaunchNumbers(ids_are_numbers=job.meta.identity.backend == "cpu")

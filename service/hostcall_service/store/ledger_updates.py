@@ -25,26 +25,26 @@ def update(job: StoredJob, siblings: Siblings) -> JobLedger:
     return ledger
 
 
-def _update(job: StoredJob, index: FreeIndex | None) -> JobLedger:
+def _update(job: StoredJob, index: FreeIndex | None, most_bytes: int | None = None) -> JobLedger:
     ended = not job.running
     ledger = job.contents.ledger
     with ledger.lock:
         end = job.contents.logs[layout.HEAP_RING].end()
-        ledger.update(job.contents_with_notes().sites, end)
+        ledger.update(job.contents_with_notes().sites, end, most_bytes or end)
         if ended and index:
             index.apply(job, ledger)
-        _flag_if_inexact(job, ledger)
+        if not ledger.exact():
+            job.set_incomplete("heap_complete")
+        if ledger.native.overfull():
+            reason = "it has more live blocks than the daemon's job_live_blocks"
+            job.set_incomplete("heap_complete", reason)
     return ledger
 
 
 def advance(job: StoredJob) -> bool:
     """Reads a slice of the heap log, and returns whether the ledger is still behind."""
-    ledger = job.contents.ledger
-    with ledger.lock:
-        end = job.contents.logs[layout.HEAP_RING].end()
-        ledger.update(job.contents_with_notes().sites, end, _SLICE_BYTES)
-        _flag_if_inexact(job, ledger)
-        return ledger.offset < end
+    end = job.contents.logs[layout.HEAP_RING].end()
+    return _update(job, None, _SLICE_BYTES).offset < end
 
 
 def checkpoint(job: StoredJob, siblings: Siblings) -> None:
@@ -97,12 +97,3 @@ def save(job: StoredJob, ledger: JobLedger, siblings: Siblings) -> None:
             ):
                 own.save()
         each.refresh_sizes()
-
-
-def _flag_if_inexact(job: StoredJob, ledger: JobLedger) -> None:
-    if not ledger.exact():
-        job.set_incomplete("heap_complete")
-    if ledger.native.overfull():
-        job.set_incomplete(
-            "heap_complete", "it has more live blocks than the daemon's job_live_blocks"
-        )

@@ -3,12 +3,10 @@ compressed copy afterwards."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import zstandard
 
@@ -18,20 +16,14 @@ from hostcall_service.store import files
 from hostcall_service.store.stored_job import StoredJob
 
 
-class Moment(NamedTuple):
-    """When a copy is made."""
-
-    is_idle: bool  # the job has closed with its device idle
-    is_early: bool  # the copy is stored, and the job goes on
-
-
 @dataclass(frozen=True)
 class SharedFile:
-    """One kind of such memory. `copy` reads a descriptor."""
+    """One kind of such memory. `copy` reads a descriptor. It is told whether the job has closed
+    with its device idle, and whether the copy is early: stored while the job goes on."""
 
     name: str
     most_bytes: int
-    copy: Callable[[int, Moment], bytes]
+    copy: Callable[[int, bool, bool], bytes]
 
     def watch(self, job: StoredJob, descriptor: int) -> None:
         """Takes a copy of a running job's descriptor."""
@@ -53,7 +45,7 @@ class SharedFile:
         """None if the job has none."""
         if (copied := self._live_copy(job)) is not None:
             return copied
-        if (stored := self._stored(job)) is None:
+        if (stored := files.read_if_present(job.directory / self.name)) is None:
             return None
         try:
             reader = zstandard.ZstdDecompressor().stream_reader(stored)
@@ -66,32 +58,27 @@ class SharedFile:
         """The content of its file, as that would be now."""
         if (copied := self._live_copy(job, is_early)) is not None:
             return zstandard.ZstdCompressor(1, write_checksum=True).compress(copied)
-        return self._stored(job)
+        return files.read_if_present(job.directory / self.name)
 
     def save(self, job: StoredJob, is_early: bool = False) -> None:
         if self.name in job.shared and (content := self.packed(job, is_early)):
             files.replace(job.directory / self.name, content, ending=b"")
-
-    def _stored(self, job: StoredJob) -> bytes | None:
-        with contextlib.suppress(FileNotFoundError):
-            return (job.directory / self.name).read_bytes()
-        return None
 
     def _live_copy(self, job: StoredJob, is_early: bool = False) -> bytes | None:
         with job.lock:
             if self.name not in job.shared:
                 return None
             is_idle = bool(job.segment and job.segment.closed())
-            return self.copy(job.shared[self.name], Moment(is_idle, is_early))
+            return self.copy(job.shared[self.name], is_idle, is_early)
 
 
-def _copy_launches(descriptor: int, moment: Moment) -> bytes:
-    saved_at = time.time_ns() * moment.is_early
-    return launch_log.copy(descriptor, launch_log.ENDED_IDLE * moment.is_idle, saved_at)
+def _copy_launches(descriptor: int, is_idle: bool, is_early: bool) -> bytes:
+    saved_at = time.time_ns() * is_early
+    return launch_log.copy(descriptor, launch_log.ENDED_IDLE * is_idle, saved_at)
 
 
-def _copy_allocations(descriptor: int, moment: Moment) -> bytes:
-    return allocation_table.copy(descriptor, allocation_table.INCOMPLETE * moment.is_early)
+def _copy_allocations(descriptor: int, is_idle: bool, is_early: bool) -> bytes:
+    return allocation_table.copy(descriptor, allocation_table.INCOMPLETE * is_early)
 
 
 LAUNCHES = SharedFile("launches.zst", launch_log.BYTES, _copy_launches)

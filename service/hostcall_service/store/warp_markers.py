@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 import msgspec
-
 from hostcall._native import CONSTANTS
+
 from hostcall.errors import HostcallError
 from hostcall.facts.rows import WarpId
 from hostcall_service.store import files
@@ -45,13 +45,12 @@ def _read(directory: Path) -> list[Group]:
         raise HostcallError(f"the job's {FILE_NAME} is damaged: {error}") from None
 
 
-def encode(last: list[Group]) -> bytes:
-    return msgspec.json.encode(last[:_KEPT])
-
-
-def write(directory: Path, last: list[Group]) -> None:
-    if last:
-        files.replace(directory / FILE_NAME, encode(last))
+def packed(job: StoredJob) -> bytes | None:
+    """The content of its file, as that would be now. An ended job's is not decoded, so that damage
+    to it does not prevent a copy."""
+    if not job.segment:
+        return files.read_if_present(job.directory / FILE_NAME)
+    return msgspec.json.encode(last[:_KEPT]) if (last := of_job(job)) else None
 
 
 def of_job(job: StoredJob) -> list[Group]:

@@ -126,7 +126,7 @@ class Forwarding:
                 break
             cursor = after
             start = 0
-            budget = budget - len(text)
+            budget -= len(text)
             for _, stop, *_, index in RECORD.iter_unpack(
                 records[: (self._lines - sent) * RECORD.size]
             ):
@@ -134,7 +134,7 @@ class Forwarding:
                 place = job_reports.site_fields(contents.site(index))
                 forwarded.info("device output", message=line or " ", **place, **about)
                 start = stop
-                sent = sent + 1
+                sent += 1
         progress.cursor = cursor if cursor[1] >= last else contents.output.seek_sequence(last)
         if skipped := progress.cursor[1] - first - sent:
             message = f"job {job.id}: {counted(skipped, 'printf call')} not forwarded"

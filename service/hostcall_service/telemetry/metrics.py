@@ -150,7 +150,6 @@ def _held(job: StoredJob) -> collections.Counter[str]:
     with contextlib.suppress(HostcallError):
         memory = HostMemory.of(job)
         for row in memory_reports.holdings(job, memory) if memory else ():
-            counts[_KINDS.get(row.owner, row.owner) if row.owner != "user" else row.memory] += (
-                row.bytes
-            )
+            kind = row.memory if row.owner == "user" else _KINDS.get(row.owner, row.owner)
+            counts[kind] += row.bytes
     return counts

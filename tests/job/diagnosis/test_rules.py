@@ -3,9 +3,9 @@
 import pkgutil
 
 import pytest
+from hostcall._native import ENUMS
 from invented import WHO, failure, finding_of, job, line, stream
 
-from hostcall._native import ENUMS
 from hostcall.diagnosis import rules
 from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
 from hostcall.facts.jobs import RunEnd

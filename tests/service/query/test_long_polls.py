@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from hostcall_service.query.followers import shortened
+from hostcall_service.query.pages import shortened
 
 
 def test_long_waits_that_began_apart_end_together_and_never_late():
