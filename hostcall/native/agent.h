@@ -2,8 +2,6 @@
 // kernel is answered whatever the job's Python threads are doing.
 #pragma once
 
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 
 #include "heap.h"
@@ -19,20 +17,12 @@ class Agent {
   void stop();
 
  private:
-  // Kept apart, so that the child of a fork can drop it untouched.
-  struct Shared {
-    std::mutex mutex;
-    std::condition_variable wake;
-    bool stopping = false;
-    std::thread thread;
-  };
-
-  void run();
+  void run(std::stop_token stop);
 
   Header& header_;
   std::shared_ptr<HeapMemory> heap_;
   const int process_;
-  std::unique_ptr<Shared> shared_ = std::make_unique<Shared>();
+  std::unique_ptr<std::jthread> thread_;
 };
 
 }  // namespace hostcall

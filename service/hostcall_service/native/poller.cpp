@@ -38,7 +38,7 @@ struct Turns {
 Poller::Poller(u32 threads, int wake) : wake_(wake) {
   for (u32 i = 0; i < threads; i++) {
     Thread& added = threads_.emplace_back();
-    added.thread = std::thread(&Poller::run, this, std::ref(added));
+    added.thread = std::jthread([this, &added](std::stop_token stop) { run(added, stop); });
   }
 }
 
@@ -62,14 +62,8 @@ void Poller::remove(const std::shared_ptr<Segment>& segment) {
 }
 
 void Poller::stop() {
-  {
-    std::lock_guard lock(mutex_);
-    stopping_ = true;
-    for (Thread& thread : threads_) thread.changed = true;
-    change_.notify_all();
-  }
-  for (Thread& thread : threads_)
-    if (thread.thread.joinable()) thread.thread.join();
+  for (Thread& thread : threads_) thread.thread.request_stop();
+  for (Thread& thread : threads_) thread.thread = {};  // which joins it
 }
 
 bool Poller::working() {
@@ -80,15 +74,14 @@ bool Poller::working() {
   return all;
 }
 
-void Poller::run(Thread& self) {
+void Poller::run(Thread& self, std::stop_token stop) {
   pthread_setname_np(pthread_self(), "hostcall-poll");
   std::map<const void*, Turns> users;
-  for (auto last_work = Clock::now();;) {
+  for (auto last_work = Clock::now(); !stop.stop_requested();) {
     if (self.changed) {
       users.clear();
       std::unique_lock lock(mutex_);
-      change_.wait(lock, [&] { return stopping_ || !self.segments.empty(); });
-      if (stopping_) return;
+      if (!change_.wait(lock, stop, [&] { return !self.segments.empty(); })) return;
       for (auto& segment : self.segments) users[segment->owner()].segments.push_back(segment);
       self.changed = false;
     }

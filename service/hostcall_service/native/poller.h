@@ -15,7 +15,6 @@ class Poller {
  public:
   // Writes to the eventfd `wake` when something has been stored, once for each call of `arm`.
   Poller(u32 threads, int wake);
-  ~Poller() { stop(); }
 
   void add(std::shared_ptr<Segment> segment);
   void remove(const std::shared_ptr<Segment>& segment);
@@ -30,18 +29,17 @@ class Poller {
   struct Thread {
     std::vector<std::shared_ptr<Segment>> segments;
     std::atomic<bool> changed = true, went_round = true;
-    std::thread thread;
+    std::jthread thread;
   };
 
-  void run(Thread& self);
+  void run(Thread& self, std::stop_token stop);
 
   const int wake_;
   std::atomic<bool> armed_ = false;
   std::atomic<size_t> count_ = 0;  // of segments
   std::mutex mutex_;
-  std::condition_variable change_;
-  std::list<Thread> threads_;
-  bool stopping_ = false;
+  std::condition_variable_any change_;
+  std::list<Thread> threads_;  // last, so that they end before what they use
 };
 
 }  // namespace hostcall
