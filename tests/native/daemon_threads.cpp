@@ -47,7 +47,7 @@ struct Job {
     u64 address = mapping_of(name);
     own = std::make_unique<JobSegment>(file, min_shift);
     close(file);
-    std::string image = own->context(address, endless, loss == Loss::dropped);
+    std::string image = own->context(address, endless, loss == Loss::dropped, false);
     std::memcpy(static_cast<void*>(context.get()), image.data(), image.size());
     output = std::make_unique<Output>(logs[print_ring]);
     output->formats.set(number_site, number_format);
