@@ -29,13 +29,11 @@ function(native_module package directory)
   set_target_properties(${package} PROPERTIES OUTPUT_NAME _native
                                               LIBRARY_OUTPUT_DIRECTORY ${package})
   install(TARGETS ${package} LIBRARY DESTINATION ${package})
-  if(NOT EXISTS ${CMAKE_SOURCE_DIR}/${directory}/_native.pyi)
-    set(stub ${CMAKE_CURRENT_BINARY_DIR}/${package}/_native.pyi)
-    nanobind_add_stub(${package}_stub MODULE _native OUTPUT ${stub} DEPENDS ${package}
-      PYTHON_PATH $<TARGET_FILE_DIR:${package}>
-      PATTERN_FILE ${CMAKE_SOURCE_DIR}/hostcall/native/stub_patterns.txt)
-    install(FILES ${stub} DESTINATION ${package})
-  endif()
+  set(stub ${CMAKE_CURRENT_BINARY_DIR}/${package}/_native.pyi)
+  nanobind_add_stub(${package}_stub MODULE _native OUTPUT ${stub} DEPENDS ${package}
+    PYTHON_PATH $<TARGET_FILE_DIR:${package}>
+    PATTERN_FILE ${CMAKE_SOURCE_DIR}/hostcall/native/stub_patterns.txt)
+  install(FILES ${stub} DESTINATION ${package})
 endfunction()
 
 native_module(hostcall hostcall)

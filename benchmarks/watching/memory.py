@@ -1,4 +1,4 @@
-"""What the books and the heap's guards cost, beside torch's own memory history:
+"""What tracking allocations and the heap's guards cost, beside torch's own memory history:
 python benchmarks/run.py memory"""
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def cuda_rows(scratch: Path) -> list[Result]:
     program = str(scratch / "memory")
     build = ["nvcc", "-arch=native", str(source), "-o", program]
     subprocess.run(build, check=True)
-    plain, ours = figures([program])["pair"], figures([*under_run("books"), program])["pair"]
+    plain, ours = figures([program])["pair"], figures([*under_run("pairs"), program])["pair"]
     times = (f"{plain:.2f} us", f"{ours:.2f} us", f"{ours - plain:+.2f} us")
     rows = [Result("cudaMallocAsync and its free", *times, "+3 us", ours - plain <= 3)]
     rows += guard_rows(program, "precompiled")
@@ -97,7 +97,7 @@ def torch_rows() -> list[Result]:
     plain, ours, history = torch_turns.medians(commands, preludes={"history": HISTORY}).values()
     with Client() as client:
         require(
-            sum(row.mallocs for row in client.allocs("pool", memory="pool")) > 30_000, "no books"
+            sum(row.mallocs for row in client.allocs("pool", memory="pool")) > 30_000, "not tracked"
         )
     rows = []
     for key, work, unit, scale, must in (

@@ -35,9 +35,11 @@ class Parameter(msgspec.Struct):
     offset: int  # in the arguments' bytes
     address: int
     block: Block
+    argument: int | None = None  # that it is, or is in, counted from 1
 
     def __str__(self) -> str:
-        return f"the argument at byte {self.offset}: {self.block.holding(self.address)}"
+        which = f"argument {self.argument}" if self.argument else "an argument"
+        return f"{which}: {self.block.holding(self.address)}"
 
 
 class CoreDump(msgspec.Struct):

@@ -35,6 +35,7 @@ class Grid(NamedTuple):
     block_dim: Index
     parameters: bytes  # empty if the dump has none
     context: int  # its handle
+    entry: int  # the address of its kernel
 
 
 class Thread(NamedTuple):
@@ -90,7 +91,7 @@ class Dump:
                 its = given.get((section.number, number))
                 parameters = bytes(file.content(its)[:_MOST_PARAMETER_BYTES]) if its else b""
                 shape = _index(sizes[:3]), _index(sizes[3:])
-                grid = Grid(self.code.kernel_at(entry), *shape, parameters, context)
+                grid = Grid(self.code.kernel_at(entry), *shape, parameters, context, entry)
                 # Two contexts of one device can have the same id, and a block does not say whose.
                 is_first = (section.owner, id) not in self._grids
                 self._grids[section.owner, id] = grid if is_first else None

@@ -46,6 +46,7 @@ _EXCEPTIONS = {
     35: "an overflow of the stack",
     36: "a failed copy of the tensor memory accelerator",
 }
+_MOST_ARGUMENTS = 4096
 _MOST_FRAMES = 12
 _MOST_GROUPS = 500
 _SAMPLES = 8
@@ -81,6 +82,7 @@ def of_fault(dump: Dump, status: int) -> OfFault:
         thread=(thread.block, thread.in_block) if thread else None,
         frames=frames,
         pointers=_pointers(grid.parameters) if grid else [],
+        argument_offsets=dump.code.argument_offsets(grid.entry)[:_MOST_ARGUMENTS] if grid else [],
     )
     return OfFault(note, status, _context_of(dump, grid, address or 0))
 

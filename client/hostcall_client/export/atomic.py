@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from hostcall.errors import HostcallError
+from hostcall.system.disk import sync
 
 
 @contextlib.contextmanager
@@ -44,7 +45,7 @@ def directory(path: Path) -> Iterator[Path]:
     try:
         yield draft
         for made in (*draft.rglob("*"), draft):
-            _sync(made)
+            sync(made)
         if there:
             for made in sorted(draft.iterdir(), key=Path.is_dir):  # the jobs last, all at once
                 made.rename(path / made.name)
@@ -56,11 +57,3 @@ def directory(path: Path) -> Iterator[Path]:
 
 def _draft_in(parent: Path) -> Path:
     return parent / f".hostcall-export-{uuid.uuid4().hex[:12]}"
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

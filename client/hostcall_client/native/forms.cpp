@@ -23,6 +23,7 @@ namespace hostcall {
 namespace {
 
 // Control codes, since escaped text has none.
+// A block or a thread is as in `1, 0, 0`, and a short one as index_text in cells.py has it.
 enum class Blank : char { none, text, time, block, thread, short_block, short_thread };
 
 constexpr size_t write_bytes = 256 << 10;  // small enough to stay in the cache until it is written
@@ -129,8 +130,12 @@ std::string_view take_line(std::string_view& text) {
   return line;
 }
 
+// Writes a form for each line of `page_text`, filled with the same line of `escaped`. `form_of`
+// takes a record's site, launch and time. Its answer serves the other records of that site and
+// launch, or with `by_time` only those of that time too.
 void fill_forms(nb::bytes records, nb::bytes page_text, std::string_view escaped,
-                long long clock_offset, nb::callable form_of, bool by_time, nb::callable write) {
+                long long clock_offset, nb::typed<nb::callable, nb::str(int, int, int)> form_of,
+                bool by_time, nb::typed<nb::callable, void(nb::str)> write) {
   using Key = std::tuple<u16, u32, u64>;  // the arguments of form_of
   std::map<Key, Form> forms;              // of the lines on the sheet, which bounds their memory
   Sheet sheet(clock_offset);

@@ -77,7 +77,8 @@ def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
     def joined(separator: str, *parts: str | None) -> str:
         return separator.join(filter(None, parts))
 
-    settings.home = str(home.find().store)
+    with contextlib.suppress(HostcallError, OSError, RuntimeError):  # its jobs will say why
+        settings.home = str(home.find().store)
     scratch = os.environ.get("TMPDIR") or "/tmp"
     ours = {
         runs.VARIABLE: msgspec.json.encode(settings).decode(),

@@ -79,6 +79,7 @@ class Dumped(msgspec.Struct, tag="dumped"):
     thread: tuple[_Index, _Index] | None = None  # its block, and its index there
     frames: list[Frame] = []
     pointers: list[tuple[_Count, _Count]] = []  # words of its parameters: an offset, and a value
+    argument_offsets: list[_Count] = []  # where each argument begins among those
 
 
 class StoppedWarps(msgspec.Struct, tag="stopped_warps"):

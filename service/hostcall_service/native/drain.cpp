@@ -278,11 +278,7 @@ Segment::~Segment() {
   munmap(header_, bytes_);
 }
 
-JobState Segment::state() const {
-  JobState state;
-  __atomic_load(&header_->state, &state, __ATOMIC_ACQUIRE);
-  return state;
-}
+JobState Segment::state() const { return state_of(*header_); }
 
 bool Segment::pass() {
   std::unique_lock lock(mutex_, std::try_to_lock);

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ def add_parameters(
         for row in heap_reports.block(job, siblings, interposer_job, address):
             found[address] = row
     fault.dump.parameters = [
-        Parameter(offset, address, found[address])
+        Parameter(offset, address, found[address], bisect(dumped.argument_offsets, offset) or None)
         for offset, address in pointers
         if address in found
     ]

@@ -7,6 +7,7 @@ import time
 
 import structlog
 
+from hostcall.system import disk
 from hostcall_service.store import files
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
@@ -54,4 +55,4 @@ class Syncer:
                 files.sync_changes(job.directory, since)
             except OSError as error:
                 log.error("cannot sync a job", job=job.id, reason=str(error))
-        files.sync(self._store.jobs_directory)
+        disk.sync(self._store.jobs_directory)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from hostcall._native import CONSTANTS, ENUMS
-
 from hostcall.facts.rows import ThreadId
 from hostcall.wire.jobs import notes
 from hostcall.wording import text

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from hostcall.system.disk import sync
+
 CHECKPOINT = "books."  # a checkpoint's name: this, and then the offset that it has reached
 _BLOCK_BYTES = 4096  # what a file or a directory takes besides its content, at most
 
@@ -67,15 +69,6 @@ def replace(path: Path, content: bytes, synced: bool = True, ending: bytes = b"\
     if synced:
         sync(draft)
     os.replace(draft, path)
-
-
-def sync(path: Path | str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def sync_changes(directory: Path, since: float) -> None:

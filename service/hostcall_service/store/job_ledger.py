@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from hostcall.system import disk
 from hostcall.wire.jobs.notes import Site
 from hostcall_service import _native
 from hostcall_service.store import files
@@ -125,7 +126,7 @@ class JobLedger:
             os.replace(draft, path)
         finally:
             draft.unlink(missing_ok=True)
-        files.sync(self._directory)
+        disk.sync(self._directory)
         for older in self._checkpoints()[:-1]:
             older.unlink()
         self._remember_saved()

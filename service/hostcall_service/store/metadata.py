@@ -14,6 +14,7 @@ import structlog
 from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.facts.jobs import RunEnd, State
+from hostcall.system import disk
 from hostcall.wire.jobs.attach import Identity
 from hostcall.wire.jobs.notes import Mark
 from hostcall_service import _native
@@ -112,4 +113,4 @@ class MetadataFile:
             marks.append(Mark(name, *positions, time.time()))
             write(self._directory, msgspec.structs.replace(self.current, marks=marks))
             self.change(marks=marks)
-        files.sync(self._directory)
+        disk.sync(self._directory)

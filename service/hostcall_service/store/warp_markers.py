@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 
 import msgspec
-from hostcall._native import CONSTANTS
 
+from hostcall._native import CONSTANTS
 from hostcall.errors import HostcallError
 from hostcall.facts.rows import WarpId
 from hostcall_service.store import files

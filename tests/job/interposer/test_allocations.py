@@ -1,4 +1,4 @@
-"""The books of the driver's allocations, on the fake driver."""
+"""Tracking the driver's allocations, on the fake driver."""
 
 import os
 import random

@@ -1,4 +1,4 @@
-"""Errors that the books explain, on the fake driver: bad frees, no room, and a fault's blocks."""
+"""Errors that the allocation table explains, on the fake driver: bad frees, no room, and a fault's blocks."""
 
 import struct
 
@@ -128,4 +128,5 @@ driver.cuMemFree_v2(live)
         (16, 200 * MI, True),
     ], err
     assert f"already freed at {script}:{line_of(script, '# too soon')}" in err
+    assert err.count("- argument 1: ") == 2  # which is all that the dump's kernel takes
     assert not client.leaks(name, memory="driver")

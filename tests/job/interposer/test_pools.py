@@ -1,4 +1,4 @@
-"""The books of frameworks' pools, with a fake torch and a fake CuPy on the fake driver."""
+"""Tracking frameworks' pools, with a fake torch and a fake CuPy on the fake driver."""
 
 import sys
 

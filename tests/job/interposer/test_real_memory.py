@@ -1,4 +1,4 @@
-"""The books of the driver and of frameworks' pools, on a GPU."""
+"""Tracking driver allocations and frameworks' pools, on a GPU."""
 
 import re
 import shutil
@@ -87,6 +87,7 @@ def test_a_launch_with_a_block_that_was_freed(client, program):
     [parameter] = client.errors(name)[0].parameters
     assert "IllegalAddress" in out and parameter.address - parameter.block.address == 16, err
     assert parameter.block.line == line_of(SOURCE, "// first") and "already freed at" in err
+    assert parameter.argument == 1 and "- argument 1: " in err, err
 
 
 def test_a_precompiled_kernel_that_writes_past_its_block(client, program):

@@ -197,7 +197,7 @@ __global__ void churn(unsigned** blocks, unsigned* sizes, int* wrong, unsigned s
 
 def test_a_long_churn_from_a_full_grid(fresh, backend):
     blocks, rounds = (1056, 8) if backend == "cuda" else (64, 5)
-    wrong, gaps, live, books, peak, size = fresh(
+    wrong, gaps, live, totals, peak, size = fresh(
         """
     start()
     grid, rounds, xp = int(sys.argv[2]), int(sys.argv[3]), job.xp
@@ -209,15 +209,15 @@ def test_a_long_churn_from_a_full_grid(fresh, backend):
     order = xp.argsort(blocks)[int((blocks == 0).sum()):]
     starts, sizes = blocks[order].astype("i8"), sizes[order].astype("i8")
     gaps = int((starts[1:] - starts[:-1] - xp.maximum(sizes[:-1], 1)).min())
-    books = [row.mallocs, row.live_blocks, row.live_bytes, row.exact, len(job.errors())]
+    totals = [row.mallocs, row.live_blocks, row.live_bytes, row.exact, len(job.errors())]
     live = [grid * 256 * rounds * 7, len(sizes), int(sizes.sum()), True, 0]
-    report(int(wrong[0]) + int((starts % 16).sum()), gaps, live, books, row.peak_bytes, row.reserved_bytes)
+    report(int(wrong[0]) + int((starts % 16).sum()), gaps, live, totals, row.peak_bytes, row.reserved_bytes)
     """,
         CHURN,
         str(blocks),
         str(rounds),
     )
-    assert (wrong, books) == (0, live) and gaps >= 0
+    assert (wrong, totals) == (0, live) and gaps >= 0
     assert peak <= size <= 2 * peak + SLACK
 
 

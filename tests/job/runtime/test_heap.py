@@ -1,4 +1,4 @@
-"""The books of malloc and free, on both backends, with our allocator and with CUDA's."""
+"""Tracking malloc and free, on both backends, with our allocator and with CUDA's."""
 
 import functools
 import warnings
@@ -28,7 +28,7 @@ def attach(attach, request):
     return functools.partial(attach, heap=request.param)
 
 
-def books(client, job):
+def totals(client, job):
     rows = client.allocs(job.id)
     return {r.kernel: (r.mallocs, r.frees, r.live_blocks, r.live_bytes, r.peak_bytes) for r in rows}
 
@@ -47,7 +47,7 @@ def test_a_block_freed_by_a_later_kernel_is_no_leak(job, client):
     module["give"]((4,), (250,), (pointers, 1))
     job.close()
     assert leaks(client, job) == []
-    assert books(client, job) == {"take": (1000, 1000, 0, 0, 24_000)}
+    assert totals(client, job) == {"take": (1000, 1000, 0, 0, 24_000)}
 
 
 def test_leaks_are_by_site_largest_first_and_since_a_mark(job, client):
@@ -101,7 +101,7 @@ def test_a_malloc_that_fails_gives_null_and_warns_once(job, client):
     [group] = client.errors(job.id)
     assert (group.kind, group.count) == ("out_of_memory", 600)
     assert str(1 << 60) in group.message
-    assert not pointers.any() and books(client, job) == {}
+    assert not pointers.any() and totals(client, job) == {}
 
 
 def test_a_gap_in_the_heap_ring_makes_reports_inexact(daemon, attach, client):

@@ -1,4 +1,4 @@
-"""Uses a framework's pool, and prints whether the books agree with the framework at each mark."""
+"""Uses a framework's pool, and prints whether hostcall agrees with the framework at each mark."""
 
 import os
 import sys
