@@ -145,7 +145,7 @@ class Elf:
         info = self.named(b".nv.info" + (kernel and b"." + kernel), INFO)
         at, end = (info.offset, info.offset + info.size) if info else (0, 0)
         while at < end:
-            format, kind, size = _ATTRIBUTE.unpack_from(self._data, at)
+            format, kind, size = _ATTRIBUTE.unpack(self.slice(at, _ATTRIBUTE.size))
             at += _ATTRIBUTE.size
             if (format, kind, size) == (_SIZED, wanted, length):
                 yield at

@@ -60,7 +60,7 @@ class Code:
 
     def argument_offsets(self, address: int) -> list[int]:
         """Where each argument begins, of the kernel at that address. Empty if that is not known."""
-        with contextlib.suppress(BadImage, struct.error, StopIteration):
+        with contextlib.suppress(BadImage, StopIteration):
             kernel = next(each for each in self._holding(address) if each.is_kernel)
             places = kernel.image.attributes(ARGUMENT, kernel.symbol, 12)
             return sorted(int.from_bytes(kernel.image.slice(at + 6, 2), "little") for at in places)
