@@ -1,7 +1,5 @@
 """What hostcall raises and warns with."""
 
-from __future__ import annotations
-
 
 class HostcallError(Exception):
     """Something could not be done. The message says why, and what to do."""

@@ -1,7 +1,5 @@
 """Whether a check passes: for `errors`, `leaks` and `run` with `--check`, and for pytest."""
 
-from __future__ import annotations
-
 import msgspec
 
 from hostcall.facts.memory import Leak

@@ -1,7 +1,5 @@
 """The `hostcall` command. Errors become exit statuses in `main`."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import importlib

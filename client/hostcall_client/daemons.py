@@ -1,7 +1,5 @@
 """The daemons that a client asks: this machine's, or several others as if they were one."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar

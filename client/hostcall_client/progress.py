@@ -1,7 +1,5 @@
 """A bar on standard error, for work that turns out to be long. Only a terminal gets one."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import threading

@@ -1,7 +1,5 @@
 """`pytest --hostcall`. Every pytest of the environment loads this, so the work is elsewhere."""
 
-from __future__ import annotations
-
 import pytest
 
 

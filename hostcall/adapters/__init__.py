@@ -12,8 +12,6 @@ boot/_hostcall_watch.py:
 Its tests go in tests/job/adapters.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from types import ModuleType

@@ -1,7 +1,5 @@
 """What a framework's PTX or binary shows at a glance."""
 
-from __future__ import annotations
-
 import re
 
 from hostcall.wire.jobs import runs

@@ -1,7 +1,5 @@
 """`attach`: how a Python program opens a job."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from hostcall import adapters

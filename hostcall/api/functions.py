@@ -1,7 +1,5 @@
 """`hostcall.function`: a host function for every job of this process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Compiled modules and their kernels. They belong to a device, and outlive the job."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import operator

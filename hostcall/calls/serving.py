@@ -1,7 +1,5 @@
 """The loops that answer a host function's calls with Python. Each runs on the function's thread."""
 
-from __future__ import annotations
-
 import ctypes
 import struct
 import traceback

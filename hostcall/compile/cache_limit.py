@@ -4,8 +4,6 @@ A file's modification time is that of its last use. Processes share the director
 for another: a lock on each file only keeps its use and its deletion apart.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

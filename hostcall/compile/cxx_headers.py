@@ -1,7 +1,5 @@
 """Asking GCC or Clang where it looks for headers, and which it has read."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

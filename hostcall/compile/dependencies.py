@@ -4,8 +4,6 @@ A compiler says which files it read. It does not say where it looked in vain, so
 that it searched are watched too, for files of the names that it may have looked for.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import stat

@@ -1,7 +1,5 @@
 """Doing hostcall's work in a program that must go on whatever happens."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

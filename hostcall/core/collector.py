@@ -1,7 +1,5 @@
 """What follows a synchronize: bringing the store, the echo and the user up to date."""
 
-from __future__ import annotations
-
 import atexit
 import dataclasses
 import sys

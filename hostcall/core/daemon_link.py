@@ -1,7 +1,5 @@
 """A job's hold on the daemon: the segment, and attaching again when the daemon restarts."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

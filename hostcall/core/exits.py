@@ -4,8 +4,6 @@ A forked child leaves by os._exit so as not to run its parent's exit hooks. That
 and Python has no hook for it, so os._exit is wrapped in such a child, and nowhere else.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,7 +1,5 @@
 """A job's name, labels and run, as far as its environment tells them."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

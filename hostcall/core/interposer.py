@@ -1,7 +1,5 @@
 """The interposer, as Python code in the program that it was preloaded into sees it."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 

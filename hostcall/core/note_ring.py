@@ -1,7 +1,5 @@
 """The ring that the host writes. wire/jobs/notes.py has what can go through it."""
 
-from __future__ import annotations
-
 import collections
 import threading
 

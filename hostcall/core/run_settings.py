@@ -1,7 +1,5 @@
 """What `hostcall run` or the pytest plugin has asked for all kernels of this process."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Checking a launch's shape and arguments, and laying the arguments out for the kernel."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 import operator

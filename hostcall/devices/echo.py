@@ -1,7 +1,5 @@
 """Echo: a job's output on one of its own standard streams. native/echo.h makes the text."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

@@ -1,7 +1,5 @@
 """Choosing a backend. CUDA is loaded on first use, once, and wholly or not at all."""
 
-from __future__ import annotations
-
 import functools
 import os
 

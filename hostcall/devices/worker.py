@@ -1,7 +1,5 @@
 """A thread that runs calls in order."""
 
-from __future__ import annotations
-
 import math
 import queue
 import threading

@@ -3,8 +3,6 @@
 docs/internals/diagnosis.md follows a fault through it.
 """
 
-from __future__ import annotations
-
 from hostcall.diagnosis import context
 from hostcall.diagnosis.finding import Finding
 from hostcall.diagnosis.rules import RULES

@@ -1,7 +1,5 @@
 """What `diagnose` adds to a rule's finding: who failed first, and what became of the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from hostcall.diagnosis import coverage, stalls

@@ -1,7 +1,5 @@
 """What was watched of a run and what was not, so that no answer claims more."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from hostcall.facts.jobs import JobInfo

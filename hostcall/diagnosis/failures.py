@@ -1,7 +1,5 @@
 """What the rules for failures have in common: the lines, the launch and the threads."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from hostcall.diagnosis.finding import Evidence, Finding, Place, place_in

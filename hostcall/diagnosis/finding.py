@@ -1,7 +1,5 @@
 """What a rule makes of a run's facts."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Literal
 

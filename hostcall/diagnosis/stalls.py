@@ -1,7 +1,5 @@
 """What the rules for hangs have in common: whether a run stands still, and where."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 from collections.abc import Sequence

@@ -1,8 +1,6 @@
 """Calls of the CUDA driver. Every argument is a word or a buffer, so that they can also be made in
 another process. The numbers to pass are in `_native`, which has them from cuda.h."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from collections.abc import Callable

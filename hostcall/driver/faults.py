@@ -1,7 +1,5 @@
 """An error that ends a device's context."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """What has failed: a kernel, or a call with which the host allocates or frees."""
 
-from __future__ import annotations
-
 import msgspec
 
 from hostcall.facts.launches import Candidate

@@ -1,7 +1,5 @@
 """A job as a whole, and the daemon that has it."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

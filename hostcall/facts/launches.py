@@ -1,7 +1,5 @@
 """Launches of kernels."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

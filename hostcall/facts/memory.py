@@ -1,7 +1,5 @@
 """Blocks of memory, and what kernels, lines and libraries hold."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 import msgspec

@@ -1,7 +1,5 @@
 """How far a job's GPU has come: the launch that each stream is at, and where its warps are."""
 
-from __future__ import annotations
-
 from hostcall.facts.launches import Candidate, LaunchState
 from hostcall.facts.rows import Row, WarpId
 from hostcall.facts.stacks import Frame

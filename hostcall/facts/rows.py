@@ -2,8 +2,6 @@
 times are Unix seconds.
 """
 
-from __future__ import annotations
-
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, cast
 

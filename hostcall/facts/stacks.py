@@ -1,7 +1,5 @@
 """Host stacks, and which of their frames are the user's own."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

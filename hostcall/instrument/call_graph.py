@@ -3,8 +3,6 @@
 A set of kernels is an integer, with a bit for each.
 """
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Sequence

@@ -1,8 +1,6 @@
 """Editing a precompiled cubin. Nothing moves: a section that grows gets a new copy at the end of
 the file."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from hostcall.instrument import elf

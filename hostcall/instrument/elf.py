@@ -1,8 +1,6 @@
 """Reading ELF files: cubins, the driver's core dumps and the user's programs. A dump can have a
 million sections, so each header is unpacked only when it is asked for."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import re

@@ -1,7 +1,5 @@
 """Finding the code that the driver would take from an image: a cubin, PTX, or a fatbin of both."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Which line of a call's chain of inlined callers is the user's own."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple

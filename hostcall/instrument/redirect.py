@@ -1,7 +1,5 @@
 """The PTX pass: sends a module's calls of CUDA's services to the runtime, each with its site."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

@@ -4,8 +4,6 @@ A call of CUDA's own services preserves nearly all registers, and a call of ours
 assembler would give the kernel more. Held to a limit, it saves them around the call.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar

@@ -1,7 +1,5 @@
 """Numbering a module's call sites, and naming its kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from hostcall import _native

@@ -7,8 +7,6 @@ anchor, so a linker that drops unused variables keeps the rest as well. A unit t
 module needs no suffix, and then has the same globals as a linked one.
 """
 
-from __future__ import annotations
-
 import re
 
 from hostcall.instrument import ptx

@@ -11,8 +11,6 @@ The return address names the kernel. Each function ends in padding, whose last i
 runs and becomes a *tag* with the function's place in that table, where the job writes its site.
 """
 
-from __future__ import annotations
-
 import re
 import struct
 from collections.abc import Iterable, Mapping

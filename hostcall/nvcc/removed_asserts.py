@@ -1,7 +1,5 @@
 """Finding out whether NDEBUG has taken asserts out of a file's device code."""
 
-from __future__ import annotations
-
 import re
 import shlex
 import subprocess

@@ -1,7 +1,5 @@
 """Running the steps that nvcc would, as `--dryrun` lists them."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

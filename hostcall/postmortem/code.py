@@ -1,7 +1,5 @@
 """What an address of device code stands for, by the images in a dump."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import struct

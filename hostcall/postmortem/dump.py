@@ -1,8 +1,6 @@
 """A core dump's grids, warps and exceptions. The CUDA toolkit's cudacoredump.h has the format: each
 table is a section that names the row of another that it belongs to."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The files of Python code that is in none: a notebook's cell, and the text of `python -c`."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 import os

@@ -1,8 +1,6 @@
 """Quoting the source that a job ran. A job names the file, and a report is made to be passed on, so
 little is read on the job's word, and nothing that has been written since the code was made."""
 
-from __future__ import annotations
-
 import functools
 import linecache
 import os

@@ -1,7 +1,5 @@
 """What a job notes of its source files, so that quoting.py can tell whether one has changed."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Keeping hostcall's own processes clear of a PYTHONPATH that is meant for the user's program."""
 
-from __future__ import annotations
-
 import os
 import sys
 

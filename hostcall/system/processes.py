@@ -1,7 +1,5 @@
 """What Linux tells of a process."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -1,7 +1,5 @@
 """Standard streams that were closed before the process began, as by `>&-`."""
 
-from __future__ import annotations
-
 import os
 import sys
 

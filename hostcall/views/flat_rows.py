@@ -3,8 +3,6 @@
 hostcall's own code reads the facts that they are made from.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

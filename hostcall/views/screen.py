@@ -1,7 +1,5 @@
 """A Finding as text: one line, or one screen."""
 
-from __future__ import annotations
-
 import msgspec
 
 from hostcall.diagnosis.finding import Finding, Kind

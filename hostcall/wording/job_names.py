@@ -1,7 +1,5 @@
 """Naming a job among others as its user knows it: by its rank, its GPU or its test."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Iterable
 from typing import Protocol

@@ -1,7 +1,5 @@
 """A kernel's name as a person reads it. JSON and attributes keep the whole name."""
 
-from __future__ import annotations
-
 import functools
 import re
 

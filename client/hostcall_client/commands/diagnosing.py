@@ -1,8 +1,6 @@
 """The commands for a job that has failed or stands still. Their further keywords are `rank` and
 `device`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any

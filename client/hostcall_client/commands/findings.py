@@ -2,8 +2,6 @@
 
 They show every kind of memory, and --check judges the heap, unless --memory is given."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

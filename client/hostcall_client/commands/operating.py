@@ -1,7 +1,5 @@
 """The commands about the daemon and the machine."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The commands about jobs. Their further keywords are `rank` and `device`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The commands that instrument a program which was not written for hostcall."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import sys

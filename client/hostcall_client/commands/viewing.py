@@ -1,7 +1,5 @@
 """The commands for people who would rather look than read."""
 
-from __future__ import annotations
-
 import os
 import sys
 from typing import Any

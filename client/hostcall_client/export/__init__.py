@@ -1,7 +1,5 @@
 """`hostcall export`: a run as a home of its own, as a trace, as a page, or as flame graphs."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from hostcall.errors import HostcallError

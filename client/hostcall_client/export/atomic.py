@@ -1,7 +1,5 @@
 """Results that appear whole or not at all. Each is made under another name, and then renamed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

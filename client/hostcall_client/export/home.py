@@ -1,7 +1,5 @@
 """A copy of a run's files, as a store of its own. docs/reference/store.md describes them."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

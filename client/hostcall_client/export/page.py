@@ -1,7 +1,5 @@
 """A run as one page, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import base64
 import datetime
 import hashlib

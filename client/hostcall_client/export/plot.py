@@ -1,7 +1,5 @@
 """Memory over time, as SVG. Only the curves stretch with the page, so labels keep their size."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

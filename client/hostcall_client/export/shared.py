@@ -1,7 +1,5 @@
 """What the trace and the page both say of a job."""
 
-from __future__ import annotations
-
 import time
 
 from hostcall.diagnosis import coverage

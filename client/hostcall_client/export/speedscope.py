@@ -1,7 +1,5 @@
 """A run's live blocks as flame graphs, in the file format of speedscope."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Which answers `hostcall run` can give on this machine, found by running a harmless program."""
 
-from __future__ import annotations
-
 import ctypes
 import secrets
 import subprocess

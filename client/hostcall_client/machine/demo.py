@@ -1,8 +1,6 @@
 """`hostcall demo`: a job that prints, leaks and asserts, with its reports. On a GPU, an unchanged
 program follows under `hostcall run`."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import subprocess

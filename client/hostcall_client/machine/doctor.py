@@ -1,7 +1,5 @@
 """`hostcall doctor`: what this machine has, what hostcall will use, and whether that works."""
 
-from __future__ import annotations
-
 import platform
 import secrets
 from collections.abc import Callable

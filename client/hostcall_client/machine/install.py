@@ -1,7 +1,5 @@
 """`hostcall install`: the files of deploy/, made to fit where this package is installed."""
 
-from __future__ import annotations
-
 import re
 import socket
 import sys

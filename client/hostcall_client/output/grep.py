@@ -1,7 +1,5 @@
 """`--grep`. Searching a whole page is a hundred times faster than making its lines first."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """From printf calls to lines: joining the pieces that each thread prints."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

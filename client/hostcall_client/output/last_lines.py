@@ -1,7 +1,5 @@
 """The last N lines of output, for `tail -n`, for `top` and for a trace."""
 
-from __future__ import annotations
-
 import collections
 import itertools
 import sys

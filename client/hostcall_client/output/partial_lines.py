@@ -1,7 +1,5 @@
 """The lines that are being put together from several printf calls."""
 
-from __future__ import annotations
-
 import marshal
 import struct
 from collections.abc import Iterator

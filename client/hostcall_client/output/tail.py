@@ -1,7 +1,5 @@
 """Reading the output of a run, which may be several jobs, now or as it arrives."""
 
-from __future__ import annotations
-
 import heapq
 import itertools
 import time

@@ -1,7 +1,5 @@
 """The end of `hostcall run`: its closing lines, and the status of `--check`."""
 
-from __future__ import annotations
-
 import contextlib
 import signal
 import sys

@@ -1,7 +1,5 @@
 """What `hostcall run` says while its program lives: a fault that it outlives, and a hang."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import sys

@@ -1,7 +1,5 @@
 """What came of a run, from its processes' reports and from the daemon."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Sequence

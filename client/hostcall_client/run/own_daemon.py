@@ -1,7 +1,5 @@
 """A daemon of the run's own, where the usual one speaks another protocol."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shlex

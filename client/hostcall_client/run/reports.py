@@ -1,7 +1,5 @@
 """The file in memory through which a run's processes report to `hostcall run`."""
 
-from __future__ import annotations
-
 import os
 import threading
 

@@ -1,7 +1,5 @@
 """The last lines of `hostcall run`: what was watched, what it reported, and where to see more."""
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Iterator
 

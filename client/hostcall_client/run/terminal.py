@@ -4,8 +4,6 @@ Alone, it would have led the group that a shell gives the terminal to, and so ha
 Under `run` it leaves that group, and would be stopped as soon as it read.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

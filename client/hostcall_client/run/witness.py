@@ -4,8 +4,6 @@ A signal does not say whether it was sent to one process, to a group, or to all 
 the witness has had too was not for `run` alone, so the program has it already.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

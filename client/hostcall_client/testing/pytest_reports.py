@@ -1,7 +1,5 @@
 """What `pytest --hostcall` does around each test."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import gc

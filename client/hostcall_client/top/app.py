@@ -1,7 +1,5 @@
 """The screen: its keys, its layout, and what passes between the feeds and the panes."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar

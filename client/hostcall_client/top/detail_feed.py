@@ -1,7 +1,5 @@
 """The memory, the errors and the last launches of the chosen job."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import dataclass
 

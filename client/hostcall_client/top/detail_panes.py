@@ -1,7 +1,5 @@
 """The chosen job's memory by site, with its plot, its errors, and its last launches."""
 
-from __future__ import annotations
-
 import itertools
 from pathlib import PurePath
 

@@ -1,7 +1,5 @@
 """Asking a daemon again and again, where no wait can hold up the screen."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

@@ -1,7 +1,5 @@
 """One daemon's jobs. Each daemon has a feed, so one that is away does not delay the others."""
 
-from __future__ import annotations
-
 import collections
 import time
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The table of jobs, and the choice of one."""
 
-from __future__ import annotations
-
 import time
 
 from rich.text import Text

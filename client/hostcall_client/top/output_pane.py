@@ -1,7 +1,5 @@
 """The chosen job's newest lines."""
 
-from __future__ import annotations
-
 import re
 
 from rich.text import Text

@@ -1,7 +1,5 @@
 """What the panes share. They draw rich `Text` and never a string, which could be read as markup."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from rich.segment import Segment

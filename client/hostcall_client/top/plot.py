@@ -1,7 +1,5 @@
 """Bytes over time, as stacked bands of block characters."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math

@@ -3,8 +3,6 @@
 Each module has a function `rule`, from a run's facts to a Finding, or to None if it does not apply.
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The driver has refused a cudaFree."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.failures import FailedFree

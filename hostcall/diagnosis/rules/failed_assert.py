@@ -1,7 +1,5 @@
 """An assert has failed in a kernel, or an index of an hc::span is out of bounds."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

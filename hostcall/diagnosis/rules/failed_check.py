@@ -1,7 +1,5 @@
 """An HC_CHECK has failed, or a call of a host function. The kernel went on."""
 
-from __future__ import annotations
-
 import shlex
 
 from hostcall.diagnosis import failures

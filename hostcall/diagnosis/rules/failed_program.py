@@ -1,7 +1,5 @@
 """The program has failed, and none of the rules before this one explains why."""
 
-from __future__ import annotations
-
 import signal
 
 from hostcall.diagnosis import coverage, stalls

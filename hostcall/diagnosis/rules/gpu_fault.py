@@ -1,7 +1,5 @@
 """A kernel has done what the GPU does not allow, such as a stray access."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.failures import KernelFailure

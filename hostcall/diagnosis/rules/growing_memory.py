@@ -1,7 +1,5 @@
 """Nothing has failed, but a line or a pool holds more and more."""
 
-from __future__ import annotations
-
 import shlex
 
 from hostcall.diagnosis import coverage

@@ -1,7 +1,5 @@
 """Nothing has gone wrong in what was watched."""
 
-from __future__ import annotations
-
 import shlex
 
 from hostcall.diagnosis import coverage

@@ -1,7 +1,5 @@
 """A kernel's malloc has returned null."""
 
-from __future__ import annotations
-
 import shlex
 
 from hostcall.diagnosis import failures

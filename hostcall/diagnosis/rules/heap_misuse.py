@@ -1,7 +1,5 @@
 """A kernel has freed a block twice, or a pointer that is no block."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

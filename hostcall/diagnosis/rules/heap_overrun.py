@@ -1,7 +1,5 @@
 """A kernel has written just outside a block from its malloc, which --heap-guard finds."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

@@ -1,7 +1,5 @@
 """The program runs, and has long given its GPUs nothing to do."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import stalls
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

@@ -1,7 +1,5 @@
 """Nothing wrong is on record, but the record is not whole."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import coverage
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

@@ -1,7 +1,5 @@
 """The run stands still, and some of its ranks are not where the others are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from hostcall.diagnosis import stalls

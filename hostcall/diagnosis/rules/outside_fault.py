@@ -1,7 +1,5 @@
 """A fault that the hardware or the MPS server has caused. No launch is to blame."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.failures import OUTSIDE_CAUSES

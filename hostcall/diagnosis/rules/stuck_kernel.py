@@ -1,7 +1,5 @@
 """A launch has not ended, or has not begun, for a long time."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import stalls
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

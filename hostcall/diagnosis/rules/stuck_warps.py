@@ -1,7 +1,5 @@
 """Warps have long been at one marker or in one call, in a job whose launches are not recorded."""
 
-from __future__ import annotations
-
 import shlex
 
 from hostcall.diagnosis import stalls

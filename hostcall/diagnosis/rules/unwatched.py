@@ -1,7 +1,5 @@
 """No kernel was seen, so nothing can be said."""
 
-from __future__ import annotations
-
 from hostcall.diagnosis import coverage
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run

@@ -1,7 +1,5 @@
 """The companion's part in `--exact`: reading the dumps that native/faults/dumps.cpp receives."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

@@ -1,7 +1,5 @@
 """Looking up the lines of native frames in the user's programs, which the daemon cannot read."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools

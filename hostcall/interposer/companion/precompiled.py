@@ -1,7 +1,5 @@
 """Connecting a context's precompiled kernels to its job."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Mapping
 

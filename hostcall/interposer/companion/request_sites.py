@@ -1,8 +1,6 @@
 """The sites of hc:: in precompiled kernels. Only the kernel knows a call's file and line, so it
 asks for a site as it first gets there, by a host function. precompiled.cu is the other side."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """The companion's life. native/companion/companion.cpp is the other side."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import os

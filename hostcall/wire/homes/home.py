@@ -1,7 +1,5 @@
 """A home: one daemon's sockets and its store."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

@@ -1,7 +1,5 @@
 """Reaching a home's daemon, and starting one where that is allowed."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

@@ -3,8 +3,6 @@
 Opening and Refusal are the same in every protocol, so that any two sides can tell that they differ.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 import msgspec

@@ -4,8 +4,6 @@ field may be added with a default, and none may change.
 docs/contributing.md says how to add a kind.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 import msgspec

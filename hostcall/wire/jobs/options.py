@@ -1,7 +1,5 @@
 """Checking what `attach` was given, before anything is set up."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass

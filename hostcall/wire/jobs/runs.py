@@ -1,7 +1,5 @@
 """What `hostcall run` tells the processes under it, and what they report back in a file."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -2,8 +2,6 @@
 with holes in place of all that is stored already. Files that go with it add a suffix to that name,
 and are written first."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import errno

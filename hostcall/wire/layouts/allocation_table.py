@@ -12,8 +12,6 @@ A `copy`, which is also what is stored, has only the used part of the last three
 nanoseconds. A *tick* is an allocation or a launch, and measures how far a job has come.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

@@ -1,8 +1,6 @@
 """The structures of the C++ headers, which are their one definition. native/layout_bindings.cpp
 exports them. A field that has been renamed or moved there raises here, on import."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple

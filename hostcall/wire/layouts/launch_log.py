@@ -13,8 +13,6 @@ A record has positions in the text, and so have a stack and a list. The rings ar
 A slot's *progress* is 2n once its stream has come to launch n, and 2n + 1 once that is done.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Iterator

@@ -5,8 +5,6 @@ the interposer puts a *stamp* before a launch that may write records: a kernel t
 and the time. The launch has the next id, and a replay is known by the time.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Iterable
 

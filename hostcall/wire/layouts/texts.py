@@ -2,8 +2,6 @@
 with its size and kind. interposer/native/stacks/texts.h defines them. A text is known by its
 position."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple

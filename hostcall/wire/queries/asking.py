@@ -1,7 +1,5 @@
 """A job's questions about itself. Each has a connection of its own."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any, TypeVar, cast
 

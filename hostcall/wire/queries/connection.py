@@ -1,7 +1,5 @@
 """A client's connection to the control socket. It follows the daemon across restarts."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import time

@@ -3,8 +3,6 @@
 service/hostcall_service/query/__init__.py says how to add a query.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 import msgspec

@@ -1,7 +1,5 @@
 """What `--memory` takes."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading a job's output a page at a time. All the state is the cursor, which the reader holds."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What `--since` takes: a time mark, a duration or a time."""
 
-from __future__ import annotations
-
 import datetime
 import re
 import time

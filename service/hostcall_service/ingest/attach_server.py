@@ -1,7 +1,5 @@
 """The attach socket: hands out segments, and says goodbye when a job's records are all stored."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno

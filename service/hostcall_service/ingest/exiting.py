@@ -1,7 +1,5 @@
 """The allocation tables of jobs that ended as their process exits, whose destructors still free."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """A job's changes of state: running, and then exited or lost."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 

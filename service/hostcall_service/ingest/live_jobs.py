@@ -1,7 +1,5 @@
 """The jobs whose segments are being drained, from their admission to their end."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """The event loop's side of the native polling threads."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,8 +1,6 @@
 """The jobs that an earlier daemon left running. Each comes back in one of three ways: from the
 service manager's descriptor store, by attaching again, or as a spool file. Otherwise it is lost."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Making segments, and checking what is shown as one."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

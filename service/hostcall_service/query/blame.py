@@ -1,7 +1,5 @@
 """The launch behind an error, or the few that it can be."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

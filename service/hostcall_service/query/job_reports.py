@@ -1,7 +1,5 @@
 """A job and its failures, as rows. They read files, so they run off the event loop."""
 
-from __future__ import annotations
-
 import collections
 from typing import Any
 

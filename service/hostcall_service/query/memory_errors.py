@@ -1,8 +1,6 @@
 """What the allocation table shows of errors: frees that the driver refused, an allocation that
 found no room, and the blocks that a faulting launch was given."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from bisect import bisect

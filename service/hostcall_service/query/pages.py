@@ -1,7 +1,5 @@
 """Pages of a job's output."""
 
-from __future__ import annotations
-
 from hostcall import _native as layout
 from hostcall.wire.jobs.notes import Site
 from hostcall.wire.queries import control

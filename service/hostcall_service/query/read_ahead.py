@@ -1,7 +1,5 @@
 """Making a reader's next page while the last is still on its way."""
 
-from __future__ import annotations
-
 import asyncio
 
 import msgspec

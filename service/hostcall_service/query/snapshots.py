@@ -1,8 +1,6 @@
 """A job's files as they stand at one moment, for `hostcall export`. Logs only grow, so a moment is
 a size for each file."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -3,8 +3,6 @@
 ZeroMQ does the cryptography, but would hold a message of any number of frames. So the daemon takes
 each connection itself and relays it to a ZeroMQ socket of its own, counting what goes in."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Finding a time mark, which may have been set in a sibling of the job."""
 
-from __future__ import annotations
-
 import contextlib
 
 from hostcall.errors import HostcallError

@@ -1,7 +1,5 @@
 """Deleting the oldest chunks of one job's logs. Each `evict_` returns the bytes that it freed."""
 
-from __future__ import annotations
-
 import msgspec
 
 from hostcall import _native as layout

@@ -1,7 +1,5 @@
 """Updating ledgers in the background, so that reports are quick and old heap frames can go."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """Keeping the store within its limits: grants room to each user's jobs, and has it made."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

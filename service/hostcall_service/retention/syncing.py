@@ -1,7 +1,5 @@
 """Getting what was stored to the disk, so that a power cut loses little."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 

@@ -1,8 +1,6 @@
 """The store: a format version, and a directory for each job. docs/reference/store.md describes
 it."""
 
-from __future__ import annotations
-
 import collections
 import gc
 import math

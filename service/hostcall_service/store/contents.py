@@ -1,7 +1,5 @@
 """What is derived from a job's logs. The files are the truth, and this is rebuilt from them."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Grouping a job's failures by site."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

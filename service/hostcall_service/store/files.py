@@ -1,7 +1,5 @@
 """A job's directory as so many bytes: measuring it, and getting it to the disk."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A job's ledger, kept up with its heap log, and the checkpoints that let old frames go."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Blocks outlive their job, so a later sibling, a job with the same heap, may free them."""
 
-from __future__ import annotations
-
 import collections
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A job's newest launches: from its launch log while it runs, and from a copy afterwards."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools

@@ -1,7 +1,5 @@
 """Bringing a job's ledger up to date, and making checkpoints of it."""
 
-from __future__ import annotations
-
 import structlog
 
 from hostcall import _native as layout

@@ -1,8 +1,6 @@
 """Memory that a job's interposer writes: read from its descriptor while the job runs, and from a
 compressed copy afterwards."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Where a job's streams stand, by the progress marks in its launch log."""
 
-from __future__ import annotations
-
 import collections
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Where a job's warps stand: their markers and the calls that they wait in, grouped."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The daemon's own log: JSON lines in its home, and a copy in the journal or on standard error."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import logging.handlers

@@ -1,7 +1,5 @@
 """Noticing that the home has been deleted under the daemon."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Log entries as the systemd journal takes them: a datagram of fields."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

@@ -1,7 +1,5 @@
 """The daemon's listening sockets. The two Unix ones may come from the service manager."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

@@ -1,7 +1,5 @@
 """Work that the daemon does again and again."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Awaitable, Callable

@@ -1,7 +1,5 @@
 """The settings that deploy/hostcall.service keeps the system's daemon from using."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The service manager's side of things. With no manager, all of it does nothing."""
 
-from __future__ import annotations
-
 import array
 import os
 import socket

@@ -1,7 +1,5 @@
 """Who is asking. The kernel vouches for the uid on both sockets."""
 
-from __future__ import annotations
-
 import grp
 import os
 import pwd

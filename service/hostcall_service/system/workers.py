@@ -1,7 +1,5 @@
 """Threads for whatever reads files, shared so that nobody's flood takes them all."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 from collections.abc import Callable, Hashable

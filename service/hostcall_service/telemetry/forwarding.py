@@ -1,7 +1,5 @@
 """Passing device errors, and output if asked, to the log that the operator's shipper reads."""
 
-from __future__ import annotations
-
 import asyncio
 from dataclasses import dataclass, field
 from typing import Any
