@@ -3,9 +3,8 @@
 docs/internals/diagnosis.md follows a fault through it.
 """
 
-from hostcall.diagnosis import context
+from hostcall.diagnosis import context, rules
 from hostcall.diagnosis.finding import Finding
-from hostcall.diagnosis.rules import RULES
 from hostcall.facts.failures import Failure
 from hostcall.facts.run import Run
 
@@ -23,4 +22,4 @@ def explain(run: Run, failure: Failure) -> Finding:
 
 
 def _first_finding(run: Run) -> Finding:
-    return next(finding for rule in RULES if (finding := rule(run)))
+    return next(finding for rule in rules.in_order() if (finding := rule(run)))

@@ -3,8 +3,9 @@
 Each module has a function `rule`, from a run's facts to a Finding, or to None if it does not apply.
 """
 
+import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run
@@ -34,6 +35,12 @@ _TABLE = (
     "healthy",  # it always applies
 )
 
-RULES: list[Callable[[Run], Finding | None]] = [
-    importlib.import_module(f"{__name__}.{name}").rule for name in _TABLE
-]
+
+def in_order() -> Iterator[Callable[[Run], Finding | None]]:
+    """Each is imported when its turn comes, since most commands need none."""
+    return map(_load, _TABLE)
+
+
+@functools.cache
+def _load(name: str) -> Callable[[Run], Finding | None]:
+    return importlib.import_module(f"{__name__}.{name}").rule  # type: ignore[no-any-return]

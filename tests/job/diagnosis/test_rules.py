@@ -59,7 +59,7 @@ CASES = {
 
 
 def test_each_file_is_in_the_table_and_has_a_case():
-    in_table = [rule.__module__.rpartition(".")[2] for rule in rules.RULES]
+    in_table = [rule.__module__.rpartition(".")[2] for rule in rules.in_order()]
     assert (
         sorted(in_table) == sorted(CASES) == [m.name for m in pkgutil.iter_modules(rules.__path__)]
     )
@@ -68,7 +68,7 @@ def test_each_file_is_in_the_table_and_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_each_rule_is_the_first_to_explain_its_case(name):
     jobs, kind, verdict = CASES[name]
-    first = next(rule for rule in rules.RULES if rule(Run.of(jobs)))
+    first = next(rule for rule in rules.in_order() if rule(Run.of(jobs)))
     found = finding_of(*jobs)
     assert first.__module__.endswith(f".{name}")
     assert found.kind == kind and found.verdict.startswith(verdict) and found.next
