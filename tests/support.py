@@ -132,8 +132,8 @@ def under_run(*command, flags=(), status=0, driver_hangs=False, **options):
 
 
 def _check_missed_assert(done, name):
-    """On a shared GPU the driver misses a few asserts, as docs/reference/limits.md says. The run must then
-    have ended with the assert explained, and the rest of the test has nothing to look at."""
+    """On a shared GPU the driver misses a few asserts, as docs/reference/limits.md says. The run
+    must then have ended with the assert explained, and the rest of the test has nothing to look at."""
     import pytest
 
     fatal = [row for row in json_rows("errors", name) if row["kind"] in ("assert", "bounds")]

@@ -22,7 +22,7 @@ from hostcall_client import Client
 AT_ONCE = 6
 RANKS = 8
 GOOD = {"launch", "kernel", "candidates"}  # what was named, with the culprit among it
-# Prints the seconds from a launch until its fault has been explained, or hangs with a full log.
+# Prints the seconds from a launch until its wait has failed, or hangs with a full log.
 TIMED = r"""#include <cassert>
 #include <chrono>
 #include <cstdio>
@@ -102,7 +102,7 @@ def campaign(program: str, count: int, flags: Sequence[str]) -> Result:
     )
 
 
-def until_explained(program: str, how: str, flags: Sequence[str]) -> Result:
+def until_returned(program: str, how: str, flags: Sequence[str]) -> Result:
     def seconds(before: Sequence[str]) -> float:
         done = subprocess.run([*before, program, how], capture_output=True, text=True, timeout=60)
         require(done.returncode == 0 and (not before or " in k" in done.stderr), done.stderr)
@@ -111,7 +111,7 @@ def until_explained(program: str, how: str, flags: Sequence[str]) -> Result:
     plain = seconds([])
     ours = max(seconds([*COMMAND, "run", "--quiet", *flags, "--"]) for _ in range(2))
     must = 3 if flags else 1
-    work = " ".join([f"{how} until explained", *flags])
+    work = " ".join([f"{how} until the program has its error", *flags])
     return Result(work, f"{plain:.3f} s", f"{ours:.3f} s", "", f"{must} s", ours <= must)
 
 
@@ -145,7 +145,7 @@ def main() -> int:
         modes = ((), ("--exact",))
         results = [campaign(planted, count, flags) for flags in modes]
         results += [
-            until_explained(timed, how, f) for f in modes for how in ("load", "assert", "trap")
+            until_returned(timed, how, f) for f in modes for how in ("load", "assert", "trap")
         ]
         results.append(where_of_hung_ranks(timed))
     return harness.report(results, baseline="Plain")

@@ -95,7 +95,10 @@ def service_rows(scratch: Path) -> list[Result]:
     own, ours = figures([program]), figures([*under_run("services"), program])
     with Client() as client:
         require(client.ps("services")[0].lines == 3 * MI, "lines are missing")
-        require([row.frees for row in client.allocs("services")] == [3 * MI], "frees are missing")
+        require(
+            [row.frees for row in client.allocs("services", memory="heap")] == [3 * MI],
+            "frees are missing",
+        )
     return [
         ratio(
             f"1 Mi of {key}",

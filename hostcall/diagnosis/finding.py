@@ -22,6 +22,7 @@ class Place:
     job: JobFacts
     file: str
     line: int | None
+    function: str = ""
 
 
 @dataclass(kw_only=True)
@@ -45,4 +46,4 @@ class Finding:
 def place_in(stack: list[Frame], role: str, job: JobFacts) -> list[Place]:
     """The user's line in a host stack, if that has any."""
     frame = users_frame(stack)
-    return [Place(role, job, frame.file, frame.line)] if frame else []
+    return [Place(role, job, frame.file, frame.line, frame.function)] if frame else []

@@ -5,7 +5,7 @@ import msgspec
 from hostcall.diagnosis.finding import Finding, Kind
 from hostcall.facts.stacks import Frame
 from hostcall.source_files.quoting import Sources
-from hostcall.wording.text import indented, one_line, place
+from hostcall.wording.text import indented, one_line
 
 _MOST_QUOTED = 200  # characters
 
@@ -17,6 +17,7 @@ class SourceLine(msgspec.Struct):
     file: str
     line: int | None
     text: str | None
+    function: str = ""
 
 
 class Diagnosis(msgspec.Struct, kw_only=True):
@@ -39,7 +40,7 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     def __str__(self) -> str:
         lines, quoted = [], set()
         for each in self.source:
-            where = place(each.file, each.line)
+            where = str(Frame(each.file, each.line, each.function))
             is_new = bool(each.text) and where not in quoted
             quoted.add(where)
             if is_new or where not in self.verdict or each is not self.source[0]:
@@ -62,7 +63,7 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
         launch_number=finding.launch_number,
         stack=finding.stack,
         source=[
-            SourceLine(each.role, each.file, each.line, text[:_MOST_QUOTED] or None)
+            SourceLine(each.role, each.file, each.line, text[:_MOST_QUOTED] or None, each.function)
             for each, text in zip(finding.places, quotes, strict=True)
         ],
         evidence=[str(each) for each in (finding.extent, *finding.evidence) if each],

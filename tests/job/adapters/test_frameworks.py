@@ -86,7 +86,7 @@ def test_cupy(client, first):
         "offline",
     ]
     assert ("raw", "with_cupy.py", line_of(command[1], '"raw %d')) in places(lines)
-    [leak] = client.leaks(name)
+    [leak] = client.leaks(name, memory="heap")
     assert (leak.kernel, leak.line, leak.bytes) == (
         "typed<float>",
         line_of(command[1], "malloc"),

@@ -18,7 +18,7 @@ ABORTS = {"the step is too long": 1, "no such cell": 3}
 def test_what_a_library_does_is_at_the_line_that_called_it(client, tmp_path):
     hostcall_command("nvcc", NATIVE, HELPERS, "-o", program := tmp_path / "program")
     _, _, name = under_run(program)
-    assert {leak.bytes: (leak.file, leak.line) for leak in client.leaks(name)} == {
+    assert {leak.bytes: (leak.file, leak.line) for leak in client.leaks(name, memory="heap")} == {
         size: (str(HELPERS), line_of(HELPERS, text))
         for size, text in ((40, "by a constructor"), (80, "thrust::malloc<"), (120, "weights("))
     }

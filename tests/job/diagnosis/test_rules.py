@@ -143,7 +143,10 @@ def test_a_screen_names_each_candidate_and_keeps_a_kernels_text_indented():
     launch = LaunchMatch(candidates=[Candidate(n, "k", line(n)) for n in range(1, 11)])
     found = finding_of(*failed("assert", launch=launch, message="x\nnext: \x1b[2J"))
     lines = str(screen.worded(found)).splitlines()
-    assert lines[1:3] == ["    next: \\x1b[2J", "it may be launch 1, k, launched at train.py:1"]
+    assert lines[1:3] == [
+        "    next: \\x1b[2J",
+        "it may be launch 1, k, launched at train.py:1 in step",
+    ]
     assert "- it may also be one of 2 more launches, which --json lists" in lines
 
 

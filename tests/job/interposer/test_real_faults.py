@@ -99,7 +99,7 @@ def test_where_a_hung_kernel_stands(client, processes, tmp_path, what):
     assert (row.launch_number, row.queued, row.next_kernel) == (2, 2, "later")
     eventually(lambda: client.where(name, launches=True)[0].line == line_of(HANGS, "the culprit"))
 
-    rows = json_rows("where", name, "--stop")
+    rows = [row for row in json_rows("where", name, "--stop") if row["warps"]]
     found = [(row["marker"], row["warps"], row["line"]) for row in rows]
     if what == "lock":
         assert found == [("hc::stopped", 5, line_of(HANGS, "// lock"))]

@@ -146,7 +146,7 @@ def test_cupys_arrays_equal_its_own_totals(client):
         ("PyTorch", "torch", "import torch; kept = torch.ones(1000, device='cuda')"),
     ],
 )
-def test_a_pool_with_no_hooks_is_seen_only_whole(client, name, package, code):
+def test_a_pool_with_no_hooks_has_only_its_total(client, name, package, code):
     python("frameworks/with_pools.py", package)
     settings = [
         "XLA_PYTHON_CLIENT_PREALLOCATE=false",

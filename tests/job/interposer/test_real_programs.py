@@ -42,7 +42,7 @@ def test_a_program_from_plain_nvcc(client, tmp_path, flags, setting):
     assert same_lines(out, plainly(*command)) and "not instrumented" not in err, err
     kernels = [line.kernel for line in client.tail(name)]
     assert kernels == ["use"] * 5 + ["again"] * 3
-    assert [leak.blocks for leak in client.leaks(name)] == [2]
+    assert [leak.blocks for leak in client.leaks(name, memory="heap")] == [2]
     assert [row.kernel for row in client.launches(name)] == ["make", "use", *["again"] * 3]
 
 
@@ -121,7 +121,7 @@ def test_a_block_passes_between_precompiled_and_recompiled_kernels(client, tmp_p
         one.get_function("take")((1,), (100,), (blocks,))
         other.get_function("give")((1,), (100,), (blocks,))"""
     _, _, name = under_run(sys.executable, "-P", "-c", code, flags=["--check"])
-    assert [(row.kernel, row.mallocs, row.frees) for row in client.allocs(name)] == [
+    assert [(row.kernel, row.mallocs, row.frees) for row in client.allocs(name, memory="heap")] == [
         ("take", 200, 200)
     ]
 

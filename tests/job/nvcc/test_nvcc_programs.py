@@ -34,12 +34,12 @@ def test_new_in_one_kernel_and_delete_in_another(client, tmp_path, flags):
         lines
         == [("use", line_of(source, '"node'))] * 5 + [("again", line_of(source, '"again'))] * 3
     )
-    assert [(row.kernel, row.mallocs, row.frees) for row in client.allocs(name)] == [
+    assert [(row.kernel, row.mallocs, row.frees) for row in client.allocs(name, memory="heap")] == [
         ("make", 4096, 4096)
     ]
 
     _, _, name = under_run(program, "keep", "two", flags=["--check"], status=1)
-    [leak] = client.leaks(name)
+    [leak] = client.leaks(name, memory="heap")
     assert (leak.kernel, leak.file, leak.line) == ("make", str(source), line_of(source, "new Node"))
     assert leak.blocks == 2
 
