@@ -29,12 +29,15 @@ class Echo(Protocol):
     def close(self, timeout: float) -> None: ...
 
 
-class LocalEcho(_native.Echo):
+class LocalEcho:
     """A thread that writes to whatever sys.stdout or sys.stderr is. Unless it `escapes`, a stream
     that takes bytes gets those that CUDA would have written."""
 
     def __init__(self, segment: int, options: Options, escapes: bool) -> None:
-        super().__init__(segment, options.shift, int(options.patience * 1e9))
+        self._native = native = _native.Echo(segment, options.shift, int(options.patience * 1e9))
+        self.set_format = native.set_format
+        self.problems = native.problems
+        self.left_out = native.left_out
         self._stream: str | None = options.echo_to
         self._escapes = escapes
         self._decoder = text.stream_decoder()  # a character may be printed a byte at a time
@@ -44,7 +47,7 @@ class LocalEcho(_native.Echo):
         self._thread.start()
 
     def wait_until_shown(self, deadline: float) -> None:
-        wanted = self.catch_up()
+        wanted = self._native.catch_up()
         with self._changed:
             while self._written < wanted:
                 if (left := deadline - time.monotonic()) <= 0:
@@ -53,13 +56,13 @@ class LocalEcho(_native.Echo):
 
     def close(self, timeout: float) -> None:
         """The thread ends after the last batch, and writes no more after `timeout`."""
-        self.catch_up()
-        self.stop()
+        self._native.catch_up()
+        self._native.stop()
         self._thread.join(timeout)
         self._stream = None
 
     def _run(self) -> None:
-        while (data := self.next_text()) is not None:
+        while (data := self._native.next_text()) is not None:
             self._show(data)
             with self._changed:
                 self._written += 1

@@ -180,7 +180,7 @@ def test_a_disk_that_takes_no_more_stalls_no_kernel(daemon, attach, client):
 
 def test_a_daemon_is_not_given_up_within_its_idle_sleep(daemon):
     with FakeDevice() as device, daemon.stopped(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(device.link, "_patience", 0.001)
+        patch.setattr(device.link, "patience", 0.001)
         device.print(b"late\n")
         device.settle()
         start = time.monotonic()
