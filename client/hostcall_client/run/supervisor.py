@@ -99,7 +99,7 @@ def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
             ":", "verify_asan_link_order=0", os.environ.get("ASAN_OPTIONS")
         )
     if os.environ.get("HOSTCALL_HOME"):  # the program may change its directory
-        ours["HOSTCALL_HOME"] = settings.home
+        ours["HOSTCALL_HOME"] = str(home.find().store)
     kept = {name: value for name, value in environment.items() if name not in ours}
     return kept | {name: str(value) for name, value in ours.items() if value}
 
