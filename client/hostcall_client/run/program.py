@@ -85,6 +85,8 @@ def _start(
         try:
             # The one signal that ends `run` cannot be passed on.
             _libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            for witness in witnesses:  # from here, since `run` may be stopped at any moment
+                witness.begin(os.getpid())
             if os.getppid() == parent:
                 prepare()
                 _libc.execvpe(arguments[0], arguments, variables)  # it gives sh a bare script
@@ -94,8 +96,6 @@ def _start(
 
     if not (pid := os.fork()):
         become_program()
-    for witness in witnesses:
-        witness.begin(pid)
     os.close(its_end)
     with open(failure, "rb") as pipe:
         if code := pipe.read():
