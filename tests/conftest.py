@@ -26,6 +26,8 @@ settings.load_profile("seeded")
 # Parts of the names of the tests that take many seconds. They start first, and --quick omits them.
 SLOW = (
     "test_sanitizers.py",
+    "test_a_model_from_aot_inductor",
+    "test_an_index_out_of_range_under_torch_compile",
     "test_fifty_kills",
     "test_running_jobs_give_up_even",
     "test_racing_clients",

@@ -37,7 +37,9 @@ def daemon(home, tmp_path, monkeypatch):
         daemon.remote = f"{key}@127.0.0.1:{tcp}"
         yield daemon
         assert daemon.process.poll() is None
-    assert '"level": "error"' not in (home / "daemon.log").read_text()
+    # Periodic work rightly fails while a test leaves the daemon no descriptor.
+    errors = [e for e in (home / "daemon.log").read_text().splitlines() if '"level": "error"' in e]
+    assert not [error for error in errors if "Too many open files" not in error]
 
 
 @pytest.fixture(params=["unix", "tcp"])
