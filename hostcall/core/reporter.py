@@ -121,5 +121,5 @@ class Reporter:
         except HostcallError as error:
             self._say(f"a kernel has failed, and the daemon cannot say how: {error}")
             return []
-        own = (each for each in run.failures if isinstance(each, KernelFailure))
+        own = run.kernel_failures
         return [(each, diagnosis.explain(run, each)) for each in own if each.is_fatal == fatal]

@@ -22,7 +22,7 @@ def add(finding: Finding, run: Run, explain: Callable[[Run, Failure], Finding]) 
         if (more := len(others) - _MOST_OTHERS) > 0:
             finding.evidence.append(f"and {counted(more, 'more error')}")
         finding.evidence += _other_ranks(run, first)
-        if not any(isinstance(each, KernelFailure) and each.is_fatal for each in run.failures):
+        if not any(each.is_fatal for each in run.kernel_failures):
             stuck = (job for job in run.jobs if job.stuck)
             finding.evidence += (_about(run, job, stalls.state_of(job)) for job in stuck)
     for job in run.jobs:

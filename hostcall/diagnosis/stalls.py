@@ -16,7 +16,7 @@ from hostcall.wording.text import counted, duration, listed, place
 def stalled_jobs(run: Run) -> list[JobFacts]:
     """Those with a launch that stands. With none, the running jobs, if all have long been idle."""
     running = [job for job in run.jobs if job.streams and job.is_running]
-    is_quiet = all(job.quiet_seconds >= STUCK_SECONDS for job in running)
+    is_quiet = run.quiet_seconds >= STUCK_SECONDS
     return [job for job in run.jobs if job.stuck] or (running if is_quiet else [])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from hostcall.errors import HostcallError
-from hostcall.facts.failures import Failure
+from hostcall.facts.failures import Failure, KernelFailure
 from hostcall.facts.jobs import JobInfo, RunEnd, SourceTimes
 from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps, Stream, WaitingWarps, Warps
@@ -41,11 +41,6 @@ class JobFacts(Row, kw_only=True, tag=True):
     @property
     def is_running(self) -> bool:
         return self.info.state == "running"
-
-    @property
-    def quiet_seconds(self) -> float:
-        """Since any stream has moved."""
-        return min((stream.age for stream in self.streams), default=0.0)
 
     @property
     def stuck(self) -> Stream | None:
@@ -89,6 +84,17 @@ class Run:
     def failure(self) -> Failure | None:
         """The one to explain, since the first is the likeliest cause of the others."""
         return self.failures[0] if self.failures else None
+
+    @property
+    def kernel_failures(self) -> list[KernelFailure]:
+        """Less the host's failed calls."""
+        return [each for each in self.failures if isinstance(each, KernelFailure)]
+
+    @property
+    def quiet_seconds(self) -> float:
+        """Since any stream of a running job has moved."""
+        running = (job for job in self.jobs if job.is_running)
+        return min((stream.age for job in running for stream in job.streams), default=0.0)
 
     @property
     def infos(self) -> list[JobInfo]:

@@ -3,7 +3,7 @@
 hostcall's own code reads the facts that they are made from.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -77,10 +77,9 @@ class Marker(Row, kw_only=True):
         return self.warps, -self.age
 
 
-def chosen_failures(run: Run, memory: str | None) -> list[Failure]:
+def chosen_failures(run: Run, memory: str | None) -> Sequence[Failure]:
     """For the heap alone, those of kernels. Any other choice has the host's failed calls too."""
-    has_calls = memory_kinds.shown(memory) != ("heap",)
-    return [each for each in run.failures if has_calls or isinstance(each, KernelFailure)]
+    return run.kernel_failures if memory_kinds.shown(memory) == ("heap",) else run.failures
 
 
 def of_failures(run: Run, memory: str | None) -> list[ErrorGroup]:

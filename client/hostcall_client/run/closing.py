@@ -9,7 +9,7 @@ from hostcall import diagnosis
 from hostcall.diagnosis.coverage import Coverage, were_watched
 from hostcall.diagnosis.finding import Finding
 from hostcall.errors import HostcallError
-from hostcall.facts.failures import FailedFree, Failure, KernelFailure
+from hostcall.facts.failures import FailedFree, Failure
 from hostcall.views import screen
 from hostcall.wire.jobs import runs
 from hostcall.wire.queries import memory_kinds
@@ -106,9 +106,8 @@ def _check(
         show.leaks(leaks)
     judged = memory_kinds.judged(outcome.settings.memory)
     judges_host, judges_heap = judged != ("heap",), judges_leaks and "heap" in judged
-    of_kernels = [isinstance(each, KernelFailure) for each in run.failures]
     result = checks.Check(
-        found=bool(leaks) or any(judges_host or each for each in of_kernels),
+        found=bool(leaks or (run.failures if judges_host else run.kernel_failures)),
         complete=all(j.errors_complete and (j.heap_complete or not judges_heap) for j in run.infos),
         missed=outcome.has_missed,
         # A job that has only allocated can report nothing about the heap.
@@ -123,7 +122,7 @@ def _check(
     )
     if judges_host and (result.instrumented or not allow_empty):
         result.unwatched = coverage.gap(judged if judges_leaks else ["driver"])
-    if not judges_host and not all(of_kernels):
+    if not judges_host and len(run.failures) > len(run.kernel_failures):
         remark("--check judges errors of the host's allocations only with --memory driver")
     if judges_leaks and result.status() == checks.PASSED and coverage.others(judged):
         remark(f"--check finds no leak {coverage.covered(judged)}")

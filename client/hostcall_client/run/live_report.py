@@ -6,7 +6,6 @@ import sys
 import time
 
 from hostcall.errors import HostcallError
-from hostcall.facts.failures import KernelFailure
 from hostcall.facts.run import Run
 from hostcall.wire.jobs import runs
 from hostcall.wording.text import remark
@@ -47,7 +46,7 @@ def _facts(token: str) -> Run:
 
 def _tell_of_fault(run: Run, reports: Reports) -> None:
     # The program may yet get over a failed allocation.
-    run = run.with_failures([each for each in run.failures if isinstance(each, KernelFailure)])
+    run = run.with_failures(run.kernel_failures)
     with reports.speaking:
         if reports.ended.is_set():
             return
@@ -60,9 +59,8 @@ def _tell_of_fault(run: Run, reports: Reports) -> None:
 
 def _tell_of_hang(run: Run, seconds: float, reports: Reports) -> float:
     """Returns the seconds until it may be one, which are for ever once it has been told."""
-    running = (job for job in run.jobs if job.streams and job.is_running)
-    if (quiet := min((job.quiet_seconds for job in running), default=0.0)) < seconds:
-        return seconds - quiet
+    if run.quiet_seconds < seconds:
+        return seconds - run.quiet_seconds
     if not reports.ended.is_set():
         remark(f"no stream has moved for {seconds:g} s")
         with contextlib.redirect_stdout(sys.stderr):  # standard output is the program's

@@ -17,7 +17,6 @@ from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
 from hostcall.diagnosis.coverage import Coverage
 from hostcall.errors import HostcallError, KernelError
-from hostcall.facts.failures import KernelFailure
 from hostcall.facts.memory import Leak
 from hostcall.facts.run import Run
 from hostcall.views import cells, screen
@@ -193,7 +192,7 @@ class DeviceReports:
     def _new_errors(self, watched: _Watched, item: pytest.Item) -> list[str]:
         found = []
         run = daemons_of(self._client).run(watched.job.id)
-        for failure in (each for each in run.failures if isinstance(each, KernelFailure)):
+        for failure in run.kernel_failures:
             before = watched.counts.get(failure.key, 0)
             watched.counts[failure.key] = failure.count
             if before and failure.count > before:  # only the first few threads are described
