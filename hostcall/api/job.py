@@ -30,6 +30,7 @@ from hostcall.views.flat_rows import ErrorGroup
 from hostcall.wire.jobs import notes
 from hostcall.wire.queries import asking, control, memory_kinds
 from hostcall.wire.queries import since as times
+from hostcall.wire.queries.connection import Connection
 
 T = TypeVar("T")
 
@@ -121,8 +122,8 @@ class Job:
         heap adds the host's failed allocation and frees."""
         with contextlib.suppress(KernelError):
             self.synchronize()
-        home, patience = self._core.link.home, self._core.options.patience
-        run = asking.run_of_job(home, self.id, patience, _is_of_context(memory))
+        with self._connect() as connection:
+            run = asking.run_of_job(connection, self.id, _is_of_context(memory))
         return flat_rows.of_failures(run, memory)
 
     def allocs(self, *, launches: bool = False, memory: str | None = None) -> list[Allocs]:
@@ -170,8 +171,12 @@ class Job:
     def _ask(self, request: control.MemoryRequest, memory: str | None, kind: type[T]) -> list[T]:
         request.memory, request.of_context = memory_kinds.checked(memory), _is_of_context(memory)
         self.synchronize()
-        patience = self._core.options.patience
-        return asking.rows(self._core.link.home, request, kind, patience, _REPORT_SECONDS)
+        with self._connect() as connection:
+            return connection.rows(request, kind)
+
+    def _connect(self) -> contextlib.closing[Connection]:
+        home, patience = self._core.link.home, self._core.options.patience
+        return contextlib.closing(Connection(home, patience, max(patience, _REPORT_SECONDS)))
 
 
 def _is_of_context(memory: str | None) -> bool:

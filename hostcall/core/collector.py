@@ -99,6 +99,9 @@ class Collector:
         fault = self._with_candidates(Fault("assert", "the driver has not reported it"))
         self.tell(self._reporter.kernel_error(fault, asks_daemon=True))
 
+    def close(self) -> None:
+        self._reporter.close()
+
     def _leave_to_run(self) -> bool:
         run = runs.settings()
         can_ask = run and run.home == str(self._link.home.store) and not self.daemon_stalled

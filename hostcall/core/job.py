@@ -351,6 +351,7 @@ class JobCore:
             if echo := self.collector.echo:
                 self.collector.echo = None
                 echo.close(0 if self.collector.daemon_stalled else INTERRUPTED_SECONDS)
+            self.collector.close()
             if idle:
                 self.device.unbind()
                 self.functions.release_arrays()

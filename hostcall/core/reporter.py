@@ -15,7 +15,6 @@ from hostcall.core.daemon_link import DaemonLink
 from hostcall.devices.echo import Echo
 from hostcall.driver.faults import Fault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
-from hostcall.facts.failures import KernelFailure
 from hostcall.system import paths
 from hostcall.wire.jobs import notes
 from hostcall.wire.queries.pages import problems_of
@@ -23,9 +22,11 @@ from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, indented, remark
 
 if TYPE_CHECKING:
-    from hostcall.diagnosis.finding import Finding
+    from hostcall.facts.run import Run
+    from hostcall.wire.queries.connection import Connection
 
 _PACKAGE = f"{paths.PACKAGE}{os.sep}"
+_REPLY_SECONDS = 10.0
 _UNWRITABLE = "it has no room, cannot be written or had no daemon: `hostcall ps` says which"
 _RECORDS = {
     _native.PRINT_RING: "printf call",
@@ -52,6 +53,7 @@ class Reporter:
         self._link = link
         self._patience = link.patience
         self._say = say
+        self._connection: Connection | None = None
         self._losses_told = collections.Counter[object]()
         self._failures_told: set[object] = set()
 
@@ -84,42 +86,52 @@ class Reporter:
             )
 
     def warn_of_failures(self) -> None:
+        from hostcall import diagnosis
         from hostcall.views import screen
 
-        for failure, finding in self._findings(fatal=False):
-            if failure.key not in self._failures_told:
+        run = self._facts()
+        for failure in run.kernel_failures:
+            if not failure.is_fatal and failure.key not in self._failures_told:
                 self._failures_told.add(failure.key)
-                self._say(screen.headline(finding))
+                self._say(screen.headline(diagnosis.explain(run, failure)))
 
     def kernel_error(self, fault: Fault, asks_daemon: bool) -> KernelError:
         """From what the daemon has, or else from the fault alone."""
-        if not (found := self._findings(fatal=True) if asks_daemon else []):
+        run = self._facts() if asks_daemon else None
+        if not run or not (fatal := [each for each in run.kernel_failures if each.is_fatal]):
             names = tuple(map(short_name, fault.candidates))
             text = f"{fault.kind}: {dataclasses.replace(fault, candidates=names)}"
             return KernelError(indented(text), fault.kind, fault.kernel)
+        from hostcall import diagnosis
         from hostcall.views import screen
 
-        text = "\n".join(screen.entry(finding) for _, finding in found[:10])
-        first = found[0][0]
+        text = "\n".join(screen.entry(diagnosis.explain(run, each)) for each in fatal[:10])
+        first = fatal[0]
         block = first.threads[0].block if first.threads else None
         thread = first.threads[0].thread if first.threads else None
         where = (first.kernel, first.file, first.line)
         return KernelError(text, first.kind, *where, block, thread, first.count)
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
 
     def _newly_lost(self, how: object, total: int) -> int:
         newly = max(total - self._losses_told[how], 0)
         self._losses_told[how] += newly
         return newly
 
-    def _findings(self, fatal: bool) -> list[tuple[KernelFailure, Finding]]:
+    def _facts(self) -> Run:
         # A job in which nothing fails needs none of these, and no connection.
-        from hostcall import diagnosis
+        from hostcall.facts.run import Run
         from hostcall.wire.queries import asking
+        from hostcall.wire.queries.connection import Connection
 
+        if not self._connection:  # it is kept, since a check can fail in every step of a loop
+            seconds = max(self._patience, _REPLY_SECONDS)
+            self._connection = Connection(self._link.home, self._patience, seconds)
         try:
-            run = asking.run_of_job(self._link.home, self._link.id, self._patience)
+            return asking.run_of_job(self._connection, self._link.id)
         except HostcallError as error:
             self._say(f"a kernel has failed, and the daemon cannot say how: {error}")
-            return []
-        own = run.kernel_failures
-        return [(each, diagnosis.explain(run, each)) for each in own if each.is_fatal == fatal]
+            return Run.of([])
