@@ -80,6 +80,13 @@ class Dumped(msgspec.Struct, tag="dumped"):
     argument_offsets: list[_Count] = []  # where each argument begins among those
 
 
+class Implicated(msgspec.Struct, tag="implicated"):
+    """Of the kernels that may have been running, only these were given what the fault's address
+    lies in. It comes before the Fault."""
+
+    numbers: list[_Count]
+
+
 class StoppedWarps(msgspec.Struct, tag="stopped_warps"):
     """The warps that stood at one line when the job was stopped."""
 
@@ -152,6 +159,7 @@ Note = (
     | Tally
     | Fault
     | Dumped
+    | Implicated
     | StoppedWarps
     | Stopped
     | CallFailure

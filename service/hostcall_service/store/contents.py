@@ -40,6 +40,7 @@ class Contents:
         self.inodes: dict[str, int] = {}  # the first of each path
         self.is_watched: bool | None = None
         self.dumped: notes.Dumped | None = None
+        self.implicated: notes.Implicated | None = None
         self.stopped: notes.Stopped | None = None
         self.stopped_warps: list[notes.StoppedWarps] = []
         self.failures = Failures(self.logs[layout.FAILURE_RING])
@@ -92,6 +93,8 @@ class Contents:
             self.is_watched = note.all_code and self.is_watched is not False
         elif isinstance(note, notes.Dumped):
             self.dumped = self.dumped or note
+        elif isinstance(note, notes.Implicated):
+            self.implicated = self.implicated or note
         elif isinstance(note, notes.Stopped):
             self.stopped = self.stopped or note
         elif isinstance(note, notes.StoppedWarps):
