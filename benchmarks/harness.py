@@ -136,7 +136,7 @@ def report(results: list[Result], baseline: str = "CUDA's own", on_gpu: bool = T
     table = Table("Work", baseline, "hostcall", "Figure", "Must", "", box=None)
     for r in results:
         table.add_row(r.work, r.baseline, r.ours, r.figure, r.must, "" if r.holds else "MISSED")
-    console = Console(width=150)
+    console = Console(width=170)
     console.print(f"{card}, {len(os.sched_getaffinity(0))} CPU cores")
     console.print(table)
     return int(not all(result.holds for result in results))

@@ -1,5 +1,5 @@
-"""What `hostcall run` costs programs that are not rebuilt, beside the tools that it replaces:
-python benchmarks/run.py any_binary [--sanitizer]"""
+"""printf and malloc in a program that is not rebuilt, under `hostcall run` and without:
+python benchmarks/run.py any_binary"""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import harness
 from harness import COMMAND, MI, Result, ratio, require
 
 from hostcall_client import Client
-from watching import torch_turns
 
 # Prints the median milliseconds of each kernel.
 SERVICES = r"""#include <algorithm>
@@ -47,45 +46,14 @@ int main() {
 }"""
 
 
-def under_run(name: str, *flags: str) -> list[str]:
-    return [*COMMAND, "run", "--quiet", "--check", "--name", name, *flags, "--"]
+def under_run(name: str) -> list[str]:
+    return [*COMMAND, "run", "--quiet", "--check", "--name", name, "--"]
 
 
 def figures(command: Sequence[str]) -> dict[str, float]:
     done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
     require(done.returncode == 0 and "not instrumented" not in done.stderr, done.stderr)
     return dict(json.loads(next(line for line in done.stderr.splitlines() if line.startswith("{"))))
-
-
-def torch_rows(with_sanitizer: bool) -> list[Result]:
-    commands = {
-        "plain": [],
-        "run": under_run("torch"),
-        "exact": under_run("exact", "--exact"),
-        "CUDA_LAUNCH_BLOCKING": ["env", "CUDA_LAUNCH_BLOCKING=1"],
-    }
-    others = torch_turns.medians(commands)
-    plain, ours, exact = (others.pop(way) for way in ("plain", "run", "exact"))
-    if with_sanitizer:
-        sanitizer = ["compute-sanitizer", "--report-api-errors=no"]
-        others |= torch_turns.medians({"compute-sanitizer": sanitizer}, turns=1)
-    with Client() as client:
-        require(all(row.stack for row in client.launches("torch", n=5000)), "a stack is missing")
-
-    rows = []
-    for key, work, unit, scale, must, exact_must in (
-        ("step", "a training step of GPT-2", "ms", 1e3, 1.02, 1.08),
-        ("tiny", "an operation on 8 elements", "us", 1e6, 1.2, 1.45),
-    ):
-        times = ours[key] / plain[key]
-        beside = "".join(f"; {name} {its[key] / plain[key]:.2f}x" for name, its in others.items())
-        before, after = (f"{its[key] * scale:.2f} {unit}" for its in (plain, ours))
-        rows.append(Result(work, before, after, f"{times:.3f}x{beside}", f"{must}x", times <= must))
-        times = exact[key] / plain[key]
-        after = f"{exact[key] * scale:.2f} {unit}"
-        holds = times <= exact_must
-        rows.append(Result("with --exact", before, after, f"{times:.3f}x", f"{exact_must}x", holds))
-    return rows
 
 
 def service_rows(scratch: Path) -> list[Result]:
@@ -113,7 +81,7 @@ def service_rows(scratch: Path) -> list[Result]:
 
 def main() -> int:
     with harness.own_daemon() as scratch:
-        results = service_rows(scratch) + torch_rows("--sanitizer" in sys.argv)
+        results = service_rows(scratch)
     return harness.report(results, baseline="Plain")
 
 

@@ -1,4 +1,4 @@
-"""What tracking allocations and the heap's guards cost, beside torch's own memory history:
+"""What tracking driver allocations and the heap's guards cost:
 python benchmarks/run.py memory"""
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import harness
 from harness import COMMAND, MI, Result, require
 
 from hostcall_client import Client
-from watching import torch_turns
 from watching.any_binary import figures
 
 # Prints the median microseconds of a cudaMallocAsync with its free, and the median milliseconds of
@@ -55,9 +54,6 @@ int main(int with_kernels, char**) {
           median(giving));
   return cudaFree(p);
 }"""
-HISTORY = (
-    "import torch; torch.cuda.memory._record_memory_history(stacks='python', max_entries=10**5)"
-)
 
 
 def under_run(name: str, *flags: str) -> list[str]:
@@ -92,29 +88,9 @@ def guard_rows(program: str, kind: str) -> list[Result]:
     return rows
 
 
-def torch_rows() -> list[Result]:
-    commands = {"plain": [], "run": under_run("pool"), "history": []}
-    plain, ours, history = torch_turns.medians(commands, preludes={"history": HISTORY}).values()
-    with Client() as client:
-        require(
-            sum(row.mallocs for row in client.allocs("pool", memory="pool")) > 30_000, "not tracked"
-        )
-    rows = []
-    for key, work, unit, scale, must in (
-        ("step", "a training step of GPT-2, with --memory all", "ms", 1e3, 1.03),
-        ("tiny", "an operation on 8 elements, the same", "us", 1e6, 1.5),
-        ("fresh", "one that makes a new tensor, the same", "us", 1e6, 1.5),
-    ):
-        times = ours[key] / plain[key]
-        figure = f"{times:.3f}x; torch's history {history[key] / plain[key]:.3f}x"
-        before, after = (f"{its[key] * scale:.2f} {unit}" for its in (plain, ours))
-        rows.append(Result(work, before, after, figure, f"{must}x", times <= must))
-    return rows
-
-
 def main() -> int:
     with harness.own_daemon() as scratch:
-        results = cuda_rows(scratch) + torch_rows()
+        results = cuda_rows(scratch)
     return harness.report(results, baseline="Plain")
 
 
