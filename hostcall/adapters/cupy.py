@@ -47,6 +47,7 @@ def adapt(cupy: Any) -> None:
         given["source"] = sources.located(text, "cupy.cu")
         module = original(*call.args, **call.kwargs)
         given["source"] = text
+        sources.declare(text)
         if image := getattr(module, "image_to_replace", None):
             with attempt(_NAME, sources.describe(given["source"])):
                 return _instrumented(compiler, function.Module(), given, image) or module

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hostcall.adapters import images
+from hostcall.core import interposer
 from hostcall.core.run_settings import requested
-from hostcall.source_files import python_files
+from hostcall.source_files import declarations, python_files
 from hostcall.system import paths
 from hostcall.wording.text import one_line
 
@@ -61,6 +62,11 @@ def located(text: str, filename: str) -> str:
     file, line = _place_in_python(text) or (filename, 1)
     quoted = re.sub(r'[\\"]', r"\\\g<0>", one_line(file))
     return f'#line {line} "{quoted}"\n{text}'
+
+
+def declare(text: str) -> None:
+    """For the names of its kernels' parameters, should one of them fail."""
+    interposer.declare(declarations.in_source(text))
 
 
 def describe(text: str) -> str:

@@ -49,6 +49,7 @@ def _adapt_nvrtc(utils: Any) -> None:
         given["kernel_source"] = sources.located(text, f"{name}.cu")
         result = original(*call.args, **call.kwargs)
         with attempt(_NAME, f"kernel {name}"):
+            sources.declare(text)
             image, symbol = result
             if images.needs_instrumenting(_NAME, image) and (device := connecting.device()):
                 paths = importlib.import_module("torch.utils.cpp_extension").include_paths("cuda")

@@ -7,15 +7,19 @@ import importlib
 import inspect
 import re
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from hostcall.adapters import connecting, images, patching
+from hostcall.core import interposer
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
 from hostcall.source_files import python_files
+from hostcall.source_files.declarations import Declaration, Parameter
 from hostcall.wire.jobs import runs
 
 _NAME = "Triton"
+_SCRATCH = ("global_scratch_size", "profile_scratch_size")
 
 
 def adapt(triton: Any) -> None:
@@ -37,6 +41,7 @@ def _load(original: Any, kernel: Any) -> None:
     if getattr(kernel, "module", None) is not None:  # as at every launch
         return
     device = plain = None
+    interposer.declare([declaration(kernel)])
     with attempt(_NAME, what := f"kernel {getattr(kernel, 'name', '?')}"):
         if kernel.metadata.target.backend != "cuda":
             raise ValueError("it is not for an NVIDIA GPU")
@@ -55,6 +60,33 @@ def _load(original: Any, kernel: Any) -> None:
     if device and plain is not None:
         with attempt(_NAME, what):
             connecting.adopt(_NAME, device, kernel.module)
+
+
+def declaration(kernel: Any) -> Declaration:
+    """Triton leaves out the arguments that are constants, spreads tuples, and appends a pointer for
+    each kind of scratch memory. How it passes a tensor descriptor depends on the GPU."""
+    name = str(getattr(kernel, "name", ""))
+
+    def spread(path: tuple[int, ...], spelled: str, type: Any) -> Iterator[Parameter]:
+        if path in kernel.src.constants or type == "constexpr":
+            return
+        if isinstance(type, tuple):
+            for at, part in enumerate(type):
+                yield from spread((*path, at), f"{spelled}[{at}]", part)
+        elif re.fullmatch(r"\*?\w+", type):
+            yield Parameter(path[0] + 1, spelled, type)
+        else:
+            raise TypeError(type)
+
+    try:
+        names = [*kernel.src.fn.arg_names]
+        typed = sorted(
+            (names.index(each), each, type) for each, type in kernel.src.signature.items()
+        )
+        parameters = [p for at, each, type in typed for p in spread((at,), each, type)]
+        return Declaration(name, parameters, sum(hasattr(kernel.metadata, s) for s in _SCRATCH))
+    except (AttributeError, TypeError, ValueError):
+        return Declaration(name, None)
 
 
 def instrumented(kernel: Any) -> bytes:

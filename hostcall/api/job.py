@@ -24,6 +24,7 @@ from hostcall.devices.device import LocalDevice
 from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError, KernelError
 from hostcall.facts.memory import Allocs, Leak
+from hostcall.source_files import declarations
 from hostcall.views import flat_rows
 from hostcall.views.cells import Leaks
 from hostcall.views.flat_rows import ErrorGroup
@@ -80,6 +81,7 @@ class Job:
             code = self._device.load(msgspec.structs.replace(request, options=compiler_options))
             self._core.connect(code)
             self._core.note_source(request.filename, source)
+            interposer.declare(declarations.in_source(source))
         except DeviceFault as error:
             raise self._core.explain(error.fault) from None
         return Module(self._device, code)

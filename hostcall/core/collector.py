@@ -1,10 +1,13 @@
 """What follows a synchronize: bringing the store, the echo and the user up to date."""
 
+from __future__ import annotations
+
 import atexit
 import dataclasses
 import sys
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hostcall import _native
 from hostcall.calls.functions import Functions
@@ -16,6 +19,9 @@ from hostcall.driver.faults import DeviceFault, Fault
 from hostcall.errors import KernelError
 from hostcall.wire.jobs import notes, runs
 from hostcall.wording.text import remark_each
+
+if TYPE_CHECKING:
+    from hostcall.facts.run import Run
 
 _BUSY_SECONDS = 0.1
 _KERNEL_CHARACTERS = 1000
@@ -36,6 +42,8 @@ class Collector:
         self.activity: dict[int, int | None] = {_native.PRINT_RING: 0, _native.FAILURE_RING: 0}
         self.explains_all = True  # False if another job has kernels in the same context
         self.examine: Callable[[Fault], Fault] = lambda fault: fault  # before it is explained
+        # Once a fault is stored. It may write more notes, from the facts that it can ask for.
+        self.follow_up: Callable[[Callable[[], Run]], None] | None = None
         self._device = device
         self._link = link
         self._functions = functions
@@ -57,6 +65,9 @@ class Collector:
             fault = self.examine(self._with_candidates(fault))
             self._send_fault(fault, noticed_at)
             self._await_daemon(deadline)
+            if self.follow_up and not self.daemon_stalled:
+                self.follow_up(self._reporter.facts)
+                self.daemon_stalled = not self._link.wait_until_stored(deadline)
             # A companion's error reaches no program, so it needs words only if `run` has gone.
             is_left_to_run = self._device.is_remote and self._leave_to_run()
             asks_daemon = not (self.daemon_stalled or is_left_to_run)

@@ -2,6 +2,11 @@
 
 import ctypes
 import functools
+from collections.abc import Iterable
+
+import msgspec
+
+from hostcall.source_files.declarations import Declaration
 
 
 @functools.cache
@@ -16,6 +21,13 @@ def adopt(framework: str, module: int, anchor: int = 0) -> bool:
     found = library()
     words = (ctypes.c_uint64(module), ctypes.c_uint64(anchor))
     return bool(found and found.hostcall_adopt(framework.encode(), *words))
+
+
+def declare(declarations: Iterable[Declaration]) -> None:
+    """Leaves kernels' parameters with it, for the companion to name a failed launch's arguments."""
+    if found := library():
+        for each in declarations:
+            found.hostcall_declare(each.kernel.encode(), msgspec.json.encode(each))
 
 
 def share(context: int) -> None:

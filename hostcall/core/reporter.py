@@ -89,7 +89,7 @@ class Reporter:
         from hostcall import diagnosis
         from hostcall.views import screen
 
-        run = self._facts()
+        run = self.facts()
         for failure in run.kernel_failures:
             if not failure.is_fatal and failure.key not in self._failures_told:
                 self._failures_told.add(failure.key)
@@ -97,7 +97,7 @@ class Reporter:
 
     def kernel_error(self, fault: Fault, asks_daemon: bool) -> KernelError:
         """From what the daemon has, or else from the fault alone."""
-        run = self._facts() if asks_daemon else None
+        run = self.facts() if asks_daemon else None
         if not run or not (fatal := [each for each in run.kernel_failures if each.is_fatal]):
             names = tuple(map(short_name, fault.candidates))
             text = f"{fault.kind}: {dataclasses.replace(fault, candidates=names)}"
@@ -121,7 +121,7 @@ class Reporter:
         self._losses_told[how] += newly
         return newly
 
-    def _facts(self) -> Run:
+    def facts(self) -> Run:
         # A job in which nothing fails needs none of these, and no connection.
         from hostcall.facts.run import Run
         from hostcall.wire.queries import asking

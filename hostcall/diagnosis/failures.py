@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from hostcall.diagnosis import accesses
 from hostcall.diagnosis.finding import Evidence, Finding, Place, place_in
 from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure
 from hostcall.facts.launches import Candidate
@@ -11,6 +12,7 @@ from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, place
 
 _MOST_CANDIDATES = 8
+_MOST_CALLERS = 4  # of all the candidates together
 
 
 def kernel_failure(run: Run, *kinds: str) -> KernelFailure | None:
@@ -46,7 +48,30 @@ def of_kernel(run: Run, failure: KernelFailure, what: str, next: str) -> Finding
     )
     add_candidates(finding, run, job, launch.candidates)
     finding.evidence += filter(None, [launch.trouble])
+    accesses.add_arguments(finding, failure)
     return finding
+
+
+def of_fault(run: Run, fault: KernelFailure, what: str, next: str) -> Finding:
+    """The same for a failure that only the driver has reported."""
+    finding = of_kernel(run, fault, what, next)
+    accesses.add_address(finding, fault)
+    if dump := fault.dump:
+        if len(dump.stack) > 1:
+            finding.evidence.append(f"on the device: {', from '.join(map(str, dump.stack[:4]))}")
+        finding.evidence += filter(None, [dump.trouble])
+    return finding
+
+
+def toward_line(run: Run, fault: KernelFailure, advice: str) -> str:
+    """The advice, and how to get the kernel's line if the driver has not given that."""
+    if fault.line:
+        return advice
+    if fault.dump and fault.dump.stack:
+        return f"{advice}; a build with -lineinfo has the kernel's line"
+    if fault.dump or run.job_of(fault).exact or fault.launch.trouble:
+        return f"{advice}; compute-sanitizer can name the kernel's line"
+    return f"{advice}; `hostcall run --exact` adds the kernel's line"
 
 
 def of_call(run: Run, failure: FailedFree | FailedAllocation, role: str, next: str) -> Finding:
@@ -73,7 +98,7 @@ def add_candidates(
         where = run.name_of(its) if its else each.job and f"GPU {each.device}"
         launch = f"it may be {each}{f' on {where}' if where else ''}"
         places = place_in(each.stack, f"{launch}, launched at", its or job)
-        finding.places += places
+        finding.places += places[: 1 + _MOST_CALLERS // len(candidates)]
         finding.evidence += [] if places else [launch]
     if (more := len(candidates) - _MOST_CANDIDATES) > 0:
         finding.evidence.append(f"it may also be one of {more:,} more launches, which --json lists")

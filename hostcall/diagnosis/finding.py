@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hostcall.facts.failures import Failure, Parameter
+from hostcall.facts.accesses import Address, Argument
+from hostcall.facts.failures import Failure
 from hostcall.facts.memory import Holding
 from hostcall.facts.run import JobFacts
-from hostcall.facts.stacks import Frame, users_frame
+from hostcall.facts.stacks import Frame, users_frames
 
 Kind = Literal["error", "hang", "failed", "lost", "leak", "incomplete", "unwatched", "none"]
 
 # Facts are kept as they are, so that a renderer can choose among them. `str` words each.
-Evidence = str | Parameter | Holding
+Evidence = str | Holding
+
+_MOST_LINES = 4  # of the user's, in one stack
 
 
 @dataclass
@@ -23,6 +26,17 @@ class Place:
     file: str
     line: int | None
     function: str = ""
+
+
+@dataclass
+class Private:
+    """What a finding tells of the program's own data. Whoever may read the job sees it. The journal
+    and the metrics have other readers, and never get it."""
+
+    reason: str = ""  # which those who may read it see in place of the failure's message
+    evidence: list[str] = field(default_factory=list)
+    address: Address | None = None
+    arguments: list[Argument] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -41,9 +55,13 @@ class Finding:
     stack: list[Frame] = field(default_factory=list)  # the host's
     places: list[Place] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
+    private: Private = field(default_factory=Private)
 
 
 def place_in(stack: list[Frame], role: str, job: JobFacts) -> list[Place]:
-    """The user's line in a host stack, if that has any."""
-    frame = users_frame(stack)
-    return [Place(role, job, frame.file, frame.line, frame.function)] if frame else []
+    """The user's line in a host stack, if that has any, and then the user's lines that led to it,
+    since the innermost is often a wrapper."""
+    return [
+        Place("called from" if depth else role, job, frame.file, frame.line, frame.function)
+        for depth, frame in enumerate(users_frames(stack)[:_MOST_LINES])
+    ]

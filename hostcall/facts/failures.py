@@ -2,8 +2,9 @@
 
 import msgspec
 
+from hostcall.facts.accesses import Address, Argument, DriverReport
 from hostcall.facts.launches import Candidate
-from hostcall.facts.memory import Block, Holding, Memory
+from hostcall.facts.memory import Holding, Memory
 from hostcall.facts.rows import Row, ThreadId
 from hostcall.facts.stacks import Frame
 
@@ -27,26 +28,12 @@ class LaunchMatch(msgspec.Struct):
     trouble: str | None = None  # why it may be none of those
 
 
-class Parameter(msgspec.Struct):
-    """A pointer among a launch's arguments, and its block as that was at the launch."""
-
-    offset: int  # in the arguments' bytes
-    address: int
-    block: Block
-    argument: int | None = None  # that it is, or is in, counted from 1
-
-    def __str__(self) -> str:
-        which = f"argument {self.argument}" if self.argument else "an argument"
-        return f"{which}: {self.block.holding(self.address)}"
-
-
 class CoreDump(msgspec.Struct):
     """What the driver's core dump shows of a fault, under --exact."""
 
     exception: str | None  # in the GPU's own terms, for people
     stack: list[Frame]  # the device's. With no line table, a file is an offset.
     trouble: str | None  # why it has no line
-    parameters: list[Parameter] = []
 
 
 class KernelFailure(Row, kw_only=True, tag=True):
@@ -65,6 +52,14 @@ class KernelFailure(Row, kw_only=True, tag=True):
     cause: str | None = None  # of a fault, as CUDA names it
     launch: LaunchMatch = msgspec.field(default_factory=LaunchMatch)
     dump: CoreDump | None = None
+    report: DriverReport | None = None
+    # These two are private: see diagnosis/finding.py.
+    address: Address | None = None
+    arguments: list[Argument] = []  # of its one launch, with the suspicious ones first
+
+    @property
+    def violation(self) -> str | None:
+        return self.report.violation if self.report else None
 
     @property
     def is_fatal(self) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
@@ -46,15 +46,24 @@ def is_library(file: str) -> bool:
 def users_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame of the user's own code. Or else the innermost of all, unless the user's
     may be among those that were not recorded."""
+    is_cut = bool(stack) and stack[-1].file == TOO_DEEP
+    return next(_own(stack), stack[-1 if is_cut else 0] if stack else None)
+
+
+def users_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """That frame, and then each other line of the user's, once."""
+    first = users_frame(stack)
+    return [*dict.fromkeys([first, *(each for each in _own(stack) if each.line)])] if first else []
+
+
+def _own(stack: Sequence[Frame]) -> Iterator[Frame]:
     # nvcc makes a host function with the kernel's name, which calls its stub.
     stubs = [at for at, frame in enumerate(stack) if "__device_stub_" in frame.function]
-    own = (
+    return (
         frame
         for frame in (stack[stubs[-1] + 2 :] if _has_host_twin(stack, stubs) else stack)
         if frame.function and not is_library(frame.file) and not _GENERATED.match(frame.function)
     )
-    is_cut = bool(stack) and stack[-1].file == TOO_DEEP
-    return next(own, stack[-1 if is_cut else 0] if stack else None)
 
 
 def shortened(stack: list[Frame]) -> list[Frame]:

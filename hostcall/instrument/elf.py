@@ -15,7 +15,6 @@ MAGIC = b"\x7fELF"
 PROGBITS, SYMTAB, RELA, NOBITS, REL, INFO = 1, 2, 4, 8, 9, 0x70000000  # types of sections
 OBJECT, FUNCTION = 1, 2  # and of symbols
 REGISTERS, STACK_SIZE = 0x2F, 0x12  # EIATTR_REGCOUNT and EIATTR_MIN_STACK_SIZE in nvdisasm
-ARGUMENT = 0x17  # EIATTR_KPARAM_INFO, with its offset in bytes 6 and 7 of 12
 
 HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 SECTION = struct.Struct("<IIQQQQIIQQ")
@@ -137,15 +136,15 @@ class Elf:
     def name_of(self, symbol: Symbol) -> bytes:
         return self.string(self[self.symbol_table.link], symbol.name)
 
-    def attributes(self, wanted: int, kernel: bytes = b"", length: int = 8) -> Iterator[int]:
-        """Where the values of one kind of a cubin's attributes are: a symbol's index and a word,
-        unless they are one `kernel`'s own. The format of `.nv.info` is NVIDIA's own."""
-        info = self.named(b".nv.info" + (kernel and b"." + kernel), INFO)
+    def attributes(self, wanted: int) -> Iterator[int]:
+        """Where the values of one kind of a cubin's attributes are: a symbol's index and a word.
+        The format of `.nv.info` is NVIDIA's own."""
+        info = self.named(b".nv.info", INFO)
         at, end = (info.offset, info.offset + info.size) if info else (0, 0)
         while at < end:
             format, kind, size = _ATTRIBUTE.unpack(self.slice(at, _ATTRIBUTE.size))
             at += _ATTRIBUTE.size
-            if (format, kind, size) == (_SIZED, wanted, length):
+            if (format, kind, size) == (_SIZED, wanted, 8):
                 yield at
             at += size if format == _SIZED else 0
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from hostcall.facts.stacks import Frame
-from hostcall.instrument.elf import ARGUMENT, BadImage, Bytes, Elf
+from hostcall.instrument.elf import BadImage, Bytes, Elf
 from hostcall.instrument.sites import kernel_name
 from hostcall.postmortem.line_table import LineTable
 from hostcall.wording.text import decode
@@ -55,14 +55,6 @@ class Code:
     def kernel_at(self, address: int) -> str | None:
         found = next((each for each in self._holding(address) if each.is_kernel), None)
         return _name(found.symbol)[:_KERNEL_CHARACTERS] if found else None
-
-    def argument_offsets(self, address: int) -> list[int]:
-        """Where each argument begins, of the kernel at that address. Empty if that is not known."""
-        with contextlib.suppress(BadImage, StopIteration):
-            kernel = next(each for each in self._holding(address) if each.is_kernel)
-            places = kernel.image.attributes(ARGUMENT, kernel.symbol, 12)
-            return sorted(int.from_bytes(kernel.image.slice(at + 6, 2), "little") for at in places)
-        return []
 
     def waits_at(self, address: int) -> int:
         """A thread that waits in a barrier runs on until it would branch or use memory. This gives

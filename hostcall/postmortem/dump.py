@@ -10,8 +10,8 @@ from hostcall.facts.stacks import Frame
 from hostcall.instrument.elf import Elf, Section
 from hostcall.postmortem.code import Code
 
-_IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS, _PARAMETERS = (
-    0x80000000 + kind for kind in (7, 8, 10, 11, 12, 13, 14, 15, 18)
+_IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS = (
+    0x80000000 + kind for kind in (7, 8, 10, 11, 12, 13, 14, 15)
 )
 _SM = struct.Struct("<8xIIQ")
 _CONTEXT = struct.Struct("<Q")
@@ -22,7 +22,6 @@ _THREAD = struct.Struct("<Q8x5I")
 _CALL = struct.Struct("<8xQ")
 _INSTRUCTION_BYTES = 16
 _MOST_CALLS = 16
-_MOST_PARAMETER_BYTES = 32 << 10
 
 
 class Grid(NamedTuple):
@@ -31,9 +30,7 @@ class Grid(NamedTuple):
     kernel: str | None
     grid_dim: Index
     block_dim: Index
-    parameters: bytes  # empty if the dump has none
     context: int  # its handle
-    entry: int  # the address of its kernel
 
 
 class Thread(NamedTuple):
@@ -82,14 +79,11 @@ class Dump:
             (contexts.get(file[image.link].owner, 0), file.content(image))
             for image in file.of_type(_IMAGE)
         )
-        given = {each.owner: each for each in file.of_type(_PARAMETERS)}
         self._grids: dict[object, Grid | None] = {}  # by device and id
         for section in file.of_type(_GRIDS):
-            for number, (id, context, entry, *sizes) in enumerate(file.rows(section, _GRID)):
-                its = given.get((section.number, number))
-                parameters = bytes(file.content(its)[:_MOST_PARAMETER_BYTES]) if its else b""
+            for id, context, entry, *sizes in file.rows(section, _GRID):
                 shape = _index(sizes[:3]), _index(sizes[3:])
-                grid = Grid(self.code.kernel_at(entry), *shape, parameters, context, entry)
+                grid = Grid(self.code.kernel_at(entry), *shape, context)
                 # Two contexts of one device can have the same id, and a block does not say whose.
                 is_first = (section.owner, id) not in self._grids
                 self._grids[section.owner, id] = grid if is_first else None

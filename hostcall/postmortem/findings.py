@@ -46,7 +46,6 @@ _EXCEPTIONS = {
     35: "an overflow of the stack",
     36: "a failed copy of the tensor memory accelerator",
 }
-_MOST_ARGUMENTS = 4096
 _MOST_FRAMES = 12
 _MOST_GROUPS = 500
 _SAMPLES = 8
@@ -81,8 +80,6 @@ def of_fault(dump: Dump, status: int) -> OfFault:
         shape=(grid.grid_dim, grid.block_dim) if grid else None,
         thread=(thread.block, thread.in_block) if thread else None,
         frames=frames,
-        pointers=_pointers(grid.parameters) if grid else [],
-        argument_offsets=dump.code.argument_offsets(grid.entry)[:_MOST_ARGUMENTS] if grid else [],
     )
     return OfFault(note, status, _context_of(dump, grid, address or 0))
 
@@ -110,12 +107,6 @@ def of_stop(dump: Dump) -> dict[int, list[notes.StoppedWarps]]:
 
 def _context_of(dump: Dump, grid: Grid | None, address: int) -> int:
     return grid.context if grid else dump.code.context_at(address)
-
-
-def _pointers(parameters: bytes) -> list[tuple[int, int]]:
-    """The words that are of an address's size, with their offsets."""
-    words = enumerate(memoryview(parameters)[: len(parameters) // 8 * 8].cast("Q"))
-    return [(8 * at, word) for at, word in words if 2**32 < word < 2**57][: notes.MAX_POINTERS]
 
 
 def _trouble(frames: list[Frame]) -> str | None:

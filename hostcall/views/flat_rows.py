@@ -9,15 +9,25 @@ from typing import Any
 import msgspec
 
 from hostcall import diagnosis
-from hostcall.facts.failures import Failure, KernelFailure, Parameter
+from hostcall.facts.accesses import Address, Argument
+from hostcall.facts.failures import Failure, KernelFailure
 from hostcall.facts.launches import Candidate, LaunchState
-from hostcall.facts.memory import Holding, Memory
+from hostcall.facts.memory import Block, Holding, Memory
 from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWarps
 from hostcall.facts.rows import Row, ThreadId, WarpId
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import Frame, users_frame
 from hostcall.views import screen
 from hostcall.wire.queries import memory_kinds
+
+
+class Parameter(msgspec.Struct):
+    """One of an error's `arguments` that points into a block."""
+
+    offset: int  # in the arguments' bytes
+    address: int
+    block: Block
+    argument: int | None = None
 
 
 class ErrorGroup(Row, kw_only=True):
@@ -47,6 +57,8 @@ class ErrorGroup(Row, kw_only=True):
     free_bytes: int | None = None
     held: list[Holding] = []
     verdict: str = ""
+    address: Address | None = None
+    arguments: list[Argument] = []
 
     def __str__(self) -> str:
         return self.verdict
@@ -104,7 +116,11 @@ def _of_failure(run: Run, failure: Failure) -> ErrorGroup:
     row.launch_number, row.certain = launch.number, failure.kernel is not None
     if dump := failure.dump:
         row.exception, row.device_stack = dump.exception, dump.stack
-        row.trouble, row.parameters = dump.trouble or launch.trouble, dump.parameters
+        row.trouble = dump.trouble or launch.trouble
+    in_order = sorted(failure.arguments, key=lambda each: each.position)
+    row.parameters = [
+        Parameter(e.position, e.address, e.block, e.index) for e in in_order if e.block
+    ]
     return row
 
 

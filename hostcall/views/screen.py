@@ -3,6 +3,7 @@
 import msgspec
 
 from hostcall.diagnosis.finding import Finding, Kind
+from hostcall.facts.accesses import Address, Argument
 from hostcall.facts.stacks import Frame
 from hostcall.source_files.quoting import Sources
 from hostcall.wording.text import indented, one_line
@@ -36,6 +37,8 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     source: list[SourceLine] = []
     evidence: list[str] = []
     next: str = ""  # what to try
+    address: Address | None = None
+    arguments: list[Argument] = []
 
     def __str__(self) -> str:
         lines, quoted = [], set()
@@ -56,7 +59,7 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
     read = (sources or Sources()).line
     quotes = (read(each.job, each.file, each.line).strip() for each in finding.places)
     shown = Diagnosis(
-        verdict=finding.verdict,
+        verdict=verdict_of(finding),
         kind=finding.kind,
         cause=finding.cause,
         kernel=finding.kernel,
@@ -66,8 +69,10 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
             SourceLine(each.role, each.file, each.line, text[:_MOST_QUOTED] or None, each.function)
             for each, text in zip(finding.places, quotes, strict=True)
         ],
-        evidence=[str(each) for each in (finding.extent, *finding.evidence) if each],
+        evidence=[*filter(None, [finding.extent, *evidence_of(finding)])],
         next=finding.next,
+        address=finding.private.address,
+        arguments=finding.private.arguments,
     )
     if job := finding.job:
         shown.job, shown.rank, shown.device, shown.host = job.job, job.rank, job.device, job.host
@@ -82,6 +87,27 @@ def entry(finding: Finding, sources: Sources | None = None) -> str:
     return indented(str(msgspec.structs.replace(worded(finding, sources), next="")))
 
 
+def verdict_of(finding: Finding) -> str:
+    """For whoever may read the job, as is all here but `public_headline`."""
+    if not (finding.failure and finding.private.reason):
+        return finding.verdict
+    what = finding.verdict.removesuffix(f": {finding.failure.message}")
+    return f"{what}: {finding.private.reason}"
+
+
+def evidence_of(finding: Finding) -> list[str]:
+    return [*finding.private.evidence, *map(str, finding.evidence)]
+
+
 def headline(finding: Finding) -> str:
     """The verdict and its extent. It is not escaped, and reads no file."""
-    return f"{finding.verdict} ({finding.extent})" if finding.extent else finding.verdict
+    return _with_extent(verdict_of(finding), finding)
+
+
+def public_headline(finding: Finding) -> str:
+    """The same with nothing private, for a log that others read."""
+    return _with_extent(finding.verdict, finding)
+
+
+def _with_extent(verdict: str, finding: Finding) -> str:
+    return f"{verdict} ({finding.extent})" if finding.extent else verdict

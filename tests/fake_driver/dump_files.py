@@ -49,7 +49,6 @@ def dump_of(
     image="nvcc13-lines.cubin",
     blocks=4,
     threads=128,
-    parameters=b"",
     contexts=(CURRENT,),
 ):
     """`ended_at` is the address of a stray store whose warp has ended. Each device has one of
@@ -69,7 +68,7 @@ def dump_of(
         add(7, [loaded(image)[0]], 0, add(16, [b""], 8, its))
         grid = struct.pack("<2Q8xQ40x6I", 9, context, ENTRY, blocks + device, 1, 1, threads, 1, 1)
         own = [warp for warp in warps if warp.device == device]
-        add(18, [parameters], 0, add(12, [grid] * bool(own), 136, devices, device))
+        add(12, [grid] * bool(own), 136, devices, device)
         ended = struct.pack("<8xIIQ", ILLEGAL_ADDRESS, 1, ended_at) if ended_at else b""
         sms = add(11, [ended], 48, devices, device)
         table = add(13, [struct.pack("<Q3I", 9, warp.block, 0, 0) for warp in own], 56, sms)

@@ -156,14 +156,14 @@ class _Page:
 
     def _error(self, failure: Failure) -> Markup:
         finding = diagnosis.explain(self._run, failure)
-        title = finding.verdict.removesuffix(f": {failure.message}")
+        title = screen.verdict_of(finding).removesuffix(f": {failure.message}")
         when = [] if failure.time is None else [f"first at {failure.time - self._start:,.3f} s"]
         about = tag(
             "div",
             tag("h3", tag("span", shortened(title, _MOST_LINE), class_="error")),
             tag("p", shortened(failure.message, _MOST_MESSAGE), class_="message"),
             _facts(*self._job_of(failure), *filter(None, [finding.extent]), *when),
-            tag("ul", *(tag("li", str(each)) for each in finding.evidence)),
+            tag("ul", *(tag("li", each) for each in screen.evidence_of(finding))),
             *_stack(finding.stack),
         )
         sources = [

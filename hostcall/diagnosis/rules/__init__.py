@@ -14,6 +14,11 @@ from hostcall.facts.run import Run
 _TABLE = (
     # A failure is on record.
     "outside_fault",
+    "stack_overflow",
+    "shared_overrun",
+    "local_overrun",
+    "misaligned_address",
+    "illegal_address",
     "gpu_fault",
     "failed_assert",
     "failed_check",

@@ -8,11 +8,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hostcall.facts.accesses import Address, Argument, DriverReport
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
 MAX_SITES = 65_536
-MAX_POINTERS = 32  # of a launch's parameters
+MAX_ARGUMENTS = 128  # of a launch, with the pointers in its structs
+MAX_IMPLICATED = 1024
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -76,6 +78,7 @@ class Dumped(msgspec.Struct, tag="dumped"):
     shape: tuple[_Index, _Index] | None = None  # of the grid, and of its blocks
     thread: tuple[_Index, _Index] | None = None  # its block, and its index there
     frames: list[Frame] = []
+    # Only 0.1.0 has written these two.
     pointers: list[tuple[_Count, _Count]] = []  # words of its parameters: an offset, and a value
     argument_offsets: list[_Count] = []  # where each argument begins among those
 
@@ -85,6 +88,36 @@ class Implicated(msgspec.Struct, tag="implicated"):
     lies in. It comes before the Fault."""
 
     numbers: list[_Count]
+
+
+class TableBlock(msgspec.Struct):
+    """A block that is in a job's allocation table, or was. The table keeps its sites for good."""
+
+    job: str
+    address: _Count
+    size: _Count
+    time: _Count  # Unix nanoseconds
+    site: _Count
+    freed_at: _Count = 0
+    freed_by: _Count = 0
+    reused_by: _Count | None = None  # the site of the block that has its place now
+
+
+class Accessed(msgspec.Struct, tag="accessed"):
+    """The access that faulted. It comes before the Fault, and again when its blocks are known."""
+
+    report: DriverReport
+    address: Address | None = None
+    block: TableBlock | None = None
+    candidates: Annotated[list[TableBlock], msgspec.Meta(max_length=8)] = []
+
+
+class Given(msgspec.Struct, tag="given"):
+    """An argument of the launch that has failed. No other launch's are stored."""
+
+    launch: _Count
+    argument: Argument
+    block: TableBlock | None = None
 
 
 class StoppedWarps(msgspec.Struct, tag="stopped_warps"):
@@ -160,6 +193,8 @@ Note = (
     | Fault
     | Dumped
     | Implicated
+    | Accessed
+    | Given
     | StoppedWarps
     | Stopped
     | CallFailure

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from hostcall.wire.layouts import allocation_table
 from hostcall.wire.queries import control, memory_kinds
 from hostcall_service.query import (
     blame,
+    fault_accesses,
     heap_reports,
     job_reports,
     launch_reports,
@@ -58,7 +60,8 @@ class JobView:
                 unreadable[record] = str(error)
 
         failures = blame.failures(job, self.interposer_job, self.of_process)
-        memory_errors.add_parameters(failures, job, self.siblings, self.interposer_job)
+        in_heap = functools.partial(heap_reports.block, *self._for_heap)
+        fault_accesses.add(failures, self.interposer_job, self.of_process, in_heap)
         parts: list[Fact] = [*failures]
         streams, holdings, last, flags = [], [], None, 0
         with reading("launches"):

@@ -1,74 +1,28 @@
-"""What the allocation table shows of errors: frees that the driver refused, an allocation that
-found no room, and the blocks that a faulting launch was given."""
+"""What the allocation table shows of errors: frees that the driver refused, and an allocation that
+found no room."""
 
-import contextlib
-import math
-from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from hostcall.errors import HostcallError
-from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure, Parameter
+from hostcall.facts.failures import FailedAllocation, FailedFree
 from hostcall.facts.memory import Holding, Owner
 from hostcall.facts.stacks import origin
-from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table
 from hostcall.wording.text import size
-from hostcall_service.query import heap_reports, job_reports, memory_reports
+from hostcall_service.query import job_reports, memory_reports
 from hostcall_service.query.job_reports import MOST, job_fields
-from hostcall_service.store import launches
 from hostcall_service.store.host_memory import HostMemory
-from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
 _MOST_LINES = 20  # of the user's, at a failure. The others are summed.
 _RECOVERED_TICKS = 1000  # a program that goes on for so long has got over a failure
 _POOL_STEP_BYTES = 64 << 20  # more than a pool asks the driver for, to make a small block
-_MOST_IN_HEAP = 8  # parameters that are sought in the device heap, which takes a pass for each
 
 
 def failed_calls(job: StoredJob, memory: HostMemory) -> Iterator[FailedFree | FailedAllocation]:
     yield from _bad_frees(job, memory)
     if (failure := memory.table.failure) and not _has_recovered(job, memory, failure):
         yield _out_of_memory(job, memory.at(failure), failure)
-
-
-def add_parameters(
-    failures: Sequence[KernelFailure],
-    job: StoredJob,
-    siblings: Siblings,
-    interposer_job: StoredJob,
-) -> None:
-    """Gives a fault the blocks that its launch's parameters point into, if a dump has those."""
-    dumped = interposer_job.contents_with_notes().dumped
-    fault = next((each for each in failures if each.cause and each.dump), None)
-    if not (dumped and dumped.pointers and fault and fault.dump and fault.dump.exception):
-        return
-    pointers = dumped.pointers[: notes.MAX_POINTERS]
-    found = {}
-    with contextlib.suppress(HostcallError):  # damage to the table does not hide the error
-        if memory := HostMemory.of(interposer_job):
-            addresses = [address for _, address in pointers]
-            when = _launch_time(interposer_job, fault)
-            found = memory_reports.blocks_at(interposer_job, memory, addresses, when)
-    for address in [address for _, address in pointers if address not in found][:_MOST_IN_HEAP]:
-        for row in heap_reports.block(job, siblings, interposer_job, address):
-            found[address] = row
-    fault.dump.parameters = [
-        Parameter(offset, address, found[address], bisect(dumped.argument_offsets, offset) or None)
-        for offset, address in pointers
-        if address in found
-    ]
-
-
-def _launch_time(interposer_job: StoredJob, error: KernelFailure) -> float:
-    """Of the earliest that it can be, since a pool's block may rightly be freed after that."""
-    numbers = {error.launch.number, *(each.launch_number for each in error.launch.candidates)}
-    found = launches.of_job(interposer_job)
-    times = (
-        (e.record.time / 1e9 for e in found.newest_first() if e.number in numbers) if found else ()
-    )
-    return min(times, default=error.time or math.inf)
 
 
 def _call_fields(job: StoredJob, memory: HostMemory, site: int, time: int) -> dict[str, Any]:

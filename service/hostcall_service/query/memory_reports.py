@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hostcall.facts.memory import Allocs, Block, HeapHistory, Holding, Leak, Memory, SizeBin, Trend
-from hostcall.wire.layouts import allocation_table
+from hostcall.wire.layouts import allocation_table, block_history
 from hostcall.wire.queries import control
 from hostcall_service.query import time_marks
 from hostcall_service.query.job_reports import MOST, job_fields
@@ -105,38 +105,19 @@ def history(job: StoredJob, memory: HostMemory) -> list[HeapHistory]:
 def blocks_at(
     job: StoredJob, memory: HostMemory, addresses: Sequence[int], when: float, kind: str = "all"
 ) -> dict[int, Block]:
-    """For each address, the block that held it at that time, or else the last that had. One in a
-    pool comes before the pool's own."""
-
-    def rank(block: allocation_table.Block) -> tuple[bool, bool, int]:
-        site = memory.sites[block.site]
-        is_live = not 0 < block.freed_at / 1e9 <= when
-        return site.owner != allocation_table.POOL, is_live, block.time
-
-    holders = collections.defaultdict[int, list[allocation_table.Block]](list)
-    for fields in itertools.chain(memory.table.live(), memory.table.freed()):
-        start, size, made, site = fields[:4]
-        for address in addresses:
-            holds = start and start <= address < start + max(size, 1) and made / 1e9 <= when
-            if (
-                holds
-                and memory.sites[site].kind != allocation_table.ARRAY
-                and kind in ("all", memory.line(site).memory)
-            ):
-                holders[address].append(allocation_table.Block(*fields))
-
-    def chosen(blocks: list[allocation_table.Block]) -> allocation_table.Block:
-        # What was freed before the live one around it was allocated is of no account.
-        since = max((block.time for block in blocks if rank(block)[1]), default=0)
-        return max((block for block in blocks if block.time >= since), key=rank)
-
-    return {at: _block_row(job, memory, chosen(found), when) for at, found in holders.items()}
+    """For each address, the block that held it at that time, or else the last that had."""
+    rows = {}
+    for address, blocks in block_history.holders(memory.table, addresses).items():
+        of_kind = [each for each in blocks if kind in ("all", memory.line(each.site).memory)]
+        if block := block_history.held_at(memory.table, of_kind, when * 1e9):
+            rows[address] = block_row(job, memory, block, when)
+    return rows
 
 
-def _block_row(
+def block_row(
     job: StoredJob, memory: HostMemory, block: allocation_table.Block, when: float
 ) -> Block:
-    is_freed = 0 < block.freed_at / 1e9 <= when
+    is_freed = block_history.is_freed(block, when * 1e9)
     owner = memory.sites[block.site].owner
     name = memory.name(block.site) + ("'s pool" if owner == allocation_table.POOL else "")
     return Block(

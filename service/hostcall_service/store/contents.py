@@ -41,6 +41,8 @@ class Contents:
         self.is_watched: bool | None = None
         self.dumped: notes.Dumped | None = None
         self.implicated: notes.Implicated | None = None
+        self.accessed: notes.Accessed | None = None
+        self.given: list[notes.Given] = []
         self.stopped: notes.Stopped | None = None
         self.stopped_warps: list[notes.StoppedWarps] = []
         self.failures = Failures(self.logs[layout.FAILURE_RING])
@@ -95,6 +97,10 @@ class Contents:
             self.dumped = self.dumped or note
         elif isinstance(note, notes.Implicated):
             self.implicated = self.implicated or note
+        elif isinstance(note, notes.Accessed):
+            self.accessed = note
+        elif isinstance(note, notes.Given):
+            self.given += [note] * (len(self.given) < notes.MAX_ARGUMENTS)
         elif isinstance(note, notes.Stopped):
             self.stopped = self.stopped or note
         elif isinstance(note, notes.StoppedWarps):

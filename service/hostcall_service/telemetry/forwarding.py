@@ -14,7 +14,7 @@ from hostcall.wire.queries import control
 from hostcall.wire.queries.pages import RECORD
 from hostcall.wording.text import counted, decode
 from hostcall_service import _native
-from hostcall_service.query import blame, job_reports
+from hostcall_service.query import blame, fault_accesses, job_reports
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system import daemon_log
@@ -91,6 +91,7 @@ class Forwarding:
         failures = job_reports.failures(job)
         if any(each.is_fatal for each in failures):  # for others it would take a pass each second
             failures = blame.failures(job, job)
+            fault_accesses.add_report(failures, job)
         run = Run.of([job_reports.job_facts(job)])
         for failure in failures:
             key = failure.key
@@ -100,7 +101,7 @@ class Forwarding:
                 return False
             progress.counts[key] = failure.count
             fields = {name: failure[name] for name in ("kind", "kernel", "file", "line", "count")}
-            said = screen.headline(diagnosis.explain(run, failure))
+            said = screen.public_headline(diagnosis.explain(run, failure))
             message = f"{about['name']}, {run.name_of(failure)}: {said}"
             forwarded.error("device error", message=message, **fields, **about)
         return True

@@ -8,6 +8,7 @@ from invented import WHO, failure, finding_of, job, line, stream
 from hostcall import diagnosis
 from hostcall._native import ENUMS
 from hostcall.diagnosis import rules
+from hostcall.facts.accesses import DriverReport
 from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
 from hostcall.facts.jobs import RunEnd
 from hostcall.facts.launches import Candidate
@@ -31,6 +32,11 @@ def failed(kind, **fields):
     return [job(failures=[failure(kind, **fields)])]
 
 
+def violated(violation):
+    report = DriverReport(is_read=True, violation=violation)
+    return failed("fault", cause="illegal_address", report=report)
+
+
 def ranks(*streams):
     return [job(rank, info=RUNNING, streams=[stream(*each)]) for rank, each in enumerate(streams)]
 
@@ -38,7 +44,12 @@ def ranks(*streams):
 # For each rule, jobs that it is the first to explain, the finding's kind, and its verdict.
 CASES = {
     "outside_fault": (failed("fault", cause="ecc_uncorrectable"), "error", "an error of the GPU's"),
-    "gpu_fault": (failed("fault", cause="illegal_address"), "error", "an illegal address in k"),
+    "stack_overflow": (violated("stack_overflow"), "error", "a stack overflow in k"),
+    "shared_overrun": (violated("shared_range"), "error", "an overrun of shared memory in k"),
+    "local_overrun": (violated("local_range"), "error", "an access outside a thread's stack in k"),
+    "misaligned_address": (violated("misaligned"), "error", "a misaligned address in k"),
+    "illegal_address": (violated(None), "error", "an illegal address in k"),
+    "gpu_fault": (failed("fault", cause="launch_failed"), "error", "a trap, or another failure"),
     "failed_assert": (failed("assert", file="k.cu", line=2), "error", "a failed assert in k at k.cu:2"),
     "failed_check": (failed("check"), "error", "a failed check in k: said"),
     "heap_overrun": (failed("heap_overrun"), "error", "a heap overrun in k"),

@@ -343,3 +343,38 @@ def test_numba(tmp_path, debug):
     assert site.line == show.__code__.co_firstlineno + 1
     assert b"__hostcall_printf" in linker.load(original, [], {}, {})
     assemble(splice.splice(text, nvrtc.runtime_ptx("90"), "_0", 32), tmp_path, "--compile-only")
+
+
+def test_the_names_of_the_arguments_that_triton_passes(tmp_path, monkeypatch):
+    triton = framework("triton")
+    from hostcall.adapters.triton import declaration
+    from hostcall.interposer.companion.after_fault import signatures
+
+    (tmp_path / "spread.py").write_text("""import triton, triton.language as tl
+@triton.jit
+def k(p, B: tl.constexpr, one, shape, unused, flag, scale):
+    tl.store(p + one * shape[0] + shape[2] + tl.arange(0, B), scale, mask=flag)
+""")
+    monkeypatch.syspath_prepend(tmp_path)
+    types = {
+        "p": "*bf16",
+        "B": "constexpr",
+        "one": "constexpr",
+        "shape": ("i32", "constexpr", "i64"),
+    }
+    types |= {"unused": "i32", "flag": "u1", "scale": "fp32"}
+    constants = {"B": 32, "one": 1, (3, 1): 1}
+    source = triton.compiler.ASTSource(importlib.import_module("spread").k, types, constants)
+    kernel = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    widths = re.findall(r"\.param \.[usfb](\d+)", kernel.asm["ptx"])
+    declared = declaration(kernel)
+    unmangled = type(declared)("k", None)
+    slots = signatures.slots([-(-int(bits) // 8) for bits in widths], unmangled, [declared])
+    assert [(each.index, each.name) for each in slots] == [
+        (1, "p"),
+        (4, "shape[0]"),
+        (4, "shape[2]"),
+        (5, "unused"),
+        (6, "flag"),
+        (7, "scale"),
+    ]

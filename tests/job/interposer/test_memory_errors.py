@@ -1,12 +1,9 @@
-"""Errors that the allocation table explains, on the fake driver: bad frees, no room, and a fault's blocks."""
+"""Errors that the allocation table explains, on the fake driver: bad frees and no room."""
 
-import struct
 
 import pytest
 
-from fake_driver import dump_files
 from fake_driver.allocating import FILL, MI, START, lines
-from fake_driver.dump_files import ILLEGAL_ADDRESS, STORE, Warp, dump_of
 from hostcall_client import Client
 from support import hostcall_command, json_rows, line_of, under_run
 
@@ -101,32 +98,3 @@ def test_whether_the_program_has_got_over_a_failure(fake, client, sizes, then, i
     assert [error.kind for error in client.errors(name, memory="all")] == [
         "out_of_memory"
     ] * is_error
-
-
-def test_a_faults_parameters_are_looked_up(fake, client, tmp_path, monkeypatch):
-    monkeypatch.setenv("FAKE_DUMP", str(dump := tmp_path / "dump"))
-    blank = struct.pack("<3Q", 1 << 60, 2 << 60, 3 << 60)
-    dump.write_bytes(
-        dump_of(Warp(3, 70, dump_files.address_of(STORE), ILLEGAL_ADDRESS), parameters=blank)
-    )
-    script = tmp_path / "stale.py"
-    code = f"""
-import struct
-kernel, _ = kernels()
-live, stale = malloc(100 << 20), malloc(200 << 20)  # which are mapped as high as a GPU's
-driver.cuMemFree_v2(stale)  # too soon
-given = struct.pack("<3Q", 7, live.value + 16, stale.value)
-dump = Path({str(dump)!r})
-dump.write_bytes(dump.read_bytes().replace({blank!r}, given))
-launch(kernel, "stray")
-driver.cuMemFree_v2(live)
-"""
-    _, err, name = under_run(*fake(START + code, script), flags=["--exact"])
-    [error] = client.errors(name)
-    assert [(p.offset, p.block.bytes, bool(p.block.freed)) for p in error.parameters] == [
-        (8, 100 * MI, False),
-        (16, 200 * MI, True),
-    ], err
-    assert f"already freed at {script}:{line_of(script, '# too soon')}" in err
-    assert err.count("- argument 1: ") == 2  # which is all that the dump's kernel takes
-    assert not client.leaks(name, memory="driver")

@@ -1,6 +1,7 @@
 // The hooks for the driver's allocations and frees, less those of virtual memory.
 #include "hooks/hooked.h"
 #include "launches/launching.h"
+#include "memory/graph_pools.h"
 
 namespace hostcall {
 namespace {
@@ -11,7 +12,8 @@ int track_allocation(int status, BlockKind kind, const void* result, u64 size, H
   bool is_full = status == CUDA_ERROR_OUT_OF_MEMORY;
   if (tracking_level() == TrackingLevel::none || (status && !is_full)) return status;
   Stack stack;
-  Origin origin{stack, kind, owner_of_call(kind)};
+  const Owner& owner = owner_of_call(kind);
+  Origin origin{stack, unless_for_graph(kind, owner), owner};
   if (is_full)
     process().tracker.add_failure(origin, size, holder);
   else if (u64 value = *static_cast<const u64*>(result))

@@ -1,6 +1,7 @@
 // The hooks for virtual memory. A block is what cuMemCreate gives, at the address where it was last
 // mapped. The driver frees it when its last handle and its last mapping have gone.
 #include "hooks/hooked.h"
+#include "memory/graph_pools.h"
 #include "process/process.h"
 
 namespace hostcall {
@@ -29,7 +30,9 @@ int hooks::create_physical(Call& call) {
   bool on_card = properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE;
   Holder holder{.device = on_card ? properties->location.id : Holder::any_device};
   Stack stack;
-  Origin origin{stack, on_card ? BlockKind::virtual_memory : BlockKind::pinned, calling_owner()};
+  const Owner& owner = calling_owner();
+  BlockKind kind = on_card ? BlockKind::virtual_memory : BlockKind::pinned;
+  Origin origin{stack, unless_for_graph(kind, owner), owner};
   if (status) return process().tracker.add_failure(origin, size, holder), status;
   auto block = std::make_shared<Physical>();
   process().tracker.add(origin, block->key(), 0, size, holder);

@@ -1,0 +1,4 @@
+"""From the interposer's report of a fault to notes of its address and its launch's arguments.
+
+inquiry.py has the steps. The program waits meanwhile, and none of this is imported before then.
+"""
