@@ -1,6 +1,5 @@
 """Errors that the allocation table explains, on the fake driver: bad frees and no room."""
 
-
 import pytest
 
 from fake_driver.allocating import FILL, MI, START, lines
