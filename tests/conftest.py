@@ -28,6 +28,7 @@ SLOW = (
     "test_sanitizers.py",
     "test_a_model_from_aot_inductor",
     "test_an_index_out_of_range_under_torch_compile",
+    "max_autotune",
     "test_fifty_kills",
     "test_running_jobs_give_up_even",
     "test_racing_clients",
