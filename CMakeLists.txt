@@ -53,7 +53,9 @@ add_library(hostcall_interposer MODULE ${interposer_sources} ${reading_sources}
 target_include_directories(hostcall_interposer PRIVATE
   hostcall/include hostcall/native hostcall/interposer/native)
 target_include_directories(hostcall_interposer SYSTEM PRIVATE ${CUDA_HEADERS})
-target_compile_options(hostcall_interposer PRIVATE -Wall -Wextra -fvisibility=hidden)
+# With descriptors for its thread_local variables, a preloaded library finds them with no search.
+target_compile_options(hostcall_interposer PRIVATE -Wall -Wextra -fvisibility=hidden
+  -mtls-dialect=gnu2 -fno-plt)
 target_link_options(hostcall_interposer PRIVATE -static-libstdc++ -static-libgcc
   -Wl,--gc-sections,--as-needed,-z,nodelete,--no-undefined
   -Wl,--version-script=${CMAKE_SOURCE_DIR}/hostcall/interposer/native/hooks/exports.map)

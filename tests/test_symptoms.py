@@ -46,7 +46,7 @@ def test_a_hang(processes, tmp_path):
 
 
 def test_out_of_memory(client):
-    _, err, name = under_run(*with_torch("kept_outputs.py"), flags=["--memory=all"], status=1)
+    _, err, name = under_run(*with_torch("kept_outputs.py"), status=1)
     why = client.why(name)
     assert why.verdict.startswith("out of memory") and why.verdict in err
     assert why.verdict.endswith("may have a limit of its own")

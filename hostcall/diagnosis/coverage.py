@@ -79,7 +79,7 @@ class Coverage:
         return any(row.owner == "user" and row.memory == kind for row in self.holdings)
 
     def could_track(self, pool: str | None) -> bool:
-        """Whether `--memory pool` would show more of that framework's."""
+        """Whether a run with no --memory flag would show more of that framework's."""
         return pool in ("PyTorch", "CuPy") and not self.is_tracked("pool")
 
     def gap(self, kinds: Sequence[str]) -> str | None:
@@ -89,7 +89,7 @@ class Coverage:
         if "driver" in kinds and not self.is_tracked("driver"):
             return f"cudaMalloc was not watched: {_NEEDS_RUN}"
         if "pool" in kinds and not self.is_tracked("pool"):
-            return "no pool was watched: that needs a GPU job under `hostcall run --memory pool`"
+            return f"no pool was watched: {_NEEDS_RUN} or driver"
         if "pool" in kinds and (pools := self.untracked_pools()):
             return f"{pools[0].name}'s pool was not watched, and only its total is known"
         if set(kinds) != {"heap"} and not all(row.exact for row in self.holdings):
@@ -136,7 +136,7 @@ class Coverage:
             grows = [", growing" for row in rows if row.trend == "growing"][:1]
             held_now = sum(row.bytes for row in rows)
             total = f"{size(held_now)}{''.join(grows)}" if held_now else "all given back"
-            hint = ": `hostcall run --memory pool` sees inside" * self.could_track(name)
+            hint = ": `hostcall run` with no --memory flag sees inside" * self.could_track(name)
             facts.append(
                 f"{name}'s pool was not watched, and only its total is known ({total}){hint}"
             )

@@ -70,7 +70,8 @@ void bind_layouts(nb::module_& m) {
 
   STRUCT(TableMemory, F(text_end), F(site_count), F(slot_count), F(bad_count), F(flags),
          F(launches), F(allocations), F(own_bytes), F(start), F(shift), F(free_counts), F(failure),
-         F(bad_frees), F(freed), F(sites), F(blocks), F(text));
+         F(bad_frees), F(freed), F(sites), F(blocks), F(text), F(old_frees));
+  STRUCT(OldFreeList, F(count), F(blocks));
   STRUCT(AllocationSite, F(mallocs), F(frees), F(live_bytes), F(peak_bytes), F(sizes), F(stack),
          F(owner_name), F(kind), F(owner), F(points_used), F(enlargements), F(last_size),
          F(most_blocks), F(last_rise), F(first_tick), F(rise_tick), F(enlarged_tick),
@@ -80,7 +81,7 @@ void bind_layouts(nb::module_& m) {
   STRUCT(BadFree, F(site), F(twice), F(calls), F(address), F(time), F(block));
   STRUCT(FailedAllocation, F(time), F(site), F(size), F(tick), F(free_bytes), F(total_bytes),
          F(own_bytes), F(is_recovered));
-  ENUM(TableMemory::Flags), ENUM(BlockKind), ENUM(OwnerKind);
+  ENUM(TableMemory::Flags), ENUM(BlockKind), ENUM(OwnerKind), CONSTANT(freed_by_stack);
 
   STRUCT(LogMemory, F(records), F(text_end), F(stamp_count), F(flags), F(busy_with_no_slot),
          F(saved_at), F(slots), F(stamps), F(ring), F(text));

@@ -38,6 +38,10 @@ extern "C" uint64_t make_tensor(int64_t size) {
   return (next += size) - size;
 }
 
+extern "C" void reuse_tensor(void* address, int64_t size) {
+  c10::reportMemoryUsageToProfiler(address, size, 0, 0, {1, 0});
+}
+
 extern "C" void drop_tensor(void* address, int64_t size) {
   c10::reportMemoryUsageToProfiler(address, -size, 0, 0, {1, 0});
 }

@@ -22,7 +22,7 @@ from hostcall_client.render import show
 _READING = "reading the memory's records"
 _KINDS = (
     "Show one kind alone. heap: malloc and new in kernels. driver: cudaMalloc and other driver "
-    "allocations. pool: tensors and arrays, under `hostcall run --memory pool`."
+    "allocations. pool: torch's tensors and CuPy's arrays."
 )
 
 

@@ -52,7 +52,7 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
 @shared.memory(
     "Which memory is watched, and which --check judges. heap: malloc and new in kernels. driver: "
     "driver allocations, such as cudaMalloc. pool: torch's tensors and CuPy's arrays, which fail "
-    "--check only if they grow. Without it, heap and driver are watched, and the heap is judged."
+    "--check only if they grow. Without it, all three are watched, and the heap is judged."
 )
 @shared.allow_empty
 @flag(

@@ -20,7 +20,7 @@ _SECONDS = 120.0
 def tried() -> dict[str, str]:
     """By NAMES, each beginning with yes or no. It needs a GPU."""
     name = f"doctor-{secrets.token_hex(4)}"
-    flags = ("--exact", "--memory=all", "--quiet", f"--name={name}")
+    flags = ("--exact", "--quiet", f"--name={name}")
     command = [*RUN, *flags, "--", sys.executable, "-P", "-m", __name__]
     try:
         done = subprocess.run(

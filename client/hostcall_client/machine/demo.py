@@ -49,7 +49,7 @@ def run() -> None:
 
 
 def _run_unchanged(client: Client) -> None:
-    flags = ["--exact", "--hang=1", "--memory=all"]
+    flags = ["--exact", "--hang=1"]
     show.write(["", f"$ hostcall run {' '.join(flags)} -- python three_bugs.py"])
     sys.stdout.flush()
     with tempfile.TemporaryDirectory(prefix="hostcall-demo-") as folder:

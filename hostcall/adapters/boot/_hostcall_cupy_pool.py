@@ -5,7 +5,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import threading
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +19,11 @@ def hooking(module: Any, interposer: Any) -> Iterator[None]:
     """For as long as `cupy.cuda.memory_hook` is being run. That keeps its hooks in a
     threading.local, and an array can be freed on any thread. So it is given one that has our hook
     for each thread that asks."""
-    hook = _Hook(interposer)
+    try:
+        hook = _hook(interposer)
+    except AttributeError:  # it is not CPython
+        yield
+        return
 
     class WithOurHook(threading.local):
         def __getattr__(self, name: str) -> Any:
@@ -35,41 +41,18 @@ def hooking(module: Any, interposer: Any) -> Iterator[None]:
     with contextlib.suppress(Exception):  # its pool is then reported as not watched
         hooks = module.get_memory_hooks()
         needed = {name for name in vars(module.MemoryHook) if not name.startswith("_")}
-        if _NAME in hooks and needed <= set(vars(_Hook)):
+        if _NAME in hooks and needed <= set(vars(hook)):
             interposer.hostcall_cupy_watched()
             return
         hooks.pop(_NAME, None)
     del WithOurHook.__getattr__
 
 
-class _Hook:
-    """As cupy.cuda.MemoryHook. `alloc` is the pool's own call of the driver."""
-
-    name = _NAME
-
-    def __init__(self, interposer: Any) -> None:
-        self._grows = interposer.hostcall_cupy_grows
-        self._taken = interposer.hostcall_cupy_taken
-        self._given = interposer.hostcall_cupy_given
-        self._taken.argtypes = (ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64)
-        self._given.argtypes = (ctypes.c_uint64,)
-
-    def alloc_preprocess(self, **_: int) -> None:
-        self._grows(1)
-
-    def alloc_postprocess(self, **_: int) -> None:
-        self._grows(0)
-
-    def malloc_preprocess(self, **_: int) -> None:
-        pass
-
-    def malloc_postprocess(
-        self, device_id: int = 0, mem_ptr: int = 0, mem_size: int = 0, **_: int
-    ) -> None:
-        self._taken(device_id, mem_ptr, mem_size)
-
-    def free_preprocess(self, mem_ptr: int = 0, **_: int) -> None:
-        self._given(mem_ptr)
-
-    def free_postprocess(self, **_: int) -> None:
-        pass
+def _hook(interposer: Any) -> Any:
+    """As cupy.cuda.MemoryHook, with the methods that the interposer defines."""
+    definition, function_of = interposer["hostcall_cupy_method"], interposer["PyCFunction_NewEx"]
+    definition.restype, function_of.restype = ctypes.c_void_p, ctypes.py_object
+    function_of.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    definitions = itertools.takewhile(bool, map(definition, itertools.count()))
+    methods = (function_of(each, None, None) for each in definitions)
+    return types.SimpleNamespace(name=_NAME, **{method.__name__: method for method in methods})

@@ -75,13 +75,18 @@ def _adapt(module: Any) -> None:
         adapters.adapt(module)
 
 
-def _watch_cupys_pool() -> None:
-    if interposer := _interposer():
-        import _hostcall_cupy_pool as pool  # type: ignore[import-not-found]
+def _watching_cupys_pool(module: Any) -> Any:
+    """It imports only now, so that a Python that has no use for CuPy starts no slower."""
+    import contextlib
+    from importlib import machinery, util
 
-        _hostcall_watch.run_within["cupy.cuda.memory_hook"] = lambda it: pool.hooking(
-            it, interposer
-        )
+    interposer = _interposer()
+    spec = machinery.PathFinder.find_spec("_hostcall_cupy_pool", [os.path.dirname(__file__)])
+    if not (interposer and spec and spec.loader):
+        return contextlib.nullcontext()
+    pool = util.module_from_spec(spec)
+    spec.loader.exec_module(pool)
+    return pool.hooking(module, interposer)
 
 
 def _close_as_child_leaves() -> None:
@@ -105,7 +110,7 @@ def _close_as_child_leaves() -> None:
         os._exit = leave
 
 
-if os.environ.get("HOSTCALL_MEMORY") in ("pool", "all"):
-    _watch_cupys_pool()
+if os.environ.get("HOSTCALL_MEMORY") not in ("heap", "driver"):
+    _hostcall_watch.run_within["cupy.cuda.memory_hook"] = _watching_cupys_pool
 os.register_at_fork(after_in_child=_close_as_child_leaves)
 _hostcall_watch.install(_adapt)

@@ -17,7 +17,7 @@ def rule(run: Run) -> Finding | None:
     what = f"memory from {origin(first.stack)}" if first.stack else f"{first.name}'s pool"
     advice = f"`hostcall leaks {shlex.quote(run.name)}` has each line, with its trend"
     if not first.stack and memory.could_track(first.name):
-        advice = "run it again with `hostcall run --memory pool`, for the line that grows"
+        advice = "run it again with no --memory flag, for the line that grows"
     return Finding(
         kind="leak",
         verdict=f"no kernel failed or hung, but {what} keeps growing",

@@ -50,7 +50,7 @@ def _advice(run: Run, failure: FailedAllocation, growing: Holding | None) -> str
         return "most of the card is held outside this program: see nvidia-smi for who has it"
     pools = (row.name for row in failure.held if row.owner == "pool" and not row.pinned)
     if any(map(coverage.Coverage(run).could_track, pools)):
-        return "run it again with `hostcall run --memory pool`, to see who holds what in the pool"
+        return "run it again with no --memory flag, to see who holds what in the pool"
     if (cached := held_by("spare")) > failure.asked_bytes:
         unused = f"the pool has {size(cached)} cached but unused, in pieces"
         return f"{unused}: see its settings against fragmentation"

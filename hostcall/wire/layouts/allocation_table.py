@@ -7,8 +7,9 @@ interposer writes and the daemon reads. allocation_table_layout.h defines its st
     sites       an account for each stack and kind of block, with its live bytes over time
     blocks      a slot for each live block. It keeps its place, so a reader misses none that stays.
     text        as texts.py describes. It is never overwritten.
+    old frees   two lists of blocks that have left those rings, and were the last at an address
 
-A `copy`, which is also what is stored, has only the used part of the last three. Times are Unix
+A `copy`, which is also what is stored, has only the used part of the last four. Times are Unix
 nanoseconds. A *tick* is an allocation or a launch, and measures how far a job has come.
 """
 
@@ -18,7 +19,7 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from hostcall._native import ENUMS
+from hostcall._native import CONSTANTS, ENUMS
 from hostcall.wire.layouts import texts
 from hostcall.wire.layouts.headers import fields_of, struct_of
 
@@ -26,13 +27,14 @@ _KINDS, _OWNERS, _FLAGS = ENUMS["BlockKind"], ENUMS["OwnerKind"], ENUMS["TableMe
 MANAGED, PINNED, ARRAY, POOLED = (_KINDS[name] for name in ("managed", "pinned", "array", "pooled"))
 USER, POOL, LIBRARY = _OWNERS["user"], _OWNERS["pool"], _OWNERS["library"]
 HAS_POOLS, INCOMPLETE, IS_FINAL = _FLAGS["has_pools"], _FLAGS["incomplete"], _FLAGS["is_final"]
-EXITED_WITH_FAILURE = _FLAGS["exited_with_failure"]
+EXITED_WITH_FAILURE, HAS_POOLS_UNASKED = _FLAGS["exited_with_failure"], _FLAGS["has_pools_unasked"]
 # The driver's kinds of block, as answers name them.
 KINDS = {n: k.removesuffix("_memory").replace("_", "-") for k, n in _KINDS.items() if n < POOLED}
 
 _TABLE = fields_of("TableMemory")
 _SITES, _BLOCKS, _TEXT = _TABLE["sites"], _TABLE["blocks"], _TABLE["text"]
-BYTES = _TEXT.offset + _TEXT.size
+_OLD_FREES, _OLD_BLOCKS = _TABLE["old_frees"], fields_of("OldFreeList")["blocks"]
+BYTES = _OLD_FREES.offset + _OLD_FREES.size
 
 
 class Head(NamedTuple):
@@ -115,7 +117,7 @@ class Block(NamedTuple):
     size: int
     time: int
     site: int
-    freed_by: int  # a site, or a number past them all
+    freed_by: int  # a site, or a number past them all: see `stack_position`
     freed_at: int = 0
 
 
@@ -135,6 +137,7 @@ _FAILURE = struct_of("FailedAllocation", Failure._fields)
 _SITE = struct_of("AllocationSite", (name.removeprefix("packed_") for name in Site._fields))
 _BLOCK = struct_of("TrackedBlock", Block._fields[:-1])
 _FREED = struct_of("FreedBlock", Block._fields)
+_OLD_COUNT = struct_of("OldFreeList", ["count"], until="blocks")
 _BAD_FREE = struct_of("BadFree", BadFree._fields)
 
 
@@ -148,7 +151,12 @@ def copy(descriptor: int, flags: int = 0) -> bytes:
     head = head._replace(flags=head.flags | flags)
     starts = (_SITES.offset, _BLOCKS.offset, _TEXT.offset)
     parts = [(_SITES.offset - _HEAD.size, _HEAD.size), *zip(head.sizes(), starts, strict=True)]
-    return b"".join([_HEAD.pack(*head), *(_read(descriptor, *part) for part in parts)])
+    pieces = [_HEAD.pack(*head), *(_read(descriptor, *part) for part in parts)]
+    for start in range(_OLD_FREES.offset, BYTES, _OLD_FREES.item_size):
+        [count] = _OLD_COUNT.unpack(_read(descriptor, _OLD_COUNT.size, start))
+        size = min(count, _OLD_BLOCKS.items) * _FREED.size
+        pieces.append(_read(descriptor, size, start + _OLD_BLOCKS.offset))
+    return b"".join(pieces)
 
 
 def new_stacks(descriptor: int, start: int) -> texts.NewStacks:
@@ -179,6 +187,15 @@ class AllocationTable:
         sites, self._blocks, written = (data[a:b] for a, b in itertools.pairwise(ends))
         self.sites = [*map(Site._make, _SITE.iter_unpack(sites))]
         self.texts = _texts(written)
+        rest = data[ends[-1] :]
+        self._old_frees = rest[: len(rest) - len(rest) % _FREED.size]
+
+    def stack_position(self, site: int) -> int:
+        """In the texts, for a site or for a block's `freed_by`. Zero is no stack."""
+        if site < len(self.sites):
+            return self.sites[site].stack
+        position: int = site - CONSTANTS["freed_by_stack"]
+        return position if 0 <= position < _TEXT.size else 0
 
     @functools.cached_property
     def failure(self) -> Failure | None:
@@ -191,9 +208,10 @@ class AllocationTable:
         return (row for row in _BLOCK.iter_unpack(self._blocks) if row[2] and row[3] < count)
 
     def freed(self) -> Iterator[Block]:
-        """The last few, in no order."""
-        blocks = itertools.starmap(Block, _FREED.iter_unpack(self._part("freed")))
-        return filter(self._is_block, blocks)
+        """The latest, and older ones that were the last at an address, in no order."""
+        parts = map(_FREED.iter_unpack, (self._part("freed"), self._old_frees))
+        rows = dict.fromkeys(itertools.chain.from_iterable(parts))  # a few are in both
+        return filter(self._is_block, itertools.starmap(Block, rows))
 
     def bad_frees(self) -> Iterator[BadFree]:
         rows = [*_BAD_FREE.iter_unpack(self._part("bad_frees"))]

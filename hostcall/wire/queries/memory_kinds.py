@@ -32,9 +32,9 @@ def judged(memory: str | None) -> tuple[str, ...]:
 
 def why_unwatched(kinds: Collection[str], has_interposer: bool) -> str | None:
     """Says so unless this process tracks those kinds of the host's memory."""
-    chosen = os.environ.get(VARIABLE, "driver") if has_interposer else "heap"
+    chosen = os.environ.get(VARIABLE, "all") if has_interposer else "heap"
     if "pool" in kinds and chosen not in ("pool", "all"):
-        return "pools are tracked only under `hostcall run --memory pool`"
+        return "pools are tracked only under `hostcall run`, with no flag that leaves them out"
     if "driver" in kinds and chosen == "heap":
         return "cudaMalloc is tracked only under `hostcall run`, without --no-driver"
     return None

@@ -146,6 +146,11 @@ def holdings(job: StoredJob, memory: HostMemory) -> list[Holding]:
         grown = [
             i for i in memory.users_sites() if memory.has_grown(i) and memory.line(i).memory == kind
         ]
+        if kind == "pool" and memory.table.head.flags & allocation_table.HAS_POOLS_UNASKED:
+            # Healthy programs keep small results, which matters once it makes a pool itself grow.
+            names = {row.name for row in growing}
+            names = {name for name in names if _pool_grows(memory, name)}
+            growing, grown = [row for row in growing if row.name in names], []
         most = max(grown, key=lambda index: memory.sites[index].peak_bytes, default=None)
         stack = [] if most is None else memory.stack(most)
         rows.append(
@@ -162,6 +167,16 @@ def holdings(job: StoredJob, memory: HostMemory) -> list[Holding]:
             )
         )
     return [*rows, *others_holdings(job, memory)]
+
+
+def _pool_grows(memory: HostMemory, name: str | None) -> bool:
+    sites = [
+        index
+        for index, site in enumerate(memory.sites)
+        if site.owner == allocation_table.POOL and site.mallocs
+        if site.kind != allocation_table.PINNED and memory.name(index) == name
+    ]
+    return bool(sites) and memory.trend(sites) == "growing"
 
 
 def users_holdings(job: StoredJob, memory: HostMemory) -> Iterator[Holding]:

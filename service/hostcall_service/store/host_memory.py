@@ -15,7 +15,7 @@ from hostcall_service.store.stored_job import StoredJob
 
 _MANY = 8  # blocks, or times that one has been replaced by a larger
 _BRIEF = 64  # a part of the job's ticks
-_OUR_HOOK = "/_hostcall_cupy_pool.py"
+_OUR_HOOK = "/_hostcall_cupy_pool.py"  # the innermost frame of an array, in stores up to 0.2
 
 
 class Line(NamedTuple):
@@ -57,9 +57,8 @@ class HostMemory:
         return then
 
     def stack(self, index: int) -> list[Frame]:
-        if index >= len(self.sites):
-            return []
-        if (position := self.sites[index].stack) not in self._stacks:
+        """Of a site, or of a block's `freed_by`."""
+        if (position := self.table.stack_position(index)) not in self._stacks:
             frames = self.table.texts.frames(position, self._native)
             self._stacks[position] = frames[bool(frames and frames[0].file.endswith(_OUR_HOOK)) :]
         return self._stacks[position]

@@ -112,8 +112,8 @@ def test_no_advice_is_given_that_has_been_followed():
     assert "--exact" not in finding_of(job(**stuck, exact=True)).next
     pool = Holding(**WHO, owner="pool", bytes=9, name="PyTorch", trend="growing")
     tracked = Holding(**WHO, owner="user", bytes=0, memory="pool")
-    assert "--memory pool" in finding_of(job(holdings=[pool])).next
-    assert "--memory pool" not in finding_of(job(holdings=[pool, tracked])).next
+    assert "no --memory flag" in finding_of(job(holdings=[pool])).next
+    assert "no --memory flag" not in finding_of(job(holdings=[pool, tracked])).next
 
 
 @pytest.mark.parametrize(

@@ -245,7 +245,8 @@ if sys.argv[1:]:
 """
     _, _, name = under_run(*fake(START + code))
     assert [row.bytes for row in client.leaks(name, memory="all")] == [1000]
-    held = {(row.owner, row.name): row.bytes for row in client.holdings(name)}
+    rows = (row for row in client.holdings(name) if row.memory == "driver")
+    held = {(row.owner, row.name): row.bytes for row in rows}
     assert held.pop(("hostcall", None)) > 0
     assert held == {("user", None): 1000, ("library", "cuBLAS"): 3 * MI, ("pool", "JAX"): 3 * MI}
     under_run(*fake(START + code), "free", flags=["--check", "--memory", "driver"])

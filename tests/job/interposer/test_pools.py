@@ -25,7 +25,7 @@ print(ctypes.c_int64.in_dll(ctypes.CDLL("libc10.so"), "profiled").value)
 
 def test_tensors_are_under_their_lines_and_no_byte_counts_twice(fake, client, tmp_path):
     script = tmp_path / "train.py"
-    out, err, name = under_run(*fake(TRAINING, script), "50", "leak", flags=["--memory", "all"])
+    out, err, name = under_run(*fake(TRAINING, script), "50", "leak")
     rows = client.leaks(name, memory="all")
     assert {(row.memory, row.allocator) for row in rows} == {("pool", "PyTorch")}
     found = {row.line: (row.blocks, row.trend) for row in rows}
@@ -50,20 +50,57 @@ def test_a_check_fails_only_on_what_grows(fake):
     hostcall_command("leaks", name, "--check", "--memory", "driver")
 
 
+def test_small_tensors_that_are_kept_get_a_remark_only_if_pools_were_asked_for(fake, client):
+    command = fake(TRAINING.replace("4 << 20", "512"))
+    _, err, name = under_run(*command, "200", "keep")
+    assert "grow" not in err and client.why(name).kind == "none", err
+    assert "growing" in {row.trend for row in client.leaks(name)}
+    assert "grow" not in under_run(*command, "200", "keep", flags=["--check"])[1]
+    assert "growing at" in under_run(*command, "200", "keep", flags=["--memory=pool"])[1]
+
+
+CHURN = """
+start()
+first = Tensor(4096)  # made
+address = first.address.value
+del first  # freed
+pool = library("libc10_cuda.so")
+def use(at, size):
+    pool.reuse_tensor(ctypes.c_void_p(at), ctypes.c_int64(size))  # used again
+    pool.drop_tensor(ctypes.c_void_p(at), ctypes.c_int64(size))
+use(address + 3072, 1024)
+for size in range(1, 30_000):
+    use(address + 8192, size)
+print(address)
+"""
+
+
+def test_a_freed_tensor_keeps_its_lines_until_its_address_is_used_again(fake, client, tmp_path):
+    script = tmp_path / "churn.py"
+    out, _, name = under_run(*fake(CHURN, script))
+
+    def lines_at(offset):
+        [block] = client.blocks_at(name, int(out) + offset, freed=True)
+        stacks = (block.stack, block.freed_by)
+        return [next(each.line for each in stack if each.file == str(script)) for stack in stacks]
+
+    assert lines_at(100) == [line_of(script, "# made"), line_of(script, "# freed")]
+    again = line_of(script, "# used again")
+    assert lines_at(3072) == lines_at(8192) == [again, again + 1]
+
+
 def test_the_total_of_an_untracked_pool_is_seen_to_grow(fake, client):
-    out, err, name = under_run(*fake(TRAINING), "100", "leak")
+    out, err, name = under_run(*fake(TRAINING), "100", "leak", flags=["--memory=driver"])
     assert int(out) > 400 * MI and not client.leaks(name, memory="all")
     wanted = "PyTorch's pool was not watched, and only its total is known (448 MiB, growing)"
     assert wanted in err and wanted.encode() in hostcall_command("leaks", name).stderr
     hostcall_command("leaks", name, "--check", "--memory", "pool", status=2)
-    assert "--memory pool" in client.why(name).next
+    assert "no --memory flag" in client.why(name).next
 
 
 def test_a_loop_that_keeps_tensors_until_memory_runs_out(fake, client, tmp_path):
     script = tmp_path / "train.py"
-    _, err, name = under_run(
-        *fake(TRAINING, script), "999", "leak", flags=["--memory=pool"], status=1
-    )
+    _, err, name = under_run(*fake(TRAINING, script), "999", "leak", status=1)
     [error] = client.errors(name, memory="pool")
     assert (error.kind, error.memory, error.asked_bytes) == ("out_of_memory", "pool", 4 * MI)
     first, *others = error.held
@@ -76,7 +113,7 @@ def test_a_loop_that_keeps_tensors_until_memory_runs_out(fake, client, tmp_path)
 
 def test_an_address_is_found_in_a_tensor_or_in_its_pool(fake, client):
     code = "start(); kept = Tensor(1000); gone = Tensor(2000); del gone; print(kept.address.value)"
-    out, _, name = under_run(*fake(code), flags=["--memory", "pool"])
+    out, _, name = under_run(*fake(code))
     [tensor] = client.blocks_at(name, int(out) + 999, memory="all")
     [pool] = client.blocks_at(name, int(out) + 5000, memory="all")
     assert (tensor.bytes, tensor.owner, pool.bytes, pool.owner) == (
@@ -165,8 +202,8 @@ def test_is_judged_on_the_heap():
 def test_a_pytest_marker_limits_any_kind_of_memory(fake, tmp_path):
     (tmp_path / "test_it.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "--hostcall", "-rf", "-p", "no:cacheprovider"]
-    out, _, _ = under_run(*command, flags=["--memory", "all"], cwd=tmp_path, status=1)
+    out, _, _ = under_run(*command, cwd=tmp_path, status=1)
     assert "2 failed, 2 passed" in out and "::test_keeps" in out and "::test_forgets" in out, out
     assert "2,000 bytes from" in out
     out, _, _ = under_run(*command, flags=["--no-driver"], cwd=tmp_path, status=1)
-    assert "3 failed, 1 passed" in out and "only under `hostcall run --memory pool`" in out, out
+    assert "3 failed, 1 passed" in out and "pools are tracked only under `hostcall run`" in out, out

@@ -118,20 +118,20 @@ def test_a_training_run_equals_torchs_totals_and_does_not_grow(client, steps, se
 
 def test_a_loop_that_keeps_a_tensor_until_memory_runs_out(client):
     command = [*python("frameworks/with_pools.py", "torch"), "filling"]
-    _, err, name = under_run(*command, flags=["--memory", "pool"], status=1)
+    _, err, name = under_run(*command, status=1)
     line = line_of(POOLS, "# a tensor is kept")
     growing = [row for row in client.leaks(name, memory="all") if row.trend == "growing"]
     assert [row.line for row in growing] == [line] and growing[0].bytes > 1 << 30, err
     [error] = client.errors(name, memory="all")
     assert (error.held[0].bytes, error.held[0].trend) == (growing[0].bytes, "growing")
     assert f"what grows is from {POOLS}:{line}" in err and "OutOfMemoryError" in err
-    _, err, _ = under_run(*command, status=1)
-    assert "hostcall: out of memory" in err and "--memory pool" in err and "growing" in err, err
+    _, err, _ = under_run(*command, flags=["--memory", "driver"], status=1)
+    assert "hostcall: out of memory" in err and "no --memory flag" in err and "growing" in err, err
 
 
 def test_cupys_arrays_equal_its_own_totals(client):
     command = [*python("frameworks/with_pools.py", "cupy"), "cupy"]
-    out, err, name = under_run(*command, flags=["--memory", "all"])
+    out, err, name = under_run(*command)
     assert out.splitlines() == ["agree"] * 30, err
     growing = [row for row in client.leaks(name, memory="pool") if row.trend == "growing"]
     assert [(r.line, r.blocks) for r in growing] == [(line_of(POOLS, "# an array is kept"), 30)]
@@ -165,6 +165,7 @@ def test_a_job_asks_about_its_own_process():
         job.mark("warm")
         late = cupy.zeros(1000)
         print([row.bytes for row in job.leaks(since="warm", memory="all")], job.leaks())"""
-    out, _, _ = under_run(sys.executable, "-P", "-c", code, flags=["--memory", "pool"])
+    out, _, _ = under_run(sys.executable, "-P", "-c", code)
     assert out == "[8192] []\n"
-    assert "only under `hostcall run" in under_run(sys.executable, "-P", "-c", code, status=1)[1]
+    _, err, _ = under_run(sys.executable, "-P", "-c", code, flags=["--memory=driver"], status=1)
+    assert "only under `hostcall run" in err

@@ -57,6 +57,12 @@ void* original_named(const char* name);
 // dlsym, as it was.
 void* find_symbol(void* library, const char* name);
 
+// Looks in the program and its global libraries. Returns whether it is there.
+template <class Pointer>
+bool find_function(Pointer& function, const char* name) {
+  return (function = reinterpret_cast<Pointer>(find_symbol(nullptr, name)));
+}
+
 // Whether the library was preloaded into a process of `hostcall run` that no other tool watches.
 bool intercepting();
 

@@ -3,28 +3,35 @@
 namespace hostcall {
 namespace {
 
-constexpr u32 reserved_sites = 1024;  // for those that have no stack
+constexpr u32 reserved_sites = 1024;      // for those that have no stack
+constexpr u32 frees_moved_at_once = 512;  // from the end of a ring, to the old ones
 constexpr u64 first_shift = 16;
 constexpr u64 smallest_retry = 16;  // as a part of what was first asked for
 
 }  // namespace
 
 AllocationTable::AllocationTable(void* memory)
-    : memory_(static_cast<TableMemory*>(memory)), texts_(memory_->text, memory_->text_end) {
+    : memory_(static_cast<TableMemory*>(memory)),
+      texts_(memory_->text, memory_->text_end),
+      old_frees_{OldFrees(memory_->old_frees[0]), OldFrees(memory_->old_frees[1])} {
   memory_->start = unix_now();
   memory_->shift = first_shift;
   texts_.position_of(std::string());  // so position zero is no name and no stack
 }
 
 u32 AllocationTable::site_of(const Origin& origin) {
-  u64 key = origin.key();
-  if (auto found = sites_.find(key); found != sites_.end()) return found->second;
+  auto known = known_site(origin);
+  return known ? *known : sites_.set(origin.key(), add_site(origin));
+}
+
+u32 AllocationTable::add_site(const Origin& origin) {
   bool has_room = memory_->site_count < most_table_sites - reserved_sites &&
                   memory_->text_end < table_text_bytes - 2 * Texts::most_for_a_stack;
   u32 index = std::min<u64>(memory_->site_count, most_table_sites - 1);
   if (!has_room) {  // it shares a site with the others of its kind and owner
-    auto [shared, added] = sites_.try_emplace(mixed(u64(origin.kind), u64(&origin.owner)), index);
-    if (!added) return sites_[key] = u32(shared->second);
+    u64 key = mixed(u64(origin.kind), u64(&origin.owner));
+    if (auto shared = sites_.find(key)) return *shared;
+    sites_.set(key, index);
   }
   AllocationSite& site = memory_->sites[index];
   site.stack = has_room ? texts_.position_of(origin.stack) : 0;
@@ -32,7 +39,18 @@ u32 AllocationTable::site_of(const Origin& origin) {
   site.kind = origin.kind;
   site.owner = origin.owner.kind;
   memory_->site_count = index + 1;
-  return sites_[key] = index;
+  return index;
+}
+
+// The garbage collector can free from any stack, so frees leave half of the text to the sites.
+std::optional<u32> AllocationTable::known_freer(const Stack& stack) {
+  if (texts_.has(stack)) return freed_by_stack + texts_.position_of(stack);
+  return memory_->text_end < table_text_bytes / 2 ? std::nullopt : std::optional(no_site);
+}
+
+u32 AllocationTable::freer_of(const Stack& stack) {
+  auto known = known_freer(stack);
+  return known ? *known : freed_by_stack + texts_.position_of(stack);
 }
 
 void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
@@ -45,7 +63,10 @@ void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
   u32 slot = vacant_.empty() ? u32(memory_->slot_count++) : vacant_.back();
   if (!vacant_.empty()) vacant_.pop_back();
-  slots_[key] = slot;
+  if (key.space == BlockKey::pool)
+    pooled_slots_.set(key.value, slot);
+  else
+    slots_[key] = slot;
   TrackedBlock& block = memory_->blocks[slot];
   block = {address, size, 0, index, no_site};
   __atomic_store_n(&block.time, time, __ATOMIC_RELEASE);
@@ -65,45 +86,61 @@ void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   plot(site, time);
 
   FailedAllocation& failure = memory_->failure;
+  if (!failure.time) return;
   bool is_retry = site.stack == memory_->sites[failure.site].stack;
-  if (failure.time && size >= failure.size / (is_retry ? smallest_retry : 1))
-    failure.is_recovered = true;
+  if (size >= failure.size / (is_retry ? smallest_retry : 1)) failure.is_recovered = true;
 }
 
 TrackedBlock* AllocationTable::find(BlockKey key) {
+  if (key.space == BlockKey::pool) {
+    auto slot = pooled_slots_.find(key.value);
+    return slot ? &memory_->blocks[*slot] : nullptr;
+  }
   auto found = slots_.find(key);
   return found == slots_.end() ? nullptr : &memory_->blocks[found->second];
 }
 
 void AllocationTable::remove(BlockKey key, u32 freed_by) {
-  auto found = slots_.find(key);
-  if (found == slots_.end()) return;
-  TrackedBlock block = memory_->blocks[found->second];
-  release(found, freed_by);
-  if (key.space != BlockKey::driver) return;
-  // A pool that has gone before its blocks tells of no more frees.
-  BlockKey end{BlockKey::pool, block.address + block.size};
-  auto at = slots_.lower_bound({BlockKey::pool, block.address});
-  while (at != slots_.end() && at->first < end) at = release(at, freed_by);
+  if (key.space != BlockKey::pool) return remove_unpooled(key, freed_by);
+  if (auto slot = pooled_slots_.take(key.value)) release(*slot, true, freed_by);
 }
 
-AllocationTable::Slots::iterator AllocationTable::release(Slots::iterator at, u32 freed_by) {
-  TrackedBlock& block = memory_->blocks[at->second];
-  u64 time = std::max(unix_now(), last_time_);
-  bool is_pooled = at->first.space == BlockKey::pool;
-  FreedBlock& kept = memory_->freed[is_pooled][memory_->free_counts[is_pooled]++ % kept_frees];
+__attribute__((noinline)) void AllocationTable::remove_unpooled(BlockKey key, u32 freed_by) {
+  auto found = slots_.extract(key);
+  if (!found) return;
+  TrackedBlock block = memory_->blocks[found.mapped()];
+  release(found.mapped(), false, freed_by);
+  if (key.space != BlockKey::driver || memory_->sites[block.site].owner != OwnerKind::pool) return;
+  // A pool that has gone before its blocks tells of no more frees.
+  std::vector<u64> inside;
+  for (auto [address, _] : pooled_slots_.entries())
+    if (address - block.address < block.size) inside.push_back(address);
+  for (u64 address : inside) remove({BlockKey::pool, address}, freed_by);
+}
+
+void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
+  TrackedBlock& block = memory_->blocks[slot];
+  u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
+  u64 count = memory_->free_counts[is_pooled]++;
+  FreedBlock& kept = memory_->freed[is_pooled][count % kept_frees];
+  if (count % frees_moved_at_once == 0 && count >= kept_frees)
+    old_frees_[is_pooled].keep({&kept, frees_moved_at_once});
   kept = {block, time};
   kept.freed_by = freed_by;
   AllocationSite& site = memory_->sites[block.site];
   site.free(1, block.size);
   plot(site, time);
   block.time = 0;
-  vacant_.push_back(at->second);
-  return slots_.erase(at);
+  vacant_.push_back(slot);
 }
 
 void AllocationTable::plot(AllocationSite& site, u64 time) {
   u64 since = time - std::min(time, memory_->start);
+  if (site.points_used <= since >> memory_->shift) extend_plot(site, since);
+  site.points[site.points_used - 1] = site.live_bytes;
+}
+
+__attribute__((noinline)) void AllocationTable::extend_plot(AllocationSite& site, u64 since) {
   for (; since >> memory_->shift >= site_points; memory_->shift++)
     for (AllocationSite& each : std::span(memory_->sites, memory_->site_count.load())) {
       for (u32 at = 0; at < each.points_used; at++) each.points[at / 2] = each.points[at];
@@ -112,7 +149,6 @@ void AllocationTable::plot(AllocationSite& site, u64 time) {
   for (u64 last = site.points_used ? site.points[site.points_used - 1] : 0;
        site.points_used <= since >> memory_->shift;)
     site.points[site.points_used++] = last;
-  site.points[site.points_used - 1] = site.live_bytes;
 }
 
 BadFree AllocationTable::bad_free_at(u64 address) const {

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "memory/allocation_table_layout.h"
+#include "memory/old_frees.h"
 #include "memory/owners.h"
 #include "stacks/texts.h"
 
@@ -33,8 +34,12 @@ class AllocationTable {
 
   TableMemory& memory() { return *memory_; }
 
-  bool has_site(const Origin& origin) const { return sites_.contains(origin.key()); }
+  std::optional<u32> known_site(const Origin& origin) const { return sites_.find(origin.key()); }
   u32 site_of(const Origin& origin);
+
+  // For a free of a pool's block. Neither needs the stack's frames if the first gives a value.
+  std::optional<u32> known_freer(const Stack& stack);
+  u32 freer_of(const Stack& stack);
 
   // A block that had the key is taken as freed. `address` is zero if it has none.
   void add(BlockKey key, u64 address, u64 size, u32 site);
@@ -49,18 +54,21 @@ class AllocationTable {
   static constexpr u32 no_site = ~0u;
 
  private:
-  using Slots = std::map<BlockKey, u32>;
-
-  Slots::iterator release(Slots::iterator at, u32 freed_by);
+  u32 add_site(const Origin& origin);
+  void remove_unpooled(BlockKey key, u32 freed_by);
+  void release(u32 slot, bool is_pooled, u32 freed_by);
+  void extend_plot(AllocationSite& site, u64 since);
   void plot(AllocationSite& site, u64 time);
   u64 ticks() const { return memory_->allocations + memory_->launches; }
 
   TableMemory* memory_;
-  Texts texts_;
-  std::unordered_map<u64, u32> sites_;
-  Slots slots_;
-  std::vector<u32> vacant_;
   u64 last_time_ = 0;
+  KeyMap sites_;
+  KeyMap pooled_slots_;  // by address
+  std::vector<u32> vacant_;
+  Texts texts_;
+  std::map<BlockKey, u32> slots_;  // of all other blocks
+  OldFrees old_frees_[2];
 };
 
 }  // namespace hostcall

@@ -10,6 +10,10 @@ namespace hostcall {
 
 constexpr u32 most_table_sites = 1 << 14, most_table_blocks = 1 << 20, table_text_bytes = 1 << 25;
 constexpr u32 kept_frees = 1 << 12, most_bad_frees = 256, site_points = 128;
+constexpr u32 most_old_frees = 1 << 14;
+
+// A pool's frees have no sites. Their `freed_by` is this, plus the position of a stack in the text.
+constexpr u32 freed_by_stack = 1 << 30;
 
 // How a block was allocated. A site of `freeing` is a call that frees.
 enum class BlockKind : u8 {
@@ -52,6 +56,12 @@ struct FreedBlock : TrackedBlock {
   u64 freed_at;
 };
 
+// Blocks that were freed too long ago to be in a ring, in no order.
+struct OldFreeList {
+  std::atomic<u64> count;
+  FreedBlock blocks[most_old_frees];
+};
+
 // The calls of one site that the driver has refused for one reason, and the first of them.
 struct BadFree {
   u32 site, twice;
@@ -71,7 +81,8 @@ struct TableMemory {
     incomplete = 2,
     is_final = 4,
     exited_cleanly = 8,
-    exited_with_failure = 16
+    exited_with_failure = 16,
+    has_pools_unasked = 32  // they are tracked by default, and not for `--memory`
   };
 
   std::atomic<u64> text_end, site_count, slot_count, bad_count;  // raised after what they cover
@@ -86,6 +97,7 @@ struct TableMemory {
   AllocationSite sites[most_table_sites];
   TrackedBlock blocks[most_table_blocks];
   char text[table_text_bytes];
+  OldFreeList old_frees[2];  // as `freed`
 };
 static_assert(sizeof(AllocationSite) == 1464 && sizeof(BadFree) == 64 && sizeof(FreedBlock) == 40,
               "the store has these");

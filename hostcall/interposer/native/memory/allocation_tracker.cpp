@@ -7,13 +7,20 @@
 #include "process/process.h"
 
 namespace hostcall {
+namespace {
+
+std::string_view memory_asked_for() {
+  const char* given = std::getenv("HOSTCALL_MEMORY");
+  return given ? given : "";
+}
+
+}  // namespace
 
 TrackingLevel tracking_level() {
   static const TrackingLevel level = [] {
-    const char* given = std::getenv("HOSTCALL_MEMORY");
-    std::string_view asked = given ? given : "";
+    std::string_view asked = memory_asked_for();
     if (!intercepting() || asked == "heap") return TrackingLevel::none;
-    return asked == "pool" || asked == "all" ? TrackingLevel::pools : TrackingLevel::driver;
+    return asked == "driver" ? TrackingLevel::driver : TrackingLevel::pools;
   }();
   return level;
 }
@@ -22,8 +29,9 @@ void AllocationTracker::open(ContextKey context, CUdevice device, void* memory) 
   std::lock_guard lock(mutex_);
   AllocationTable& table =
       open_.emplace_back(OpenTable{context, device, AllocationTable(memory)}).table;
-  table.memory().flags =
-      flags_ | (tracking_level() == TrackingLevel::pools) * TableMemory::has_pools;
+  table.memory().flags = flags_ |
+                         (tracking_level() == TrackingLevel::pools) * TableMemory::has_pools |
+                         memory_asked_for().empty() * TableMemory::has_pools_unasked;
 }
 
 void AllocationTracker::set_flag(TableMemory::Flags flag) {
@@ -56,11 +64,19 @@ OpenTable* AllocationTracker::table_of(Holder holder) {
   return of_device;
 }
 
+// With just one, there is no need to ask the driver for the thread's context.
+OpenTable* AllocationTracker::only_table_of(CUdevice device) {
+  OpenTable* found = nullptr;
+  for (OpenTable& each : open_)
+    if (each.device == device && std::exchange(found, &each)) return nullptr;
+  return found;
+}
+
 bool AllocationTracker::with_site(const Origin& origin, Holder holder,
                                   const std::function<void(OpenTable&, u32)>& use) {
   std::unique_lock lock(mutex_);
   OpenTable* found = table_of(holder);
-  if (!found || !found->table.has_site(origin)) {
+  if (!found || !found->table.known_site(origin)) {
     lock.unlock();  // a thread that has the loader's lock may be waiting for it
     if (!found) {   // after the program's call, so that the job takes no memory that it counts on
       Lock opening(process().mutex);
@@ -86,6 +102,30 @@ void AllocationTracker::add(const Origin& origin, BlockKey key, u64 address, u64
 void AllocationTracker::remove(BlockKey key) {
   with_any([&](OpenTable& open) {
     return open.table.find(key) && (open.table.remove(key, AllocationTable::no_site), true);
+  });
+}
+
+void AllocationTracker::add_pooled(const Origin& origin, CUdevice device, u64 address, u64 size) {
+  BlockKey key{BlockKey::pool, address};
+  if (std::lock_guard lock(mutex_); OpenTable* open = only_table_of(device))
+    if (auto site = open->table.known_site(origin))
+      return open->table.add(key, address, size, *site);
+  add(origin, key, address, size, {.device = device});
+}
+
+// The pool gives the address to no other thread before this has returned.
+void AllocationTracker::remove_pooled(u64 address, const Stack& stack) {
+  BlockKey key{BlockKey::pool, address};
+  std::optional<u32> freer;
+  bool is_tracked = with_any([&](OpenTable& open) {
+    if (!open.table.find(key)) return false;
+    if ((freer = open.table.known_freer(stack))) open.table.remove(key, *freer);
+    return true;
+  });
+  if (!is_tracked || freer) return;
+  stack.frames();  // with no lock, as in with_site
+  with_any([&](OpenTable& open) {
+    return open.table.find(key) && (open.table.remove(key, open.table.freer_of(stack)), true);
   });
 }
 

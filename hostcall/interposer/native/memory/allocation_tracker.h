@@ -10,7 +10,8 @@
 
 namespace hostcall {
 
-// What `hostcall run --memory` has asked for. Each level includes those before it.
+// What `hostcall run --memory` has asked for, which is pools if it is not given. Each level
+// includes those before it.
 enum class TrackingLevel { none, driver, pools };
 TrackingLevel tracking_level();
 
@@ -58,11 +59,15 @@ class AllocationTracker {
 
   void add(const Origin& origin, BlockKey key, u64 address, u64 size, Holder holder);
   void remove(BlockKey key);
+  // These two are for the blocks in pools, which come and go with each of a framework's operations.
+  void add_pooled(const Origin& origin, CUdevice device, u64 address, u64 size);
+  void remove_pooled(u64 address, const Stack& stack);
   // Notes who holds what, after an allocation has found no room.
   void add_failure(const Origin& origin, u64 size, Holder holder);
 
  private:
   OpenTable* table_of(Holder holder);
+  OpenTable* only_table_of(CUdevice device);
 
   std::mutex mutex_;
   std::list<OpenTable> open_;

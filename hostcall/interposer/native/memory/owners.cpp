@@ -73,7 +73,7 @@ const Owner& calling_owner() {
   OwnersByStack known;
   if (auto found = known->find(key); found != known->end()) return *found->second;
   known.unlock();
-  const Owner& owner = owner_of(native_frames(most_callers));
+  const Owner& owner = owner_of(native_frames(key, most_callers));
   known.lock();
   if (known->size() == most_remembered) known->clear();
   return *((*known)[key] = &owner);

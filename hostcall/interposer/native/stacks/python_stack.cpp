@@ -1,13 +1,12 @@
 // Reading the calling thread's Python frames in place. They stand still while it is in a call of
 // the driver, so this needs no GIL, and it calls only functions that read.
-#include <dlfcn.h>
-
 #include <atomic>
 #include <cstdio>
 #include <cstring>
 #include <optional>
 
 #include "hooks/call.h"
+#include "process/per_thread.h"
 #include "stacks/stacks.h"
 
 namespace hostcall {
@@ -46,6 +45,25 @@ struct KnownFrame {
 };
 constinit KnownFrame known_frames[4096] = {};
 
+// A thread's last stack, outermost frame first, after a step that stands for no frame. Most of the
+// next stack is the same. Checking that reads all frames at once, where a walk waits for each.
+struct LastStack {
+  static constexpr size_t most_steps = 512;
+  struct Step {
+    const char* frame;
+    u64 mark;
+  };
+
+  LastStack() { steps[0] = {}, keys[0] = 0; }
+  u16& place_of(const char* frame) { return places[u64(frame) / 16 % std::size(places)]; }
+
+  size_t size = 1;
+  u16 places[1024] = {};  // where among the steps a frame may be
+  Step steps[most_steps];
+  u64 keys[most_steps];           // of the stack up to each step
+  const char* inner[most_steps];  // room for the frames that have changed, innermost first
+};
+
 // The interpreter of this process.
 struct Python {
   Layout layout;
@@ -55,32 +73,94 @@ struct Python {
   long (*length)(const char* text);
   u32 (*character)(const char* text, long index);
 
-  // Calls `visit(code, offset)` for each frame, innermost first. Returns whether that was all.
-  template <class Visit>
-  bool walk(Visit visit) const {
+  const char* innermost_frame() const {
     const char* thread = is_initialized() ? this_thread() : nullptr;
     const char* frame = thread ? field(thread, layout.top) : nullptr;
-    if (frame && layout.through != none) frame = field(frame, layout.through);
-    for (size_t count = 0; frame && count < most_frames; frame = field(frame, layout.previous)) {
-      if (layout.owner != none && field<char>(frame, layout.owner) >= owned_by_c) continue;
-      auto* code = reinterpret_cast<const char*>(field<u64>(frame, layout.code) & ~7ull);
-      visit(code, layout.bytecode == none
-                      ? 2 * field<int>(frame, layout.instruction)
-                      : int(field(frame, layout.instruction) - code - layout.bytecode));
-      count++;
-    }
+    return frame && layout.through != none ? field(frame, layout.through) : frame;
+  }
+  bool is_native(const char* frame) const {
+    return layout.owner != none && field<char>(frame, layout.owner) >= owned_by_c;
+  }
+  const char* code_of(const char* frame) const {
+    return reinterpret_cast<const char*>(field<u64>(frame, layout.code) & ~7ull);
+  }
+  int offset_in(const char* frame) const {
+    if (layout.bytecode == none) return 2 * field<int>(frame, layout.instruction);
+    return int(field(frame, layout.instruction) - code_of(frame) - layout.bytecode);
+  }
+
+  // Calls `visit(frame)` for each frame, innermost first. Returns whether that was all.
+  template <class Visit>
+  bool walk(const char* frame, Visit visit) const {
+    for (size_t count = 0; frame && count < most_frames; frame = field(frame, layout.previous))
+      if (!is_native(frame)) visit(frame), count++;
     return !frame;
   }
 
+  __attribute__((noinline)) u64 key_by_walking(const char* top) const {
+    u64 key = 0;
+    walk(top, [&](const char* frame) { key = mixed(key, key_of(frame)); });
+    return key;
+  }
+
+  // It reads a frame only when another has been seen to lead to it, since the rest may have gone.
+  u64 key_after(LastStack& last, const char* top) const {
+    size_t kept = 0, changed = 0;
+    for (const char* frame = top; frame; frame = field(frame, layout.previous)) {
+      size_t from = last.place_of(frame), at = from;
+      if (from < last.size && last.steps[from].frame == frame) {
+        while (at && mark_of(last.steps[at].frame) == last.steps[at].mark &&
+               field(last.steps[at].frame, layout.previous) == last.steps[at - 1].frame)
+          at--;
+        if (!at) {
+          kept = from;
+          break;
+        }
+        frame = last.steps[at].frame;
+      }
+      if (changed + (from - at) >= LastStack::most_steps) return key_by_walking(top);
+      while (from > at) last.inner[changed++] = last.steps[from--].frame;
+      last.inner[changed++] = frame;
+    }
+    if (kept + changed >= LastStack::most_steps) return key_by_walking(top);
+
+    u64 key = last.keys[kept];
+    while (changed) {
+      const char* frame = last.inner[--changed];
+      u64 mark = mark_of(frame);
+      if (!is_native(frame)) {
+        key = mixed(key, key_of(frame));
+        if (!version_of(frame)) mark = ~mark;  // so that it never counts as the same
+      }
+      last.place_of(frame) = u16(++kept);
+      last.steps[kept] = {frame, mark};
+      last.keys[kept] = key;
+    }
+    last.size = kept + 1;
+    return key;
+  }
+
   // From 3.12 no two code objects have the same version, unless it is zero.
-  u64 key(const char* code, int offset) const {
-    u32 version = layout.version == none ? 0 : field<u32>(code, layout.version);
-    if (!version) return key_from_names(code, offset);
-    u64 identity = mixed(mixed(0, u64(code)), u64(version) << 32 | u32(offset));
+  u32 version_of(const char* frame) const {
+    return layout.version == none ? 0 : field<u32>(code_of(frame), layout.version);
+  }
+
+  // Tells an instruction from all others that have a version. A native frame need have no code. Any
+  // word that stays the same does for that, and is chosen with no branch to mispredict.
+  u64 mark_of(const char* frame) const {
+    const char *version = code_of(frame) + layout.version, *steady = frame + layout.previous;
+    asm("" : "+r"(version), "+r"(steady));
+    const char* chosen = field<char>(frame, layout.owner) < owned_by_c ? version : steady;
+    return field<u64>(frame, layout.instruction) + field<u32>(chosen, 0) * 0x9e3779b97f4a7c15;
+  }
+
+  u64 key_of(const char* frame) const {
+    if (!version_of(frame)) return key_from_names(code_of(frame), offset_in(frame));
+    u64 identity = mixed(0, mark_of(frame));
     KnownFrame& known = known_frames[identity % std::size(known_frames)];
     u64 key = known.key.load(std::memory_order_relaxed);
     if (known.check.load(std::memory_order_relaxed) == (identity ^ key)) return key;
-    key = key_from_names(code, offset);
+    key = key_from_names(code_of(frame), offset_in(frame));
     known.key.store(key, std::memory_order_relaxed);
     known.check.store(identity ^ key, std::memory_order_relaxed);
     return key;
@@ -88,7 +168,7 @@ struct Python {
 
   // Tells a frame from others, also from those of a code object that has had the same address. Code
   // that is compiled again and again keeps its key, as long as it keeps its address.
-  u64 key_from_names(const char* code, int offset) const {
+  __attribute__((noinline)) u64 key_from_names(const char* code, int offset) const {
     const char* file = field(code, layout.file);
     long end = length(file);
     u64 key = u64(code) + field<u64>(code, layout.name) * 31 + end;
@@ -115,18 +195,17 @@ struct Python {
 
 std::atomic<bool> python_has_run;
 
-std::optional<Python> find_python() {
-  auto find = []<class T>(T& function, const char* name) {
-    return function = reinterpret_cast<T>(find_symbol(RTLD_DEFAULT, name));
-  };
+__attribute__((noinline)) std::optional<Python> find_python() {
   const char* (*version)();
   Python found;
   int minor;
-  if (find(version, "Py_GetVersion") && std::sscanf(version(), "3.%d", &minor) == 1 &&
-      !std::strstr(version(), "free-threading") && find(found.is_initialized, "Py_IsInitialized") &&
-      find(found.this_thread, "PyGILState_GetThisThreadState") &&
-      find(found.line_at, "PyCode_Addr2Line") && find(found.length, "PyUnicode_GetLength") &&
-      find(found.character, "PyUnicode_ReadChar"))
+  if (find_function(version, "Py_GetVersion") && std::sscanf(version(), "3.%d", &minor) == 1 &&
+      !std::strstr(version(), "free-threading") &&
+      find_function(found.is_initialized, "Py_IsInitialized") &&
+      find_function(found.this_thread, "PyGILState_GetThisThreadState") &&
+      find_function(found.line_at, "PyCode_Addr2Line") &&
+      find_function(found.length, "PyUnicode_GetLength") &&
+      find_function(found.character, "PyUnicode_ReadChar"))
     for (const Layout& layout : layouts)
       if (layout.minor == minor) return found.layout = layout, found;
   return std::nullopt;
@@ -157,11 +236,12 @@ EXPORT void hostcall_name_file(const char* file, const char* name) {
 }
 
 u64 python_key() {
-  u64 key = 0;
-  if (!python()) return key;
-  const Python& in = *python();
-  in.walk([&](const char* code, int at) { key = mixed(key, in.key(code, at)); });
-  if (key) python_has_run.store(true, std::memory_order_relaxed);
+  const std::optional<Python>& in = python();
+  const char* top = in ? in->innermost_frame() : nullptr;
+  if (!top) return 0;
+  u64 key = in->layout.version == none ? in->key_by_walking(top)
+                                       : in->key_after(per_thread<LastStack>(), top);
+  if (key && !python_has_run) python_has_run = true;
   return key;
 }
 
@@ -171,8 +251,10 @@ Frames python_frames() {
   Frames frames;
   if (!python()) return frames;
   const Python& in = *python();
-  bool is_whole = in.walk([&](const char* code, int offset) {
-    if (int line = in.line_at(code, offset); line > 0)  // the interpreter's own have none
+  bool is_whole = in.walk(in.innermost_frame(), [&](const char* frame) {
+    const char* code = in.code_of(frame);
+    if (int line = in.line_at(code, in.offset_in(frame));
+        line > 0)  // the interpreter's own have none
       frames.push_back({shown(in.text(field(code, in.layout.file))),
                         in.text(field(code, in.layout.name)), u32(line), false});
   });

@@ -18,6 +18,11 @@ struct BackwardCall {
 };
 using Backwards = Locked<std::multimap<pthread_t, BackwardCall>>;
 
+// Zero unless there is just one. With two at once, nothing tells which one a kernel belongs to.
+struct OnlyBackward {
+  std::atomic<u64> key = 0;
+};
+
 bool is_autograd_thread() {
   thread_local bool is = [] {
     char name[16] = {};
@@ -32,8 +37,7 @@ bool is_autograd_thread() {
 Stack::Stack() : from_(From::python), key_(python_key()) {
   if (!key_ && is_autograd_thread()) {
     from_ = From::backward;
-    // With two at once, nothing tells which one a kernel belongs to.
-    if (Backwards calls; calls->size() == 1) key_ = calls->begin()->second.key;
+    key_ = per_process<OnlyBackward>().key;
   }
   if (!key_) {
     from_ = From::native;
@@ -44,7 +48,7 @@ Stack::Stack() : from_(From::python), key_(python_key()) {
 const Frames& Stack::frames() const {
   if (frames_) return *frames_;
   if (from_ == From::python) return frames_.emplace(python_frames());
-  if (from_ == From::native) return frames_.emplace(native_frames(most_frames));
+  if (from_ == From::native) return frames_.emplace(native_frames(key_, most_frames));
   for (Backwards calls; auto& [thread, call] : *calls)
     if (call.key == key_) return frames_.emplace(call.frames);
   return frames_.emplace();
@@ -59,6 +63,7 @@ EXPORT void hostcall_backward(int begins) {
       calls->insert({pthread_self(), {python_key(), python_frames()}});
     else if (first != end)
       calls->erase(--end);
+    per_process<OnlyBackward>().key = calls->size() == 1 ? calls->begin()->second.key : 0;
   });
 }
 

@@ -48,7 +48,7 @@ inline u64 mixed(u64 key, u64 word) {
 u64 python_key();
 Frames python_frames();
 u64 native_key();
-Frames native_frames(size_t most);
+Frames native_frames(u64 key, size_t most);  // of the present stack, which has that key
 
 // Whether a stack has had Python frames, and Python has since begun to finalize.
 bool python_is_finalizing();

@@ -18,8 +18,7 @@ u32 Texts::position_of(const std::string& text) {
   return found->second;
 }
 
-u32 Texts::position_of(const Stack& given) {
-  if (auto found = stacks_.find(given.key()); found != stacks_.end()) return found->second;
+__attribute__((noinline)) u32 Texts::add_stack(const Stack& given) {
   std::vector<FrameInText> stored;
   auto store = [&](const NamedFrame& frame) {
     stored.push_back(
@@ -32,13 +31,17 @@ u32 Texts::position_of(const Stack& given) {
     }
     store(frame);
   }
-  return stacks_[given.key()] = add(stored.data(), stored.size() * sizeof(FrameInText), stack);
+  return stacks_.set(given.key(), add(stored.data(), stored.size() * sizeof(FrameInText), stack));
 }
 
 u32 Texts::add(const void* bytes, u32 size, Kind kind) {
   u64 start = *end_, at = start;
   auto put = [&](const void* from, u32 count) {
-    for (u32 i = 0; i < count; i++) ring_[at++ % ring_.size()] = static_cast<const char*>(from)[i];
+    for (auto* next = static_cast<const char*>(from); count;) {
+      size_t place = at % ring_.size(), part = std::min<size_t>(count, ring_.size() - place);
+      std::copy_n(next, part, &ring_[place]);
+      next += part, at += part, count -= part;
+    }
   };
   u32 head = size | kind << text_size_bits;
   put(&head, sizeof head);
@@ -49,7 +52,7 @@ u32 Texts::add(const void* bytes, u32 size, Kind kind) {
 
 void Texts::forget() {
   names_.clear();
-  stacks_.clear();
+  stacks_ = {};
 }
 
 }  // namespace hostcall

@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "stacks/key_map.h"
 #include "stacks/stacks.h"
 
 namespace hostcall {
@@ -25,9 +26,12 @@ class Texts {
 
   Texts(std::span<char> ring, std::atomic<u64>& end) : ring_(ring), end_(&end) {}
 
-  bool has(const Stack& stack) const { return stacks_.contains(stack.key()); }
+  bool has(const Stack& stack) const { return stacks_.find(stack.key()).has_value(); }
   u32 position_of(const std::string& text);
-  u32 position_of(const Stack& stack);
+  u32 position_of(const Stack& stack) {
+    auto found = stacks_.find(stack.key());
+    return found ? *found : add_stack(stack);
+  }
   u32 add(const void* bytes, u32 size, Kind kind);
 
   // Each is written anew when it is next needed.
@@ -37,10 +41,12 @@ class Texts {
   static constexpr u32 most_for_a_stack = 1 << 18;  // bytes, with the names in it
 
  private:
+  u32 add_stack(const Stack& stack);
+
   std::span<char> ring_;
   std::atomic<u64>* end_;
+  KeyMap stacks_;
   std::unordered_map<std::string, u32> names_;
-  std::unordered_map<u64, u32> stacks_;
 };
 
 // Unix nanoseconds.

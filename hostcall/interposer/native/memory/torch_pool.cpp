@@ -1,34 +1,14 @@
-// Tracking the blocks in frameworks' pools.
+// Tracking the blocks in PyTorch's pool.
 //
-// PyTorch's allocator tells its profiler of each block, by two functions of another library. They
+// Its allocator tells its profiler of each block, by two functions of another library. They
 // are defined here too, so the loader binds it to these, which pass each call on. A version that
 // has other arguments has other names for them, and never gets here.
-//
-// CuPy's hooks are Python's: adapters/boot/_hostcall_cupy_pool.py calls the last functions.
 #include <dlfcn.h>
 
-#include "process/process.h"
+#include "memory/pools.h"
 
 namespace hostcall {
 namespace {
-
-constinit std::atomic<bool> watches_cupy = false;
-thread_local bool cupys_pool_grows;
-
-// What Python frees as it finalizes was held until the end.
-bool pools_are_open() {
-  return tracking_level() == TrackingLevel::pools && !python_is_finalizing();
-}
-
-// With no address, it has found no room.
-void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
-  Stack stack;
-  Origin origin{stack, BlockKind::pooled, pool};
-  if (address)
-    process().tracker.add(origin, {BlockKey::pool, address}, address, size, {.device = device});
-  else
-    process().tracker.add_failure(origin, size, {.device = device});
-}
 
 const Owner& torch_pool() {
   static const Owner& pool = owner_named(OwnerKind::user, "PyTorch");
@@ -66,7 +46,7 @@ void torch_usage(u64 address, long change, size_t used, size_t reserved, TorchDe
     guarded([&] {
       if (!pools_are_open()) return;
       if (change < 0)
-        process().tracker.remove({BlockKey::pool, address});
+        track_pooled_free(address);
       else
         track_pooled(torch_pool(), device.index, address, change);
     });
@@ -82,32 +62,6 @@ void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) 
   static std::atomic<decltype(&torch_failure)> next;
   if (auto function = bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
     function(size, used, reserved, device);
-}
-
-// CuPy's arrays that have no pool call the driver from the same library as its pools, and a pool
-// can take its memory from the user's own allocator.
-const Owner& owner_of_call(BlockKind kind) {
-  const Owner& owner = calling_owner();
-  if (!watches_cupy || kind == BlockKind::pinned) return owner;
-  if (cupys_pool_grows && owner.kind == OwnerKind::user)
-    return owner_named(OwnerKind::pool, "CuPy");
-  return !cupys_pool_grows && owner.name == "CuPy" ? owner_named(OwnerKind::user, "") : owner;
-}
-
-EXPORT void hostcall_cupy_watched() { watches_cupy = true; }
-EXPORT void hostcall_cupy_grows(int begins) { cupys_pool_grows = begins; }
-
-EXPORT void hostcall_cupy_taken(int device, u64 address, u64 size) {
-  guarded([&] {
-    static const Owner& pool = owner_named(OwnerKind::user, "CuPy");
-    if (size && pools_are_open()) track_pooled(pool, device, address, size);
-  });
-}
-
-EXPORT void hostcall_cupy_given(u64 address) {
-  guarded([&] {
-    if (pools_are_open()) process().tracker.remove({BlockKey::pool, address});
-  });
 }
 
 }  // namespace hostcall

@@ -1,0 +1,25 @@
+// What the hooks of frameworks' pools have in common.
+#pragma once
+
+#include "process/process.h"
+
+namespace hostcall {
+
+// What Python frees as it finalizes was held until the end.
+inline bool pools_are_open() {
+  return tracking_level() == TrackingLevel::pools && !python_is_finalizing();
+}
+
+// With no address, it has found no room.
+inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
+  Stack stack;
+  Origin origin{stack, BlockKind::pooled, pool};
+  if (address)
+    process().tracker.add_pooled(origin, device, address, size);
+  else
+    process().tracker.add_failure(origin, size, {.device = device});
+}
+
+inline void track_pooled_free(u64 address) { process().tracker.remove_pooled(address, Stack()); }
+
+}  // namespace hostcall

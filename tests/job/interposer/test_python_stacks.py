@@ -1,0 +1,66 @@
+"""A stack is known by a key, for which a thread reuses what it can of its last stack. Whatever the
+program does in between, the stack that is recorded must be the one that Python sees."""
+
+import json
+import sys
+
+import pytest
+
+import pythons
+from support import under_run
+
+pytestmark = pytest.mark.usefixtures("fake_libraries")
+
+WANDERING = """
+import json, random, threading
+sys.setrecursionlimit(5000)
+context = start()
+kernel, _ = kernels()
+random.seed(1)
+seen = []
+def innermost(frame):
+    while frame:
+        yield frame.f_code.co_name, frame.f_lineno
+        frame = frame.f_back
+def leaf():
+    launch(kernel), seen.append([*innermost(sys._getframe())])
+def twice(left):
+    wander(left)
+    wander(left)
+def through_c(left):
+    [*map(wander, [left, left])]
+def generator(left):
+    while True:
+        yield wander(left)
+def resumes(left):
+    resumed = generator(left)
+    next(resumed)
+    (lambda: next(resumed))()
+def compiles(left):
+    for blank in range(2):  # the second gets the addresses of the first
+        exec(compile("\\n" * blank + "wander(left)", "<made>", "exec"), globals(), {"left": left})
+def wander(left):
+    random.choice([twice, through_c, resumes, compiles])(left - 1) if left else leaf()
+def dive(depth):
+    dive(depth - 1) if depth else twice(1)
+def in_thread():
+    driver.cuCtxSetCurrent(context), wander(4)
+wander(9)
+for depth in (*range(490, 515, 3), 700, 3):
+    dive(depth)
+other = threading.Thread(target=in_thread)
+other.start(), other.join(), wait()
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.parametrize("version", ["this", "3.12", "3.15"])
+def test_each_launch_has_the_stack_that_python_sees(fake, client, tmp_path, version):
+    python = sys.executable if version == "this" else pythons.python(version)
+    out, _, name = under_run(python, fake(WANDERING, tmp_path / "wandering.py")[-1])
+    for row, seen in zip(client.launches(name, n=10_000), json.loads(out), strict=True):
+        recorded = [[frame.function, frame.line] for frame in row.stack[1:]]
+        if len(seen) < 60:
+            assert recorded == seen
+        else:  # its middle is left out
+            assert (recorded[:10], recorded[-1]) == (seen[:10], seen[-1])
