@@ -3,6 +3,7 @@
 import msgspec
 
 from hostcall.facts.accesses import Address, Argument, DriverReport
+from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Holding, Memory
 from hostcall.facts.rows import Row, ThreadId
@@ -99,4 +100,4 @@ class FailedAllocation(FailedCall, kw_only=True, tag=True):
     held: list[Holding]  # at that time: the user's lines, most bytes first, and then others
 
 
-Failure = KernelFailure | FailedFree | FailedAllocation
+Failure = KernelFailure | FailedFree | FailedAllocation | DriverError

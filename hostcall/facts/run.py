@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from hostcall.errors import HostcallError
-from hostcall.facts.failures import Failure, KernelFailure
+from hostcall.facts.failures import FailedCall, Failure, KernelFailure
 from hostcall.facts.jobs import JobInfo, RunEnd, SourceTimes
 from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps, Stream, WaitingWarps, Warps
@@ -89,6 +89,11 @@ class Run:
     def kernel_failures(self) -> list[KernelFailure]:
         """Less the host's failed calls."""
         return [each for each in self.failures if isinstance(each, KernelFailure)]
+
+    @property
+    def failures_but_allocations(self) -> list[Failure]:
+        """Less the host's failed allocations and frees, which a check judges only if asked to."""
+        return [each for each in self.failures if not isinstance(each, FailedCall)]
 
     @property
     def quiet_seconds(self) -> float:

@@ -10,6 +10,7 @@ import msgspec
 
 from hostcall import diagnosis
 from hostcall.facts.accesses import Address, Argument
+from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.failures import Failure, KernelFailure
 from hostcall.facts.launches import Candidate, LaunchState
 from hostcall.facts.memory import Block, Holding, Memory
@@ -90,8 +91,8 @@ class Marker(Row, kw_only=True):
 
 
 def chosen_failures(run: Run, memory: str | None) -> Sequence[Failure]:
-    """For the heap alone, those of kernels. Any other choice has the host's failed calls too."""
-    return run.kernel_failures if memory_kinds.shown(memory) == ("heap",) else run.failures
+    """Any choice but the heap alone has the host's failed allocations and frees too."""
+    return run.failures_but_allocations if memory_kinds.shown(memory) == ("heap",) else run.failures
 
 
 def of_failures(run: Run, memory: str | None) -> list[ErrorGroup]:
@@ -108,8 +109,10 @@ def _of_failure(run: Run, failure: Failure) -> ErrorGroup:
     fields = _shared(failure, ErrorGroup)
     fields["verdict"] = screen.headline(diagnosis.explain(run, failure))
     if not isinstance(failure, KernelFailure):
-        fields |= _users_line(failure.stack)
-        return ErrorGroup(**fields, kernel=None, threads=[], messages=[], launch=None)
+        fields |= _users_line(failure.stack) | {"kernel": failure.get("kernel")}
+        if isinstance(failure, DriverError):
+            fields.update(cause=failure.cause, certain=failure.kernel is not None)
+        return ErrorGroup(**fields, threads=[], messages=[], launch=None)
     launch = failure.launch
     fields.update(_shared(launch, ErrorGroup), launch=failure.grid_id)
     row = ErrorGroup(**fields)

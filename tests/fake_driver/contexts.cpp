@@ -50,6 +50,7 @@ API cuGetErrorName(CUresult error, const char** name) {
   return give(name, error == CUDA_ERROR_ASSERT            ? "CUDA_ERROR_ASSERT"
                     : error == CUDA_ERROR_ILLEGAL_ADDRESS ? "CUDA_ERROR_ILLEGAL_ADDRESS"
                     : error == CUDA_ERROR_LAUNCH_FAILED   ? "CUDA_ERROR_LAUNCH_FAILED"
+                    : error == CUDA_ERROR_NO_DEVICE       ? "CUDA_ERROR_NO_DEVICE"
                     : error == 810                        ? "CUDA_ERROR_MPS_CLIENT_TERMINATED"
                     : error == 911                        ? "CUDA_ERROR_EXTERNAL_DEVICE"
                                                           : "CUDA_ERROR_UNKNOWN");
@@ -58,12 +59,15 @@ API cuGetErrorName(CUresult error, const char** name) {
 // NVRTC asks for this, to use the driver's cache.
 API cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 
-API cuInit(unsigned) { return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+API cuInit(unsigned) {
+  return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : refusal_of_fork(true);
+}
 API cuDeviceGetCount(int* count) {
   return give(count, getenv("FAKE_DEVICES") ? atoi(getenv("FAKE_DEVICES")) : 1);
 }
 API cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  return give(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0);
+  return give(value,
+              which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : limit_of_device(which));
 }
 
 API cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {

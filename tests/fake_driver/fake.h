@@ -77,7 +77,13 @@ struct CUctx_st {
 inline thread_local CUcontext current;
 inline thread_local CUstream capturing;  // from the beginning of a capture to its end
 
+// These three are in limits.cpp.
+CUresult refusal_of_fork(bool starts);
+CUresult refusal_of_launch(CUfunction, unsigned x, unsigned y, unsigned threads, unsigned shared);
+int limit_of_device(CUdevice_attribute);
+
 inline CUresult status() {
+  if (CUresult refusal = refusal_of_fork(false)) return refusal;
   if (!current || !current->id) return CUDA_ERROR_INVALID_CONTEXT;
   return std::chrono::steady_clock::now() < current->silent_until ? CUDA_SUCCESS : current->fault;
 }

@@ -71,11 +71,11 @@ API cuStreamBatchMemOp(CUstream stream, unsigned, CUstreamBatchMemOpParams* step
 
 API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
 
-API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
-                   unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) {
+API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned, unsigned threads,
+                   unsigned, unsigned, unsigned shared, CUstream stream, void** arguments, void**) {
   InContextOf in(stream);
   if (status()) return status();
-  if (threads > 1024) return CUDA_ERROR_INVALID_VALUE;
+  if (CUresult refusal = refusal_of_launch(function, blocks, rows, threads, shared)) return refusal;
   if (function->library)
     if (CUresult refusal = cuKernelGetFunction(&function, CUkernel(function))) return refusal;
   if (CUresult refusal = cuFuncLoad(function)) return refusal;

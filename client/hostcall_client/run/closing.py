@@ -9,6 +9,7 @@ from hostcall import diagnosis
 from hostcall.diagnosis.coverage import Coverage, were_watched
 from hostcall.diagnosis.finding import Finding
 from hostcall.errors import HostcallError
+from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.failures import FailedFree, Failure
 from hostcall.views import screen
 from hostcall.wire.jobs import runs
@@ -73,8 +74,11 @@ def _finding(outcome: Outcome, quiet: bool) -> Finding | None:
     run = outcome.run
     if any(each.is_fatal for each in run.failures):
         return telling.fatal_finding(telling.untold(run, outcome.explained))
-    if quiet or not outcome.status or not run.jobs:
+    if quiet or not run.jobs:
         return None
+    if not outcome.status:  # nothing else has told of a call that the program has not checked
+        unchecked = next((each for each in run.failures if isinstance(each, DriverError)), None)
+        return diagnosis.diagnose(run, unchecked) if unchecked else None
     finding = diagnosis.diagnose(run)
     is_wanted = outcome.status in _WANTED_ENDS and finding.kind in ("failed", "lost")
     return None if is_wanted else finding
@@ -107,7 +111,7 @@ def _check(
     judged = memory_kinds.judged(outcome.settings.memory)
     judges_host, judges_heap = judged != ("heap",), judges_leaks and "heap" in judged
     result = checks.Check(
-        found=bool(leaks or (run.failures if judges_host else run.kernel_failures)),
+        found=bool(leaks or (run.failures if judges_host else run.failures_but_allocations)),
         complete=all(j.errors_complete and (j.heap_complete or not judges_heap) for j in run.infos),
         missed=outcome.has_missed,
         # A job that has only allocated can report nothing about the heap.
@@ -122,7 +126,7 @@ def _check(
     )
     if judges_host and (result.instrumented or not allow_empty):
         result.unwatched = coverage.gap(judged if judges_leaks else ["driver"])
-    if not judges_host and len(run.failures) > len(run.kernel_failures):
+    if not judges_host and len(run.failures) > len(run.failures_but_allocations):
         remark("--check judges errors of the host's allocations only with --memory driver")
     if judges_leaks and result.status() == checks.PASSED and coverage.others(judged):
         remark(f"--check finds no leak {coverage.covered(judged)}")

@@ -1,5 +1,6 @@
 """What came of a run, from its processes' reports and from the daemon."""
 
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -9,12 +10,13 @@ from hostcall import _native
 from hostcall.core import identity
 from hostcall.core.daemon_link import DaemonLink
 from hostcall.errors import HostcallError
+from hostcall.facts.driver_calls import CallEvent
 from hostcall.facts.jobs import JobInfo
 from hostcall.facts.memory import Allocs, Leak
 from hostcall.facts.run import Run
 from hostcall.system import processes
 from hostcall.wire.homes import home
-from hostcall.wire.jobs import attach, runs
+from hostcall.wire.jobs import attach, notes, runs
 from hostcall.wire.queries import control, memory_kinds
 from hostcall.wording.text import remark
 from hostcall_client.daemons import Daemons
@@ -71,8 +73,8 @@ class Outcome:
         attached = {event.job for event in self.events(runs.Attached)}
         for id in attached - {job.id for job in jobs}:  # it has been removed, or is in another home
             raise HostcallError(control.no_such_job(id))
-        if not jobs:
-            self._leave_empty_job()
+        if (to_store := self._notes_of_jobless()) or not jobs:
+            self._leave_job(to_store)
         ending = control.EndRun(under=token, status=self.status, exact=self.settings.exact)
         daemons.only_connection().one(ending, type(None))
         if leaks:
@@ -87,8 +89,16 @@ class Outcome:
                 self.outgrown_heaps.append((peak, heap.bytes))
         self.run = daemons.run_under(token)  # last, since reading may have found damage
 
-    def _leave_empty_job(self) -> None:
-        """Records a job with no device, or the run's name would still mean the run before it."""
+    def _notes_of_jobless(self) -> list[notes.Note]:
+        if not (events := [each for each in self._events if isinstance(each, CallEvent)]):
+            return []
+        from hostcall_client.run import jobless  # few runs need it
+
+        return jobless.notes_to_store(events, self.status)
+
+    def _leave_job(self, with_notes: Sequence[notes.Note]) -> None:
+        """Records a job with no device. With no job at all, the run's name would still mean the run
+        before it."""
         who = attach.Identity(
             name=self.settings.name,
             run=self.settings.run,
@@ -104,6 +114,10 @@ class Outcome:
             link = DaemonLink(home.find(), who, 1.0, os.getpid())
         except HostcallError as error:
             return remark(f"the run is not recorded: {error}")
+        for note in with_notes:
+            link.notes.write(note)
+        if with_notes:
+            link.wait_until_stored(math.inf)
         link.segment.set_closed()
         link.detach(wait=True)
 

@@ -40,7 +40,7 @@ def last_line(outcome: Outcome) -> str:
     beyond = "".join(f"; {name}'s own kernels are out of reach" for name in libraries)
     if outcome.misses:
         beyond += f"; {counted(len(outcome.misses), 'part')} not instrumented"
-    if not outcome.is_instrumented and not outcome.launches and not run.holdings:
+    if not (outcome.is_instrumented or outcome.launches or run.holdings or run.failures):
         if outcome.events(runs.Served):
             return f"nothing was instrumented: no kernel prints, asserts or allocates{beyond}"
         return f"nothing was instrumented: no kernel was seen{beyond}"

@@ -12,11 +12,13 @@ import msgspec
 import pytest
 
 from hostcall import adapters, diagnosis
+from hostcall.adapters.boot._hostcall_failures import tell_of_exception
 from hostcall.core import identity, interposer, owners
 from hostcall.core.job import JobCore
 from hostcall.core.run_settings import requested
 from hostcall.diagnosis.coverage import Coverage
 from hostcall.errors import HostcallError, KernelError
+from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.memory import Leak
 from hostcall.facts.run import Run
 from hostcall.views import cells, screen
@@ -55,6 +57,8 @@ class DeviceReports:
         self._missed: set[str] = set()
         self._instrumented = False
         self._call_began = 0.0
+        self._failed_calls = 0  # of the driver, that the interposer had seen by the last phase
+        self._driver_counts: dict[object, int] = {}  # of each error among those
         requested.options = {**(requested.options or {}), "echo": False}
         requested.asserts |= config.getoption("hostcall_asserts")
         owners.on_new_job.append(self._watch)
@@ -71,7 +75,7 @@ class DeviceReports:
         lost_before = self._lost_in
         self._call_began = call.start
         try:
-            failures = self._examine(item, call.when)
+            failures = self._examine(item, call.when, self._driver_errors(call))
         except (HostcallError, ValueError) as error:
             failures = [f"hostcall cannot check this test: {one_line(str(error))}"]
         if failures and call.excinfo is None:  # so that xfail and the like see it
@@ -120,12 +124,30 @@ class DeviceReports:
     def _watch(self, job: JobCore) -> None:
         self._watched.append(_Watched(job))
 
-    def _examine(self, item: pytest.Item, when: str) -> list[str]:
-        """Adds to the report what has happened since the last phase, and returns what fails it."""
+    def _driver_errors(self, call: pytest.CallInfo[None]) -> list[str]:
+        """Those of this phase, which are seen only under `hostcall run`."""
+        before, library = self._failed_calls, interposer.library()
+        self._failed_calls = library.hostcall_failed_calls() if library else 0
+        if self._failed_calls == before:
+            return []
+        if call.excinfo:
+            tell_of_exception(library, call.excinfo.value)
+        run = daemons_of(self._client).run_under(identity.under()[-1])
+        found = []
+        for each in run.failures:
+            if isinstance(each, DriverError) and run.job_of(each).info.pid == os.getpid():
+                counted_before = self._driver_counts.get(each.key)
+                self._driver_counts[each.key] = each.count
+                if each.time >= call.start or each.count > (counted_before or each.count):
+                    found.append(screen.entry(diagnosis.explain(run, each)))
+        return found
+
+    def _examine(self, item: pytest.Item, when: str, errors: list[str]) -> list[str]:
+        """Adds to the report what has happened since the last phase, and returns what fails it.
+        `errors` are those that have been found already."""
         limit = item.get_closest_marker("limit_device_leaks") if when == "call" else None
         allowed, kinds = _limit(*limit.args, **limit.kwargs) if limit else (0, ())
         output = ""
-        errors: list[str] = []
         leaks: list[Leak] = []
         heap_complete = True
         incomplete: list[str] = []  # the jobs that may have had more errors

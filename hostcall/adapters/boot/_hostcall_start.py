@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 
+import _hostcall_failures  # type: ignore[import-not-found]
 import _hostcall_watch  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
@@ -96,7 +98,9 @@ def _close_as_child_leaves() -> None:
 
     def leave(status: int) -> Any:
         try:
-            if (interposer := _interposer()) and interposer.hostcall_has_jobs():
+            if interposer := _interposer():
+                interposer.hostcall_note_exit(status)
+            if interposer and interposer.hostcall_has_jobs():
                 import ctypes
                 import threading
 
@@ -113,4 +117,6 @@ def _close_as_child_leaves() -> None:
 if os.environ.get("HOSTCALL_MEMORY") not in ("heap", "driver"):
     _hostcall_watch.run_within["cupy.cuda.memory_hook"] = _watching_cupys_pool
 os.register_at_fork(after_in_child=_close_as_child_leaves)
+os.register_at_fork(after_in_child=lambda: _hostcall_failures.watch_torch_in_child(_interposer))
+atexit.register(_hostcall_failures.tell_if_uncaught, _interposer)
 _hostcall_watch.install(_adapt)

@@ -27,6 +27,10 @@ _TABLE = (
     "heap_exhausted",
     "out_of_memory",
     "bad_free",
+    "refused_launch",
+    "forked",
+    "no_kernel_image",
+    "failed_driver_call",
     # The run stands still.
     "odd_rank",
     "stuck_kernel",

@@ -145,6 +145,13 @@ class Companion:
         if job := self._jobs.get(context):
             job.frames.catch_up()
 
+    def _on_call_event(self, context: Context, event: bytes, function: int, *_: int) -> None:
+        """A call of the driver has failed, or this is what has followed."""
+        from hostcall.interposer.companion import call_events
+
+        if job := self._jobs.get(context):
+            call_events.store(event, function, job.core, job.driver, job.frames)
+
     def _on_kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer
         is whether it needs stamps."""

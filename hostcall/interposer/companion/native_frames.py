@@ -9,7 +9,7 @@ import os
 import re
 import subprocess
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from hostcall.core.note_ring import NoteRing
 from hostcall.facts.stacks import Frame, is_library
@@ -27,6 +27,7 @@ _MOST_CHARACTERS = 500
 _PLACE = re.compile(r"(.*):(\d+|\?)(?: \(discriminator \d+\))?")
 
 _Source = Callable[[int], texts.NewStacks]
+_Stack = Iterable[tuple[bytes, bytes, int, bool]]  # of texts.RawFrame
 
 
 class NativeFrames:
@@ -48,27 +49,20 @@ class NativeFrames:
 
     def catch_up(self) -> None:
         with self._lock:
-            wanted = collections.defaultdict[bytes, list[int]](list)
+            stacks: list[_Stack] = []
             for source, start in () if self._stopped.is_set() else self._sources.items():
-                stacks, self._sources[source] = source(start)
-                for file, _, address, native in itertools.chain.from_iterable(stacks):
-                    new = (file, address if native else None)
-                    if new in self._seen or len(self._seen) >= _MOST_ADDRESSES:
-                        continue
-                    self._seen.add(new)
-                    if native:
-                        wanted[file].append(address)
-                    elif file.startswith(b"/") and not is_library(decode(file)):
-                        self._notes.write(sources.note_of_path(os.fsdecode(file)))
-            for file, addresses in wanted.items():
-                if not is_library(decode(file)):
-                    found = dict(_looked_up(file, addresses))
-                    named = {frame.file for frames in found.values() for frame in frames}
-                    paths = map(sources.note_of_path, itertools.filterfalse(is_library, named))
-                    for note in (*sources.notes_of_binary(file, named, self._pid), *paths):
-                        self._notes.write(note)
-                    for address, frames in found.items():
-                        self._notes.write(notes.NativeFrame(file, address, frames))
+                new, self._sources[source] = source(start)
+                stacks += new
+            self._note(stacks)
+
+    def add(self, stacks: Iterable[_Stack]) -> None:
+        """For stacks that are in no source."""
+        with self._lock:
+            self._note(stacks)
+
+    def _note(self, stacks: Iterable[_Stack]) -> None:
+        for note in notes_of(stacks, self._seen, self._pid):
+            self._notes.write(note)
 
     def stop(self) -> None:
         self.catch_up()
@@ -78,6 +72,29 @@ class NativeFrames:
     def _run(self) -> None:
         while not self._stopped.wait(_EVERY_SECONDS):
             self.catch_up()
+
+
+def notes_of(
+    stacks: Iterable[_Stack], seen: set[tuple[bytes, int | None]], pid: int
+) -> Iterator[notes.Note]:
+    """For the frames and files that are not yet in `seen`, to which it adds them."""
+    wanted = collections.defaultdict[bytes, list[int]](list)
+    for file, _, address, native in itertools.chain.from_iterable(stacks):
+        new = (file, address if native else None)
+        if new in seen or len(seen) >= _MOST_ADDRESSES:
+            continue
+        seen.add(new)
+        if native:
+            wanted[file].append(address)
+        elif file.startswith(b"/") and not is_library(decode(file)):
+            yield sources.note_of_path(os.fsdecode(file))
+    for file, addresses in wanted.items():
+        if not is_library(decode(file)):
+            found = dict(_looked_up(file, addresses))
+            named = {frame.file for frames in found.values() for frame in frames}
+            yield from sources.notes_of_binary(file, named, pid)
+            yield from map(sources.note_of_path, itertools.filterfalse(is_library, named))
+            yield from (notes.NativeFrame(file, *each) for each in found.items())
 
 
 def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Frame]]]:

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from hostcall.facts.accesses import Address, Argument, DriverReport
+from hostcall.facts.driver_calls import CallEvent
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
@@ -189,6 +190,7 @@ class Watched(msgspec.Struct, tag="watched"):
 Note = (
     Sites
     | Mark
+    | CallEvent
     | Tally
     | Fault
     | Dumped

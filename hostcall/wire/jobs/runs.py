@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from hostcall.facts.driver_calls import CallEvent
 from hostcall.system import processes
 from hostcall.wording.text import encodable, remark
 
@@ -108,6 +109,7 @@ Event = (
     | Failed
     | Explained
     | CudaHeap
+    | CallEvent  # of a process that has no job
 )
 
 _decode = msgspec.json.Decoder(Event).decode

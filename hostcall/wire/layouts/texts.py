@@ -54,12 +54,7 @@ class Texts:
         return 0 < (self._end - position) % 2**32 < self._good
 
     def frames(self, position: int, native: NativeFrames) -> list[Frame]:
-        """A stack, with the lines of native frames that have been looked up."""
-        named = (
-            (raw.native and native.get((raw.file, raw.line))) or _as_written(raw)
-            for raw in self.stack(position)
-        )
-        return shortened([frame for frames in named for frame in frames])
+        return named_frames(self.stack(position), native)
 
     def stacks_between(self, start: int, end: int) -> Iterator[RawStack]:
         while start < end and self.has(start):
@@ -94,6 +89,17 @@ class Texts:
     def _slice(self, position: int, size: int) -> bytes:
         part = bytes(self._ring[position % max(len(self._ring), 1) :][:size])
         return part + bytes(self._ring[: size - len(part)])
+
+
+def named_frames(
+    stack: Iterable[tuple[bytes, bytes, int, bool]], native: NativeFrames
+) -> list[Frame]:
+    """A stack, with the lines of native frames that have been looked up."""
+    named = (
+        (raw.native and native.get((raw.file, raw.line))) or _as_written(raw)
+        for raw in map(RawFrame._make, stack)
+    )
+    return shortened([frame for frames in named for frame in frames])
 
 
 @functools.lru_cache(4096)

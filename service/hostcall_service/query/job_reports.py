@@ -1,16 +1,19 @@
 """A job and its failures, as rows. They read files, so they run off the event loop."""
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
 from hostcall import _native as layout
-from hostcall.facts.failures import KernelFailure
+from hostcall.facts.driver_errors import DriverError
+from hostcall.facts.failures import Failure, KernelFailure
 from hostcall.facts.jobs import Activity, JobInfo, Moment, SourceTimes
 from hostcall.facts.run import JobFacts
 from hostcall.wire.jobs.notes import Site
 from hostcall.wire.queries import control
+from hostcall_service.store import failed_calls
 from hostcall_service.store.failures import Group
 from hostcall_service.store.stored_job import StoredJob
 
@@ -73,6 +76,11 @@ def failures(job: StoredJob) -> list[KernelFailure]:
     ]
 
 
+def driver_errors(job: StoredJob, of_kernels: Sequence[KernelFailure]) -> list[DriverError]:
+    """`of_kernels` are the job's `failures`."""
+    return failed_calls.errors_of(job, job_fields(job), any(each.is_fatal for each in of_kernels))
+
+
 def _fault_time(group: Group) -> float | None:
     time = group.fault.time if group.fault else None
     return time if time and 0 < time < 1e10 else None
@@ -80,7 +88,8 @@ def _fault_time(group: Group) -> float | None:
 
 def activity(job: StoredJob) -> Activity:
     counts = collections.Counter[str]()
-    for group in failures(job):
+    found: list[Failure] = [*(of_kernels := failures(job)), *driver_errors(job, of_kernels)]
+    for group in found:
         counts[group.kind] = min(counts[group.kind] + group.count, MOST)
     segment = job.segment
     rings = (layout.PRINT_RING, layout.HEAP_RING)

@@ -62,7 +62,7 @@ class JobView:
         failures = blame.failures(job, self.interposer_job, self.of_process)
         in_heap = functools.partial(heap_reports.block, *self._for_heap)
         fault_accesses.add(failures, self.interposer_job, self.of_process, in_heap)
-        parts: list[Fact] = [*failures]
+        parts: list[Fact] = [*failures, *job_reports.driver_errors(job, failures)]
         streams, holdings, last, flags = [], [], None, 0
         with reading("launches"):
             streams = launch_reports.streams(job, found := launches.of_job(job))

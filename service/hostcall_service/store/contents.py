@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from hostcall import _native as layout
+from hostcall.facts.driver_calls import CallEvent
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs import notes
 from hostcall_service import _native
@@ -18,6 +19,7 @@ LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
 UNKNOWN_SITE = notes.Site()
 _KEPT_MARKS = 65_536
 _FRAMES_BYTES = 32 << 20
+_CALL_EVENTS_BYTES = 16 << 20
 _MOST_INLINED = 12
 _MOST_STOPPED = 500
 _MOST_BUILT, _MOST_INODES = 8192, 2048
@@ -34,6 +36,8 @@ class Contents:
         self.marks: dict[str, notes.Mark] = {}  # the latest of each name, oldest first
         self.native_frames: dict[tuple[bytes, int], list[Frame]] = {}  # by library and address
         self._frames_room = _FRAMES_BYTES
+        self.call_events: list[CallEvent] = []
+        self._call_events_room = _CALL_EVENTS_BYTES
         self.began: notes.Began | None = None
         self.built: dict[str, float] = {}  # the earliest time of each file's key
         self.built_near: set[str] = set()
@@ -80,6 +84,10 @@ class Contents:
             self._frames_room -= len(notes.encode(note)) + 200 * (1 + len(note.frames))
             if self._frames_room > 0:
                 self.native_frames[note.library, note.address] = note.frames[:_MOST_INLINED]
+        elif isinstance(note, CallEvent):
+            self._call_events_room -= 3 * len(notes.encode(note)) + 200
+            if self._call_events_room > 0:
+                self.call_events.append(note)
         elif isinstance(note, notes.Began):
             self.began = self.began or note
         elif isinstance(note, notes.Built):

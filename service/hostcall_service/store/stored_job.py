@@ -111,9 +111,13 @@ class StoredJob:
         return msgspec.structs.replace(summary, problems=problems, **dict.fromkeys(flags, False))
 
     def fingerprint(self) -> object:
-        """A value that changes whenever the job's files grow."""
+        """A value that changes whenever the job's files grow, or its end becomes known."""
         contents = self._contents if self.segment else None
-        return self.meta.ended, contents and [ring.end() for ring in contents.logs]
+        return (
+            self.meta.ended,
+            self.meta.run_end,
+            contents and [ring.end() for ring in contents.logs],
+        )
 
     def refresh_sizes(self) -> None:
         """Measures the files, unless they cannot have changed."""

@@ -8,6 +8,8 @@ import structlog
 
 from hostcall import _native as layout
 from hostcall import diagnosis
+from hostcall.facts.driver_errors import DriverError
+from hostcall.facts.failures import KernelFailure
 from hostcall.facts.run import Run
 from hostcall.views import screen
 from hostcall.wire.queries import control
@@ -93,14 +95,20 @@ class Forwarding:
             failures = blame.failures(job, job)
             fault_accesses.add_report(failures, job)
         run = Run.of([job_reports.job_facts(job)])
-        for failure in failures:
+        found: list[KernelFailure | DriverError] = [
+            *failures,
+            *job_reports.driver_errors(job, failures),
+        ]
+        for failure in found:
             key = failure.key
             if key in progress.counts and failure.count <= progress.counts[key] * growth:
                 continue
             if (sent := sent + 1) > _ERRORS_A_TURN:
                 return False
             progress.counts[key] = failure.count
-            fields = {name: failure[name] for name in ("kind", "kernel", "file", "line", "count")}
+            fields = {
+                name: failure.get(name) for name in ("kind", "kernel", "file", "line", "count")
+            }
             said = screen.public_headline(diagnosis.explain(run, failure))
             message = f"{about['name']}, {run.name_of(failure)}: {said}"
             forwarded.error("device error", message=message, **fields, **about)

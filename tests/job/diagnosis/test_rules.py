@@ -9,6 +9,8 @@ from hostcall import diagnosis
 from hostcall._native import ENUMS
 from hostcall.diagnosis import rules
 from hostcall.facts.accesses import DriverReport
+from hostcall.facts.driver_calls import AskedLaunch
+from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
 from hostcall.facts.jobs import RunEnd
 from hostcall.facts.launches import Candidate
@@ -25,6 +27,7 @@ GROWING = Holding(**WHO, owner="user", bytes=9, name="plain", trend="growing", s
 WARPS = MarkedWarps(
     **WHO, label="lock", value=0, kernel="k", file="k.cu", line=2, count=1, age=9.0, samples=[]
 )
+EMPTY = AskedLaunch(b"k()", (0, 1, 1), (32, 1, 1), 0)
 NO_ROOM = FailedAllocation(**CALL, kind="out_of_memory", asked_bytes=1, free_bytes=0, held=[])
 
 
@@ -35,6 +38,13 @@ def failed(kind, **fields):
 def violated(violation):
     report = DriverReport(is_read=True, violation=violation)
     return failed("fault", cause="illegal_address", report=report)
+
+
+def refused(kind, **fields):
+    error = DriverError(
+        **WHO, kind=kind, message="said", count=1, time=5.0, stack=line(3), **fields
+    )
+    return [job(failures=[error])]
 
 
 def ranks(*streams):
@@ -57,6 +67,10 @@ CASES = {
     "heap_exhausted": (failed("out_of_memory"), "error", "out of memory in k"),
     "out_of_memory": ([job(failures=[NO_ROOM])], "error", "out of memory at train.py:3"),
     "bad_free": ([job(failures=[FailedFree(**CALL, kind="invalid_free")])], "error", "invalid free at"),
+    "refused_launch": (refused("refused_launch", asked=EMPTY), "error", "the driver refused the launch"),
+    "forked": (refused("forked", started_at=line(1)), "error", "a process cannot use CUDA"),
+    "no_kernel_image": (refused("no_kernel_image"), "error", "an image at train.py:3"),
+    "failed_driver_call": (refused("driver_error", function="cuInit"), "error", "cuInit failed at"),
     "odd_rank": (ranks(("running", "ncclSum"), ("done",)), "hang", "rank 1 (GPU 0) never launched"),
     "stuck_kernel": ([job(streams=[stream("running")])], "hang", "launch 5, k from train.py:1"),
     "idle_gpu": ([job(info=RUNNING, streams=[stream("done")])], "hang", "the GPU has been idle"),

@@ -17,7 +17,16 @@ import pytest
 
 from fake_device import FakeDevice
 from hostcall import HostcallWarning
-from support import Daemon, build_hc, eventually, free_port, hostcall_command, needs, print_numbers
+from support import (
+    Daemon,
+    build_hc,
+    eventually,
+    free_port,
+    hostcall_command,
+    needs,
+    print_numbers,
+    under_run,
+)
 
 NAME = 'sim "x"\n\\ PRIORITY=0'
 FAILING = r"""__global__ void k() {
@@ -146,6 +155,22 @@ def test_errors_go_to_the_journal_with_their_fields(home, journal, attach):
         while (last := journal("device error")[-1])["HOSTCALL_COUNT"] != "6":
             assert int(last["HOSTCALL_COUNT"]) <= 3
     assert "device error" not in (home / "daemon.log").read_text()
+
+
+def test_the_journal_and_the_metrics_have_the_drivers_errors(home, journal, fake):
+    code = """
+    start()
+    launch(kernels()[0], threads=2048)
+    launch(kernels()[0])
+    sys.exit(driver.cuCtxSetCacheConfig(1))
+    """
+    with Daemon(home, journal.flag, f"--metrics-address=127.0.0.1:{(port := free_port())}"):
+        under_run(*fake(code), status=1)
+        refused, ended_on = (journal("device error")[-1] for _ in range(2))
+        metrics = get(port, "/metrics").decode()
+    assert "2,048 threads, and the limit is 1,024" in refused["MESSAGE"]
+    assert (refused["HOSTCALL_KERNEL"], ended_on["HOSTCALL_KIND"]) == ("first", "driver_error")
+    assert 'kind="refused_launch"' in metrics and 'kind="driver_error"' in metrics
 
 
 def test_output_goes_to_the_journal_on_request_and_at_a_rate(home, journal, attach):

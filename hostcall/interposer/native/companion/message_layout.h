@@ -24,6 +24,7 @@ struct MessageHead {
     close,
     launching,
     name_frames,
+    call_event,
     exit
   } kind;
   u64 handle, id;  // of a context

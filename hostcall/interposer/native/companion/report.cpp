@@ -23,14 +23,20 @@ int open_report() {
 
 }  // namespace
 
+bool report_event(const char* line) noexcept {
+  NoCancellation no_cancellation;
+  int file = open_report();
+  if (file < 0) return false;
+  write_without_signal(file, line, std::strlen(line));
+  close(file);
+  return true;
+}
+
 void report(const char* type, const char* why) noexcept {
   NoCancellation no_cancellation;
   char line[4200];
-  if (int file = open_report(); file >= 0) {
-    std::snprintf(line, sizeof line, "{\"type\":\"%s\",\"why\":\"%.4096s\"}\n", type, why);
-    write_without_signal(file, line, std::strlen(line));
-    close(file);
-  } else if (std::strcmp(type, "AssertsRemoved")) {
+  std::snprintf(line, sizeof line, "{\"type\":\"%s\",\"why\":\"%.4096s\"}\n", type, why);
+  if (!report_event(line) && std::strcmp(type, "AssertsRemoved")) {
     std::snprintf(line, sizeof line, "hostcall: not instrumented: %s\n", why);
     write_without_signal(STDERR_FILENO, line, std::strlen(line));
   }

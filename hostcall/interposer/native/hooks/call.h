@@ -21,9 +21,11 @@ using Function = u64 (*)(u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64, 
 
 // The arguments, and the driver's function that they were meant for.
 struct Call {
-  Words words;
-  Function original;
-  bool per_thread;  // whether stream zero is the thread's own
+  Words words = {};
+  Function original = nullptr;
+  bool per_thread = false;       // whether stream zero is the thread's own
+  const char* name = nullptr;    // of the function, unless the call is hostcall's own
+  bool may_be_runtimes = false;  // it was found by cuGetProcAddress, as CUDA's runtime finds all
 
   // How far it has come, in case the hook is cut short.
   bool is_in_driver = false;
@@ -47,9 +49,12 @@ struct Call {
 
 using Hook = int (*)(Call&);
 
-// What to give the program for the driver's function of that exported name: `original` itself,
-// unless it has a hook. A name with no suffix stands for any version that its hook can take.
+// What cuGetProcAddress is to give the program for the driver's function of that exported name. A
+// name with no suffix stands for any version that its hook can take.
 void* wrapped(const char* name, void* original, bool per_thread);
+
+// What to give it for a function that has no hook of its own.
+void* with_status_hook(const char* name, void* original, bool may_be_runtimes);
 
 // Finds a function in the driver that the program has loaded, or in its C library. Never a hook.
 void* original_named(const char* name);

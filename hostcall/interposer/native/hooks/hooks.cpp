@@ -1,6 +1,7 @@
 // The hooks for starting, waiting and ending. None changes what a call would return.
 #include <string_view>
 
+#include "failed_calls/failed_calls.h"
 #include "faults/dumps.h"
 #include "hooks/hooked.h"
 #include "process/ending.h"
@@ -75,6 +76,7 @@ int hooks::initialize(Call& call) {
   if (is_exact()) keep_debugger_at_exit();
   int status = call.pass_on();
   if (!status) set_up_dumps();
+  if (!status) note_start_of_cuda();
   return status;
 }
 

@@ -1,13 +1,16 @@
 // How the program's calls reach our hooks. There are three ways to find a function of the driver,
-// and each gives a hook: linking, since this library is preloaded; dlsym; and cuGetProcAddress.
+// and each gives a hook: linking, since this library is preloaded; dlsym; and cuGetProcAddress. The
+// last two also give the hook of status_only.cpp, for all other functions.
 //
 // The driver itself is loaded by the program, from wherever it would have been. This library never
 // loads it, and neither dlsym nor a weak reference gives a function that it lacks.
 #include <dlfcn.h>
 
 #include <atomic>
+#include <cstring>
 #include <string_view>
 
+#include "failed_calls/failed_calls.h"
 #include "hooks/hooked.h"
 
 #define TWELVE(type) \
@@ -33,9 +36,10 @@ constexpr Hooked hooked[] = {HOSTCALL_HOOKED(ROW, ROWS)};
 struct Binding {
   std::atomic<void*> original;
   std::atomic<Hook> hook;
-  bool per_thread;
+  bool per_thread, may_be_runtimes;
+  const char* name;
 };
-constexpr size_t most_bindings = 448;
+constexpr size_t most_bindings = 768;
 constinit Binding bindings[most_bindings] = {};
 
 u64 run(Hook hook, Call call) {
@@ -43,6 +47,7 @@ u64 run(Hook hook, Call call) {
   inside_hostcall = true;
   try {
     call.status = hook(call);
+    if (is_worth_noting(*call.status)) note_call(call);
   } catch (const std::exception&) {
     if (call.is_in_driver) {  // it is the program's own, from a callback
       inside_hostcall = false;
@@ -59,7 +64,9 @@ template <size_t index>
 u64 enter(TWELVE(u64)) {
   Binding& to = bindings[index];
   auto original = reinterpret_cast<Function>(to.original.load());
-  return run(to.hook, {{a, b, c, d, e, f, g, h, i, j, k, l}, original, to.per_thread});
+  return run(
+      to.hook,
+      {{a, b, c, d, e, f, g, h, i, j, k, l}, original, to.per_thread, to.name, to.may_be_runtimes});
 }
 
 constexpr auto entries = []<size_t... index>(std::index_sequence<index...>) {
@@ -67,14 +74,18 @@ constexpr auto entries = []<size_t... index>(std::index_sequence<index...>) {
 }(std::make_index_sequence<most_bindings>{});
 
 // It takes no lock, since the loader may hold its own, and a fork may come at any time.
-void* bind(Hook hook, void* original, bool per_thread) {
+void* bind(Hook hook, void* original, bool per_thread, const char* name = nullptr,
+           bool may_be_runtimes = false) {
   for (size_t index = 0; index < most_bindings; index++) {
     Binding& binding = bindings[index];
     if (void* vacant = nullptr; binding.original.compare_exchange_strong(vacant, original)) {
       binding.per_thread = per_thread;
+      binding.may_be_runtimes = may_be_runtimes;
+      binding.name = name;
       binding.hook = hook;
     }
-    if (binding.original == original && binding.hook == hook && binding.per_thread == per_thread)
+    if (binding.original == original && binding.hook == hook && binding.per_thread == per_thread &&
+        binding.name == name && binding.may_be_runtimes == may_be_runtimes)
       return reinterpret_cast<void*>(entries[index]);
   }
   return original;
@@ -96,7 +107,7 @@ u64 run_linked(std::atomic<void*>& original, const char* name, Words words) {
   if (!original) original = next_named(name);
   if (!original) return not_found;
   const Hooked& row = *find_hooked(name);
-  return run(row.hook, {words, reinterpret_cast<Function>(original.load()), row.per_thread});
+  return run(row.hook, {words, reinterpret_cast<Function>(original.load()), row.per_thread, name});
 }
 
 bool is_ours(void* function) {
@@ -120,7 +131,15 @@ void* hooked_dlsym(void* library, const char* name) {
     find_symbol(RTLD_NEXT, name);  // for dlerror
   if (!found) return nullptr;
   const Hooked& row = *find_hooked(name);
-  return bind(row.hook, found, row.per_thread);
+  return bind(row.hook, found, row.per_thread, row.name.data());
+}
+
+// Other libraries have names such as cuFileRead too, which return no status.
+void* dlsym_for_status(void* library, const char* name) {
+  void* found = find_symbol(library, name);
+  Dl_info its;
+  bool is_drivers = found && dladdr(found, &its) && std::strstr(its.dli_fname, "libcuda.so");
+  return is_drivers ? with_status_hook(name, found, false) : found;
 }
 
 }  // namespace
@@ -133,15 +152,18 @@ void* find_symbol(void* library, const char* name) {
 void* wrapped(const char* name, void* original, bool per_thread) {
   for (const Hooked& row : hooked) {
     std::string_view plain = row.name.substr(0, row.name.find('_'));
-    if (plain == name || row.name == name) return bind(row.hook, original, per_thread);
+    if (plain == name || row.name == name)
+      return bind(row.hook, original, per_thread, row.name.data(), true);
   }
-  return original;
+  return with_status_hook(name, original, true);
 }
 
 // Chooses what dlsym jumps to.
 extern "C" Dlsym hostcall_choose_dlsym(void* library, const char* name) {
-  bool ours = library != RTLD_NEXT && name[0] == 'c' && name[1] == 'u' && find_hooked(name);
-  return ours ? hooked_dlsym : original_dlsym();
+  bool may_be_drivers = name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z';
+  if (library == RTLD_NEXT || !may_be_drivers) return original_dlsym();
+  if (find_hooked(name)) return hooked_dlsym;
+  return library == RTLD_DEFAULT ? original_dlsym() : dlsym_for_status;
 }
 
 // What dlsym finds depends on who calls it, so this must leave no frame of its own.
