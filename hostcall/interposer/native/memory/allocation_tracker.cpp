@@ -76,12 +76,17 @@ bool AllocationTracker::with_site(const Origin& origin, Holder holder,
                                   const std::function<void(OpenTable&, u32)>& use) {
   std::unique_lock lock(mutex_);
   OpenTable* found = table_of(holder);
-  if (!found || !found->table.known_site(origin)) {
-    lock.unlock();  // a thread that has the loader's lock may be waiting for it
-    if (!found) {   // after the program's call, so that the job takes no memory that it counts on
+  if (!found) {  // after the program's call, so that the job takes no memory that it counts on
+    lock.unlock();
+    {
       Lock opening(process().mutex);
       process().opened(opening, holder.context);
     }
+    lock.lock();
+    found = table_of(holder);
+  }
+  if (found && !found->table.known_site(origin)) {
+    lock.unlock();  // a thread that has the loader's lock may be waiting for it
     origin.stack.frames();
     lock.lock();
     found = table_of(holder);

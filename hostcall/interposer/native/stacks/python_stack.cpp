@@ -1,5 +1,6 @@
 // Reading the calling thread's Python frames in place. They stand still while it is in a call of
 // the driver, so this needs no GIL, and it calls only functions that read.
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstring>
@@ -31,11 +32,23 @@ constexpr Layout layouts[] = {
     {15, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, 92},
 };
 
+// All Pythons whose code has versions agree in these, which the fastest loop takes as constants.
+constexpr Layout versioned = layouts[2];
+static_assert(std::ranges::all_of(layouts, [](Layout each) {
+  return each.version == none ||
+         (each.version == versioned.version && each.previous == versioned.previous &&
+          each.code == versioned.code && each.instruction == versioned.instruction);
+}));
+
 template <class T = const char*>
 T field(const char* structure, int offset) {
   T value;
   std::memcpy(&value, structure + offset, sizeof value);
   return value;
+}
+
+const char* code_in(const char* frame, const Layout& layout) {
+  return reinterpret_cast<const char*>(field<u64>(frame, layout.code) & ~7ull);
 }
 
 // The key of a frame that was seen before. Threads share these with no lock: two words that are not
@@ -51,8 +64,24 @@ struct LastStack {
   static constexpr size_t most_steps = 512;
   struct Step {
     const char* frame;
-    u64 mark;
+    u64 instruction;  // its address
+    u32 version;      // of its code. For a native frame it means nothing.
   };
+
+  // From that step outward, the first whose frame has changed, or else zero. It reads a frame only
+  // when another has been seen to lead to it, since the rest may have gone.
+  size_t first_changed(size_t from) const {
+    const Step* step = &steps[from];
+    for (const char* frame = step->frame; frame; frame = (--step)->frame) {
+      // The next frame's address must come from the steps, or it would wait for this one's.
+      u64 difference = field<u64>(frame, versioned.previous) ^ u64(step[-1].frame);
+      asm("" : "+r"(difference));
+      if (difference || field<u64>(frame, versioned.instruction) != step->instruction ||
+          field<u32>(code_in(frame, versioned), versioned.version) != step->version) [[unlikely]]
+        break;
+    }
+    return step - steps;
+  }
 
   LastStack() { steps[0] = {}, keys[0] = 0; }
   u16& place_of(const char* frame) { return places[u64(frame) / 16 % std::size(places)]; }
@@ -81,9 +110,7 @@ struct Python {
   bool is_native(const char* frame) const {
     return layout.owner != none && field<char>(frame, layout.owner) >= owned_by_c;
   }
-  const char* code_of(const char* frame) const {
-    return reinterpret_cast<const char*>(field<u64>(frame, layout.code) & ~7ull);
-  }
+  const char* code_of(const char* frame) const { return code_in(frame, layout); }
   int offset_in(const char* frame) const {
     if (layout.bytecode == none) return 2 * field<int>(frame, layout.instruction);
     return int(field(frame, layout.instruction) - code_of(frame) - layout.bytecode);
@@ -103,15 +130,12 @@ struct Python {
     return key;
   }
 
-  // It reads a frame only when another has been seen to lead to it, since the rest may have gone.
   u64 key_after(LastStack& last, const char* top) const {
     size_t kept = 0, changed = 0;
     for (const char* frame = top; frame; frame = field(frame, layout.previous)) {
       size_t from = last.place_of(frame), at = from;
       if (from < last.size && last.steps[from].frame == frame) {
-        while (at && mark_of(last.steps[at].frame) == last.steps[at].mark &&
-               field(last.steps[at].frame, layout.previous) == last.steps[at - 1].frame)
-          at--;
+        at = last.first_changed(from);
         if (!at) {
           kept = from;
           break;
@@ -127,13 +151,13 @@ struct Python {
     u64 key = last.keys[kept];
     while (changed) {
       const char* frame = last.inner[--changed];
-      u64 mark = mark_of(frame);
-      if (!is_native(frame)) {
-        key = mixed(key, key_of(frame));
-        if (!version_of(frame)) mark = ~mark;  // so that it never counts as the same
-      }
+      if (!is_native(frame)) key = mixed(key, key_of(frame));
+      u32 version = code_of(frame) ? version_of(frame) : 0;
+      u64 instruction = field<u64>(frame, versioned.instruction);
+      // Code with no version could be other code next time.
+      if (!code_of(frame) || (!version && !is_native(frame))) instruction = ~0ull;
       last.place_of(frame) = u16(++kept);
-      last.steps[kept] = {frame, mark};
+      last.steps[kept] = {frame, instruction, version};
       last.keys[kept] = key;
     }
     last.size = kept + 1;
@@ -145,18 +169,10 @@ struct Python {
     return layout.version == none ? 0 : field<u32>(code_of(frame), layout.version);
   }
 
-  // Tells an instruction from all others that have a version. A native frame need have no code. Any
-  // word that stays the same does for that, and is chosen with no branch to mispredict.
-  u64 mark_of(const char* frame) const {
-    const char *version = code_of(frame) + layout.version, *steady = frame + layout.previous;
-    asm("" : "+r"(version), "+r"(steady));
-    const char* chosen = field<char>(frame, layout.owner) < owned_by_c ? version : steady;
-    return field<u64>(frame, layout.instruction) + field<u32>(chosen, 0) * 0x9e3779b97f4a7c15;
-  }
-
   u64 key_of(const char* frame) const {
-    if (!version_of(frame)) return key_from_names(code_of(frame), offset_in(frame));
-    u64 identity = mixed(0, mark_of(frame));
+    u32 version = version_of(frame);
+    if (!version) return key_from_names(code_of(frame), offset_in(frame));
+    u64 identity = mixed(mixed(0, field<u64>(frame, versioned.instruction)), version);
     KnownFrame& known = known_frames[identity % std::size(known_frames)];
     u64 key = known.key.load(std::memory_order_relaxed);
     if (known.check.load(std::memory_order_relaxed) == (identity ^ key)) return key;
