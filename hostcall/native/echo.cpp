@@ -32,10 +32,22 @@ void Echo::follow() {
       std::this_thread::yield();
       lock.lock();
     } else {
-      is_ending_.wait_for(lock,
-                          std::clamp<Clock::duration>((Clock::now() - active) / 64, 50us, 10ms));
+      auto pause = std::clamp<Clock::duration>((Clock::now() - active) / 64, 50us, 10ms);
+      is_dozing_ = pause == 10ms;  // before the other flag is read, as set_device_idle has it
+      if (is_dozing_ && is_device_idle_)
+        pause = 250ms;
+      else
+        is_dozing_ = false;
+      is_ending_.wait_for(lock, pause);
     }
   }
+}
+
+void Echo::set_device_idle(bool is_idle) {
+  is_device_idle_ = is_idle;
+  if (is_idle || !is_dozing_) return;
+  std::lock_guard lock(mutex_);
+  is_ending_.notify_all();
 }
 
 void Echo::stop() {

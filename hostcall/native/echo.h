@@ -26,6 +26,8 @@ class Echo {
   // Polls the ring until `stop`. It needs a thread of its own.
   void follow();
   void stop();
+  // While no kernel runs, it may poll seldom. This waits for nothing unless it has begun to do so.
+  void set_device_idle(bool is_idle);
 
   // Queues what kernels that have ended have written. Returns what `shown` will reach with that.
   u64 catch_up();
@@ -70,6 +72,7 @@ class Echo {
   Clock::time_point daemon_moved_, reader_moved_;
   std::map<u32, u32> problems_;
 
+  std::atomic<bool> is_device_idle_ = false, is_dozing_ = false;
   std::atomic<u64> shown_ = 0, left_out_ = 0;  // batches, and calls
   Text text_;
 };

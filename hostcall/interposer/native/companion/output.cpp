@@ -75,6 +75,10 @@ void show_output() {
   }
 }
 
+void tell_echoes_of_work(bool is_any_stream_busy) {
+  for (Echoes echoes; auto& [_, echo] : *echoes) echo->set_device_idle(!is_any_stream_busy);
+}
+
 void raise_signal_of_output() {
   if (int signal = signal_due && !is_own_thread ? signal_due.exchange(0) : 0) raise(signal);
 }

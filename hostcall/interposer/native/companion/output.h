@@ -8,5 +8,7 @@ namespace hostcall {
 void show_output();
 // For a wait of the program's: it gets the signal of a write that failed, as of a closed pipe.
 void raise_signal_of_output();
+// For the thread that follows the streams. With none busy, the echoes have little to poll for.
+void tell_echoes_of_work(bool is_any_stream_busy);
 
 }  // namespace hostcall

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <thread>
 
+#include "companion/output.h"
 #include "faults/dumps.h"
 #include "process/ending.h"
 #include "process/threads.h"
@@ -79,6 +80,14 @@ int look(Process& state) {
   return fault;
 }
 
+bool is_any_stream_busy(Process& state) {
+  std::lock_guard lock(state.mutex);
+  return std::ranges::any_of(state.contexts, [](auto& each) {
+    auto& log = each.second.log;
+    return !log || std::ranges::any_of(log->slots(), &StreamSlot::is_busy);
+  });
+}
+
 }  // namespace
 
 void start_stream_poller() {
@@ -89,6 +98,7 @@ void start_stream_poller() {
         std::this_thread::sleep_for(poll_interval);
         end_jobs_if_asked();
         if (int fault = look(process())) process().checked(fault);
+        tell_echoes_of_work(is_any_stream_busy(process()));
       } catch (const std::bad_alloc&) {  // there may be memory by the next tick
       }
   });
