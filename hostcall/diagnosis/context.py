@@ -42,7 +42,8 @@ def _name_who_failed(finding: Finding, run: Run, first: Failure) -> None:
     ids = {each.job for each in candidates if each.job}
     suspects = [job for job in run.jobs if job.job in ids] or [run.job_of(first)]
     has_others = len(run.jobs) > len(suspects)
-    if has_others or first.rank is not None:
+    is_of_jobless = suspects[0].info.backend == "none"  # which stands for any number of processes
+    if (has_others or first.rank is not None) and not is_of_jobless:
         # Of all the jobs' failures, since the run may have been narrowed to some.
         is_earliest = has_others and first is Run.of(run.jobs).failure
         finding.verdict = (

@@ -197,6 +197,7 @@ class _Site:
             asked=call.launch,
             limits=call.limits,
             architecture=call.architecture,
+            built_for=call.built_for,
             started_at=self.named(call.started_at or []),
             seconds_to_end=self.seconds_to_end,
         )

@@ -61,7 +61,8 @@ class CallFailed(Event, kw_only=True, tag="failed_call"):
     caller: bytes = b""  # the program or library that made the call, where that matters
     architecture: _Word = 0  # of the GPU, such as 90
     launch: AskedLaunch | None = None
-    limits: Limits | None = None  # the companion adds those
+    limits: Limits | None = None  # the companion adds these two
+    built_for: list[str] = []  # such as sm_75, if an image has no code for the GPU
     started_at: RawStack | None = None  # in the child of a fork, where its parent started CUDA
 
 

@@ -25,6 +25,7 @@ class DriverError(Row, kw_only=True, tag=True):
     asked: AskedLaunch | None = None
     limits: Limits | None = None
     architecture: int = 0
+    built_for: list[str] = []
     started_at: list[Frame] = []  # where CUDA was started, before a fork
     seconds_to_end: float | None = None  # if only that says that the program has ended on it
 

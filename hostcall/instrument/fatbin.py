@@ -35,16 +35,19 @@ class _Entry:
     unpacked_size: int
 
     @property
+    def target(self) -> str:
+        suffix = "a" if self.flags & _ARCHITECTURE_SPECIFIC else ""
+        suffix = suffix or "f" * bool(self.flags & _FAMILY_SPECIFIC)
+        return f"{'compute' if self.kind == _PTX else 'sm'}_{self.architecture}{suffix}"
+
+    @property
     def rank(self) -> tuple[int, int, int]:
         return self.architecture, self.flags & _ARCHITECTURE_SPECIFIC, self.flags & _FAMILY_SPECIFIC
 
 
 def code_for(read: Read, position: int, architecture: int, force_ptx: bool = False) -> bytes:
     """The cubin or the PTX that would run on that architecture, or nothing. Raises BadImage."""
-    start = read(position, _WRAPPER.size)
-    if len(start) == _WRAPPER.size and _WRAPPER.unpack(start)[0] == _WRAPPER_MAGIC:
-        position = _WRAPPER.unpack(start)[2]
-        start = read(position, _WRAPPER.size)
+    position, start = _unwrapped(read, position)
     if start.startswith(MAGIC):
         return _exactly(read, position, elf_size(lambda at, n: _exactly(read, position + at, n)))
     if not start.startswith(_MAGIC.to_bytes(4, "little")):
@@ -60,6 +63,22 @@ def code_for(read: Read, position: int, architecture: int, force_ptx: bool = Fal
         return b""
     code = _unpacked(read, chosen)
     return code if chosen.kind == _CUBIN else code.partition(b"\0")[0]
+
+
+def targets(read: Read, position: int) -> tuple[str, ...]:
+    """What a fatbin has code for, as nvcc names that. Any other image gives none."""
+    position, start = _unwrapped(read, position)
+    entries = _entries(read, position) if start.startswith(_MAGIC.to_bytes(4, "little")) else ()
+    return tuple(dict.fromkeys(entry.target for entry in entries))
+
+
+def _unwrapped(read: Read, position: int) -> tuple[int, bytes]:
+    """Where the image itself is, and its first bytes."""
+    start = read(position, _WRAPPER.size)
+    if len(start) == _WRAPPER.size and _WRAPPER.unpack(start)[0] == _WRAPPER_MAGIC:
+        position = _WRAPPER.unpack(start)[2]
+        start = read(position, _WRAPPER.size)
+    return position, start
 
 
 def _entries(read: Read, position: int) -> Iterator[_Entry]:

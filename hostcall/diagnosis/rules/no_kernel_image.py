@@ -5,6 +5,7 @@ from hostcall.diagnosis.finding import Finding
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import origin
 from hostcall.wording.kernel_names import short_name
+from hostcall.wording.text import listed
 
 
 def rule(run: Run) -> Finding | None:
@@ -17,4 +18,7 @@ def rule(run: Run) -> Finding | None:
     if "PTX_VERSION" in error.error:
         advice = f"its PTX is newer than the driver: update the driver, or {advice}"
     what = f"{whose} at {origin(error.stack)} has no code for {gpu}"
-    return finding_for(run, error, what, "launched at" if error.asked else "needed at", advice)
+    finding = finding_for(run, error, what, "launched at" if error.asked else "needed at", advice)
+    if error.built_for:
+        finding.evidence.append(f"it was built only for {listed(error.built_for)}")
+    return finding

@@ -150,7 +150,7 @@ class Companion:
         from hostcall.interposer.companion import call_events
 
         if job := self._jobs.get(context):
-            call_events.store(event, function, job.core, job.driver, job.frames)
+            call_events.store(event, function, job, self._images)
 
     def _on_kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer

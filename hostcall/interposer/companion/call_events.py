@@ -6,7 +6,6 @@ from typing import cast
 import msgspec
 
 from hostcall import _native
-from hostcall.core.job import JobCore
 from hostcall.driver import Argument, Driver
 from hostcall.facts.driver_calls import (
     AskedLaunch,
@@ -17,22 +16,26 @@ from hostcall.facts.driver_calls import (
     Sizes,
     stacks_of,
 )
-from hostcall.interposer.companion.native_frames import NativeFrames
+from hostcall.interposer.companion.context_job import ContextJob
+from hostcall.interposer.companion.images import Images
 
 _decode = msgspec.json.Decoder(CallEvent).decode
 
 
-def store(text: bytes, function: int, job: JobCore, driver: Driver, frames: NativeFrames) -> None:
+def store(text: bytes, function: int, job: ContextJob, images: Images) -> None:
     """`function` is the kernel of a launch."""
-    event = _decode(text)
-    frames.add(stacks_of(event))
+    event, link, collector = _decode(text), job.core.link, job.core.collector
+    job.frames.add(stacks_of(event))
     is_awaited = isinstance(event, Raised)  # by pytest, which asks for errors at once
-    if isinstance(event, CallFailed) and event.launch:
-        is_awaited = True
-        event.limits = _limits(driver, job.device.index, function, event.launch)
-    job.link.notes.write(event)
-    if is_awaited and not job.collector.daemon_stalled:
-        job.collector.daemon_stalled = not job.link.wait_until_stored(math.inf)
+    if isinstance(event, CallFailed):
+        if event.status == _native.CUDA_ERROR_NO_BINARY_FOR_GPU:
+            event.built_for = images.unfit_targets
+        if event.launch:
+            is_awaited = True
+            event.limits = _limits(job.driver, job.device.index, function, event.launch)
+    link.notes.write(event)
+    if is_awaited and not collector.daemon_stalled:
+        collector.daemon_stalled = not link.wait_until_stored(math.inf)
 
 
 def _limits(driver: Driver, device: int, function: int, asked: AskedLaunch) -> Limits:

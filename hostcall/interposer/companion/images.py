@@ -33,9 +33,15 @@ class Images:
         self.patched: dict[bytes, trampolines.Patched] = {}  # by key
         self.others_free = False  # some kernel gives blocks to CUDA's own free
         self.notes: list[notes.Note] = []  # for every job: the user's builds, and any skip
+        self._unfit_targets: set[tuple[str, ...]] = set()  # of images with no code for the GPU
         self._driver = driver
         self._pid = pid
         self._mapped: list[tuple[range, bytes]] = []  # the program's files, by their addresses
+
+    @property
+    def unfit_targets(self) -> list[str]:
+        """What the images that have no code for the GPU were built for, if that is one thing."""
+        return [*next(iter(self._unfit_targets))] if len(self._unfit_targets) == 1 else []
 
     def replacement(
         self, read: fatbin.Read, position: int, path: bytes
@@ -72,7 +78,10 @@ class Images:
         if not self._architectures:
             return b""
         force_ptx = os.environ.get("CUDA_FORCE_PTX_JIT", "0") != "0"
-        return fatbin.code_for(read, position, self._architectures[-1], force_ptx)
+        code = fatbin.code_for(read, position, self._architectures[-1], force_ptx)
+        if not code and (targets := fatbin.targets(read, position)):
+            self._unfit_targets.add(targets)
+        return code
 
     def _note_build(self, code: bytes, path: bytes) -> None:
         if path and not is_library(decode(path)):

@@ -155,10 +155,17 @@ def test_a_refusal_that_a_library_hands_on_is_an_error(program, client, is_caugh
 
 
 def test_a_kernel_with_no_code_for_the_gpu(program, client):
-    code = "go(foreign, 1, 1, 1, 1, 1, 1, 0, None, None, None); launch(first)"
+    code = """
+    newer = bytearray(image("nvcc13-ptx.fatbin"))
+    newer[44] = 120  # its one entry's architecture
+    get("cuLibraryLoadData", bytes(newer), None, None, 0, None, None, 0)
+    go(foreign, 1, 1, 1, 1, 1, 1, 0, None, None, None)
+    launch(first)
+    """
     _, err, name = under_run(*program(code), flags=["--check"], status=1)
     why = client.why(name)
     assert why.cause == "no_kernel_image" and "foreign" in why.verdict and "-arch=sm_90" in err
+    assert "it was built only for compute_120" in why.evidence
 
 
 WORKERS = """
@@ -198,7 +205,7 @@ def test_a_fork_after_cuda_has_started(program, client, code, status):
     assert (why.kind, why.cause, error.kind) == ("error", "forked", "forked"), err
     assert why.source[0].text.endswith("# starts") and why.verdict in err and "spawn" in why.next
     assert "use_gpu" not in code or error.line == line_of(program.script, "# in the child")
-    assert "_hostcall" not in str(why)
+    assert "_hostcall" not in str(why) and why.verdict.startswith("a process cannot use CUDA")
 
 
 @pytest.mark.parametrize(

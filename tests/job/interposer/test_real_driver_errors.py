@@ -57,6 +57,7 @@ def test_a_program_that_was_built_for_another_gpu(client, tmp_path):
     _, err, name = under_run(program, "none", flags=["--check"], status=1)
     why = client.why(name)
     assert why.cause == "no_kernel_image" and "-arch=sm_" in why.next, err
+    assert "it was built only for sm_75" in why.evidence, err
 
 
 @pytest.mark.parametrize("case", ["cupy", "torch", "numba", "triton", "fork_cupy", "fork_torch"])

@@ -49,10 +49,11 @@ inline bool is_routine(const Call& call, bool is_for_fork) {
     case CUDA_ERROR_CONTEXT_IS_DESTROYED:
       if (call.may_be_runtimes) return true;
   }
-  // These are questions, to which a failure is one of the answers.
-  return has_any(name, {"GetAttribute", "GetP2PAttribute", "GetGlobal", "GetManaged", "cuCtxGet",
-                        "cuCtxPop", "GetUnifiedFunction", "cuMemGetAddressRange", "cuMemHostGet",
-                        "cuMemRetainAllocationHandle"});
+  // Most that get something are questions, to which a failure is one of the answers.
+  bool is_needed =
+      name == "cuDeviceGet" ||
+      has_any(name, {"cuModuleGetFunction", "cuLibraryGetKernel", "cuKernelGetFunction", "cuIpc"});
+  return !is_needed && has_any(name, {"Get", "cuCtxPop", "cuMemRetainAllocationHandle"});
 }
 
 }  // namespace hostcall
