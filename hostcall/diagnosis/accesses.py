@@ -43,7 +43,10 @@ def add_address(finding: Finding, fault: KernelFailure) -> None:
             at = f"at byte {address.value:,} of {address.space} memory"
         where = f", {_position(address, address.block)}" if address.block else ""
         lines = [f"it {did(address)} {at}{where}, and CUDA reported {fault.message}"]
-        lines += (f"that is {_position(address, each)}" for each in address.candidates)
+        lines += (
+            f"that is {'also ' * bool(n)}{_position(address, each)}"
+            for n, each in enumerate(address.candidates)
+        )
         finding.private.evidence[:0] = lines
     elif fault.report and not fault.report.is_read:
         finding.evidence.append(
@@ -66,9 +69,12 @@ def did(address: Address) -> str:
     return _VERBS[address.access]
 
 
-def named(argument: Argument) -> str:
-    """Such as ``argument 2 (`idx`)``."""
-    whole = f"argument {argument.index}" + (f" (`{argument.name}`)" if argument.name else "")
+def named(argument: Argument, with_type: bool = False) -> str:
+    """Such as ``argument 2 (`idx`)``. A long type would drown the rest."""
+    known = [f"`{argument.name}`"] if argument.name else []
+    if with_type and argument.type and len(argument.type) <= _LONGEST_TYPE:
+        known.append(argument.type)
+    whole = f"argument {argument.index}" + (f" ({', '.join(known)})" if known else "")
     return whole if argument.member is None else f"the pointer at byte {argument.member} of {whole}"
 
 
@@ -77,8 +83,7 @@ def either(arguments: Sequence[Argument]) -> str:
 
 
 def _pointer(argument: Argument) -> str:
-    type = f", a {argument.type}," if 0 < len(argument.type or "") <= _LONGEST_TYPE else ""
-    subject = f"{named(argument)}{type * (argument.member is None)}"
+    subject = named(argument, with_type=True)
     value = argument.address
     if not value:
         return f"{subject} is null"

@@ -74,10 +74,9 @@ def _bad_address(fault: KernelFailure, address: Address | None) -> _Cause:
         return _Cause("unknown")
     did = accesses.did(address)
     if address.relation == "unknown":
-        has_blocks = any(each.block for each in fault.arguments)
-        where = f"far from {'the blocks that it was given' if has_blocks else 'any one block'}"
-        where = "where several blocks fit" if address.candidates else where
-        return _Cause("unknown", f"it {did} {where}")
+        is_in_one = any(each.freed for each in address.candidates)
+        has_blocks = any(each.block for each in fault.arguments) and not is_in_one
+        return _Cause("unknown", f"it {did} outside the blocks that it was given" * has_blocks)
     where = _PLACES[address.relation]
     if given := [each for each in fault.arguments if each.accessed]:
         where = where.replace("a block", f"the block of {accesses.either(given)}", 1)

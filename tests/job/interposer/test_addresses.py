@@ -181,7 +181,8 @@ STALE, FAR = block(512 * MI, MI, freed=50), block(-1024 * MI, MI)
 @pytest.mark.parametrize(
     ("access", "given", "numbers"),
     [
-        (page(STALE.address + 9000), [A.address, (1, STALE.address), B.address], [2]),
+        (page(STALE.address + 9000), [A.address, STALE.address, B.address], [2]),
+        (page(STALE.address), [A.address, (1, STALE.address)], []),  # it may be padding
         (page(STALE.address), [STALE.address, A.address, STALE.address + 64], [1, 3]),
         (page(STALE.address), [None, STALE.address, A.address], [1, 2]),
         (page(STALE.address), [A.address, B.address], []),  # it was found through memory

@@ -83,11 +83,11 @@ def test_a_second_free_and_a_block_that_cannot_fit(client, program):
 
 
 def test_a_launch_with_a_block_that_was_freed(client, program):
-    out, err, name = under_run(program, "stale", flags=["--exact"])
+    out, err, name = under_run(program, "stale")
     [parameter] = client.errors(name)[0].parameters
     assert "IllegalAddress" in out and parameter.address - parameter.block.address == 16, err
-    assert parameter.block.line == line_of(SOURCE, "// first") and "already freed at" in err
-    assert parameter.argument == 1 and "- argument 1: " in err, err
+    assert parameter.block.line == line_of(SOURCE, "// first") and "it was freed at" in err
+    assert parameter.argument == 1 and "- argument 1" in err, err
 
 
 def test_a_precompiled_kernel_that_writes_past_its_block(client, program):

@@ -58,7 +58,9 @@ def locate(
     span = _span(access)
     if access.violation == "misaligned":
         through = [each for each in pointers if shares_misalignment(each, access)]
-        through = through or [each for each in _leading_into(span, pointers) if _is_own(each)]
+        through = through or [
+            each for each in _leading_into(span, pointers) if _has_own_block(each)
+        ]
         meaning = through[0].meaning if through else space.meaning(span.start, launch)
         return Location(meaning, through)
     if through := _leading_into(span, pointers) or _beside(span, pointers, space):
@@ -98,7 +100,10 @@ def implicated(access: Access, suspects: Sequence[Suspect], space: AddressSpace)
             leading = _leading_into(span, pointers)
         else:
             leading = _leading_into(span, pointers) or _beside(span, pointers, space)
-            sure |= any(_is_own(each) or each.value in span for each in leading)
+            sure |= any(
+                each.member is None or was_live(each, suspect) or _is_host_in(span, each)
+                for each in leading
+            )
             leading += (
                 each for each in pointers if not each.meaning.known and each.value in mapping
             )
@@ -117,17 +122,24 @@ def shares_misalignment(pointer: Pointer, access: Access) -> bool:
     return access.is_exact and is_in_block and value & -value == address & -address
 
 
+def was_live(pointer: Pointer, launch: Suspect) -> bool:
+    """Whether it pointed into a live block when it was given."""
+    known = pointer.meaning.known
+    return known is not None and not known.is_freed(launch.defined_at)
+
+
 def _span(access: Access) -> range:
     start = access.address or 0
     return range(start, start + (1 if access.is_exact else PAGE_BYTES))
 
 
-def _is_own(pointer: Pointer) -> bool:
-    """Whether it is surely meant as an address: a whole argument, or one with a block to itself."""
+def _has_own_block(pointer: Pointer) -> bool:
     known = pointer.meaning.known
-    if known:
-        return not known.is_segment or pointer.meaning.relation == "freed"
-    return pointer.member is None
+    return known is not None and not known.is_segment
+
+
+def _is_host_in(span: range, pointer: Pointer) -> bool:
+    return pointer.meaning.relation == "host" and pointer.value in span
 
 
 def _leading_into(span: range, pointers: Sequence[Pointer]) -> list[Pointer]:

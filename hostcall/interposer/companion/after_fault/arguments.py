@@ -64,7 +64,7 @@ class Arguments:
             meaning, known = each.meaning, each.meaning.known
             if location and is_accessed and known and location.meaning.known == known:
                 meaning = location.meaning if location.meaning.relation == "freed" else meaning
-            was_live = known and not known.is_freed(self._launch.defined_at)
+            was_live = addresses.was_live(each, self._launch)
             if is_accessed or was_live or _is_meant_as_pointer(each, slot):
                 argument = msgspec.structs.replace(
                     whole,

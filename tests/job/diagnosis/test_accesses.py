@@ -1,0 +1,72 @@
+"""How a fault's address and a launch's arguments are told, on invented facts."""
+
+import pytest
+from invented import WHO, failure, finding_of, job, line
+
+from hostcall.facts.accesses import Address, Argument, DriverReport, PointedBlock
+from hostcall.facts.failures import LaunchMatch
+from hostcall.facts.stacks import Frame
+from hostcall.views import screen
+
+AT = 0x7F0000000000
+NOWHERE = dict.fromkeys(("kernel", "file", "line", "launch", "block", "thread"))
+BLOCK = PointedBlock(
+    **WHO, **NOWHERE, address=AT, bytes=8192, time=1.0, memory="pool", stack=line(3)
+)
+HOST = Argument(index=2, name="idx", type="int*", value=0x5500, relation="host", flaw="host")
+
+
+def fault(**fields):
+    fields = {"cause": "illegal_address", "launch": LaunchMatch(5, line(9))} | fields
+    return finding_of(job(failures=[failure("fault", **fields)]))
+
+
+def page(value, relation, **fields):
+    return Address(value=value, exact=False, access="write", relation=relation, **fields)
+
+
+@pytest.mark.parametrize(
+    ("address", "verdict", "evidence"),
+    [
+        (page(AT + 8192, "past_end", block=BLOCK), "it wrote past the end of a block", "just past the end of a block of 8 KiB from train.py:3"),
+        (page(AT + 16384, "past_end", block=BLOCK), "it wrote past the end of a block", "at least 8 KiB past the end of"),
+        (page(AT - 4096, "before_start", block=BLOCK), "it wrote before the start of a block", "just before the start of"),
+        (page(0, "null"), "it wrote near null", "in the page at 0x0"),
+        (page(AT + 8192, "unknown", candidates=[BLOCK] * 2), "said", "that is also just past the end"),
+    ],
+)  # fmt: skip
+def test_an_address_in_words(address, verdict, evidence):
+    shown = screen.worded(fault(address=address))
+    assert shown.verdict == f"an illegal address in k: {verdict}" and evidence in str(shown)
+
+
+def test_a_pointer_is_blamed_unless_the_address_lies_elsewhere():
+    unread = screen.worded(fault(arguments=[HOST], report=DriverReport(is_read=False)))
+    assert unread.verdict.endswith("argument 2 (`idx`) points to host memory")
+    assert "could not read this driver's report" in str(unread) and "GPU" in unread.next
+    elsewhere = screen.worded(fault(arguments=[HOST], address=page(0, "null")))
+    assert "idx" not in elsewhere.verdict and "(`idx`, int*) is 0x5500, in host" in str(elsewhere)
+
+
+def test_nothing_private_is_in_the_public_headline():
+    found = fault(arguments=[HOST, Argument(index=3, type="int", value=271828)])
+    assert "idx" in screen.headline(found) and "argument 3 is 271828" in screen.entry(found)
+    assert screen.public_headline(found) == "an illegal address in k: said"
+    assert not [each for each in found.evidence if "argument" in each]
+
+
+def test_up_to_four_of_the_users_lines_are_named_once_each():
+    library = Frame("/env/site-packages/torch/ops.py", 1, "call")
+    stack = [library, *line(1), library, *line(2), *line(1), *line(3), *line(4), *line(5)]
+    places = fault(launch=LaunchMatch(5, stack)).places
+    assert [(each.role, each.line) for each in places] == [
+        ("launched at", 1),
+        *(("called from", number) for number in (2, 3, 4)),
+    ]
+
+
+def test_a_long_list_of_arguments_leaves_the_screen_short():
+    many = [Argument(index=n, value=n, relation="unknown" if n % 2 else None) for n in range(99)]
+    shown = screen.worded(fault(arguments=many))
+    assert len(str(shown).splitlines()) < 12 and "86 more arguments" in str(shown)
+    assert shown.arguments == many
