@@ -41,10 +41,11 @@ def add_address(finding: Finding, fault: KernelFailure) -> None:
         at = f"{'at' if address.exact else 'in the page at'} {address.value:#x}"
         if address.space != "global":
             at = f"at byte {address.value:,} of {address.space} memory"
-        where = f", {_position(address, address.block)}" if address.block else ""
+        block = address.block
+        where = f", {_position(address, block)} a block of {size(block.bytes)}" if block else ""
         lines = [f"it {did(address)} {at}{where}, and CUDA reported {fault.message}"]
         lines += (
-            f"that is {'also ' * bool(n)}{_position(address, each)}"
+            f"that is {'also ' * bool(n)}{_position(address, each)} {_block(each)}"
             for n, each in enumerate(address.candidates)
         )
         finding.private.evidence[:0] = lines
@@ -62,7 +63,10 @@ def add_lines_of(finding: Finding, job: JobFacts, block: PointedBlock | None) ->
             (block.freed_stack, "it was freed at"),
             (block.reused_stack, "its memory now belongs to a block from"),
         ):
-            finding.places += place_in(stack, role, job)[:1]
+            shown = {(each.file, each.line) for each in finding.places}
+            places = place_in(stack, role, job)
+            finding.places += places[:1]
+            finding.places += (e for e in places[1:2] if (e.file, e.line) not in shown)
 
 
 def did(address: Address) -> str:
@@ -110,7 +114,7 @@ def _position(address: Address, block: PointedBlock) -> str:
         where = f"{about}{size(gap)} before the start of" if gap else "just before the start of"
     else:
         where = _within(offset) if address.exact else "in"
-    return f"{where} {_block(block)}"
+    return where
 
 
 def _within(offset: int) -> str:

@@ -28,7 +28,8 @@ def page(value, relation, **fields):
 @pytest.mark.parametrize(
     ("address", "verdict", "evidence"),
     [
-        (page(AT + 8192, "past_end", block=BLOCK), "it wrote past the end of a block", "just past the end of a block of 8 KiB from train.py:3"),
+        (page(AT + 8192, "past_end", block=BLOCK), "it wrote past the end of a block", "just past the end of a block of 8 KiB"),
+        (page(AT + 16384, "past_end", block=BLOCK), "it wrote past the end of a block", "allocated at train.py:3"),
         (page(AT + 16384, "past_end", block=BLOCK), "it wrote past the end of a block", "at least 8 KiB past the end of"),
         (page(AT - 4096, "before_start", block=BLOCK), "it wrote before the start of a block", "just before the start of"),
         (page(0, "null"), "it wrote near null", "in the page at 0x0"),

@@ -12,7 +12,7 @@ namespace {
 constexpr size_t most_declared_bytes = 16 << 20;
 
 struct Declarations {
-  std::map<std::string, std::set<std::string>> by_kernel;
+  std::map<std::string, std::set<std::string>, std::less<>> by_kernel;
   size_t bytes = 0;
 
   // With one missing, a kernel could be given the names of another that is called the same.
@@ -32,13 +32,15 @@ EXPORT void hostcall_declare(const char* kernel, const char* text) {
 
 // Writes a line for each kernel of that name, and returns their size, or zero if they do not fit.
 EXPORT size_t hostcall_declarations(const char* kernel, char* out, size_t room) {
+  Locked<Declarations> known;
+  auto found = known->by_kernel.find(kernel);
+  if (found == known->by_kernel.end() || !known->are_whole()) return 0;
   size_t size = 0;
-  guarded([&] {
-    Locked<Declarations> known;
-    std::string lines;
-    for (const std::string& text : known->by_kernel[kernel]) lines += text + '\n';
-    if (known->are_whole() && lines.size() <= room) size = lines.copy(out, room);
-  });
+  for (const std::string& text : found->second) {
+    if (text.size() >= room - size) return 0;
+    size += text.copy(out + size, text.size());
+    out[size++] = '\n';
+  }
   return size;
 }
 
