@@ -25,7 +25,7 @@ def of_kernel(run: Run, failure: KernelFailure, what: str, next: str) -> Finding
     """`what` begins the verdict, as in `a failed assert`."""
     job, launch = run.job_of(failure), failure.launch
     places = [Place("in the kernel at", job, failure.file, failure.line)] if failure.file else []
-    places += place_in(launch.stack, "launched at", job)
+    places += place_in(launch.stack, "called at" if launch.is_copy else "launched at", job)
     evidence: list[Evidence] = []
     if launch.number is not None:
         evidence.append(
@@ -108,6 +108,8 @@ def _kernel(failure: KernelFailure) -> str:
     candidates = failure.launch.candidates
     if failure.kernel:
         return short_name(failure.kernel)
+    if failure.launch.is_copy:
+        return "a copy or a memset"
     if len(candidates) > 1:
         return f"one of {len(candidates):,} launches"
     is_replay = bool(candidates) and candidates[0].kernels > 1

@@ -27,6 +27,7 @@ class LaunchMatch(msgspec.Struct):
     stack: list[Frame] = []  # the host's, if all those launches have the same
     candidates: list[Candidate] = []  # if there are several
     trouble: str | None = None  # why it may be none of those
+    is_copy: bool = False  # it was a copy or a memset and no launch, and `stack` is of that call
 
 
 class CoreDump(msgspec.Struct):

@@ -204,7 +204,10 @@ NB_MODULE(_native, m) {
   m.def("demangle", demangle);
   m.def("known_format", known_format);
   m.def("tallies", tallies);
-  m.def("has_fatal_failure", [](JobSegment& s) { return FailureReader(s).finds_fatal_failure(); });
+  m.def("has_fatal_failure", [](JobSegment& s) {
+    u64 read = 0;
+    return FailureReader(s.header(), s.shift(), read).finds_fatal_failure();
+  });
   // Python builds that target old C libraries lack os.pidfd_open.
   m.def("pidfd", [](int pid) {
     constexpr long pidfd_open = 434;  // on x86-64 and Arm alike. glibc 2.28 has no name for it.

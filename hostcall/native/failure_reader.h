@@ -6,16 +6,15 @@
 #include <algorithm>
 
 #include "reading/ring_reader.h"
-#include "segment.h"
 
 namespace hostcall {
 
 // Follows the failure ring beside the daemon, which may be away.
 class FailureReader {
  public:
-  explicit FailureReader(const JobSegment& segment)
-      : words_(segment.header().rings[failure_ring]),
-        ring_(&segment.header(), failure_ring, segment.shift()) {}
+  // `at` is how far it has come, from zero.
+  FailureReader(const Header& header, u32 shift, u64& at)
+      : words_(header.rings[failure_ring]), ring_(&header, failure_ring, shift), at_(at) {}
 
   bool finds_fatal_failure() {
     while (ring_.written(at_) && ring_.written(at_ + head_units)) {
@@ -32,7 +31,7 @@ class FailureReader {
  private:
   const RingWords& words_;
   const RingReader ring_;
-  u64 at_ = 0;
+  u64& at_;
 };
 
 }  // namespace hostcall

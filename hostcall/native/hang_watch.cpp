@@ -29,7 +29,8 @@ bool returns_within(double seconds, std::function<void()> work) {
 
 void watch(const JobSegment& segment, const HangWatch::Plan& plan, std::atomic<bool>& stopped) {
   auto watching = [&] { return !stopped && state_of(segment.header()) == JobState::attached; };
-  FailureReader reader(segment);
+  u64 read = 0;
+  FailureReader reader(segment.header(), segment.shift(), read);
   while (watching() && !reader.finds_fatal_failure()) std::this_thread::sleep_for(tick);
   if (!watching() || returns_within(plan.seconds, plan.await_device) || !watching()) return;
 

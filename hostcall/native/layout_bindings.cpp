@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include "companion/message_layout.h"
+#include "faults/fault_report_layout.h"
 #include "launches/launch_log_layout.h"
 #include "memory/allocation_table_layout.h"
 #include "reading/formatter.h"
@@ -84,7 +85,7 @@ void bind_layouts(nb::module_& m) {
   ENUM(TableMemory::Flags), ENUM(BlockKind), ENUM(OwnerKind), CONSTANT(freed_by_stack);
 
   STRUCT(LogMemory, F(records), F(text_end), F(stamp_count), F(flags), F(busy_with_no_slot),
-         F(saved_at), F(slots), F(stamps), F(ring), F(text));
+         F(saved_at), F(copy_stack), F(slots), F(stamps), F(ring), F(text));
   STRUCT(StreamSlot, F(last), F(marked), F(waited), F(frozen), F(moved_at), F(lost), F(kept_count),
          F(kept));
   STRUCT(LogRecord, F(number), F(time), F(stream), F(kind), F(flags), F(slot), F(kernel), F(stack),
@@ -93,6 +94,12 @@ void bind_layouts(nb::module_& m) {
   STRUCT(Shape, F(grid), F(block));
   ENUM(LogMemory::Flags), ENUM(LogRecord::Kind), ENUM(LogRecord::Flags), ENUM(Stamp::Flags);
   CONSTANT(no_slot), CONSTANT(kept_ahead);
+
+  STRUCT(DriverFault, F(is_read), F(warp_error), F(instruction), F(address), F(has_page), F(access),
+         F(page));
+  STRUCT(FaultHead, F(fault), F(stack_limit));
+  STRUCT(UnfinishedKernel, F(number), F(defined_at), F(shared_bytes), F(symbol_bytes),
+         F(parameters), F(argument_bytes));
 
   STRUCT(FrameInText, F(file), F(function), F(line), F(native));
   STRUCT(GridInText, F(name), F(shape));

@@ -129,7 +129,16 @@ void follow(CUfunction kernel, const std::string& script) {
       call(kernel, "vprintf", {u64("%s\n"), u64(&said)});
     }
     if (verb == "fail") note_fault(CUresult(atoi(text)));
-    if (verb == "stray") note_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
+    FaultDetails& told = fault_details;
+    if (verb == "stray") {
+      told.has_page = sscanf(text, "%lx %x", &told.address, &told.access) > 0;
+      note_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
+    }
+    if (verb == "violate") {
+      sscanf(text, "%x %lx", &told.warp_error, &told.address);
+      note_fault(told.warp_error == 0xf ? CUDA_ERROR_MISALIGNED_ADDRESS
+                                        : CUDA_ERROR_ILLEGAL_ADDRESS);
+    }
     if (verb != "free") continue;
     call(kernel, "free", {u64(current->blocks.back())});
     current->blocks.pop_back();

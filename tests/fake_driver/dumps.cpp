@@ -30,6 +30,10 @@ void write_dump() {
 
 void fail(CUresult fault) {
   if (current->fault) return;
+  if (fault != CUDA_ERROR_ASSERT)
+    ask_kernel_driver();
+  else if (!getenv("FAKE_OTHER_DRIVER"))
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
   std::chrono::steady_clock::time_point silent_until;
   if (is_on(CU_COREDUMP_ENABLE_ON_EXCEPTION)) {
     if (getenv("FAKE_CUDA_12_4") &&

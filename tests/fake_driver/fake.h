@@ -7,6 +7,13 @@
 //
 // It has FAKE_DEVICES devices, or one. As on a real GPU, a fault ends every context of the process,
 // unless FAKE_FAULTS_STAY is set.
+//
+// Other arguments can come before the script, and FAKE_PARAMETERS then has their sizes, as in
+// "8 8 4". The step "stray PAGE ACCESS" faults at a page, and "violate ERROR ADDRESS" with an error
+// of a multiprocessor, in the GPU's own numbers, in hexadecimal.
+//
+// Before it reports a fault it asks the kernel driver, as libcuda does, unless FAKE_OTHER_DRIVER is
+// set. That is kernel_driver.cpp. An assert has no such call, and takes a while.
 #pragma once
 
 #include <cuda.h>
@@ -48,6 +55,7 @@ struct CUgraphNode_st {
   unsigned grid_id = 0;
   CUdeviceptr block = 0;
   size_t size = 0;
+  std::vector<std::string> arguments;
 };
 
 struct CUgraph_st {
@@ -59,6 +67,11 @@ struct CUstream_st {
   CUcontext context = nullptr;
   CUgraph capture = nullptr;
   bool stuck = false, is_for_graphics = false;
+};
+
+struct CUevent_st {
+  CUcontext context;
+  bool is_done = true;
 };
 
 struct CUctx_st {
@@ -81,6 +94,17 @@ inline thread_local CUstream capturing;  // from the beginning of a capture to i
 CUresult refusal_of_fork(bool starts);
 CUresult refusal_of_launch(CUfunction, unsigned x, unsigned y, unsigned threads, unsigned shared);
 int limit_of_device(CUdevice_attribute);
+
+// What the step that has faulted leaves for the kernel driver to tell.
+struct FaultDetails {
+  bool has_page = false;
+  uint64_t address = 0, instruction = 0;
+  uint32_t access = 0, warp_error = 0;
+};
+inline thread_local FaultDetails fault_details;
+void ask_kernel_driver();
+
+std::vector<size_t> parameter_sizes();
 
 inline CUresult status() {
   if (CUresult refusal = refusal_of_fork(false)) return refusal;

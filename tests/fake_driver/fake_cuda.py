@@ -41,17 +41,18 @@ def library_kernel():
     return get("cuLibraryGetKernel", library, b"first")
 
 
-def launch(kernel, script="", blocks=1, threads=1, stream=None):
-    text = ctypes.c_char_p(script.encode())
-    arguments = (ctypes.c_void_p * 1)(ctypes.addressof(text))
+def launch(kernel, script="", blocks=1, threads=1, stream=None, given=()):
+    """`given` has a ctypes value for each of FAKE_PARAMETERS."""
+    values = [*given, ctypes.c_char_p(script.encode())]
+    arguments = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     return driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, None)
 
 
 def graph_of(stream, *launches):
-    """Each is a kernel and its script."""
+    """Each is a kernel and its script, and then its other arguments."""
     driver.cuStreamBeginCapture_v2(stream, 0)
-    for kernel, script in launches:
-        launch(kernel, script, stream=stream)
+    for kernel, script, *given in launches:
+        launch(kernel, script, stream=stream, given=given)
     graph = ctypes.c_void_p()
     driver.cuStreamEndCapture(stream, ctypes.byref(graph))
     return get("cuGraphInstantiateWithFlags", graph, 0)

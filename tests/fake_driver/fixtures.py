@@ -24,7 +24,16 @@ def compiler():
 
 def build_driver(folder):
     """And `linked`, with and without AddressSanitizer."""
-    names = ("contexts", "limits", "memory", "modules", "launches", "dumps", "device")
+    names = (
+        "contexts",
+        "limits",
+        "memory",
+        "modules",
+        "launches",
+        "dumps",
+        "kernel_driver",
+        "device",
+    )
     parts = "".join(f'#include "{FAKE}/{name}.cpp"\n' for name in names)
     driver = folder / "libcuda.so.1"
     linking = ["-shared", "-fPIC", "-Wl,-Bsymbolic,-soname,libcuda.so.1"]

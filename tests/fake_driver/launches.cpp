@@ -3,9 +3,14 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <iterator>
+#include <sstream>
+
 #include "fake.h"
 
 namespace {
+
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 bool is_default(CUstream stream) { return stream <= CU_STREAM_PER_THREAD; }
 bool is_stuck(CUstream stream) {
@@ -48,7 +53,28 @@ API cuStreamQuery(CUstream stream) {
   return status() ? status() : is_stuck(stream) ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
-// An event is the stream that it was recorded in.
+API cuEventCreate(CUevent* event, unsigned) {
+  if (getenv("FAKE_NO_EVENTS")) return CUDA_ERROR_OUT_OF_MEMORY;
+  *event = new CUevent_st{current};
+  return status();
+}
+API cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
+API cuEventRecord(CUevent event, CUstream stream) {
+  InContextOf in(stream);
+  if (event->context != current) return CUDA_ERROR_INVALID_HANDLE;
+  if (!is_default(stream) && stream->capture) stream->capture->is_spoiled = true;
+  event->is_done = !is_stuck(stream) && !current->is_barred;
+  return status();
+}
+API cuEventQuery(CUevent event) {
+  CUstream_st its{event->context};
+  InContextOf in(&its);
+  if (capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+    capturing->capture->is_spoiled = true;
+  return status() ? status() : event->is_done ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+// Here an event is the stream that it was recorded in.
 API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   (is_default(stream) ? current->legacy : *stream).stuck |= is_stuck(CUstream(event));
   return status();
@@ -69,7 +95,26 @@ API cuStreamBatchMemOp(CUstream stream, unsigned, CUstreamBatchMemOpParams* step
   return result;
 }
 
-API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode*) { return CUDA_SUCCESS; }
+API cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), CUDA_SUCCESS;
+}
+
+std::vector<size_t> parameter_sizes() {
+  static const auto sizes = [] {
+    std::istringstream given(getenv("FAKE_PARAMETERS") ? getenv("FAKE_PARAMETERS") : "");
+    return std::vector(std::istream_iterator<size_t>(given), {});
+  }();
+  return sizes;
+}
+
+API cuFuncGetParamInfo(CUfunction, size_t index, size_t* offset, size_t* size) {
+  auto sizes = parameter_sizes();
+  if (index >= sizes.size()) return CUDA_ERROR_INVALID_VALUE;
+  *offset = 0;
+  for (size_t at = 0; at < index; at++) *offset += (sizes[at] + 7) / 8 * 8;
+  *size = sizes[index];
+  return status();
+}
 
 API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned, unsigned threads,
                    unsigned, unsigned, unsigned shared, CUstream stream, void** arguments, void**) {
@@ -84,20 +129,33 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned
     if (!is_stuck(stream)) write_stamp(*(void**)arguments[0], *(unsigned*)arguments[1], grid_id);
     return CUDA_SUCCESS;
   }
+  std::vector<std::string> given;
+  for (size_t size : parameter_sizes()) given.emplace_back(static_cast<char*>(*arguments++), size);
   std::string script = arguments ? *static_cast<const char**>(arguments[0]) : "";
   if (!is_default(stream) && stream->capture)
-    stream->capture->nodes.push_back({function, blocks, threads, script});
+    stream->capture->nodes.push_back({function, blocks, threads, script, 0, 0, 0, given});
   else
     run_in(stream, function, blocks, threads, script, ++current->grid_ids);
   return CUDA_SUCCESS;
 }
 
-// It faults, and the driver takes a while to notice.
+// These fault, and the driver takes a while to report that.
 API cuMemcpyDtoDAsync(CUdeviceptr, CUdeviceptr, size_t, CUstream) {
   current->is_barred = true;
+  ask_kernel_driver();
   current->silent_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
   current->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
   return CUDA_SUCCESS;
+}
+API cuMemcpyDtoD(CUdeviceptr, CUdeviceptr, size_t) { return cuMemcpyDtoDAsync(0, 0, 0, nullptr); }
+API cuMemsetD8(CUdeviceptr, unsigned char, size_t) { return cuMemcpyDtoD(0, 0, 0); }
+API cuMemcpyAtoD(CUdeviceptr, CUarray, size_t, size_t) { return cuMemcpyDtoD(0, 0, 0); }
+API cuMemcpyPeer(CUdeviceptr, CUcontext, CUdeviceptr, CUcontext, size_t) {
+  return cuMemcpyDtoD(0, 0, 0);
+}
+API cuMemcpyBatchAsync(CUdeviceptr*, CUdeviceptr*, size_t*, size_t, CUmemcpyAttributes*, size_t*,
+                       size_t, CUstream) {
+  return cuMemcpyDtoD(0, 0, 0);
 }
 
 API cuFuncSetBlockShape(CUfunction, int, int, int) { return status(); }
@@ -164,7 +222,10 @@ API cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* type) {
 }
 
 API cuGraphKernelNodeGetParams(CUgraphNode node, CUDA_KERNEL_NODE_PARAMS* parameters) {
-  *parameters = {node->function, node->blocks, 1, 1, node->threads, 1, 1};
+  thread_local std::vector<void*> each;
+  each.clear();
+  for (std::string& argument : node->arguments) each.push_back(argument.data());
+  *parameters = {node->function, node->blocks, 1, 1, node->threads, 1, 1, 0, each.data()};
   return CUDA_SUCCESS;
 }
 

@@ -46,6 +46,7 @@ int limit_of_device(CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK: return 65536;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: return 227 << 10;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: return processors;
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED: return getenv("FAKE_MPS") != nullptr;
     default: return 0;
   }
 }

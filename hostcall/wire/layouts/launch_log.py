@@ -11,6 +11,7 @@ job's last log is stored as it is.
 A record has positions in the text, and so have a stack and a list. The rings are overwritten.
 
 A slot's *progress* is 2n once its stream has come to launch n, and 2n + 1 once that is done.
+Events show it, and now and then a mark. The logs of 0.1.0 have marks alone.
 """
 
 import functools
@@ -32,10 +33,15 @@ HAS_ENTRY_MARK = _OF_RECORD["has_entry_mark"]
 MAY_BE_HELD = _OF_RECORD["may_be_held"]
 NO_MARK_AFTER = _OF_RECORD["no_mark_after"]
 CANNOT_BE_ASKED = _OF_RECORD["cannot_be_asked"]
+AFTER_EVENT = _OF_RECORD["after_event"]
+HAS_ENTRY_EVENT = _OF_RECORD["has_entry_event"]
 FROZEN = _OF_LOG["frozen"]
 RUNS_PAST_FAULTS = _OF_LOG["runs_past_faults"]
 ENDED_IDLE = _OF_LOG["ended_idle"]
 LACKS_WORK = _OF_LOG["lacks_work"]
+CAUGHT = _OF_LOG["caught"]
+SHARES_FAULTS = _OF_LOG["shares_faults"]
+COPY_MAY_HAVE_FAILED = _OF_LOG["copy_may_have_failed"]
 _SHARES_PREVIOUS, _IS_VOID = map(ENUMS["Stamp::Flags"].__getitem__, ("shares_previous", "is_void"))
 
 _SLOTS, _STAMPS, _RECORDS, _TEXT = map(
@@ -90,7 +96,8 @@ class RawStamp(NamedTuple):
     time: int
 
 
-_HEAD_FIELDS = "records", "text_end", "stamp_count", "flags", "busy_with_no_slot", "saved_at"
+_COUNTS = "records", "text_end", "stamp_count"
+_HEAD_FIELDS = *_COUNTS, "flags", "busy_with_no_slot", "saved_at", "copy_stack"
 _SLOT_FIELDS = "last", "marked", "waited", "frozen", "moved_at", "lost", "kept_count"
 _STAMP_FIELDS = "check", "grid_id", "time", "number", "stream", "graph", "kernel", "flags"
 _HEAD = struct_of("LogMemory", _HEAD_FIELDS, until="slots")
@@ -108,8 +115,10 @@ def copy(descriptor: int, flags: int = 0, saved_at: int = 0) -> bytes:
     size = _TEXT.offset + min(_HEAD.unpack(before)[1], _TEXT.size) - _HEAD.size
     content = os.pread(descriptor, size, _HEAD.size)
     after = os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0")
-    *counts, own, with_no_slot, _ = _HEAD.unpack(after)
-    return before + _HEAD.pack(*counts, own | flags, with_no_slot, saved_at) + content
+    *counts, own, with_no_slot, _, copy_stack = _HEAD.unpack(after)
+    # The slots were copied before the flags, and are exact only if they were so from the start.
+    own &= ~CAUGHT | _HEAD.unpack(before)[len(_COUNTS)]
+    return before + _HEAD.pack(*counts, own | flags, with_no_slot, saved_at, copy_stack) + content
 
 
 def new_stacks(descriptor: int, start: int) -> texts.NewStacks:
@@ -136,7 +145,8 @@ class Log:
         self._records, self.text_end, self._stamps, *_ = _HEAD.unpack_from(copied)
         later = _HEAD.unpack_from(copied, _HEAD.size)
         self._later_records, self._later_text_end, self._later_stamps, self.flags = later[:4]
-        self._with_no_slot, self.saved_at = later[4:]
+        self._with_no_slot, self.saved_at, copy_stack = later[4:]
+        self.copy_stack = (copy_stack - 1) % 2**32 if copy_stack else None  # a position
         self._data = memoryview(copied)[_HEAD.size :]
         ring = self._data[_TEXT.offset : BYTES]
         good = _TEXT.size - CONSTANTS["Texts::most_for_a_stack"]  # so much may be half written
@@ -182,7 +192,8 @@ class Log:
     @property
     def is_unfinished(self) -> bool:
         """Whether any launch may have been under way, or have failed."""
-        if self.flags & (LACKS_WORK | RUNS_PAST_FAULTS) or self.saved_at or self.may_lack_launches:
+        hides_work = self.flags & (LACKS_WORK | RUNS_PAST_FAULTS | COPY_MAY_HAVE_FAILED)
+        if hides_work or self.saved_at or self.may_lack_launches:
             return True
         busy = {index: slot for index, slot in self.slots.items() if slot.last > slot.done}
         if any(

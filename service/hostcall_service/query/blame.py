@@ -3,19 +3,20 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
 from hostcall.facts.failures import OUTSIDE_CAUSES, CoreDump, KernelFailure, LaunchMatch
 from hostcall.facts.launches import Candidate
 from hostcall.facts.rows import ThreadId
-from hostcall.facts.stacks import users_frame
+from hostcall.facts.stacks import origin, users_frame
 from hostcall.wire.jobs import notes
-from hostcall.wire.layouts import launch_log
+from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers, is_same_kernel
 from hostcall_service.query import job_reports
-from hostcall_service.store import launches, stream_heads
+from hostcall_service.store import launches
+from hostcall_service.store.contents import Contents
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
@@ -26,6 +27,13 @@ _MOST_STACKS = 8
 # How far the device's clock may be from the host's: at the start, and as a share of the job's age.
 _CLOCK_SECONDS, _CLOCK_DRIFT = 0.01, 1e-4
 _PAST_FAULTS = "the launch is not known: the program's own core dumps let the GPU run past faults"
+_UNDER_MPS = (
+    "under MPS, the fault of any client ends all the others, so it may be another program's"
+)
+_UNCAUGHT = (
+    "the driver reported the fault before hostcall had seen where the GPU stopped, and the first "
+    "of each stream is the likeliest"
+)
 
 
 def failures(
@@ -34,21 +42,23 @@ def failures(
     """With their launches. `interposer_job` has those, and for a fault so can other jobs
     `of_process`. Damage to the launches does not hide the failures."""
     found = job_reports.failures(job)
-    dumped = interposer_job.contents_with_notes().dumped
-    with_launches(job, found, launches.unless_damaged(interposer_job) if found else None, dumped)
+    contents = interposer_job.contents_with_notes()
+    with_launches(job, found, launches.unless_damaged(interposer_job) if found else None, contents)
     others = [other for other in of_process if other.id in job.contents.failures.other_jobs]
     for error in (error for error in found if error.cause and others):
         for other in others:
             if its_launches := launches.unless_damaged(other):
                 its = msgspec.structs.replace(error, launch=LaunchMatch())
-                _Blame(other, its_launches).fatal(its, dumped, is_shared=True)
+                _Blame(other, its_launches).fatal(its, contents.dumped, (), is_shared=True)
                 error.launch.candidates += its.launch.candidates
     return found
 
 
 def with_launches(
-    job: StoredJob, errors: list[KernelFailure], found: Launches | None, dumped: notes.Dumped | None
+    job: StoredJob, errors: list[KernelFailure], found: Launches | None, contents: Contents
 ) -> list[KernelFailure]:
+    """`contents` are those of the job that has the launches."""
+    dumped = contents.dumped
     blame = _Blame(job, found) if found else None
     for error in errors[:_MOST_ERRORS]:
         is_bare = error.is_fatal and error.grid_id is None  # only the driver has reported it
@@ -56,7 +66,8 @@ def with_launches(
             _add_dump(error, dumped)
         if blame and error.is_fatal:
             is_shared = is_bare and bool(job.contents.failures.other_jobs)
-            blame.fatal(error, dumped if is_bare else None, is_shared)
+            implicated = contents.implicated.numbers if is_bare and contents.implicated else ()
+            blame.fatal(error, dumped if is_bare else None, implicated, is_shared)
         elif blame:
             blame.nonfatal(error)
         elif job.meta.identity.backend == "cpu":
@@ -75,6 +86,14 @@ def _add_dump(error: KernelFailure, dumped: notes.Dumped) -> None:
         error.messages = [error.message]
 
 
+def _of_kernel(
+    launches: Sequence[Launch], kernel: str | None, dumped: notes.Dumped | None
+) -> list[Launch]:
+    possible = [each for each in launches if not each.kernel or is_same_kernel(each.kernel, kernel)]
+    shape = dumped and dumped.shape
+    return [each for each in possible if launch_log.dimensions(each.shape) == shape] or possible
+
+
 class _Blame:
     """Gives errors their launches. It names none unless no other can be behind the error."""
 
@@ -82,9 +101,15 @@ class _Blame:
         self._job = job
         self._found = found
 
-    def fatal(self, error: KernelFailure, dumped: notes.Dumped | None, is_shared: bool) -> None:
+    def fatal(
+        self,
+        error: KernelFailure,
+        dumped: notes.Dumped | None,
+        implicated: Collection[int],
+        is_shared: bool,
+    ) -> None:
         """Its launch is unfinished, so it is at the front of some stream. If it `is_shared`, that
-        may be a stream of another job."""
+        may be a stream of another job. If any launches are `implicated`, it is one of those."""
         log = self._found.log
         if self._by_stamp(error):
             return
@@ -99,40 +124,55 @@ class _Blame:
         if log.flags & launch_log.RUNS_PAST_FAULTS:
             error.launch.trouble = _PAST_FAULTS
             return
-        busy = [head for head in self._heads if head.state != "queued"]
-        records = [record for head in busy for record in head.records]
-        whole = all(head.whole for head in busy)
-        whole &= not (log.may_lack_launches or log.flags & launch_log.LACKS_WORK)
-        if dumped.kernel if dumped else error.kernel and error.grid_id is not None:
+        records, whole = stream_heads.suspects(log)
+        has_kernel = bool(dumped.kernel if dumped else error.kernel and error.grid_id is not None)
+        if has_kernel or implicated:
             launches = (launch for record in records for launch in self._found.of_record(record))
-            searched = [*itertools.islice(launches, _MOST_SEARCHED)]
-            whole &= len(searched) < _MOST_SEARCHED
-            possible = [
-                p for p in searched if not p.kernel or is_same_kernel(p.kernel, error.kernel)
-            ]
-            if shape := dumped and dumped.shape:
-                possible = [
-                    p for p in possible if launch_log.dimensions(p.shape) == shape
-                ] or possible
+            possible = [*itertools.islice(launches, _MOST_SEARCHED)]
+            whole &= len(possible) < _MOST_SEARCHED
+            if has_kernel:
+                possible = _of_kernel(possible, error.kernel, dumped)
+            possible = [each for each in possible if each.number in implicated] or possible
             candidates = [*map(self._candidate, possible[: _MOST_CANDIDATES + 1])]
         else:
             candidates = [*map(self._found.candidate, records[: _MOST_CANDIDATES + 1])]
-            if not all(is_same_kernel(each.kernel, error.kernel) for each in candidates):
-                error.kernel = None  # the job's own guess, from the launches that it made itself
-            if (
-                whole
-                and len(records) == 1
-                and not is_shared
-                and not all(head.is_between_marks for head in busy)
-            ):
-                error.launch.candidates = candidates
-                return
-        whole &= len(candidates) <= _MOST_CANDIDATES
+        if not has_kernel and not all(is_same_kernel(c.kernel, error.kernel) for c in candidates):
+            error.kernel = None  # the job's own guess, from the launches that it made itself
         for each in candidates if is_shared else ():
             each.job, each.device = self._job.id, self._job.meta.identity.device
-        self._name(error, candidates, whole and not is_shared)
-        if not whole:
+
+        is_alone = whole and len(candidates) <= _MOST_CANDIDATES
+        if not is_alone:
             error.launch.trouble = "it can also be a launch that is not listed"
+        elif not has_kernel and log.flags & launch_log.SHARES_FAULTS:
+            error.launch.trouble, is_alone = _UNDER_MPS, False
+        elif not (has_kernel or implicated) and self._may_be_copy(records):
+            self._blame_copy(error, candidates)
+            return
+        elif any(map(self._follows_unseen_event, records)) and len(candidates) > 1:
+            error.launch.trouble = _UNCAUGHT
+        self._name(error, candidates, is_alone and not is_shared)
+
+    def _may_be_copy(self, records: Sequence[launch_log.Record]) -> bool:
+        log = self._found.log
+        if log.flags & launch_log.COPY_MAY_HAVE_FAILED:
+            return True
+        heads = (head for head in stream_heads.at_fault(log) if head.state != "queued")
+        return len(records) == 1 and not all(head.is_bounded for head in heads)
+
+    def _blame_copy(self, error: KernelFailure, candidates: list[Candidate]) -> None:
+        position = self._found.log.copy_stack
+        stack = [] if position is None else self._found.stack_at(position)
+        error.kernel, error.launch.candidates = None, candidates
+        if candidates:
+            called = f", called at {origin(stack)}" if stack else ""
+            error.launch.trouble = f"it can also be a copy or a memset{called}"
+        else:
+            error.launch.is_copy, error.launch.stack = True, stack
+
+    def _follows_unseen_event(self, record: launch_log.Record) -> bool:
+        is_caught = self._found.log.flags & launch_log.CAUGHT
+        return bool(record.flags & launch_log.AFTER_EVENT) and not is_caught
 
     def nonfatal(self, error: KernelFailure) -> None:
         """For an error after which the kernel went on."""
@@ -181,10 +221,6 @@ class _Blame:
 
     def _candidate(self, launch: Launch) -> Candidate:
         return Candidate(launch.number, launch.kernel, self._found.stack(launch.record))
-
-    @functools.cached_property
-    def _heads(self) -> list[stream_heads.StreamHead]:
-        return stream_heads.of_log(self._found.log)
 
     @functools.cached_property
     def _numbers(self) -> LaunchNumbers:

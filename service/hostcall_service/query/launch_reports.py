@@ -13,12 +13,12 @@ from hostcall.facts.progress import MarkedWarps, StoppedWarps, Stream, WaitingWa
 from hostcall.facts.rows import WarpId
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.jobs import notes
-from hostcall.wire.layouts import launch_log
+from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.launch_numbers import Stamp, is_same_kernel
 from hostcall.wire.queries import control
 from hostcall.wording.kernel_names import is_named
 from hostcall_service.query import blame, job_reports
-from hostcall_service.store import launches, stream_heads, warp_markers
+from hostcall_service.store import launches, warp_markers
 from hostcall_service.store.launches import Launch, Launches
 from hostcall_service.store.stored_job import StoredJob
 
@@ -31,7 +31,7 @@ def rows(job: StoredJob, request: control.GetLaunches) -> list[LaunchRow]:
     fatal = _fatal_errors(job, found)
     failed = {error.launch.number for error in fatal}
     states: dict[int, LaunchState] = {}  # by the number of a record
-    for head in stream_heads.of_log(found.log):
+    for head in _heads(found, fatal):
         states |= {record.number: "queued" for record in head.behind}
         is_one = sum(record.kernels for record in head.records) == 1 and not fatal
         if head.state == "queued" or is_one:
@@ -71,9 +71,9 @@ def streams(job: StoredJob, found: Launches | None) -> list[Stream]:
     """One for each busy stream. With none of those, one for the last launch, which is `done`."""
     if not found:
         return []
-    if busy := stream_heads.of_log(found.log):
+    fatal = _fatal_errors(job, found)
+    if busy := _heads(found, fatal):
         rows = [_of_head(job, found, head) for head in busy]
-        fatal = _fatal_errors(job, found)
         for row in rows if fatal else ():  # nothing runs after that
             if row.launch_number and any(row.launch_number == e.launch.number for e in fatal):
                 row.state = "failed"
@@ -149,7 +149,11 @@ def stopped(job: StoredJob) -> list[StoppedWarps]:
 
 def _fatal_errors(job: StoredJob, found: Launches) -> list[KernelFailure]:
     fatal = [error for error in job_reports.failures(job) if error.is_fatal]
-    return blame.with_launches(job, fatal, found, job.contents.dumped)
+    return blame.with_launches(job, fatal, found, job.contents_with_notes())
+
+
+def _heads(found: Launches, fatal: Sequence[KernelFailure]) -> list[stream_heads.StreamHead]:
+    return stream_heads.at_fault(found.log) if fatal else stream_heads.of_log(found.log)
 
 
 def _of_head(job: StoredJob, found: Launches, head: stream_heads.StreamHead) -> Stream:

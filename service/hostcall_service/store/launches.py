@@ -34,7 +34,7 @@ class Launches:
     def __init__(self, copied: bytes, native: texts.NativeFrames) -> None:
         self.log = launch_log.Log(copied)
         self.name = functools.cache(functools.partial(_name, self.log.texts))
-        self._frames = functools.cache(functools.partial(self.log.texts.frames, native=native))
+        self.stack_at = functools.cache(functools.partial(self.log.texts.frames, native=native))
 
     def newest_first(self) -> Iterator[Launch]:
         launches = (each for r in self.log.newest_first() for each in reversed(self.of_record(r)))
@@ -51,7 +51,7 @@ class Launches:
         ]
 
     def stack(self, record: launch_log.Record) -> list[Frame]:
-        return self._frames(record.stack)
+        return self.stack_at(record.stack)
 
     def candidate(self, record: launch_log.Record) -> Candidate:
         kernel = self.of_record(record)[0].kernel if record.kernels == 1 else None

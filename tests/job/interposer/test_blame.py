@@ -9,8 +9,7 @@ import zstandard
 
 from fake_driver import dump_files
 from fake_driver.dump_files import ASSERT, ILLEGAL_ADDRESS, STORE, Warp, dump_of
-from hostcall.wire.layouts import launch_log
-from hostcall_service.store import stream_heads
+from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall_service.store.launches import Launches
 from support import COMMAND, ended, eventually, json_rows, line_of, plainly, under_run
 
@@ -46,23 +45,65 @@ def test_a_fault_in_a_short_program_is_certain(fake, client, tmp_path):
     assert "hostcall: an illegal address in shop::second<int>" in err and "--exact" in err
 
 
-def test_late_in_a_burst_it_is_among_eight_and_not_certain(fake, client):
-    code = """if 1:
+BURST = """if 1:
     script = ctypes.c_char_p(b"")
     given = (first, 1, 1, 1, 1, 1, 1, 0, None, (ctypes.c_void_p * 1)(ctypes.addressof(script)), None)
     culprit = int(sys.argv[1])
-    for number in range(1, culprit + 1):
-        script.value = b"stray" if number == culprit else b""
+    for number in range(1, culprit + 200):
+        script.value = sys.argv[2].encode() if number == culprit else b""
         driver.cuLaunchKernel(*given)"""
-    uncertain = 0
-    for culprit in (9001, 9004, 9006):
-        _, err, name = under_run(*fake(START + code), culprit)
-        [error] = client.errors(name)
-        assert culprit in numbers(error) and len(numbers(error)) <= 8
-        if error.candidates:
-            uncertain += 1
-            assert (error.certain, error.kernel) == (False, None) and "may be launch" in err
-    assert uncertain
+
+
+@pytest.mark.parametrize(
+    ("culprit", "script"), [(9001, "stray"), (9004, "fail 719"), (9006, "assert no")]
+)
+def test_late_in_a_burst_it_is_certain(fake, client, culprit, script):
+    [error] = client.errors(under_run(*fake(START + BURST), culprit, script)[2])
+    assert (error.certain, error.kernel, error.launch_number) == (True, "first", culprit)
+
+
+def test_where_no_event_can_be_had_marks_take_their_place(fake, client, monkeypatch):
+    monkeypatch.setenv("FAKE_NO_EVENTS", "1")
+    [error] = client.errors(under_run(*fake(START + BURST), 9004, "stray")[2])
+    assert (error.certain, error.launch_number) == (True, 9004)
+
+
+def test_with_a_driver_that_does_not_fit_marks_bound_the_candidates(fake, client, monkeypatch):
+    """The stream hangs first, so that launches are queued behind the one that stands."""
+    monkeypatch.setenv("FAKE_OTHER_DRIVER", "1")
+    code = "\nlaunch(second, 'stray', stream=streams[0]), wait()"
+    _, err, name = under_run(*fake(START + BURST + code), 9004, "hang")
+    [error] = client.errors(name)
+    assert {9004, 9005, 9204} <= {*numbers(error)} and len(numbers(error)) <= 256
+    assert not error.certain and "before hostcall had seen where the GPU stopped" in err
+
+
+def test_launches_that_may_overlap_stay_candidates(fake, client):
+    code = """if 1:
+    early = (ctypes.c_uint * 18)(6, 0, 1)  # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    config = (ctypes.c_uint64 * 7)(*[1 | 1 << 32] * 3, 0, 0, ctypes.addressof(early), 1)
+    launch(first), launch(first, "hang"), launch(first, threads=2000)
+    driver.cuLaunchKernelEx(config, second, None, None)
+    launch(first), launch(second, "stray", stream=streams[0])"""
+    [fault] = [e for e in client.errors(under_run(*fake(START + code))[2]) if e.kind == "fault"]
+    assert numbers(fault) == [2, 4, 6]
+
+
+def test_under_mps_only_an_assert_is_certain(fake, client, monkeypatch):
+    monkeypatch.setenv("FAKE_MPS", "1")
+    _, err, name = under_run(*fake(START + "launch(first), launch(second, 'stray'), wait()"))
+    [error] = client.errors(name)
+    assert (error.certain, numbers(error)) == (False, [2]) and "another program's" in err
+    [error] = client.errors(under_run(*fake(START + "launch(first, 'assert no'), wait()"))[2])
+    assert (error.certain, error.launch_number) == (True, 1)
+
+
+def test_polling_spoils_no_capture(fake):
+    code = """if 1:
+    driver.cuStreamBeginCapture_v2(streams[0], 0), launch(first, stream=streams[0])
+    for _ in range(200): launch(first, stream=streams[1])
+    print(driver.cuStreamEndCapture(streams[0], ctypes.byref(ctypes.c_void_p())))"""
+    assert under_run(*fake(START + code))[0] == "0\n"
 
 
 def test_each_busy_stream_has_a_candidate_unless_it_is_idle_or_waits(fake, client):
@@ -100,11 +141,34 @@ def test_a_fault_that_the_program_is_killed_before_it_hears_of(fake, client, pro
     assert [error.launch_number for error in client.errors("unheard")] == [2]
 
 
-def test_a_fault_of_a_copy_is_blamed_on_no_launch(fake, client):
-    code = """launch(first), driver.cuMemcpyDtoDAsync_v2(0, 0, 8, None), launch(second)
-while not wait(): pass"""
-    [error] = client.errors(under_run(*fake(START + code))[2])
-    assert (error.certain, error.candidates) == (False, [])
+@pytest.mark.parametrize(
+    "copy",
+    [
+        "cuMemcpyDtoDAsync_v2",
+        "cuMemcpyDtoD_v2",
+        "cuMemsetD8_v2",
+        "cuMemcpyAtoD_v2",
+        "cuMemcpyPeer",
+        "cuMemcpyBatchAsync_v2",
+    ],
+)
+def test_a_fault_of_a_copy_is_blamed_on_no_launch(fake, client, tmp_path, copy):
+    code = f"""launch(first)
+driver.{copy}(*[None] * 8)  # the copy
+launch(second)
+while not driver.cuStreamQuery(streams[2]): pass"""
+    _, err, name = under_run(*fake(START + code, script := tmp_path / "copies.py"))
+    [error] = client.errors(name)
+    assert (error.certain, error.candidates) == (False, []) and "in a copy or a memset" in err
+    assert f"called at {script}:{line_of(script, '# the copy')}" in err
+
+
+def test_a_launch_is_not_certain_while_another_stream_copies(fake, client):
+    code = """launch(first, "hang", stream=streams[0]), driver.cuMemcpyDtoD_v2(0, 0, 8)
+while not driver.cuStreamQuery(streams[2]): pass"""
+    _, err, name = under_run(*fake(START + code))
+    [error] = client.errors(name)
+    assert (error.certain, numbers(error)) == (False, [1]) and "can also be a copy" in err
 
 
 @pytest.mark.parametrize("others", [16_363, 17_000])

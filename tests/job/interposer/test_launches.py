@@ -93,7 +93,7 @@ def test_the_newest_launches_are_kept_while_it_runs_and_after_a_kill(fake, clien
     first, _ = kernels()
     for turn in range(30_000):  # each from a stack of its own, which takes the text round too
         exec(compile("launch(first)", f"{turn:0100}.py", "exec"))
-    print(os.getpid(), flush=True)
+    wait(), print(os.getpid(), flush=True)
     input()
     """)
     run = processes.spawn([*COMMAND, "run", "--name", "many-launches", "--", *command])

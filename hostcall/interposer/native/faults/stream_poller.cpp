@@ -1,107 +1,171 @@
-// The stream poller: a thread that asks the driver about streams that stand still. So a fault is
-// known even if the program never waits, and launches with no mark after them are seen done.
+#include "faults/stream_poller.h"
+
+#include <semaphore.h>
+
 #include <chrono>
 #include <thread>
 
 #include "companion/output.h"
+#include "failure_reader.h"
 #include "faults/dumps.h"
+#include "launches/progress.h"
 #include "process/ending.h"
 #include "process/threads.h"
 
 namespace hostcall {
 namespace {
 
-constexpr std::chrono::milliseconds poll_interval{20};
+using namespace std::chrono_literals;
+
+// The driver reports an assert about 3 ms after its record, and the events must be queried between
+// the two. A look at the failure ring takes no lock of the driver's, so it is made more often.
+constexpr auto tick = 500us;
+constexpr unsigned ticks_between_polls = 8;
+constexpr unsigned ticks_before_sleep = 40;  // since waking it costs a launch a system call
+constexpr auto longest_sleep = 250ms;
+constexpr auto longest_hold = 250ms;
+
+struct Poller {
+  Poller() { sem_init(&alarm, 0, 0); }
+
+  sem_t alarm;
+  std::atomic<bool> has_started = false, is_asleep = false;
+  std::atomic<u64> catches_asked = 0, catches_made = 0;
+};
+Poller& poller() { return per_process<Poller>(); }
+
+thread_local bool is_poller = false;
+
+void rest(std::chrono::nanoseconds span) {
+  u64 end = unix_now() + span.count();
+  timespec until{time_t(end / 1'000'000'000), long(end % 1'000'000'000)};
+  sem_timedwait(&poller().alarm, &until);
+}
 
 // What to ask about a context.
 struct Inquiry {
   ContextKey context;
-  u64 launches;
   CUstream own_stream;
-  std::vector<std::shared_ptr<Stream>> streams;
+  bool has_stopped;  // for a fault, which the driver is yet to report
 };
 
-// Notes which slots have moved. Nothing if none stands still with launches to do.
-std::optional<Inquiry> inquiry_for(WatchedContext& context, bool may_query_streams) {
-  LaunchLog& log = *context.log;
-  bool is_frozen = log.memory().flags & LogMemory::frozen;
-  std::set<u64> stalled;
-  context.seen_marks.resize(log.slots().size());
-  for (size_t index = 0; StreamSlot& slot : log.slots()) {
-    u64 marked = slot.marked;
-    if (std::exchange(context.seen_marks[index++], marked) != marked)
-      slot.moved_at = unix_now();
-    else if (slot.is_busy())
-      stalled.insert(slot.stream);
+// What a look at the contexts has found.
+struct Look {
+  std::vector<Inquiry> inquiries;
+  bool is_busy = false, may_print = false;
+};
+
+Look look(Process& state, bool is_due, bool is_held) {
+  Look found;
+  std::lock_guard lock(state.mutex);
+  for (auto& [_, context] : state.contexts) {
+    found.may_print |= !context.log;
+    if (!context.is_watched() || state.leaving) continue;
+    u64 flags = context.log->memory().flags;
+    if (context.busy_streams.empty() && !(flags & LogMemory::frozen)) continue;
+    found.may_print = found.is_busy = true;
+    bool has_stopped =
+        is_held || (!(flags & LogMemory::caught) &&
+                    FailureReader(*context.header, context.shift, context.failures_read)
+                        .finds_fatal_failure());
+    if (is_due || has_stopped)
+      found.inquiries.push_back({context.key, context.own_stream, has_stopped});
   }
-  for (auto [stream, _] : log.streams_with_no_slot()) stalled.insert(stream);
-  if (!is_frozen && stalled.empty()) return std::nullopt;
-  Inquiry inquiry{context.key, context.launches_passed_on(), context.own_stream, {}};
-  for (u64 id : stalled)
-    if (auto found = context.streams.find(id);
-        may_query_streams && found != context.streams.end() && found->second->place.can_be_queried)
-      inquiry.streams.push_back(found->second);
-  return inquiry;
+  return found;
+}
+
+// The work that has faulted never finishes. So if all from before that time have, there was none.
+void forget_false_catch(WatchedContext& context) {
+  LogMemory& log = context.log->memory();
+  auto is_from_before = [](auto& stream) { return stream->backlog.first() < stream->end_at_catch; };
+  if (log.flags & LogMemory::caught && std::ranges::none_of(context.busy_streams, is_from_before))
+    log.flags &= ~u64(LogMemory::caught);
 }
 
 // Returns the context's fault, or zero.
 int ask(Process& state, const Inquiry& inquiry) {
-  if (DRIVER(cuCtxSetCurrent)(inquiry.context.handle)) return 0;
+  InContext in(inquiry.context.handle);
   u64 over = dumps_over();
-  std::vector<u64> idle;
-  for (auto& stream : inquiry.streams)
-    if (!DRIVER(cuStreamQuery)(stream->place.handle)) idle.push_back(stream->place.id);
-  int status = after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream));
-  DRIVER(cuCtxSetCurrent)(nullptr);
-  if (is_fault(status)) return status;
+  int status = poll_context(inquiry.context, !inquiry.has_stopped);
+  size_t stack_limit = 0;
+  if (inquiry.has_stopped) DRIVER(cuCtxGetLimit)(&stack_limit, CU_LIMIT_STACK_SIZE);
 
-  std::lock_guard lock(state.mutex);
-  if (WatchedContext* context = state.find(inquiry.context)) {
-    unfreeze(context->log->memory(), over);
-    for (u64 stream : idle) context->log->add_wait(stream, inquiry.launches);
+  Lock lock(state.mutex);
+  WatchedContext* context = state.find(inquiry.context);
+  if (!context) return 0;
+  if (stack_limit) context->stack_limit = stack_limit;
+  if (inquiry.has_stopped && !status) {
+    for (auto& stream : context->busy_streams) stream->end_at_catch = stream->backlog.end();
+    context->log->memory().flags |= LogMemory::caught;
+    return 0;
   }
+  if (!status) forget_false_catch(*context);
+  bool was_frozen = context->log->memory().flags & LogMemory::frozen;
+  bool may_lack_events = !std::ranges::all_of(context->busy_streams, [](auto& stream) {
+    return stream->backlog.empty() || stream->backlog.pieces().front().event;
+  });
+  lock.unlock();
+  if (!is_fault(status) && (was_frozen || may_lack_events))
+    status = after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream));
+  if (is_fault(status)) return status;
+  lock.lock();
+  if (was_frozen && (context = state.find(inquiry.context))) unfreeze(context->log->memory(), over);
   return 0;
 }
 
-// Returns the fault of some context, or zero.
-int look(Process& state) {
-  std::lock_guard no_change(state.querying);
-  std::vector<Inquiry> inquiries;
-  {
-    std::lock_guard lock(state.mutex);
-    // A query of a stream that is being captured, or that joins a capture, would spoil that.
-    for (auto& [_, context] : state.contexts)
-      if (context.is_watched() && !state.leaving)
-        if (auto inquiry = inquiry_for(context, state.captures.empty()))
-          inquiries.push_back(*inquiry);
-  }
+// Returns whether any stream is busy.
+bool poll(Process& state, bool is_due) {
+  u64 asked = poller().catches_asked;
+  Look found = look(state, is_due, asked != poller().catches_made);
   int fault = 0;
-  for (const Inquiry& inquiry : inquiries) fault = std::max(fault, ask(state, inquiry));
-  return fault;
+  if (!found.inquiries.empty()) {
+    std::lock_guard no_change(state.querying);
+    for (const Inquiry& inquiry : found.inquiries)
+      if (Lock lock(state.mutex); state.find(inquiry.context)) {
+        lock.unlock();
+        fault = std::max(fault, ask(state, inquiry));
+      }
+  }
+  poller().catches_made = asked;
+  if (is_due) tell_echoes_of_work(found.may_print);
+  if (fault) state.checked(fault);
+  return found.is_busy;
 }
 
-bool is_any_stream_busy(Process& state) {
-  std::lock_guard lock(state.mutex);
-  return std::ranges::any_of(state.contexts, [](auto& each) {
-    auto& log = each.second.log;
-    return !log || std::ranges::any_of(log->slots(), &StreamSlot::is_busy);
-  });
+void keep_polling() {
+  RelaxedCapture relaxed;
+  is_poller = true;
+  for (unsigned ticks = 0, idle_ticks = 0;; ticks++) try {
+      end_jobs_if_asked();
+      // Before the look, so that a stream that becomes busy after that finds it asleep.
+      bool may_sleep = poller().is_asleep = idle_ticks >= ticks_before_sleep;
+      bool is_busy = poll(process(), may_sleep || ticks % ticks_between_polls == 0);
+      idle_ticks = is_busy ? 0 : idle_ticks + !may_sleep;
+      rest(may_sleep && !is_busy ? longest_sleep : tick);
+      if (may_sleep && !poller().is_asleep) idle_ticks = 0, ticks = -1;
+    } catch (const std::bad_alloc&) {  // there may be memory by the next tick
+      rest(tick);
+    }
 }
 
 }  // namespace
 
 void start_stream_poller() {
-  if (process().has_poller) return;
-  process().has_poller = start_thread("hostcall-watch", [] {
-    RelaxedCapture relaxed;
-    while (true) try {
-        std::this_thread::sleep_for(poll_interval);
-        end_jobs_if_asked();
-        if (int fault = look(process())) process().checked(fault);
-        tell_echoes_of_work(is_any_stream_busy(process()));
-      } catch (const std::bad_alloc&) {  // there may be memory by the next tick
-      }
-  });
+  if (!poller().has_started) poller().has_started = start_thread("hostcall-watch", keep_polling);
+}
+
+void wake_stream_poller() {
+  if (poller().is_asleep && poller().is_asleep.exchange(false)) sem_post(&poller().alarm);
+}
+
+void catch_fault() {
+  if (!poller().has_started || is_poller) return;
+  u64 asked = ++poller().catches_asked;
+  sem_post(&poller().alarm);
+  NoCancellation no_cancellation;
+  auto deadline = std::chrono::steady_clock::now() + longest_hold;
+  while (poller().catches_made < asked && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(100us);
 }
 
 }  // namespace hostcall

@@ -4,6 +4,7 @@
 #include "failed_calls/failed_calls.h"
 #include "faults/dumps.h"
 #include "hooks/hooked.h"
+#include "launches/launching.h"
 #include "process/ending.h"
 
 namespace hostcall {
@@ -65,6 +66,8 @@ int hooks::get_address(Call& call) {
     *function = wrapped("cuCtxSynchronize_v2", *function, per_thread);
   } else if (asked == "cuGraphAddNode" && version >= 12030) {
     *function = wrapped("cuGraphAddNode_v2", *function, per_thread);
+  } else if (asked.starts_with("cuMemcpy") && asked.ends_with("BatchAsync") && version >= 13000) {
+    *function = wrapped((std::string(asked) + "_v2").c_str(), *function, per_thread);
   } else if (asked != "cuGraphExecKernelNodeSetParams" || version >= 12000) {
     *function = wrapped(name, *function, per_thread);
   }
@@ -92,7 +95,8 @@ int hooks::wait_for_stream(Call& call) {
 
 int hooks::copy_to_host(Call& call) {
   auto [to, from, size] = ARGUMENTS(call, cuMemcpyDtoH);
-  return size ? wait_for(call, CUstream()) : call.pass_on();
+  auto wait = [](Call& its) { return wait_for(its, CUstream()); };
+  return size ? log_and_queue(call, nullptr, wait) : call.pass_on();
 }
 
 int hooks::may_wait(Call& call) {
@@ -103,16 +107,6 @@ int hooks::may_wait(Call& call) {
 
 int hooks::may_fail(Call& call) { return process().checked(call.pass_on()); }
 
-int hooks::queue_copy(Call& call) {
-  process().copies++;
-  return may_fail(call);
-}
-
-int hooks::queue_copy_to_host(Call& call) {
-  process().copies++;
-  return may_wait(call);
-}
-
 int hooks::destroy_context(Call& call) {
   CUcontext handle = std::get<0>(ARGUMENTS(call, cuCtxDestroy));
   end_jobs(Ending::will_go, [&](auto& context) { return context.key.handle == handle; });
@@ -121,9 +115,13 @@ int hooks::destroy_context(Call& call) {
 
 int hooks::destroy_green_context(Call& call) {
   CUgreenCtx green = std::get<0>(ARGUMENTS(call, cuGreenCtxDestroy));
-  for (std::lock_guard lock(process().mutex); auto& [_, context] : process().contexts)
-    for (auto [id, stream] : decltype(context.streams)(context.streams))
-      if (green && stream->place.green == green) context.forget_stream(id);
+  if (std::scoped_lock lock(process().querying, process().mutex); green)
+    for (auto& [_, context] : process().contexts) {
+      auto is_its = [&](auto& stream) { return stream->place.green == green; };
+      std::erase_if(context.busy_streams, is_its);  // their events go with it
+      for (auto [id, stream] : decltype(context.streams)(context.streams))
+        if (is_its(stream)) context.forget_stream(id);
+    }
   return release_device(call);
 }
 

@@ -5,8 +5,10 @@
 namespace hostcall {
 namespace {
 
+constexpr size_t most_captured = 1 << 18;  // kernels of graphs that are never instantiated
+
 // A node can name a context of its own.
-GraphKernel described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
+std::shared_ptr<GraphKernel> described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
   void* function = p.func ? static_cast<void*>(p.func) : p.kern;
   Shape shape{{p.gridDimX, p.gridDimY, p.gridDimZ}, {p.blockDimX, p.blockDimY, p.blockDimZ}};
   InContext in(p.ctx);
@@ -14,7 +16,19 @@ GraphKernel described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
   Lock lock(process().mutex);
   WatchedContext* context = function ? process().ready_to_launch(lock, key) : nullptr;
   auto kernel = process().kernel(lock, context, key, nullptr, function);
-  return {node, kernel ? *kernel : Kernel{}, shape};
+  auto captured = process().captured_at.extract(node);
+  auto made = std::make_shared<GraphKernel>(GraphKernel{node, kernel ? *kernel : Kernel{}, shape,
+                                                        p.sharedMemBytes,
+                                                        captured ? captured.mapped() : unix_now()});
+  GivenArguments given{p.kernelParams, p.extra};
+  made->arguments.resize(made->kernel.size_of(given));
+  made->kernel.copy_arguments(given, made->arguments);
+  return made;
+}
+
+// It may run kernels, so no other is the only one.
+std::shared_ptr<GraphKernel> unknown(CUgraphNode node) {
+  return std::make_shared<GraphKernel>(GraphKernel{node});
 }
 
 std::vector<CUgraph> bodies_of(CUgraphNode node) {
@@ -23,7 +37,7 @@ std::vector<CUgraph> bodies_of(CUgraphNode node) {
 }
 
 void gather_nodes(CUgraph graph, Graph& kept) {
-  std::vector<GraphKernel>& kernels = kept.nodes;
+  GraphKernels& kernels = kept.nodes;
   size_t count = 0;
   if (DRIVER(cuGraphGetNodes)(graph, nullptr, &count) || !count) return;
   std::vector<CUgraphNode> nodes(count);
@@ -33,7 +47,7 @@ void gather_nodes(CUgraph graph, Graph& kept) {
     CUgraph child;
     CUDA_KERNEL_NODE_PARAMS parameters{};
     if (DRIVER(cuGraphNodeGetType)(node, &type)) {
-      kernels.push_back({node, {}, {}});  // it may run kernels, so no other is the only one
+      kernels.push_back(unknown(node));
     } else if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
       DRIVER(cuGraphKernelNodeGetParams)(node, &parameters);
       kernels.push_back(described(node, parameters));
@@ -41,7 +55,7 @@ void gather_nodes(CUgraph graph, Graph& kept) {
       if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child)) gather_nodes(child, kept);
     } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
       auto bodies = bodies_of(node);
-      if (bodies.empty()) kernels.push_back({node, {}, {}});
+      if (bodies.empty()) kernels.push_back(unknown(node));
       for (CUgraph body : bodies) gather_nodes(body, kept);
     } else if (type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) {
       if (CUDA_MEM_ALLOC_NODE_PARAMS block; !DRIVER(cuGraphMemAllocNodeGetParams)(node, &block))
@@ -49,6 +63,9 @@ void gather_nodes(CUgraph graph, Graph& kept) {
     } else if (type == CU_GRAPH_NODE_TYPE_MEM_FREE) {
       if (CUdeviceptr address; !DRIVER(cuGraphMemFreeNodeGetParams)(node, &address))
         kept.memory.push_back({address, 0});
+    } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY || type == CU_GRAPH_NODE_TYPE_MEMSET ||
+               type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP) {
+      kept.has_copies = true;
     }
   }
 }
@@ -67,33 +84,17 @@ void remember(CUgraphExec launchable, CUgraph graph) {
 
 // If the node is not one that we know, no kernel of the graph is known any longer.
 void change_node(CUgraphExec launchable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* now) {
-  GraphKernel changed = now ? described(node, *now) : GraphKernel{};
+  auto changed = now ? described(node, *now) : nullptr;
   std::lock_guard lock(process().mutex);
   auto found = process().graphs.find(launchable);
   if (found == process().graphs.end()) return;
-  std::vector<GraphKernel>& nodes = found->second.nodes;
-  if (auto its = std::ranges::find(nodes, node, &GraphKernel::node); its != nodes.end() && now)
+  GraphKernels& nodes = found->second.nodes;
+  auto its = std::ranges::find(nodes, node, &GraphKernel::node);
+  if (its != nodes.end() && now)
     *its = changed;
   else
-    for (GraphKernel& each : nodes) each.kernel.name.clear();
+    for (auto& each : nodes) each = unknown(each->node);
   found->second.context_id = 0;
-}
-
-// For the log of a context that has not launched it as it is now.
-void prepare(Graph& graph, const WatchedContext& context) {
-  graph.context_id = context.key.id;
-  graph.list = {};
-  graph.grids.clear();
-  graph.writers.clear();
-  graph.is_always_certain = graph.nodes.size() >= most_candidates;  // that hides a mark's cost
-  std::set<std::string_view> writers;
-  for (GraphKernel& node : graph.nodes) {
-    node.kernel.written = {};
-    if (node.kernel.writes_records && writers.insert(node.kernel.name).second)
-      graph.writers.push_back(graph.grids.size());
-    graph.is_always_certain |= node.kernel.is_collective;
-    graph.grids.push_back({&node.kernel, node.shape});
-  }
 }
 
 // Only this call shows the bodies of a conditional node.
@@ -117,11 +118,12 @@ int begin_any_capture(Call& call, bool is_for_graphics) {
   Lock lock(state.mutex);
   state.ready_to_launch(lock, place.context);
   lock.unlock();
-  state.has_captured = true;
-  std::lock_guard no_query(state.querying);
-  if (int status = call.pass_on()) return status;
+  state.open_captures++;
+  int status = call.pass_on();
   lock.lock();
-  state.captures[place.id] = place.context.id;
+  if (status || !state.captures.insert_or_assign(place.id, place.context.id).second)
+    state.open_captures--;
+  if (status) return status;
   if (is_for_graphics) {
     state.graphics_captures.insert(place.id);
     // Nothing tells when those launches run.
@@ -133,19 +135,49 @@ int begin_any_capture(Call& call, bool is_for_graphics) {
 
 }  // namespace
 
+Graph* prepared(CUgraphExec launchable, const WatchedContext& context) {
+  auto found = process().graphs.find(launchable);
+  if (found == process().graphs.end()) return nullptr;
+  Graph& graph = found->second;
+  if (std::exchange(graph.context_id, context.key.id) == context.key.id) return &graph;
+  graph.as_launched = std::make_shared<GraphKernels>(graph.nodes);
+  graph.list = {};
+  graph.grids.clear();
+  graph.writers.clear();
+  std::set<std::string_view> writers;
+  for (auto& node : graph.nodes) {
+    node->kernel.written = {};
+    if (node->kernel.writes_records && writers.insert(node->kernel.name).second)
+      graph.writers.push_back(graph.grids.size());
+    graph.grids.push_back({&node->kernel, node->shape});
+  }
+  return &graph;
+}
+
+// Its pointers mean the blocks of this moment, and a temporary is gone by the capture's end.
+void note_captured_launch(CUstream stream) {
+  CUstreamCaptureStatus status;
+  const CUgraphNode* last = nullptr;
+  const CUgraphEdgeData* edges;
+  size_t count = 0;
+  if (DRIVER(cuStreamGetCaptureInfo)(stream, &status, nullptr, nullptr, &last, &edges, &count) ||
+      count != 1)
+    return;
+  std::lock_guard lock(process().mutex);
+  if (process().captured_at.size() == most_captured) process().captured_at.clear();
+  process().captured_at[*last] = unix_now();
+}
+
 int hooks::launch_graph(Call& call) {
   auto [launchable, stream] = ARGUMENTS(call, cuGraphLaunch);
+  int status = log_and_launch(call, {stream, launchable});
   std::vector<MemoryNode> memory;
-  int status =
-      log_and_launch(call, stream, nullptr, [&, launchable = launchable](WatchedContext& context) {
-        auto found = process().graphs.find(launchable);
-        if (found == process().graphs.end()) return Work{};
-        memory = found->second.memory;
-        if (found->second.nodes.empty()) return Work{};
-        if (found->second.context_id != context.key.id) prepare(found->second, context);
-        return Work{.graph = &found->second};
-      });
-  if (!status && !memory.empty()) track_replay(memory, place_of(stream, call.per_thread).context);
+  if (!status && !is_capturing(stream, call.per_thread)) {
+    std::lock_guard lock(process().mutex);
+    if (auto found = process().graphs.find(launchable); found != process().graphs.end())
+      memory = found->second.memory;
+  }
+  if (!memory.empty()) track_replay(memory, place_of(stream, call.per_thread).context);
   return status;
 }
 
@@ -207,7 +239,7 @@ int hooks::end_capture(Call& call) {
   int status = call.pass_on();
   if (status == CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD) return status;
   std::lock_guard lock(process().mutex);
-  process().captures.erase(stream);
+  process().open_captures -= process().captures.erase(stream);
   process().graphics_captures.erase(stream);
   return status;
 }

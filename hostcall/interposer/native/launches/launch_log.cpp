@@ -62,12 +62,20 @@ void LaunchLog::add_wait(u64 stream, u64 launches) {
       with_no_slot_.erase(its);
     memory_->busy_with_no_slot = with_no_slot_.size() + 1;
   }
-  for (StreamSlot& slot : slots()) {
-    u64 progress = StreamSlot::passed(std::min(launches, slot.last));
-    if ((stream != all_streams && slot.stream != stream) || progress <= slot.waited) continue;
-    if (progress > slot.marked) slot.moved_at = unix_now();
-    slot.waited = progress;
+  for (u16 index = 0; StreamSlot& slot : slots()) {
+    if (stream == all_streams || slot.stream == stream)
+      advance(stream, index, StreamSlot::passed(std::min(launches, slot.last)));
+    index++;
   }
+}
+
+// If another stream has the slot by now, its launches have higher numbers.
+void LaunchLog::advance(u64 stream, u16 index, u64 progress) {
+  if (index == no_slot) return add_wait(stream, (progress - 1) / 2);
+  StreamSlot& slot = memory_->slots[index];
+  if (progress <= slot.waited) return;
+  slot.moved_at = unix_now();
+  slot.waited = progress;
 }
 
 u16 LaunchLog::take_slot(u64 stream) {
@@ -80,10 +88,6 @@ u16 LaunchLog::take_slot(u64 stream) {
   if (index == most_slots) return no_slot;
   memory_->slots[index].stream = stream;
   return index;
-}
-
-bool LaunchLog::is_busy(u64 stream, u16 slot) const {
-  return has_slot(stream, slot) && memory_->slots[slot].is_busy();
 }
 
 void LaunchLog::retire_slot(u64 stream) {
@@ -111,7 +115,7 @@ void LaunchLog::keep_if_unfinished(const LogRecord& record) {
   if (record.last() <= done) return;
   auto is_done = [&](const LogRecord& kept) { return kept.last() <= done; };
   slot.kept_count = std::remove_if(slot.kept, slot.kept + slot.kept_count, is_done) - slot.kept;
-  if (slot.lost <= done && slot.kept_count < most_candidates)
+  if (slot.lost <= done && slot.kept_count < most_kept)
     slot.kept[slot.kept_count++] = record;
   else
     slot.lost = record.last();

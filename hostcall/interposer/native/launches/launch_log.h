@@ -6,26 +6,10 @@
 #include <span>
 #include <string>
 
-#include "launches/launch_log_layout.h"
+#include "launches/kernel.h"
 #include "stacks/texts.h"
 
 namespace hostcall {
-
-// Where a text was last written.
-struct Written {
-  u32 position = 0;
-  u64 generation = 0;
-};
-
-// A kernel, and what its launches have shown of it.
-struct Kernel {
-  std::string name;
-  bool writes_records = false;    // it may print, allocate or free
-  bool is_collective = false;     // it waits for other ranks
-  bool precedes_overlap = false;  // a launch has asked to start before this one has ended
-  u64 launches = 0;
-  Written written;
-};
 
 // A kernel with the shape that it is launched in.
 struct Grid {
@@ -45,6 +29,7 @@ class LaunchLog {
   u64 launches() const { return launches_; }
 
   bool has(const Stack& stack);
+  u32 position_of(const Stack& stack) { return texts_.position_of(stack); }
 
   // Each completes a record that has its time, stream, slot and flags, and returns its index. Each
   // kernel of a graph has a number, and all share a record.
@@ -57,20 +42,22 @@ class LaunchLog {
   // The first `launches` are done, as far as they were in that stream.
   void add_wait(u64 stream, u64 launches);
   static constexpr u64 all_streams = ~0ull;
+  // An event has shown that progress, of a launch that was given that slot.
+  void advance(u64 stream, u16 slot, u64 progress);
 
   // Whether that slot is still the stream's.
   bool has_slot(u64 stream, u16 slot) const {
     return slot != no_slot && memory_->slots[slot].stream == stream;
   }
   u16 take_slot(u64 stream);  // `no_slot` if all are busy
-  bool is_busy(u64 stream, u16 slot) const;
+  bool is_full() {
+    return slots_used_ == most_slots && std::ranges::all_of(slots(), &StreamSlot::is_busy);
+  }
   bool is_busy() {
     return !with_no_slot_.empty() || std::ranges::any_of(slots(), &StreamSlot::is_busy);
   }
   void retire_slot(u64 stream);  // a new stream may get the same handle
   std::span<StreamSlot> slots() { return {memory_->slots, slots_used_}; }
-  // Those that may be busy, each with its last launch.
-  const std::map<u64, u64>& streams_with_no_slot() const { return with_no_slot_; }
 
   // For a launch that has just been added. Returns where in the log the stamp is.
   size_t add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags);
@@ -85,7 +72,7 @@ class LaunchLog {
   LogMemory* memory_;
   u64 launches_ = 0;
   size_t slots_used_ = 0;
-  std::map<u64, u64> with_no_slot_;
+  std::map<u64, u64> with_no_slot_;  // the streams that may be busy, each with its last launch
   std::array<u64, most_slots> known_done_{};  // saves a read of what the device has just written
 
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.

@@ -1,24 +1,37 @@
-// Passing on a launch, with its record, its progress marks and its stamp.
+// Passing on a launch, with its record, its event and its stamp.
 #pragma once
 
 #include "process/process.h"
 
 namespace hostcall {
 
-// What a call launches: one kernel, or a graph's. Neither, if there is nothing to record.
+// What a call launches: one kernel, or a graph's.
 struct Work {
-  Grid grid{};
+  CUstream stream = nullptr;
+  CUgraphExec graph = nullptr;
+
   void* function = nullptr;
+  Shape shape = {};
+  u32 shared = 0;  // bytes of dynamic shared memory
+  GivenArguments arguments = {};
   bool overlaps = false;  // it may start before the stream's last launch has ended
-  Graph* graph = nullptr;
 };
 
 // Whether what is put in the stream runs later, from a graph or a graphics API's list of commands.
 bool is_capturing(CUstream stream, bool per_thread);
 
-// A kernel is given as `function`, and is connected if it is new. `describe` is called with the
-// process's mutex held, and the stream's turn.
-int log_and_launch(Call& call, CUstream stream, void* function,
-                   const std::function<Work(WatchedContext&)>& describe);
+// A kernel is connected if it is new.
+int log_and_launch(Call& call, const Work& work);
+
+// These two are in graphs.cpp. The first gives null for a graph that is not known, and needs the
+// process's mutex. The second follows a launch that a capture has taken.
+Graph* prepared(CUgraphExec launchable, const WatchedContext& context);
+void note_captured_launch(CUstream stream);
+
+// In copies.cpp, for other work that can fault. `pass_on` makes the call.
+int log_and_queue(Call& call, CUstream stream, Hook pass_on);
+
+// Unwinds a stack that the log lacks. Returns the context if that is still watched.
+WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock);
 
 }  // namespace hostcall

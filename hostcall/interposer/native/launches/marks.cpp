@@ -1,58 +1,13 @@
 #include "launches/marks.h"
 
+#include <cstddef>
 #include <cstdlib>
 
 namespace hostcall {
-namespace {
-
-// A launch's marks take 1 to 4 us. So a program pays under half a percent for those that it need
-// not have, after a start that covers all of a short one.
-constexpr u64 nanoseconds_to_earn_marks = 1'000'000;
-constexpr u64 most_saved = 1024;
-constexpr u32 launches_to_stand_still = 64;
-
-}  // namespace
 
 bool is_exact() {
   static const bool is = std::getenv("HOSTCALL_EXACT");
   return is;
-}
-
-bool Stream::stands_still(const StreamSlot& slot) {
-  if (++since_seen < launches_to_stand_still) return false;
-  if (u64 done = slot.done(); std::exchange(done_when_seen, done) != done) since_seen = 0;
-  return since_seen;
-}
-
-MarkPlan MarkBudget::plan(Stream& stream, const MarkedWork& work, u64 time) {
-  // The default stream and the blocking ones wait for each other, and no call shows that.
-  bool held = std::exchange(stream.may_be_held, false);
-  held |= std::exchange(last_stream_, stream.place.id) != stream.place.id;
-  bool certain = is_exact() || work.always_certain || is_new(work.key) ||
-                 (!work.is_behind_still_stream && affords(time));
-
-  MarkPlan plan{};
-  u32 most_unmarked = work.precedes_overlap ? most_candidates / 2 : most_candidates;
-  if (is_exact() || !work.overlaps)
-    plan.before = certain ? stream.unmarked || held : stream.unmarked >= most_unmarked;
-  u32 unmarked = plan.before ? 1 : stream.unmarked + 1;
-  plan.after = is_exact() || (!work.precedes_overlap && (certain || unmarked >= most_candidates));
-  plan.flags = (stream.unmarked ? 0 : LogRecord::after_mark) | (held ? LogRecord::may_be_held : 0) |
-               (plan.before ? LogRecord::has_entry_mark : 0);
-  if (!plan.after) plan.flags |= LogRecord::no_mark_after;
-  if (!stream.place.can_be_queried) plan.flags |= LogRecord::cannot_be_asked;
-  return plan;
-}
-
-bool MarkBudget::is_new(u64 key) {
-  return std::exchange(seen_[key % seen_.size()], key >> 32) != key >> 32;
-}
-
-bool MarkBudget::affords(u64 time) {
-  spent_until_ = std::clamp(spent_until_, time - most_saved * nanoseconds_to_earn_marks, time);
-  if (time - spent_until_ < nanoseconds_to_earn_marks) return false;
-  spent_until_ += nanoseconds_to_earn_marks;
-  return true;
 }
 
 int MarkWriter::mark(const Stream& stream, u16 slot, u64 progress) const {

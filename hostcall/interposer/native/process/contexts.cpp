@@ -36,7 +36,6 @@ StreamPlace place_of(CUstream stream, bool per_thread) {
   if (unsigned long long id; owner && !DRIVER(cuCtxGetId)(owner, &id)) place.context = {owner, id};
   place.id = !is_default ? u64(stream) : (is_own ? own_stream_id() : 0) + u64(place.green);
   place.is_elsewhere = !is_default && owner != current;
-  place.can_be_queried = !is_default || (!is_own && !place.green);
   return place;
 }
 

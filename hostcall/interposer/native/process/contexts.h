@@ -20,8 +20,7 @@ struct StreamPlace {
   u64 id = 0;                 // which tells it from the context's other streams
   CUstream handle = nullptr;  // never null, which means different streams to different callers
   CUgreenCtx green = nullptr;
-  bool is_elsewhere = false;    // in a context that is not current
-  bool can_be_queried = false;  // from another thread, for as long as its context lasts
+  bool is_elsewhere = false;  // in a context that is not current
 
   // The context to make current for our own calls about it, if any.
   CUcontext to_enter() const { return is_elsewhere ? context.handle : nullptr; }

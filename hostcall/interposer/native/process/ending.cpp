@@ -35,7 +35,8 @@ Contexts take_out(const std::function<bool(const WatchedContext&)>& chosen) {
     if (auto each = at++; chosen(each->second)) taken.insert(state.contexts.extract(each));
   for (auto& [_, context] : taken) {
     if (context.log) remove_dumped_log(context.log->memory());
-    std::erase_if(state.captures, [id = context.key.id](auto& each) { return each.second == id; });
+    state.open_captures -= std::erase_if(
+        state.captures, [id = context.key.id](auto& each) { return each.second == id; });
   }
   return taken;
 }

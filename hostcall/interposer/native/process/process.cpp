@@ -5,15 +5,16 @@
 #include "activity.h"
 #include "companion/output.h"
 #include "cuda/faults.h"
-#include "demangle.h"
 #include "faults/dumps.h"
+#include "faults/fault_report.h"
+#include "faults/stream_poller.h"
 #include "memory/heap_fallback.h"
 #include "process/ending.h"
 
 namespace hostcall {
 namespace {
 
-void begin_watching(WatchedContext& context, const Answer& answer, bool runs_past_faults) {
+void begin_watching(WatchedContext& context, const Answer& answer, u64 log_flags) {
   auto [header, shift, activity, table, log, log_on_device, stamp_kernel, own_stream] =
       answer.words;
   context.header = reinterpret_cast<const Header*>(header);
@@ -26,22 +27,14 @@ void begin_watching(WatchedContext& context, const Answer& answer, bool runs_pas
   context.log.emplace(reinterpret_cast<void*>(log));
   context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
   context.own_stream = reinterpret_cast<CUstream>(own_stream);
-  if (runs_past_faults) context.log->memory().flags |= LogMemory::runs_past_faults;
+  context.log->memory().flags |= log_flags;
   add_dumped_log(context.log->memory(), context.key.handle, context.own_stream);
 }
 
 // In its context. One with no job has only a heap to connect to, if that.
 Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_units) {
-  auto function = static_cast<CUfunction>(handle);
-  CUmodule module = nullptr;
-  if (DRIVER(cuFuncGetModule)(&module, function) &&
-      !DRIVER(cuKernelGetFunction)(&function, static_cast<CUkernel>(handle)))
-    DRIVER(cuFuncGetModule)(&module, function);
-  const char* symbol = nullptr;
-  if (!module || DRIVER(cuFuncGetName)(&symbol, function) || !symbol) symbol = "";
-  Kernel kernel;
-  kernel.name = demangle(symbol);
-  kernel.is_collective = kernel.name.starts_with("nccl");
+  Kernel kernel(handle);
+  CUmodule module = kernel.module;
   if (!module) return kernel;
 
   auto variable = [&](const char* name) {
@@ -51,7 +44,8 @@ Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_uni
   if (CUdeviceptr trampolines = variable("__hostcall_trampolines");
       trampolines || variable("__hostcall_from_ptx")) {
     std::optional<Answer> answer;
-    if (has_job) answer = process().companion.tell({Message::kernel, key, {u64(module)}, symbol});
+    if (has_job)
+      answer = process().companion.tell({Message::kernel, key, {u64(module)}, kernel.symbol});
     if (trampolines && !answer) connect_free(key.id, trampolines);
     kernel.writes_records = answer && answer->words[0];
   } else {
@@ -117,7 +111,10 @@ WatchedContext* Process::opened(Lock& lock, ContextKey key) {
   }
   bool wants_table = tracking_level() != TrackingLevel::none;
   auto answer = companion.tell({Message::open, key, {u64(device), intercepting(), wants_table}});
-  bool runs_past_faults = has_own_dumps();
+  int is_under_mps = 0;
+  DRIVER(cuDeviceGetAttribute)(&is_under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device);
+  u64 log_flags = has_own_dumps() * LogMemory::runs_past_faults;
+  if (is_under_mps) log_flags |= LogMemory::shares_faults;
   lock.lock();
   if (leaving) return nullptr;
   auto [found, is_new] = contexts.try_emplace(key.handle);
@@ -125,7 +122,7 @@ WatchedContext* Process::opened(Lock& lock, ContextKey key) {
   if (is_new) {
     context.key = key;
     context.device = device;
-    begin_watching(context, answer.value_or(Answer{}), runs_past_faults);
+    begin_watching(context, answer.value_or(Answer{}), log_flags);
     if (has_lost_work && context.log) context.log->memory().flags |= LogMemory::lacks_work;
   }
   return &context;
@@ -165,6 +162,7 @@ std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, Co
 int Process::checked(int status) {
   status = after_any_dump(status);
   if (!is_fault(status)) return status;
+  note_suspect_copies();
   follow(true);
   std::lock_guard lock(mutex);
   return without_dump.try_emplace(status, status).first->second;

@@ -10,6 +10,7 @@
 
 #include "companion/companion.h"
 #include "companion/report.h"
+#include "launches/launch_log.h"
 #include "launches/marks.h"
 #include "memory/allocation_tracker.h"
 #include "process/per_process.h"
@@ -31,17 +32,21 @@ struct WatchedContext {
   bool may_launch = false;  // the companion has been told
   TableMemory* table = nullptr;
   std::optional<LaunchLog> log;
-  MarkBudget budget;
   MarkWriter writer;
-  std::vector<u64> seen_marks;  // by the stream poller, for each slot
-  std::vector<u64> under_way;   // for each call that is launching now, the launches before it
+  std::vector<std::shared_ptr<Stream>> busy_streams;  // and some that have finished since
+  std::vector<CUevent> spare_events;
+  u64 last_stream = 0;         // that was given work
+  u32 stack_limit = 0;         // bytes, when a fault was caught
+  u64 failures_read = 0;       // how far the stream poller has come in the failure ring
+  std::vector<u64> under_way;  // for each call that is launching now, the launches before it
   std::unordered_map<u64, std::shared_ptr<Stream>> streams;    // by id
   std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;  // by CUfunction or CUkernel
   std::set<const HostcallUnit*> units;                         // that are connected
   u64 units_version = 0;
-  bool may_be_held = false;    // a stream was told to wait, and the context not waited for since
-  bool has_met_fault = false;  // in putting a mark
-  bool has_units = false;      // of any kind, whose kernels nothing tells from others
+  bool may_be_held = false;       // a stream was told to wait, and the context not waited for since
+  bool has_met_fault = false;     // in recording an event
+  bool has_noted_copies = false;  // that may be behind its fault
+  bool has_units = false;         // of any kind, whose kernels nothing tells from others
 
   // It has a job that records launches, and has not failed.
   bool is_watched() const { return header && log; }
@@ -54,25 +59,19 @@ struct WatchedContext {
   void forget_stream(u64 id);
 };
 
-// A kernel in a graph.
-struct GraphKernel {
-  CUgraphNode node;
-  Kernel kernel;
-  Shape shape;
-};
-
 // A graph that can be launched.
 struct Graph {
   u64 id = 0;
-  std::vector<GraphKernel> nodes;
+  GraphKernels nodes;
   std::vector<MemoryNode> memory;
+  bool has_copies = false;
 
   // These are for the context that last launched it.
   u64 context_id = 0;
+  std::shared_ptr<const GraphKernels> as_launched;
   std::vector<Grid> grids;
   std::vector<size_t> writers;  // the first node of each kernel that writes records
   Written list;
-  bool is_always_certain = false;
 };
 
 using Lock = std::unique_lock<std::mutex>;
@@ -81,8 +80,8 @@ using Lock = std::unique_lock<std::mutex>;
 struct Process {
   Companion companion;
   AllocationTracker tracker;
-  // The stream poller holds this while it asks the driver, and so does whatever destroys a stream
-  // or a context, or begins a capture. It is taken before `mutex`.
+  // Whoever queries events holds this, and so does whatever destroys a context. It is taken before
+  // `mutex`.
   std::timed_mutex querying;
   std::mutex mutex;
   std::map<CUcontext, WatchedContext> contexts;
@@ -90,16 +89,15 @@ struct Process {
   u64 graphs_made = 0;
   std::map<CUgraphNode, std::vector<CUgraph>> conditional_bodies;
   std::map<CUfunction, std::array<u32, 3>> block_shapes;  // for cuLaunchGrid
-  std::map<u64, u64> captures;          // the streams that have begun one, and their contexts' ids
-  std::set<u64> graphics_captures;      // those of them whose work a graphics API will run
-  std::map<const void*, void*> images;  // that libraries were given, which may keep them
+  std::map<u64, u64> captures;      // the streams that have begun one, and their contexts' ids
+  std::set<u64> graphics_captures;  // those of them whose work a graphics API will run
+  std::map<CUgraphNode, u64> captured_at;  // kernels that no launchable graph has yet
+  std::map<const void*, void*> images;     // that libraries were given, which may keep them
   u64 units_version = 1;
-  std::map<int, int> without_dump;  // a fault after a dump, and what it would have been
-  bool has_poller = false;
-  std::atomic<bool> has_captured = false;
+  std::map<int, int> without_dump;          // a fault after a dump, and what it would have been
+  std::atomic<u32> open_captures = 0;       // those in `captures`, and those that are beginning
   std::atomic<bool> has_own_job = false;    // whose rings we do not see
   std::atomic<bool> has_lost_work = false;  // so any log may lack a launch
-  std::atomic<u64> copies = 0;  // and other work of a stream that is no launch, and can fault
   std::atomic<bool> leaving = false;
 
   // For those who hold `mutex`. Null if it has no job.
@@ -128,8 +126,5 @@ struct Process {
 inline Process& process() { return per_process<Process>(); }
 
 bool is_fault(int status);
-
-// Starts the thread of stream_poller.cpp. Hold the process's mutex.
-void start_stream_poller();
 
 }  // namespace hostcall

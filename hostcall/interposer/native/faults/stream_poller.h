@@ -1,0 +1,14 @@
+// The stream poller: a thread that queries the events of busy streams. So their progress is known,
+// and so is a fault, even if the program never waits. It sleeps while no stream is busy.
+#pragma once
+
+namespace hostcall {
+
+void start_stream_poller();  // hold the process's mutex
+void wake_stream_poller();   // a stream has become busy
+
+// For a thread that keeps the driver from reporting a fault. Returns once the poller has queried
+// every stream, or after a deadline.
+void catch_fault();
+
+}  // namespace hostcall

@@ -1,0 +1,26 @@
+#include "launches/backlog.h"
+
+#include <cstring>
+
+namespace hostcall {
+
+u64 Backlog::add(Unfinished piece) {
+  if (used_bytes_ + piece.size > bytes_.size()) bytes_.resize(2 * (used_bytes_ + piece.size));
+  piece.start = dropped_bytes_ + used_bytes_;
+  used_bytes_ += pieces_.emplace_back(std::move(piece)).size;
+  return end() - 1;
+}
+
+void Backlog::finish(u64 index, std::vector<CUevent>& spare) {
+  for (; first() < index; done_++)
+    if (CUevent event = pieces_[done_].event) spare.push_back(event);
+  if (2 * done_ < pieces_.size()) return;  // so each piece is moved about once
+  size_t unused = empty() ? used_bytes_ : pieces_[done_].start - dropped_bytes_;
+  used_bytes_ -= unused;
+  if (used_bytes_) std::memmove(bytes_.data(), bytes_.data() + unused, used_bytes_);
+  dropped_bytes_ += unused;
+  pieces_.erase(pieces_.begin(), pieces_.begin() + done_);
+  dropped_ += std::exchange(done_, 0);
+}
+
+}  // namespace hostcall

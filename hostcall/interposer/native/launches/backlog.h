@@ -1,0 +1,58 @@
+// What a stream has been given and is not known to have finished, with an event after each piece.
+// It is in the process's own memory, so the arguments of launches reach no one else.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "launches/kernel.h"
+
+namespace hostcall {
+
+// A piece of a stream's work.
+struct Unfinished {
+  enum Kind : u8 { launch, replay, copy, wait } kind;  // a memset counts as a copy
+  bool may_be_copy =
+      false;  // a replay of one kernel and copies, whose fault need not be the kernel's
+  u16 slot = no_slot;
+  u32 stack = 0;     // of a copy: a position in the log's text, plus one
+  u32 shared = 0;    // a launch's bytes of dynamic shared memory
+  u32 size = 0;      // of its arguments
+  u64 start = 0;     // of those, among all that the stream has had
+  u64 progress = 0;  // of the slot, once this is done. Zero if that tells nothing.
+  CUevent event = nullptr;
+  std::shared_ptr<const void> code = {};  // a launch's Kernel, or a replay's GraphKernels
+
+  bool is_launch() const { return kind == launch || kind == replay; }
+  u64 last_launch() const { return progress / 2; }
+};
+
+// Hold the process's mutex. A piece keeps its index for as long as it is here.
+class Backlog {
+ public:
+  u64 first() const { return dropped_ + done_; }
+  u64 end() const { return dropped_ + pieces_.size(); }
+  bool empty() const { return done_ == pieces_.size(); }
+  std::span<Unfinished> pieces() { return std::span(pieces_).subspan(done_); }
+  Unfinished* at(u64 index) {
+    return index >= first() && index < end() ? &pieces_[index - dropped_] : nullptr;
+  }
+
+  // Returns its index. It has room for `piece.size` bytes of arguments.
+  u64 add(Unfinished piece);
+  std::span<char> arguments(const Unfinished& piece) {
+    return {bytes_.data() + (piece.start - dropped_bytes_), piece.size};
+  }
+
+  // Drops the pieces before that index, and adds their events to `spare`.
+  void finish(u64 index, std::vector<CUevent>& spare);
+
+ private:
+  std::vector<Unfinished> pieces_;
+  std::vector<char> bytes_;
+  size_t done_ = 0, used_bytes_ = 0;
+  u64 dropped_ = 0, dropped_bytes_ = 0;
+};
+
+}  // namespace hostcall

@@ -1,0 +1,84 @@
+// The hooks for what a stream does besides launching. A copy can fault, and a wait can keep the
+// next launch from starting.
+#include "hooks/hooked.h"
+#include "launches/launching.h"
+#include "launches/progress.h"
+
+namespace hostcall {
+namespace {
+
+// Calls `use` with a turn at the stream, if its context is watched.
+template <class Use>
+void in_turn(const StreamPlace& place, const Stack& stack, Use use) {
+  Lock lock(process().mutex);
+  WatchedContext* context = with_frames(process().find(place.context), stack, lock);
+  if (!context) return;
+  Turn turn(*context, place, lock);
+  if ((context = turn.context())) use(*context, turn, lock);
+  turn.end(lock);
+}
+
+void note_wait(CUstream stream, bool per_thread) {
+  if (is_capturing(stream, per_thread)) return;
+  StreamPlace place = place_of(stream, per_thread);
+  std::lock_guard lock(process().mutex);
+  if (WatchedContext* context = process().find(place.context); context && context->is_watched())
+    context->stream(place)->may_be_held = context->may_be_held = true;
+}
+
+}  // namespace
+
+// The call may wait for the device, so other threads can use the stream meanwhile. The copy is then
+// somewhere among their launches, and is put in the backlog before each of those and after the
+// last.
+int log_and_queue(Call& call, CUstream stream, Hook pass_on) {
+  if (is_capturing(stream, call.per_thread)) return pass_on(call);
+  StreamPlace place = place_of(stream, call.per_thread);
+  Stack stack;
+  Unfinished piece{Unfinished::copy};
+  std::shared_ptr<Stream> used;
+  u64 index = 0;
+  in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock&) {
+    piece.stack = context.log->position_of(stack) + 1;
+    index = turn.add(context, piece);
+    (used = turn.stream)->copying++;
+  });
+  int status = pass_on(call);
+  if (!used) return status;
+  in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock& lock) {
+    Backlog& backlog = turn.stream->backlog;
+    if (!backlog.at(index) || index + 1 != backlog.end()) index = turn.add(context, piece);
+    context.last_stream = place.id;
+    turn.stream->has_copied = true;
+    CUevent event = turn.spare_event(context);
+    lock.unlock();
+    turn.record(event);
+    lock.lock();
+    if (WatchedContext* still = turn.context()) turn.attach(*still, index, event);
+  });
+  std::lock_guard lock(process().mutex);
+  used->copying--;
+  return status;
+}
+
+int hooks::queue(Call& call, int stream_at, Queued what) {
+  CUstream stream = stream_at == in_default_stream ? nullptr : CUstream(call.words[stream_at]);
+  if (what == Queued::wait || what == Queued::wait_or_write) note_wait(stream, call.per_thread);
+  if (what == Queued::wait) return may_fail(call);
+  return log_and_queue(call, stream, what == Queued::copy_that_waits ? may_wait : may_fail);
+}
+
+// Its unfinished work stays among the context's busy streams, since events outlast their stream.
+int hooks::destroy_stream(Call& call) {
+  auto [stream] = ARGUMENTS(call, cuStreamDestroy);
+  if (u64(stream) > u64(CU_STREAM_PER_THREAD)) {
+    Process& state = process();
+    std::lock_guard lock(state.mutex);
+    for (auto& [_, context] : state.contexts) context.forget_stream(u64(stream));
+    state.open_captures -= state.captures.erase(u64(stream));
+    state.graphics_captures.erase(u64(stream));
+  }
+  return call.pass_on();
+}
+
+}  // namespace hostcall

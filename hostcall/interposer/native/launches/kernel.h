@@ -1,0 +1,63 @@
+// A kernel, and the arguments that a launch gives it.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "hooks/driver.h"
+#include "launches/launch_log_layout.h"
+
+namespace hostcall {
+
+// Where a text was last written in a launch log.
+struct Written {
+  u32 position = 0;
+  u64 generation = 0;
+};
+
+// Where an argument lies among a kernel's.
+struct Parameter {
+  u32 offset, size;
+};
+
+// The two ways in which a call can give arguments: a pointer to each, or all in one buffer.
+struct GivenArguments {
+  void** each = nullptr;
+  void** extra = nullptr;
+};
+
+// What the driver says of a kernel. After a fault it says nothing more, so it is asked beforehand.
+struct Kernel {
+  Kernel() = default;
+  explicit Kernel(void* handle);  // a CUfunction or a CUkernel, in its context
+
+  u32 argument_bytes = 0;
+  bool writes_records = false;  // it may print, allocate or free
+  u64 launches = 0;
+  Written written;
+  std::vector<Parameter> parameters;
+
+  CUfunction function = nullptr;
+  CUmodule module = nullptr;  // null if the driver does not know the handle
+  u32 static_shared = 0;      // bytes
+  std::string symbol, name;
+
+  // The bytes that `copy_arguments` needs. Zero if the call gives none that can be read.
+  u32 size_of(GivenArguments given) const;
+  void copy_arguments(GivenArguments given, std::span<char> into) const;
+};
+
+// A kernel in a graph. It is replaced and never changed, since a replay may still have it.
+struct GraphKernel {
+  CUgraphNode node = nullptr;
+  Kernel kernel = {};
+  Shape shape = {};
+  u32 shared = 0;
+  u64 defined_at = 0;  // Unix nanoseconds
+  std::vector<char> arguments = {};
+};
+using GraphKernels = std::vector<std::shared_ptr<GraphKernel>>;
+
+}  // namespace hostcall

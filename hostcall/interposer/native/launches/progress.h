@@ -1,0 +1,53 @@
+// Finding out from events how far streams have come.
+//
+// After a fault every query gives the error. But the GPU stops some time before the driver says so,
+// and a query in between still tells finished work from unfinished. A late one sees too little,
+// never too much.
+#pragma once
+
+#include "process/process.h"
+
+namespace hostcall {
+
+// A thread's turn at a stream of its context. It begins with the process's mutex held.
+class Turn {
+ public:
+  Turn(WatchedContext& context, const StreamPlace& place, Lock& lock);
+
+  // Null if it has gone while the mutex was not held.
+  WatchedContext* context() const { return process().find(key_); }
+
+  // With the mutex held. Returns the piece's index in the backlog.
+  u64 add(WatchedContext& context, Unfinished piece);
+  CUevent spare_event(WatchedContext& context);  // null if a new one is needed
+
+  // These three are called without it. `event` becomes null if it could not be recorded.
+  void record(CUevent& event);
+  bool mark(u16 slot, u64 progress);
+  void stamp(size_t offset, u64 number);
+
+  // With the mutex held again, for each event that was recorded.
+  void attach(WatchedContext& context, u64 index, CUevent event);
+  // Last. It lets go of the mutex, and polls the stream if that is due.
+  void end(Lock& lock);
+
+  const std::shared_ptr<Stream> stream;
+  bool has_met_fault;  // the program may not have yet
+
+ private:
+  const MarkWriter writer_;
+  ContextKey key_;
+  CUcontext to_enter_;
+  Lock turn_;
+};
+
+// Drops the finished work of one stream, or of all, and raises their progress. Hold `querying` and
+// no other lock, and have the context current, in relaxed capture mode. Each returns the error of a
+// query, which may be a fault. `skips_polled` leaves out the streams that the program keeps polled.
+int poll_stream(ContextKey key, Stream& stream);
+int poll_context(ContextKey key, bool skips_polled = false);
+
+// For a thread of the program that finds no slot free. Hold no lock.
+void free_slots(const StreamPlace& place);
+
+}  // namespace hostcall
