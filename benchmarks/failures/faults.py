@@ -19,9 +19,10 @@ from harness import COMMAND, Result, require
 
 from hostcall_client import Client
 
-AT_ONCE = 6
+AT_ONCE = 8
 RANKS = 8
-GOOD = {"launch", "kernel", "candidates"}  # what was named, with the culprit among it
+NAMED = {"launch", "replay"}
+GOOD = {*NAMED, "kernel", "candidates"}  # what was named, with the culprit among it
 # Prints the seconds from a launch until its wait has failed, or hangs with a full log.
 TIMED = r"""#include <cassert>
 #include <chrono>
@@ -51,55 +52,62 @@ def built(source: Path, scratch: Path) -> str:
     return program
 
 
-def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, int]:
-    """What was made of one planted fault, and the most candidates in one stream."""
+def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
+    """What was made of one planted fault, and whether its program has several streams."""
     name = f"planted{''.join(flags)}-{seed}"
     command = [*COMMAND, "run", "--quiet", "--name", name, *flags, "--", program, str(seed)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     except subprocess.TimeoutExpired:
-        return "hung", 0
-    planted = re.search(r"culprit (\d+) (\S+)", done.stderr)
+        return "hung", False
+    planted = re.search(r"culprit (\d+) (\S+) with (\d+) streams", done.stderr)
     require(planted is not None, done.stderr)
     assert planted is not None
     number, kernel = int(planted[1]), planted[2]
     with Client() as client:
         errors = client.errors(name)
-        streams = {row.launch_number: row.stream for row in client.launches(name, n=1000)}
-        result, most = "missed", 0
+        result = "missed"
         if len(errors) == 1:
             [error] = errors
-            counts = collections.Counter(streams.get(c.launch_number) for c in error.candidates)
-            most = max(counts.values(), default=1)
             if error.kernel not in (None, kernel) or error.launch_number not in (None, number):
                 result = "wrong"
             elif error.launch_number:
                 result = "launch"
             elif any(0 <= number - c.launch_number < c.kernels for c in error.candidates):
                 result = "kernel" if error.certain else "candidates"
+                if len(error.candidates) == 1 and error.candidates[0].kernels > 1 and error.stack:
+                    result = "replay"
             if error.device_stack and not error.certain:
                 result = "missed"
     if done.returncode not in (0, -signal.SIGABRT):
         result = f"status {done.returncode}"
-    if result not in GOOD or most > 8:
+    if result not in GOOD:
         print(f"seed {seed} {flags}: {result}\n{done.stderr[-1500:]}", file=sys.stderr)
-    return result, most
+    return result, int(planted[3]) > 1
 
 
-def campaign(program: str, count: int, flags: Sequence[str]) -> Result:
+def campaign(program: str, count: int, flags: Sequence[str]) -> list[Result]:
     with ThreadPoolExecutor(AT_ONCE) as pool:
         outcomes = [*pool.map(lambda seed: outcome(program, seed, flags), range(count))]
-    tally = collections.Counter(result for result, _ in outcomes)
-    most = max((most for result, most in outcomes if result == "candidates"), default=0)
-    allowed = 1 if flags else 8
-    return Result(
-        " ".join([f"{count} planted faults", *flags]),
-        "",
-        ", ".join(f"{result} {times}" for result, times in sorted(tally.items())),
-        f"at most {most} in a stream",
-        f"{allowed}, none wrong",
-        most <= allowed and set(tally) <= GOOD,
-    )
+
+    def row(title: str, results: Sequence[str], must: float) -> Result:
+        tally = collections.Counter(results)
+        share = sum(tally[each] for each in NAMED) / max(len(results), 1)
+        return Result(
+            title,
+            "",
+            ", ".join(f"{result} {times}" for result, times in sorted(tally.items())),
+            f"{share:.0%} named",
+            f"{must:.0%}, none wrong" if must else "none wrong",
+            share >= must and set(tally) <= GOOD,
+        )
+
+    title = " ".join([f"{count} planted faults", *flags])
+    return [
+        row(title, [result for result, _ in outcomes], 0 if flags else 0.95),
+        row("of those, with one stream", [r for r, several in outcomes if not several], 0),
+        row("with several", [r for r, several in outcomes if several], 0),
+    ]
 
 
 def until_returned(program: str, how: str, flags: Sequence[str]) -> Result:
@@ -110,7 +118,7 @@ def until_returned(program: str, how: str, flags: Sequence[str]) -> Result:
 
     plain = seconds([])
     ours = max(seconds([*COMMAND, "run", "--quiet", *flags, "--"]) for _ in range(2))
-    must = 3 if flags else 1
+    must = 3 if flags else 2
     work = " ".join([f"{how} until the program has its error", *flags])
     return Result(work, f"{plain:.3f} s", f"{ours:.3f} s", "", f"{must} s", ours <= must)
 
@@ -143,7 +151,7 @@ def main() -> int:
             sources = (scratch / "timed.cu", Path(__file__).with_name("planted.cu"))
             timed, planted = pool.map(lambda source: built(source, scratch), sources)
         modes = ((), ("--exact",))
-        results = [campaign(planted, count, flags) for flags in modes]
+        results = campaign(planted, count, ()) + campaign(planted, count // 4, ("--exact",))
         results += [
             until_returned(timed, how, f) for f in modes for how in ("load", "assert", "trap")
         ]

@@ -72,14 +72,16 @@ int main(int, char** words) {
     int kernel = below(4), cycles = below(50) ? 0 : below(200000), extra = below(40);
     bool is_culprit = turn == steps, is_replay = is_culprit ? in_graph : has_graphs && !below(10);
     if (extra == 0) cudaMemsetAsync(memory + 1024, 0, 65536, stream);
+    if (extra == 4)
+      cudaMemcpyAsync(memory + 1024, memory + 65536, 65536, cudaMemcpyDefault, stream);
     if (extra == 1) cudaEventRecord(event, stream);
     if (extra == 2) cudaStreamWaitEvent(stream, event);
     if (extra == 3 && turn < steps && !below(10)) cudaStreamSynchronize(stream);
     bool is_pair = !is_replay && !below(10);  // the second may start before the first has ended
     if (is_pair) launch(4, stream, none, 0), number++;
     if (is_culprit)
-      fprintf(stderr, "culprit %d step<%d>\n", number + (in_graph ? size - 2 : 0),
-              in_graph ? (size - 2) % 5 : kernel);
+      fprintf(stderr, "culprit %d step<%d> with %zu streams\n", number + (in_graph ? size - 2 : 0),
+              in_graph ? (size - 2) % 5 : kernel, streams.size());
     if (is_replay)
       cudaGraphLaunch(is_culprit ? faulty : healthy, stream);
     else
