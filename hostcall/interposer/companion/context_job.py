@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from hostcall import _native
+from hostcall.core.attempt import reason_for
 from hostcall.core.job import JobCore
 from hostcall.devices.gpu import GpuModule, Unit
 from hostcall.driver.faults import Fault
@@ -24,8 +26,10 @@ from hostcall.interposer.companion.remote_device import RemoteDevice
 from hostcall.wire.jobs import attach, notes, runs
 from hostcall.wire.jobs.options import Options
 from hostcall.wire.layouts import allocation_table, launch_log
+from hostcall.wording.text import remark
 
 if TYPE_CHECKING:
+    from hostcall.facts.run import Run
     from hostcall.interposer.companion.dumping import Dumping
 
 _CROWDED_SECONDS = 1.0
@@ -66,6 +70,7 @@ class ContextJob:
         self._precompiled: PrecompiledKernels | None = None
         self._descriptors: list[int] = []
         self._log: int | None = None
+        self._table: int | None = None
         self._units: set[tuple[int, int]] = set()  # anchors, with the version that they came in
         self._image_notes_sent = 0
         self._sending = threading.Lock()
@@ -77,6 +82,7 @@ class ContextJob:
 
     def begin_allocations(self) -> None:
         descriptor, self.allocations = self._share("hostcall-allocations", allocation_table.BYTES)
+        self._table = descriptor
         self.frames.follow(functools.partial(allocation_table.new_stacks, descriptor))
         self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
         self.device.hold(0)
@@ -207,11 +213,44 @@ class ContextJob:
         if blame.dumped:
             self.core.link.notes.write(blame.dumped)
         self.without_dump = (fault.status, blame.status)
+        fault = self.driver.fault(blame.status)
+        if blame.reports and self._log is not None and not self.core.collector.faulted:
+            self._inquire(fault.cause, self._log, is_alone=not blame.others)
         return dataclasses.replace(
-            self.driver.fault(blame.status),
+            fault,
             is_anothers=not blame.reports,
             other_jobs=tuple(other.core.id for other in blame.others),
         )
+
+    def _inquire(self, cause: str, log: int, is_alone: bool) -> None:
+        """Notes the fault's address, and its launch's arguments once the daemon has named that.
+        It `is_alone` unless the fault may have come from another context."""
+        from hostcall.interposer.companion import fault_report
+        from hostcall.interposer.companion.after_fault import address_space, inquiry
+
+        def follow_up(facts: Callable[[], Run]) -> None:
+            collector.follow_up = None
+            with _unless_it_fails():
+                for note in found.last_notes(facts(), self.driver, not collector.explains_all):
+                    self.core.link.notes.write(note)
+
+        collector = self.core.collector
+        with _unless_it_fails():
+            with _suspects_lock:
+                tables = [
+                    (job, allocation_table.AllocationTable(allocation_table.copy(job._table)))
+                    for job in _suspects
+                    if job._table is not None
+                ]
+            contexts = [address_space.Context(j.core.id, j.device.index, t) for j, t in tables]
+            host = address_space.host_mappings(self.device.pid)
+            space = address_space.AddressSpace(self.device.index, contexts, host)
+            report = fault_report.read(self.driver, (self.context, self.device.id), log)
+            report = report._replace(has_all_suspects=report.has_all_suspects and is_alone)
+            found = inquiry.Inquiry(report, space, cause)
+            for note in found.first_notes():
+                self.core.link.notes.write(note)
+            collector.follow_up = follow_up
 
     def _assign_blame(self, status: int) -> _Blame:
         """Among all the jobs that this one's fault has ended. Returns its own."""
@@ -244,3 +283,12 @@ class ContextJob:
         setting = _native.CU_LIMIT_MALLOC_HEAP_SIZE
         if self.device.heaps.in_use and not self.driver.status("cuCtxGetLimit", limit, setting):
             runs.report(runs.CudaHeap(self.core.id, int.from_bytes(limit, "little")))
+
+
+@contextlib.contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """The fault itself must be reported, whatever becomes of its details."""
+    try:
+        yield
+    except Exception as error:
+        remark(f"the fault's address and arguments could not be read: {reason_for(error)}")

@@ -33,6 +33,7 @@ class Suspect(NamedTuple):
     defined_at: int  # when its arguments were given, which for a graph's node is at its capture
     arguments: list[bytes] | None  # None if they are not known
     shared_bytes: int  # static and dynamic, for each block
+    offsets: list[int]  # of the arguments, among the bytes of all
 
 
 class FaultReport(NamedTuple):
@@ -110,11 +111,11 @@ def _suspects(report: io.BytesIO, times: dict[int, int]) -> Iterator[Suspect]:
     while head := report.read(_KERNEL.size):
         number, defined_at, shared_bytes, symbol_bytes, count, size = _KERNEL.unpack(head)
         symbol = report.read(symbol_bytes)
-        places = _PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))
+        places = [*_PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))]
         given = report.read(size)
         arguments = [given[at : at + its] for at, its in places] if given else None
-        time = times[number]
-        yield Suspect(number, symbol, time, defined_at or time, arguments, shared_bytes)
+        time, offsets = times[number], [at for at, _ in places]
+        yield Suspect(number, symbol, time, defined_at or time, arguments, shared_bytes, offsets)
 
 
 def _access(fault: _DriverFault) -> Access | None:

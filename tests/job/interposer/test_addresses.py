@@ -1,5 +1,6 @@
 """What lay at a fault's address, and whom that implicates, for invented blocks and launches."""
 
+import itertools
 import struct
 
 import pytest
@@ -54,7 +55,15 @@ def launch(*arguments, number=1, captured=LAUNCHED):
     """An argument is a word, or a tuple of words for a struct."""
     words = (each if isinstance(each, tuple) else (each,) for each in arguments)
     given = [struct.pack(f"{len(each)}Q", *each) for each in words]
-    return Suspect(number, b"k", LAUNCHED, captured, given, 0)
+    return Suspect(
+        number,
+        b"k",
+        LAUNCHED,
+        captured,
+        given,
+        0,
+        [*itertools.accumulate(map(len, given), initial=0)][:-1],
+    )
 
 
 def page(address):

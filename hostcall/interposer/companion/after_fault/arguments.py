@@ -34,10 +34,9 @@ class Arguments:
 
     def noted(self, access: Access | None, location: Location | None) -> list[notes.Given]:
         """The suspicious ones come first, and the others in their order."""
-        found, position = [], 0
-        given = zip(self._slots, self._launch.arguments or (), strict=False)
-        for place, (slot, data) in enumerate(given):
-            position += -position % min(len(data) & -len(data) or 1, 8)
+        found = []
+        given = zip(self._slots, self._launch.arguments or (), self._launch.offsets, strict=False)
+        for place, (slot, data, position) in enumerate(given):
             type = slot.type and short_name(slot.type)[:MOST_CHARACTERS]
             name = slot.name if len(slot.name or "") <= MOST_CHARACTERS else None
             whole = Argument(index=slot.index, name=name, type=type, position=position)
@@ -45,7 +44,6 @@ class Arguments:
             pointers.sort(key=_suspicion)
             whole.value = _value(slot, data)
             found += pointers[:_MOST_IN_STRUCT] or [notes.Given(self._launch.number, whole)]
-            position += len(data)
         return sorted(found, key=_suspicion)[: notes.MAX_ARGUMENTS]
 
     def _may_be_pointer(self, word: Pointer) -> bool:

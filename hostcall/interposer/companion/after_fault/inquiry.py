@@ -37,11 +37,11 @@ class Inquiry:
             self._access = Access(None, False, None, "misaligned")
         self._in_memory = report.access if _is_in_global_memory(report.access) else None
 
-    def first_notes(self, has_all_suspects: bool) -> Iterator[notes.Note]:
+    def first_notes(self) -> Iterator[notes.Note]:
         """What the daemon needs before it learns of the fault."""
         yield self._accessed(None, None)
         suspects, access = self._report.suspects, self._in_memory
-        can_choose = has_all_suspects and len(suspects) > 1
+        can_choose = self._report.has_all_suspects and len(suspects) > 1
         numbers = (
             addresses.implicated(access, suspects, self._space) if access and can_choose else []
         )
@@ -55,7 +55,9 @@ class Inquiry:
         failure = next((each for each in run.kernel_failures if each.is_fatal), None)
         if failure:
             suspects = [each for each in suspects if each.number == failure.launch.number]
-        launch = suspects[0] if len(suspects) == 1 and (failure or is_shared) else None
+        elif not (is_shared and self._report.has_all_suspects):
+            suspects = []
+        launch = suspects[0] if len(suspects) == 1 else None
 
         arguments = None
         if launch and launch.arguments is not None:
