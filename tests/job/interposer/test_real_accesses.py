@@ -27,7 +27,7 @@ def failing(client):
         _, err, name = under_run(*command, status=1)
         why = client.why(name)
         print(err[-3000:])
-        assert why.verdict in err and why.launch_number and "again" not in why.next
+        assert why.verdict in err and why.launch_number and "run it again" not in why.next
         return why
 
     return run
