@@ -64,7 +64,7 @@ _PARAMETER = struct.Struct("<II")
 _FIRST_ROOM = 1 << 16
 _MOST_SUSPECTS = 1 << 15
 
-# By the numbers in NVIDIA's published manuals, dev_fault.ref and dev_graphics_nobundle.ref.
+# The GPU's own numbers, as NVIDIA's open drivers have them.
 _ACCESSES: dict[int, Literal["read", "write", "atomic"]] = {
     0: "read",
     1: "write",
@@ -92,7 +92,8 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
     fault = _DriverFault._make(_FAULT.unpack(packed))
     times = {n: record.time for record in records for n in range(record.number, record.last + 1)}
     suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), times)]
-    is_whole &= len(suspects) == len(times) and not log.flags & launch_log.SHARES_FAULTS
+    has_others = log.flags & (launch_log.SHARES_FAULTS | launch_log.COPY_MAY_HAVE_FAILED)
+    is_whole &= len(suspects) == len(times) and not has_others
     return FaultReport(suspects, _access(fault), bool(fault.is_read), stack_limit, is_whole)
 
 
