@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "failure_reader.h"
+#include "segment.h"
 
 namespace hostcall {
 namespace {

@@ -214,6 +214,6 @@ async def test_memory_shows_the_hosts_lines_and_a_pools_total(
     daemon, fake, fake_libraries, tmp_path
 ):
     code = "start(); kept = Tensor(1)\nfor _ in 'abc': get('cuMemAlloc_v2', ctypes.c_size_t(1024))"
-    under_run(*fake(code, tmp_path / "sim.py"))
+    under_run(*fake(code, tmp_path / "sim.py"), flags=["--memory=driver"])
     async with watching(size=(140, 40)) as viewer:
         await viewer.sees(r"■ sim\.py:3 +3 KiB", "64 MiB in PyTorch's pool", "█")
