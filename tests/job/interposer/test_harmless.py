@@ -23,7 +23,9 @@ def test_a_process_that_loads_no_driver_finds_none_of_its_functions():
 
 
 def test_a_function_that_the_driver_lacks_is_not_offered(fake):
-    out, _, _ = under_run(*fake("print([hasattr(driver, n) for n in ('cuInit', 'cuGreenCtxCreate')])"))
+    out, _, _ = under_run(
+        *fake("print([hasattr(driver, n) for n in ('cuInit', 'cuGreenCtxCreate')])")
+    )
     assert out == "[True, False]\n"
 
 

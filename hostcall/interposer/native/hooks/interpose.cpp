@@ -42,7 +42,7 @@ struct Binding {
 constexpr size_t most_bindings = 768;
 constinit Binding bindings[most_bindings] = {};
 
-u64 run(Hook hook, Call call) {
+u64 run(Hook hook, Call&& call) {
   if (inside_hostcall || !intercepting()) return call.pass_on();
   inside_hostcall = true;
   try {
@@ -103,11 +103,10 @@ void* next_named(const char* name) {
   return next ? next : original_named(name);
 }
 
-u64 run_linked(std::atomic<void*>& original, const char* name, Words words) {
-  if (!original) original = next_named(name);
-  if (!original) return not_found;
-  const Hooked& row = *find_hooked(name);
-  return run(row.hook, {words, reinterpret_cast<Function>(original.load()), row.per_thread, name});
+u64 run_linked(Hook hook, std::atomic<void*>& original, Call&& call) {
+  if (!original) original = next_named(call.name);
+  call.original = reinterpret_cast<Function>(original.load());
+  return call.original ? run(hook, std::move(call)) : not_found;
 }
 
 bool is_ours(void* function) {
@@ -206,12 +205,14 @@ dlsym:
   .size dlsym, . - dlsym
   .popsection)");
 
-#define LINKED(name, hook)                                                    \
-  EXPORT u64 name(TWELVE(u64)) {                                              \
-    static std::atomic<void*> original;                                       \
-    return run_linked(original, #name, {a, b, c, d, e, f, g, h, i, j, k, l}); \
+#define LINKED_AS(name, hook, per_thread)                                                  \
+  EXPORT u64 name(TWELVE(u64)) {                                                           \
+    static std::atomic<void*> original;                                                    \
+    return run_linked(hooks::hook, original,                                               \
+                      {{a, b, c, d, e, f, g, h, i, j, k, l}, nullptr, per_thread, #name}); \
   }
-#define BOTH_LINKED(name, suffix, hook) LINKED(name, hook) LINKED(name##suffix, hook)
+#define LINKED(name, hook) LINKED_AS(name, hook, false)
+#define BOTH_LINKED(name, suffix, hook) LINKED(name, hook) LINKED_AS(name##suffix, hook, true)
 HOSTCALL_HOOKED(LINKED, BOTH_LINKED)
 
 // For hostcall's own calls, which are not the program's. Dumps must be set up before they make a

@@ -4,11 +4,13 @@
 
 namespace hostcall {
 
-u64 Backlog::add(Unfinished piece) {
-  if (used_bytes_ + piece.size > bytes_.size()) bytes_.resize(2 * (used_bytes_ + piece.size));
-  piece.start = dropped_bytes_ + used_bytes_;
-  used_bytes_ += pieces_.emplace_back(std::move(piece)).size;
-  return end() - 1;
+Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
+  if (used_bytes_ + size > bytes_.size()) bytes_.resize(2 * (used_bytes_ + size));
+  Unfinished& piece = pieces_.emplace_back();
+  piece.kind = kind;
+  piece.size = size;
+  piece.start = dropped_bytes_ + std::exchange(used_bytes_, used_bytes_ + size);
+  return piece;
 }
 
 void Backlog::finish(u64 index, std::vector<CUevent>& spare) {

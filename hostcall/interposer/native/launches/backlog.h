@@ -32,6 +32,7 @@ struct Unfinished {
 class Backlog {
  public:
   u64 first() const { return dropped_ + done_; }
+  u64 last() const { return end() - 1; }
   u64 end() const { return dropped_ + pieces_.size(); }
   bool empty() const { return done_ == pieces_.size(); }
   std::span<Unfinished> pieces() { return std::span(pieces_).subspan(done_); }
@@ -39,8 +40,8 @@ class Backlog {
     return index >= first() && index < end() ? &pieces_[index - dropped_] : nullptr;
   }
 
-  // Returns its index. It has room for `piece.size` bytes of arguments.
-  u64 add(Unfinished piece);
+  // With room for so many bytes of arguments.
+  Unfinished& add(Unfinished::Kind kind, u32 size);
   std::span<char> arguments(const Unfinished& piece) {
     return {bytes_.data() + (piece.start - dropped_bytes_), piece.size};
   }

@@ -35,19 +35,22 @@ int log_and_queue(Call& call, CUstream stream, Hook pass_on) {
   if (is_capturing(stream, call.per_thread)) return pass_on(call);
   StreamPlace place = place_of(stream, call.per_thread);
   Stack stack;
-  Unfinished piece{Unfinished::copy};
   std::shared_ptr<Stream> used;
   u64 index = 0;
+  auto add = [&](WatchedContext& context, Turn& turn) {
+    u32 position = context.log->position_of(stack);
+    turn.add(context, Unfinished::copy).stack = position + 1;
+    index = turn.stream->backlog.last();
+  };
   in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock&) {
-    piece.stack = context.log->position_of(stack) + 1;
-    index = turn.add(context, piece);
+    add(context, turn);
     (used = turn.stream)->copying++;
   });
   int status = pass_on(call);
   if (!used) return status;
   in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock& lock) {
     Backlog& backlog = turn.stream->backlog;
-    if (!backlog.at(index) || index + 1 != backlog.end()) index = turn.add(context, piece);
+    if (!backlog.at(index) || index != backlog.last()) add(context, turn);
     context.last_stream = place.id;
     turn.stream->has_copied = true;
     CUevent event = turn.spare_event(context);

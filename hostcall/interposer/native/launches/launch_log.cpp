@@ -7,17 +7,12 @@ bool LaunchLog::has(const Stack& stack) {
   return texts_.has(stack);
 }
 
-u64 LaunchLog::add_launch(LogRecord record, const Stack& stack, const Grid& grid) {
+u64 LaunchLog::add_launch(const Entry& entry, Kernel& kernel, const Shape& shape) {
   renew_texts();
-  record.kind = LogRecord::launched;
-  record.kernel = position_of(*grid.kernel);
-  record.kernels = 1;
-  record.shape = grid.shape;
-  return add(record, stack);
+  return add(entry, LogRecord::launched, position_of(kernel), 1, shape);
 }
 
-u64 LaunchLog::add_replay(LogRecord record, const Stack& stack, std::span<const Grid> grids,
-                          Written& list) {
+u64 LaunchLog::add_replay(const Entry& entry, std::span<const Grid> grids, Written& list) {
   renew_texts();
   if (list.generation != generation_) {
     std::vector<GridInText> stored;
@@ -26,26 +21,28 @@ u64 LaunchLog::add_replay(LogRecord record, const Stack& stack, std::span<const 
     list = {texts_.add(stored.data(), stored.size() * sizeof(GridInText), Texts::list),
             generation_};
   }
-  record.kind = LogRecord::replayed;
-  record.kernel = list.position;
-  record.kernels = grids.size();
-  return add(record, stack);
+  return add(entry, LogRecord::replayed, list.position, grids.size(), {});
 }
 
-u64 LaunchLog::add(LogRecord record, const Stack& stack) {
-  record.number = launches_ + 1;
-  record.stack = texts_.position_of(stack);
-  launches_ = record.last();
-  if (record.slot == no_slot) {
-    with_no_slot_[record.stream] = launches_;
+u64 LaunchLog::add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels,
+                   const Shape& shape) {
+  auto& [stream, slot, flags, stack] = entry;
+  u32 stack_at = texts_.position_of(stack);
+  u64 time = unix_now(), index = memory_->records.load(std::memory_order_relaxed);
+  if (slot == no_slot) {
+    with_no_slot_[stream] = launches_ + kernels;
     memory_->busy_with_no_slot = with_no_slot_.size() + 1;
   }
-  u64 index = memory_->records.load(std::memory_order_relaxed);
   if (index + kept_ahead >= log_records)
     keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
-  memory_->ring[index % log_records] = record;
+  memory_->ring[index % log_records] = {launches_ + 1, time,   stream,   kind,    flags,
+                                        slot,          kernel, stack_at, kernels, shape};
   memory_->records.store(index + 1, std::memory_order_release);
-  if (record.slot != no_slot) memory_->slots[record.slot].last = launches_;
+  launches_ += kernels;
+  if (slot != no_slot) memory_->slots[slot].last = launches_;
+  // The ring is larger than a cache, and the next launch will need these two.
+  __builtin_prefetch(&memory_->ring[(index + 1) % log_records], 1);
+  __builtin_prefetch(&memory_->ring[(index + 1 + kept_ahead) % log_records]);
   return index;
 }
 

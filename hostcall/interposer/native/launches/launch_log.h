@@ -31,10 +31,16 @@ class LaunchLog {
   bool has(const Stack& stack);
   u32 position_of(const Stack& stack) { return texts_.position_of(stack); }
 
-  // Each completes a record that has its time, stream, slot and flags, and returns its index. Each
-  // kernel of a graph has a number, and all share a record.
-  u64 add_launch(LogRecord record, const Stack& stack, const Grid& grid);
-  u64 add_replay(LogRecord record, const Stack& stack, std::span<const Grid> grids, Written& list);
+  // Each adds a record of that stream, slot and flags, and returns its index. Each kernel of a
+  // graph has a number, and all share a record.
+  struct Entry {
+    u64 stream;
+    u16 slot;
+    u8 flags;
+    const Stack& stack;
+  };
+  u64 add_launch(const Entry& entry, Kernel& kernel, const Shape& shape);
+  u64 add_replay(const Entry& entry, std::span<const Grid> grids, Written& list);
 
   // Null if it has been overwritten.
   LogRecord* record(u64 index);
@@ -64,7 +70,7 @@ class LaunchLog {
   void void_stamp(size_t offset);
 
  private:
-  u64 add(LogRecord record, const Stack& stack);
+  u64 add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels, const Shape& shape);
   void keep_if_unfinished(const LogRecord& record);
   void renew_texts();
   u32 position_of(Kernel& kernel);

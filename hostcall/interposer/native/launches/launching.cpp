@@ -70,13 +70,10 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launc
   const auto& [work, stack, kernel, graph] = launched;
   if (!log.has_slot(stream.place.id, stream.slot)) stream.slot = log.take_slot(stream.place.id);
   u64 number = log.launches() + 1;
-  LogRecord begun{};
-  begun.time = unix_now();
-  begun.stream = stream.place.id;
-  begun.slot = stream.slot;
-  begun.flags = plan_entry(context, stream, work.overlaps);
-  u64 record = graph ? log.add_replay(begun, stack, graph->grids, graph->list)
-                     : log.add_launch(begun, stack, {kernel.get(), work.shape});
+  LaunchLog::Entry begun{stream.place.id, stream.slot, plan_entry(context, stream, work.overlaps),
+                         stack};
+  u64 record = graph ? log.add_replay(begun, graph->grids, graph->list)
+                     : log.add_launch(begun, *kernel, work.shape);
   stream.last = log.launches();
   stream.unmarked = begun.flags & LogRecord::has_entry_mark ? 1 : stream.unmarked + 1;
   if (context.table) context.table->launches.store(stream.last, std::memory_order_relaxed);
@@ -90,38 +87,38 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launc
 std::optional<Awaited> await_entry(WatchedContext& context, Turn& turn, const Logged& logged) {
   Backlog& backlog = turn.stream->backlog;
   bool may_wait = std::exchange(turn.stream->may_be_held, false);
-  if (turn.stream->copying) turn.add(context, {Unfinished::copy});
+  if (turn.stream->copying) turn.add(context, Unfinished::copy);
   if (!(logged.flags & LogRecord::has_entry_event)) return std::nullopt;
-  Unfinished entry{.kind = Unfinished::wait, .slot = logged.slot};
+  Unfinished* last = backlog.at(backlog.last());
+  bool has_own = !last || !last->event || last->progress || may_wait;
+  Unfinished& entry = has_own ? turn.add(context, Unfinished::wait) : *last;
+  entry.slot = logged.slot;
   entry.progress = StreamSlot::reached(logged.number);
-  Unfinished* last = backlog.empty() ? nullptr : &backlog.pieces().back();
-  if (!last || !last->event || last->progress || may_wait)
-    return Awaited{turn.add(context, entry), turn.spare_event(context)};
-  last->slot = entry.slot;
-  last->progress = entry.progress;
-  return std::nullopt;
+  if (!has_own) return std::nullopt;
+  return Awaited{backlog.last(), turn.spare_event(context)};
 }
 
 Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Launched& launched) {
-  const Work& work = launched.work;
-  const Kernel* kernel = launched.kernel.get();
-  Unfinished piece{.kind = kernel ? Unfinished::launch : Unfinished::replay, .slot = logged.slot};
-  piece.progress = StreamSlot::passed(logged.last);
-  piece.shared = work.shared;
-  piece.size = kernel ? kernel->size_of(work.arguments) : 0;
-  piece.may_be_copy = !kernel && launched.graph->has_copies && launched.graph->nodes.size() == 1;
-  if (kernel)
-    piece.code = std::move(launched.kernel);
-  else
-    piece.code = launched.graph->as_launched;
-  u64 index = turn.add(context, std::move(piece));
+  auto& [work, _, kernel, graph] = launched;
   Backlog& backlog = turn.stream->backlog;
-  if (kernel) kernel->copy_arguments(work.arguments, backlog.arguments(*backlog.at(index)));
-  return {index, turn.spare_event(context)};
+  Unfinished& piece = graph
+                          ? turn.add(context, Unfinished::replay)
+                          : turn.add(context, Unfinished::launch, kernel->size_of(work.arguments));
+  piece.slot = logged.slot;
+  piece.progress = StreamSlot::passed(logged.last);
+  if (graph) {
+    piece.may_be_copy = graph->has_copies && graph->nodes.size() == 1;
+    piece.code = graph->as_launched;
+  } else {
+    piece.shared = work.shared;
+    kernel->copy_arguments(work.arguments, backlog.arguments(piece));
+    piece.code = std::move(kernel);
+  }
+  return {backlog.last(), turn.spare_event(context)};
 }
 
 // It is logged first, since the call may never return.
-void launch_in_turn(Call& call, Turn& turn, Lock& lock, Launched launched) {
+void launch_in_turn(Call& call, Turn& turn, Lock& lock, Launched&& launched) {
   Stream& stream = *turn.stream;
   WatchedContext* context = turn.context();
   Logged logged = add_to_log(*context, stream, launched);

@@ -56,14 +56,14 @@ Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
   lock.lock();
 }
 
-u64 Turn::add(WatchedContext& context, Unfinished piece) {
+Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) {
   if (!stream->is_listed) {
     context.busy_streams.push_back(stream);
     stream->is_listed = true;
     wake_stream_poller();
   }
   stream->since_poll++;
-  return stream->backlog.add(std::move(piece));
+  return stream->backlog.add(kind, size);
 }
 
 CUevent Turn::spare_event(WatchedContext& context) {

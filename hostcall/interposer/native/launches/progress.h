@@ -17,8 +17,8 @@ class Turn {
   // Null if it has gone while the mutex was not held.
   WatchedContext* context() const { return process().find(key_); }
 
-  // With the mutex held. Returns the piece's index in the backlog.
-  u64 add(WatchedContext& context, Unfinished piece);
+  // With the mutex held. As Backlog::add.
+  Unfinished& add(WatchedContext& context, Unfinished::Kind kind, u32 size = 0);
   CUevent spare_event(WatchedContext& context);  // null if a new one is needed
 
   // These three are called without it. `event` becomes null if it could not be recorded.

@@ -102,7 +102,10 @@ int hooks::unload(Call& call) {
   int status = call.pass_on();
   if (!status) std::free(image);
   std::lock_guard lock(state.mutex);
-  for (auto& [_, context] : state.contexts) context.kernels.clear();  // handles are used again
+  for (auto& [_, context] : state.contexts) {  // handles are used again
+    context.kernel_indices = {};
+    context.kernels.clear();
+  }
   return status;
 }
 

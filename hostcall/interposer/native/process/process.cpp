@@ -80,14 +80,16 @@ bool WatchedContext::has_written_records() const {
          is_written(failure_ring);
 }
 
-std::shared_ptr<Stream> WatchedContext::stream(const StreamPlace& place) {
+const std::shared_ptr<Stream>& WatchedContext::stream(const StreamPlace& place) {
+  if (recent_stream && recent_stream->place.id == place.id) return recent_stream;
   auto found = streams.find(place.id);
   if (found == streams.end())
     found = streams.emplace(place.id, std::make_shared<Stream>(place)).first;
-  return found->second;
+  return recent_stream = found->second;
 }
 
 void WatchedContext::forget_stream(u64 id) {
+  recent_stream = nullptr;
   if (streams.erase(id) && log) log->retire_slot(id);
 }
 
@@ -142,8 +144,7 @@ std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, Co
                                         CUcontext to_enter, void* function) {
   if (!function) return nullptr;
   if (context) {
-    if (auto found = context->kernels.find(function); found != context->kernels.end())
-      return found->second;
+    if (auto index = context->kernel_indices.find(u64(function))) return context->kernels[*index];
   } else if (!has_heap(key.id)) {  // it has one still for the destructors that run at an exit
     return nullptr;
   }
@@ -155,8 +156,11 @@ std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, Co
     made = std::make_shared<Kernel>(connected_kernel(key, function, has_job, has_units));
   }
   lock.lock();
-  context = find(key);
-  return context ? context->kernels.try_emplace(function, made).first->second : nullptr;
+  if (!(context = find(key))) return nullptr;
+  if (auto index = context->kernel_indices.find(u64(function))) return context->kernels[*index];
+  context->kernels.push_back(made);
+  context->kernel_indices.set(u64(function), context->kernels.size() - 1);
+  return made;
 }
 
 int Process::checked(int status) {

@@ -14,6 +14,7 @@
 #include "launches/marks.h"
 #include "memory/allocation_tracker.h"
 #include "process/per_process.h"
+#include "stacks/key_map.h"
 
 namespace hostcall {
 
@@ -39,9 +40,11 @@ struct WatchedContext {
   u32 stack_limit = 0;         // bytes, when a fault was caught
   u64 failures_read = 0;       // how far the stream poller has come in the failure ring
   std::vector<u64> under_way;  // for each call that is launching now, the launches before it
-  std::unordered_map<u64, std::shared_ptr<Stream>> streams;    // by id
-  std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;  // by CUfunction or CUkernel
-  std::set<const HostcallUnit*> units;                         // that are connected
+  std::unordered_map<u64, std::shared_ptr<Stream>> streams;  // by id
+  std::shared_ptr<Stream> recent_stream;                     // which saves a search
+  std::vector<std::shared_ptr<Kernel>> kernels;
+  KeyMap kernel_indices;                // by CUfunction or CUkernel
+  std::set<const HostcallUnit*> units;  // that are connected
   u64 units_version = 0;
   bool may_be_held = false;       // a stream was told to wait, and the context not waited for since
   bool has_met_fault = false;     // in recording an event
@@ -55,7 +58,7 @@ struct WatchedContext {
   // Whether any kernel may have printed, allocated or freed so far.
   bool has_written_records() const;
 
-  std::shared_ptr<Stream> stream(const StreamPlace& place);
+  const std::shared_ptr<Stream>& stream(const StreamPlace& place);
   void forget_stream(u64 id);
 };
 
