@@ -310,3 +310,39 @@ def test_exact_works_with_the_settings_of_cuda_12_4(fake, client, dump, monkeypa
         *fake(START + "launch(first, 'stray'); print(wait())"), flags=["--exact"]
     )
     assert (out, [error.line for error in client.errors(name)]) == ("700\n", [3])
+
+
+RANDOM_WORK = """if 1:
+    import random
+    rng, number, standing = random.Random(int(sys.argv[1])), 0, []
+    replay = graph_of(streams[0], (first, ""), (second, ""))
+    memory, free = get("cuMemAlloc_v2", 4), [None, *streams]
+    for _ in range(rng.choice([5, 100, 1500])):
+        stream, kind = rng.choice([None, *streams]), rng.randrange(200)
+        if kind < 20: driver.cuMemsetD8Async(memory, 0, 4, stream)
+        elif kind < 40: number += 2; driver.cuGraphLaunch(replay, stream)
+        elif kind < 45: number += 1; launch(first, threads=2000, stream=stream)
+        elif kind < 50 and stream in free: driver.cuStreamSynchronize(stream)
+        elif kind == 50 and stream in free and len(free) > 2:
+            number += 1; launch(first, "hang", stream=stream)
+            free.remove(stream), standing.append(number)
+        else: number += 1; launch(first, stream=stream)
+    launch(first, "stray", stream=rng.choice(free))
+    print(*standing, number + 1)"""
+
+
+@pytest.mark.parametrize("driver_fits", [True, False])
+def test_whatever_came_before_the_guilty_launch_is_never_left_out(
+    fake, client, monkeypatch, driver_fits
+):
+    if not driver_fits:
+        monkeypatch.setenv("FAKE_OTHER_DRIVER", "1")
+    for seed in range(4):
+        out, err, name = under_run(*fake(START + RANDOM_WORK), seed)
+        [fault] = [error for error in client.errors(name) if error.kind == "fault"]
+        unfinished = [*map(int, out.split())]
+        if driver_fits:
+            assert numbers(fault) == unfinished and fault.certain == (len(unfinished) == 1), err
+        else:
+            assert unfinished[-1] in numbers(fault) or "not listed" in fault.trouble, err
+            assert fault.launch_number in (None, unfinished[-1]), err
