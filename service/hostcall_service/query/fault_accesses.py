@@ -69,17 +69,20 @@ def _from_dump(
 ) -> list[Argument]:
     """In the stores of 0.1.0, a dump's note has the words that looked like addresses."""
     pointers = dumped.pointers[: notes.MAX_ARGUMENTS]
-    if not pointers or not (memory := blocks.memory(job.id)):
-        return []
-    numbers = {failure.launch.number, *(each.launch_number for each in failure.launch.candidates)}
-    made = found.newest_first() if (found := launches.unless_damaged(job)) else ()
-    times = (each.record.time / 1e9 for each in made if each.number in numbers)
-    when = min(times, default=failure.time or math.inf)
-    held = memory_reports.blocks_at(job, memory, [address for _, address in pointers], when)
+    held: dict[int, Block] = {}
+    if pointers and (memory := blocks.memory(job.id)):
+        launch = failure.launch
+        numbers = {launch.number, *(each.launch_number for each in launch.candidates)}
+        made = found.newest_first() if (found := launches.unless_damaged(job)) else ()
+        times = (each.record.time / 1e9 for each in made if each.number in numbers)
+        when = min(times, default=failure.time or math.inf)
+        held = memory_reports.blocks_at(job, memory, [address for _, address in pointers], when)
     arguments = []
     for position, address in pointers:
         index = bisect(dumped.argument_offsets, position) or position // 8 + 1
         argument = Argument(index=index, value=address, relation="unknown", position=position)
+        if earlier := [each for each in dumped.argument_offsets if each <= position]:
+            argument.member = position - earlier[-1] or None
         arguments.append(_point(argument, held[address]) if address in held else argument)
     return arguments
 
