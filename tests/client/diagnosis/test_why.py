@@ -175,10 +175,12 @@ launch(k, "hang"), time.sleep(1.2), os.abort()"""
 
 
 def test_missing_records(attach, client, daemon, recwarn):
-    job = attach(ring_bytes=1 << 16, on_full="drop", echo=False)
+    job = attach(ring_bytes=1 << 16, on_full="drop", echo=False, patience=1.0)
     print_numbers(job, 1), job.synchronize()
     with daemon.stopped():
         print_numbers(job, 50_000)
+        job.synchronize()  # or the kernel may run once the daemon is back, and lose nothing
+    job.synchronize()
     job.close()
     why = client.why(job.id)
     assert why.kind == "incomplete" and "printf calls" in why.evidence[0]
