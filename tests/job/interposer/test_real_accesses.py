@@ -51,6 +51,11 @@ def test_a_host_pointer_is_named_and_so_is_the_wrappers_caller(failing):
     assert wanted <= {each.line for each in why.source} and "`palette`" in why.verdict
 
 
+def test_a_program_with_a_job_of_its_own_gets_its_arguments(daemon):
+    _, err, _ = under_run(*with_torch("attached"), status=1)
+    assert "argument 2 (`palette`) is null" in err and "(`gain`) is 0.5" in err, err
+
+
 def test_a_view_that_is_not_aligned(failing):
     why = failing(*with_torch("view"))
     view = why.arguments[0]

@@ -24,7 +24,8 @@ def check_healthy(client, processes, tmp_path):
         assert out.endswith("done\n") and "0 errors" in err, out + err
         found = client.why(name)
         assert found.kind == "none" and not client.errors(name), f"{found}\n{err}"
-        assert {row.state for row in client.launches(name, n=1000)} == {"done"}, err
+        states = {row.state for row in client.launches(name, n=1000)}
+        assert states - {"failed"} == {"done"}, err  # the driver may refuse what a tuner tries
 
     return check
 

@@ -25,6 +25,14 @@ def host():
     call("shade", out, torch.arange(32, dtype=torch.int32), numpy.float32(0.1))  # the caller
 
 
+def attached():
+    import hostcall
+
+    job = hostcall.attach("own")
+    job.compile(SOURCE)["shade"]((1,), (32,), (job.xp.zeros(32, "f"), None, 0.5))
+    job.synchronize()
+
+
 def view():
     whole = torch.zeros(256, device="cuda")  # the whole
     call("copy_wide", torch.empty(128, device="cuda"), whole[1:])

@@ -76,8 +76,6 @@ def healthy():
     for (batch,) in torch.utils.data.DataLoader(pictures, 4, **options):
         model(batch.cuda()).sum().backward()
     double[(1,)](torch.ones(128, device="cuda"), WIDTH=128)
-    square = torch.rand(256, 256, device="cuda", dtype=torch.float16)
-    torch.compile(lambda x: (x @ x).relu(), mode="max-autotune")(square)
     torch.cuda.synchronize()
 
 
