@@ -144,9 +144,11 @@ class _Site:
         if not self.call.launch:  # CUDA's runtime loads a kernel as it is first launched
             is_launching = any("__device_stub_" in frame.function for frame in self.stack)
             return self.is_users and (is_launching or (ending.is_over and not self.launches))
+        if self.is_within(_TUNING):  # also through a launcher that it has compiled into a cache
+            return False
         if self.is_users:
             return not self._was_launched_in_smaller_blocks(self.call.launch)
-        if _SELF_RELIANT.search(decode(self.call.caller)) or self.is_within(_TUNING):
+        if _SELF_RELIANT.search(decode(self.call.caller)):
             return False
         is_settled |= len(self.launches) == _FOLLOWED_LAUNCHES
         return is_settled and not self._has_library_got_over(self.call.launch)
@@ -286,7 +288,7 @@ def _wrong_sites(processes: list[_Process], ending: Ending) -> Iterator[_Site]:
 def _forked_sites(processes: list[_Process], ending: Ending) -> Iterator[_Site]:
     """A pool's worker lives on after its failure, and hands the exception to its parent."""
     exceptions = [process.raised for process in processes if process.raised]
-    has_raised = any(raised.topic != "other" for raised in exceptions)
+    has_raised = any(raised.topic in ("fork", "worker") for raised in exceptions)
     for process in processes:
         for site in process.sites.values():
             if site.kind != "forked" or site.is_within(_PROBING):

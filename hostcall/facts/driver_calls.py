@@ -84,6 +84,7 @@ class WentOn(Event, kw_only=True, tag="went_on"):
 class Raised(Event, kw_only=True, tag="raised"):
     """A Python exception that nothing has caught. Its text is not kept, but only what it is of."""
 
+    # `worker` is for one that has died, or has handed on an error of CUDA.
     topic: Literal["fork", "cuda", "worker", "other"]
     stack: RawStack
     started_at: RawStack | None = None  # where CUDA was started, if the process has forked since

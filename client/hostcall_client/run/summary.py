@@ -48,8 +48,11 @@ def last_line(outcome: Outcome) -> str:
     if dropped := sum(job.dropped for job in run.infos):
         figures.append(f"{dropped:,} lost")
     figures.append(_errors(outcome))
-    name = shlex.quote(run.name if run.jobs else outcome.settings.name)
-    return f"{_watched(outcome)}{beyond}: {', '.join(figures)} (hostcall {_query(outcome)} {name})"
+    name = run.name if run.jobs else outcome.settings.name
+    if run.failure:  # a program that attaches has jobs of two names
+        name = run.job_of(run.failure).info.name
+    command = f"hostcall {_query(outcome)} {shlex.quote(name)}"
+    return f"{_watched(outcome)}{beyond}: {', '.join(figures)} ({command})"
 
 
 def _query(outcome: Outcome) -> str:

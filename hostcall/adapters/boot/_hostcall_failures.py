@@ -10,13 +10,21 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-# What an exception is of, by the first of these that is in its type's name or its text.
-_TOPICS = {
-    "fork": "forked subprocess|before forking|ErrorInitializationError|CUDA_ERROR_NOT_INITIALIZED"
-    "|CUDA error: initialization error",
-    "cuda": r"cuda|cudnn|cublas|cufft|cusolver|cusparse|nccl|\bcu(?-i:[A-Z][a-z])",
-    "worker": "worker|BrokenProcessPool|multiprocessing",
-}
+# Sought in an exception's type and text. Many name CUDA and are no error of it, as one about a
+# tensor on "cuda:0" does.
+_OF_FORK = (
+    "forked subprocess|before forking|ErrorInitializationError|CUDA_ERROR_NOT_INITIALIZED"
+    r"|CUDA(\]| error): initialization error"
+)
+_OF_CUDA = (
+    r"(?i:\b(cu(da|dnn|blas|fft|solver|sparse)|nccl)[\w ]{0,24}(error|fail|_status))"
+    r"|\[CUDA\]|\bNo CUDA|CUDA is not available|\bcu(da)?[A-Z][a-z]"
+)
+_FROM_WORKER = "RemoteTraceback|in DataLoader worker|ProcessRaisedException"
+_OF_LOST_WORKER = (
+    r"worker \(pid|BrokenProcessPool|ProcessExitedException|multiprocessing\.context\.TimeoutError"
+)
+_ENDS = 1000  # characters at each end of a text. A worker's traceback has its error last.
 _MOST_CHAINED = 8
 _MOST_BYTES = 16_000  # of a stack, as in failed_calls.cpp
 
@@ -25,7 +33,6 @@ def tell_of_exception(interposer: Any, error: BaseException) -> None:
     """It runs none of the program's code, so it does not ask the exception for its text."""
     import base64
     import json
-    import re
     import traceback
 
     def encoded(name: str) -> str:
@@ -34,20 +41,31 @@ def tell_of_exception(interposer: Any, error: BaseException) -> None:
     chain = [error]
     while len(chain) < _MOST_CHAINED and (cause := chain[0].__cause__ or chain[0].__context__):
         chain.insert(0, cause)
-    said = " ".join(
-        part[:1000]
+    said = "\n".join(
+        f"{part[:_ENDS]}\n{part[_ENDS:][-_ENDS:]}"
         for each in chain
         for part in (f"{type(each).__module__}.{type(each).__name__}", *each.args)
         if isinstance(part, str)
     )
-    topic = next((name for name, words in _TOPICS.items() if re.search(words, said, re.I)), "other")
     frames, room = [], _MOST_BYTES
     for each in chain:
         for frame, line in reversed([*traceback.walk_tb(each.__traceback__)]):
             names = encoded(frame.f_code.co_filename), encoded(frame.f_code.co_name)
             if (room := room - len("".join(names)) - 20) > 0:
                 frames.append([*names, max(line or 0, 0), False])
-    interposer.hostcall_note_exception(json.dumps(topic).encode(), json.dumps(frames).encode())
+    topic = json.dumps(topic_of(said))
+    interposer.hostcall_note_exception(topic.encode(), json.dumps(frames).encode())
+
+
+def topic_of(said: str) -> str:
+    """As `Raised` of hostcall.facts.driver_calls has it."""
+    import re
+
+    if re.search(_OF_FORK, said):
+        return "fork"
+    if re.search(_OF_CUDA, said):
+        return "worker" if re.search(_FROM_WORKER, said) else "cuda"
+    return "worker" if re.search(_OF_LOST_WORKER, said) else "other"
 
 
 def tell_if_uncaught(find_interposer: Callable[[], Any]) -> None:

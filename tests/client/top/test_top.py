@@ -97,6 +97,14 @@ async def test_launches_show_with_the_line_that_made_them(daemon, fake):
 
 
 @piloted
+async def test_a_refused_launch_is_among_the_errors(daemon, fake):
+    refused = "driver.cuLaunchKernel(kernels()[0], 1, 70_000, 1, 32, 1, 1, 0, None, None, None)"
+    under_run(*fake(f"start()\n{refused}"))
+    async with watching(size=(160, 40)) as top:
+        await top.sees("── Errors", "refused the launch of first .*gridDim.y is 70,000")
+
+
+@piloted
 async def test_choosing_filtering_and_pausing(daemon, client):
     with FakeDevice(name="earlier") as earlier:
         earlier.print(b"old news\n")

@@ -6,6 +6,7 @@ import textwrap
 import pytest
 
 from fake_driver.fixtures import compiler
+from hostcall.adapters.boot._hostcall_failures import topic_of
 from hostcall.facts.stacks import users_frame
 from support import hostcall_command, json_rows, line_of, plainly, under_run
 
@@ -34,6 +35,9 @@ def best_of(*kernels):
 
 def autotune(kernel):
     best_of(kernel)
+
+def autotune_with(launcher, kernel):
+    launcher.go(kernel)
 
 def is_available():
     return not driver.cuInit(0)
@@ -141,6 +145,28 @@ def test_refusals_that_are_got_over_are_no_errors(program, client):
     assert client.why(name).kind == "failed", err
 
 
+LAUNCHER = """#include <cuda.h>
+extern "C" int go(CUfunction f) { return cuLaunchKernel(f, 1, 1, 1, 512, 1, 1, 0, 0, 0, 0); }"""
+
+
+def test_an_autotuners_launcher_need_not_be_installed(program, fake_folder, tmp_path):
+    (source := tmp_path / "cached.cpp").write_text(LAUNCHER)
+    built = source.with_suffix(".so")
+    plainly(*compiler(), "-shared", "-fPIC", source, fake_folder / "libcuda.so.1", "-o", built)
+    code = f"tuner.autotune_with(ctypes.CDLL({str(built)!r}), heavy)\nlaunch(first)"
+    under_run(*program(code), flags=["--check"])
+
+
+def test_the_last_line_leads_to_the_error_of_a_program_that_attaches(program):
+    code = """
+    import hostcall
+    job = hostcall.attach("own", backend="cpu")
+    go(first, 1, 70_000, 1, 32, 1, 1, 0, None, None, None)
+    """
+    _, err, name = under_run(*program(code))
+    assert "gridDim.y is 70,000" in err and err.endswith(f"(hostcall errors {name})\n"), err
+
+
 @pytest.mark.parametrize("is_caught", [False, True])
 def test_a_refusal_that_a_library_hands_on_is_an_error(program, client, is_caught):
     code = f"""
@@ -218,12 +244,48 @@ def test_a_child_that_only_looks_for_a_gpu_is_no_error(program, client, code):
 
 
 @pytest.mark.parametrize(
+    "code",
+    [
+        "pool.map(int, ['no number'])",
+        "raise RuntimeError('CUDA error: device-side assert triggered')",
+    ],
+)
+def test_a_fork_that_was_got_over_is_not_blamed_for_another_failure(program, client, code):
+    code = f"pool = context.Pool(1)\npool.map_async(use_gpu, [0]).wait()\n{code}"
+    _, err, name = under_run(*program(code, WORKERS), status=1)
+    assert client.why(name).kind == "failed", err
+
+
+@pytest.mark.parametrize(
+    ("said", "topic"),
+    [
+        ("Expected all tensors on one device, but found cuda:0 and cpu", "other"),
+        ("No such file or directory: '/data/cuda/errors.txt'", "other"),
+        ("x must be a CUDA tensor", "other"),
+        ("Caught KeyError in DataLoader worker process 0.", "other"),
+        ("Caught RuntimeError in DataLoader worker process 0.\nCUDA error: unknown", "worker"),
+        ("DataLoader worker (pid 7) is killed by signal: Aborted.", "worker"),
+        ("cupy_backends.cuda.api.driver.CUDADriverError", "cuda"),
+        ("numba.cuda.cudadrv.driver.CudaAPIError", "cuda"),
+        ("Triton Error [CUDA]: invalid argument", "cuda"),
+        ("cuDNN error: CUDNN_STATUS_BAD_PARAM", "cuda"),
+        ("No CUDA GPUs are available", "cuda"),
+        ("Triton Error [CUDA]: initialization error", "fork"),
+        ("cudaErrorInitializationError: initialization error", "fork"),
+    ],
+)
+def test_what_an_exception_is_of(said, topic):
+    assert topic_of(said) == topic
+
+
+@pytest.mark.parametrize(
     ("code", "is_blamed"),
     [
         ("tuner.configure(1)", True),
         ("assert not driver.cuCtxSetCacheConfig(1)", True),
         ("sys.exit(driver.cuCtxSetCacheConfig(1))", True),
         ("driver.cuCtxSetCacheConfig(1)\nraise KeyError", False),
+        ("driver.cuCtxSetCacheConfig(1)\nraise TypeError('it is on cuda:0')", False),
         ("driver.cuCtxSetCacheConfig(1); launch(first); sys.exit(1)", False),
         ("driver.cuCtxSetCacheConfig(1); driver.cuCtxSetCacheConfig(0); sys.exit(1)", False),
         ("driver.cuCtxSetCacheConfig(600); driver.cuCtxSetCacheConfig(704); sys.exit(1)", False),
