@@ -31,7 +31,8 @@ class LaunchMatch(msgspec.Struct):
 
 
 class CoreDump(msgspec.Struct):
-    """What the driver's core dump shows of a fault, under --exact."""
+    """What the driver's core dump shows of a fault, under --exact. With none, the instruction that
+    the driver names gives a stack too."""
 
     exception: str | None  # in the GPU's own terms, for people
     stack: list[Frame]  # the device's. With no line table, a file is an offset.

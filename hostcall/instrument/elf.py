@@ -20,6 +20,8 @@ HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 SECTION = struct.Struct("<IIQQQQIIQQ")
 SEGMENT = struct.Struct("<IIQQQQQQ")
 SYMBOL = struct.Struct("<IBBHQQ")
+# Each has an offset, a kind and a symbol, and then in the second form what to add to that.
+RELOCATIONS = {REL: struct.Struct("<QII"), RELA: struct.Struct("<QIIq")}
 _ATTRIBUTE = struct.Struct("<BBH")
 _SIZED = 4  # the format of an attribute whose 16-bit value is the size of what follows
 _NVIDIA, _KERNEL = 190, 0x10  # its machine, and a bit of a symbol's `other`

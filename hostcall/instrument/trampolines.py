@@ -37,7 +37,7 @@ _KEY_BYTES = 16
 _SECTION_SYMBOL = 3
 _GLOBAL_OBJECT = 0x10 | elf.OBJECT
 _CODE, _CONSTANTS, _VARIABLES, _LINKS_A_SECTION = 4, 2, 3, 0x40  # flags of sections
-_RELOCATIONS = {elf.REL: struct.Struct("<QII"), elf.RELA: struct.Struct("<QIIq")}
+
 _ADDRESS = 2  # R_CUDA_64
 _BANK, _BANK_BYTES = b".nv.constant4", 1 << 15  # as far as an instruction reaches
 
@@ -230,7 +230,7 @@ def _redirect(image: Cubin, trampolines: Mapping[int, int]) -> None:
     """`trampolines` has the offset in the variable for each service's symbol."""
     ours = len(image.symbols) - 1
     for section in list(image.sections):
-        if not (form := _RELOCATIONS.get(section.type)):
+        if not (form := elf.RELOCATIONS.get(section.type)):
             continue
         records = [*form.iter_unpack(image.content(section))]
         if moved := [fields for fields in records if fields[2] in trampolines]:
@@ -246,7 +246,7 @@ def _redirect(image: Cubin, trampolines: Mapping[int, int]) -> None:
 
 def _relocate(image: Cubin, target: int, records: list[tuple[int, int, int, int]]) -> None:
     """Adds relocations to a section: an offset, a kind, a symbol and what to add to it."""
-    form = _RELOCATIONS[elf.RELA]
+    form = elf.RELOCATIONS[elf.RELA]
     table = next((s for s in image.sections if s.type == elf.RELA and s.info == target), None)
     if table is None:
         symbols = image.symbol_table.number

@@ -95,11 +95,12 @@ void bind_layouts(nb::module_& m) {
   ENUM(LogMemory::Flags), ENUM(LogRecord::Kind), ENUM(LogRecord::Flags), ENUM(Stamp::Flags);
   CONSTANT(no_slot), CONSTANT(kept_ahead);
 
-  STRUCT(DriverFault, F(is_read), F(warp_error), F(instruction), F(address), F(has_page), F(access),
-         F(page));
+  STRUCT(DriverFault, F(is_read), F(warp_error), F(address_error), F(instruction), F(address),
+         F(has_page), F(access), F(page));
+  CONSTANT(from_library);
   STRUCT(FaultHead, F(fault), F(stack_limit));
-  STRUCT(UnfinishedKernel, F(number), F(defined_at), F(shared_bytes), F(symbol_bytes),
-         F(parameters), F(argument_bytes));
+  STRUCT(UnfinishedKernel, F(number), F(defined_at), F(function), F(line_table), F(shared_bytes),
+         F(symbol_bytes), F(parameters), F(argument_bytes));
 
   STRUCT(FrameInText, F(file), F(function), F(line), F(native));
   STRUCT(GridInText, F(name), F(shape));

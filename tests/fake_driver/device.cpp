@@ -131,13 +131,15 @@ void follow(CUfunction kernel, const std::string& script) {
     if (verb == "fail") note_fault(CUresult(atoi(text)));
     FaultDetails& told = fault_details;
     if (verb == "stray") {
+      told.is_page_fault = true;
       told.has_page = sscanf(text, "%lx %x", &told.address, &told.access) > 0;
       note_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
     }
     if (verb == "violate") {
-      sscanf(text, "%x %lx", &told.warp_error, &told.address);
-      note_fault(told.warp_error == 0xf ? CUDA_ERROR_MISALIGNED_ADDRESS
-                                        : CUDA_ERROR_ILLEGAL_ADDRESS);
+      sscanf(text, "%x %lx %lx", &told.warp_error, &told.address, &told.instruction);
+      told.instruction += u64(kernel->code);
+      note_fault((told.warp_error & 0xff) == 0xf ? CUDA_ERROR_MISALIGNED_ADDRESS
+                                                 : CUDA_ERROR_ILLEGAL_ADDRESS);
     }
     if (verb != "free") continue;
     call(kernel, "free", {u64(current->blocks.back())});

@@ -30,6 +30,8 @@ void write_dump() {
 
 void fail(CUresult fault) {
   if (current->fault) return;
+  std::unique_lock no_query(querying, std::defer_lock);
+  if (getenv("FAKE_LATE_POLLS")) no_query.lock(), usleep(20'000);
   if (fault != CUDA_ERROR_ASSERT)
     ask_kernel_driver();
   else if (!getenv("FAKE_OTHER_DRIVER"))

@@ -9,8 +9,8 @@
 // unless FAKE_FAULTS_STAY is set.
 //
 // Other arguments can come before the script, and FAKE_PARAMETERS then has their sizes, as in
-// "8 8 4". The step "stray PAGE ACCESS" faults at a page, and "violate ERROR ADDRESS" with an error
-// of a multiprocessor, in the GPU's own numbers, in hexadecimal.
+// "8 8 4". The step "stray PAGE ACCESS" faults at a page, and "violate ERROR ADDRESS OFFSET" with
+// an error of a multiprocessor, in the GPU's own numbers, in hexadecimal.
 //
 // Before it reports a fault it asks the kernel driver, as libcuda does, unless FAKE_OTHER_DRIVER is
 // set. That is kernel_driver.cpp. An assert has no such call, and takes a while.
@@ -19,8 +19,10 @@
 #include <cuda.h>
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -30,8 +32,10 @@ struct CUfunc_st {
   CUmodule module;  // null in a library's kernel, which serves every context
   CUlibrary library;
   std::string name;
-  const char* code;
+  char unused[56];
+  const char* code;  // where driver 580 has it
 };
+static_assert(offsetof(CUfunc_st, code) == 0x68);
 
 // A cubin in one context. Any other image has every function, and no slot or variable.
 struct CUmod_st {
@@ -97,12 +101,13 @@ int limit_of_device(CUdevice_attribute);
 
 // What the step that has faulted leaves for the kernel driver to tell.
 struct FaultDetails {
-  bool has_page = false;
+  bool is_page_fault = false, has_page = false;
   uint64_t address = 0, instruction = 0;
   uint32_t access = 0, warp_error = 0;
 };
 inline thread_local FaultDetails fault_details;
 void ask_kernel_driver();
+inline std::mutex querying;  // with FAKE_LATE_POLLS, it is held from well before a fault
 
 std::vector<size_t> parameter_sizes();
 

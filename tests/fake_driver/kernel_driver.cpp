@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <thread>
@@ -22,6 +23,7 @@ struct Control {
   void put(size_t offset, auto value) { memcpy(parameters + offset, &value, sizeof value); }
 };
 constexpr uint32_t read_error_states = 0x83de030c, read_page_faults = 0x83de0328;
+constexpr uint32_t read_memory_errors = 0x2080012f;
 
 FaultDetails asked_about;
 
@@ -29,10 +31,13 @@ void answer(int, siginfo_t*, void* interrupted) {
   auto& registers = static_cast<ucontext_t*>(interrupted)->uc_mcontext.gregs;
   Control& control = *reinterpret_cast<Control*>(registers[REG_RDX]);
   const FaultDetails& fault = asked_about;
-  if (control.command == read_error_states) {
+  if (control.command == read_memory_errors) {
+    usleep(100'000);  // events can be queried meanwhile, so that a test need not race for that
+  } else if (control.command == read_error_states) {
     constexpr size_t third = 8 + 2 * 48;  // multiprocessor
     control.put(4, 100u);
-    control.put(third, unsigned(!fault.has_page));
+    control.put(third, unsigned(!fault.is_page_fault));
+    control.put(4812, fault.is_page_fault);
     control.put(third + 4, fault.warp_error);
     control.put(third + 24, fault.warp_error ? fault.address : 0);
     control.put(third + 32, fault.instruction);
@@ -58,8 +63,10 @@ void ask() {
   if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter))
     abort();
   char states[4824] = {};
-  Control control{1, 2, read_error_states, 0, states, sizeof states, 0};
-  ioctl(-1, _IOWR('F', 0x2a, Control), &control);
+  for (uint32_t command : {read_memory_errors, read_error_states}) {
+    Control control{1, 2, command, 0, states, sizeof states, 0};
+    ioctl(-1, _IOWR('F', 0x2a, Control), &control);
+  }
 }
 
 }  // namespace

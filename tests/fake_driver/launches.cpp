@@ -67,6 +67,7 @@ API cuEventRecord(CUevent event, CUstream stream) {
   return status();
 }
 API cuEventQuery(CUevent event) {
+  std::lock_guard lock(querying);
   CUstream_st its{event->context};
   InContextOf in(&its);
   if (capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED)
@@ -144,6 +145,7 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned
 // These fault, and the driver takes a while to report that.
 API cuMemcpyDtoDAsync(CUdeviceptr, CUdeviceptr, size_t, CUstream) {
   current->is_barred = true;
+  fault_details.is_page_fault = true;
   ask_kernel_driver();
   current->silent_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(500);
   current->fault = CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -198,8 +200,9 @@ API add_node(CUgraphNode* node, CUgraph graph, void*, void*, size_t, CUgraphNode
 }
 
 API cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* is) {
-  *is = stream->capture && !stream->is_for_graphics ? CU_STREAM_CAPTURE_STATUS_ACTIVE
-                                                    : CU_STREAM_CAPTURE_STATUS_NONE;
+  *is = !is_default(stream) && stream->capture && !stream->is_for_graphics
+            ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+            : CU_STREAM_CAPTURE_STATUS_NONE;
   return status();
 }
 

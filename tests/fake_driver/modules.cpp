@@ -104,7 +104,8 @@ API cuModuleUnload(CUmodule) { return status(); }
 API cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   auto code = module->symbols.find(name);
   *function = &module->functions[name];
-  **function = {module, nullptr, name, code == module->symbols.end() ? "" : code->second.address};
+  **function = {
+      module, nullptr, name, {}, code == module->symbols.end() ? "" : code->second.address};
   return status();
 }
 
@@ -163,7 +164,7 @@ API cuLibraryEnumerateKernels(CUkernel* kernels, unsigned, CUlibrary library) {
 API cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
   if (unsigned count; cuLibraryGetKernelCount(&count, library), !count)
     return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  *kernel = CUkernel(new CUfunc_st{nullptr, library, name, nullptr});
+  *kernel = CUkernel(new CUfunc_st{nullptr, library, name, {}, nullptr});
   return CUDA_SUCCESS;
 }
 

@@ -78,8 +78,8 @@ class Companion:
         return self._turns.setdefault(context, threading.Lock())
 
     def _on_image(self, _: Context, path: bytes, address: int, *__: int) -> Answer:
-        """The program loads an image. The answer is the address of one to load in its place, and
-        whether that calls free."""
+        """The program loads an image. The answer is the address of one to load in its place,
+        whether that calls free, and the number of its line table."""
         with contextlib.ExitStack() as stack:
             try:
                 read = stack.enter_context(self._driver.reading(path or "/proc/self/mem"))
@@ -87,10 +87,9 @@ class Companion:
                 if path:  # the driver will say so
                     return None
                 raise
-            image, frees = self._images.replacement(read, address, path)
-        if not image:
-            return None
-        return self._driver.invoke("hostcall_keep_image", image, len(image)), frees
+            image, frees, line_table = self._images.replacement(read, address, path)
+        kept = self._driver.invoke("hostcall_keep_image", image, len(image)) if image else 0
+        return kept, frees, line_table
 
     def _on_refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> None:
         """The driver took the program's image, and not ours."""

@@ -226,7 +226,7 @@ class ContextJob:
         """Notes the fault's address, and its launch's arguments once the daemon has named that.
         It `is_alone` unless the fault may have come from another context."""
         from hostcall.interposer.companion import fault_report
-        from hostcall.interposer.companion.after_fault import address_space, inquiry
+        from hostcall.interposer.companion.after_fault import address_space, inquiry, instruction
 
         def follow_up(facts: Callable[[], Run]) -> None:
             collector.follow_up = None
@@ -247,7 +247,9 @@ class ContextJob:
             space = address_space.AddressSpace(self.device.index, contexts, host)
             report = fault_report.read(self.driver, (self.context, self.device.id), log)
             report = report._replace(has_all_suspects=report.has_all_suspects and is_alone)
-            found = inquiry.Inquiry(report, space, cause)
+            with self.driver.reading("/proc/self/mem") as read:
+                located = instruction.locate(report, self._images.line_tables, read)
+            found = inquiry.Inquiry(report, space, cause, located)
             for note in found.first_notes():
                 self.core.link.notes.write(note)
             collector.follow_up = follow_up

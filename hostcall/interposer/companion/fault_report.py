@@ -6,12 +6,14 @@ import struct
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from hostcall._native import CONSTANTS
 from hostcall.driver import Driver
 from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.headers import struct_of
 
 # What the GPU's multiprocessor has objected to, where that is more than an unmapped address.
 Violation = Literal["misaligned", "shared_range", "local_range", "stack_overflow", "address_space"]
+Space = Literal["global", "shared", "local"]
 
 
 class Access(NamedTuple):
@@ -21,7 +23,7 @@ class Access(NamedTuple):
     is_exact: bool  # False if it is only the start of a 4 KiB page
     access: Literal["read", "write", "atomic"] | None
     violation: Violation | None
-    space: Literal["global", "shared", "local"] = "global"
+    space: Space = "global"
 
 
 class Suspect(NamedTuple):
@@ -34,6 +36,8 @@ class Suspect(NamedTuple):
     arguments: list[bytes] | None  # None if they are not known
     shared_bytes: int  # static and dynamic, for each block
     offsets: list[int]  # of the arguments, among the bytes of all
+    function: int = 0  # the driver's handle, if it is known
+    line_table: int | None = None  # the number of its image in LineTables. None for a library's.
 
 
 class FaultReport(NamedTuple):
@@ -44,11 +48,13 @@ class FaultReport(NamedTuple):
     is_from_driver: bool  # whether the kernel driver's own report could be read
     stack_limit: int  # bytes for each thread, or zero if that is not known
     has_all_suspects: bool = False  # no other kernel, and no copy, can have faulted
+    instruction: int = 0  # the address of the one that has faulted, if the driver gives it
 
 
 class _DriverFault(NamedTuple):
     is_read: int
     warp_error: int
+    address_error: int
     instruction: int
     address: int
     has_page: int
@@ -59,23 +65,30 @@ class _DriverFault(NamedTuple):
 _HEAD = struct_of("FaultHead", ("fault", "stack_limit"))
 _FAULT = struct_of("DriverFault", _DriverFault._fields)
 _SIZES = "shared_bytes", "symbol_bytes", "parameters", "argument_bytes"
-_KERNEL = struct_of("UnfinishedKernel", ("number", "defined_at", *_SIZES))
+_KERNEL = struct_of("UnfinishedKernel", ("number", "defined_at", "function", "line_table", *_SIZES))
 _PARAMETER = struct.Struct("<II")
 _FIRST_ROOM = 1 << 16
 _MOST_SUSPECTS = 1 << 15
+_OTHER_CAUSES = (
+    launch_log.SHARES_FAULTS | launch_log.COPY_MAY_HAVE_FAILED | launch_log.RUNS_PAST_FAULTS
+)
 
-# The GPU's own numbers, as NVIDIA's open drivers have them.
+# The GPU's own numbers.
 _ACCESSES: dict[int, Literal["read", "write", "atomic"]] = {
     0: "read",
     1: "write",
     2: "atomic",
     4: "atomic",
 }
-_VIOLATIONS: dict[int, Violation] = {
-    0x0E: "shared_range",
-    0x0F: "misaligned",
-    0x10: "address_space",
-    0x16: "stack_overflow",
+_WARP_ERRORS: dict[int, Violation] = {0xF: "misaligned", 0x10: "address_space"}
+# What a warp's error says of its address. These are as an H100 has given them.
+_ADDRESS_ERRORS: dict[int, tuple[Violation | None, Space]] = {
+    0x1: (None, "global"),
+    0x2: ("local_range", "local"),
+    0x3: ("stack_overflow", "local"),
+    0x5: ("misaligned", "global"),
+    0xC: ("shared_range", "shared"),
+    0xD: ("misaligned", "shared"),
 }
 
 
@@ -92,9 +105,10 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
     fault = _DriverFault._make(_FAULT.unpack(packed))
     times = {n: record.time for record in records for n in range(record.number, record.last + 1)}
     suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), times)]
-    has_others = log.flags & (launch_log.SHARES_FAULTS | launch_log.COPY_MAY_HAVE_FAILED)
-    is_whole &= len(suspects) == len(times) and not has_others
-    return FaultReport(suspects, _access(fault), bool(fault.is_read), stack_limit, is_whole)
+    is_whole &= len(suspects) == len(times) and not log.flags & _OTHER_CAUSES
+    is_whole &= not stream_heads.were_polled_too_soon(log)
+    access, is_read = _access(fault), bool(fault.is_read)
+    return FaultReport(suspects, access, is_read, stack_limit, is_whole, fault.instruction)
 
 
 def _fetch(driver: Driver, context: tuple[int, int], last_numbers: list[int]) -> bytes:
@@ -110,21 +124,21 @@ def _fetch(driver: Driver, context: tuple[int, int], last_numbers: list[int]) ->
 
 def _suspects(report: io.BytesIO, times: dict[int, int]) -> Iterator[Suspect]:
     while head := report.read(_KERNEL.size):
-        number, defined_at, shared_bytes, symbol_bytes, count, size = _KERNEL.unpack(head)
+        number, defined_at, function, table, shared, symbol_bytes, count, size = _KERNEL.unpack(
+            head
+        )
         symbol = report.read(symbol_bytes)
         places = [*_PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))]
         given = report.read(size)
         arguments = [given[at : at + its] for at, its in places] if given else None
         time, offsets = times[number], [at for at, _ in places]
-        yield Suspect(number, symbol, time, defined_at or time, arguments, shared_bytes, offsets)
+        code = function, None if table == CONSTANTS["from_library"] else table
+        yield Suspect(number, symbol, time, defined_at or time, arguments, shared, offsets, *code)
 
 
 def _access(fault: _DriverFault) -> Access | None:
-    if violation := _VIOLATIONS.get(fault.warp_error):
-        space: Literal["global", "shared", "local"] = "global"
-        if violation == "stack_overflow":
-            space = "local"
-        elif violation == "shared_range" or fault.address < 1 << 24:
-            space = "shared"
-        return Access(fault.address, True, None, violation, space)
+    if fault.address_error in _ADDRESS_ERRORS:
+        return Access(fault.address, True, None, *_ADDRESS_ERRORS[fault.address_error])
+    if violation := _WARP_ERRORS.get(fault.warp_error):
+        return Access(None, False, None, violation)
     return Access(fault.page, False, _ACCESSES.get(fault.access), None) if fault.has_page else None

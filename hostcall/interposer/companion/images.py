@@ -13,6 +13,7 @@ from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
 from hostcall.instrument import elf, fatbin, trampolines
 from hostcall.instrument.elf import BadImage
+from hostcall.postmortem.line_tables import LineTables
 from hostcall.wire.jobs import runs
 from hostcall.wording.text import decode
 
@@ -34,6 +35,7 @@ class Images:
         self.others_free = False  # some kernel gives blocks to CUDA's own free
         self.notes: list[notes.Note] = []  # for every job: the user's builds, and any skip
         self._unfit_targets: set[tuple[str, ...]] = set()  # of images with no code for the GPU
+        self.line_tables = LineTables()
         self._driver = driver
         self._pid = pid
         self._mapped: list[tuple[range, bytes]] = []  # the program's files, by their addresses
@@ -45,21 +47,25 @@ class Images:
 
     def replacement(
         self, read: fatbin.Read, position: int, path: bytes
-    ) -> tuple[bytes | None, bool]:
+    ) -> tuple[bytes | None, bool, int]:
         """None if the image needs none, or cannot have one, which is then reported. Also returns
-        whether it calls free. With no `path`, the position is an address in the program."""
+        whether it calls free, and its number in `line_tables`. With no `path`, the position is an
+        address in the program."""
         services = frozenset[bytes]()
         try:
             code = self._code(read, position)
             self._note_build(code, path or self._file_at(position))
             services = _services_of(code)
-            return self._instrumented(code) if services else None, b"free" in services
+            image = self._instrumented(code) if services else None
+            # Trampolines change no instruction. PTX has been compiled only if it is replaced.
+            compiled = code if code.startswith(elf.MAGIC) else image or b""
+            return image, b"free" in services, self.line_tables.add(compiled)
         except (BadImage, HostcallError) as error:
             reason = str(error).strip().partition("\n")[0]
         except ModuleNotFoundError as error:
             reason = f"{error.name} is not installed: install hostcall's cuda or nvrtc extra"
         self.skip(reason, b"free" in services)
-        return None, False
+        return None, False, 0
 
     def skip(self, reason: str, frees: bool = False) -> None:
         from hostcall.wire.jobs import notes

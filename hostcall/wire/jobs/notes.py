@@ -91,6 +91,13 @@ class Implicated(msgspec.Struct, tag="implicated"):
     numbers: list[_Count]
 
 
+class Instruction(msgspec.Struct, tag="instruction"):
+    """The one that has faulted, where the driver gives it. It comes before the Fault."""
+
+    frames: list[Frame]  # innermost first
+    numbers: list[_Count]  # of the suspects that have it, unless they are too many
+
+
 class TableBlock(msgspec.Struct):
     """A block that is in a job's allocation table, or was. The table keeps its sites for good."""
 
@@ -195,6 +202,7 @@ Note = (
     | Fault
     | Dumped
     | Implicated
+    | Instruction
     | Accessed
     | Given
     | StoppedWarps

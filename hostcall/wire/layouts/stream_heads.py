@@ -46,6 +46,12 @@ def suspects(log: Log) -> tuple[list[Record], bool]:
     return records, all(head.whole for head in busy) and not lacks_some
 
 
+def were_polled_too_soon(log: Log) -> bool:
+    """Whether a stream has several suspects that a later poll would have told apart."""
+    later = (record for head in at_fault(log) for record in head.records[1:])
+    return any(record.flags & launch_log.AFTER_EVENT for record in later)
+
+
 def is_done(log: Log, record: Record) -> bool:
     if record.slot == launch_log.NO_SLOT:
         return log.is_done_with_no_slot

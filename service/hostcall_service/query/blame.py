@@ -10,7 +10,7 @@ import msgspec
 from hostcall.facts.failures import OUTSIDE_CAUSES, CoreDump, KernelFailure, LaunchMatch
 from hostcall.facts.launches import Candidate
 from hostcall.facts.rows import ThreadId
-from hostcall.facts.stacks import origin, users_frame
+from hostcall.facts.stacks import Frame, origin, users_frame
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.launch_numbers import LaunchNumbers, is_same_kernel
@@ -51,6 +51,7 @@ def failures(
                 its = msgspec.structs.replace(error, launch=LaunchMatch())
                 _Blame(other, its_launches).fatal(its, contents.dumped, (), is_shared=True)
                 error.launch.candidates += its.launch.candidates
+                error.launch.trouble = error.launch.trouble or its.launch.trouble
     return found
 
 
@@ -64,9 +65,12 @@ def with_launches(
         is_bare = error.is_fatal and error.grid_id is None  # only the driver has reported it
         if is_bare and dumped:
             _add_dump(error, dumped)
+        if is_bare and contents.instruction and not error.line:
+            _add_frames(error, contents.instruction.frames, error.dump)
         if blame and error.is_fatal:
             is_shared = is_bare and bool(job.contents.failures.other_jobs)
-            implicated = contents.implicated.numbers if is_bare and contents.implicated else ()
+            narrowed = contents.implicated or contents.instruction
+            implicated = narrowed.numbers if is_bare and narrowed else ()
             blame.fatal(error, dumped if is_bare else None, implicated, is_shared)
         elif blame:
             blame.nonfatal(error)
@@ -78,12 +82,16 @@ def with_launches(
 def _add_dump(error: KernelFailure, dumped: notes.Dumped) -> None:
     error.kernel = dumped.kernel or error.kernel
     trouble = dumped.trouble and f"no line of the kernel is known: {dumped.trouble}"
-    error.dump = CoreDump(dumped.exception, dumped.frames, trouble)
-    if frame := users_frame([frame for frame in dumped.frames if frame.line]):
-        error.file, error.line = frame.file, frame.line
+    _add_frames(error, dumped.frames, CoreDump(dumped.exception, [], trouble))
     if dumped.thread:
         error.threads = [ThreadId(*dumped.thread)]
         error.messages = [error.message]
+
+
+def _add_frames(error: KernelFailure, frames: list[Frame], dump: CoreDump | None) -> None:
+    error.dump = CoreDump(dump.exception if dump else None, frames, dump.trouble if dump else None)
+    if frame := users_frame([frame for frame in frames if frame.line]):
+        error.file, error.line, error.dump.trouble = frame.file, frame.line, None
 
 
 def _of_kernel(
@@ -146,33 +154,32 @@ class _Blame:
             error.launch.trouble = "it can also be a launch that is not listed"
         elif not has_kernel and log.flags & launch_log.SHARES_FAULTS:
             error.launch.trouble, is_alone = _UNDER_MPS, False
-        elif not (has_kernel or implicated) and self._may_be_copy(records):
-            self._blame_copy(error, candidates)
+        elif not has_kernel and log.flags & launch_log.COPY_MAY_HAVE_FAILED:
+            self._blame_copy(error, candidates, is_shared)
             return
-        elif any(map(self._follows_unseen_event, records)) and len(candidates) > 1:
+        elif len(candidates) > 1 and stream_heads.were_polled_too_soon(log):
             error.launch.trouble = _UNCAUGHT
+        elif not (has_kernel or implicated or is_shared) and self._is_unbounded(records):
+            error.launch.candidates = candidates
+            return
         self._name(error, candidates, is_alone and not is_shared)
 
-    def _may_be_copy(self, records: Sequence[launch_log.Record]) -> bool:
-        log = self._found.log
-        if log.flags & launch_log.COPY_MAY_HAVE_FAILED:
-            return True
-        heads = (head for head in stream_heads.at_fault(log) if head.state != "queued")
+    def _is_unbounded(self, records: Sequence[launch_log.Record]) -> bool:
+        """Whether the one suspect may not have begun, or may have ended before a copy began."""
+        heads = (head for head in stream_heads.at_fault(self._found.log) if head.state != "queued")
         return len(records) == 1 and not all(head.is_bounded for head in heads)
 
-    def _blame_copy(self, error: KernelFailure, candidates: list[Candidate]) -> None:
+    def _blame_copy(
+        self, error: KernelFailure, candidates: list[Candidate], is_shared: bool
+    ) -> None:
         position = self._found.log.copy_stack
         stack = [] if position is None else self._found.stack_at(position)
         error.kernel, error.launch.candidates = None, candidates
-        if candidates:
+        if candidates or is_shared:
             called = f", called at {origin(stack)}" if stack else ""
             error.launch.trouble = f"it can also be a copy or a memset{called}"
         else:
             error.launch.is_copy, error.launch.stack = True, stack
-
-    def _follows_unseen_event(self, record: launch_log.Record) -> bool:
-        is_caught = self._found.log.flags & launch_log.CAUGHT
-        return bool(record.flags & launch_log.AFTER_EVENT) and not is_caught
 
     def nonfatal(self, error: KernelFailure) -> None:
         """For an error after which the kernel went on."""

@@ -44,6 +44,7 @@ class Contents:
         self.inodes: dict[str, int] = {}  # the first of each path
         self.is_watched: bool | None = None
         self.dumped: notes.Dumped | None = None
+        self.instruction: notes.Instruction | None = None
         self.implicated: notes.Implicated | None = None
         self.accessed: notes.Accessed | None = None
         self.given: list[notes.Given] = []
@@ -105,6 +106,8 @@ class Contents:
             self.dumped = self.dumped or note
         elif isinstance(note, notes.Implicated):
             self.implicated = self.implicated or note
+        elif isinstance(note, notes.Instruction):
+            self.instruction = self.instruction or note
         elif isinstance(note, notes.Accessed):
             self.accessed = note
         elif isinstance(note, notes.Given):

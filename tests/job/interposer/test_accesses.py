@@ -158,7 +158,7 @@ driver.cuGraphLaunch(graph_of(stream, *nodes), stream)
 def test_a_view_that_is_not_aligned(failing):
     why = failing("""
 whole = Tensor(4096)  # the whole
-call(f"violate f {whole.address.value + 36:x}", 0, whole.address.value + 4)
+call(f"violate 500000f {whole.address.value + 36:x}", 0, whole.address.value + 4)
 """)
     assert why.cause == "misaligned_address" and "argument 2 (`in`)" in why.verdict
     assert (why.arguments[0].offset, why.address.offset, why.address.exact) == (4, 36, True)
@@ -167,7 +167,13 @@ call(f"violate f {whole.address.value + 36:x}", 0, whole.address.value + 4)
 
 @pytest.mark.parametrize(
     ("error", "cause", "advice"),
-    [("16", "stack_overflow", "cudaLimitStackSize"), ("e", "illegal_address", "shared memory")],
+    [
+        ("300000e", "stack_overflow", "cudaLimitStackSize"),
+        ("c00000e", "illegal_address", "shared memory"),
+        ("c00000b", "illegal_address", "shared memory"),
+        ("200000e", "illegal_address", "local arrays"),
+        ("100000e", "illegal_address", "pointer"),
+    ],
 )
 def test_a_violation_has_its_own_remedy(failing, error, cause, advice):
     why = failing(f'call("violate {error} 400", 0, 0)')

@@ -68,14 +68,35 @@ def test_where_no_event_can_be_had_marks_take_their_place(fake, client, monkeypa
     assert (error.certain, error.launch_number) == (True, 9004)
 
 
-def test_with_a_driver_that_does_not_fit_marks_bound_the_candidates(fake, client, monkeypatch):
+@pytest.mark.parametrize("setting", ["FAKE_OTHER_DRIVER", "FAKE_LATE_POLLS"])
+def test_with_no_poll_in_time_there_are_candidates(fake, client, monkeypatch, setting):
     """The stream hangs first, so that launches are queued behind the one that stands."""
-    monkeypatch.setenv("FAKE_OTHER_DRIVER", "1")
+    monkeypatch.setenv(setting, "1")
     code = "\nlaunch(second, 'stray', stream=streams[0]), wait()"
     _, err, name = under_run(*fake(START + BURST + code), 9004, "hang")
     [error] = client.errors(name)
     assert {9004, 9005, 9204} <= {*numbers(error)} and len(numbers(error)) <= 256
     assert not error.certain and "before hostcall had seen where the GPU stopped" in err
+
+
+def test_the_instruction_gives_the_line_and_chooses_among_streams(fake, client):
+    code = f"""start(); stream = get("cuStreamCreate", 0)
+other, first = kernels()[0], kernels(image("nvcc13-lines.cubin"))[0]
+launch(other, "hang", stream=stream), launch(first, "violate 500000f 1001 {AT_STORE - dump_files.ENTRY:x}"), wait()"""
+    _, err, name = under_run(*fake(code))
+    [error] = client.errors(name)
+    assert (error.launch_number, error.file, error.line) == (2, "/project/kernels.cu", 3), err
+    assert "a misaligned address in first at /project/kernels.cu:3" in err
+
+
+@pytest.mark.parametrize(
+    ("cubin", "offset"), [("nvcc13.cubin", 0x40), ("nvcc13-lines.cubin", 1 << 20)]
+)
+def test_no_line_comes_from_another_image_or_from_past_the_kernels_end(fake, client, cubin, offset):
+    code = f"""start(); kernels(image("nvcc13-lines.cubin"))
+launch(kernels(image("{cubin}"))[0], "violate 500000f 1001 {offset:x}"), wait()"""
+    [error] = client.errors(under_run(*fake(code))[2])
+    assert (error.launch_number, error.line) == (1, None)
 
 
 def test_launches_that_may_overlap_stay_candidates(fake, client):

@@ -43,10 +43,18 @@ def test_each_kind_of_fault_is_blamed_and_the_program_sees_no_difference(client,
             assert (error.certain, error.kernel, error.launch_number) == (True, kind, 3), err
             assert launched_at(error) == line_of(FAULTS, "the culprit")
             assert not os.listdir(scratch)
+            if kind in ("misaligned", "shared", "instruction"):  # the driver gives the instruction
+                assert error.line == line_of(FAULTS, f"// {kind}"), err
         if kind not in ("overflow", "jump"):
             assert (error.file, error.line) == (str(FAULTS), line_of(FAULTS, f"// {kind}")), err
         if kind not in ("store", "instruction"):
             assert (error.threads[0].block, error.threads[0].thread) == ((1, 0, 0), (37, 0, 0))
+
+
+def test_a_fault_under_launch_blocking(client, tmp_path):
+    blocking = os.environ | {"CUDA_LAUNCH_BLOCKING": "1"}
+    _, err, name = under_run(built(tmp_path, FAULTS, NATIVE), "load", env=blocking)
+    assert [error.launch_number for error in client.errors(name)] == [3], err
 
 
 def test_a_trap_after_a_message_when_the_host_aborts(client, tmp_path):

@@ -17,7 +17,7 @@ __device__ bool waits_for(volatile int* flag, int value, long long cycles) {
 }
 
 __global__ void nothing() {}
-__global__ void stand(int* flag) { waits_for(flag, 1, 20 * second); }
+__global__ void stand(int* flag) { waits_for(flag, 1, 8 * second); }
 __global__ void leader(int* words, int turn) {
   asm volatile("griddepcontrol.launch_dependents;");
   words[1] += waits_for(words, turn, second / 50);
@@ -67,21 +67,26 @@ int overlap(cudaStream_t stream) {
   return 0;
 }
 
-// Its target is mapped for reading only.
+// Its target is unmapped while it is queued.
 int faulty_copy(bool is_memset) {
   constexpr size_t size = 2 << 20;
   CUmemAllocationProp kind = {CU_MEM_ALLOCATION_TYPE_PINNED};
   kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  CUmemAccessDesc access = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READ};
+  CUmemAccessDesc access = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUmemGenericAllocationHandle handle;
   CUdeviceptr from, to;
   if (cuMemAlloc(&from, size) || cuMemCreate(&handle, size, &kind, 0) ||
       cuMemAddressReserve(&to, size, 0, 0, 0) || cuMemMap(to, size, 0, handle, 0) ||
       cuMemSetAccess(to, size, &access, 1))
     return 2;
-  nothing<<<1, 1>>>();
+  int* flag;
+  cudaMallocHost(&flag, sizeof *flag);
+  *flag = 0;
+  stand<<<1, 1>>>(flag);
   int refusal = is_memset ? cuMemsetD8(to, 1, size) : cuMemcpyDtoD(to, from, size);  // the copy
   nothing<<<1, 1>>>();
+  if (cuMemUnmap(to, size)) return 2;
+  *flag = 1;
   printf("%d %d\n", refusal, cudaDeviceSynchronize());
   return 0;
 }

@@ -29,7 +29,17 @@ _MOST_FILES = 4
 class Inquiry:
     """Into the fault of one context."""
 
-    def __init__(self, report: FaultReport, space: AddressSpace, cause: str) -> None:
+    def __init__(
+        self,
+        report: FaultReport,
+        space: AddressSpace,
+        cause: str,
+        instruction: notes.Instruction | None,
+    ) -> None:
+        if instruction and instruction.numbers:
+            having = {*instruction.numbers}
+            report = report._replace(suspects=[s for s in report.suspects if s.number in having])
+        self._instruction = instruction
         self._report = report
         self._space = space
         self._access = report.access
@@ -40,6 +50,7 @@ class Inquiry:
     def first_notes(self) -> Iterator[notes.Note]:
         """What the daemon needs before it learns of the fault."""
         yield self._accessed(None, None)
+        yield from filter(None, [self._instruction])
         suspects, access = self._report.suspects, self._in_memory
         can_choose = self._report.has_all_suspects and len(suspects) > 1
         numbers = (

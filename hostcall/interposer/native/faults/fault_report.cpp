@@ -5,21 +5,37 @@
 namespace hostcall {
 namespace {
 
+// The GPU has stopped by this long before libcuda learns of a fault. On an H100 that takes 2 ms or
+// more, since the kernel driver first ends the context's channels.
+constexpr std::chrono::microseconds least_delay{1200};
+constexpr u64 faulted_page_bytes = 4096;
+
+bool may_have_copied(const Replayed& graph, const DriverFault& fault) {
+  if (!fault.has_page) return !graph.copied.empty() && graph.nodes.size() == 1;
+  return std::ranges::any_of(graph.copied, [&](AddressRange range) {
+    return range.start < fault.page + faulted_page_bytes && fault.page < range.end;
+  });
+}
+
 // The first copy that the stream may have come to. Where its progress is exact, a launch before
 // that has kept it from starting.
-const Unfinished* suspect_copy(LaunchLog& log, Stream& stream) {
+const Unfinished* suspect_copy(LaunchLog& log, Stream& stream, const DriverFault& fault) {
   static const Unfinished under_way{Unfinished::copy};
-  bool is_exact = log.memory().flags & LogMemory::caught;
+  u64 flags = log.memory().flags;
   const Unfinished* found = nullptr;
   for (const Unfinished& piece : stream.backlog.pieces()) {
-    bool is_passed = piece.progress && piece.slot != no_slot &&
-                     piece.progress <= log.slots()[piece.slot].progress();
-    if (is_passed) {
-      found = nullptr;
-      continue;
+    if (piece.progress && piece.slot != no_slot) {
+      const StreamSlot& slot = log.slots()[piece.slot];
+      if (piece.progress <= (flags & LogMemory::frozen ? slot.frozen : slot.progress())) {
+        found = nullptr;
+        continue;
+      }
     }
-    if (!found && (piece.kind == Unfinished::copy || piece.may_be_copy)) found = &piece;
-    if (piece.is_launch() && is_exact) return found;
+    bool copies = piece.kind == Unfinished::replay
+                      ? may_have_copied(*static_cast<const Replayed*>(piece.code.get()), fault)
+                      : piece.kind == Unfinished::copy;
+    if (copies && !found) found = &piece;
+    if (piece.is_launch() && (flags & LogMemory::caught || is_exact())) return found;
   }
   return found ? found : stream.copying ? &under_way : nullptr;
 }
@@ -30,6 +46,9 @@ void append(std::string& report, const auto& value) {
 
 void describe(std::string& report, UnfinishedKernel head, const Kernel& kernel,
               std::span<const char> arguments) {
+  auto loaded = process().line_tables.find(kernel.module);
+  head.line_table = loaded == process().line_tables.end() ? from_library : loaded->second;
+  head.function = kernel.module ? u64(kernel.function) : 0;
   head.shared_bytes += kernel.static_shared;
   head.symbol_bytes = kernel.symbol.size();
   head.parameters = kernel.parameters.size();
@@ -42,23 +61,29 @@ void describe(std::string& report, UnfinishedKernel head, const Kernel& kernel,
 
 void describe(std::string& report, Backlog& backlog, const Unfinished& piece) {
   if (piece.kind == Unfinished::launch)
-    return describe(report, {piece.last_launch(), 0, piece.shared, 0, 0, 0},
+    return describe(report, {piece.last_launch(), 0, 0, 0, piece.shared, 0, 0, 0},
                     *static_cast<const Kernel*>(piece.code.get()), backlog.arguments(piece));
-  auto& nodes = *static_cast<const GraphKernels*>(piece.code.get());
+  auto& nodes = static_cast<const Replayed*>(piece.code.get())->nodes;
   for (u64 number = piece.last_launch() - nodes.size(); auto& node : nodes)
-    describe(report, {++number, node->defined_at, node->shared, 0, 0, 0}, node->kernel,
+    describe(report, {++number, node->defined_at, 0, 0, node->shared, 0, 0, 0}, node->kernel,
              node->arguments);
 }
 
 }  // namespace
 
-void note_suspect_copies() {
+void settle_logs() {
+  DriverFault fault = driver_fault();
+  auto noticed_at = fault_noticed_at();
   std::lock_guard lock(process().mutex);
   for (auto& [_, context] : process().contexts) {
-    if (!context.is_watched() || std::exchange(context.has_noted_copies, true)) continue;
+    if (!context.is_watched() || std::exchange(context.is_settled, true)) continue;
     LogMemory& log = context.log->memory();
+    if (fault.is_read && context.polled_at >= noticed_at - least_delay &&
+        !(log.flags & LogMemory::frozen))
+      log.flags |= LogMemory::caught;
+    if (fault.is_read && !fault.is_page_fault) continue;  // a copy has no other kind
     for (auto& stream : context.busy_streams)
-      if (const Unfinished* copy = suspect_copy(*context.log, *stream)) {
+      if (const Unfinished* copy = suspect_copy(*context.log, *stream, fault)) {
         // With two, neither is named.
         bool is_first = !(log.flags & LogMemory::copy_may_have_failed);
         log.copy_stack = is_first ? copy->stack : 0;
@@ -71,7 +96,7 @@ void note_suspect_copies() {
 // report's size, and writes it if it fits.
 EXPORT size_t hostcall_fault_report(CUcontext handle, u64 id, const u64* wanted, size_t count,
                                     char* out, size_t room) try {
-  note_suspect_copies();
+  settle_logs();
   std::string report;
   std::lock_guard lock(process().mutex);
   WatchedContext* context = process().find({handle, id});

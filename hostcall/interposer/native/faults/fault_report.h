@@ -1,13 +1,18 @@
 // What the interposer knows of a fault, beyond the launch log.
 #pragma once
 
+#include <chrono>
+
 #include "faults/fault_report_layout.h"
 
 namespace hostcall {
 
-DriverFault driver_fault();  // in kernel_driver.cpp
+// These two are in kernel_driver.cpp. The time is when libcuda learned of the fault, or else zero.
+DriverFault driver_fault();
+std::chrono::steady_clock::time_point fault_noticed_at();
 
-// Once the driver has reported a fault: flags each log whose context may have been in a copy.
-void note_suspect_copies();
+// Once the driver has reported a fault: flags each log whose progress is exact, and each whose
+// context may have been in a copy.
+void settle_logs();
 
 }  // namespace hostcall

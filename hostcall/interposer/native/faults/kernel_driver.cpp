@@ -1,5 +1,5 @@
-// Reading along with libcuda as it asks NVIDIA's kernel driver about a fault. It does so before it
-// reports the fault, so the streams' events can still be queried while its call is held here.
+// Reading along with libcuda as it asks NVIDIA's kernel driver about a fault. It holds a lock then
+// that every query of an event needs, so nothing is gained by holding up its call.
 //
 // This is no public interface. The layouts are those of the open kernel modules, in nvos.h and
 // ctrl83dedebug.h. A call of another size is passed over, and our own call changes no state.
@@ -9,7 +9,6 @@
 #include <cerrno>
 
 #include "faults/fault_report.h"
-#include "faults/stream_poller.h"
 #include "process/process.h"
 
 namespace hostcall {
@@ -21,6 +20,9 @@ struct Control {
   u32 size, status;
 };
 constexpr u32 control_request = _IOWR('F', 0x2a, Control);
+
+// libcuda asks this first, as soon as it has learned of a fault.
+constexpr u32 memory_errors_command = 0x2080012f;
 
 struct ErrorStates {
   static constexpr u32 command = 0x83de030c;
@@ -52,6 +54,18 @@ int next_ioctl(int descriptor, unsigned long request, void* argument) {
   return reinterpret_cast<decltype(&ioctl)>(next.load())(descriptor, request, argument);
 }
 
+using Clock = std::chrono::steady_clock;
+constinit std::atomic<Clock::time_point> noticed_at = {};
+
+// When this thread began the calls that it makes in a row for a fault.
+Clock::time_point start_of_row(u32 command, Clock::time_point began) {
+  constexpr std::chrono::milliseconds longest_pause{50};
+  static constinit thread_local Clock::time_point first = {}, last_end = {};
+  if (command == memory_errors_command || began - last_end > longest_pause) first = began;
+  last_end = Clock::now();
+  return first;
+}
+
 // A GPU with many multiprocessors takes several calls. Returns whether this one shows a fault.
 bool read_along(int descriptor, const Control& control) {
   auto& read = *static_cast<const ErrorStates*>(control.parameters);
@@ -68,10 +82,12 @@ bool read_along(int descriptor, const Control& control) {
   for (auto& state : std::span(read.states).first(std::min<size_t>(read.count, 100))) {
     has_fault |= state.global_error || state.warp_error;
     if (fault->warp_error || !(fault->warp_error = state.warp_error & 0xffff)) continue;
+    fault->address_error = state.warp_error >> 24 & 0xf;
     fault->instruction = state.instruction;
     fault->address = state.address;
   }
   fault->is_read |= has_fault;
+  fault->is_page_fault |= has_page || read.has_page_fault;
   return has_fault;
 }
 
@@ -79,19 +95,27 @@ bool read_along(int descriptor, const Control& control) {
 
 DriverFault driver_fault() { return *Locked<DriverFault>(); }
 
-// The call may come from inside one of our hooks, which hold no mutex in the driver but a stream's.
+Clock::time_point fault_noticed_at() { return noticed_at; }
+
 EXPORT int hostcall_ioctl(int descriptor, unsigned long request, void* argument) noexcept
     asm("ioctl");
 int hostcall_ioctl(int descriptor, unsigned long request, void* argument) noexcept {
+  if (u32(request) != control_request || !argument)
+    return next_ioctl(descriptor, request, argument);
+  auto began = Clock::now();
   int result = next_ioctl(descriptor, request, argument);
-  auto* control = static_cast<const Control*>(argument);
-  if (result || u32(request) != control_request || !control ||
-      control->command != ErrorStates::command || control->status ||
-      control->size != sizeof(ErrorStates) || !intercepting())
+  auto& control = *static_cast<const Control*>(argument);
+  if (result ||
+      (control.command != ErrorStates::command && control.command != memory_errors_command))
+    return result;
+  began = start_of_row(control.command, began);
+  if (control.command != ErrorStates::command || control.status ||
+      control.size != sizeof(ErrorStates) || !intercepting())
     return result;
   int error = errno;
   try {
-    if (read_along(descriptor, *control)) catch_fault();
+    if (Clock::time_point none; read_along(descriptor, control))
+      noticed_at.compare_exchange_strong(none, began);
   } catch (const std::bad_alloc&) {  // the fault then goes without its address
   }
   errno = error;

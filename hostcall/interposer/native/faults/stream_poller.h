@@ -7,8 +7,4 @@ namespace hostcall {
 void start_stream_poller();  // hold the process's mutex
 void wake_stream_poller();   // a stream has become busy
 
-// For a thread that keeps the driver from reporting a fault. Returns once the poller has queried
-// every stream, or after a deadline.
-void catch_fault();
-
 }  // namespace hostcall

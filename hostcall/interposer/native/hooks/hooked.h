@@ -78,6 +78,8 @@
   PLAIN(cuCoredumpSetAttributeGlobal, set_dumps)                     \
   PLAIN(cuGreenCtxCreate, create_green_context)                      \
   PLAIN(cuGreenCtxDestroy, destroy_green_context)                    \
+  PLAIN(cuCtxSetLimit, set_limit)                                    \
+  PLAIN(cuCtxDetach, release_device)                                 \
   PLAIN(cuCtxDestroy, destroy_context)                               \
   PLAIN(cuCtxDestroy_v2, destroy_context)                            \
   PLAIN(cuDevicePrimaryCtxReset, reset_device)                       \

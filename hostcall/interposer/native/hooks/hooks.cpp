@@ -107,6 +107,12 @@ int hooks::may_wait(Call& call) {
 
 int hooks::may_fail(Call& call) { return process().checked(call.pass_on()); }
 
+int hooks::set_limit(Call& call) {
+  int status = may_fail(call);
+  if (!status) process().read_stack_limit(current_context());
+  return status;
+}
+
 int hooks::destroy_context(Call& call) {
   CUcontext handle = std::get<0>(ARGUMENTS(call, cuCtxDestroy));
   end_jobs(Ending::will_go, [&](auto& context) { return context.key.handle == handle; });
@@ -115,13 +121,9 @@ int hooks::destroy_context(Call& call) {
 
 int hooks::destroy_green_context(Call& call) {
   CUgreenCtx green = std::get<0>(ARGUMENTS(call, cuGreenCtxDestroy));
-  if (std::scoped_lock lock(process().querying, process().mutex); green)
-    for (auto& [_, context] : process().contexts) {
-      auto is_its = [&](auto& stream) { return stream->place.green == green; };
-      std::erase_if(context.busy_streams, is_its);  // their events go with it
-      for (auto [id, stream] : decltype(context.streams)(context.streams))
-        if (is_its(stream)) context.forget_stream(id);
-    }
+  for (std::lock_guard lock(process().mutex); auto& [_, context] : process().contexts)
+    for (auto [id, stream] : decltype(context.streams)(context.streams))
+      if (green && stream->place.green == green) context.forget_stream(id);
   return release_device(call);
 }
 
@@ -130,7 +132,7 @@ int hooks::reset_device(Call& call) {
   return call.pass_on();
 }
 
-// Only afterwards can it be known whether that was the last reference to a primary context.
+// Only afterwards can it be known whether that was the last reference to a context.
 int hooks::release_device(Call& call) {
   process().follow(false);
   end_jobs(Ending::has_gone, is_gone, [&] { call.pass_on(); });

@@ -13,8 +13,6 @@ namespace hostcall {
 // A piece of a stream's work.
 struct Unfinished {
   enum Kind : u8 { launch, replay, copy, wait } kind;  // a memset counts as a copy
-  bool may_be_copy =
-      false;  // a replay of one kernel and copies, whose fault need not be the kernel's
   u16 slot = no_slot;
   u32 stack = 0;     // of a copy: a position in the log's text, plus one
   u32 shared = 0;    // a launch's bytes of dynamic shared memory
@@ -22,7 +20,7 @@ struct Unfinished {
   u64 start = 0;     // of those, among all that the stream has had
   u64 progress = 0;  // of the slot, once this is done. Zero if that tells nothing.
   CUevent event = nullptr;
-  std::shared_ptr<const void> code = {};  // a launch's Kernel, or a replay's GraphKernels
+  std::shared_ptr<const void> code = {};  // a launch's Kernel, or a replay's Replayed
 
   bool is_launch() const { return kind == launch || kind == replay; }
   u64 last_launch() const { return progress / 2; }

@@ -15,7 +15,6 @@ void in_turn(const StreamPlace& place, const Stack& stack, Use use) {
   if (!context) return;
   Turn turn(*context, place, lock);
   if ((context = turn.context())) use(*context, turn, lock);
-  turn.end(lock);
 }
 
 void note_wait(CUstream stream, bool per_thread) {
@@ -48,11 +47,13 @@ int log_and_queue(Call& call, CUstream stream, Hook pass_on) {
   });
   int status = pass_on(call);
   if (!used) return status;
+  bool may_record = !is_capturing(stream, call.per_thread);  // another thread may have begun that
   in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock& lock) {
     Backlog& backlog = turn.stream->backlog;
     if (!backlog.at(index) || index != backlog.last()) add(context, turn);
     context.last_stream = place.id;
     turn.stream->has_copied = true;
+    if (!may_record) return;
     CUevent event = turn.spare_event(context);
     lock.unlock();
     turn.record(event);
@@ -78,7 +79,8 @@ int hooks::destroy_stream(Call& call) {
     Process& state = process();
     std::lock_guard lock(state.mutex);
     for (auto& [_, context] : state.contexts) context.forget_stream(u64(stream));
-    state.open_captures -= state.captures.erase(u64(stream));
+    state.open_captures -=
+        std::erase_if(state.captures, [id = u64(stream)](auto& each) { return each.second == id; });
     state.graphics_captures.erase(u64(stream));
   }
   return call.pass_on();

@@ -7,11 +7,12 @@ namespace {
 
 constexpr size_t most_captured = 1 << 18;  // kernels of graphs that are never instantiated
 
-// A node can name a context of its own.
-std::shared_ptr<GraphKernel> described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p) {
+// A node can name a context of its own. A program that gives a function need not set that field.
+std::shared_ptr<GraphKernel> described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p,
+                                       bool is_drivers) {
   void* function = p.func ? static_cast<void*>(p.func) : p.kern;
   Shape shape{{p.gridDimX, p.gridDimY, p.gridDimZ}, {p.blockDimX, p.blockDimY, p.blockDimZ}};
-  InContext in(p.ctx);
+  InContext in(p.func && !is_drivers ? nullptr : p.ctx);
   ContextKey key = current_context();
   Lock lock(process().mutex);
   WatchedContext* context = function ? process().ready_to_launch(lock, key) : nullptr;
@@ -36,6 +37,33 @@ std::vector<CUgraph> bodies_of(CUgraphNode node) {
   return process().conditional_bodies[node];
 }
 
+// A node whose memory is not known may use any.
+void add_copied(CUgraphNode node, CUgraphNodeType type, std::vector<AddressRange>& ranges) {
+  CUDA_MEMSET_NODE_PARAMS set;
+  CUDA_MEMCPY3D copy;
+  if (type == CU_GRAPH_NODE_TYPE_MEMSET && !DRIVER(cuGraphMemsetNodeGetParams)(node, &set)) {
+    ranges.push_back(
+        {set.dst, set.dst + (set.height - 1) * set.pitch + set.width * set.elementSize});
+  } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY &&
+             !DRIVER(cuGraphMemcpyNodeGetParams)(node, &copy)) {
+    auto add = [&](CUmemorytype kind, const void* host, u64 device, u64 x, u64 y, u64 z, u64 pitch,
+                   u64 height) {
+      u64 start = kind == CU_MEMORYTYPE_HOST ? u64(host) : device;
+      u64 rows = (z + copy.Depth - 1) * height + y + copy.Height - 1;
+      ranges.push_back(kind == CU_MEMORYTYPE_ARRAY
+                           ? AddressRange{}
+                           : AddressRange{start, start + rows * pitch + x + copy.WidthInBytes});
+    };
+    add(copy.srcMemoryType, copy.srcHost, copy.srcDevice, copy.srcXInBytes, copy.srcY, copy.srcZ,
+        copy.srcPitch, copy.srcHeight);
+    add(copy.dstMemoryType, copy.dstHost, copy.dstDevice, copy.dstXInBytes, copy.dstY, copy.dstZ,
+        copy.dstPitch, copy.dstHeight);
+  } else if (type == CU_GRAPH_NODE_TYPE_MEMSET || type == CU_GRAPH_NODE_TYPE_MEMCPY ||
+             type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP) {
+    ranges.emplace_back();
+  }
+}
+
 void gather_nodes(CUgraph graph, Graph& kept) {
   GraphKernels& kernels = kept.nodes;
   size_t count = 0;
@@ -50,7 +78,7 @@ void gather_nodes(CUgraph graph, Graph& kept) {
       kernels.push_back(unknown(node));
     } else if (type == CU_GRAPH_NODE_TYPE_KERNEL) {
       DRIVER(cuGraphKernelNodeGetParams)(node, &parameters);
-      kernels.push_back(described(node, parameters));
+      kernels.push_back(described(node, parameters, true));
     } else if (type == CU_GRAPH_NODE_TYPE_GRAPH) {
       if (!DRIVER(cuGraphChildGraphNodeGetGraph)(node, &child)) gather_nodes(child, kept);
     } else if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) {
@@ -63,9 +91,8 @@ void gather_nodes(CUgraph graph, Graph& kept) {
     } else if (type == CU_GRAPH_NODE_TYPE_MEM_FREE) {
       if (CUdeviceptr address; !DRIVER(cuGraphMemFreeNodeGetParams)(node, &address))
         kept.memory.push_back({address, 0});
-    } else if (type == CU_GRAPH_NODE_TYPE_MEMCPY || type == CU_GRAPH_NODE_TYPE_MEMSET ||
-               type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP) {
-      kept.has_copies = true;
+    } else {
+      add_copied(node, type, kept.copied);
     }
   }
 }
@@ -84,7 +111,7 @@ void remember(CUgraphExec launchable, CUgraph graph) {
 
 // If the node is not one that we know, no kernel of the graph is known any longer.
 void change_node(CUgraphExec launchable, CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS* now) {
-  auto changed = now ? described(node, *now) : nullptr;
+  auto changed = now ? described(node, *now, false) : nullptr;
   std::lock_guard lock(process().mutex);
   auto found = process().graphs.find(launchable);
   if (found == process().graphs.end()) return;
@@ -121,8 +148,7 @@ int begin_any_capture(Call& call, bool is_for_graphics) {
   state.open_captures++;
   int status = call.pass_on();
   lock.lock();
-  if (status || !state.captures.insert_or_assign(place.id, place.context.id).second)
-    state.open_captures--;
+  if (status || !state.captures.emplace(place.context.id, place.id).second) state.open_captures--;
   if (status) return status;
   if (is_for_graphics) {
     state.graphics_captures.insert(place.id);
@@ -140,7 +166,7 @@ Graph* prepared(CUgraphExec launchable, const WatchedContext& context) {
   if (found == process().graphs.end()) return nullptr;
   Graph& graph = found->second;
   if (std::exchange(graph.context_id, context.key.id) == context.key.id) return &graph;
-  graph.as_launched = std::make_shared<GraphKernels>(graph.nodes);
+  graph.as_launched = std::make_shared<Replayed>(Replayed{graph.nodes, graph.copied});
   graph.list = {};
   graph.grids.clear();
   graph.writers.clear();
@@ -235,12 +261,12 @@ int hooks::begin_capture(Call& call) { return begin_any_capture(call, false); }
 int hooks::begin_graphics_capture(Call& call) { return begin_any_capture(call, true); }
 
 int hooks::end_capture(Call& call) {
-  u64 stream = place_of(CUstream(call.words[0]), call.per_thread).id;
+  StreamPlace place = place_of(CUstream(call.words[0]), call.per_thread);
   int status = call.pass_on();
   if (status == CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD) return status;
   std::lock_guard lock(process().mutex);
-  process().open_captures -= process().captures.erase(stream);
-  process().graphics_captures.erase(stream);
+  process().open_captures -= process().captures.erase({place.context.id, place.id});
+  process().graphics_captures.erase(place.id);
   return status;
 }
 

@@ -60,4 +60,14 @@ struct GraphKernel {
 };
 using GraphKernels = std::vector<std::shared_ptr<GraphKernel>>;
 
+struct AddressRange {
+  u64 start = 0, end = ~0ull;
+};
+
+// A graph, as it was at a replay.
+struct Replayed {
+  GraphKernels nodes;
+  std::vector<AddressRange> copied;  // what its copies and memsets read and write
+};
+
 }  // namespace hostcall

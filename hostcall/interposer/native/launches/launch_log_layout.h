@@ -78,7 +78,7 @@ struct LogMemory {
     runs_past_faults = 2,
     ended_idle = 4,            // the daemon sets it, in the copy that it stores
     lacks_work = 8,            // the context may run kernels that are not in it
-    caught = 16,               // its events were queried after the GPU had stopped for a fault
+    caught = 16,               // its events were polled after the GPU had stopped for a fault
     shares_faults = 32,        // with the other clients of an MPS server
     copy_may_have_failed = 64  // or a memset
   };

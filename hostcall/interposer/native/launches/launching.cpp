@@ -51,17 +51,25 @@ size_t add_stamps(WatchedContext& context, const Launched& launched, u64 number,
   return first;
 }
 
+// Call it once for each launch.
+void compare_progress(Stream& stream, const StreamSlot& slot) {
+  if (++stream.since_compared < launches_between_marks) return;
+  stream.since_compared = 0;
+  u64 before = std::exchange(stream.compared, slot.progress());
+  stream.has_moved = before && before != stream.compared;
+  stream.stood_still = before == stream.compared;
+}
+
 // What is to go before a launch, as its record's flags.
 u8 plan_entry(WatchedContext& context, Stream& stream, bool overlaps) {
   // The default stream and the blocking ones wait for each other, and no call shows that.
   stream.may_be_held |= std::exchange(context.last_stream, stream.place.id) != stream.place.id;
   bool is_held = std::exchange(stream.has_copied, false) || stream.may_be_held || stream.copying;
   u8 flags = stream.after_last & (overlaps ? ~LogRecord::after_event : ~0);
-  bool is_mark_due = stream.unmarked >= launches_between_marks && !overlaps;
+  bool is_mark_due = !overlaps && std::exchange(stream.has_moved, false);
   if (is_held) flags |= LogRecord::may_be_held;
   if (stream.copying) return flags;  // that copy may yet come between this and the launch
-  if (is_exact() ? is_held : is_mark_due && !stream.stands_still())
-    return flags | LogRecord::has_entry_mark;
+  if (is_exact() ? is_held : is_mark_due) return flags | LogRecord::has_entry_mark;
   return is_held ? flags | LogRecord::has_entry_event : flags;
 }
 
@@ -69,15 +77,16 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launc
   LaunchLog& log = *context.log;
   const auto& [work, stack, kernel, graph] = launched;
   if (!log.has_slot(stream.place.id, stream.slot)) stream.slot = log.take_slot(stream.place.id);
+  const StreamSlot* slot = stream.slot == no_slot ? nullptr : &log.slots()[stream.slot];
+  if (slot) compare_progress(stream, *slot);
   u64 number = log.launches() + 1;
   LaunchLog::Entry begun{stream.place.id, stream.slot, plan_entry(context, stream, work.overlaps),
                          stack};
   u64 record = graph ? log.add_replay(begun, graph->grids, graph->list)
                      : log.add_launch(begun, *kernel, work.shape);
   stream.last = log.launches();
-  stream.unmarked = begun.flags & LogRecord::has_entry_mark ? 1 : stream.unmarked + 1;
   if (context.table) context.table->launches.store(stream.last, std::memory_order_relaxed);
-  bool has_room = graph || !stream.stands_still();
+  bool has_room = graph || !slot || !stream.stood_still || slot->progress() != stream.compared;
   size_t stamp = has_room ? add_stamps(context, launched, number, stream.place.id) : 0;
   context.under_way.push_back(number - 1);
   return {record, number, stream.last, stream.slot, begun.flags, stamp};
@@ -107,7 +116,6 @@ Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Lau
   piece.slot = logged.slot;
   piece.progress = StreamSlot::passed(logged.last);
   if (graph) {
-    piece.may_be_copy = graph->has_copies && graph->nodes.size() == 1;
     piece.code = graph->as_launched;
   } else {
     piece.shared = work.shared;
@@ -187,12 +195,13 @@ int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstre
 
 bool is_capturing(CUstream stream, bool per_thread) {
   if (!process().open_captures) return false;
-  if (stream == CU_STREAM_LEGACY || (!stream && !per_thread)) return false;
   if (std::lock_guard lock(process().mutex); process().graphics_captures.contains(u64(stream)))
     return true;
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  DRIVER(cuStreamIsCapturing)(stream ? stream : CU_STREAM_PER_THREAD, &status);
-  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  CUstream asked = stream ? stream : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+  // Any use of the legacy stream would spoil the capture of one that it waits for.
+  return DRIVER(cuStreamIsCapturing)(asked, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ||
+         status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock) {
@@ -222,7 +231,6 @@ int log_and_launch(Call& call, const Work& work) {
       is_plain_work = !kernel && (!graph || graph->nodes.empty());
       if (context && !is_plain_work)
         launch_in_turn(call, turn, lock, {work, stack, std::move(kernel), graph});
-      turn.end(lock);
     }
   }
   if (is_plain_work) return log_and_queue(call, work.stream, hooks::may_fail);

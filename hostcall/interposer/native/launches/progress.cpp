@@ -5,8 +5,6 @@
 namespace hostcall {
 namespace {
 
-// Few enough that the events and arguments in use stay in the cache, while the GPU keeps up.
-constexpr u32 pieces_between_polls = 32;
 // Far more than a stream can queue. Only one whose events cannot be recorded gets there.
 constexpr u64 longest_backlog = 1 << 16;
 
@@ -28,17 +26,41 @@ void finish(WatchedContext& context, Stream& stream, u64 end) {
       context.log->advance(stream.place.id, piece.slot, piece.progress);
       if (piece.is_launch()) break;
     }
-  backlog.finish(std::max(end, first_not_passed(*context.log, backlog)), context.spare_events);
+  backlog.finish(end, context.spare_events);
 }
 
-// On a thread of the program, whose queries would spoil any capture in global mode.
-template <class Poll>
-void poll_if_free(CUcontext to_enter, Poll poll) {
-  std::unique_lock querying(process().querying, std::try_to_lock);
-  if (!querying) return;
-  InContext in(to_enter);
-  RelaxedCapture relaxed;
-  poll();
+// A stream's events finish in order, and a query takes a microsecond or two and the driver's lock.
+// So it searches in growing steps, from the end where the stream was the last time.
+int poll_stream(ContextKey key, Stream& stream) {
+  Lock lock(process().mutex);
+  WatchedContext* context = process().find(key);
+  if (!context) return 0;
+  Backlog& backlog = stream.backlog;
+  u64 low = first_not_passed(*context->log, backlog), high = backlog.end();
+  int error = 0;
+  for (u64 turn = 0; low < high && !error; turn++) {
+    u64 step = std::min(u64(1) << std::min<u64>(turn - !!turn, 32), (high - low + 1) / 2);
+    u64 tried = stream.keeps_up ? high - step : low + step - 1, index = tried;
+    while (index < high && !backlog.at(index)->event) index++;
+    int status = CUDA_ERROR_NOT_READY;
+    if (index < high) {
+      CUevent event = backlog.at(index)->event;
+      lock.unlock();
+      status = DRIVER(cuEventQuery)(event);
+      lock.lock();
+    }
+    if (!status)
+      low = index + 1;
+    else if (status == CUDA_ERROR_NOT_READY)
+      high = tried;
+    else
+      error = status;
+  }
+  stream.keeps_up = low - backlog.first() > backlog.end() - low;
+  // After a dump the device runs on, and what it finishes then may be the launch that faulted.
+  if ((context = process().find(key)) && !(context->log->memory().flags & LogMemory::frozen))
+    finish(*context, stream, low);
+  return error;
 }
 
 }  // namespace
@@ -62,7 +84,6 @@ Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) 
     stream->is_listed = true;
     wake_stream_poller();
   }
-  stream->since_poll++;
   return stream->backlog.add(kind, size);
 }
 
@@ -70,14 +91,19 @@ CUevent Turn::spare_event(WatchedContext& context) {
   if (context.spare_events.empty()) return nullptr;
   CUevent event = context.spare_events.back();
   context.spare_events.pop_back();
-  __builtin_prefetch(event,
-                     1);  // it is the driver's own object, which the launch gives time to come
+  // It is the driver's own object, which the launch gives time to come into the cache.
+  for (int line = 0; line < 3; line++)
+    __builtin_prefetch(reinterpret_cast<char*>(event) + 64 * line, 1);
   return event;
 }
 
 void Turn::record(CUevent& event) {
+  int status = 0;
+  if (!event) {  // in a green context's primary one, since any of its streams may get it later
+    InContext primary(key_.handle);
+    status = DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING);
+  }
   InContext in(to_enter_);
-  int status = event ? 0 : DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING);
   if (!status && (status = DRIVER(cuEventRecord)(event, stream->place.handle)))
     DRIVER(cuEventDestroy)(event);
   if (status) event = nullptr;
@@ -97,72 +123,27 @@ void Turn::stamp(size_t offset, u64 number) {
 }
 
 void Turn::attach(WatchedContext& context, u64 index, CUevent event) {
+  context.has_met_fault |= has_met_fault;
   if (Unfinished* piece = stream->backlog.at(index))
     piece->event = event;
   else if (event)
     context.spare_events.push_back(event);
 }
 
-void Turn::end(Lock& lock) {
-  if (WatchedContext* found = context()) found->has_met_fault |= has_met_fault;
-  bool is_due = stream->since_poll >= pieces_between_polls;
-  turn_.unlock();
-  lock.unlock();
-  if (!is_due) return;
-  poll_if_free(to_enter_, [&] {
-    poll_stream(key_, *stream);
-    std::lock_guard again(process().mutex);
-    u64 first = stream->backlog.first();
-    if (std::exchange(stream->first_at_poll, first) == first)
-      stream->polls_in_vain++;
-    else
-      stream->polls_in_vain = 0;
-    stream->since_poll = 0;
-    stream->was_polled = true;
-  });
-}
-
-// A stream's events finish in order, so this halves the range. It tries the last first, and then
-// the first: most streams have either caught up or not moved.
-int poll_stream(ContextKey key, Stream& stream) {
+int poll_context(ContextKey key) {
+  auto began = std::chrono::steady_clock::now();
   Lock lock(process().mutex);
-  Backlog& backlog = stream.backlog;
-  u64 low = backlog.first(), high = backlog.end();
-  int error = 0;
-  for (int turn = 0; low < high && !error && process().find(key); turn++) {
-    u64 tried = turn == 0 ? high - 1 : turn == 1 ? low : (low + high) / 2, index = tried;
-    while (index < high && !backlog.at(index)->event) index++;
-    int status = CUDA_ERROR_NOT_READY;
-    if (index < high) {
-      CUevent event = backlog.at(index)->event;
-      lock.unlock();
-      status = DRIVER(cuEventQuery)(event);
-      lock.lock();
-    }
-    if (!status)
-      low = index + 1;
-    else if (status == CUDA_ERROR_NOT_READY)
-      high = tried;
-    else
-      error = status;
-  }
-  // After a dump the device runs on, and what it finishes then may be the launch that faulted.
   WatchedContext* context = process().find(key);
-  if (context && !(context->log->memory().flags & LogMemory::frozen)) finish(*context, stream, low);
-  return error;
-}
-
-int poll_context(ContextKey key, bool skips_polled) {
-  std::vector<std::shared_ptr<Stream>> streams;
-  if (std::lock_guard lock(process().mutex); WatchedContext* context = process().find(key)) {
-    std::erase_if(context->busy_streams,
-                  [](auto& stream) { return !(stream->is_listed = !stream->backlog.empty()); });
-    for (auto& stream : context->busy_streams)
-      if (!std::exchange(stream->was_polled, false) || !skips_polled) streams.push_back(stream);
-  }
+  if (!context) return 0;
+  std::erase_if(context->busy_streams,
+                [](auto& stream) { return !(stream->is_listed = !stream->backlog.empty()); });
+  auto streams = context->busy_streams;
+  lock.unlock();
   int error = 0;
   for (auto& stream : streams)
     if (int status = poll_stream(key, *stream); status && !is_fault(error)) error = status;
+  lock.lock();
+  if (!error && (context = process().find(key))) context->polled_at = began;
   return error;
 }
 

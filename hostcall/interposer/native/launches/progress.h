@@ -28,8 +28,6 @@ class Turn {
 
   // With the mutex held again, for each event that was recorded.
   void attach(WatchedContext& context, u64 index, CUevent event);
-  // Last. It lets go of the mutex, and polls the stream if that is due.
-  void end(Lock& lock);
 
   const std::shared_ptr<Stream> stream;
   bool has_met_fault;  // the program may not have yet
@@ -41,11 +39,10 @@ class Turn {
   Lock turn_;
 };
 
-// Drops the finished work of one stream, or of all, and raises their progress. Hold `querying` and
-// no other lock, and have the context current, in relaxed capture mode. Each returns the error of a
-// query, which may be a fault. `skips_polled` leaves out the streams that the program keeps polled.
-int poll_stream(ContextKey key, Stream& stream);
-int poll_context(ContextKey key, bool skips_polled = false);
+// Drops the streams' finished work, and raises their progress. Hold `querying` and no other lock,
+// and have the context current, in relaxed capture mode. Returns the error of a query, such as a
+// fault.
+int poll_context(ContextKey key);
 
 // For a thread of the program that finds no slot free. Hold no lock.
 void free_slots(const StreamPlace& place);

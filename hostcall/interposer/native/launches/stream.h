@@ -20,24 +20,20 @@ struct Stream {
   u16 slot = no_slot;
   Backlog backlog;
   bool is_listed = false;  // among its context's busy streams
-  u64 end_at_catch = 0;    // of its backlog, when the GPU was seen to have stopped
+  bool keeps_up = true;    // at its last poll, it had finished more work than it had left
 
   u64 last = 0;              // its last launch
   u8 after_last = 0;         // what follows that, as flags for the record of the next
-  u32 unmarked = 0;          // launches since the last progress mark
   u32 copying = 0;           // calls that copy, and have not returned
   bool has_copied = false;   // since its last launch
   bool may_be_held = false;  // it has been told to wait for something since its last launch
 
-  // It is polled every so often by whoever gives it work, and else by the stream poller.
-  u32 since_poll = 0;  // pieces of work
-  bool was_polled = false;
-  u64 first_at_poll = 0;
-  u32 polls_in_vain = 0;
-
   // A mark or a stamp takes as much room in a stream's queue as a launch does, and a program may
-  // fill that before it lets the stream start.
-  bool stands_still() const { return polls_in_vain > 1 && backlog.first() == first_at_poll; }
+  // fill that before it lets the stream start. So its progress is compared every so many launches.
+  u32 since_compared = 0;
+  u64 compared = 0;          // that progress, or zero before the first time
+  bool stood_still = false;  // between the last two times
+  bool has_moved = false;    // and has got no mark since
 };
 
 }  // namespace hostcall

@@ -47,7 +47,7 @@ bool unload_refused(Loaded kind, void* handle) {
 
 // Loads the image that the companion makes of the call's second argument, or else the program's
 // own. If that argument is a path, `from_memory` names the function that takes an image there.
-int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
+int load_either(Call& call, Loaded kind, const char* from_memory, u64& line_table) {
   Process& state = process();
   u64 given = call.words[1];
   bool is_path = from_memory;
@@ -56,6 +56,7 @@ int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
   Message message{Message::image, {}, {is_path ? 0 : given}, is_path ? (const char*)given : ""};
   Answer answer = state.companion.tell(message).value_or(Answer{});
   auto* image = reinterpret_cast<void*>(answer.words[0]);
+  line_table = answer.words[2];
   if (!image) return call.pass_on();
 
   auto handle = [&] { return *reinterpret_cast<void**>(call.words[0]); };
@@ -74,6 +75,24 @@ int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
   if (refusal && !call.pass_on() && !try_out(kind, handle()))
     state.companion.tell({Message::refused, {}, {u64(refusal), answer.words[1]}});
   return *call.status;
+}
+
+int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
+  u64 line_table = 0;
+  int status = load_either(call, kind, from_memory, line_table);
+  if (status || kind != Loaded::module) return status;
+  std::lock_guard lock(process().mutex);
+  process().line_tables[*reinterpret_cast<void**>(call.words[0])] = line_table;
+  return status;
+}
+
+// Handles are used again, as soon as the driver has unloaded theirs.
+void forget_kernels() {
+  std::lock_guard lock(process().mutex);
+  for (auto& [_, context] : process().contexts) {
+    context.kernel_indices = {};
+    context.kernels.clear();
+  }
 }
 
 }  // namespace
@@ -98,14 +117,12 @@ int hooks::unload(Call& call) {
   {
     std::lock_guard lock(state.mutex);
     if (auto kept = state.images.extract(handle)) image = kept.mapped();
+    state.line_tables.erase(handle);
   }
+  forget_kernels();
   int status = call.pass_on();
   if (!status) std::free(image);
-  std::lock_guard lock(state.mutex);
-  for (auto& [_, context] : state.contexts) {  // handles are used again
-    context.kernel_indices = {};
-    context.kernels.clear();
-  }
+  forget_kernels();
   return status;
 }
 

@@ -36,7 +36,7 @@ Contexts take_out(const std::function<bool(const WatchedContext&)>& chosen) {
   for (auto& [_, context] : taken) {
     if (context.log) remove_dumped_log(context.log->memory());
     state.open_captures -= std::erase_if(
-        state.captures, [id = context.key.id](auto& each) { return each.second == id; });
+        state.captures, [id = context.key.id](auto& each) { return each.first == id; });
   }
   return taken;
 }

@@ -154,6 +154,7 @@ std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, Co
   {
     InContext in(to_enter);
     made = std::make_shared<Kernel>(connected_kernel(key, function, has_job, has_units));
+    read_stack_limit(key);  // which the driver raises for a kernel that needs more
   }
   lock.lock();
   if (!(context = find(key))) return nullptr;
@@ -163,10 +164,17 @@ std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, Co
   return made;
 }
 
+void Process::read_stack_limit(ContextKey key) {
+  size_t bytes = 0;
+  if (DRIVER(cuCtxGetLimit)(&bytes, CU_LIMIT_STACK_SIZE)) return;
+  std::lock_guard lock(mutex);
+  if (WatchedContext* context = find(key)) context->stack_limit = bytes;
+}
+
 int Process::checked(int status) {
   status = after_any_dump(status);
   if (!is_fault(status)) return status;
-  note_suspect_copies();
+  settle_logs();
   follow(true);
   std::lock_guard lock(mutex);
   return without_dump.try_emplace(status, status).first->second;

@@ -3,6 +3,7 @@
 
 #include <hostcall/nvcc/unit.h>
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <memory>
@@ -36,8 +37,9 @@ struct WatchedContext {
   MarkWriter writer;
   std::vector<std::shared_ptr<Stream>> busy_streams;  // and some that have finished since
   std::vector<CUevent> spare_events;
-  u64 last_stream = 0;         // that was given work
-  u32 stack_limit = 0;         // bytes, when a fault was caught
+  std::chrono::steady_clock::time_point polled_at;  // when the last whole poll began
+  u64 last_stream = 0;                              // that was given work
+  u32 stack_limit = 0;                              // bytes for each thread
   u64 failures_read = 0;       // how far the stream poller has come in the failure ring
   std::vector<u64> under_way;  // for each call that is launching now, the launches before it
   std::unordered_map<u64, std::shared_ptr<Stream>> streams;  // by id
@@ -46,10 +48,10 @@ struct WatchedContext {
   KeyMap kernel_indices;                // by CUfunction or CUkernel
   std::set<const HostcallUnit*> units;  // that are connected
   u64 units_version = 0;
-  bool may_be_held = false;       // a stream was told to wait, and the context not waited for since
-  bool has_met_fault = false;     // in recording an event
-  bool has_noted_copies = false;  // that may be behind its fault
-  bool has_units = false;         // of any kind, whose kernels nothing tells from others
+  bool may_be_held = false;    // a stream was told to wait, and the context not waited for since
+  bool has_met_fault = false;  // in recording an event
+  bool is_settled = false;     // its log has been flagged after a fault
+  bool has_units = false;      // of any kind, whose kernels nothing tells from others
 
   // It has a job that records launches, and has not failed.
   bool is_watched() const { return header && log; }
@@ -67,11 +69,11 @@ struct Graph {
   u64 id = 0;
   GraphKernels nodes;
   std::vector<MemoryNode> memory;
-  bool has_copies = false;
+  std::vector<AddressRange> copied;
 
   // These are for the context that last launched it.
   u64 context_id = 0;
-  std::shared_ptr<const GraphKernels> as_launched;
+  std::shared_ptr<const Replayed> as_launched;
   std::vector<Grid> grids;
   std::vector<size_t> writers;  // the first node of each kernel that writes records
   Written list;
@@ -92,10 +94,12 @@ struct Process {
   u64 graphs_made = 0;
   std::map<CUgraphNode, std::vector<CUgraph>> conditional_bodies;
   std::map<CUfunction, std::array<u32, 3>> block_shapes;  // for cuLaunchGrid
-  std::map<u64, u64> captures;      // the streams that have begun one, and their contexts' ids
-  std::set<u64> graphics_captures;  // those of them whose work a graphics API will run
+  std::set<std::pair<u64, u64>> captures;  // the ids of each one's context and stream
+  std::set<u64> graphics_captures;         // those of them whose work a graphics API will run
   std::map<CUgraphNode, u64> captured_at;  // kernels that no launchable graph has yet
-  std::map<const void*, void*> images;     // that libraries were given, which may keep them
+  std::map<const void*, u64>
+      line_tables;                      // by module: the companion's number for its image, or zero
+  std::map<const void*, void*> images;  // that libraries were given, which may keep them
   u64 units_version = 1;
   std::map<int, int> without_dump;          // a fault after a dump, and what it would have been
   std::atomic<u32> open_captures = 0;       // those in `captures`, and those that are beginning
@@ -116,6 +120,9 @@ struct Process {
   // the key, and is kept up to date. `to_enter` is as in StreamPlace.
   std::shared_ptr<Kernel> kernel(Lock& lock, WatchedContext*& context, ContextKey key,
                                  CUcontext to_enter, void* function);
+
+  // Of the current context, since that cannot be asked after a fault. Hold no lock.
+  void read_stack_limit(ContextKey key);
 
   // After a call that may have waited for the device, or has returned a fault: brings the echo up
   // to date, and has failures explained.
