@@ -77,7 +77,7 @@ def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
                 result = "kernel" if error.certain else "candidates"
                 if len(error.candidates) == 1 and error.candidates[0].kernels > 1 and error.stack:
                     result = "replay"
-            if error.device_stack and not error.certain:
+            if error.exception and not error.certain:  # a dump names the kernel
                 result = "missed"
     if done.returncode not in (0, -signal.SIGABRT):
         result = f"status {done.returncode}"

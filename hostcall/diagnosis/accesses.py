@@ -13,7 +13,12 @@ from hostcall.wording.text import counted, listed, place, size
 
 _MOST_POINTERS, _MOST_SCALARS = 5, 8
 _LONGEST_TYPE = 40
-_VERBS = {"read": "read", "write": "wrote", "atomic": "made an atomic access", None: "accessed"}
+_VERBS = {
+    "read": "read",
+    "write": "wrote",
+    "atomic": "made an atomic access",
+    None: "accessed memory",
+}
 _WITH_NO_BLOCK = {
     "host": "in host memory",
     "freed": "in a block that has been freed",
@@ -39,8 +44,10 @@ def add_address(finding: Finding, fault: KernelFailure) -> None:
     finding.private.address = fault.address
     if address := fault.address:
         at = f"{'at' if address.exact else 'in the page at'} {address.value:#x}"
-        if address.space != "global":
-            at = f"at byte {address.value:,} of {address.space} memory"
+        if address.space == "shared":
+            at = f"at byte {address.value:,} of shared memory"
+        elif address.space == "local":  # where the stack lies in that tells a user nothing
+            at = "outside the thread's stack"
         block = address.block
         where = f", {_position(address, block)} a block of {size(block.bytes)}" if block else ""
         lines = [f"it {did(address)} {at}{where}, and CUDA reported {fault.message}"]

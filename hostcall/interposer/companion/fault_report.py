@@ -138,7 +138,9 @@ def _suspects(report: io.BytesIO, times: dict[int, int]) -> Iterator[Suspect]:
 
 def _access(fault: _DriverFault) -> Access | None:
     if fault.address_error in _ADDRESS_ERRORS:
-        return Access(fault.address, True, None, *_ADDRESS_ERRORS[fault.address_error])
+        violation, space = _ADDRESS_ERRORS[fault.address_error]
+        is_below = space == "shared" and fault.address >> 31 == 1  # a negative offset, in 32 bits
+        return Access(None if is_below else fault.address, not is_below, None, violation, space)
     if violation := _WARP_ERRORS.get(fault.warp_error):
         return Access(None, False, None, violation)
     return Access(fault.page, False, _ACCESSES.get(fault.access), None) if fault.has_page else None

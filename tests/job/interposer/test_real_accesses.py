@@ -90,6 +90,19 @@ def test_tritons_arguments_keep_their_names_when_some_are_left_out(failing):
     assert why.arguments[-1].value == 7 and why.address.access == "write"
 
 
+@pytest.mark.parametrize("way", ["eager", "graph"])
+def test_a_stray_load_late_in_a_fast_loop(client, way):
+    command = python("frameworks/with_a_late_stray_load.py", "triton")
+    _, err, name = under_run(*command, way, status=1)
+    [error] = client.errors(name)
+    assert line_of(command[1], "# the step") in [frame.line for frame in error.stack], err
+    if way == "graph":
+        assert [each.kernels for each in error.candidates] == [3], err
+        return
+    fetches = [row.launch_number for row in client.launches(name, n=1000, kernel="fetch")]
+    assert error.launch_number == fetches[1 + 700], err
+
+
 def test_the_arguments_of_a_failed_assert(failing):
     why = failing(*with_torch("index"))
     lines = {line(each.block.stack) for each in why.arguments if each.block}

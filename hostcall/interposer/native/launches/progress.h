@@ -1,7 +1,7 @@
 // Finding out from events how far streams have come.
 //
-// After a fault every query gives the error. But the GPU stops some time before the driver says so,
-// and a query in between still tells finished work from unfinished. A late one sees too little,
+// After a fault every query gives the error. But the GPU stops some time before the driver knows,
+// and a query in between still tells finished work from unfinished. An earlier one sees too little,
 // never too much.
 #pragma once
 
