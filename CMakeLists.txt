@@ -54,10 +54,11 @@ target_include_directories(hostcall_interposer PRIVATE
   hostcall/include hostcall/native hostcall/interposer/native)
 target_include_directories(hostcall_interposer SYSTEM PRIVATE ${CUDA_HEADERS})
 # With descriptors for its thread_local variables, a preloaded library finds them with no search.
+# Sorting by alignment puts its small variables on a few pages, apart from the large arrays.
 target_compile_options(hostcall_interposer PRIVATE -Wall -Wextra -fvisibility=hidden
-  -mtls-dialect=gnu2 -fno-plt)
+  -mtls-dialect=gnu2 -fdata-sections -fno-plt)
 target_link_options(hostcall_interposer PRIVATE -static-libstdc++ -static-libgcc
-  -Wl,--gc-sections,--as-needed,-z,nodelete,--no-undefined
+  -Wl,--gc-sections,--as-needed,-z,nodelete,--no-undefined,--sort-section=alignment
   -Wl,--version-script=${CMAKE_SOURCE_DIR}/hostcall/interposer/native/hooks/exports.map)
 target_link_libraries(hostcall_interposer PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 # It defines the driver's functions, and so cannot be in one unit with those that read cuda.h.

@@ -58,6 +58,8 @@ def _report(line: str) -> bool:
 
 def _adapt(module: Any) -> None:
     interposer = _interposer()
+    if interposer:
+        interposer.hostcall_watch_code()
     if interposer and module.__name__ == "torch":
         _watch_backward(getattr(module, "autograd", None), interposer.hostcall_backward)
     try:

@@ -28,9 +28,8 @@ struct Account {
 struct SizedAccount : Account {
   std::array<u64, 41> sizes{};  // mallocs of more than half of 2^index bytes, up to that many
 
-  void count_size(u64 size, u64 count = 1) {
-    sizes[std::min<u64>(size ? std::bit_width(size - 1) : 0, 40)] += count;
-  }
+  static u64 size_class(u64 size) { return std::min<u64>(size ? std::bit_width(size - 1) : 0, 40); }
+  void count_size(u64 size, u64 count = 1) { sizes[size_class(size)] += count; }
 };
 
 }  // namespace hostcall

@@ -353,6 +353,26 @@ def test_a_function_with_no_hook_gets_all_its_arguments_and_has_its_fault_record
     assert [error.cause for error in client.errors(name)] == ["illegal_address"], err
 
 
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ('launch(first, "stray")', "illegal_address"),
+        ("if os.fork(): os._exit(bool(os.wait()[1]))", "forked"),
+    ],
+)
+def test_a_frequent_call_of_the_runtime_has_its_failure_recorded(program, client, code, cause):
+    code = f"""
+    found = ctypes.c_void_p()
+    driver.cuGetProcAddress_v2(b"cuCtxGetDevice", ctypes.byref(found), 12000, 0, None)
+    get_device, device = ctypes.CFUNCTYPE(ctypes.c_int)(found.value), ctypes.c_int(7)
+    assert not get_device(ctypes.byref(device)) and device.value == 0
+    {code}
+    os._exit(bool(get_device(ctypes.byref(device))))
+    """
+    _, err, name = under_run(*program(code), status=1)
+    assert [error.cause for error in client.errors(name)] == [cause], err
+
+
 def test_pytest_fails_the_test_whose_launch_was_refused(program, tmp_path):
     code = """
     def test_unchecked():

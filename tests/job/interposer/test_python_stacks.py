@@ -11,6 +11,7 @@ from support import under_run
 
 pytestmark = pytest.mark.usefixtures("fake_libraries")
 
+WATCHING_CODE = "ctypes.PyDLL(None).hostcall_watch_code()"  # as when a framework is imported
 WANDERING = """
 import json, random, threading
 sys.setrecursionlimit(5000)
@@ -55,9 +56,10 @@ print(json.dumps(seen))
 
 
 @pytest.mark.parametrize("version", ["this", "3.12", "3.15"])
-def test_each_launch_has_the_stack_that_python_sees(fake, client, tmp_path, version):
+@pytest.mark.parametrize("start", ["", WATCHING_CODE], ids=["plain", "watching_code"])
+def test_each_launch_has_the_stack_that_python_sees(fake, client, tmp_path, version, start):
     python = sys.executable if version == "this" else pythons.python(version)
-    out, _, name = under_run(python, fake(WANDERING, tmp_path / "wandering.py")[-1])
+    out, _, name = under_run(python, fake(start + WANDERING, tmp_path / "wandering.py")[-1])
     for row, seen in zip(client.launches(name, n=10_000), json.loads(out), strict=True):
         recorded = [[frame.function, frame.line] for frame in row.stack[1:]]
         if len(seen) < 60:

@@ -42,7 +42,7 @@ struct Binding {
 constexpr size_t most_bindings = 768;
 constinit Binding bindings[most_bindings] = {};
 
-u64 run(Hook hook, Call&& call) {
+[[gnu::hot]] u64 run(Hook hook, Call&& call) {
   if (inside_hostcall || !intercepting()) return call.pass_on();
   inside_hostcall = true;
   try {

@@ -1,5 +1,8 @@
 // The hook for each function of the driver that has none of its own. It looks only at the status.
+#include <algorithm>
 #include <cstring>
+#include <span>
+#include <string_view>
 
 #include "failed_calls/failed_calls.h"
 #include "process/process.h"
@@ -24,14 +27,13 @@ struct StatusBinding {
 constexpr size_t status_bindings_each = 1024;
 constinit StatusBinding status_bindings[2 * status_bindings_each] = {};
 
-[[gnu::cold]] u64 after_status(size_t index, u64 result) {
+[[gnu::cold]] u64 after_status(const StatusBinding& binding, bool may_be_runtimes, u64 result) {
   if (!intercepting()) return result;
   guarded([&] {
-    StatusBinding& binding = status_bindings[index];
     if (is_fault(int(result))) return void(result = process().checked(int(result)));
     note_call({.original = reinterpret_cast<Function>(binding.original.load()),
                .name = binding.name,
-               .may_be_runtimes = index >= status_bindings_each,
+               .may_be_runtimes = may_be_runtimes,
                .status = int(result)});
   });
   return result;
@@ -42,7 +44,9 @@ constinit StatusBinding status_bindings[2 * status_bindings_each] = {};
   size_t index = int(given_index);
   void* original = status_bindings[index].original.load(std::memory_order_relaxed);
   u64 result = reinterpret_cast<AnyFunction>(original)(ANY_ARGUMENTS(, ));
-  return is_worth_noting(int(result)) ? after_status(index, result) : result;
+  return is_worth_noting(int(result))
+             ? after_status(status_bindings[index], index >= status_bindings_each, result)
+             : result;
 }
 
 template <size_t index>
@@ -54,19 +58,50 @@ constexpr auto status_entries = []<size_t... index>(std::index_sequence<index...
   return std::array<AnyFunction, sizeof...(index)>{enter_for_status<index>...};
 }(std::make_index_sequence<std::size(status_bindings)>{});
 
-}  // namespace
+// CUDA's runtime calls these several times for each of a framework's operations. Registers carry
+// all their arguments, so they have short entries, which lie with the rest of the frequent code.
+constexpr std::string_view frequent[] = {"cuCtxGetCurrent",      "cuCtxSetCurrent",
+                                         "cuCtxGetDevice",       "cuCtxGetId",
+                                         "cuDeviceGetAttribute", "cuDevicePrimaryCtxGetState",
+                                         "cuStreamIsCapturing"};
+// One name can have two versions. The alignment puts these among the small variables.
+alignas(8) constinit StatusBinding frequent_bindings[2 * std::size(frequent)] = {};
+using ShortFunction = u64 (*)(u64, u64, u64, u64, u64, u64);
 
-// It takes no lock, since the loader may hold its own, and a fork may come at any time.
-void* with_status_hook(const char* name, void* original, bool may_be_runtimes) {
-  for (size_t step = 0; step < status_bindings_each; step++) {
-    size_t index = (mixed(0, u64(original)) + step) % status_bindings_each +
-                   may_be_runtimes * status_bindings_each;
-    StatusBinding& binding = status_bindings[index];
+template <size_t index>
+[[gnu::hot]] u64 enter_frequent(u64 a, u64 b, u64 c, u64 d, u64 e, u64 f) {
+  StatusBinding& binding = frequent_bindings[index];
+  void* original = binding.original.load(std::memory_order_relaxed);
+  u64 result = reinterpret_cast<ShortFunction>(original)(a, b, c, d, e, f);
+  return is_worth_noting(int(result)) ? after_status(binding, true, result) : result;
+}
+
+constexpr auto frequent_entries = []<size_t... index>(std::index_sequence<index...>) {
+  return std::array<ShortFunction, sizeof...(index)>{enter_frequent<index>...};
+}(std::make_index_sequence<std::size(frequent_bindings)>{});
+
+// The index of the function's binding among those, unless they are full. It takes no lock, since
+// the loader may hold its own, and a fork may come at any time.
+std::optional<size_t> bind_among(std::span<StatusBinding> among, const char* name, void* original) {
+  for (size_t step = 0; step < among.size(); step++) {
+    size_t index = (mixed(0, u64(original)) + step) % among.size();
+    StatusBinding& binding = among[index];
     if (void* vacant = nullptr; binding.original.compare_exchange_strong(vacant, original))
       binding.name = strdup(name);
-    if (binding.original == original) return reinterpret_cast<void*>(status_entries[index]);
+    if (binding.original == original) return index;
   }
-  return original;
+  return std::nullopt;
+}
+
+}  // namespace
+
+void* with_status_hook(const char* name, void* original, bool may_be_runtimes) {
+  if (may_be_runtimes && std::ranges::count(frequent, name))
+    if (auto index = bind_among(frequent_bindings, name, original))
+      return reinterpret_cast<void*>(frequent_entries[*index]);
+  size_t first = may_be_runtimes * status_bindings_each;
+  auto index = bind_among({&status_bindings[first], status_bindings_each}, name, original);
+  return index ? reinterpret_cast<void*>(status_entries[first + *index]) : original;
 }
 
 }  // namespace hostcall

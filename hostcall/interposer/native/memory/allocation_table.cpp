@@ -43,8 +43,9 @@ u32 AllocationTable::add_site(const Origin& origin) {
 }
 
 // The garbage collector can free from any stack, so frees leave half of the text to the sites.
-std::optional<u32> AllocationTable::known_freer(const Stack& stack) {
-  if (texts_.has(stack)) return freed_by_stack + texts_.position_of(stack);
+[[gnu::hot]] std::optional<u32> AllocationTable::known_freer(const Stack& stack) {
+  if (auto position = texts_.find(stack)) [[likely]]
+    return freed_by_stack + *position;
   return memory_->text_end < table_text_bytes / 2 ? std::nullopt : std::optional(no_site);
 }
 
@@ -55,18 +56,69 @@ u32 AllocationTable::freer_of(const Stack& stack) {
 
 void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   remove(key, no_site);
-  if (vacant_.empty() && memory_->slot_count == most_table_blocks) {
-    memory_->flags |= TableMemory::incomplete;
-    return;
+  auto slot = vacant_slot();
+  if (!slot) return;
+  if (key.space == BlockKey::pool)
+    pooled_slots_.set(key.value, *slot);
+  else
+    slots_[key] = *slot;
+  occupy(*slot, address, size, index);
+}
+
+// Little of what these two read is in a cache, so they ask for each line as soon as they know it.
+[[gnu::hot]] bool AllocationTable::add_pooled(const Origin& origin, u64 address, u64 size) {
+  pooled_slots_.prefetch(address);
+  __builtin_prefetch(&memory_->allocations);
+  if (!vacant_.empty()) __builtin_prefetch(&memory_->blocks[vacant_.back()]);
+  auto site = known_site(origin);
+  if (!site) [[unlikely]]
+    return false;
+  prefetch_site(*site);
+  __builtin_prefetch(&memory_->sites[*site].sizes[SizedAccount::size_class(size)]);
+  if (pooled_slots_.find(address)) [[unlikely]]
+    return false;
+  if (auto slot = vacant_slot()) occupy(pooled_slots_.set(address, *slot), address, size, *site);
+  return true;
+}
+
+[[gnu::hot]] AllocationTable::Removal AllocationTable::remove_pooled(u64 address,
+                                                                     const Stack& stack) {
+  texts_.prefetch(stack);
+  __builtin_prefetch(&memory_->freed[1][memory_->free_counts[1] % kept_frees]);
+  auto slot = pooled_slots_.find(address);
+  if (!slot) [[unlikely]]
+    return Removal::not_here;
+  prefetch_site(memory_->blocks[*slot].site);
+  auto freer = known_freer(stack);
+  if (!freer) [[unlikely]]
+    return Removal::needs_frames;
+  pooled_slots_.take(address);
+  release(*slot, true, *freer);
+  return Removal::done;
+}
+
+[[gnu::always_inline]] inline void AllocationTable::prefetch_site(u32 index) const {
+  const AllocationSite& site = memory_->sites[index];
+  __builtin_prefetch(&site.live_bytes);
+  __builtin_prefetch(&site.points_used);
+  __builtin_prefetch(&site.enlarged_tick);
+  __builtin_prefetch(&site.points[((last_time_ - memory_->start) >> memory_->shift) % site_points]);
+}
+
+[[gnu::hot]] std::optional<u32> AllocationTable::vacant_slot() {
+  if (!vacant_.empty()) [[likely]] {
+    u32 slot = vacant_.back();
+    vacant_.pop_back();
+    return slot;
   }
+  if (memory_->slot_count < most_table_blocks) return memory_->slot_count++;
+  memory_->flags |= TableMemory::incomplete;
+  return std::nullopt;
+}
+
+[[gnu::hot]] void AllocationTable::occupy(u32 slot, u64 address, u64 size, u32 index) {
   // No two have the same time, so that tells a block from a later one at its address.
   u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
-  u32 slot = vacant_.empty() ? u32(memory_->slot_count++) : vacant_.back();
-  if (!vacant_.empty()) vacant_.pop_back();
-  if (key.space == BlockKey::pool)
-    pooled_slots_.set(key.value, slot);
-  else
-    slots_[key] = slot;
   TrackedBlock& block = memory_->blocks[slot];
   block = {address, size, 0, index, no_site};
   __atomic_store_n(&block.time, time, __ATOMIC_RELEASE);
@@ -118,7 +170,7 @@ __attribute__((noinline)) void AllocationTable::remove_unpooled(BlockKey key, u3
   for (u64 address : inside) remove({BlockKey::pool, address}, freed_by);
 }
 
-void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
+[[gnu::hot]] void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
   TrackedBlock& block = memory_->blocks[slot];
   u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
   u64 count = memory_->free_counts[is_pooled]++;
@@ -134,13 +186,13 @@ void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
   vacant_.push_back(slot);
 }
 
-void AllocationTable::plot(AllocationSite& site, u64 time) {
+[[gnu::hot]] void AllocationTable::plot(AllocationSite& site, u64 time) {
   u64 since = time - std::min(time, memory_->start);
   if (site.points_used <= since >> memory_->shift) extend_plot(site, since);
   site.points[site.points_used - 1] = site.live_bytes;
 }
 
-__attribute__((noinline)) void AllocationTable::extend_plot(AllocationSite& site, u64 since) {
+[[gnu::hot, gnu::noinline]] void AllocationTable::extend_plot(AllocationSite& site, u64 since) {
   for (; since >> memory_->shift >= site_points; memory_->shift++)
     for (AllocationSite& each : std::span(memory_->sites, memory_->site_count.load())) {
       for (u32 at = 0; at < each.points_used; at++) each.points[at / 2] = each.points[at];

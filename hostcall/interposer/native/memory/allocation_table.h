@@ -37,14 +37,18 @@ class AllocationTable {
   std::optional<u32> known_site(const Origin& origin) const { return sites_.find(origin.key()); }
   u32 site_of(const Origin& origin);
 
-  // For a free of a pool's block. Neither needs the stack's frames if the first gives a value.
-  std::optional<u32> known_freer(const Stack& stack);
-  u32 freer_of(const Stack& stack);
+  u32 freer_of(const Stack& stack);  // for a free of a pool's block
 
   // A block that had the key is taken as freed. `address` is zero if it has none.
   void add(BlockKey key, u64 address, u64 size, u32 site);
   TrackedBlock* find(BlockKey key);
   void remove(BlockKey key, u32 freed_by);
+
+  // The fast ways for a pool's block. They leave to `add` and `remove` what is rare, such as a new
+  // stack.
+  bool add_pooled(const Origin& origin, u64 address, u64 size);
+  enum class Removal { done, not_here, needs_frames };
+  Removal remove_pooled(u64 address, const Stack& stack);
 
   BadFree bad_free_at(u64 address) const;  // with no site
   // Returns whether it is the first of its site.
@@ -55,6 +59,10 @@ class AllocationTable {
 
  private:
   u32 add_site(const Origin& origin);
+  std::optional<u32> known_freer(const Stack& stack);
+  void prefetch_site(u32 site) const;
+  void occupy(u32 slot, u64 address, u64 size, u32 site);
+  std::optional<u32> vacant_slot();
   void remove_unpooled(BlockKey key, u32 freed_by);
   void release(u32 slot, bool is_pooled, u32 freed_by);
   void extend_plot(AllocationSite& site, u64 since);

@@ -16,7 +16,7 @@ std::string_view memory_asked_for() {
 
 }  // namespace
 
-TrackingLevel tracking_level() {
+[[gnu::hot]] TrackingLevel tracking_level() {
   static const TrackingLevel level = [] {
     std::string_view asked = memory_asked_for();
     if (!intercepting() || asked == "heap") return TrackingLevel::none;
@@ -95,8 +95,8 @@ bool AllocationTracker::with_site(const Origin& origin, Holder holder,
   return found;
 }
 
-void AllocationTracker::add(const Origin& origin, BlockKey key, u64 address, u64 size,
-                            Holder holder) {
+[[gnu::noinline]] void AllocationTracker::add(const Origin& origin, BlockKey key, u64 address,
+                                              u64 size, Holder holder) {
   auto track = [&](OpenTable& open, u32 site) { open.table.add(key, address, size, site); };
   if (with_site(origin, holder, track) || process().leaving || flags_ & TableMemory::incomplete)
     return;
@@ -110,24 +110,27 @@ void AllocationTracker::remove(BlockKey key) {
   });
 }
 
-void AllocationTracker::add_pooled(const Origin& origin, CUdevice device, u64 address, u64 size) {
-  BlockKey key{BlockKey::pool, address};
+[[gnu::hot]] void AllocationTracker::add_pooled(const Origin& origin, CUdevice device, u64 address,
+                                                u64 size) {
   if (std::lock_guard lock(mutex_); OpenTable* open = only_table_of(device))
-    if (auto site = open->table.known_site(origin))
-      return open->table.add(key, address, size, *site);
-  add(origin, key, address, size, {.device = device});
+    if (open->table.add_pooled(origin, address, size)) [[likely]]
+      return;
+  add(origin, {BlockKey::pool, address}, address, size, {.device = device});
 }
 
 // The pool gives the address to no other thread before this has returned.
-void AllocationTracker::remove_pooled(u64 address, const Stack& stack) {
-  BlockKey key{BlockKey::pool, address};
-  std::optional<u32> freer;
-  bool is_tracked = with_any([&](OpenTable& open) {
-    if (!open.table.find(key)) return false;
-    if ((freer = open.table.known_freer(stack))) open.table.remove(key, *freer);
-    return true;
+[[gnu::hot]] void AllocationTracker::remove_pooled(u64 address, const Stack& stack) {
+  bool is_new_stack = false;
+  with_any([&](OpenTable& open) {
+    auto outcome = open.table.remove_pooled(address, stack);
+    is_new_stack = outcome == AllocationTable::Removal::needs_frames;
+    return outcome != AllocationTable::Removal::not_here;
   });
-  if (!is_tracked || freer) return;
+  if (is_new_stack) remove_from_new_stack({BlockKey::pool, address}, stack);
+}
+
+[[gnu::cold, gnu::noinline]] void AllocationTracker::remove_from_new_stack(BlockKey key,
+                                                                           const Stack& stack) {
   stack.frames();  // with no lock, as in with_site
   with_any([&](OpenTable& open) {
     return open.table.find(key) && (open.table.remove(key, open.table.freer_of(stack)), true);

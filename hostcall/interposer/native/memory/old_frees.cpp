@@ -30,7 +30,8 @@ class Ranges {
 
 }  // namespace
 
-void OldFrees::keep(std::span<const FreedBlock> blocks) {
+[[gnu::noinline]] void OldFrees::keep(std::span<const FreedBlock> blocks) {
+  for (const FreedBlock& block : blocks) places_.prefetch(key_of(block));
   for (const FreedBlock& block : blocks) {
     if (!block.address) continue;
     if (auto place = places_.find(key_of(block))) {

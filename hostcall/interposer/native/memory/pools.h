@@ -11,7 +11,7 @@ inline bool pools_are_open() {
 }
 
 // With no address, it has found no room.
-inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
+[[gnu::hot]] inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
   Stack stack;
   Origin origin{stack, BlockKind::pooled, pool};
   if (address)

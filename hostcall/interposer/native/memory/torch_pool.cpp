@@ -10,7 +10,7 @@
 namespace hostcall {
 namespace {
 
-const Owner& torch_pool() {
+[[gnu::hot]] const Owner& torch_pool() {
   static const Owner& pool = owner_named(OwnerKind::user, "PyTorch");
   return pool;
 }
@@ -41,7 +41,8 @@ EXPORT void torch_usage(u64, long, size_t, size_t, TorchDevice) asm(TORCH_USAGE)
 EXPORT void torch_failure(long, size_t, size_t, TorchDevice) asm(TORCH_FAILURE);
 
 // `change` is negative for a free.
-void torch_usage(u64 address, long change, size_t used, size_t reserved, TorchDevice device) {
+[[gnu::hot]] void torch_usage(u64 address, long change, size_t used, size_t reserved,
+                              TorchDevice device) {
   if (device.is_cuda() && address)
     guarded([&] {
       if (!pools_are_open()) return;

@@ -25,6 +25,9 @@ class KeyMap {
     return entry.key ? std::optional(entry.value) : std::nullopt;
   }
 
+  // Starts to read what a search for the key will.
+  void prefetch(u64 key) const { __builtin_prefetch(&entries_[home_of(key)]); }
+
   // Returns the value.
   u32 set(u64 key, u32 value) {
     if (2 * count_ > mask_) grow();
@@ -59,7 +62,7 @@ class KeyMap {
     return at;
   }
 
-  __attribute__((noinline)) void grow() {
+  [[gnu::cold, gnu::noinline]] void grow() {
     std::vector<Entry> before = std::exchange(entries_, std::vector<Entry>(2 * entries_.size()));
     mask_ = entries_.size() - 1;
     shift_--;

@@ -8,6 +8,7 @@
 
 #include "hooks/call.h"
 #include "process/per_thread.h"
+#include "stacks/code_changes.h"
 #include "stacks/stacks.h"
 
 namespace hostcall {
@@ -21,6 +22,7 @@ struct Layout {
   int file, name, first_line, bytecode, version;  // in a code object
 };
 constexpr int none = -1;
+constexpr int interpreter_of_thread = 16;
 constexpr long telling_characters = 12;  // at the end of a file's name
 constexpr char owned_by_c = 3;           // and above: a frame that stands for native code
 constexpr Layout layouts[] = {
@@ -65,11 +67,13 @@ struct LastStack {
   struct Step {
     const char* frame;
     u64 instruction;  // its address
+    u64 key;          // of the stack up to here
     u32 version;      // of its code. For a native frame it means nothing.
   };
 
   // From that step outward, the first whose frame has changed, or else zero. It reads a frame only
   // when another has been seen to lead to it, since the rest may have gone.
+  template <bool code_may_differ>
   size_t first_changed(size_t from) const {
     const Step* step = &steps[from];
     for (const char* frame = step->frame; frame; frame = (--step)->frame) {
@@ -77,20 +81,23 @@ struct LastStack {
       u64 difference = field<u64>(frame, versioned.previous) ^ u64(step[-1].frame);
       asm("" : "+r"(difference));
       if (difference || field<u64>(frame, versioned.instruction) != step->instruction ||
-          field<u32>(code_in(frame, versioned), versioned.version) != step->version) [[unlikely]]
+          (code_may_differ &&
+           field<u32>(code_in(frame, versioned), versioned.version) != step->version)) [[unlikely]]
         break;
     }
     return step - steps;
   }
 
-  LastStack() { steps[0] = {}, keys[0] = 0; }
+  LastStack() { steps[0] = {}; }
   u16& place_of(const char* frame) { return places[u64(frame) / 16 % std::size(places)]; }
 
+  // Room for the frames that have changed. It fills from its end, so that all that is used of this
+  // structure lies together.
+  const char* inner[most_steps];
+  u64 code_changes = 0;  // as they were counted then
   size_t size = 1;
   u16 places[1024] = {};  // where among the steps a frame may be
   Step steps[most_steps];
-  u64 keys[most_steps];           // of the stack up to each step
-  const char* inner[most_steps];  // room for the frames that have changed, innermost first
 };
 
 // The interpreter of this process.
@@ -102,8 +109,8 @@ struct Python {
   long (*length)(const char* text);
   u32 (*character)(const char* text, long index);
 
-  const char* innermost_frame() const {
-    const char* thread = is_initialized() ? this_thread() : nullptr;
+  const char* calling_thread() const { return is_initialized() ? this_thread() : nullptr; }
+  const char* innermost_frame(const char* thread) const {
     const char* frame = thread ? field(thread, layout.top) : nullptr;
     return frame && layout.through != none ? field(frame, layout.through) : frame;
   }
@@ -130,12 +137,15 @@ struct Python {
     return key;
   }
 
-  u64 key_after(LastStack& last, const char* top) const {
+  u64 key_after(LastStack& last, const char* thread, const char* top) const {
+    u64 changes = code_changes.in(field(thread, interpreter_of_thread));
+    bool code_may_differ = !changes || changes != last.code_changes;
+    auto inner = std::rbegin(last.inner);
     size_t kept = 0, changed = 0;
     for (const char* frame = top; frame; frame = field(frame, layout.previous)) {
       size_t from = last.place_of(frame), at = from;
       if (from < last.size && last.steps[from].frame == frame) {
-        at = last.first_changed(from);
+        at = code_may_differ ? last.first_changed<true>(from) : last.first_changed<false>(from);
         if (!at) {
           kept = from;
           break;
@@ -143,24 +153,24 @@ struct Python {
         frame = last.steps[at].frame;
       }
       if (changed + (from - at) >= LastStack::most_steps) return key_by_walking(top);
-      while (from > at) last.inner[changed++] = last.steps[from--].frame;
-      last.inner[changed++] = frame;
+      while (from > at) inner[changed++] = last.steps[from--].frame;
+      inner[changed++] = frame;
     }
     if (kept + changed >= LastStack::most_steps) return key_by_walking(top);
 
-    u64 key = last.keys[kept];
+    u64 key = last.steps[kept].key;
     while (changed) {
-      const char* frame = last.inner[--changed];
+      const char* frame = inner[--changed];
       if (!is_native(frame)) key = mixed(key, key_of(frame));
       u32 version = code_of(frame) ? version_of(frame) : 0;
       u64 instruction = field<u64>(frame, versioned.instruction);
       // Code with no version could be other code next time.
       if (!code_of(frame) || (!version && !is_native(frame))) instruction = ~0ull;
       last.place_of(frame) = u16(++kept);
-      last.steps[kept] = {frame, instruction, version};
-      last.keys[kept] = key;
+      last.steps[kept] = {frame, instruction, key, version};
     }
     last.size = kept + 1;
+    last.code_changes = changes;
     return key;
   }
 
@@ -228,7 +238,8 @@ __attribute__((noinline)) std::optional<Python> find_python() {
 }
 
 const std::optional<Python>& python() {
-  static const std::optional<Python> found = find_python();
+  // The alignment puts it among the small variables.
+  alignas(8) static const std::optional<Python> found = find_python();
   return found;
 }
 
@@ -251,23 +262,24 @@ EXPORT void hostcall_name_file(const char* file, const char* name) {
   guarded([&] { named_files = new NamedFile{file, name, named_files}; });
 }
 
-u64 python_key() {
+[[gnu::hot]] u64 python_key() {
   const std::optional<Python>& in = python();
-  const char* top = in ? in->innermost_frame() : nullptr;
+  if (!in) return 0;
+  const char *thread = in->calling_thread(), *top = in->innermost_frame(thread);
   if (!top) return 0;
   u64 key = in->layout.version == none ? in->key_by_walking(top)
-                                       : in->key_after(per_thread<LastStack>(), top);
+                                       : in->key_after(per_thread<LastStack>(), thread, top);
   if (key && !python_has_run) python_has_run = true;
   return key;
 }
 
-bool python_is_finalizing() { return python_has_run && !python()->is_initialized(); }
+[[gnu::hot]] bool python_is_finalizing() { return python_has_run && !python()->is_initialized(); }
 
 Frames python_frames() {
   Frames frames;
   if (!python()) return frames;
   const Python& in = *python();
-  bool is_whole = in.walk(in.innermost_frame(), [&](const char* frame) {
+  bool is_whole = in.walk(in.innermost_frame(in.calling_thread()), [&](const char* frame) {
     const char* code = in.code_of(frame);
     if (int line = in.line_at(code, in.offset_in(frame));
         line > 0)  // the interpreter's own have none

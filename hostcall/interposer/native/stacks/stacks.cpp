@@ -34,7 +34,7 @@ bool is_autograd_thread() {
 
 }  // namespace
 
-Stack::Stack() : from_(From::python), key_(python_key()) {
+[[gnu::hot]] Stack::Stack() : from_(From::python), key_(python_key()) {
   if (!key_ && is_autograd_thread()) {
     from_ = From::backward;
     key_ = per_process<OnlyBackward>().key;

@@ -6,7 +6,7 @@
 
 namespace hostcall {
 
-u64 unix_now() {
+[[gnu::hot]] u64 unix_now() {
   timespec time;
   clock_gettime(CLOCK_REALTIME, &time);
   return time.tv_sec * 1'000'000'000ull + time.tv_nsec;

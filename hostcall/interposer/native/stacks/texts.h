@@ -26,10 +26,12 @@ class Texts {
 
   Texts(std::span<char> ring, std::atomic<u64>& end) : ring_(ring), end_(&end) {}
 
-  bool has(const Stack& stack) const { return stacks_.find(stack.key()).has_value(); }
+  void prefetch(const Stack& stack) const { stacks_.prefetch(stack.key()); }
+  std::optional<u32> find(const Stack& stack) const { return stacks_.find(stack.key()); }
+  bool has(const Stack& stack) const { return find(stack).has_value(); }
   u32 position_of(const std::string& text);
   u32 position_of(const Stack& stack) {
-    auto found = stacks_.find(stack.key());
+    auto found = find(stack);
     return found ? *found : add_stack(stack);
   }
   u32 add(const void* bytes, u32 size, Kind kind);
