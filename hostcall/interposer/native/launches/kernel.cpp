@@ -47,7 +47,7 @@ u32 Kernel::size_of(GivenArguments given) const {
   return std::count(given.each, given.each + parameters.size(), nullptr) ? 0 : argument_bytes;
 }
 
-void Kernel::copy_arguments(GivenArguments given, std::span<char> into) const {
+[[gnu::hot]] void Kernel::copy_arguments(GivenArguments given, std::span<char> into) const {
   if (into.empty()) return;
   if (!given.each)
     return void(std::memcpy(into.data(), buffer_in(given.extra).data(), into.size()));

@@ -2,12 +2,12 @@
 
 namespace hostcall {
 
-bool LaunchLog::has(const Stack& stack) {
+[[gnu::hot]] bool LaunchLog::has(const Stack& stack) {
   renew_texts();
   return texts_.has(stack);
 }
 
-u64 LaunchLog::add_launch(const Entry& entry, Kernel& kernel, const Shape& shape) {
+[[gnu::hot]] u64 LaunchLog::add_launch(const Entry& entry, Kernel& kernel, const Shape& shape) {
   renew_texts();
   return add(entry, LogRecord::launched, position_of(kernel), 1, shape);
 }
@@ -24,8 +24,8 @@ u64 LaunchLog::add_replay(const Entry& entry, std::span<const Grid> grids, Writt
   return add(entry, LogRecord::replayed, list.position, grids.size(), {});
 }
 
-u64 LaunchLog::add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels,
-                   const Shape& shape) {
+[[gnu::hot]] u64 LaunchLog::add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels,
+                                const Shape& shape) {
   auto& [stream, slot, flags, stack] = entry;
   u32 stack_at = texts_.position_of(stack);
   u64 time = unix_now(), index = memory_->records.load(std::memory_order_relaxed);

@@ -193,7 +193,7 @@ int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstre
 
 }  // namespace
 
-bool is_capturing(CUstream stream, bool per_thread) {
+[[gnu::hot]] bool is_capturing(CUstream stream, bool per_thread) {
   if (!process().open_captures) return false;
   if (std::lock_guard lock(process().mutex); process().graphics_captures.contains(u64(stream)))
     return true;
@@ -204,7 +204,7 @@ bool is_capturing(CUstream stream, bool per_thread) {
          status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock) {
+[[gnu::hot]] WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock) {
   if (context && context->is_watched() && !context->log->has(stack)) {
     ContextKey key = context->key;
     lock.unlock();  // a thread that has the loader's lock may be waiting for it
@@ -215,7 +215,7 @@ WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& l
   return context && context->is_watched() ? context : nullptr;
 }
 
-int log_and_launch(Call& call, const Work& work) {
+[[gnu::hot]] int log_and_launch(Call& call, const Work& work) {
   Process& state = process();
   bool runs = !is_capturing(work.stream, call.per_thread), is_plain_work = false;
   StreamPlace place = place_of(work.stream, call.per_thread);
@@ -238,7 +238,7 @@ int log_and_launch(Call& call, const Work& work) {
   return state.checked(*call.status);
 }
 
-int hooks::launch(Call& call) {
+[[gnu::hot]] int hooks::launch(Call& call) {
   auto [function, gx, gy, gz, bx, by, bz, shared, stream, each, extra] =
       ARGUMENTS(call, cuLaunchKernel);
   Shape shape{{gx, gy, gz}, {bx, by, bz}};
@@ -251,7 +251,7 @@ int hooks::launch_cooperative(Call& call) {
   return launch(call);
 }
 
-int hooks::launch_configured(Call& call) {
+[[gnu::hot]] int hooks::launch_configured(Call& call) {
   auto [c, function, each, extra] = ARGUMENTS(call, cuLaunchKernelEx);
   if (!c) return call.pass_on();
   Shape shape{{c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ}};

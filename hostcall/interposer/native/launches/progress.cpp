@@ -65,7 +65,7 @@ int poll_stream(ContextKey key, Stream& stream) {
 
 }  // namespace
 
-Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
+[[gnu::hot]] Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
     : stream(context.stream(place)),
       has_met_fault(context.has_met_fault),
       writer_(context.writer),
@@ -78,7 +78,7 @@ Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
   lock.lock();
 }
 
-Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) {
+[[gnu::hot]] Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) {
   if (!stream->is_listed) {
     context.busy_streams.push_back(stream);
     stream->is_listed = true;
@@ -97,7 +97,7 @@ CUevent Turn::spare_event(WatchedContext& context) {
   return event;
 }
 
-void Turn::record(CUevent& event) {
+[[gnu::hot]] void Turn::record(CUevent& event) {
   int status = 0;
   if (!event) {  // in a green context's primary one, since any of its streams may get it later
     InContext primary(key_.handle);
@@ -122,7 +122,7 @@ void Turn::stamp(size_t offset, u64 number) {
   writer_.stamp(*stream, offset, number);
 }
 
-void Turn::attach(WatchedContext& context, u64 index, CUevent event) {
+[[gnu::hot]] void Turn::attach(WatchedContext& context, u64 index, CUevent event) {
   context.has_met_fault |= has_met_fault;
   if (Unfinished* piece = stream->backlog.at(index))
     piece->event = event;

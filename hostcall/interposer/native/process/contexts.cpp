@@ -22,7 +22,7 @@ int hooks::create_green_context(Call& call) {
   return call.pass_on();
 }
 
-StreamPlace place_of(CUstream stream, bool per_thread) {
+[[gnu::hot]] StreamPlace place_of(CUstream stream, bool per_thread) {
   StreamPlace place;
   place.handle = stream ? stream : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
   bool is_own = place.handle == CU_STREAM_PER_THREAD;

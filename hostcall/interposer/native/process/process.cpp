@@ -98,7 +98,7 @@ WatchedContext* Process::find(ContextKey key) {
   return found != contexts.end() && found->second.key.id == key.id ? &found->second : nullptr;
 }
 
-WatchedContext* Process::opened(Lock& lock, ContextKey key) {
+[[gnu::hot]] WatchedContext* Process::opened(Lock& lock, ContextKey key) {
   if (leaving || !key) return nullptr;
   if (WatchedContext* context = find(key)) return context;
   lock.unlock();
@@ -130,7 +130,7 @@ WatchedContext* Process::opened(Lock& lock, ContextKey key) {
   return &context;
 }
 
-WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
+[[gnu::hot]] WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
   WatchedContext* context = opened(lock, key);
   if (!context || context->may_launch) return context;
   lock.unlock();
@@ -140,8 +140,9 @@ WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
   return context;
 }
 
-std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, ContextKey key,
-                                        CUcontext to_enter, void* function) {
+[[gnu::hot]] std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context,
+                                                     ContextKey key, CUcontext to_enter,
+                                                     void* function) {
   if (!function) return nullptr;
   if (context) {
     if (auto index = context->kernel_indices.find(u64(function))) return context->kernels[*index];
