@@ -207,3 +207,29 @@ def test_a_pytest_marker_limits_any_kind_of_memory(fake, tmp_path):
     assert "2,000 bytes from" in out
     out, _, _ = under_run(*command, flags=["--no-driver"], cwd=tmp_path, status=1)
     assert "3 failed, 1 passed" in out and "pools are tracked only under `hostcall run`" in out, out
+
+
+@pytest.mark.parametrize(
+    ("before", "asked", "kinds"),
+    [
+        ("launch(kernels()[0], 'stray')", 4096, ["fault"]),
+        ("", 1 << 50, ["out_of_memory"]),
+        ("", 0, ["out_of_memory"]),
+    ],
+    ids=["after a fault", "a full card", "its own limit"],
+)
+def test_an_array_that_cupy_fails_to_make_is_out_of_memory_only_if_there_was_no_room(
+    fake, fake_folder, client, tmp_path, before, asked, kinds
+):
+    (folder := tmp_path / "cupy" / "cuda").mkdir(parents=True)
+    hooks = HOOKS.format(local="threading.local()", first="free_preprocess")
+    (folder / "memory_hook.py").write_text(hooks)
+    (folder / "memory.so").write_bytes((fake_folder / "libcustom.so").read_bytes())
+    failing = f"""{before}
+if {asked}:
+    tell("alloc_preprocess", 0)
+    assert driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t({asked}))
+    tell("alloc_postprocess", 0)
+tell("malloc_postprocess", 0), sys.exit(1)"""
+    command = fake(f"sys.path.insert(0, {str(tmp_path)!r})" + CUPY + failing)
+    assert [error.kind for error in client.errors(under_run(*command, status=1)[2])] == kinds

@@ -2,6 +2,7 @@
 #include "hooks/hooked.h"
 #include "launches/launching.h"
 #include "memory/graph_pools.h"
+#include "memory/pools.h"
 
 namespace hostcall {
 namespace {
@@ -10,6 +11,7 @@ namespace {
 int track_allocation(int status, BlockKind kind, const void* result, u64 size, Holder holder = {}) {
   status = process().checked(status);
   bool is_full = status == CUDA_ERROR_OUT_OF_MEMORY;
+  driver_was_full |= is_full;
   if (tracking_level() == TrackingLevel::none || (status && !is_full)) return status;
   Stack stack;
   const Owner& owner = owner_of_call(kind);

@@ -10,6 +10,7 @@ namespace {
 
 constinit std::atomic<bool> watches_cupy = false;
 constinit thread_local bool cupys_pool_grows = false;
+constinit thread_local bool has_tried_to_grow = false;  // for the array that is being made
 
 struct PyObject;
 
@@ -50,13 +51,20 @@ struct Keywords {
 };
 
 void ignore(Keywords) {}
-void begin_growing(Keywords) { cupys_pool_grows = true; }
+void begin_growing(Keywords) {
+  cupys_pool_grows = has_tried_to_grow = true;
+  driver_was_full = false;
+}
 void end_growing(Keywords) { cupys_pool_grows = false; }
 
 void track_array_made(Keywords given) {
   static const Owner& pool = owner_named(OwnerKind::user, "CuPy");
-  if (u64 size = given["mem_size"]; size && pools_are_open())
-    track_pooled(pool, CUdevice(given["device_id"]), given["mem_ptr"], size);
+  u64 size = given["mem_size"], address = given["mem_ptr"];
+  // CuPy gives no address whatever has gone wrong. Unless it has asked the driver, that is its
+  // limit.
+  bool has_other_error = std::exchange(has_tried_to_grow, false) && !address && !driver_was_full;
+  if (size && !has_other_error && pools_are_open())
+    track_pooled(pool, CUdevice(given["device_id"]), address, size);
 }
 
 void track_array_freed(Keywords given) {

@@ -5,6 +5,9 @@
 
 namespace hostcall {
 
+// Set when the driver refuses one of this thread's allocations for lack of room.
+inline constinit thread_local bool driver_was_full = false;
+
 // What Python frees as it finalizes was held until the end.
 inline bool pools_are_open() {
   return tracking_level() == TrackingLevel::pools && !python_is_finalizing();
