@@ -88,6 +88,7 @@ struct CUctx_st {
   CUstream_st legacy;
   unsigned grid_ids = 0;
   bool is_stuck = false, is_barred = false;
+  bool has_stray_store = false;  // its kernel has ended, and the next wait finds the fault
   std::chrono::steady_clock::time_point silent_until;  // of its fault, after a dump
 };
 

@@ -20,6 +20,7 @@ bool is_stuck(CUstream stream) {
 void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned threads,
             const std::string& script, unsigned grid_id) {
   if (is_stuck(stream) || status() || current->is_barred) return;
+  if (script == "last store") return void(current->has_stray_store = true);
   if (script != "hang") run(function, blocks, threads, script, grid_id);
   if (!script.ends_with("hang")) return;
   (is_default(stream) ? current->legacy : *stream).stuck = true;
@@ -27,6 +28,8 @@ void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned thre
 }
 
 CUresult await(bool stuck) {
+  if (current && current->has_stray_store && !current->fault)
+    usleep(100'000), fail(CUDA_ERROR_ILLEGAL_ADDRESS);
   for (int waited = 0; stuck && !status() && waited < 6000; waited++) usleep(10000);
   return status();
 }
@@ -84,6 +87,7 @@ API cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
 API cuStreamWriteValue64(CUstream stream, CUdeviceptr address, cuuint64_t value, unsigned) {
   InContextOf in(stream);
   if (!is_default(stream) && stream->capture) stream->capture->is_spoiled = true;
+  current->is_barred |= current->has_stray_store;
   if (!status() && !is_stuck(stream) && !current->is_barred) *(cuuint64_t*)address = value;
   return status();
 }

@@ -238,6 +238,12 @@ def test_only_the_exit_handlers_of_the_drivers_debugger_are_left_out(
     assert out.split() == sorted(ran.split() * 2)
 
 
+def test_under_exact_a_kernel_that_ends_with_a_stray_store_is_not_done(fake, client, dump):
+    code = "launch(first), launch(first, 'last store'), launch(first), wait()"
+    [error] = client.errors(under_run(*fake(START + code), flags=["--exact"])[2])
+    assert error.launch_number == 2
+
+
 def test_an_assert_stays_an_assert_under_exact(fake, client, dump):
     dump.write_bytes(dump_of(Warp(0, 0, AT_STORE, ASSERT)))
     code = "launch(first, 'assert no'); print(wait(), wait())"

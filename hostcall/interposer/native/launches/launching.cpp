@@ -151,9 +151,12 @@ void launch_in_turn(Call& call, Turn& turn, Lock& lock, Launched&& launched) {
   // Otherwise a launch that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
   bool is_too_late = turn.has_met_fault;
   int status = call.pass_on();
+  // With dumps on, a kernel ends although its last store has faulted. No mark passes then, and the
+  // event must not either, so it comes second.
+  u64 passed = StreamSlot::passed(logged.last);
+  bool is_marked = is_exact() && turn.mark(logged.slot, passed);
   turn.record(end.event);
-  bool is_marked =
-      (is_exact() || !end.event) && turn.mark(logged.slot, StreamSlot::passed(logged.last));
+  if (!is_exact() && !end.event) is_marked = turn.mark(logged.slot, passed);
 
   lock.lock();
   stream.after_last = is_marked ? LogRecord::after_mark : end.event ? LogRecord::after_event : 0;
