@@ -10,6 +10,8 @@ from hostcall.facts.stacks import Frame
 PAGE_BYTES = 4096  # of an address that is not exact
 MOST_CHARACTERS = 200  # of a name or a type
 
+AccessKind = Literal["read", "write", "atomic"]
+Space = Literal["global", "shared", "local"]
 Relation = Literal["inside", "past_end", "before_start", "freed", "host", "null", "unknown"]
 # What is wrong with a pointer. One that is `stray` is in no memory that hostcall knows of.
 Flaw = Literal["host", "freed", "misaligned", "other_gpu", "stray", "null"]
@@ -29,11 +31,11 @@ class Address(msgspec.Struct, kw_only=True):
 
     value: int  # for shared or local memory, an offset in that
     exact: bool  # False if it is only the start of the page
-    access: Literal["read", "write", "atomic"] | None = None
+    access: AccessKind | None = None
     offset: int | None = None  # from the start of the block
     block: PointedBlock | None = None
     relation: Relation = "unknown"
-    space: Literal["global", "shared", "local"] = "global"
+    space: Space = "global"
     candidates: list[PointedBlock] = []  # if several blocks fit
 
 

@@ -37,7 +37,6 @@ _KEY_BYTES = 16
 _SECTION_SYMBOL = 3
 _GLOBAL_OBJECT = 0x10 | elf.OBJECT
 _CODE, _CONSTANTS, _VARIABLES, _LINKS_A_SECTION = 4, 2, 3, 0x40  # flags of sections
-
 _ADDRESS = 2  # R_CUDA_64
 _BANK, _BANK_BYTES = b".nv.constant4", 1 << 15  # as far as an instruction reaches
 

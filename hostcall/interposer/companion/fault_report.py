@@ -8,12 +8,12 @@ from typing import Literal, NamedTuple
 
 from hostcall._native import CONSTANTS
 from hostcall.driver import Driver
+from hostcall.facts.accesses import AccessKind, Space
 from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.headers import struct_of
 
 # What the GPU's multiprocessor has objected to, where that is more than an unmapped address.
 Violation = Literal["misaligned", "shared_range", "local_range", "stack_overflow", "address_space"]
-Space = Literal["global", "shared", "local"]
 
 
 class Access(NamedTuple):
@@ -21,7 +21,7 @@ class Access(NamedTuple):
 
     address: int | None  # for shared or local memory, an offset in that
     is_exact: bool  # False if it is only the start of a 4 KiB page
-    access: Literal["read", "write", "atomic"] | None
+    access: AccessKind | None
     violation: Violation | None
     space: Space = "global"
 
@@ -74,12 +74,7 @@ _OTHER_CAUSES = (
 )
 
 # The GPU's own numbers.
-_ACCESSES: dict[int, Literal["read", "write", "atomic"]] = {
-    0: "read",
-    1: "write",
-    2: "atomic",
-    4: "atomic",
-}
+_ACCESSES: dict[int, AccessKind] = {0: "read", 1: "write", 2: "atomic", 4: "atomic"}
 _WARP_ERRORS: dict[int, Violation] = {0xF: "misaligned", 0x10: "address_space"}
 # What a warp's error says of its address. These are as an H100 has given them.
 _ADDRESS_ERRORS: dict[int, tuple[Violation | None, Space]] = {
@@ -96,7 +91,7 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
     """`context` has a handle and an id."""
     _fetch(driver, context, [])  # which has the log flagged, if a copy is a suspect
     log = launch_log.Log(launch_log.copy(log_descriptor))
-    records, is_whole = stream_heads.suspects(log)
+    records, is_whole, _, were_polled_too_soon = stream_heads.suspects(log)
     if sum(record.kernels for record in records) > _MOST_SUSPECTS:
         records, is_whole = [], False
     if not (report := _fetch(driver, context, sorted(record.last for record in records))):
@@ -106,7 +101,7 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
     times = {n: record.time for record in records for n in range(record.number, record.last + 1)}
     suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), times)]
     is_whole &= len(suspects) == len(times) and not log.flags & _OTHER_CAUSES
-    is_whole &= not stream_heads.were_polled_too_soon(log)
+    is_whole &= not were_polled_too_soon
     access, is_read = _access(fault), bool(fault.is_read)
     return FaultReport(suspects, access, is_read, stack_limit, is_whole, fault.instruction)
 

@@ -2,6 +2,7 @@
 
 import collections
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from hostcall.facts.launches import LaunchState
 from hostcall.wire.layouts import launch_log
@@ -38,18 +39,26 @@ def at_fault(log: Log) -> list[StreamHead]:
     return _heads(log, trusts_events=bool(log.flags & launch_log.CAUGHT))
 
 
-def suspects(log: Log) -> tuple[list[Record], bool]:
-    """The launches and replays that may have been running at a fault, and whether no other can."""
-    busy = [head for head in at_fault(log) if head.state != "queued"]
+class Suspects(NamedTuple):
+    """The launches and replays that may have been running at a fault."""
+
+    records: list[Record]
+    whole: bool  # no other launch can have been
+    are_bounded: bool  # as `StreamHead.is_bounded` has it, for each of their streams
+    were_polled_too_soon: bool  # a stream has several that a later poll would have told apart
+
+
+def suspects(log: Log) -> Suspects:
+    heads = at_fault(log)
+    busy = [head for head in heads if head.state != "queued"]
     lacks_some = log.may_lack_launches or log.flags & launch_log.LACKS_WORK
-    records = [record for head in busy for record in head.records]
-    return records, all(head.whole for head in busy) and not lacks_some
-
-
-def were_polled_too_soon(log: Log) -> bool:
-    """Whether a stream has several suspects that a later poll would have told apart."""
-    later = (record for head in at_fault(log) for record in head.records[1:])
-    return any(record.flags & launch_log.AFTER_EVENT for record in later)
+    later = (record for head in heads for record in head.records[1:])
+    return Suspects(
+        records=[record for head in busy for record in head.records],
+        whole=all(head.whole for head in busy) and not lacks_some,
+        are_bounded=all(head.is_bounded for head in busy),
+        were_polled_too_soon=any(record.flags & launch_log.AFTER_EVENT for record in later),
+    )
 
 
 def is_done(log: Log, record: Record) -> bool:

@@ -132,7 +132,9 @@ class _Blame:
         if log.flags & launch_log.RUNS_PAST_FAULTS:
             error.launch.trouble = _PAST_FAULTS
             return
-        records, whole = stream_heads.suspects(log)
+        records, whole, are_bounded, were_polled_too_soon = stream_heads.suspects(log)
+        # The one suspect may not have begun, or may have ended before a copy began.
+        is_unbounded = len(records) == 1 and not are_bounded
         has_kernel = bool(dumped.kernel if dumped else error.kernel and error.grid_id is not None)
         if has_kernel or implicated:
             launches = (launch for record in records for launch in self._found.of_record(record))
@@ -157,17 +159,12 @@ class _Blame:
         elif not has_kernel and log.flags & launch_log.COPY_MAY_HAVE_FAILED:
             self._blame_copy(error, candidates, is_shared)
             return
-        elif len(candidates) > 1 and stream_heads.were_polled_too_soon(log):
+        elif len(candidates) > 1 and were_polled_too_soon:
             error.launch.trouble = _UNCAUGHT
-        elif not (has_kernel or implicated or is_shared) and self._is_unbounded(records):
+        elif not (has_kernel or implicated or is_shared) and is_unbounded:
             error.launch.candidates = candidates
             return
         self._name(error, candidates, is_alone and not is_shared)
-
-    def _is_unbounded(self, records: Sequence[launch_log.Record]) -> bool:
-        """Whether the one suspect may not have begun, or may have ended before a copy began."""
-        heads = (head for head in stream_heads.at_fault(self._found.log) if head.state != "queued")
-        return len(records) == 1 and not all(head.is_bounded for head in heads)
 
     def _blame_copy(
         self, error: KernelFailure, candidates: list[Candidate], is_shared: bool

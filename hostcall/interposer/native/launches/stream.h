@@ -1,4 +1,4 @@
-// A stream of the program's, and a thread's turn at it.
+// A stream of the program's.
 #pragma once
 
 #include <mutex>
