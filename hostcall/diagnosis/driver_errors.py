@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hostcall._native import (
+    CONSTANTS,
     CUDA_ERROR_NO_BINARY_FOR_GPU,
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
@@ -34,7 +35,8 @@ from hostcall.wording.text import decode
 Naming = Callable[[RawStack], list[Frame]]
 
 _SOON_SECONDS = 5.0  # within which a program ends on a failure, or has got over it
-_FOLLOWED_LAUNCHES, _MOST_COUNTED = 8, 1000  # as in failed_calls.cpp
+_FOLLOWED_LAUNCHES = CONSTANTS["followed_launches"]
+_MOST_COUNTED = CONSTANTS["most_counted_failures"]
 _CRASHES = {signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE}
 _NO_CODE = (CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
 _RUNS_HANDLERS = ("exit", "fork", "__fork", "__libc_fork")  # in which CUDA's runtime tidies up

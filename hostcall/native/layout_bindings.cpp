@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include "companion/message_layout.h"
+#include "failed_calls/event_limits.h"
 #include "faults/fault_report_layout.h"
 #include "launches/launch_log_layout.h"
 #include "memory/allocation_table_layout.h"
@@ -111,6 +112,7 @@ void bind_layouts(nb::module_& m) {
   STRUCT(Answer, F(words));
   STRUCT(RemoteCall, F(name), F(context), F(words), F(sent), F(results));
   ENUM(MessageHead::Kind), ENUM(Descriptor), ENUM(DumpState);
+  CONSTANT(most_counted_failures), CONSTANT(followed_launches);
 
   STRUCT(Tag, F(magic), F(place), F(control));
   ENUM(Trampoline), ENUM(FatalFlags), ENUM(Service), CONSTANT(tag_magic), CONSTANT(running_slots);

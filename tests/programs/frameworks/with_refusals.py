@@ -35,9 +35,10 @@ def numba():
 
 def triton():
     import torch
-    from triton_kernels_to_tune import double
+    from tuned_kernels import double
 
-    double.fn[(1, ROWS)](torch.ones(128, device="cuda"), WIDTH=128)  # triton launches
+    ones = torch.ones(128, device="cuda")
+    double.fn[(1, ROWS)](ones, ones, COUNT=128)  # triton launches
 
 
 def use_cupy(_):
@@ -67,7 +68,7 @@ def fork_torch():
 
 def healthy():
     import torch
-    from triton_kernels_to_tune import double
+    from tuned_kernels import double
 
     torch.backends.cudnn.benchmark = True
     model = torch.nn.Conv2d(3, 8, 3).cuda()
@@ -75,7 +76,7 @@ def healthy():
     options = {"num_workers": 2, "pin_memory": True, "multiprocessing_context": "fork"}
     for (batch,) in torch.utils.data.DataLoader(pictures, 4, **options):
         model(batch.cuda()).sum().backward()
-    double[(1,)](torch.ones(128, device="cuda"), WIDTH=128)
+    double[(1,)](*torch.ones(2, 128, device="cuda"), COUNT=128)
     torch.cuda.synchronize()
 
 

@@ -35,11 +35,12 @@ def daemon(home, tmp_path, monkeypatch):
     with Daemon(home, *flags) as daemon:
         daemon.tcp_port, daemon.metrics_port = tcp, metrics
         daemon.remote = f"{key}@127.0.0.1:{tcp}"
+        daemon.has_lacked_descriptors = False
         yield daemon
         assert daemon.process.poll() is None
-    # Periodic work rightly fails while a test leaves the daemon no descriptor.
-    errors = [e for e in (home / "daemon.log").read_text().splitlines() if '"level": "error"' in e]
-    assert not [error for error in errors if "Too many open files" not in error]
+    for line in (home / "daemon.log").read_text().splitlines():
+        is_expected = daemon.has_lacked_descriptors and "Too many open files" in line
+        assert '"level": "error"' not in line or is_expected
 
 
 @pytest.fixture(params=["unix", "tcp"])
@@ -183,6 +184,7 @@ def test_near_its_descriptor_limit_it_tells_newcomers_why_and_serves_the_others(
 
 def test_with_no_descriptor_left_it_refuses_and_goes_on(daemon, client):
     client.status()
+    daemon.has_lacked_descriptors = True  # so its periodic work may fail meanwhile
     with descriptor_limit(daemon, descriptors(daemon)):
         for newcomer in (FakeDevice, Client().status):
             with pytest.raises(HostcallError, match="open files"):

@@ -8,6 +8,7 @@
 #include <cstdio>
 #include <cstdlib>
 
+#include "failed_calls/event_limits.h"
 #include "failed_calls/events.h"
 #include "failed_calls/kinds.h"
 #include "process/process.h"
@@ -17,9 +18,7 @@ namespace hostcall {
 namespace {
 
 constexpr size_t most_failing_sites = 512;
-constexpr u64 most_counted_failures = 1000;  // of a site. Later, only powers of two are told.
-constexpr int followed_launches = 8;         // after a site's first failure
-constexpr size_t stack_bytes = 16'000;       // so that an event with two fits a note
+constexpr size_t stack_bytes = 16'000;  // so that an event with two fits a note
 constexpr size_t frames_to_caller = 64;
 
 // One function that fails with one status, from one stack.
