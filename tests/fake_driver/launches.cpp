@@ -244,6 +244,15 @@ API cuGraphInstantiateWithFlags(CUgraphExec* launchable, CUgraph graph, unsigned
   return status();
 }
 
+// A graph has no copies here, so a test lets a kernel fault in their place.
+API cuGraphExecMemcpyNodeSetParams(CUgraphExec, CUgraphNode, const CUDA_MEMCPY3D*, CUcontext) {
+  return status();
+}
+API cuGraphExecMemsetNodeSetParams(CUgraphExec, CUgraphNode, const CUDA_MEMSET_NODE_PARAMS*,
+                                   CUcontext) {
+  return status();
+}
+
 API cuGraphLaunch(CUgraphExec launchable, CUstream stream) {
   InContextOf in(stream);
   if (status()) return status();

@@ -192,6 +192,17 @@ while not driver.cuStreamQuery(streams[2]): pass"""
     assert (error.certain, numbers(error)) == (False, [1]) and "can also be a copy" in err
 
 
+@pytest.mark.parametrize("node", [None, "Memcpy", "Memset"])
+def test_a_graph_whose_copy_was_changed_may_have_faulted_in_that(fake, client, node):
+    change = f"driver.cuGraphExec{node}NodeSetParams(graph, None, None, None)" if node else ""
+    code = f"""graph = graph_of(streams[0], (first, "stray"))
+{change}
+driver.cuGraphLaunch(graph, streams[0]), wait()"""
+    _, err, name = under_run(*fake(START + code))
+    [error] = client.errors(name)
+    assert error.certain == ("can also be a copy" not in err) == (node is None)
+
+
 @pytest.mark.parametrize("others", [16_363, 17_000])
 def test_a_hung_launch_is_kept_while_another_stream_takes_the_log_round(fake, client, others):
     code = f"""if 1:

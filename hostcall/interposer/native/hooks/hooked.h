@@ -36,6 +36,8 @@
   PLAIN(cuGraphExecUpdate, update_graph)                             \
   PLAIN(cuGraphExecUpdate_v2, update_graph)                          \
   PLAIN(cuGraphExecKernelNodeSetParams_v2, update_node)              \
+  PLAIN(cuGraphExecMemcpyNodeSetParams, update_copy)                 \
+  PLAIN(cuGraphExecMemsetNodeSetParams, update_copy)                 \
   PLAIN(cuGraphExecNodeSetParams, update_any_node)                   \
   PLAIN(cuGraphExecChildGraphNodeSetParams, update_child)            \
   PLAIN(cuGraphExecDestroy, destroy_graph)                           \

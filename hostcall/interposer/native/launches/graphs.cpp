@@ -124,6 +124,16 @@ void change_node(CUgraphExec launchable, CUgraphNode node, const CUDA_KERNEL_NOD
   found->second.context_id = 0;
 }
 
+// The driver does not tell what a launchable graph's nodes have become, so it may now copy
+// anywhere.
+void change_copies(CUgraphExec launchable) {
+  std::lock_guard lock(process().mutex);
+  if (auto found = process().graphs.find(launchable); found != process().graphs.end()) {
+    found->second.copied = {AddressRange{}};
+    found->second.context_id = 0;
+  }
+}
+
 // Only this call shows the bodies of a conditional node.
 int add_node_with(Call& call, u64 given) {
   auto* parameters = reinterpret_cast<const CUgraphNodeParams*>(given);
@@ -232,17 +242,30 @@ int hooks::update_node(Call& call) {
 int hooks::update_any_node(Call& call) {
   auto [launchable, node, parameters] = ARGUMENTS(call, cuGraphExecNodeSetParams);
   int status = call.pass_on();
-  if (!status && parameters->type == CU_GRAPH_NODE_TYPE_KERNEL)  // its form begins as the older
-    change_node(launchable, node, reinterpret_cast<CUDA_KERNEL_NODE_PARAMS*>(&parameters->kernel));
-  if (!status && parameters->type == CU_GRAPH_NODE_TYPE_GRAPH)
-    change_node(launchable, node, nullptr);
+  if (status) return status;
+  switch (parameters->type) {
+    case CU_GRAPH_NODE_TYPE_KERNEL:  // its form begins as the older
+      change_node(launchable, node,
+                  reinterpret_cast<CUDA_KERNEL_NODE_PARAMS*>(&parameters->kernel));
+      break;
+    case CU_GRAPH_NODE_TYPE_GRAPH: change_node(launchable, node, nullptr); [[fallthrough]];
+    case CU_GRAPH_NODE_TYPE_MEMCPY:
+    case CU_GRAPH_NODE_TYPE_MEMSET: change_copies(launchable); break;
+    default: break;
+  }
+  return status;
+}
+
+int hooks::update_copy(Call& call) {
+  int status = call.pass_on();
+  if (!status) change_copies(CUgraphExec(call.words[0]));
   return status;
 }
 
 int hooks::update_child(Call& call) {
   auto [launchable, node, _] = ARGUMENTS(call, cuGraphExecChildGraphNodeSetParams);
   int status = call.pass_on();
-  if (!status) change_node(launchable, node, nullptr);
+  if (!status) change_node(launchable, node, nullptr), change_copies(launchable);
   return status;
 }
 
