@@ -7,7 +7,7 @@
 
 #include "demangle.h"
 #include "hooks/driver.h"
-#include "stacks/texts.h"
+#include "process/clock.h"
 
 namespace hostcall {
 namespace {

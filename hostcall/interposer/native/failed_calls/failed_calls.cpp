@@ -12,7 +12,6 @@
 #include "failed_calls/events.h"
 #include "failed_calls/kinds.h"
 #include "process/process.h"
-#include "stacks/texts.h"
 
 namespace hostcall {
 namespace {

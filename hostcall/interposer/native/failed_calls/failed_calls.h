@@ -17,7 +17,7 @@ inline bool is_worth_noting(int status) {
 }
 
 // For a call that has returned. A fault is none of its business.
-void note_call(const Call& call);
+[[gnu::cold]] void note_call(const Call& call);
 
 // After a cuInit that has succeeded. A child that is forked from then on cannot use CUDA.
 void note_start_of_cuda();

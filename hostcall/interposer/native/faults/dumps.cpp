@@ -250,8 +250,10 @@ void unfreeze(LogMemory& log, u64 over) {
   if (over && over == dumps().count && !dumps().is_reading) log.flags &= ~u64(LogMemory::frozen);
 }
 
+bool may_hide_fault() { return dumps().hides_fault; }
+
 int after_any_dump(int status) {
-  if (!dumps().hides_fault) return status;
+  if (!may_hide_fault()) return status;
   int fault = is_fault(status) ? status : await_fault();
   if (!fault) return status;
   note_fault_reported();

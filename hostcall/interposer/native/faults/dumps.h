@@ -32,6 +32,9 @@ u64 dumps_over();
 // For the log of a context that had no fault once so many dumps were `over`.
 void unfreeze(LogMemory& log, u64 over);
 
+// Whether a dump has begun whose fault the driver has not reported.
+bool may_hide_fault();
+
 // What a call in the current context would have returned with no dump. If one is under way, that
 // waits for the driver to report the fault, which may be another context's.
 int after_any_dump(int status);

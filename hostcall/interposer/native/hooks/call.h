@@ -57,10 +57,10 @@ void* wrapped(const char* name, void* original, bool per_thread);
 void* with_status_hook(const char* name, void* original, bool may_be_runtimes);
 
 // Finds a function in the driver that the program has loaded, or in its C library. Never a hook.
-void* original_named(const char* name);
+[[gnu::cold, gnu::noinline]] void* original_named(const char* name);
 
 // dlsym, as it was.
-void* find_symbol(void* library, const char* name);
+[[gnu::cold, gnu::noinline]] void* find_symbol(void* library, const char* name);
 
 // Looks in the program and its global libraries. Returns whether it is there.
 template <class Pointer>

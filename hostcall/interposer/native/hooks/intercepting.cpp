@@ -44,8 +44,8 @@ bool is_under_another_tool() {
 
 EXPORT int hostcall_intercepting() { return intercepting(); }
 
-bool intercepting() {
-  static const bool is = [] {
+[[gnu::hot]] bool intercepting() {
+  static const bool is = []() __attribute__((cold, noinline)) {
     if (!find_symbol(RTLD_DEFAULT, "hostcall_intercepting") || !std::getenv("HOSTCALL_RUN"))
       return false;
     const char* preloaded = std::getenv("LD_PRELOAD");

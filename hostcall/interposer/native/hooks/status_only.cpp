@@ -27,7 +27,8 @@ struct StatusBinding {
 constexpr size_t status_bindings_each = 1024;
 constinit StatusBinding status_bindings[2 * status_bindings_each] = {};
 
-[[gnu::cold]] u64 after_status(const StatusBinding& binding, bool may_be_runtimes, u64 result) {
+[[gnu::cold, gnu::noinline]] u64 after_status(const StatusBinding& binding, bool may_be_runtimes,
+                                              u64 result) {
   if (!intercepting()) return result;
   guarded([&] {
     if (is_fault(int(result))) return void(result = process().checked(int(result)));
@@ -40,7 +41,7 @@ constinit StatusBinding status_bindings[2 * status_bindings_each] = {};
 }
 
 // The index comes in a floating-point register, so that each entry is only a load and a jump.
-[[gnu::noipa]] u64 call_and_look(ANY_ARGUMENTS(u64, double), double given_index) {
+[[gnu::hot, gnu::noipa]] u64 call_and_look(ANY_ARGUMENTS(u64, double), double given_index) {
   size_t index = int(given_index);
   void* original = status_bindings[index].original.load(std::memory_order_relaxed);
   u64 result = reinterpret_cast<AnyFunction>(original)(ANY_ARGUMENTS(, ));
@@ -58,14 +59,16 @@ constexpr auto status_entries = []<size_t... index>(std::index_sequence<index...
   return std::array<AnyFunction, sizeof...(index)>{enter_for_status<index>...};
 }(std::make_index_sequence<std::size(status_bindings)>{});
 
-// CUDA's runtime calls these several times for each of a framework's operations. Registers carry
+// A framework and CUDA's runtime call these several times for each operation. Registers carry
 // all their arguments, so they have short entries, which lie with the rest of the frequent code.
 constexpr std::string_view frequent[] = {"cuCtxGetCurrent",      "cuCtxSetCurrent",
                                          "cuCtxGetDevice",       "cuCtxGetId",
                                          "cuDeviceGetAttribute", "cuDevicePrimaryCtxGetState",
                                          "cuStreamIsCapturing"};
-// One name can have two versions. The alignment puts these among the small variables.
-alignas(8) constinit StatusBinding frequent_bindings[2 * std::size(frequent)] = {};
+// In two halves as well. One name can have two versions. The alignment puts these among the small
+// variables.
+constexpr size_t frequent_bindings_each = 2 * std::size(frequent);
+alignas(8) constinit StatusBinding frequent_bindings[2 * frequent_bindings_each] = {};
 using ShortFunction = u64 (*)(u64, u64, u64, u64, u64, u64);
 
 template <size_t index>
@@ -73,18 +76,21 @@ template <size_t index>
   StatusBinding& binding = frequent_bindings[index];
   void* original = binding.original.load(std::memory_order_relaxed);
   u64 result = reinterpret_cast<ShortFunction>(original)(a, b, c, d, e, f);
-  return is_worth_noting(int(result)) ? after_status(binding, true, result) : result;
+  return is_worth_noting(int(result))
+             ? after_status(binding, index >= frequent_bindings_each, result)
+             : result;
 }
 
 constexpr auto frequent_entries = []<size_t... index>(std::index_sequence<index...>) {
   return std::array<ShortFunction, sizeof...(index)>{enter_frequent<index>...};
 }(std::make_index_sequence<std::size(frequent_bindings)>{});
 
-// The index of the function's binding among those, unless they are full. It takes no lock, since
-// the loader may hold its own, and a fork may come at any time.
-std::optional<size_t> bind_among(std::span<StatusBinding> among, const char* name, void* original) {
-  for (size_t step = 0; step < among.size(); step++) {
-    size_t index = (mixed(0, u64(original)) + step) % among.size();
+// The index of the function's binding in its half of those, unless that is full. It takes no lock,
+// since the loader may hold its own, and a fork may come at any time.
+std::optional<size_t> bind_among(std::span<StatusBinding> among, const char* name, void* original,
+                                 bool may_be_runtimes) {
+  for (size_t step = 0, half = among.size() / 2; step < half; step++) {
+    size_t index = may_be_runtimes * half + (mixed(0, u64(original)) + step) % half;
     StatusBinding& binding = among[index];
     if (void* vacant = nullptr; binding.original.compare_exchange_strong(vacant, original))
       binding.name = strdup(name);
@@ -96,12 +102,11 @@ std::optional<size_t> bind_among(std::span<StatusBinding> among, const char* nam
 }  // namespace
 
 void* with_status_hook(const char* name, void* original, bool may_be_runtimes) {
-  if (may_be_runtimes && std::ranges::count(frequent, name))
-    if (auto index = bind_among(frequent_bindings, name, original))
+  if (std::ranges::count(frequent, name))
+    if (auto index = bind_among(frequent_bindings, name, original, may_be_runtimes))
       return reinterpret_cast<void*>(frequent_entries[*index]);
-  size_t first = may_be_runtimes * status_bindings_each;
-  auto index = bind_among({&status_bindings[first], status_bindings_each}, name, original);
-  return index ? reinterpret_cast<void*>(status_entries[first + *index]) : original;
+  auto index = bind_among(status_bindings, name, original, may_be_runtimes);
+  return index ? reinterpret_cast<void*>(status_entries[*index]) : original;
 }
 
 }  // namespace hostcall

@@ -5,7 +5,8 @@
 namespace hostcall {
 
 Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
-  if (used_bytes_ + size > bytes_.size()) bytes_.resize(2 * (used_bytes_ + size));
+  if (used_bytes_ + size > bytes_.size()) [[unlikely]]
+    bytes_.resize(2 * (used_bytes_ + size));
   Unfinished& piece = pieces_.emplace_back();
   piece.kind = kind;
   piece.size = size;

@@ -30,14 +30,14 @@ void note_wait(CUstream stream, bool per_thread) {
 // The call may wait for the device, so other threads can use the stream meanwhile. The copy is then
 // somewhere among their launches, and is put in the backlog before each of those and after the
 // last.
-int log_and_queue(Call& call, CUstream stream, Hook pass_on) {
+[[gnu::noinline]] int log_and_queue(Call& call, CUstream stream, Hook pass_on) {
   if (is_capturing(stream, call.per_thread)) return pass_on(call);
   StreamPlace place = place_of(stream, call.per_thread);
   Stack stack;
   std::shared_ptr<Stream> used;
   u64 index = 0;
   auto add = [&](WatchedContext& context, Turn& turn) {
-    u32 position = context.log->position_of(stack);
+    u32 position = context.log->write(stack).position;
     turn.add(context, Unfinished::copy).stack = position + 1;
     index = turn.stream->backlog.last();
   };

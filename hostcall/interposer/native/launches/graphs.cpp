@@ -6,6 +6,7 @@ namespace hostcall {
 namespace {
 
 constexpr size_t most_captured = 1 << 18;  // kernels of graphs that are never instantiated
+constinit std::atomic<bool> has_memory_nodes = false;  // in any graph so far
 
 // A node can name a context of its own. A program that gives a function need not set that field.
 std::shared_ptr<GraphKernel> described(CUgraphNode node, const CUDA_KERNEL_NODE_PARAMS& p,
@@ -18,9 +19,9 @@ std::shared_ptr<GraphKernel> described(CUgraphNode node, const CUDA_KERNEL_NODE_
   WatchedContext* context = function ? process().ready_to_launch(lock, key) : nullptr;
   auto kernel = process().kernel(lock, context, key, nullptr, function);
   auto captured = process().captured_at.extract(node);
-  auto made = std::make_shared<GraphKernel>(GraphKernel{node, kernel ? *kernel : Kernel{}, shape,
-                                                        p.sharedMemBytes,
-                                                        captured ? captured.mapped() : unix_now()});
+  auto made = std::make_shared<GraphKernel>(
+      GraphKernel{node, kernel ? *kernel : Kernel{}, shape, p.sharedMemBytes,
+                  captured ? captured.mapped() : time_of_work()});
   GivenArguments given{p.kernelParams, p.extra};
   made->arguments.resize(made->kernel.size_of(given));
   made->kernel.copy_arguments(given, made->arguments);
@@ -104,6 +105,7 @@ void remember(CUgraphExec launchable, CUgraph graph) {
   lock.unlock();
   Graph kept;
   gather_nodes(graph, kept);
+  if (!kept.memory.empty()) has_memory_nodes = true;
   lock.lock();
   kept.id = ++state.graphs_made;
   state.graphs[launchable] = std::move(kept);
@@ -171,7 +173,7 @@ int begin_any_capture(Call& call, bool is_for_graphics) {
 
 }  // namespace
 
-Graph* prepared(CUgraphExec launchable, const WatchedContext& context) {
+[[gnu::noinline]] Graph* prepared(CUgraphExec launchable, const WatchedContext& context) {
   auto found = process().graphs.find(launchable);
   if (found == process().graphs.end()) return nullptr;
   Graph& graph = found->second;
@@ -191,7 +193,7 @@ Graph* prepared(CUgraphExec launchable, const WatchedContext& context) {
 }
 
 // Its pointers mean the blocks of this moment, and a temporary is gone by the capture's end.
-void note_captured_launch(CUstream stream) {
+[[gnu::noinline]] void note_captured_launch(CUstream stream) {
   CUstreamCaptureStatus status;
   const CUgraphNode* last = nullptr;
   const CUgraphEdgeData* edges;
@@ -201,14 +203,14 @@ void note_captured_launch(CUstream stream) {
     return;
   std::lock_guard lock(process().mutex);
   if (process().captured_at.size() == most_captured) process().captured_at.clear();
-  process().captured_at[*last] = unix_now();
+  process().captured_at[*last] = time_of_work();
 }
 
 int hooks::launch_graph(Call& call) {
   auto [launchable, stream] = ARGUMENTS(call, cuGraphLaunch);
   int status = log_and_launch(call, {stream, launchable});
   std::vector<MemoryNode> memory;
-  if (!status && !is_capturing(stream, call.per_thread)) {
+  if (!status && has_memory_nodes && !is_capturing(stream, call.per_thread)) {
     std::lock_guard lock(process().mutex);
     if (auto found = process().graphs.find(launchable); found != process().graphs.end())
       memory = found->second.memory;

@@ -10,7 +10,7 @@ namespace {
 constexpr size_t most_parameters = 32 << 10;  // CUDA's limit, in bytes
 
 // Empty if there is none.
-std::span<const char> buffer_in(void** extra) {
+[[gnu::noinline]] std::span<const char> buffer_in(void** extra) {
   const char* start = nullptr;
   const size_t* size = nullptr;
   for (; extra && *extra != CU_LAUNCH_PARAM_END; extra += 2)
@@ -44,10 +44,12 @@ Kernel::Kernel(void* handle) : function(static_cast<CUfunction>(handle)) {
 
 u32 Kernel::size_of(GivenArguments given) const {
   if (!given.each) return buffer_in(given.extra).size() >= argument_bytes ? argument_bytes : 0;
-  return std::count(given.each, given.each + parameters.size(), nullptr) ? 0 : argument_bytes;
+  for (void* each : std::span(given.each, parameters.size()))
+    if (!each) return 0;
+  return argument_bytes;
 }
 
-[[gnu::hot]] void Kernel::copy_arguments(GivenArguments given, std::span<char> into) const {
+void Kernel::copy_arguments(GivenArguments given, std::span<char> into) const {
   if (into.empty()) return;
   if (!given.each)
     return void(std::memcpy(into.data(), buffer_in(given.extra).data(), into.size()));

@@ -2,19 +2,18 @@
 
 namespace hostcall {
 
-[[gnu::hot]] bool LaunchLog::has(const Stack& stack) {
+[[gnu::noinline]] Written LaunchLog::write(const Stack& stack) {
   renew_texts();
-  return texts_.has(stack);
+  return {texts_.position_of(stack), generation_};
 }
 
-[[gnu::hot]] u64 LaunchLog::add_launch(const Entry& entry, Kernel& kernel, const Shape& shape) {
-  renew_texts();
+u64 LaunchLog::add_launch(const Entry& entry, Kernel& kernel, const Shape& shape) {
   return add(entry, LogRecord::launched, position_of(kernel), 1, shape);
 }
 
-u64 LaunchLog::add_replay(const Entry& entry, std::span<const Grid> grids, Written& list) {
-  renew_texts();
-  if (list.generation != generation_) {
+[[gnu::noinline]] u64 LaunchLog::add_replay(const Entry& entry, std::span<const Grid> grids,
+                                            Written& list) {
+  if (!is_good(list)) {
     std::vector<GridInText> stored;
     for (const Grid& grid : grids.first(std::min(grids.size(), most_listed)))
       stored.push_back({position_of(*grid.kernel), grid.shape});
@@ -24,19 +23,16 @@ u64 LaunchLog::add_replay(const Entry& entry, std::span<const Grid> grids, Writt
   return add(entry, LogRecord::replayed, list.position, grids.size(), {});
 }
 
-[[gnu::hot]] u64 LaunchLog::add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels,
-                                const Shape& shape) {
+u64 LaunchLog::add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels,
+                   const Shape& shape) {
   auto& [stream, slot, flags, stack] = entry;
-  u32 stack_at = texts_.position_of(stack);
-  u64 time = unix_now(), index = memory_->records.load(std::memory_order_relaxed);
-  if (slot == no_slot) {
-    with_no_slot_[stream] = launches_ + kernels;
-    memory_->busy_with_no_slot = with_no_slot_.size() + 1;
-  }
-  if (index + kept_ahead >= log_records)
-    keep_if_unfinished(memory_->ring[(index + kept_ahead) % log_records]);
-  memory_->ring[index % log_records] = {launches_ + 1, time,   stream,   kind,    flags,
-                                        slot,          kernel, stack_at, kernels, shape};
+  u64 time = time_of_work(), index = memory_->records.load(std::memory_order_relaxed);
+  if (slot == no_slot) add_with_no_slot(stream, launches_ + kernels);
+  const LogRecord& old = memory_->ring[(index + kept_ahead) % log_records];
+  if (old.slot != no_slot && old.last() > known_done_[old.slot] && old.number)
+    keep_if_unfinished(old);
+  memory_->ring[index % log_records] = {launches_ + 1, time,   stream, kind,    flags,
+                                        slot,          kernel, stack,  kernels, shape};
   memory_->records.store(index + 1, std::memory_order_release);
   launches_ += kernels;
   if (slot != no_slot) memory_->slots[slot].last = launches_;
@@ -44,6 +40,15 @@ u64 LaunchLog::add_replay(const Entry& entry, std::span<const Grid> grids, Writt
   __builtin_prefetch(&memory_->ring[(index + 1) % log_records], 1);
   __builtin_prefetch(&memory_->ring[(index + 1 + kept_ahead) % log_records]);
   return index;
+}
+
+[[gnu::cold, gnu::noinline]] void LaunchLog::add_with_no_slot(u64 stream, u64 last) {
+  with_no_slot_[stream] = last;
+  memory_->busy_with_no_slot = with_no_slot_.size() + 1;
+}
+
+[[gnu::noinline]] bool LaunchLog::are_all_busy() {
+  return std::ranges::all_of(slots(), &StreamSlot::is_busy);
 }
 
 LogRecord* LaunchLog::record(u64 index) {
@@ -75,7 +80,7 @@ void LaunchLog::advance(u64 stream, u16 index, u64 progress) {
   slot.waited = progress;
 }
 
-u16 LaunchLog::take_slot(u64 stream) {
+[[gnu::cold, gnu::noinline]] u16 LaunchLog::take_slot(u64 stream) {
   auto used = slots();
   size_t index = slots_used_;
   if (index < most_slots)
@@ -93,7 +98,8 @@ void LaunchLog::retire_slot(u64 stream) {
     if (slot.stream == stream) slot.stream = all_streams;
 }
 
-size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel, u32 flags) {
+[[gnu::noinline]] size_t LaunchLog::add_stamp(u64 number, u64 stream, u64 graph, Kernel& kernel,
+                                              u32 flags) {
   Stamp& stamp = memory_->stamps[memory_->stamp_count % log_stamps];
   stamp = {0, 0, 0, number, stream, graph, position_of(kernel), flags};
   memory_->stamp_count++;
@@ -105,8 +111,7 @@ void LaunchLog::void_stamp(size_t offset) {
 }
 
 // Other streams can take the ring round while one stands still.
-void LaunchLog::keep_if_unfinished(const LogRecord& record) {
-  if (record.slot == no_slot || record.last() <= known_done_[record.slot]) return;
+[[gnu::cold, gnu::noinline]] void LaunchLog::keep_if_unfinished(const LogRecord& record) {
   StreamSlot& slot = memory_->slots[record.slot];
   u64 done = known_done_[record.slot] = slot.done();
   if (record.last() <= done) return;
@@ -118,14 +123,8 @@ void LaunchLog::keep_if_unfinished(const LogRecord& record) {
     slot.lost = record.last();
 }
 
-void LaunchLog::renew_texts() {
-  u64 generation = 1 + memory_->text_end / (log_text_bytes / 2);
-  if (std::exchange(generation_, generation) != generation) texts_.forget();
-}
-
 u32 LaunchLog::position_of(Kernel& kernel) {
-  if (kernel.written.generation != generation_)
-    kernel.written = {texts_.position_of(kernel.name), generation_};
+  if (!is_good(kernel.written)) kernel.written = {texts_.position_of(kernel.name), generation_};
   return kernel.written.position;
 }
 

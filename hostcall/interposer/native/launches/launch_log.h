@@ -7,6 +7,7 @@
 #include <string>
 
 #include "launches/kernel.h"
+#include "process/clock.h"
 #include "stacks/texts.h"
 
 namespace hostcall {
@@ -28,8 +29,10 @@ class LaunchLog {
   LogMemory& memory() { return *memory_; }
   u64 launches() const { return launches_; }
 
-  bool has(const Stack& stack);
-  u32 position_of(const Stack& stack) { return texts_.position_of(stack); }
+  // What has been written is good for new records until the log has had too much text since.
+  bool is_good(Written written) { return renew_texts(), written.generation == generation_; }
+  bool has(const Stack& stack) { return renew_texts(), texts_.find(stack); }
+  Written write(const Stack& stack);
 
   // Each adds a record of that stream, slot and flags, and returns its index. Each kernel of a
   // graph has a number, and all share a record.
@@ -37,7 +40,7 @@ class LaunchLog {
     u64 stream;
     u16 slot;
     u8 flags;
-    const Stack& stack;
+    u32 stack;  // a position in the text
   };
   u64 add_launch(const Entry& entry, Kernel& kernel, const Shape& shape);
   u64 add_replay(const Entry& entry, std::span<const Grid> grids, Written& list);
@@ -56,9 +59,7 @@ class LaunchLog {
     return slot != no_slot && memory_->slots[slot].stream == stream;
   }
   u16 take_slot(u64 stream);  // `no_slot` if all are busy
-  bool is_full() {
-    return slots_used_ == most_slots && std::ranges::all_of(slots(), &StreamSlot::is_busy);
-  }
+  bool is_full() { return slots_used_ == most_slots && are_all_busy(); }
   bool is_busy() {
     return !with_no_slot_.empty() || std::ranges::any_of(slots(), &StreamSlot::is_busy);
   }
@@ -71,18 +72,22 @@ class LaunchLog {
 
  private:
   u64 add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels, const Shape& shape);
+  bool are_all_busy();
+  void add_with_no_slot(u64 stream, u64 last);
   void keep_if_unfinished(const LogRecord& record);
-  void renew_texts();
+  void renew_texts() {
+    u64 generation = 1 + memory_->text_end / (log_text_bytes / 2);
+    if (std::exchange(generation_, generation) != generation) texts_.forget();
+  }
   u32 position_of(Kernel& kernel);
 
   LogMemory* memory_;
   u64 launches_ = 0;
   size_t slots_used_ = 0;
-  std::map<u64, u64> with_no_slot_;  // the streams that may be busy, each with its last launch
-  std::array<u64, most_slots> known_done_{};  // saves a read of what the device has just written
-
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.
   u64 generation_ = 1;
+  std::array<u64, most_slots> known_done_{};  // saves a read of what the device has just written
+  std::map<u64, u64> with_no_slot_;  // the streams that may be busy, each with its last launch
   Texts texts_;
 };
 

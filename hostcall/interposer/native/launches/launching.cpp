@@ -10,11 +10,12 @@ namespace {
 // A kernel that has printed at all has been seen to by then, since a stream queues no more
 // launches.
 constexpr u64 always_stamped_launches = 1024;
+constexpr size_t most_launch_sites = 1 << 16;
 
 // A launch or a replay. It has one of the two.
 struct Launched {
   const Work& work;
-  const Stack& stack;
+  u32 stack;  // a position in the log's text
   std::shared_ptr<Kernel> kernel;
   Graph* graph;
 };
@@ -33,7 +34,8 @@ struct Awaited {
   CUevent event = nullptr;
 };
 
-size_t add_stamps(WatchedContext& context, const Launched& launched, u64 number, u64 stream) {
+[[gnu::noinline]] size_t add_stamps(WatchedContext& context, const Launched& launched, u64 number,
+                                    u64 stream) {
   LaunchLog& log = *context.log;
   size_t first = 0;
   if (Graph* graph = launched.graph) {
@@ -44,7 +46,7 @@ size_t add_stamps(WatchedContext& context, const Launched& launched, u64 number,
       first = first ? first : offset;
     }
   } else if (Kernel& kernel = *launched.kernel;
-             kernel.writes_records && !launched.work.overlaps && context.under_way.empty() &&
+             !launched.work.overlaps && context.under_way.empty() &&
              (kernel.launches++ < always_stamped_launches || context.has_written_records())) {
     first = log.add_stamp(number, stream, 0, kernel, 0);
   }
@@ -86,14 +88,16 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launc
                      : log.add_launch(begun, *kernel, work.shape);
   stream.last = log.launches();
   if (context.table) context.table->launches.store(stream.last, std::memory_order_relaxed);
-  bool has_room = graph || !slot || !stream.stood_still || slot->progress() != stream.compared;
-  size_t stamp = has_room ? add_stamps(context, launched, number, stream.place.id) : 0;
+  bool is_stamped = graph || (kernel->writes_records && (!slot || !stream.stood_still ||
+                                                         slot->progress() != stream.compared));
+  size_t stamp = is_stamped ? add_stamps(context, launched, number, stream.place.id) : 0;
   context.under_way.push_back(number - 1);
   return {record, number, stream.last, stream.slot, begun.flags, stamp};
 }
 
 // A copy's own event tells as well when the stream has come to the launch that follows it.
-std::optional<Awaited> await_entry(WatchedContext& context, Turn& turn, const Logged& logged) {
+[[gnu::noinline]] std::optional<Awaited> await_entry(WatchedContext& context, Turn& turn,
+                                                     const Logged& logged) {
   Backlog& backlog = turn.stream->backlog;
   bool may_wait = std::exchange(turn.stream->may_be_held, false);
   if (turn.stream->copying) turn.add(context, Unfinished::copy);
@@ -125,29 +129,41 @@ Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Lau
   return {backlog.last(), turn.spare_event(context)};
 }
 
-// It is logged first, since the call may never return.
-void launch_in_turn(Call& call, Turn& turn, Lock& lock, Launched&& launched) {
-  Stream& stream = *turn.stream;
+// With the process's mutex held.
+[[gnu::cold, gnu::noinline]] void change_flags(Turn& turn, const Logged& logged, u8 set, u8 clear) {
   WatchedContext* context = turn.context();
-  Logged logged = add_to_log(*context, stream, launched);
-  std::optional<Awaited> entry = await_entry(*context, turn, logged);
-  Awaited end = await_end(*context, turn, logged, launched);
-  auto change_flags = [&](u8 set, u8 clear) {
-    LogRecord* record = (context = turn.context()) ? context->log->record(logged.record) : nullptr;
-    if (record) record->flags = (record->flags | set) & ~clear;
-  };
-  lock.unlock();
+  if (LogRecord* record = context ? context->log->record(logged.record) : nullptr)
+    record->flags = (record->flags | set) & ~clear;
+}
 
+// Gives the stream the event, the mark and the stamp that are to go before a launch, if any.
+[[gnu::noinline]] void precede(Turn& turn, const Logged& logged, std::optional<Awaited> entry) {
   if (entry) turn.record(entry->event);
   bool lacks_mark = logged.flags & LogRecord::has_entry_mark &&
                     !turn.mark(logged.slot, StreamSlot::reached(logged.number));
   if (entry || lacks_mark) {
-    std::lock_guard again(*lock.mutex());
+    std::lock_guard lock(process().mutex);
     if (lacks_mark || !entry->event)
-      change_flags(0, LogRecord::has_entry_mark | LogRecord::has_entry_event);
-    if (entry && (context = turn.context())) turn.attach(*context, entry->index, entry->event);
+      change_flags(turn, logged, 0, LogRecord::has_entry_mark | LogRecord::has_entry_event);
+    if (WatchedContext* context = entry ? turn.context() : nullptr)
+      turn.attach(*context, entry->index, entry->event);
   }
   if (logged.stamp) turn.stamp(logged.stamp, logged.number);
+}
+
+// It is logged first, since the call may never return.
+void launch_in_turn(Call& call, WatchedContext& before, Turn& turn, Lock& lock,
+                    Launched&& launched) {
+  Stream& stream = *turn.stream;
+  Logged logged = add_to_log(before, stream, launched);
+  std::optional<Awaited> entry;
+  if (logged.flags & LogRecord::may_be_held) [[unlikely]]
+    entry = await_entry(before, turn, logged);
+  Awaited end = await_end(before, turn, logged, launched);
+  lock.unlock();
+
+  if (entry || logged.flags & LogRecord::has_entry_mark || logged.stamp) [[unlikely]]
+    precede(turn, logged, entry);
   // Otherwise a launch that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
   bool is_too_late = turn.has_met_fault;
   int status = call.pass_on();
@@ -156,31 +172,78 @@ void launch_in_turn(Call& call, Turn& turn, Lock& lock, Launched&& launched) {
   u64 passed = StreamSlot::passed(logged.last);
   bool is_marked = is_exact() && turn.mark(logged.slot, passed);
   turn.record(end.event);
-  if (!is_exact() && !end.event) is_marked = turn.mark(logged.slot, passed);
+  if (!end.event && !is_exact()) is_marked = turn.mark(logged.slot, passed);
 
   lock.lock();
   stream.after_last = is_marked ? LogRecord::after_mark : end.event ? LogRecord::after_event : 0;
   if (!stream.after_last && !turn.has_met_fault)
-    change_flags(LogRecord::no_mark_after | LogRecord::cannot_be_asked, 0);
-  if (status && (is_too_late || !is_fault(status))) change_flags(LogRecord::refused, 0);
-  if (!(context = turn.context())) return;
+    change_flags(turn, logged, LogRecord::no_mark_after | LogRecord::cannot_be_asked, 0);
+  if (status && (is_too_late || !is_fault(status)))
+    change_flags(turn, logged, LogRecord::refused, 0);
+  WatchedContext* context = turn.context();
+  if (!context) return;
   turn.attach(*context, end.index, end.event);
-  std::erase(context->under_way, logged.number - 1);
+  if (context->under_way.size() == 1) [[likely]]
+    context->under_way.clear();
+  else
+    std::erase(context->under_way, logged.number - 1);
   // Another thread's launch may have taken the grid id that follows the stamp's.
   if (logged.stamp && !launched.graph && (status || context->log->launches() != logged.last))
     context->log->void_stamp(logged.stamp);
 }
 
 // Streams that have finished keep their slots until they are next polled.
-WatchedContext* with_slot(WatchedContext* context, const StreamPlace& place, Lock& lock) {
-  if (!context || !context->log->is_full()) return context;
-  Stream& stream = *context->stream(place);
-  if (context->log->has_slot(place.id, stream.slot) || (stream.last && stream.slot == no_slot))
-    return context;
+[[gnu::cold, gnu::noinline]] WatchedContext* with_slot(WatchedContext& context,
+                                                       const StreamPlace& place, Lock& lock) {
+  Stream& stream = *context.stream(place);
+  if (context.log->has_slot(place.id, stream.slot) || (stream.last && stream.slot == no_slot))
+    return &context;
   lock.unlock();
   free_slots(place);
   lock.lock();
   return process().find(place.context);
+}
+
+u64 site_key(const Stack& stack, const Work& work) {
+  return mixed(stack.key(), u64(work.function));
+}
+
+// Connects the kernel, and writes the stack if the launch `runs` now. Returns the context if the
+// launch is to be logged.
+[[gnu::cold, gnu::noinline]] WatchedContext* with_new_site(LaunchSite& site, const Work& work,
+                                                           const StreamPlace& place,
+                                                           const Stack& stack, bool runs,
+                                                           Lock& lock) {
+  WatchedContext* context = process().ready_to_launch(lock, place.context);
+  site.kernel = process().kernel(lock, context, place.context, place.to_enter(), work.function);
+  if (!runs || !(context = with_frames(context, stack, lock))) return nullptr;
+  site.stack = context->log->write(stack);
+  if (context->launch_sites.size() == most_launch_sites) context->launch_sites = {};
+  context->launch_sites.set(site_key(stack, work), site);
+  return context;
+}
+
+// The same for any site.
+WatchedContext* with_site(LaunchSite& site, const Work& work, const StreamPlace& place,
+                          const Stack& stack, bool runs, Lock& lock) {
+  WatchedContext* context = process().find(place.context);
+  bool is_watched = runs && context && context->is_watched() && !process().leaving;
+  const LaunchSite* known =
+      is_watched ? context->launch_sites.find(site_key(stack, work)) : nullptr;
+  if (!known || !context->log->is_good(known->stack))
+    return with_new_site(site, work, place, stack, runs, lock);
+  site = *known;
+  return context;
+}
+
+[[gnu::noinline]] bool is_in_capture(CUstream stream, bool per_thread) {
+  if (std::lock_guard lock(process().mutex); process().graphics_captures.contains(u64(stream)))
+    return true;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  // Any use of the legacy stream would spoil the capture of one that it waits for.
+  return DRIVER(cuStreamIsCapturing)(handle_of(stream, per_thread), &status) ==
+             CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ||
+         status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 int launch_one(Call& call, const Work& work) {
@@ -196,18 +259,11 @@ int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstre
 
 }  // namespace
 
-[[gnu::hot]] bool is_capturing(CUstream stream, bool per_thread) {
-  if (!process().open_captures) return false;
-  if (std::lock_guard lock(process().mutex); process().graphics_captures.contains(u64(stream)))
-    return true;
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  CUstream asked = stream ? stream : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
-  // Any use of the legacy stream would spoil the capture of one that it waits for.
-  return DRIVER(cuStreamIsCapturing)(asked, &status) == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT ||
-         status != CU_STREAM_CAPTURE_STATUS_NONE;
+bool is_capturing(CUstream stream, bool per_thread) {
+  return process().open_captures && is_in_capture(stream, per_thread);
 }
 
-[[gnu::hot]] WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock) {
+WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock) {
   if (context && context->is_watched() && !context->log->has(stack)) {
     ContextKey key = context->key;
     lock.unlock();  // a thread that has the loader's lock may be waiting for it
@@ -218,26 +274,34 @@ int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstre
   return context && context->is_watched() ? context : nullptr;
 }
 
-[[gnu::hot]] int log_and_launch(Call& call, const Work& work) {
+// All that is not marked `noinline` becomes one run of code, so mark what is rare.
+[[gnu::hot, gnu::flatten, gnu::noinline]] int log_and_launch(Call& call, const Work& work) {
   Process& state = process();
   bool runs = !is_capturing(work.stream, call.per_thread), is_plain_work = false;
   StreamPlace place = place_of(work.stream, call.per_thread);
   {
     Stack stack;
     Lock lock(state.mutex);
-    WatchedContext* context = state.ready_to_launch(lock, place.context);
-    auto kernel = state.kernel(lock, context, place.context, place.to_enter(), work.function);
-    if (runs && (context = with_slot(with_frames(context, stack, lock), place, lock))) {
+    LaunchSite site;
+    WatchedContext* context = with_site(site, work, place, stack, runs, lock);
+    if (context && context->log->is_full()) context = with_slot(*context, place, lock);
+    if (context) [[likely]] {
       Turn turn(*context, place, lock);
       context = turn.context();
       Graph* graph = context && work.graph ? prepared(work.graph, *context) : nullptr;
-      is_plain_work = !kernel && (!graph || graph->nodes.empty());
-      if (context && !is_plain_work)
-        launch_in_turn(call, turn, lock, {work, stack, std::move(kernel), graph});
+      is_plain_work = !site.kernel && (!graph || graph->nodes.empty());
+      if (context && !is_plain_work) [[likely]] {
+        if (!context->log->is_good(site.stack)) site.stack = context->log->write(stack);
+        __builtin_prefetch(context->launch_sites.likely_next().kernel.get());
+        launch_in_turn(call, *context, turn, lock,
+                       {work, site.stack.position, std::move(site.kernel), graph});
+      }
     }
   }
-  if (is_plain_work) return log_and_queue(call, work.stream, hooks::may_fail);
-  if (!call.status && !call.pass_on() && !runs && work.function) note_captured_launch(place.handle);
+  if (is_plain_work) [[unlikely]]
+    return log_and_queue(call, work.stream, hooks::may_fail);
+  if (!call.status) [[unlikely]]
+    if (!call.pass_on() && !runs && work.function) note_captured_launch(place.handle);
   return state.checked(*call.status);
 }
 

@@ -6,7 +6,9 @@
 namespace hostcall {
 
 bool is_exact() {
-  static const bool is = std::getenv("HOSTCALL_EXACT");
+  static const bool is = []() __attribute__((cold, noinline)) {
+    return std::getenv("HOSTCALL_EXACT");
+  }();
   return is;
 }
 

@@ -63,27 +63,43 @@ int poll_stream(ContextKey key, Stream& stream) {
   return error;
 }
 
+[[gnu::cold, gnu::noinline]] void list_as_busy(WatchedContext& context,
+                                               const std::shared_ptr<Stream>& stream) {
+  context.busy_streams.push_back(stream);
+  stream->is_listed = true;
+  wake_stream_poller();
+}
+
 }  // namespace
 
-[[gnu::hot]] Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
+Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
     : stream(context.stream(place)),
       has_met_fault(context.has_met_fault),
       writer_(context.writer),
       key_(context.key),
       to_enter_(place.to_enter()),
-      turn_(stream->turn, std::try_to_lock) {
-  if (turn_) return;
-  lock.unlock();
-  turn_.lock();
-  lock.lock();
+      lock_(lock) {
+  if (stream->is_taken) await_stream();
+  stream->is_taken = true;
 }
 
-[[gnu::hot]] Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) {
-  if (!stream->is_listed) {
-    context.busy_streams.push_back(stream);
-    stream->is_listed = true;
-    wake_stream_poller();
-  }
+Turn::~Turn() {
+  if (!lock_) [[unlikely]]
+    lock_.lock();
+  stream->is_taken = false;
+  if (stream->waiting) [[unlikely]]
+    stream->is_free.notify_one();
+}
+
+[[gnu::cold, gnu::noinline]] void Turn::await_stream() {
+  NoCancellation no_cancellation;
+  stream->waiting++;
+  stream->is_free.wait(lock_, [&] { return !stream->is_taken; });
+  stream->waiting--;
+}
+
+Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) {
+  if (!stream->is_listed) list_as_busy(context, stream);
   return stream->backlog.add(kind, size);
 }
 
@@ -97,34 +113,38 @@ CUevent Turn::spare_event(WatchedContext& context) {
   return event;
 }
 
-[[gnu::hot]] void Turn::record(CUevent& event) {
-  int status = 0;
-  if (!event) {  // in a green context's primary one, since any of its streams may get it later
-    InContext primary(key_.handle);
-    status = DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING);
-  }
-  InContext in(to_enter_);
-  if (!status && (status = DRIVER(cuEventRecord)(event, stream->place.handle)))
-    DRIVER(cuEventDestroy)(event);
-  if (status) event = nullptr;
-  has_met_fault |= is_fault(status);
+// In a green context's primary one, since any of its streams may get it later.
+[[gnu::cold, gnu::noinline]] int Turn::create(CUevent& event) {
+  InContext primary(key_.handle);
+  return DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING);
 }
 
-bool Turn::mark(u16 slot, u64 progress) {
+void Turn::record(CUevent& event) {
+  int status = event ? 0 : create(event);
+  InContext in(to_enter_);
+  if (!status && (status = DRIVER(cuEventRecord)(event, stream->place.handle))) [[unlikely]]
+    DRIVER(cuEventDestroy)(event);
+  if (status) [[unlikely]] {
+    event = nullptr;
+    has_met_fault |= is_fault(status);
+  }
+}
+
+[[gnu::cold, gnu::noinline]] bool Turn::mark(u16 slot, u64 progress) {
   InContext in(to_enter_);
   int status = writer_.mark(*stream, slot, progress);
   has_met_fault |= is_fault(status);
   return !status;
 }
 
-void Turn::stamp(size_t offset, u64 number) {
+[[gnu::cold, gnu::noinline]] void Turn::stamp(size_t offset, u64 number) {
   InContext in(to_enter_);
   writer_.stamp(*stream, offset, number);
 }
 
-[[gnu::hot]] void Turn::attach(WatchedContext& context, u64 index, CUevent event) {
+void Turn::attach(WatchedContext& context, u64 index, CUevent event) {
   context.has_met_fault |= has_met_fault;
-  if (Unfinished* piece = stream->backlog.at(index))
+  if (Unfinished* piece = stream->backlog.at(index)) [[likely]]
     piece->event = event;
   else if (event)
     context.spare_events.push_back(event);
@@ -147,7 +167,7 @@ int poll_context(ContextKey key) {
   return error;
 }
 
-void free_slots(const StreamPlace& place) {
+[[gnu::cold, gnu::noinline]] void free_slots(const StreamPlace& place) {
   std::lock_guard querying(process().querying);
   InContext in(place.to_enter());
   RelaxedCapture relaxed;

@@ -9,10 +9,13 @@
 
 namespace hostcall {
 
-// A thread's turn at a stream of its context. It begins with the process's mutex held.
+// A thread's turn at a stream of its context. It begins with the process's mutex held, which it
+// lets go of while another thread has the stream, and ends with it held.
 class Turn {
  public:
   Turn(WatchedContext& context, const StreamPlace& place, Lock& lock);
+  ~Turn();
+  Turn(const Turn&) = delete;
 
   // Null if it has gone while the mutex was not held.
   WatchedContext* context() const { return process().find(key_); }
@@ -33,10 +36,13 @@ class Turn {
   bool has_met_fault;  // the program may not have yet
 
  private:
+  void await_stream();
+  int create(CUevent& event);
+
   const MarkWriter writer_;
   ContextKey key_;
   CUcontext to_enter_;
-  Lock turn_;
+  Lock& lock_;
 };
 
 // Drops the streams' finished work, and raises their progress. Hold `querying` and no other lock,

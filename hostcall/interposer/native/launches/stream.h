@@ -1,7 +1,7 @@
 // A stream of the program's.
 #pragma once
 
-#include <mutex>
+#include <condition_variable>
 
 #include "launches/backlog.h"
 #include "process/contexts.h"
@@ -13,9 +13,10 @@ struct Stream {
   explicit Stream(const StreamPlace& place) : place(place) {}
 
   const StreamPlace place;
-  // Held through a launch and its event, so that the log has the order that the driver has. It is
-  // taken before the process's mutex.
-  std::mutex turn;
+  // A thread has it from a launch until its event, so that the log has the order that the driver
+  // has.
+  bool is_taken = false;
+  u32 waiting = 0;  // threads, for their turn
 
   u16 slot = no_slot;
   Backlog backlog;
@@ -34,6 +35,8 @@ struct Stream {
   u64 compared = 0;          // that progress, or zero before the first time
   bool stood_still = false;  // between the last two times
   bool has_moved = false;    // and has got no mark since
+
+  std::condition_variable is_free;
 };
 
 }  // namespace hostcall

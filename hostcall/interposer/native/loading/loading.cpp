@@ -90,7 +90,7 @@ int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
 void forget_kernels() {
   std::lock_guard lock(process().mutex);
   for (auto& [_, context] : process().contexts) {
-    context.kernel_indices = {};
+    context.launch_sites = {};
     context.kernels.clear();
   }
 }

@@ -43,7 +43,7 @@ u32 AllocationTable::add_site(const Origin& origin) {
 }
 
 // The garbage collector can free from any stack, so frees leave half of the text to the sites.
-[[gnu::hot]] std::optional<u32> AllocationTable::known_freer(const Stack& stack) {
+std::optional<u32> AllocationTable::known_freer(const Stack& stack) {
   if (auto position = texts_.find(stack)) [[likely]]
     return freed_by_stack + *position;
   return memory_->text_end < table_text_bytes / 2 ? std::nullopt : std::optional(no_site);
@@ -65,47 +65,29 @@ void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   occupy(*slot, address, size, index);
 }
 
-// Little of what these two read is in a cache, so they ask for each line as soon as they know it.
-[[gnu::hot]] bool AllocationTable::add_pooled(const Origin& origin, u64 address, u64 size) {
-  pooled_slots_.prefetch(address);
-  __builtin_prefetch(&memory_->allocations);
-  if (!vacant_.empty()) __builtin_prefetch(&memory_->blocks[vacant_.back()]);
-  auto site = known_site(origin);
-  if (!site) [[unlikely]]
+bool AllocationTable::add_pooled(const Origin& origin, u64 address, u64 size) {
+  const u32* site = known_site(origin);
+  if (!site || vacant_.empty() || !pooled_slots_.add(address, vacant_.back())) [[unlikely]]
     return false;
-  prefetch_site(*site);
-  __builtin_prefetch(&memory_->sites[*site].sizes[SizedAccount::size_class(size)]);
-  if (pooled_slots_.find(address)) [[unlikely]]
-    return false;
-  if (auto slot = vacant_slot()) occupy(pooled_slots_.set(address, *slot), address, size, *site);
+  const AllocationSite& next = memory_->sites[sites_.likely_next()];
+  __builtin_prefetch(&next.live_bytes);
+  __builtin_prefetch(&next.points_used);
+  occupy(*vacant_slot(), address, size, *site);
   return true;
 }
 
-[[gnu::hot]] AllocationTable::Removal AllocationTable::remove_pooled(u64 address,
-                                                                     const Stack& stack) {
-  texts_.prefetch(stack);
-  __builtin_prefetch(&memory_->freed[1][memory_->free_counts[1] % kept_frees]);
-  auto slot = pooled_slots_.find(address);
-  if (!slot) [[unlikely]]
-    return Removal::not_here;
-  prefetch_site(memory_->blocks[*slot].site);
+AllocationTable::Removal AllocationTable::remove_pooled(u64 address, const Stack& stack) {
   auto freer = known_freer(stack);
   if (!freer) [[unlikely]]
-    return Removal::needs_frames;
-  pooled_slots_.take(address);
+    return pooled_slots_.find(address) ? Removal::needs_frames : Removal::not_here;
+  auto slot = pooled_slots_.take(address);
+  if (!slot) [[unlikely]]
+    return Removal::not_here;
   release(*slot, true, *freer);
   return Removal::done;
 }
 
-[[gnu::always_inline]] inline void AllocationTable::prefetch_site(u32 index) const {
-  const AllocationSite& site = memory_->sites[index];
-  __builtin_prefetch(&site.live_bytes);
-  __builtin_prefetch(&site.points_used);
-  __builtin_prefetch(&site.enlarged_tick);
-  __builtin_prefetch(&site.points[((last_time_ - memory_->start) >> memory_->shift) % site_points]);
-}
-
-[[gnu::hot]] std::optional<u32> AllocationTable::vacant_slot() {
+std::optional<u32> AllocationTable::vacant_slot() {
   if (!vacant_.empty()) [[likely]] {
     u32 slot = vacant_.back();
     vacant_.pop_back();
@@ -116,7 +98,7 @@ void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
   return std::nullopt;
 }
 
-[[gnu::hot]] void AllocationTable::occupy(u32 slot, u64 address, u64 size, u32 index) {
+void AllocationTable::occupy(u32 slot, u64 address, u64 size, u32 index) {
   // No two have the same time, so that tells a block from a later one at its address.
   u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
   TrackedBlock& block = memory_->blocks[slot];
@@ -136,9 +118,12 @@ void AllocationTable::add(BlockKey key, u64 address, u64 size, u32 index) {
     site.rise_tick = ticks();
   }
   plot(site, time);
+  if (memory_->failure.time) note_recovery(site, size);
+}
 
+[[gnu::cold, gnu::noinline]] void AllocationTable::note_recovery(const AllocationSite& site,
+                                                                 u64 size) {
   FailedAllocation& failure = memory_->failure;
-  if (!failure.time) return;
   bool is_retry = site.stack == memory_->sites[failure.site].stack;
   if (size >= failure.size / (is_retry ? smallest_retry : 1)) failure.is_recovered = true;
 }
@@ -170,13 +155,14 @@ __attribute__((noinline)) void AllocationTable::remove_unpooled(BlockKey key, u3
   for (u64 address : inside) remove({BlockKey::pool, address}, freed_by);
 }
 
-[[gnu::hot]] void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
+void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
   TrackedBlock& block = memory_->blocks[slot];
-  u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
+  u64 time = last_time_ = std::max(is_pooled ? rough_time() : unix_now(), last_time_ + 1);
   u64 count = memory_->free_counts[is_pooled]++;
   FreedBlock& kept = memory_->freed[is_pooled][count % kept_frees];
-  if (count % frees_moved_at_once == 0 && count >= kept_frees)
+  if (count % frees_moved_at_once == 0 && count >= kept_frees) [[unlikely]]
     old_frees_[is_pooled].keep({&kept, frees_moved_at_once});
+  __builtin_prefetch(&kept + 2, 1);
   kept = {block, time};
   kept.freed_by = freed_by;
   AllocationSite& site = memory_->sites[block.site];
@@ -186,13 +172,14 @@ __attribute__((noinline)) void AllocationTable::remove_unpooled(BlockKey key, u3
   vacant_.push_back(slot);
 }
 
-[[gnu::hot]] void AllocationTable::plot(AllocationSite& site, u64 time) {
+void AllocationTable::plot(AllocationSite& site, u64 time) {
   u64 since = time - std::min(time, memory_->start);
-  if (site.points_used <= since >> memory_->shift) extend_plot(site, since);
+  if (site.points_used <= since >> memory_->shift) [[unlikely]]
+    extend_plot(site, since);
   site.points[site.points_used - 1] = site.live_bytes;
 }
 
-[[gnu::hot, gnu::noinline]] void AllocationTable::extend_plot(AllocationSite& site, u64 since) {
+[[gnu::noinline]] void AllocationTable::extend_plot(AllocationSite& site, u64 since) {
   for (; since >> memory_->shift >= site_points; memory_->shift++)
     for (AllocationSite& each : std::span(memory_->sites, memory_->site_count.load())) {
       for (u32 at = 0; at < each.points_used; at++) each.points[at / 2] = each.points[at];

@@ -6,6 +6,7 @@
 #include "memory/allocation_table_layout.h"
 #include "memory/old_frees.h"
 #include "memory/owners.h"
+#include "process/clock.h"
 #include "stacks/texts.h"
 
 namespace hostcall {
@@ -34,7 +35,7 @@ class AllocationTable {
 
   TableMemory& memory() { return *memory_; }
 
-  std::optional<u32> known_site(const Origin& origin) const { return sites_.find(origin.key()); }
+  const u32* known_site(const Origin& origin) { return sites_.find(origin.key()); }
   u32 site_of(const Origin& origin);
 
   u32 freer_of(const Stack& stack);  // for a free of a pool's block
@@ -60,9 +61,9 @@ class AllocationTable {
  private:
   u32 add_site(const Origin& origin);
   std::optional<u32> known_freer(const Stack& stack);
-  void prefetch_site(u32 site) const;
   void occupy(u32 slot, u64 address, u64 size, u32 site);
   std::optional<u32> vacant_slot();
+  void note_recovery(const AllocationSite& site, u64 size);
   void remove_unpooled(BlockKey key, u32 freed_by);
   void release(u32 slot, bool is_pooled, u32 freed_by);
   void extend_plot(AllocationSite& site, u64 since);
@@ -71,7 +72,7 @@ class AllocationTable {
 
   TableMemory* memory_;
   u64 last_time_ = 0;
-  KeyMap sites_;
+  SequenceMap<u32> sites_;
   KeyMap pooled_slots_;  // by address
   std::vector<u32> vacant_;
   Texts texts_;

@@ -16,8 +16,8 @@ std::string_view memory_asked_for() {
 
 }  // namespace
 
-[[gnu::hot]] TrackingLevel tracking_level() {
-  static const TrackingLevel level = [] {
+TrackingLevel tracking_level() {
+  static const TrackingLevel level = []() __attribute__((cold, noinline)) {
     std::string_view asked = memory_asked_for();
     if (!intercepting() || asked == "heap") return TrackingLevel::none;
     return asked == "driver" ? TrackingLevel::driver : TrackingLevel::pools;
@@ -110,16 +110,25 @@ void AllocationTracker::remove(BlockKey key) {
   });
 }
 
-[[gnu::hot]] void AllocationTracker::add_pooled(const Origin& origin, CUdevice device, u64 address,
-                                                u64 size) {
+[[gnu::hot, gnu::flatten, gnu::noinline]] void AllocationTracker::add_pooled(const Origin& origin,
+                                                                             CUdevice device,
+                                                                             u64 address,
+                                                                             u64 size) {
   if (std::lock_guard lock(mutex_); OpenTable* open = only_table_of(device))
     if (open->table.add_pooled(origin, address, size)) [[likely]]
       return;
+  add_pooled_slowly(origin, device, address, size);
+}
+
+[[gnu::cold, gnu::noinline]] void AllocationTracker::add_pooled_slowly(const Origin& origin,
+                                                                       CUdevice device, u64 address,
+                                                                       u64 size) {
   add(origin, {BlockKey::pool, address}, address, size, {.device = device});
 }
 
 // The pool gives the address to no other thread before this has returned.
-[[gnu::hot]] void AllocationTracker::remove_pooled(u64 address, const Stack& stack) {
+[[gnu::hot, gnu::flatten, gnu::noinline]] void AllocationTracker::remove_pooled(
+    u64 address, const Stack& stack) {
   bool is_new_stack = false;
   with_any([&](OpenTable& open) {
     auto outcome = open.table.remove_pooled(address, stack);
@@ -137,7 +146,8 @@ void AllocationTracker::remove(BlockKey key) {
   });
 }
 
-void AllocationTracker::add_failure(const Origin& origin, u64 size, Holder holder) {
+[[gnu::cold, gnu::noinline]] void AllocationTracker::add_failure(const Origin& origin, u64 size,
+                                                                 Holder holder) {
   size_t free_bytes = 0, total_bytes = 0;
   ContextKey context;
   if (!with_site(origin, holder, [&](OpenTable& open, u32) { context = open.context; })) return;

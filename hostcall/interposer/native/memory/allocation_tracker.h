@@ -68,6 +68,7 @@ class AllocationTracker {
  private:
   OpenTable* table_of(Holder holder);
   OpenTable* only_table_of(CUdevice device);
+  void add_pooled_slowly(const Origin& origin, CUdevice device, u64 address, u64 size);
   void remove_from_new_stack(BlockKey key, const Stack& stack);
 
   std::mutex mutex_;

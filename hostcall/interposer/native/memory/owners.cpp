@@ -64,7 +64,7 @@ const Owner& owner_of(const Frames& frames) {
 
 }  // namespace
 
-const Owner& owner_named(OwnerKind kind, const std::string& name) {
+[[gnu::noinline]] const Owner& owner_named(OwnerKind kind, const std::string& name) {
   return Owners()->try_emplace({kind, name}, Owner{kind, name}).first->second;
 }
 

@@ -13,7 +13,7 @@ struct Owner {
   std::string name;  // of the library, or of the pool that it has or is in
 };
 
-const Owner& owner_named(OwnerKind kind, const std::string& name);
+[[gnu::cold]] const Owner& owner_named(OwnerKind kind, const std::string& name);
 
 // By the native code that has called CUDA's runtime or driver. It can take the loader's lock.
 const Owner& calling_owner();

@@ -14,7 +14,7 @@ inline bool pools_are_open() {
 }
 
 // With no address, it has found no room.
-[[gnu::hot]] inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
+inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
   Stack stack;
   Origin origin{stack, BlockKind::pooled, pool};
   if (address)

@@ -10,7 +10,7 @@
 namespace hostcall {
 namespace {
 
-[[gnu::hot]] const Owner& torch_pool() {
+const Owner& torch_pool() {
   static const Owner& pool = owner_named(OwnerKind::user, "PyTorch");
   return pool;
 }
@@ -24,8 +24,8 @@ struct TorchDevice {
 
 // The function that the caller would have been bound to without us.
 template <class Function>
-Function bound_for(std::atomic<Function>& found, const char* name, void* caller) {
-  if (found) return found;
+[[gnu::cold, gnu::noinline]] Function bound_for(std::atomic<Function>& found, const char* name,
+                                                void* caller) {
   void* function = find_symbol(RTLD_NEXT, name);
   if (Dl_info in; !function && dladdr(caller, &in))
     if (void* library = dlopen(in.dli_fname, RTLD_LAZY | RTLD_NOLOAD))
@@ -41,8 +41,8 @@ EXPORT void torch_usage(u64, long, size_t, size_t, TorchDevice) asm(TORCH_USAGE)
 EXPORT void torch_failure(long, size_t, size_t, TorchDevice) asm(TORCH_FAILURE);
 
 // `change` is negative for a free.
-[[gnu::hot]] void torch_usage(u64 address, long change, size_t used, size_t reserved,
-                              TorchDevice device) {
+[[gnu::hot, gnu::flatten]] void torch_usage(u64 address, long change, size_t used, size_t reserved,
+                                            TorchDevice device) {
   if (device.is_cuda() && address)
     guarded([&] {
       if (!pools_are_open()) return;
@@ -52,8 +52,8 @@ EXPORT void torch_failure(long, size_t, size_t, TorchDevice) asm(TORCH_FAILURE);
         track_pooled(torch_pool(), device.index, address, change);
     });
   static std::atomic<decltype(&torch_usage)> next;
-  if (auto function = bound_for(next, TORCH_USAGE, __builtin_return_address(0)))
-    function(address, change, used, reserved, device);
+  if (next || bound_for(next, TORCH_USAGE, __builtin_return_address(0)))
+    next.load()(address, change, used, reserved, device);
 }
 
 // Also if pools are not tracked, since the driver does not know of a pool's own limit.
@@ -61,8 +61,8 @@ void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) 
   if (device.is_cuda() && tracking_level() != TrackingLevel::none)
     guarded([&] { track_pooled(torch_pool(), device.index, 0, size); });
   static std::atomic<decltype(&torch_failure)> next;
-  if (auto function = bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
-    function(size, used, reserved, device);
+  if (next || bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
+    next.load()(size, used, reserved, device);
 }
 
 }  // namespace hostcall

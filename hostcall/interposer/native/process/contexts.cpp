@@ -10,7 +10,7 @@ namespace {
 
 constinit std::atomic<bool> has_green_contexts = false;
 
-u64 own_stream_id() {
+[[gnu::noinline]] u64 own_stream_id() {
   thread_local u64 own = u64(syscall(SYS_gettid)) << 8 | u64(CU_STREAM_PER_THREAD);
   return own;
 }
@@ -22,9 +22,9 @@ int hooks::create_green_context(Call& call) {
   return call.pass_on();
 }
 
-[[gnu::hot]] StreamPlace place_of(CUstream stream, bool per_thread) {
+StreamPlace place_of(CUstream stream, bool per_thread) {
   StreamPlace place;
-  place.handle = stream ? stream : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+  place.handle = handle_of(stream, per_thread);
   bool is_own = place.handle == CU_STREAM_PER_THREAD;
   bool is_default = is_own || place.handle == CU_STREAM_LEGACY;
   CUcontext current = nullptr;

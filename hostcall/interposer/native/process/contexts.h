@@ -12,6 +12,7 @@ struct ContextKey {
   u64 id = 0;  // a handle is used again after a reset
 
   explicit operator bool() const { return handle; }
+  bool operator==(const ContextKey&) const = default;
 };
 
 // Where the work of a stream runs. That need not be the calling thread's context.
@@ -26,6 +27,11 @@ struct StreamPlace {
   CUcontext to_enter() const { return is_elsewhere ? context.handle : nullptr; }
 };
 
+// What null means to the caller.
+inline CUstream handle_of(CUstream stream, bool per_thread) {
+  return stream ? stream : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+}
+
 // Each is empty if there is none.
 StreamPlace place_of(CUstream stream, bool per_thread);
 inline ContextKey current_context() { return place_of(nullptr, false).context; }
@@ -34,17 +40,22 @@ inline ContextKey current_context() { return place_of(nullptr, false).context; }
 class InContext {
  public:
   explicit InContext(CUcontext context) {
-    if (context) DRIVER(cuCtxGetCurrent)(&before_);
-    has_changed_ = context && context != before_ && !DRIVER(cuCtxSetCurrent)(context);
+    if (context) enter(context);
   }
   ~InContext() {
-    if (has_changed_) DRIVER(cuCtxSetCurrent)(before_);
+    if (has_changed_) leave();
   }
   InContext(const InContext&) = delete;
 
  private:
+  [[gnu::cold, gnu::noinline]] void enter(CUcontext context) {
+    DRIVER(cuCtxGetCurrent)(&before_);
+    has_changed_ = context != before_ && !DRIVER(cuCtxSetCurrent)(context);
+  }
+  [[gnu::cold, gnu::noinline]] void leave() { DRIVER(cuCtxSetCurrent)(before_); }
+
   CUcontext before_ = nullptr;
-  bool has_changed_;
+  bool has_changed_ = false;
 };
 
 // Keeps our calls from spoiling a capture that the program has begun.

@@ -31,6 +31,7 @@ Contexts take_out(const std::function<bool(const WatchedContext&)>& chosen) {
   Contexts taken;
   Process& state = process();
   std::lock_guard lock(state.mutex);
+  state.recent_context = nullptr;
   for (auto at = state.contexts.begin(); at != state.contexts.end();)
     if (auto each = at++; chosen(each->second)) taken.insert(state.contexts.extract(each));
   for (auto& [_, context] : taken) {

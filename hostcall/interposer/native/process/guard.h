@@ -9,10 +9,10 @@
 namespace hostcall {
 
 // Set while a thread is in a hook or works for hostcall, so that its calls go straight through.
-inline thread_local bool inside_hostcall = false;
+inline constinit thread_local bool inside_hostcall = false;
 
 // After an exception: says so once, and marks the records as incomplete.
-void note_lost_work() noexcept;
+[[gnu::cold]] void note_lost_work() noexcept;
 
 // No exception leaves it. It does nothing in a thread that is inside already, such as in a signal
 // handler, since that thread may hold our locks.

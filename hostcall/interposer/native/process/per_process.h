@@ -9,19 +9,26 @@
 
 namespace hostcall {
 
+template <class State>
+constinit inline std::atomic<State*> state_of_process = nullptr;
+
+template <class State>
+[[gnu::cold, gnu::noinline]] State& make_for_process() {
+  static constinit std::atomic<bool> has_fork_hook = false;
+  if (!has_fork_hook.exchange(true))
+    pthread_atfork(nullptr, nullptr, [] { state_of_process<State> = nullptr; });
+  State *fresh = new State, *found = nullptr;
+  if (state_of_process<State>.compare_exchange_strong(found, fresh)) return *fresh;
+  delete fresh;
+  return *found;
+}
+
 // Made on first use, and never destroyed. The child of a fork gets a new one, since it cannot use
 // its parent's contexts, and its locks may be held by threads that it does not have.
 template <class State>
 State& per_process() {
-  static constinit std::atomic<State*> made = nullptr;
-  static constinit std::atomic<bool> has_fork_hook = false;
-  State* found = made.load(std::memory_order_acquire);
-  if (found) return *found;
-  if (!has_fork_hook.exchange(true)) pthread_atfork(nullptr, nullptr, [] { made = nullptr; });
-  auto* fresh = new State;
-  if (made.compare_exchange_strong(found, fresh)) return *fresh;
-  delete fresh;
-  return *found;
+  State* found = state_of_process<State>.load(std::memory_order_acquire);
+  return found ? *found : make_for_process<State>();
 }
 
 // Such state, with a mutex of its own, which this holds. Each use needs a type of its own.

@@ -56,9 +56,11 @@ Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_uni
 
 }  // namespace
 
-bool is_fault(int status) { return status && std::ranges::count(cuda_faults, status); }
+[[gnu::noinline]] bool is_fault(int status) {
+  return status && std::ranges::count(cuda_faults, status);
+}
 
-void note_lost_work() noexcept try {
+[[gnu::noinline]] void note_lost_work() noexcept try {
   static constinit std::atomic<bool> has_said = false;
   if (!has_said.exchange(true))
     report("Skipped", "some calls of a process that had no memory left for hostcall");
@@ -80,8 +82,8 @@ bool WatchedContext::has_written_records() const {
          is_written(failure_ring);
 }
 
-const std::shared_ptr<Stream>& WatchedContext::stream(const StreamPlace& place) {
-  if (recent_stream && recent_stream->place.id == place.id) return recent_stream;
+[[gnu::noinline]] const std::shared_ptr<Stream>& WatchedContext::other_stream(
+    const StreamPlace& place) {
   auto found = streams.find(place.id);
   if (found == streams.end())
     found = streams.emplace(place.id, std::make_shared<Stream>(place)).first;
@@ -93,12 +95,13 @@ void WatchedContext::forget_stream(u64 id) {
   if (streams.erase(id) && log) log->retire_slot(id);
 }
 
-WatchedContext* Process::find(ContextKey key) {
+[[gnu::noinline]] WatchedContext* Process::find_other(ContextKey key) {
   auto found = contexts.find(key.handle);
-  return found != contexts.end() && found->second.key.id == key.id ? &found->second : nullptr;
+  if (found == contexts.end() || found->second.key != key) return nullptr;
+  return recent_context = &found->second;
 }
 
-[[gnu::hot]] WatchedContext* Process::opened(Lock& lock, ContextKey key) {
+WatchedContext* Process::opened(Lock& lock, ContextKey key) {
   if (leaving || !key) return nullptr;
   if (WatchedContext* context = find(key)) return context;
   lock.unlock();
@@ -130,7 +133,7 @@ WatchedContext* Process::find(ContextKey key) {
   return &context;
 }
 
-[[gnu::hot]] WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
+WatchedContext* Process::ready_to_launch(Lock& lock, ContextKey key) {
   WatchedContext* context = opened(lock, key);
   if (!context || context->may_launch) return context;
   lock.unlock();
@@ -140,12 +143,12 @@ WatchedContext* Process::find(ContextKey key) {
   return context;
 }
 
-[[gnu::hot]] std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context,
-                                                     ContextKey key, CUcontext to_enter,
-                                                     void* function) {
+std::shared_ptr<Kernel> Process::kernel(Lock& lock, WatchedContext*& context, ContextKey key,
+                                        CUcontext to_enter, void* function) {
   if (!function) return nullptr;
   if (context) {
-    if (auto index = context->kernel_indices.find(u64(function))) return context->kernels[*index];
+    if (auto known = context->kernels.find(function); known != context->kernels.end())
+      return known->second;
   } else if (!has_heap(key.id)) {  // it has one still for the destructors that run at an exit
     return nullptr;
   }
@@ -159,10 +162,7 @@ WatchedContext* Process::find(ContextKey key) {
   }
   lock.lock();
   if (!(context = find(key))) return nullptr;
-  if (auto index = context->kernel_indices.find(u64(function))) return context->kernels[*index];
-  context->kernels.push_back(made);
-  context->kernel_indices.set(u64(function), context->kernels.size() - 1);
-  return made;
+  return context->kernels.try_emplace(function, made).first->second;
 }
 
 void Process::read_stack_limit(ContextKey key) {
@@ -172,7 +172,7 @@ void Process::read_stack_limit(ContextKey key) {
   if (WatchedContext* context = find(key)) context->stack_limit = bytes;
 }
 
-int Process::checked(int status) {
+[[gnu::noinline]] int Process::checked_closely(int status) {
   status = after_any_dump(status);
   if (!is_fault(status)) return status;
   settle_logs();

@@ -11,13 +11,21 @@
 
 #include "companion/companion.h"
 #include "companion/report.h"
+#include "faults/dumps.h"
 #include "launches/launch_log.h"
 #include "launches/marks.h"
 #include "memory/allocation_tracker.h"
+#include "process/clock.h"
 #include "process/per_process.h"
-#include "stacks/key_map.h"
+#include "stacks/sequence_map.h"
 
 namespace hostcall {
+
+// A stack that launches one kernel, or else graphs.
+struct LaunchSite {
+  std::shared_ptr<Kernel> kernel;
+  Written stack;
+};
 
 // A CUDA context that has allocated or launched, and its job in the companion.
 struct WatchedContext {
@@ -44,9 +52,9 @@ struct WatchedContext {
   std::vector<u64> under_way;  // for each call that is launching now, the launches before it
   std::unordered_map<u64, std::shared_ptr<Stream>> streams;  // by id
   std::shared_ptr<Stream> recent_stream;                     // which saves a search
-  std::vector<std::shared_ptr<Kernel>> kernels;
-  KeyMap kernel_indices;                // by CUfunction or CUkernel
-  std::set<const HostcallUnit*> units;  // that are connected
+  SequenceMap<LaunchSite> launch_sites;
+  std::unordered_map<void*, std::shared_ptr<Kernel>> kernels;  // by CUfunction or CUkernel
+  std::set<const HostcallUnit*> units;                         // that are connected
   u64 units_version = 0;
   bool may_be_held = false;    // a stream was told to wait, and the context not waited for since
   bool has_met_fault = false;  // in recording an event
@@ -60,7 +68,11 @@ struct WatchedContext {
   // Whether any kernel may have printed, allocated or freed so far.
   bool has_written_records() const;
 
-  const std::shared_ptr<Stream>& stream(const StreamPlace& place);
+  const std::shared_ptr<Stream>& stream(const StreamPlace& place) {
+    return recent_stream && recent_stream->place.id == place.id ? recent_stream
+                                                                : other_stream(place);
+  }
+  const std::shared_ptr<Stream>& other_stream(const StreamPlace& place);
   void forget_stream(u64 id);
 };
 
@@ -89,6 +101,11 @@ struct Process {
   // `mutex`.
   std::timed_mutex querying;
   std::mutex mutex;
+  WatchedContext* recent_context = nullptr;  // which saves a search
+  std::atomic<u32> open_captures = 0;        // those in `captures`, and those that are beginning
+  std::atomic<bool> has_own_job = false;     // whose rings we do not see
+  std::atomic<bool> has_lost_work = false;   // so any log may lack a launch
+  std::atomic<bool> leaving = false;
   std::map<CUcontext, WatchedContext> contexts;
   std::map<CUgraphExec, Graph> graphs;
   u64 graphs_made = 0;
@@ -101,14 +118,13 @@ struct Process {
       line_tables;                      // by module: the companion's number for its image, or zero
   std::map<const void*, void*> images;  // that libraries were given, which may keep them
   u64 units_version = 1;
-  std::map<int, int> without_dump;          // a fault after a dump, and what it would have been
-  std::atomic<u32> open_captures = 0;       // those in `captures`, and those that are beginning
-  std::atomic<bool> has_own_job = false;    // whose rings we do not see
-  std::atomic<bool> has_lost_work = false;  // so any log may lack a launch
-  std::atomic<bool> leaving = false;
+  std::map<int, int> without_dump;  // a fault after a dump, and what it would have been
 
   // For those who hold `mutex`. Null if it has no job.
-  WatchedContext* find(ContextKey key);
+  WatchedContext* find(ContextKey key) {
+    return recent_context && recent_context->key == key ? recent_context : find_other(key);
+  }
+  WatchedContext* find_other(ContextKey key);
 
   // These three let go of the lock while they wait for the companion, so what was found before
   // may have gone. They give null if there is no such context.
@@ -130,7 +146,8 @@ struct Process {
 
   // For the status of a call that can return a fault, which is then explained. Returns what the
   // program would have got if there were no dumps.
-  int checked(int status);
+  int checked(int status) { return status || may_hide_fault() ? checked_closely(status) : 0; }
+  int checked_closely(int status);
 };
 
 inline Process& process() { return per_process<Process>(); }

@@ -1,8 +1,20 @@
 #include "stacks/code_changes.h"
 
+#include <algorithm>
+
 #include "hooks/call.h"
 
 namespace hostcall {
+namespace {
+
+int note_change(int, void* code) {
+  u32 version = *reinterpret_cast<u32*>(static_cast<char*>(code) + version_in_code);
+  code_changes.newest_version = std::max<u32>(code_changes.newest_version, version);
+  code_changes.count++;
+  return 0;
+}
+
+}  // namespace
 
 // For adapters/boot/_hostcall_start.py, which holds the GIL. Before Python 3.12 it does nothing.
 EXPORT void hostcall_watch_code() {
@@ -18,7 +30,7 @@ EXPORT void hostcall_watch_code() {
     return;
   // A program can start Python again, which then has the same address and no watcher.
   if (at_exit([] { code_changes.interpreter = nullptr; })) return;
-  if (add_watcher([](int, void*) { return code_changes.count++, 0; }) < 0) return clear_error();
+  if (add_watcher(note_change) < 0) return clear_error();
   code_changes.count++;
   code_changes.interpreter = main_interpreter();
 }

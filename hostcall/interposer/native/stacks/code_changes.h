@@ -8,9 +8,13 @@
 
 namespace hostcall {
 
+// From Python 3.12, each code object has a higher version here than those before it, or else zero.
+constexpr int version_in_code = 92;
+
 struct CodeChanges {
   std::atomic<const void*> interpreter;  // the one that is watched, if any
   std::atomic<u64> count;
+  std::atomic<u32> newest_version;  // of the code that has been seen to be made
 
   // A number that changes whenever the code of that interpreter does, or zero if that is not known.
   u64 in(const void* given) const {

@@ -28,12 +28,19 @@ class KeyMap {
   // Starts to read what a search for the key will.
   void prefetch(u64 key) const { __builtin_prefetch(&entries_[home_of(key)]); }
 
-  // Returns the value.
-  u32 set(u64 key, u32 value) {
+  // Returns false, and changes nothing, if it has the key.
+  bool add(u64 key, u32 value) {
     if (2 * count_ > mask_) grow();
     Entry& entry = entries_[place_of(key)];
-    count_ += !entry.key;
+    if (entry.key) return false;
     entry = {key, value};
+    count_++;
+    return true;
+  }
+
+  // Returns the value.
+  u32 set(u64 key, u32 value) {
+    if (!add(key, value)) entries_[place_of(key)].value = value;
     return value;
   }
 

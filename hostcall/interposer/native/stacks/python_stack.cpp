@@ -28,10 +28,10 @@ constexpr char owned_by_c = 3;           // and above: a frame that stands for n
 constexpr Layout layouts[] = {
     {10, 24, none, 24, 32, 96, none, 104, 112, 40, none, none},
     {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184, none},
-    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192, 92},
-    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200, 92},
-    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, 92},
-    {15, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, 92},
+    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192, version_in_code},
+    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200, version_in_code},
+    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, version_in_code},
+    {15, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, version_in_code},
 };
 
 // All Pythons whose code has versions agree in these, which the fastest loop takes as constants.
@@ -67,8 +67,11 @@ struct LastStack {
   struct Step {
     const char* frame;
     u64 instruction;  // its address
-    u64 key;          // of the stack up to here
-    u32 version;      // of its code. For a native frame it means nothing.
+  };
+  // Apart from the steps, since only a few of these are read each time.
+  struct Detail {
+    u64 key;      // of the stack up to here
+    u32 version;  // of its code. For a native frame it means nothing.
   };
 
   // From that step outward, the first whose frame has changed, or else zero. It reads a frame only
@@ -78,26 +81,28 @@ struct LastStack {
     const Step* step = &steps[from];
     for (const char* frame = step->frame; frame; frame = (--step)->frame) {
       // The next frame's address must come from the steps, or it would wait for this one's.
-      u64 difference = field<u64>(frame, versioned.previous) ^ u64(step[-1].frame);
-      asm("" : "+r"(difference));
-      if (difference || field<u64>(frame, versioned.instruction) != step->instruction ||
-          (code_may_differ &&
-           field<u32>(code_in(frame, versioned), versioned.version) != step->version)) [[unlikely]]
+      const char* expected = step[-1].frame;
+      asm("" : "+r"(expected));
+      if (field(frame, versioned.previous) != expected ||
+          field<u64>(frame, versioned.instruction) != step->instruction ||
+          (code_may_differ && field<u32>(code_in(frame, versioned), versioned.version) !=
+                                  details[step - steps].version)) [[unlikely]]
         break;
     }
     return step - steps;
   }
 
-  LastStack() { steps[0] = {}; }
+  LastStack() { steps[0] = {}, details[0] = {}; }
   u16& place_of(const char* frame) { return places[u64(frame) / 16 % std::size(places)]; }
 
-  // Room for the frames that have changed. It fills from its end, so that all that is used of this
-  // structure lies together.
+  // Room for the frames that have changed. It fills from its end, which lies beside
+  // the other members.
   const char* inner[most_steps];
   u64 code_changes = 0;  // as they were counted then
   size_t size = 1;
   u16 places[1024] = {};  // where among the steps a frame may be
   Step steps[most_steps];
+  Detail details[most_steps];
 };
 
 // The interpreter of this process.
@@ -108,6 +113,8 @@ struct Python {
   int (*line_at)(const char* code, int offset);
   long (*length)(const char* text);
   u32 (*character)(const char* text, long index);
+  // Code up to this version was made before the first stack was taken, so there is only so much.
+  u32 last_early_version = code_changes.newest_version;
 
   const char* calling_thread() const { return is_initialized() ? this_thread() : nullptr; }
   const char* innermost_frame(const char* thread) const {
@@ -158,7 +165,7 @@ struct Python {
     }
     if (kept + changed >= LastStack::most_steps) return key_by_walking(top);
 
-    u64 key = last.steps[kept].key;
+    u64 key = last.details[kept].key;
     while (changed) {
       const char* frame = inner[--changed];
       if (!is_native(frame)) key = mixed(key, key_of(frame));
@@ -167,7 +174,8 @@ struct Python {
       // Code with no version could be other code next time.
       if (!code_of(frame) || (!version && !is_native(frame))) instruction = ~0ull;
       last.place_of(frame) = u16(++kept);
-      last.steps[kept] = {frame, instruction, key, version};
+      last.steps[kept] = {frame, instruction};
+      last.details[kept] = {key, version};
     }
     last.size = kept + 1;
     last.code_changes = changes;
@@ -181,8 +189,13 @@ struct Python {
 
   u64 key_of(const char* frame) const {
     u32 version = version_of(frame);
-    if (!version) return key_from_names(code_of(frame), offset_in(frame));
     u64 identity = mixed(mixed(0, field<u64>(frame, versioned.instruction)), version);
+    return version && version <= last_early_version ? identity : lasting_key(frame, identity);
+  }
+
+  // For code that may be one of an endless series, as from `eval` in a loop.
+  [[gnu::hot, gnu::noinline]] u64 lasting_key(const char* frame, u64 identity) const {
+    if (!version_of(frame)) return key_from_names(code_of(frame), offset_in(frame));
     KnownFrame& known = known_frames[identity % std::size(known_frames)];
     u64 key = known.key.load(std::memory_order_relaxed);
     if (known.check.load(std::memory_order_relaxed) == (identity ^ key)) return key;
@@ -221,7 +234,7 @@ struct Python {
 
 std::atomic<bool> python_has_run;
 
-__attribute__((noinline)) std::optional<Python> find_python() {
+[[gnu::cold, gnu::noinline]] std::optional<Python> find_python() {
   const char* (*version)();
   Python found;
   int minor;
@@ -262,7 +275,7 @@ EXPORT void hostcall_name_file(const char* file, const char* name) {
   guarded([&] { named_files = new NamedFile{file, name, named_files}; });
 }
 
-[[gnu::hot]] u64 python_key() {
+[[gnu::hot, gnu::flatten, gnu::noinline]] u64 python_key() {
   const std::optional<Python>& in = python();
   if (!in) return 0;
   const char *thread = in->calling_thread(), *top = in->innermost_frame(thread);
@@ -273,7 +286,7 @@ EXPORT void hostcall_name_file(const char* file, const char* name) {
   return key;
 }
 
-[[gnu::hot]] bool python_is_finalizing() { return python_has_run && !python()->is_initialized(); }
+bool python_is_finalizing() { return python_has_run && !python()->is_initialized(); }
 
 Frames python_frames() {
   Frames frames;

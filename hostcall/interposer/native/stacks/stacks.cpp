@@ -32,10 +32,16 @@ bool is_autograd_thread() {
   return is;
 }
 
+Frames backward_frames(u64 key) {
+  for (Backwards calls; auto& [thread, call] : *calls)
+    if (call.key == key) return call.frames;
+  return {};
+}
+
 }  // namespace
 
-[[gnu::hot]] Stack::Stack() : from_(From::python), key_(python_key()) {
-  if (!key_ && is_autograd_thread()) {
+[[gnu::hot, gnu::noinline]] void Stack::look_further() {
+  if (is_autograd_thread()) {
     from_ = From::backward;
     key_ = per_process<OnlyBackward>().key;
   }
@@ -45,13 +51,12 @@ bool is_autograd_thread() {
   }
 }
 
-const Frames& Stack::frames() const {
-  if (frames_) return *frames_;
-  if (from_ == From::python) return frames_.emplace(python_frames());
-  if (from_ == From::native) return frames_.emplace(native_frames(key_, most_frames));
-  for (Backwards calls; auto& [thread, call] : *calls)
-    if (call.key == key_) return frames_.emplace(call.frames);
-  return frames_.emplace();
+[[gnu::cold, gnu::noinline]] const Frames& Stack::frames() const {
+  if (!frames_)
+    frames_.reset(new Frames(from_ == From::python   ? python_frames()
+                             : from_ == From::native ? native_frames(key_, most_frames)
+                                                     : backward_frames(key_)));
+  return *frames_;
 }
 
 // Called before and after torch's backward pass, whose own threads have no Python frames.

@@ -3,7 +3,7 @@
 
 #include <hostcall/layout.h>
 
-#include <optional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -18,19 +18,32 @@ struct NamedFrame {
 };
 using Frames = std::vector<NamedFrame>;
 
+// Each key is zero if the thread has no such frames.
+u64 python_key();
+Frames python_frames();
+u64 native_key();
+Frames native_frames(u64 key, size_t most);  // of the present stack, which has that key
+
 // The calling thread's stack. Telling it from others is fast, and naming it is not.
 class Stack {
  public:
-  Stack();
+  Stack() {
+    if (!key_) look_further();
+  }
   u64 key() const { return key_; }
   // Innermost first, and only before the thread has returned. The first call can take the loader's
   // lock.
   const Frames& frames() const;
 
  private:
-  enum class From { python, backward, native } from_;
-  u64 key_;
-  mutable std::optional<Frames> frames_;
+  void look_further();
+
+  enum class From { python, backward, native } from_ = From::python;
+  u64 key_ = python_key();
+  struct Delete {
+    [[gnu::cold, gnu::noinline]] void operator()(const Frames* frames) const { delete frames; }
+  };
+  mutable std::unique_ptr<const Frames, Delete> frames_;
 };
 
 // The user's line can lie under any number of a library's frames, and only the daemon knows which
@@ -43,12 +56,6 @@ inline u64 mixed(u64 key, u64 word) {
   key = (key ^ word) * 0x9e3779b97f4a7c15;
   return key ^ key >> 32;
 }
-
-// Each key is zero if the thread has no such frames.
-u64 python_key();
-Frames python_frames();
-u64 native_key();
-Frames native_frames(u64 key, size_t most);  // of the present stack, which has that key
 
 // Whether a stack has had Python frames, and Python has since begun to finalize.
 bool python_is_finalizing();

@@ -1,24 +1,16 @@
 #include "stacks/texts.h"
 
-#include <time.h>
-
 #include <algorithm>
 
 namespace hostcall {
 
-[[gnu::hot]] u64 unix_now() {
-  timespec time;
-  clock_gettime(CLOCK_REALTIME, &time);
-  return time.tv_sec * 1'000'000'000ull + time.tv_nsec;
-}
-
-u32 Texts::position_of(const std::string& text) {
+[[gnu::cold, gnu::noinline]] u32 Texts::position_of(const std::string& text) {
   auto [found, added] = names_.try_emplace(text);
   if (added) found->second = add(text.data(), std::min<size_t>(text.size(), longest_name), name);
   return found->second;
 }
 
-__attribute__((noinline)) u32 Texts::add_stack(const Stack& given) {
+[[gnu::cold, gnu::noinline]] u32 Texts::add_stack(const Stack& given) {
   std::vector<FrameInText> stored;
   auto store = [&](const NamedFrame& frame) {
     stored.push_back(
@@ -50,7 +42,7 @@ u32 Texts::add(const void* bytes, u32 size, Kind kind) {
   return u32(start);
 }
 
-void Texts::forget() {
+[[gnu::cold, gnu::noinline]] void Texts::forget() {
   names_.clear();
   stacks_ = {};
 }

@@ -6,7 +6,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "stacks/key_map.h"
+#include "stacks/sequence_map.h"
 #include "stacks/stacks.h"
 
 namespace hostcall {
@@ -26,9 +26,7 @@ class Texts {
 
   Texts(std::span<char> ring, std::atomic<u64>& end) : ring_(ring), end_(&end) {}
 
-  void prefetch(const Stack& stack) const { stacks_.prefetch(stack.key()); }
-  std::optional<u32> find(const Stack& stack) const { return stacks_.find(stack.key()); }
-  bool has(const Stack& stack) const { return find(stack).has_value(); }
+  const u32* find(const Stack& stack) { return stacks_.find(stack.key()); }
   u32 position_of(const std::string& text);
   u32 position_of(const Stack& stack) {
     auto found = find(stack);
@@ -47,11 +45,8 @@ class Texts {
 
   std::span<char> ring_;
   std::atomic<u64>* end_;
-  KeyMap stacks_;
+  SequenceMap<u32> stacks_;
   std::unordered_map<std::string, u32> names_;
 };
-
-// Unix nanoseconds.
-u64 unix_now();
 
 }  // namespace hostcall
