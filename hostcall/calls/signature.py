@@ -7,13 +7,8 @@ from dataclasses import dataclass
 
 from hostcall import _native
 
-# A type's index is its code in call_layout.h.
-TYPES = (
-    *("void", "bool", "int8", "int16", "int32", "int64"),
-    *("uint8", "uint16", "uint32", "uint64", "float32", "float64"),
-)
-_SPAN = 16  # added to the code of a span's element
-_CODE_BITS = 5
+TYPES = tuple(name.rstrip("_") for name in _native.ENUMS["Type"])  # in the order of their codes
+_SPAN, _CODE_BITS = _native.CONSTANTS["span_code"], _native.CONSTANTS["code_bits"]
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Signature:
 
     @classmethod
     def from_code(cls, code: int) -> Signature:
-        codes = [code >> _CODE_BITS * i & 31 for i in range(_native.MAX_ARGUMENTS + 1)]
+        codes = [(code >> _CODE_BITS * i) % 2**_CODE_BITS for i in range(_native.MAX_ARGUMENTS + 1)]
         names = [TYPES[c % _SPAN % len(TYPES)] + "[]" * (c // _SPAN) for c in codes]
         return cls(names[0], tuple(name for name in names[1:] if name != "void"))
 
@@ -58,10 +53,7 @@ class Signature:
 
 
 def name_hash(name: str) -> int:
-    """As `hash` in hc/services.h."""
+    """By which kernels call that function."""
     if not 0 < len(name.encode()) < 64:
         raise ValueError(f"a host function's name has 1 to 63 bytes, and {name!r} does not")
-    state = 0xCBF29CE484222325
-    for byte in name.encode():
-        state = (state ^ byte) * 0x100000001B3 % 2**64
-    return state
+    return _native.name_hash(name)

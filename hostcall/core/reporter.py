@@ -17,7 +17,7 @@ from hostcall.driver.faults import Fault
 from hostcall.errors import HostcallError, HostcallWarning, KernelError
 from hostcall.system import paths
 from hostcall.wire.jobs import notes
-from hostcall.wire.queries.pages import problems_of
+from hostcall.wire.jobs.printf_problems import problems_of
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, indented, remark
 

@@ -24,13 +24,13 @@ from hostcall.devices.worker import Worker
 from hostcall.driver.faults import DeviceFault, Fault
 
 MAX_SHARED_BYTES = 256 << 10
-# By Outcome in cpu/thread.h.
-_FAULTS = (
-    None,
-    Fault("assert", "an assertion failed"),
-    Fault("trap", "a thread trapped"),
-    Fault("out_of_memory", "no memory for the threads' stacks"),
-)
+_OUTCOMES = _native.ENUMS["cpu::Outcome"]
+_FAULTS = {
+    _OUTCOMES["done"]: None,
+    _OUTCOMES["assertion"]: Fault("assert", "an assertion failed"),
+    _OUTCOMES["trap"]: Fault("trap", "a thread trapped"),
+    _OUTCOMES["no_stacks"]: Fault("out_of_memory", "no memory for the threads' stacks"),
+}
 
 
 class _Kernel(ctypes.Structure):

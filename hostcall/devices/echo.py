@@ -21,7 +21,7 @@ class Echo(Protocol):
         user's choice. Raises TimeoutError."""
 
     def problems(self) -> Mapping[int, int]:
-        """By site, as bits of PROBLEMS in wire/queries/pages.py."""
+        """By site, as the bits of wire/jobs/printf_problems.py."""
 
     def left_out(self) -> int:
         """Calls that found the stream blocked for too long."""

@@ -170,8 +170,7 @@ void Dispatcher::route(const WarpCall& request, std::span<const u64> words, u64 
 // It must be aligned, and lie within one shared array.
 bool Dispatcher::is_valid_span(u64 address, u64 count, u32 code) const {
   if (!count) return true;
-  constexpr u8 sizes[16] = {1, 1, 1, 2, 4, 8, 1, 2, 4, 8, 4, 8, 1, 1, 1, 1};
-  u64 size = sizes[code % 16];
+  u64 size = bytes_of(Type(code & ~span_code));
   auto array = shared_.upper_bound(address);
   return address % size == 0 && array != shared_.end() && array->second <= address &&
          count <= (array->first - address) / size;

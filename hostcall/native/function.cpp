@@ -21,8 +21,7 @@ std::unique_lock<std::mutex> spin_lock(std::mutex& mutex) {
   return {mutex, std::adopt_lock};
 }
 
-// float32 and float64, in TYPES of hostcall/calls/signature.py.
-bool is_real(u32 code) { return code == 10 || code == 11; }
+bool is_real(u32 code) { return Type(code) == Type::float32_ || Type(code) == Type::float64_; }
 
 // On x86-64 and AArch64, integers and reals each fill their own registers in order, integers go on
 // in 8-byte stack slots, and a function ignores what it does not declare. So one shape of call fits

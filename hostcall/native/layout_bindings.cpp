@@ -1,5 +1,6 @@
 // The structures, enums and constants that Python shares with C++, as their headers define them.
 // hostcall/wire/layouts/headers.py makes formats of the structures.
+#include <hostcall/cpu/outcome.h>
 #include <hostcall/frame.h>
 #include <hostcall/instrument_layout.h>
 #include <hostcall/page_layout.h>
@@ -108,15 +109,23 @@ void bind_layouts(nb::module_& m) {
   ENUM(Texts::Kind), CONSTANT(Texts::longest_name), CONSTANT(Texts::most_for_a_stack);
   CONSTANT(text_size_bits), CONSTANT(most_frames), CONSTANT(most_listed);
 
-  STRUCT(MessageHead, F(kind), F(handle), F(id), F(words), F(text_size));
-  STRUCT(Answer, F(words));
+  STRUCT(MessageHead, F(kind), F(handle), F(id), F(details), F(text_size));
+  STRUCT(Details, F(address), F(refusal), F(frees), F(device), F(intercepting), F(with_table),
+         F(module), F(function), F(anchor), F(layout), F(version), F(has_gone));
+  STRUCT(Answer, F(image), F(frees), F(line_table), F(header), F(shift), F(activity), F(table),
+         F(log), F(log_on_device), F(stamp_kernel), F(own_stream), F(writes_records), F(goes_on),
+         F(fault), F(fault_without_dump));
   STRUCT(RemoteCall, F(name), F(context), F(words), F(sent), F(results));
   ENUM(MessageHead::Kind), ENUM(Descriptor), ENUM(DumpState);
   CONSTANT(most_counted_failures), CONSTANT(followed_launches);
 
   STRUCT(Tag, F(magic), F(place), F(control));
   ENUM(Trampoline), ENUM(FatalFlags), ENUM(Service), CONSTANT(tag_magic), CONSTANT(running_slots);
-  CONSTANT(requests_are_served), CONSTANT(spans_are_unchecked);
+  CONSTANT(requests_are_served), CONSTANT(spans_are_unchecked), CONSTANT(site_signature);
+  m.attr("SITE_FUNCTION") = site_function;
+
+  ENUM(Type), CONSTANT(code_bits), CONSTANT(span_code), ENUM(cpu::Outcome);
+  m.def("name_hash", name_hash);
 
   STRUCT(Record, F(time), F(end), F(launch), F(block_x), F(block_y), F(block_z), F(thread),
          F(site));

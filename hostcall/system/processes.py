@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import re
 import time
-from typing import Literal
+from typing import Literal, NamedTuple
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_EXITING and PF_FORKNOEXEC, among its flags
+_MAPPING = rb"(?m)^(\w+)-(\w+) (.)[^/\n]*(.*)$"
 
 
 def status_fields(pid: int) -> list[bytes]:
@@ -18,6 +20,24 @@ def words(pid: int | Literal["self"], file: Literal["cmdline", "environ"]) -> li
     """Its arguments, or the environment that it started with. Raises OSError."""
     with open(f"/proc/{pid}/{file}", "rb") as opened:
         return os.fsdecode(opened.read()).split("\0")[:-1]
+
+
+class Mapping(NamedTuple):
+    """A range of a process's addresses."""
+
+    span: range
+    is_readable: bool
+    path: bytes  # empty unless it maps a file
+
+
+def mappings(pid: int) -> list[Mapping]:
+    """None if they cannot be read."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+        return [
+            Mapping(range(int(start, 16), int(end, 16)), access == b"r", path)
+            for start, end, access, path in re.findall(_MAPPING, maps.read())
+        ]
+    return []
 
 
 def path_for_others(descriptor: int) -> str:

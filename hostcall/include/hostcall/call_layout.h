@@ -7,8 +7,31 @@ namespace hostcall {
 
 enum class CallStatus : u32 { ok, unknown, mismatch, raised, timeout };
 
-// A signature has the code of its result in its lowest bits, and then that of each argument. The
-// codes are the indices of TYPES in hostcall/calls/signature.py.
+// Named as in a signature, with an underscore, since a program may have macros of those names. Each
+// family is in order of size.
+enum class Type : u32 {
+  void_,
+  bool_,
+  int8_,
+  int16_,
+  int32_,
+  int64_,
+  uint8_,
+  uint16_,
+  uint32_,
+  uint64_,
+  float32_,
+  float64_
+};
+
+HOSTCALL_INLINE u32 bytes_of(Type type) {
+  if (type < Type::int8_ || type > Type::float64_) return 1;
+  return type >= Type::float32_ ? 4 << (type == Type::float64_)
+                                : 1 << (u32(type) - u32(Type::int8_)) % 4;
+}
+
+// A signature has the code of its result in its lowest bits, and then that of each argument. A code
+// is a Type, with `span_code` added for a span of that.
 constexpr u32 code_bits = 5, span_code = 16;
 
 HOSTCALL_INLINE u32 code_at(u64 signature, u32 index) {
@@ -19,6 +42,19 @@ HOSTCALL_INLINE u32 count_arguments(u64 signature) {
   u32 count = 0;
   while (count < max_arguments && code_at(signature, count + 1)) count++;
   return count;
+}
+
+// FNV-1a, which the compiler works out for a literal.
+HOSTCALL_INLINE constexpr u64 name_hash(const char* name) {
+  u64 state = 0xcbf29ce484222325;
+#ifdef __CUDACC__
+#pragma unroll
+#endif
+  for (int i = 0; i < 64; i++) {
+    if (!name[i]) break;
+    state = (state ^ static_cast<unsigned char>(name[i])) * 0x100000001b3;
+  }
+  return state;
 }
 
 // One thread's call of a host function, in its own memory.

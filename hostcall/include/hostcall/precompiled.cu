@@ -21,14 +21,11 @@ HOSTCALL_INLINE u32 site_of(u64 return_address, const u16* sites) {
 constexpr u32 request_slots = 1 << 14;
 __device__ u64 request_sites[request_slots];
 
-// The hash of NAME in hostcall/interposer/companion/request_sites.py, and the code of its
-// SIGNATURE.
-constexpr u64 site_function = 0x1d831537f8211c06, site_signature = 0x94a5294a528;
-
 // Has the job make a site. Only the kernel's, if it cannot.
 HOSTCALL_OUTLINE u32 ask_for_site(Context& context, u64 key, u32 kernel, Service service,
                                   const Request& request) {
-  Call call{site_function, site_signature, 8, false};
+  constexpr u64 name = name_hash(site_function);
+  Call call{name, site_signature, 8, false};
   auto set = [&](u32 at, u64 word) { call.arguments[at] = {u32(word), u32(word >> 32), 0}; };
   set(0, key);
   set(1, u64(request.line) << 32 | kernel);

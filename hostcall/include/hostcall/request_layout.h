@@ -5,7 +5,7 @@
 // Programs outlive releases, so this may only grow.
 #pragma once
 
-#include "layout.h"
+#include "call_layout.h"
 
 namespace hostcall {
 
@@ -22,5 +22,9 @@ struct Request {
 
 // In the variable hc::detail::state of such code. Nothing calls printf for hc:: while it is zero.
 constexpr u32 requests_are_served = 1, spans_are_unchecked = 2;
+
+// The host function by which such code asks for a site. It is a uint32 of eight uint64.
+constexpr const char* site_function = "hostcall site";
+constexpr u64 site_signature = u64(Type::uint32_) | u64(Type::uint64_) * 0x10842108420;
 
 }  // namespace hostcall

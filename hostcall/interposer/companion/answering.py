@@ -21,7 +21,7 @@ from hostcall.wire.jobs.options import Options
 if TYPE_CHECKING:
     from hostcall.interposer.companion.context_job import ContextJob
 
-Answer = tuple[int, ...] | None
+Answer = dict[str, int]  # by the fields of Answer in message_layout.h
 
 
 class Context(NamedTuple):
@@ -32,7 +32,7 @@ class Context(NamedTuple):
 
 
 class Companion:
-    """Each `_on_` method handles a kind of message, and takes its context, text and words. Threads
+    """Each `_on_` method handles a kind of message, with its context, text and details. Threads
     call them at once, but for one context one at a time, and may repeat what another has said."""
 
     def __init__(self, pid: int, driver: RemoteDriver, dumps: int) -> None:
@@ -54,20 +54,22 @@ class Companion:
         kinds = ENUMS["MessageHead::Kind"].items()
         self._handlers = {kind: getattr(self, f"_on_{name}") for name, kind in kinds}
 
-    def answer(self, kind: int, handle: int, id: int, text: bytes, *words: int) -> tuple[int, ...]:
+    def answer(
+        self, kind: int, handle: int, id: int, text: bytes, details: dict[str, int]
+    ) -> Answer:
         answer = None
         context = Context(handle, id)
         try:
             try:
                 with self._turn(context) if id else contextlib.nullcontext():
-                    answer = self._handlers[kind](context, text, *words)
+                    answer = self._handlers[kind](context, text, **details)
             finally:
                 self._update_jobs()
         except DeviceFault:  # the program's next call returns it, and then has it explained
             pass
         except Exception as error:
             self._images.skip(reason_for(error))
-        return answer or ()
+        return answer or {}
 
     def outlive_program(self) -> None:
         for job in [*self._jobs.values()]:
@@ -77,7 +79,7 @@ class Companion:
     def _turn(self, context: Context) -> threading.Lock:
         return self._turns.setdefault(context, threading.Lock())
 
-    def _on_image(self, _: Context, path: bytes, address: int, *__: int) -> Answer:
+    def _on_image(self, _: Context, path: bytes, address: int, **__: int) -> Answer:
         """The program loads an image. The answer is the address of one to load in its place,
         whether that calls free, and the number of its line table."""
         with contextlib.ExitStack() as stack:
@@ -85,32 +87,29 @@ class Companion:
                 read = stack.enter_context(self._driver.reading(path or "/proc/self/mem"))
             except HostcallError:
                 if path:  # the driver will say so
-                    return None
+                    return {}
                 raise
             image, frees, line_table = self._images.replacement(read, address, path)
         kept = self._driver.invoke("hostcall_keep_image", image, len(image)) if image else 0
-        return kept, frees, line_table
+        return {"image": kept, "frees": frees, "line_table": line_table}
 
-    def _on_refused(self, _: Context, __: bytes, status: int, frees: int, ___: int) -> None:
+    def _on_refused(self, _: Context, __: bytes, refusal: int, frees: int, **___: int) -> None:
         """The driver took the program's image, and not ours."""
-        self._images.skip(f"the driver does not take it instrumented (error {status})", bool(frees))
+        self._images.skip(
+            f"the driver does not take it instrumented (error {refusal})", bool(frees)
+        )
 
     def _on_open(
-        self, context: Context, _: bytes, index: int, intercepting: int, with_table: int
+        self, context: Context, _: bytes, device: int, intercepting: int, with_table: int, **__: int
     ) -> Answer:
         """A context has allocated for the first time, or is about to launch."""
         self._intercepting = bool(intercepting)
         if context not in self._jobs and context not in self._refusals:
-            self._begin_job(context, index, bool(with_table))
+            self._begin_job(context, device, bool(with_table))
         if not (job := self._jobs.get(context)):
-            return None
-        return (
-            job.device.header,
-            self._options.shift,
-            job.activity,
-            job.allocations,
-            *job.for_launching,
-        )
+            return {}
+        segment = {"header": job.device.header, "shift": self._options.shift}
+        return {**segment, "activity": job.activity, **job.for_interposer}
 
     def _begin_job(self, context: Context, index: int, with_table: bool) -> None:
         try:
@@ -133,60 +132,61 @@ class Companion:
         except Exception as error:
             runs.report(runs.Skipped(f"a process's launches: {reason_for(error)}"))
 
-    def _on_launching(self, context: Context, *_: object) -> None:
+    def _on_launching(self, context: Context, _: bytes, **__: int) -> None:
         """It is about to launch for the first time. Later, loading our code for precompiled kernels
         could wait for a kernel that runs. Earlier, running that would fix CUDA's limits."""
         if job := self._jobs.get(context):
             job.begin_launching()
 
-    def _on_name_frames(self, context: Context, *_: object) -> None:
+    def _on_name_frames(self, context: Context, _: bytes, **__: int) -> None:
         """An allocation or a free has failed."""
         if job := self._jobs.get(context):
             job.frames.catch_up()
 
-    def _on_call_event(self, context: Context, event: bytes, function: int, *_: int) -> None:
+    def _on_call_event(self, context: Context, event: bytes, function: int, **_: int) -> None:
         """A call of the driver has failed, or this is what has followed."""
         from hostcall.interposer.companion import call_events
 
         if job := self._jobs.get(context):
             call_events.store(event, function, job, self._images)
 
-    def _on_kernel(self, context: Context, symbol: bytes, module: int, *_: int) -> Answer:
+    def _on_kernel(self, context: Context, symbol: bytes, module: int, **_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer
         is whether it needs stamps."""
         try:
-            return (self._job(context).connect_kernel(module, symbol),)
+            return {"writes_records": self._job(context).connect_kernel(module, symbol)}
         except Exception:
             self._images.others_free = True
             raise
 
     def _on_unit(
-        self, context: Context, framework: bytes, anchor: int, layout: int, version: int
+        self, context: Context, framework: bytes, anchor: int, layout: int, version: int, **_: int
     ) -> None:
         if anchor or not self._intercepting:  # a file that the pass missed is precompiled code
             with attempt(framework.decode(), "a file"):
                 self._job(context).connect_unit(framework.decode(), anchor, layout, version)
 
-    def _on_module(self, context: Context, framework: bytes, module: int, *_: int) -> None:
+    def _on_module(self, context: Context, framework: bytes, module: int, **_: int) -> None:
         with attempt(framework.decode(), "a module"):
             self._job(context).connect_module(framework.decode(), module)
 
-    def _on_shared(self, context: Context, *_: object) -> None:
+    def _on_shared(self, context: Context, _: bytes, **__: int) -> None:
         self._shared.add(context.handle)
 
-    def _on_follow(self, context: Context, *_: object) -> Answer:
+    def _on_follow(self, context: Context, _: bytes, **__: int) -> Answer:
         """A kernel has failed, or may have. The answer is whether to go on asking, when, and what
         error to give in place of the driver's."""
         if not (job := self._jobs.get(context)):
-            return None
+            return {}
         job.core.catch_up()
-        return not job.core.failure and not job.core.closed, job.activity, *job.without_dump
+        goes_on = not job.core.failure and not job.core.closed
+        return {"goes_on": goes_on, "activity": job.activity, **job.statuses}
 
-    def _on_close(self, context: Context, _: bytes, has_gone: int, *__: int) -> None:
+    def _on_close(self, context: Context, _: bytes, has_gone: int, **__: int) -> None:
         if job := self._take(context):
             job.close_with_context(bool(has_gone))
 
-    def _on_exit(self, *_: object) -> None:
+    def _on_exit(self, *_: object, **__: int) -> None:
         since = time.monotonic()
         for context in [*self._jobs]:
             with self._turn(context):

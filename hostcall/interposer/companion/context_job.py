@@ -60,9 +60,9 @@ class ContextJob:
         self.driver = device.driver
         self.core = JobCore.for_program(device, options)
         self.context = device.cuda_context
-        self.for_launching = (0, 0, 0, 0)  # the last words of the answer to `open`
-        self.allocations = 0  # the table's address in the program
-        self.without_dump = (0, 0)  # the driver's status for a fault, and what it would have been
+        # Each is a part of an answer. The first has addresses and handles in the program.
+        self.for_interposer: dict[str, int] = {}
+        self.statuses: dict[str, int] = {}
         self.uses_cudas_heap = False
         self.frames = NativeFrames(self.core.link.notes, device.pid)
         self._images = images
@@ -81,8 +81,8 @@ class ContextJob:
         return _UNKNOWN_ACTIVITY if seen is None else seen
 
     def begin_allocations(self) -> None:
-        descriptor, self.allocations = self._share("hostcall-allocations", allocation_table.BYTES)
-        self._table = descriptor
+        descriptor, address = self._share("hostcall-allocations", allocation_table.BYTES)
+        self._table, self.for_interposer["table"] = descriptor, address
         self.frames.follow(functools.partial(allocation_table.new_stacks, descriptor))
         self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
         self.device.hold(0)
@@ -93,7 +93,7 @@ class ContextJob:
         self._log = descriptor
         with _suspects_lock:
             _suspects[self] = None
-        self.for_launching = (address, 0, 0, self.device.stream)
+        self.for_interposer.update(log=address, own_stream=self.device.stream)
         self.frames.follow(functools.partial(launch_log.new_stacks, descriptor))
         self.core.collector.examine = self._examine
         if self._dumping:
@@ -101,7 +101,7 @@ class ContextJob:
             self.core.link.on_stop = functools.partial(self._stop, self._dumping)
         self.core.link.share(attach.Share("launches", stoppable=bool(self._dumping)), descriptor)
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
-        self.for_launching = (address, on_device, self.device.stamp_kernel(), self.device.stream)
+        self.for_interposer.update(log_on_device=on_device, stamp_kernel=self.device.stamp_kernel())
 
     def begin_launching(self) -> None:
         if self._log is not None:
@@ -188,8 +188,8 @@ class ContextJob:
             self.core.close_with_remarks()
         self._let_go()
         self.device.release()
-        if self.for_launching[1] and not has_gone:
-            self.driver.invoke("cuMemHostUnregister", self.for_launching[0])
+        if "log_on_device" in self.for_interposer and not has_gone:
+            self.driver.invoke("cuMemHostUnregister", self.for_interposer["log"])
 
     def _let_go(self) -> None:
         with _suspects_lock:
@@ -212,7 +212,7 @@ class ContextJob:
             other.frames.catch_up()
         if blame.dumped:
             self.core.link.notes.write(blame.dumped)
-        self.without_dump = (fault.status, blame.status)
+        self.statuses = {"fault": fault.status, "fault_without_dump": blame.status}
         fault = self.driver.fault(blame.status)
         if blame.reports and self._log is not None and not self.core.collector.faulted:
             self._inquire(fault.cause, self._log, is_alone=not blame.others)

@@ -89,7 +89,7 @@ _ADDRESS_ERRORS: dict[int, tuple[Violation | None, Space]] = {
 
 def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> FaultReport:
     """`context` has a handle and an id."""
-    _fetch(driver, context, [])  # which has the log flagged, if a copy is a suspect
+    driver.invoke("hostcall_settle_logs")
     log = launch_log.Log(launch_log.copy(log_descriptor))
     records, is_whole, _, were_polled_too_soon = stream_heads.suspects(log)
     if sum(record.kernels for record in records) > _MOST_SUSPECTS:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
@@ -14,6 +13,7 @@ from hostcall.facts.stacks import is_library
 from hostcall.instrument import elf, fatbin, trampolines
 from hostcall.instrument.elf import BadImage
 from hostcall.postmortem.line_tables import LineTables
+from hostcall.system import processes
 from hostcall.wire.jobs import runs
 from hostcall.wording.text import decode
 
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 # Tells the interposer that a module is for the companion to connect, as trampolines.VARIABLE does.
 FROM_PTX = "__hostcall_from_ptx"
 
-_MAPPED_FILE = re.compile(rb"(?m)^(\w+)-(\w+) [^/\n]*(/.*)$")
 _PTX_IMPORTS = re.compile(rb"\.extern\s+\.func[^;{]*?\b(%s)\b" % b"|".join(trampolines.SERVICES))
 
 
@@ -38,7 +37,7 @@ class Images:
         self.line_tables = LineTables()
         self._driver = driver
         self._pid = pid
-        self._mapped: list[tuple[range, bytes]] = []  # the program's files, by their addresses
+        self._mapped: list[processes.Mapping] = []  # the program's files
 
     @property
     def unfit_targets(self) -> list[str]:
@@ -98,11 +97,9 @@ class Images:
 
     def _file_at(self, address: int) -> bytes:
         """Empty for an image that the program has made or read into its memory."""
-        if not any(address in span for span, _ in self._mapped):
-            with contextlib.suppress(OSError), open(f"/proc/{self._pid}/maps", "rb") as maps:
-                rows = _MAPPED_FILE.findall(maps.read())
-                self._mapped = [(range(int(a, 16), int(b, 16)), path) for a, b, path in rows]
-        return next((path for span, path in self._mapped if address in span), b"")
+        if not any(address in each.span for each in self._mapped):
+            self._mapped = [each for each in processes.mappings(self._pid) if each.path]
+        return next((each.path for each in self._mapped if address in each.span), b"")
 
     def _instrumented(self, code: bytes) -> bytes | None:
         if len(self._architectures) > 1:

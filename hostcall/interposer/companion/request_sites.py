@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import msgspec
 
+from hostcall import _native
 from hostcall.calls.signature import Signature
 from hostcall.wire.jobs.notes import MAX_NAME_BYTES, Site
 from hostcall.wording.text import decode
 
-NAME = "hostcall site"
-SIGNATURE = Signature("uint32", ("uint64",) * 8)
+NAME = _native.SITE_FUNCTION
+SIGNATURE = Signature.from_code(_native.CONSTANTS["site_signature"])
 
 _PIECE = struct.Struct("<5Q")
 

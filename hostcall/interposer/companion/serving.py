@@ -5,7 +5,6 @@ import importlib
 import os
 import select
 import socket
-import struct
 import sys
 import threading
 from typing import NoReturn
@@ -24,11 +23,13 @@ from hostcall.interposer.companion.remote_driver import (
     receive,
 )
 from hostcall.system import limits
-from hostcall.wire.layouts.headers import struct_of
+from hostcall.wire.layouts.headers import fields_of, struct_of
 
 _SOCKETS, _DUMPS = (_native.ENUMS["Descriptor"][name] for name in ("sockets", "dumps"))
-_MESSAGE = struct_of("MessageHead", ("kind", "handle", "id", "words", "text_size"))
-_ANSWER_BYTES = _native.STRUCTS["Answer"][0]
+_MESSAGE = struct_of("MessageHead", ("kind", "handle", "id", "details", "text_size"))
+_DETAIL_NAMES, _ANSWER_NAMES = fields_of("Details"), fields_of("Answer")
+_DETAILS, _ANSWER = struct_of("Details", _DETAIL_NAMES), struct_of("Answer", _ANSWER_NAMES)
+_NO_ANSWER = dict.fromkeys(_ANSWER_NAMES, 0)
 
 
 def serve(pid: int) -> NoReturn:
@@ -52,9 +53,7 @@ def _serve(pid: int) -> None:
     companion = Companion(pid, driver, _DUMPS)
     before_leaving.append(companion.outlive_program)
     before_leaving.append(lambda: sockets.shutdown(socket.SHUT_RDWR))  # the interposer takes over
-    # The program can load its images meanwhile, and then make its context.
-    later = ("hostcall.interposer.companion.context_job",)
-    threading.Thread(target=importlib.import_module, args=later, daemon=True).start()
+    threading.Thread(target=_get_ready_for_jobs, daemon=True).start()
     # Children of the program may keep the socket open.
     while ended not in select.select([_SOCKETS, ended], [], [])[0]:
         if not (descriptors := socket.recv_fds(sockets, 1, 1)[1]):
@@ -66,15 +65,21 @@ def _serve(pid: int) -> None:
         ).start()
 
 
+def _get_ready_for_jobs() -> None:
+    """The program can load its images meanwhile, and then make its context."""
+    importlib.import_module("hostcall.interposer.companion.context_job")
+    importlib.import_module("hostcall.compile.cache").key()  # the first reads all of our code
+
+
 def _answer_on(connection: socket.socket, channels: Channels, companion: Companion) -> None:
     """For as long as the program lasts. Each connection has a thread, so that one thread of the
     program does not wait for what another has asked."""
     channels.use_in_this_thread(connection)
     try:
         while True:
-            kind, handle, id, *words, size = _MESSAGE.unpack(receive(connection, _MESSAGE.size))
-            answer = companion.answer(kind, handle, id, receive(connection, size), *words)
-            packed = struct.pack(f"<{len(answer)}Q", *answer)
-            connection.sendall(NO_MORE_CALLS + packed.ljust(_ANSWER_BYTES, b"\0"))
+            kind, handle, id, packed, size = _MESSAGE.unpack(receive(connection, _MESSAGE.size))
+            details = dict(zip(_DETAIL_NAMES, _DETAILS.unpack(packed), strict=True))
+            answer = companion.answer(kind, handle, id, receive(connection, size), details)
+            connection.sendall(NO_MORE_CALLS + _ANSWER.pack(*(_NO_ANSWER | answer).values()))
     finally:
         leave()

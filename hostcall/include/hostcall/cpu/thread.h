@@ -1,6 +1,8 @@
 // The kernel thread that a CPU thread is running.
 #pragma once
 
+#include "outcome.h"
+
 struct uint3 {
   unsigned x, y, z;
 };
@@ -21,9 +23,6 @@ struct Kernel {
   void (*run)(void** arguments);
   const unsigned* parameters;
 };
-
-// In the order of OUTCOMES in hostcall/devices/cpu.py.
-enum class Outcome : int { done, assertion, trap, no_stacks };
 
 // Ends the calling kernel thread, and soon the launch. The thread never arrives at a barrier.
 [[noreturn]] void abandon(Outcome why);

@@ -23,6 +23,8 @@ struct result<void> {
 
 namespace detail {
 
+using hostcall::Type;
+
 // A type's code in a signature, and how it is sent.
 template <class T>
 struct Wire {
@@ -32,10 +34,9 @@ struct Wire {
                         unsigned short, unsigned, unsigned long, unsigned long long>(),
       "host functions take and return bool, integers, float and double, and take hc::span");
   static constexpr u64 width = sizeof(T) == 8 ? 3 : sizeof(T) / 2;
-  static constexpr u64 code = is_any<T, bool>() ? 1
-                              : is_real         ? 8 + width
-                              : T(-1) < T(0)    ? 2 + width
-                                                : 6 + width;
+  static constexpr u64 code = is_any<T, bool>() ? u64(Type::bool_)
+                              : is_real ? u64(sizeof(T) == 4 ? Type::float32_ : Type::float64_)
+                                        : u64(T(-1) < T(0) ? Type::int8_ : Type::uint8_) + width;
 
   static HC_INLINE hostcall::Block pack(T value) {
     u64 bits = 0;
@@ -60,7 +61,7 @@ struct Wire<span<T>> {
 
 template <>
 struct Wire<void> {
-  static constexpr u64 code = 0;
+  static constexpr u64 code = u64(Type::void_);
 };
 
 template <class R, class... A>
@@ -68,7 +69,7 @@ HC_INLINE result<R> send(Name name, bool posted, A... arguments) {
   static_assert(sizeof...(A) <= hostcall::max_arguments,
                 "a host function takes 8 arguments at most");
   hostcall::Call call;
-  call.name = hash(name.value);
+  call.name = hostcall::name_hash(name.value);
   call.signature = Wire<R>::code;
   call.count = 0;
   call.posted = posted;

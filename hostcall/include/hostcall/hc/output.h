@@ -83,7 +83,7 @@ HC_INLINE bool flush() { return HC_SERVICE(flush, detail::At<int>(0), nullptr, n
 
 // Sets this warp's marker, for `hostcall where`.
 HC_INLINE void mark(detail::Name name, int value = 0) {
-  detail::u64 both = detail::hash(name.value) >> 32 << 32 | unsigned(value);
+  detail::u64 both = hostcall::name_hash(name.value) >> 32 << 32 | unsigned(value);
   name.announce();
   HC_SERVICE(mark, name, name.value, reinterpret_cast<const void*>(both), 0);
 }

@@ -135,17 +135,6 @@ HC_INLINE bool checks_spans() { return __hostcall_boundscheck; }
 
 #endif
 
-// FNV-1a, which the compiler works out for a literal.
-HC_INLINE u64 hash(const char* name) {
-  u64 state = 0xcbf29ce484222325;
-#pragma unroll
-  for (int i = 0; i < 64; i++) {
-    if (!name[i]) break;
-    state = (state ^ static_cast<unsigned char>(name[i])) * 0x100000001b3;
-  }
-  return state;
-}
-
 // A value as printf takes it.
 template <class T>
 HC_INLINE auto promote(T value) {

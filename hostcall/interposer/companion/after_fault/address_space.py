@@ -1,21 +1,17 @@
 """What the program had at an address: a block of one of its contexts, or memory of the host."""
 
-import contextlib
 import math
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hostcall.facts.accesses import Relation
 from hostcall.interposer.companion.fault_report import Suspect
+from hostcall.system import processes
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table, block_history
 from hostcall.wire.layouts.allocation_table import AllocationTable, Block
 
 NEAR_NULL = 1 << 20
-
-# CUDA reserves the addresses of device memory with no access, and maps managed memory from /dev.
-_HOST_MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) r(?!.* /dev/nvidia)")
 
 
 class Context(NamedTuple):
@@ -137,9 +133,9 @@ class AddressSpace:
 
 
 def host_mappings(pid: int) -> list[range]:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-        return [range(int(a, 16), int(b, 16)) for a, b in _HOST_MAPPING.findall(maps.read())]
-    return []
+    """CUDA reserves device memory's addresses with no access, and maps managed memory from /dev."""
+    readable = (each for each in processes.mappings(pid) if each.is_readable)
+    return [each.span for each in readable if not each.path.startswith(b"/dev/nvidia")]
 
 
 def _held_at(holders: Sequence[Known], when: float) -> Known | None:

@@ -4,7 +4,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <memory>
 
 #include "companion/report.h"
@@ -34,9 +33,8 @@ bool await_reply(const OwnDescriptor& connection, MessageHead::Kind kind) {
 
 // Meanwhile this thread makes the companion's calls, since it may hold locks that those need.
 bool converse(const OwnDescriptor& connection, const Message& message, Answer& answer) {
-  auto& [kind, context, words, text] = message;
-  MessageHead head{kind, u64(context.handle), context.id, {}, text.size()};
-  std::ranges::copy(words, head.words);
+  auto& [kind, context, details, text] = message;
+  MessageHead head{kind, u64(context.handle), context.id, details, text.size()};
   if (!send_all(connection, &head, sizeof head) || !send_all(connection, text.data(), text.size()))
     return false;
   for (RemoteCall call;

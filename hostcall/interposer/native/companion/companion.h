@@ -23,7 +23,7 @@ struct Message {
 
   MessageHead::Kind kind;
   ContextKey context = {};
-  u64 words[3] = {};
+  Details details = {};
   std::string text = {};
 };
 

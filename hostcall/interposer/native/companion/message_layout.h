@@ -1,4 +1,4 @@
-// What the interposer and the companion send each other. answering.py says what the words mean.
+// What the interposer and the companion send each other. answering.py says what each message means.
 #pragma once
 
 #include <hostcall/layout.h>
@@ -9,6 +9,16 @@ namespace hostcall {
 
 // The companion starts with these. It has the second only under --exact.
 enum class Descriptor { sockets = 3, dumps };
+
+// What a message says besides its text. Each kind fills in its own.
+struct Details {
+  u64 address = 0;  // of an image
+  u64 refusal = 0, frees = 0;
+  u64 device = 0, intercepting = 0, with_table = 0;
+  u64 module = 0, function = 0;
+  u64 anchor = 0, layout = 0, version = 0;  // of a unit
+  u64 has_gone = 0;
+};
 
 // What the companion is told. Its text follows.
 struct MessageHead {
@@ -28,13 +38,16 @@ struct MessageHead {
     exit
   } kind;
   u64 handle, id;  // of a context
-  u64 words[3];
+  Details details;
   u64 text_size;
 };
 
 // Its answer. What it leaves out is zero.
 struct Answer {
-  u64 words[8];
+  u64 image, frees, line_table;
+  u64 header, shift, activity, table, log, log_on_device, stamp_kernel, own_stream;
+  u64 writes_records;
+  u64 goes_on, fault, fault_without_dump;
 };
 
 // A call that it has this process make. One with no name says that the answer follows.

@@ -51,7 +51,7 @@ bool has_failed_for_fork(const Call& call) {
 
 void send_event(const CallEvent& event, ContextKey job, void* function = nullptr) {
   if (job)
-    process().companion.tell({Message::call_event, job, {u64(function)}, event.text()});
+    process().companion.tell({Message::call_event, job, {.function = u64(function)}, event.text()});
   else
     report_event((event.text() + "\n").c_str());
 }

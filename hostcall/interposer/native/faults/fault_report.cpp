@@ -92,11 +92,13 @@ void settle_logs() {
   }
 }
 
+// For the companion, which may learn of a fault before any call of the program has.
+EXPORT void hostcall_settle_logs() { guarded(settle_logs); }
+
 // For the companion. `wanted` has the last number of each launch or replay, in order. Returns the
 // report's size, and writes it if it fits.
 EXPORT size_t hostcall_fault_report(CUcontext handle, u64 id, const u64* wanted, size_t count,
                                     char* out, size_t room) try {
-  settle_logs();
   std::string report;
   std::lock_guard lock(process().mutex);
   WatchedContext* context = process().find({handle, id});

@@ -53,10 +53,11 @@ int load_either(Call& call, Loaded kind, const char* from_memory, u64& line_tabl
   bool is_path = from_memory;
   auto loader = is_path ? reinterpret_cast<Function>(original_named(from_memory)) : call.original;
   if (!given || !loader) return call.pass_on();
-  Message message{Message::image, {}, {is_path ? 0 : given}, is_path ? (const char*)given : ""};
+  Message message{
+      Message::image, {}, {.address = is_path ? 0 : given}, is_path ? (const char*)given : ""};
   Answer answer = state.companion.tell(message).value_or(Answer{});
-  auto* image = reinterpret_cast<void*>(answer.words[0]);
-  line_table = answer.words[2];
+  auto* image = reinterpret_cast<void*>(answer.image);
+  line_table = answer.line_table;
   if (!image) return call.pass_on();
 
   auto handle = [&] { return *reinterpret_cast<void**>(call.words[0]); };
@@ -73,7 +74,7 @@ int load_either(Call& call, Loaded kind, const char* from_memory, u64& line_tabl
   }
   if (!stays) std::free(image);
   if (refusal && !call.pass_on() && !try_out(kind, handle()))
-    state.companion.tell({Message::refused, {}, {u64(refusal), answer.words[1]}});
+    state.companion.tell({Message::refused, {}, {.refusal = u64(refusal), .frees = answer.frees}});
   return *call.status;
 }
 

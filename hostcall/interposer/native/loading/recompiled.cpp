@@ -44,7 +44,10 @@ void connect_units(const Anchors& anchors, u64 version) {
   ContextKey key = ready_context(true);
   if (!key) return;
   for (auto [unit, anchor] : anchors)
-    if (!state.companion.tell({Message::unit, key, {u64(anchor), unit->layout, version}, "nvcc"}))
+    if (!state.companion.tell({Message::unit,
+                               key,
+                               {.anchor = u64(anchor), .layout = unit->layout, .version = version},
+                               "nvcc"}))
       report("Missed", "an nvcc program has no companion");
   std::lock_guard lock(state.mutex);
   WatchedContext* context = state.find(key);
@@ -106,8 +109,9 @@ EXPORT int hostcall_adopt(const char* framework, u64 module, u64 anchor) {
   bool is_connected = false;
   guarded([&] {
     ContextKey key = ready_context(anchor != 0);
-    Message message{Message::module, key, {module}, framework};
-    if (anchor) message = {Message::unit, key, {anchor, layout_version}, framework};
+    Message message{Message::module, key, {.module = module}, framework};
+    if (anchor)
+      message = {Message::unit, key, {.anchor = anchor, .layout = layout_version}, framework};
     is_connected = key && process().companion.tell(message).has_value();
   });
   return is_connected;

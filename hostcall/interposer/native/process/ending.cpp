@@ -100,7 +100,7 @@ void end_jobs(Ending why, const std::function<bool(const WatchedContext&)>& chos
   }
   for (auto& [_, context] : ended) {
     state.tracker.close(context.key);
-    state.companion.tell({Message::close, context.key, {why == Ending::has_gone}});
+    state.companion.tell({Message::close, context.key, {.has_gone = why == Ending::has_gone}});
     forget_heap(context.key.id);
     if (context.log) munmap(&context.log->memory(), sizeof(LogMemory));
   }

@@ -15,18 +15,16 @@ namespace hostcall {
 namespace {
 
 void begin_watching(WatchedContext& context, const Answer& answer, u64 log_flags) {
-  auto [header, shift, activity, table, log, log_on_device, stamp_kernel, own_stream] =
-      answer.words;
-  context.header = reinterpret_cast<const Header*>(header);
-  context.shift = shift;
-  context.activity = activity;
-  context.table = reinterpret_cast<TableMemory*>(table);
-  if (table) process().tracker.open(context.key, context.device, context.table);
+  context.header = reinterpret_cast<const Header*>(answer.header);
+  context.shift = answer.shift;
+  context.activity = answer.activity;
+  context.table = reinterpret_cast<TableMemory*>(answer.table);
+  if (context.table) process().tracker.open(context.key, context.device, context.table);
   start_stream_poller();
-  if (!log) return;
-  context.log.emplace(reinterpret_cast<void*>(log));
-  context.writer = {log_on_device, reinterpret_cast<CUfunction>(stamp_kernel)};
-  context.own_stream = reinterpret_cast<CUstream>(own_stream);
+  if (!answer.log) return;
+  context.log.emplace(reinterpret_cast<void*>(answer.log));
+  context.writer = {answer.log_on_device, reinterpret_cast<CUfunction>(answer.stamp_kernel)};
+  context.own_stream = reinterpret_cast<CUstream>(answer.own_stream);
   context.log->memory().flags |= log_flags;
   add_dumped_log(context.log->memory(), context.key.handle, context.own_stream);
 }
@@ -45,9 +43,10 @@ Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_uni
       trampolines || variable("__hostcall_from_ptx")) {
     std::optional<Answer> answer;
     if (has_job)
-      answer = process().companion.tell({Message::kernel, key, {u64(module)}, kernel.symbol});
+      answer =
+          process().companion.tell({Message::kernel, key, {.module = u64(module)}, kernel.symbol});
     if (trampolines && !answer) connect_free(key.id, trampolines);
-    kernel.writes_records = answer && answer->words[0];
+    kernel.writes_records = answer && answer->writes_records;
   } else {
     kernel.writes_records = has_job && (has_units || variable("__hostcall_context"));
   }
@@ -115,7 +114,8 @@ WatchedContext* Process::opened(Lock& lock, ContextKey key) {
     DRIVER(cuCtxGetDevice)(&device);
   }
   bool wants_table = tracking_level() != TrackingLevel::none;
-  auto answer = companion.tell({Message::open, key, {u64(device), intercepting(), wants_table}});
+  Details details{.device = u64(device), .intercepting = intercepting(), .with_table = wants_table};
+  auto answer = companion.tell({Message::open, key, details});
   int is_under_mps = 0;
   DRIVER(cuDeviceGetAttribute)(&is_under_mps, CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device);
   u64 log_flags = has_own_dumps() * LogMemory::runs_past_faults;
@@ -194,12 +194,11 @@ void Process::follow(bool failed) {
   }
   for (ContextKey key : with_news) {
     Answer answer = companion.tell({Message::follow, key}).value_or(Answer{});
-    auto& [alive, activity, fault, corrected] = reinterpret_cast<u64(&)[4]>(answer.words);
     std::lock_guard lock(mutex);
-    if (fault) without_dump[fault] = corrected;
+    if (answer.fault) without_dump[answer.fault] = answer.fault_without_dump;
     if (WatchedContext* context = find(key)) {
-      context->activity = activity;
-      if (!alive) context->header = nullptr;
+      context->activity = answer.activity;
+      if (!answer.goes_on) context->header = nullptr;
     }
   }
 }
