@@ -29,6 +29,12 @@ def test_a_device_side_assert():
     assert re.search(r"it is from torch/nn/functional.py:\d+ in embedding\n", err), err
 
 
+def test_a_tensor_that_was_left_on_the_cpu():
+    err = under_run(*with_torch("left_on_cpu.py"), status=1)[1]
+    assert "argument 2 (`palette`) points to host memory" in err, err
+    assert f"called from {at('left_on_cpu.py', 'shade(out, palette, 0.1)')}" in err, err
+
+
 def test_an_illegal_memory_access(tmp_path):
     program = built(tmp_path, SYMPTOMS / "stray_read.cu", NATIVE, "-g", "-lineinfo")
     assert at("stray_read.cu", "smooth<<<") in under_run(program, status=1)[1]

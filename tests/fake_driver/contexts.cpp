@@ -24,6 +24,7 @@ CUresult give(T* result, Value value, CUresult with = CUDA_SUCCESS) {
 CUresult destroy(CUcontext context) { return give(context, CUctx_st{}); }
 
 CUresult copy(void* to, const void* from, size_t size) {
+  if (current && getenv("FAKE_STUCK_POLLS")) current->silent_until = {};  // it gets a fault first
   if (!status()) std::memcpy(to, from, size);
   return status();
 }

@@ -70,6 +70,7 @@ API cuEventRecord(CUevent event, CUstream stream) {
   return status();
 }
 API cuEventQuery(CUevent event) {
+  if (getenv("FAKE_STUCK_POLLS")) usleep(1'500'000);
   std::lock_guard lock(querying);
   CUstream_st its{event->context};
   InContextOf in(&its);

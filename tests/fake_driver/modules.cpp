@@ -99,10 +99,20 @@ API cuModuleLoad(CUmodule* module, const char* path) {
   return image ? cuModuleLoadData(module, image) : CUDA_ERROR_FILE_NOT_FOUND;
 }
 
-API cuModuleUnload(CUmodule) { return status(); }
+// As in the real driver, another function gets the handle of one that has been unloaded.
+static decltype(CUmod_st::functions)::node_type unloaded_function;
+
+API cuModuleUnload(CUmodule module) {
+  if (getenv("FAKE_REUSES_HANDLES")) unloaded_function = module->functions.extract("first");
+  return status();
+}
 
 API cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   auto code = module->symbols.find(name);
+  if (unloaded_function && unloaded_function.key() != name) {
+    unloaded_function.key() = name;
+    module->functions.insert(std::move(unloaded_function));
+  }
   *function = &module->functions[name];
   **function = {
       module, nullptr, name, {}, code == module->symbols.end() ? "" : code->second.address};

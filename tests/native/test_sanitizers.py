@@ -69,6 +69,12 @@ def test_threads_under_the_thread_sanitizer(tmp_path):
     build_and_run("*_threads.cpp", [DAEMON, JOB, JOB / "reading"], ["-fsanitize=thread"], tmp_path)
 
 
+def test_the_launch_logs_texts(tmp_path):
+    build = [*compiler(), "-fsanitize=undefined", "-fno-sanitize-recover=all", f"-I{INTERPOSER}"]
+    run([*build, f"-I{JOB}", PROGRAMS / "interposer/log_texts.cpp", "-o", "texts"], tmp_path)
+    run(["./texts"], tmp_path)
+
+
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_preloaded_library(fake, fake_folder, client, tmp_path, sanitizers):
     checked = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]

@@ -118,6 +118,21 @@ driver.cuMemFree_v2(live)
     assert why.address.relation == "freed" and why.source[-1].line == failing.line("too soon")
 
 
+def test_a_tensor_that_goes_microseconds_before_or_after_the_launch(failing):
+    why = failing("""
+for script in ("", reads(1 << 46)):  # the second time, no hook has to stop for a new stack
+    before, after = Tensor(512), Tensor(512)
+    addresses = before.address.value, after.address.value
+    del before
+    call(script, *addresses)
+    del after
+""")
+    assert {each.name: each.relation for each in why.arguments[:2]} == {
+        "out": "freed",
+        "in": "inside",
+    }
+
+
 def test_the_node_of_a_graph_that_reads_a_freed_tensor(failing):
     why = failing("""
 kept, table = malloc(100), Tensor(1 << 20)  # the table

@@ -192,6 +192,13 @@ while not driver.cuStreamQuery(streams[2]): pass"""
     assert (error.certain, numbers(error)) == (False, [1]) and "can also be a copy" in err
 
 
+def test_a_copy_is_suspected_where_the_companion_meets_the_fault_first(fake, monkeypatch):
+    monkeypatch.setenv("FAKE_STUCK_POLLS", "1")
+    code = """launch(first, "hang", stream=streams[0]), driver.cuMemcpyDtoD_v2(0, 0, 8)
+ctypes.CDLL(None).hostcall_synchronized(1)  # as an adapter does"""
+    assert "can also be a copy" in under_run(*fake(START + code))[1]
+
+
 @pytest.mark.parametrize("node", [None, "Memcpy", "Memset"])
 def test_a_graph_whose_copy_was_changed_may_have_faulted_in_that(fake, client, node):
     change = f"driver.cuGraphExec{node}NodeSetParams(graph, None, None, None)" if node else ""

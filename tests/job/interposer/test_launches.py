@@ -143,6 +143,40 @@ def test_threads_that_launch_at_once_get_their_own_stacks(fake, client):
     assert client.ps(name)[0].lines == 1200
 
 
+def test_lines_and_kernels_that_come_in_a_changing_order(fake, client):
+    out, _, name = under_run(
+        *fake("""
+    import random
+    start()
+    both, choose = kernels(), random.Random(7).choice
+    def left(kernel): launch(kernel)
+    def right(kernel): launch(kernel)
+    sites = [(line, at) for line in (left, right) for at in (0, 1)]
+    for line, at in sites * 20 + [choose(sites) for _ in range(200)]:
+        line(both[at])
+        print(line.__name__, ("first", "shop::second<int>")[at])
+    """)
+    )
+    rows = client.launches(name, n=1000)
+    assert [f"{row.stack[1].function} {row.kernel}" for row in rows] == out.splitlines()
+
+
+def test_a_handle_that_comes_back_on_the_same_line_is_the_new_kernel(fake, client, monkeypatch):
+    monkeypatch.setenv("FAKE_REUSES_HANDLES", "1")
+    out, _, name = under_run(
+        *fake("""
+    start()
+    for symbol in ("first", SECOND):
+        module = get("cuModuleLoadData", image())
+        kernel = get("cuModuleGetFunction", module, symbol.encode())
+        launch(kernel), wait(), print(kernel.value)
+        driver.cuModuleUnload(module)
+    """)
+    )
+    assert len(set(out.split())) == 1
+    assert [row.kernel for row in client.launches(name)] == ["first", "shop::second<int>"]
+
+
 def test_the_oldest_way_to_launch(fake, client):
     code = "start(); k = kernels()[0]; driver.cuFuncSetBlockShape(k, 4, 2, 1); driver.cuLaunchGrid(k, 5, 3)"
     [row] = client.launches(under_run(*fake(code))[2])

@@ -93,7 +93,7 @@ void settle_logs() {
 }
 
 // For the companion, which may learn of a fault before any call of the program has.
-EXPORT void hostcall_settle_logs() { guarded(settle_logs); }
+EXPORT void hostcall_settle_logs() { settle_logs(); }
 
 // For the companion. `wanted` has the last number of each launch or replay, in order. Returns the
 // report's size, and writes it if it fits.

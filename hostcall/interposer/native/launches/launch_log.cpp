@@ -124,7 +124,9 @@ void LaunchLog::void_stamp(size_t offset) {
 }
 
 u32 LaunchLog::position_of(Kernel& kernel) {
-  if (!is_good(kernel.written)) kernel.written = {texts_.position_of(kernel.name), generation_};
+  // A generation that began here would make a list seem newer than the names before this one.
+  if (kernel.written.generation != generation_)
+    kernel.written = {texts_.position_of(kernel.name), generation_};
   return kernel.written.position;
 }
 

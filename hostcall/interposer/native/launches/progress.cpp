@@ -88,7 +88,7 @@ Turn::~Turn() {
     lock_.lock();
   stream->is_taken = false;
   if (stream->waiting) [[unlikely]]
-    stream->is_free.notify_one();
+    stream->is_free.notify_all();
 }
 
 [[gnu::cold, gnu::noinline]] void Turn::await_stream() {
