@@ -47,7 +47,7 @@ HOSTCALL_INLINE u32 count_arguments(u64 signature) {
 // FNV-1a, which the compiler works out for a literal.
 HOSTCALL_INLINE constexpr u64 name_hash(const char* name) {
   u64 state = 0xcbf29ce484222325;
-#ifdef __CUDACC__
+#ifdef __CUDA_ARCH__
 #pragma unroll
 #endif
   for (int i = 0; i < 64; i++) {
