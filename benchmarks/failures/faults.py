@@ -1,5 +1,7 @@
 """Whether planted faults are blamed on the right launch, and how soon a fault or a hang is
-explained: python benchmarks/run.py faults [FAULTS]"""
+explained: python benchmarks/run.py faults [FAULTS [AT_ONCE]]
+
+Faults of several processes at once can leave the GPU unusable: see docs/reference/limits.md."""
 
 from __future__ import annotations
 
@@ -9,6 +11,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +22,7 @@ from harness import COMMAND, Result, require
 
 from hostcall_client import Client
 
-AT_ONCE = 8
+LONGEST_RUN = 90  # seconds
 RANKS = 8
 NAMED = {"launch", "replay"}
 GOOD = {*NAMED, "kernel", "candidates"}  # what was named, with the culprit among it
@@ -52,13 +55,20 @@ def built(source: Path, scratch: Path) -> str:
     return program
 
 
-def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
+def outcome(
+    program: str, seed: int, flags: Sequence[str], has_hung: threading.Event
+) -> tuple[str, bool]:
     """What was made of one planted fault, and whether its program has several streams."""
+    if has_hung.is_set():
+        return "not run", False
     name = f"planted{''.join(flags)}-{seed}"
     command = [*COMMAND, "run", "--quiet", "--name", name, *flags, "--", program, str(seed)]
+    sys.stderr.write(f"starting {name}\n")
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_RUN)
     except subprocess.TimeoutExpired:
+        has_hung.set()
+        sys.stderr.write(f"{name} has not ended in {LONGEST_RUN} s\n")
         return "hung", False
     planted = re.search(r"culprit (\d+) (\S+) with (\d+) streams", done.stderr)
     require(planted is not None, done.stderr)
@@ -86,9 +96,12 @@ def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
     return result, int(planted[3]) > 1
 
 
-def campaign(program: str, count: int, flags: Sequence[str]) -> list[Result]:
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        outcomes = [*pool.map(lambda seed: outcome(program, seed, flags), range(count))]
+def campaign(program: str, count: int, flags: Sequence[str], at_once: int) -> list[Result]:
+    has_hung = threading.Event()
+    with ThreadPoolExecutor(at_once) as pool:
+        outcomes = [*pool.map(lambda seed: outcome(program, seed, flags, has_hung), range(count))]
+    if has_hung.is_set():
+        sys.exit("No more faults are planted, since the GPU may be stuck. Look for Xid in `dmesg`.")
 
     def row(title: str, results: Sequence[str], must: float) -> Result:
         tally = collections.Counter(results)
@@ -102,7 +115,7 @@ def campaign(program: str, count: int, flags: Sequence[str]) -> list[Result]:
             share >= must and set(tally) <= GOOD,
         )
 
-    title = " ".join([f"{count} planted faults", *flags])
+    title = " ".join([f"{count} planted faults, {at_once} at a time", *flags])
     return [
         row(title, [result for result, _ in outcomes], 0 if flags else 0.95),
         row("of those, with one stream", [r for r, several in outcomes if not several], 0),
@@ -143,15 +156,15 @@ def where_of_hung_ranks(program: str) -> Result:
     return Result(f"where, of {RANKS} hung ranks", "", f"{took:.3f} s", "", "1 s", took <= 1)
 
 
-def main() -> int:
-    count = int(sys.argv[1]) if len(sys.argv) > 1 else 104
+def main(count: int = 104, at_once: int = 1) -> int:
     with harness.own_daemon() as scratch:
         (scratch / "timed.cu").write_text(TIMED)
         with ThreadPoolExecutor() as pool:
             sources = (scratch / "timed.cu", Path(__file__).with_name("planted.cu"))
             timed, planted = pool.map(lambda source: built(source, scratch), sources)
         modes = ((), ("--exact",))
-        results = campaign(planted, count, ()) + campaign(planted, count // 4, ("--exact",))
+        results = campaign(planted, count, (), at_once)
+        results += campaign(planted, count // 4, ("--exact",), at_once)
         results += [
             until_returned(timed, how, f) for f in modes for how in ("load", "assert", "trap")
         ]
@@ -160,4 +173,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*map(int, sys.argv[1:])))
