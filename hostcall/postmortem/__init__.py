@@ -1,1 +1,1 @@
-"""After a fault or a stop: reading the driver's core dumps, and running launches again."""
+"""Reading the driver's core dumps: which warps failed or stand where, and at which source lines."""

@@ -139,8 +139,7 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned
   if (arguments && !function->name.starts_with("hostcall"))
     for (size_t size : parameter_sizes())
       given.emplace_back(static_cast<char*>(*arguments++), size);
-  if (!given.empty() && getenv("FAKE_SCRIPT_IS_PARAMETER")) arguments--;
-  std::string script = arguments && *arguments ? *static_cast<const char**>(*arguments) : "";
+  std::string script = arguments ? *static_cast<const char**>(arguments[0]) : "";
   if (!is_default(stream) && stream->capture)
     stream->capture->nodes.push_back({function, blocks, threads, script, 0, 0, 0, given});
   else
