@@ -22,6 +22,7 @@ class RunSettings:
     exact: bool = False
     functions: Sequence[str] = ()  # the files of --functions
     check: bool = False
+    replay: bool = True
 
     def seconds_for_kernels_at_exit(self, patience: float) -> float:
         """For all devices together. A program on its own leaves without waiting for its kernels,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hostcall.diagnosis import accesses
+from hostcall.diagnosis import accesses, reruns
 from hostcall.diagnosis.finding import Evidence, Finding, Place, place_in
 from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure
 from hostcall.facts.launches import Candidate
@@ -48,6 +48,7 @@ def of_kernel(run: Run, failure: KernelFailure, what: str, next: str) -> Finding
     )
     add_candidates(finding, run, job, launch.candidates)
     finding.evidence += filter(None, [launch.trouble])
+    finding.evidence += reruns.evidence(launch)
     accesses.add_arguments(finding, failure)
     return finding
 

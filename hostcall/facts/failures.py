@@ -6,6 +6,7 @@ from hostcall.facts.accesses import Address, Argument, DriverReport
 from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Holding, Memory
+from hostcall.facts.reruns import Trial
 from hostcall.facts.rows import Row, ThreadId
 from hostcall.facts.stacks import Frame
 
@@ -28,6 +29,8 @@ class LaunchMatch(msgspec.Struct):
     candidates: list[Candidate] = []  # if there are several
     trouble: str | None = None  # why it may be none of those
     is_copy: bool = False  # it was a copy or a memset and no launch, and `stack` is of that call
+    is_among_candidates: bool = False  # there are several, and it can be nothing else
+    trials: list[Trial] = []  # of those that it could have been, if they were to be run again
 
 
 class CoreDump(msgspec.Struct):

@@ -1,1 +1,1 @@
-"""Reading the driver's core dumps: which warps failed or stand where, and at which source lines."""
+"""After a fault or a stop: reading the driver's core dumps, and running launches again."""

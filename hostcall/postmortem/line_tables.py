@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import struct
 import threading
 from typing import TYPE_CHECKING
@@ -21,20 +20,18 @@ _WORD = struct.Struct("<Q")
 
 
 class LineTables:
-    """Each image has a number, from 1."""
+    """By the companion's number for each image."""
 
     def __init__(self) -> None:
         self._images: dict[int, bytes] = {}
-        self._numbers = itertools.count(1)
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def add(self, code: bytes) -> int:
-        """Zero if it is no cubin with a line table."""
+    def add(self, number: int, code: bytes) -> None:
+        """It is kept only if it is a cubin with a line table."""
         with contextlib.suppress(BadImage):
             if code.startswith(elf.MAGIC) and Elf(code).named(_LINES):
-                return self._keep(code)
-        return 0
+                self._keep(number, code)
 
     def with_kernel(self, symbol: bytes, number: int | None) -> list[bytes]:
         """With no `number`, all that have a kernel of that name."""
@@ -42,13 +39,12 @@ class LineTables:
             images = [image for its, image in self._images.items() if number in (its, None)]
         return [image for image in images if symbol + b"\0" in image]
 
-    def _keep(self, image: bytes) -> int:
+    def _keep(self, number: int, image: bytes) -> None:
         with self._lock:
-            self._images[number := next(self._numbers)] = image
+            self._images[number] = image
             self._bytes += len(image)
             while self._bytes > _MOST_BYTES:
                 self._bytes -= len(self._images.pop(next(iter(self._images))))
-        return number
 
 
 def frames_at(image: bytes, symbol: bytes, offset: int) -> list[Frame]:

@@ -61,6 +61,8 @@ API cuGetErrorName(CUresult error, const char** name) {
 API cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 API cuInit(unsigned) {
+  // With FAKE_EXCLUSIVE, only the processes of a run can have the GPU.
+  if (getenv("FAKE_EXCLUSIVE") && !getenv("HOSTCALL_RUN")) return CUDA_ERROR_NO_DEVICE;
   return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : refusal_of_fork(true);
 }
 API cuDeviceGetCount(int* count) {
@@ -101,6 +103,9 @@ API cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, CUstre
   std::memset((void*)address, byte, size);
   if (current) current->grid_ids++;
   return status();
+}
+API cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
+  return copy((void*)to, (void*)from, size);
 }
 API cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) { return copy(to, (void*)from, size); }
 API cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream) {

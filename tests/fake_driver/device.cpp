@@ -4,6 +4,7 @@
 #include <hostcall/progress.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include <mutex>
 #include <sstream>
@@ -128,6 +129,7 @@ void follow(CUfunction kernel, const std::string& script) {
       const char* said = current->blocks.back() ? "a block" : "null";
       call(kernel, "vprintf", {u64("%s\n"), u64(&said)});
     }
+    if (verb == "sleep") usleep(1000 * atoi(text));
     if (verb == "fail") note_fault(CUresult(atoi(text)));
     FaultDetails& told = fault_details;
     if (verb == "stray") {

@@ -12,6 +12,8 @@
 // "8 8 4". The step "stray PAGE ACCESS" faults at a page, and "violate ERROR ADDRESS OFFSET" with
 // an error of a multiprocessor, in the GPU's own numbers, in hexadecimal.
 //
+// With FAKE_SCRIPT_IS_PARAMETER, the last of those is the script, so that hostcall keeps it.
+//
 // Before it reports a fault it asks the kernel driver, as libcuda does, unless FAKE_OTHER_DRIVER is
 // set. That is kernel_driver.cpp. An assert has no such call, and takes a while.
 #pragma once

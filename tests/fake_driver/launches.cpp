@@ -139,7 +139,8 @@ API cuLaunchKernel(CUfunction function, unsigned blocks, unsigned rows, unsigned
   if (arguments && !function->name.starts_with("hostcall"))
     for (size_t size : parameter_sizes())
       given.emplace_back(static_cast<char*>(*arguments++), size);
-  std::string script = arguments ? *static_cast<const char**>(arguments[0]) : "";
+  if (!given.empty() && getenv("FAKE_SCRIPT_IS_PARAMETER")) arguments--;
+  std::string script = arguments && *arguments ? *static_cast<const char**>(*arguments) : "";
   if (!is_default(stream) && stream->capture)
     stream->capture->nodes.push_back({function, blocks, threads, script, 0, 0, 0, given});
   else

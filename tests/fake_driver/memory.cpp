@@ -1,6 +1,10 @@
 // Allocations of every kind, on a card of 1 GiB.
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
+#include <bit>
+#include <fstream>
 #include <mutex>
 
 #include "fake.h"
@@ -68,6 +72,30 @@ API cuMemFreeHost(void* address) { return release(CUdeviceptr(address), true); }
 API cuArray3DCreate(CUarray* array, const CUDA_ARRAY3D_DESCRIPTOR*) { return allocate(array, 1); }
 API cuArrayDestroy(CUarray array) { return release(CUdeviceptr(array)); }
 
+// A handle leads to a file with the block as it was then. FAKE_HANDLES names a file that gets a
+// line for each.
+struct Exported {
+  char path[56];
+  size_t size;
+};
+API cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  if (status()) return status();
+  std::lock_guard lock(memory_mutex);
+  auto& exported = *new (handle) Exported{{}, allocations.at(address).size};
+  int file = memfd_create("exported", 0);
+  snprintf(exported.path, sizeof exported.path, "/proc/%d/fd/%d", getpid(), file);
+  if (const char* list = getenv("FAKE_HANDLES"))
+    std::ofstream(list, std::ios::app) << address << "\n";
+  return write(file, (void*)address, exported.size) > 0 ? CUDA_SUCCESS : CUDA_ERROR_MAP_FAILED;
+}
+API cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned) {
+  auto exported = std::bit_cast<Exported>(handle);
+  void* start = mmap(0, exported.size, PROT_READ, MAP_PRIVATE, open(exported.path, O_RDONLY), 0);
+  *address = CUdeviceptr(start);
+  return start == MAP_FAILED ? CUDA_ERROR_INVALID_HANDLE : status();
+}
+API cuIpcCloseMemHandle(CUdeviceptr) { return status(); }
+
 API cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream stream) {
   CUresult result = allocate(address, size);
   if (CUgraph graph = capture_of(stream)) graph->nodes.push_back({.block = *address, .size = size});
@@ -86,8 +114,13 @@ API cuGraphMemFreeNodeGetParams(CUgraphNode node, CUdeviceptr* address) {
   return *address = node->block, CUDA_SUCCESS;
 }
 
-API cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t step, CUdeviceptr,
+API cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t step, CUdeviceptr wanted,
                         unsigned long long) {
+  if (wanted) {
+    *address =
+        CUdeviceptr(mmap((void*)wanted, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    return CUDA_SUCCESS;
+  }
   void* start = mmap(0, size + step, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return *address = (uint64_t(start) + step - 1) / step * step, CUDA_SUCCESS;
 }

@@ -14,7 +14,8 @@ from hostcall_client.commands import shared
 from hostcall_client.commands.shared import flag
 
 _RUN_SECTIONS = {
-    "Find what went wrong": "--exact --hang --asserts --memory --heap-guard --boundscheck",
+    "Find what went wrong": "--exact --hang --asserts --memory --heap-guard --boundscheck "
+    "--no-replay",
     "Pass or fail a run": "--check --no-leaks --allow-empty",
     "Output": "--quiet --echo --echo-to --ring-bytes --on-full",
     "The heap of malloc in kernels": "--heap --heap-limit --heap-reserve",
@@ -76,6 +77,11 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     "--exact",
     help="Name the one launch behind a fault, and the line in its kernel, and allow `hostcall "
     "where --stop`. It makes each launch a little slower.",
+)
+@flag(
+    "--no-replay",
+    help="Never run a failed launch again. Otherwise, if a fault can be from several launches, a "
+    "second process runs each on a copy of its memory, to see which one fails.",
 )
 @click.option(
     "--hang",
@@ -162,6 +168,7 @@ def run(
     functions: tuple[str, ...],
     no_driver: bool,
     exact: bool,
+    no_replay: bool,
     hang: float | None,
     quiet: bool,
     labels: tuple[str, ...],
@@ -205,6 +212,7 @@ def run(
     settings = runs.Settings(
         identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, files, check
     )
+    settings.replay = not no_replay
     try:
         status, events = supervisor.execute(command, settings, not no_driver, hang)
     except program.CannotStart as error:

@@ -81,7 +81,7 @@ class Companion:
 
     def _on_image(self, _: Context, path: bytes, address: int, **__: int) -> Answer:
         """The program loads an image. The answer is the address of one to load in its place,
-        whether that calls free, and the number of its line table."""
+        whether that calls free, and its number."""
         with contextlib.ExitStack() as stack:
             try:
                 read = stack.enter_context(self._driver.reading(path or "/proc/self/mem"))
@@ -89,9 +89,9 @@ class Companion:
                 if path:  # the driver will say so
                     return {}
                 raise
-            image, frees, line_table = self._images.replacement(read, address, path)
+            image, frees, number = self._images.replacement(read, address, path)
         kept = self._driver.invoke("hostcall_keep_image", image, len(image)) if image else 0
-        return {"image": kept, "frees": frees, "line_table": line_table}
+        return {"image": kept, "frees": frees, "line_table": number}
 
     def _on_refused(self, _: Context, __: bytes, refusal: int, frees: int, **___: int) -> None:
         """The driver took the program's image, and not ours."""

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from hostcall._native import CONSTANTS
-from hostcall.driver import Driver
+from hostcall.driver import Argument, Driver
 from hostcall.facts.accesses import AccessKind, Space
+from hostcall.postmortem.rerun.plan import Setup
 from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.headers import struct_of
 
@@ -37,7 +38,9 @@ class Suspect(NamedTuple):
     shared_bytes: int  # static and dynamic, for each block
     offsets: list[int]  # of the arguments, among the bytes of all
     function: int = 0  # the driver's handle, if it is known
-    line_table: int | None = None  # the number of its image in LineTables. None for a library's.
+    image: int | None = None  # the number that Images has given it. None for a library's.
+    setup: Setup | None = None  # None if too little is known to launch it again
+    is_exported: bool = False  # the blocks that it was given are, as far as they can be
 
 
 class FaultReport(NamedTuple):
@@ -49,6 +52,7 @@ class FaultReport(NamedTuple):
     stack_limit: int  # bytes for each thread, or zero if that is not known
     has_all_suspects: bool = False  # no other kernel, and no copy, can have faulted
     instruction: int = 0  # the address of the one that has faulted, if the driver gives it
+    may_run_again: bool = False  # no setting forbids that for the suspects
 
 
 class _DriverFault(NamedTuple):
@@ -62,10 +66,17 @@ class _DriverFault(NamedTuple):
     page: int
 
 
-_HEAD = struct_of("FaultHead", ("fault", "stack_limit"))
+_HEAD = struct_of("FaultHead", ("fault", "stack_limit", "may_run_again"))
 _FAULT = struct_of("DriverFault", _DriverFault._fields)
-_SIZES = "shared_bytes", "symbol_bytes", "parameters", "argument_bytes"
-_KERNEL = struct_of("UnfinishedKernel", ("number", "defined_at", "function", "line_table", *_SIZES))
+_KERNEL = struct_of(
+    "UnfinishedKernel",
+    (
+        *("number", "defined_at", "function", "image", "shape", "cluster"),
+        *("is_cooperative", "has_arguments", "is_exported", "static_shared", "dynamic_shared"),
+        *("symbol_bytes", "parameters", "argument_bytes"),
+    ),
+)
+_BLOCK = struct_of("ExportedBlock", ("address", "size", "handle"))
 _PARAMETER = struct.Struct("<II")
 _FIRST_ROOM = 1 << 16
 _MOST_SUSPECTS = 1 << 15
@@ -96,39 +107,67 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
         records, is_whole = [], False
     if not (report := _fetch(driver, context, sorted(record.last for record in records))):
         return FaultReport([], None, False, 0)
-    packed, stack_limit = _HEAD.unpack_from(report)
+    packed, stack_limit, may_run_again = _HEAD.unpack_from(report)
     fault = _DriverFault._make(_FAULT.unpack(packed))
-    times = {n: record.time for record in records for n in range(record.number, record.last + 1)}
-    suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), times)]
-    is_whole &= len(suspects) == len(times) and not log.flags & _OTHER_CAUSES
+    by_number = {n: record for record in records for n in range(record.number, record.last + 1)}
+    suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), by_number)]
+    is_whole &= len(suspects) == len(by_number) and not log.flags & _OTHER_CAUSES
     is_whole &= not were_polled_too_soon
     access, is_read = _access(fault), bool(fault.is_read)
-    return FaultReport(suspects, access, is_read, stack_limit, is_whole, fault.instruction)
+    return FaultReport(
+        suspects, access, is_read, stack_limit, is_whole, fault.instruction, bool(may_run_again)
+    )
+
+
+def exported_blocks(driver: Driver) -> Iterator[tuple[int, int, bytes]]:
+    """The address, size and IPC handle of each. A handle must never be stored or shown."""
+    return _BLOCK.iter_unpack(_of_any_size(driver, "hostcall_exported_blocks"))
+
+
+def access_in(driver_fault: bytes) -> Access | None:
+    return _access(_DriverFault._make(_FAULT.unpack(driver_fault)))
 
 
 def _fetch(driver: Driver, context: tuple[int, int], last_numbers: list[int]) -> bytes:
-    wanted, size = array.array("Q", last_numbers).tobytes(), _FIRST_ROOM
-    report = bytearray()
-    while size > len(report):
-        report = bytearray(size)
-        size = driver.invoke(
-            "hostcall_fault_report", *context, wanted, len(last_numbers), report, len(report)
-        )
-    return bytes(report[:size])
+    wanted = array.array("Q", last_numbers).tobytes()
+    return _of_any_size(driver, "hostcall_fault_report", *context, wanted, len(last_numbers))
 
 
-def _suspects(report: io.BytesIO, times: dict[int, int]) -> Iterator[Suspect]:
+def _of_any_size(driver: Driver, function: str, *arguments: Argument) -> bytes:
+    """The function also takes a buffer and its size, and returns the size that it needs."""
+    size, data = _FIRST_ROOM, bytearray()
+    while size > len(data):
+        data = bytearray(size)
+        size = driver.invoke(function, *arguments, data, len(data))
+    return bytes(data[:size])
+
+
+def _suspects(report: io.BytesIO, records: dict[int, launch_log.Record]) -> Iterator[Suspect]:
     while head := report.read(_KERNEL.size):
-        number, defined_at, function, table, shared, symbol_bytes, count, size = _KERNEL.unpack(
-            head
+        number, defined_at, function, image, shape, x, y, z, *rest = _KERNEL.unpack(head)
+        is_cooperative, has_arguments, is_exported, static, dynamic, symbol_bytes, count, size = (
+            rest
         )
         symbol = report.read(symbol_bytes)
         places = [*_PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))]
         given = report.read(size)
-        arguments = [given[at : at + its] for at, its in places] if given else None
-        time, offsets = times[number], [at for at, _ in places]
-        code = function, None if table == CONSTANTS["from_library"] else table
-        yield Suspect(number, symbol, time, defined_at or time, arguments, shared, offsets, *code)
+        record = records[number]
+        sizes = launch_log.dimensions(shape if record.kind == launch_log.REPLAYED else record.shape)
+        yield Suspect(
+            number,
+            symbol,
+            time=record.time,
+            defined_at=defined_at or record.time,
+            arguments=[given[at : at + its] for at, its in places] if given else None,
+            shared_bytes=static + dynamic,
+            offsets=[at for at, _ in places],
+            function=function,
+            image=None if image == CONSTANTS["from_library"] else image,
+            setup=Setup(*sizes, (x, y, z), bool(is_cooperative), dynamic)
+            if has_arguments
+            else None,
+            is_exported=bool(is_exported),
+        )
 
 
 def _access(fault: _DriverFault) -> Access | None:

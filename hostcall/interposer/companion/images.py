@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from hostcall.core.run_settings import requested
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
 from hostcall.instrument import elf, fatbin, trampolines
 from hostcall.instrument.elf import BadImage
 from hostcall.postmortem.line_tables import LineTables
+from hostcall.postmortem.loaded_images import LoadedImages
 from hostcall.system import processes
 from hostcall.wire.jobs import runs
 from hostcall.wording.text import decode
@@ -35,6 +39,8 @@ class Images:
         self.notes: list[notes.Note] = []  # for every job: the user's builds, and any skip
         self._unfit_targets: set[tuple[str, ...]] = set()  # of images with no code for the GPU
         self.line_tables = LineTables()
+        self._loaded = LoadedImages()
+        self._numbers = itertools.count(1)
         self._driver = driver
         self._pid = pid
         self._mapped: list[processes.Mapping] = []  # the program's files
@@ -48,23 +54,32 @@ class Images:
         self, read: fatbin.Read, position: int, path: bytes
     ) -> tuple[bytes | None, bool, int]:
         """None if the image needs none, or cannot have one, which is then reported. Also returns
-        whether it calls free, and its number in `line_tables`. With no `path`, the position is an
-        address in the program."""
-        services = frozenset[bytes]()
+        whether it calls free, and the image's number. With no `path`, the position is an address in
+        the program."""
+        services, number = frozenset[bytes](), next(self._numbers)
         try:
             code = self._code(read, position)
-            self._note_build(code, path or self._file_at(position))
+            mapped = b"" if path else self._file_at(position)
+            if requested.replay:
+                self._loaded.add(number, code, position if mapped else None)
+            self._note_build(code, path or mapped)
             services = _services_of(code)
             image = self._instrumented(code) if services else None
             # Trampolines change no instruction. PTX has been compiled only if it is replaced.
             compiled = code if code.startswith(elf.MAGIC) else image or b""
-            return image, b"free" in services, self.line_tables.add(compiled)
+            self.line_tables.add(number, compiled)
+            return image, b"free" in services, number
         except (BadImage, HostcallError) as error:
             reason = str(error).strip().partition("\n")[0]
         except ModuleNotFoundError as error:
             reason = f"{error.name} is not installed: install hostcall's cuda or nvrtc extra"
         self.skip(reason, b"free" in services)
-        return None, False, 0
+        return None, False, number
+
+    def originals(self, read: fatbin.Read) -> Callable[[bytes, int | None], bytes]:
+        """`LoadedImages.of_kernel`, for as long as `read` reads the program's memory."""
+        code_at = functools.cache(functools.partial(self._code, read))
+        return functools.partial(self._loaded.of_kernel, code_at=code_at)
 
     def skip(self, reason: str, frees: bool = False) -> None:
         from hostcall.wire.jobs import notes

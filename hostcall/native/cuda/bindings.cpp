@@ -1,6 +1,7 @@
 // The numbers and structures of cuda.h that Python passes to the driver.
 #include <cuda.h>
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 
 #include "faults.h"
 
@@ -25,11 +26,36 @@ nb::bytes access_descriptor(int location_type, int id) {
   return nb::bytes(&access, sizeof access);
 }
 
+using Sizes = std::array<unsigned, 3>;
+
+// cuLaunchKernelEx takes its attributes by their address, so they follow the configuration in
+// `room`. A cluster of zeros is left out.
+void configure_launch(nb::bytearray room, Sizes grid, Sizes block, unsigned shared, Sizes cluster,
+                      bool is_cooperative) {
+  struct Configured {
+    CUlaunchConfig config;
+    CUlaunchAttribute attributes[2];
+  };
+  room.resize(sizeof(Configured));
+  auto& [config, attributes] = *new (room.data()) Configured{};
+  config = {grid[0],  grid[1], grid[2], block[0],   block[1],
+            block[2], shared,  nullptr, attributes, 0};
+  if (cluster[0]) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    attributes[config.numAttrs++].value.clusterDim = {cluster[0], cluster[1], cluster[2]};
+  }
+  if (is_cooperative) {
+    attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+    attributes[config.numAttrs++].value.cooperative = 1;
+  }
+}
+
 }  // namespace
 
 void bind_cuda(nb::module_& m) {
   m.def("allocation_properties", allocation_properties);
   m.def("access_descriptor", access_descriptor);
+  m.def("configure_launch", configure_launch);
 
 #define NUMBER(name) m.attr(#name) = int(name)
   NUMBER(CUDA_ERROR_ASSERT);
@@ -54,7 +80,9 @@ void bind_cuda(nb::module_& m) {
   NUMBER(CU_FUNC_ATTRIBUTE_NUM_REGS);
   NUMBER(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH);
   NUMBER(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+  NUMBER(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
   NUMBER(CU_LIMIT_MALLOC_HEAP_SIZE);
+  NUMBER(CU_LIMIT_STACK_SIZE);
   NUMBER(CU_MEMHOSTALLOC_DEVICEMAP);
   NUMBER(CU_MEMHOSTREGISTER_DEVICEMAP);
   NUMBER(CU_MEM_LOCATION_TYPE_DEVICE);

@@ -10,6 +10,7 @@ import msgspec
 
 from hostcall.facts.accesses import Address, Argument, DriverReport
 from hostcall.facts.driver_calls import CallEvent
+from hostcall.facts.reruns import Trial
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
@@ -96,6 +97,12 @@ class Instruction(msgspec.Struct, tag="instruction"):
 
     frames: list[Frame]  # innermost first
     numbers: list[_Count]  # of the suspects that have it, unless they are too many
+
+
+class Rerun(msgspec.Struct, tag="rerun"):
+    """The fault's candidates have been run again. It comes after the Fault, and the last holds."""
+
+    trials: Annotated[list[Trial], msgspec.Meta(max_length=MAX_IMPLICATED)]
 
 
 class TableBlock(msgspec.Struct):
@@ -203,6 +210,7 @@ Note = (
     | Dumped
     | Implicated
     | Instruction
+    | Rerun
     | Accessed
     | Given
     | StoppedWarps

@@ -15,9 +15,10 @@ VARIABLE = "HOSTCALL_RUN"
 # The path, in /proc, of a file that `run` has in memory. So a killed `run` leaves none behind.
 REPORT_VARIABLE = "HOSTCALL_REPORT"
 REPORT_NAME = "hostcall-report"
-# These two are for the interposer, which reads no JSON.
+# These three are for the interposer, which reads no JSON.
 EXACT_VARIABLE = "HOSTCALL_EXACT"  # how the paths of the folders with the dumps' pipes begin
 FUNCTIONS_VARIABLE = "HOSTCALL_FUNCTIONS"
+NO_REPLAY_VARIABLE = "HOSTCALL_NO_REPLAY"
 
 
 class Settings(msgspec.Struct):
@@ -34,6 +35,7 @@ class Settings(msgspec.Struct):
     functions: list[str] = []
     check: bool = False
     home: str = ""  # the store of the daemon that `run` asks
+    replay: bool = True  # whether a fault's candidates may be run again
 
 
 class Attached(msgspec.Struct, tag=True):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
+from hostcall.facts import reruns
 from hostcall.facts.failures import OUTSIDE_CAUSES, CoreDump, KernelFailure, LaunchMatch
 from hostcall.facts.launches import Candidate
 from hostcall.facts.rows import ThreadId
@@ -60,7 +61,7 @@ def with_launches(
 ) -> list[KernelFailure]:
     """`contents` are those of the job that has the launches."""
     dumped = contents.dumped
-    blame = _Blame(job, found) if found else None
+    blame = _Blame(job, found, contents.rerun) if found else None
     for error in errors[:_MOST_ERRORS]:
         is_bare = error.is_fatal and error.grid_id is None  # only the driver has reported it
         if is_bare and dumped:
@@ -105,8 +106,9 @@ def _of_kernel(
 class _Blame:
     """Gives errors their launches. It names none unless no other can be behind the error."""
 
-    def __init__(self, job: StoredJob, found: Launches) -> None:
+    def __init__(self, job: StoredJob, found: Launches, rerun: notes.Rerun | None = None) -> None:
         self._job = job
+        self._trials = rerun.trials if rerun else []
         self._found = found
 
     def fatal(
@@ -215,6 +217,8 @@ class _Blame:
 
     def _name(self, error: KernelFailure, candidates: list[Candidate], whole: bool) -> None:
         """`whole` says that it can be no other than these."""
+        if whole and error.is_fatal and len(candidates) > 1:
+            candidates = self._after_rerun(error, candidates)
         if whole and len({tuple(each.stack) for each in candidates}) == 1:
             error.launch.stack = candidates[0].stack
         if whole and len(candidates) == 1 and (kernel := error.kernel or candidates[0].kernel):
@@ -222,6 +226,15 @@ class _Blame:
             error.launch.number = candidates[0].launch_number
         else:
             error.launch.candidates = candidates[:_MOST_CANDIDATES]
+
+    def _after_rerun(self, error: KernelFailure, candidates: list[Candidate]) -> list[Candidate]:
+        numbers = [each.launch_number for each in candidates]
+        error.launch.trials = [each for each in self._trials if each.number in numbers]
+        if (chosen := reruns.chosen(self._trials, numbers)) is None:
+            error.launch.is_among_candidates = len(candidates) <= _MOST_CANDIDATES
+            return candidates
+        error.launch.trouble = None
+        return [candidates[numbers.index(chosen)]]
 
     def _candidate(self, launch: Launch) -> Candidate:
         return Candidate(launch.number, launch.kernel, self._found.stack(launch.record))

@@ -46,6 +46,7 @@ class Contents:
         self.dumped: notes.Dumped | None = None
         self.instruction: notes.Instruction | None = None
         self.implicated: notes.Implicated | None = None
+        self.rerun: notes.Rerun | None = None
         self.accessed: notes.Accessed | None = None
         self.given: list[notes.Given] = []
         self.stopped: notes.Stopped | None = None
@@ -108,6 +109,8 @@ class Contents:
             self.implicated = self.implicated or note
         elif isinstance(note, notes.Instruction):
             self.instruction = self.instruction or note
+        elif isinstance(note, notes.Rerun):
+            self.rerun = note
         elif isinstance(note, notes.Accessed):
             self.accessed = note
         elif isinstance(note, notes.Given):

@@ -12,6 +12,7 @@ from hostcall.wire.layouts import allocation_table, block_history
 from hostcall.wire.layouts.allocation_table import AllocationTable, Block
 
 NEAR_NULL = 1 << 20
+UNLIKE_A_COUNT = 1 << 40  # from here on, a word of no known type is taken for an address
 
 
 class Context(NamedTuple):

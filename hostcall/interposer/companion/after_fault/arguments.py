@@ -8,7 +8,11 @@ import msgspec
 
 from hostcall.facts.accesses import MOST_CHARACTERS, Argument, Flaw
 from hostcall.interposer.companion.after_fault import addresses, signatures
-from hostcall.interposer.companion.after_fault.address_space import NEAR_NULL, AddressSpace
+from hostcall.interposer.companion.after_fault.address_space import (
+    NEAR_NULL,
+    UNLIKE_A_COUNT,
+    AddressSpace,
+)
 from hostcall.interposer.companion.after_fault.addresses import Location, Pointer
 from hostcall.interposer.companion.after_fault.signatures import Slot
 from hostcall.interposer.companion.fault_report import Access, Suspect
@@ -16,7 +20,6 @@ from hostcall.wire.jobs import notes
 from hostcall.wording.kernel_names import short_name
 
 _ADDRESSES = range(NEAR_NULL, 1 << 57)
-_UNLIKE_A_COUNT = 1 << 40  # from here on, a word of no known type is taken for an address
 _MOST_IN_STRUCT = 16
 _FLAWS: dict[str, Flaw] = {"host": "host", "freed": "freed"}
 _FLAWS_IF_ACCESSED: dict[str, Flaw] = {"null": "null", "unknown": "stray"}
@@ -97,7 +100,7 @@ def _is_meant_as_pointer(word: Pointer, slot: Slot) -> bool:
     """A struct's padding and unused fields hold what was on the host's stack, old addresses too."""
     is_untyped = not slot.type and word.member is None
     is_mapped = word.meaning.relation != "unknown"
-    return slot.is_pointer or (is_untyped and is_mapped and word.value >= _UNLIKE_A_COUNT)
+    return slot.is_pointer or (is_untyped and is_mapped and word.value >= UNLIKE_A_COUNT)
 
 
 def _value(slot: Slot, data: bytes) -> Any:

@@ -39,7 +39,7 @@ def locate(report: FaultReport, tables: LineTables, read: Read) -> notes.Instruc
 
 def _frames(suspect: Suspect, offset: int, tables: LineTables) -> list[Frame]:
     """Two libraries can have kernels of one name, and must then agree."""
-    images = tables.with_kernel(suspect.symbol, suspect.line_table)
+    images = tables.with_kernel(suspect.symbol, suspect.image)
     found = (line_tables.frames_at(image, suspect.symbol, offset) for image in images)
     answers = {tuple(frames) for frames in found if frames}
     return [*answers.pop()] if len(answers) == 1 else []

@@ -1,5 +1,6 @@
 #include "faults/fault_report.h"
 
+#include "faults/frozen_memory.h"
 #include "process/process.h"
 
 namespace hostcall {
@@ -44,12 +45,16 @@ void append(std::string& report, const auto& value) {
   report.append(reinterpret_cast<const char*>(&value), sizeof value);
 }
 
-void describe(std::string& report, UnfinishedKernel head, const Kernel& kernel,
+// `head` has what is known from elsewhere than the kernel.
+void describe(std::string& report, UnfinishedKernel head, const Kernel& kernel, Grouping grouping,
               std::span<const char> arguments) {
   auto loaded = process().line_tables.find(kernel.module);
-  head.line_table = loaded == process().line_tables.end() ? from_library : loaded->second;
+  head.image = loaded == process().line_tables.end() ? from_library : loaded->second;
   head.function = kernel.module ? u64(kernel.function) : 0;
-  head.shared_bytes += kernel.static_shared;
+  head.cluster = grouping.cluster;
+  head.is_cooperative = grouping.is_cooperative;
+  head.has_arguments = kernel.module && arguments.size() == kernel.argument_bytes;
+  head.static_shared = kernel.static_shared;
   head.symbol_bytes = kernel.symbol.size();
   head.parameters = kernel.parameters.size();
   head.argument_bytes = arguments.size();
@@ -59,28 +64,40 @@ void describe(std::string& report, UnfinishedKernel head, const Kernel& kernel,
   report.append(arguments.data(), arguments.size());
 }
 
-void describe(std::string& report, Backlog& backlog, const Unfinished& piece) {
-  if (piece.kind == Unfinished::launch)
-    return describe(report, {piece.last_launch(), 0, 0, 0, piece.shared, 0, 0, 0},
-                    *static_cast<const Kernel*>(piece.code.get()), backlog.arguments(piece));
+void describe(std::string& report, ContextKey context, Backlog& backlog, const Unfinished& piece) {
+  UnfinishedKernel head{};
+  head.number = piece.last_launch();
+  head.is_exported = is_exported(context, head.number);
+  if (piece.kind == Unfinished::launch) {
+    head.dynamic_shared = piece.shared;
+    return describe(report, head, *static_cast<const Kernel*>(piece.code.get()), piece.grouping,
+                    backlog.arguments(piece));
+  }
   auto& nodes = static_cast<const Replayed*>(piece.code.get())->nodes;
-  for (u64 number = piece.last_launch() - nodes.size(); auto& node : nodes)
-    describe(report, {++number, node->defined_at, 0, 0, node->shared, 0, 0, 0}, node->kernel,
-             node->arguments);
+  for (head.number -= nodes.size(); auto& node : nodes) {
+    head.number++;
+    head.defined_at = node->defined_at;
+    head.shape = node->shape;
+    head.dynamic_shared = node->shared;
+    describe(report, head, node->kernel, node->grouping, node->arguments);
+  }
 }
 
 }  // namespace
 
+bool is_caught(WatchedContext& context) {
+  u64 flags = context.log->memory().flags;
+  return flags & LogMemory::caught || (driver_fault().is_read && !(flags & LogMemory::frozen) &&
+                                       context.polled_at >= fault_noticed_at() - least_delay);
+}
+
 void settle_logs() {
   DriverFault fault = driver_fault();
-  auto noticed_at = fault_noticed_at();
   std::lock_guard lock(process().mutex);
   for (auto& [_, context] : process().contexts) {
     if (!context.is_watched() || std::exchange(context.is_settled, true)) continue;
     LogMemory& log = context.log->memory();
-    if (fault.is_read && context.polled_at >= noticed_at - least_delay &&
-        !(log.flags & LogMemory::frozen))
-      log.flags |= LogMemory::caught;
+    if (is_caught(context)) log.flags |= LogMemory::caught;
     if (fault.is_read && !fault.is_page_fault) continue;  // a copy has no other kind
     for (auto& stream : context.busy_streams)
       if (const Unfinished* copy = suspect_copy(*context.log, *stream, fault)) {
@@ -102,12 +119,13 @@ EXPORT size_t hostcall_fault_report(CUcontext handle, u64 id, const u64* wanted,
   std::string report;
   std::lock_guard lock(process().mutex);
   WatchedContext* context = process().find({handle, id});
-  append(report, FaultHead{driver_fault(), context ? context->stack_limit : 0});
+  append(report, FaultHead{driver_fault(), context ? context->stack_limit : 0,
+                           context && may_run_again(*context)});
   if (context)
     for (auto& stream : context->busy_streams)
       for (const Unfinished& piece : stream->backlog.pieces())
         if (piece.is_launch() && std::binary_search(wanted, wanted + count, piece.last_launch()))
-          describe(report, stream->backlog, piece);
+          describe(report, context->key, stream->backlog, piece);
   if (report.size() <= room) report.copy(out, room);
   return report.size();
 } catch (const std::bad_alloc&) {

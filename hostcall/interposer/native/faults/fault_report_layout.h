@@ -3,6 +3,8 @@
 
 #include <hostcall/layout.h>
 
+#include "launches/launch_log_layout.h"
+
 namespace hostcall {
 
 // What NVIDIA's kernel driver has said of the process's fault, in the GPU's own numbers.
@@ -17,7 +19,7 @@ struct DriverFault {
 // It begins the report of a context.
 struct FaultHead {
   DriverFault fault;
-  u64 stack_limit;
+  u64 stack_limit, may_run_again;
 };
 
 constexpr u64 from_library = ~0ull;
@@ -26,10 +28,21 @@ constexpr u64 from_library = ~0ull;
 // its parameters, and its arguments.
 struct UnfinishedKernel {
   u64 number;
-  u64 defined_at;  // zero unless it is a graph's
-  u64 function;    // the driver's handle
-  u64 line_table;  // the companion's number for its module's image, or `from_library`
-  u32 shared_bytes, symbol_bytes, parameters, argument_bytes;
+  u64 defined_at;             // zero unless it is a graph's
+  u64 function;               // the driver's handle
+  u64 image;                  // the companion's number for that of its module, or `from_library`
+  Shape shape;                // of a graph's. The launch log has that of any other.
+  std::array<u8, 3> cluster;  // zeros if the launch gives no size
+  u8 is_cooperative;
+  u8 has_arguments;  // they are known, though there may be none
+  u8 is_exported;    // each block that they point into has been exported, if it can be
+  u32 static_shared, dynamic_shared, symbol_bytes, parameters, argument_bytes;
+};
+
+// A driver allocation that another process can open. Whoever has the handle can read it.
+struct ExportedBlock {
+  u64 address, size;
+  char handle[64];
 };
 
 }  // namespace hostcall

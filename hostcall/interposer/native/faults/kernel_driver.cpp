@@ -1,5 +1,5 @@
 // Reading along with libcuda as it asks NVIDIA's kernel driver about a fault. It holds a lock then
-// that every query of an event needs, so nothing is gained by holding up its call.
+// that every query of an event needs, so its call is held up only to export memory.
 //
 // This is no public interface. The layouts are those of the open kernel modules, in nvos.h and
 // ctrl83dedebug.h. A call of another size is passed over, and our own call changes no state.
@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "faults/fault_report.h"
+#include "faults/frozen_memory.h"
 #include "process/process.h"
 
 namespace hostcall {
@@ -56,6 +57,7 @@ int next_ioctl(int descriptor, unsigned long request, void* argument) {
 
 using Clock = std::chrono::steady_clock;
 constinit std::atomic<Clock::time_point> noticed_at = {};
+constinit std::atomic<bool> reads_unwatched = false;
 
 // When this thread began the calls that it makes in a row for a fault.
 Clock::time_point start_of_row(u32 command, Clock::time_point began) {
@@ -97,6 +99,10 @@ DriverFault driver_fault() { return *Locked<DriverFault>(); }
 
 Clock::time_point fault_noticed_at() { return noticed_at; }
 
+// These two are for the process that runs launches again, which is not watched otherwise.
+EXPORT void hostcall_read_faults() { reads_unwatched = true; }
+EXPORT void hostcall_driver_fault(DriverFault* fault) { *fault = driver_fault(); }
+
 EXPORT int hostcall_ioctl(int descriptor, unsigned long request, void* argument) noexcept
     asm("ioctl");
 int hostcall_ioctl(int descriptor, unsigned long request, void* argument) noexcept {
@@ -110,12 +116,14 @@ int hostcall_ioctl(int descriptor, unsigned long request, void* argument) noexce
     return result;
   began = start_of_row(control.command, began);
   if (control.command != ErrorStates::command || control.status ||
-      control.size != sizeof(ErrorStates) || !intercepting())
+      control.size != sizeof(ErrorStates) || !(intercepting() || reads_unwatched))
     return result;
   int error = errno;
   try {
-    if (Clock::time_point none; read_along(descriptor, control))
-      noticed_at.compare_exchange_strong(none, began);
+    Clock::time_point none;
+    if (read_along(descriptor, control) && noticed_at.compare_exchange_strong(none, began) &&
+        intercepting())
+      export_suspects_memory_from_within_driver();
   } catch (const std::bad_alloc&) {  // the fault then goes without its address
   }
   errno = error;

@@ -7,6 +7,7 @@
 #include "companion/output.h"
 #include "failure_reader.h"
 #include "faults/dumps.h"
+#include "faults/frozen_memory.h"
 #include "launches/progress.h"
 #include "process/ending.h"
 #include "process/threads.h"
@@ -80,6 +81,7 @@ int ask(Process& state, const Inquiry& inquiry) {
     return stream->backlog.empty() || stream->backlog.pieces().front().event;
   });
   lock.unlock();
+  if (inquiry.has_asserted && !status) export_suspects_memory();
   if (!is_fault(status) && (was_frozen || may_lack_events))
     status = after_any_dump(DRIVER(cuStreamQuery)(inquiry.own_stream));
   if (is_fault(status)) return status;

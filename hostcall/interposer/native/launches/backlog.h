@@ -20,6 +20,7 @@ struct Unfinished {
   u64 start = 0;     // of those, among all that the stream has had
   u64 progress = 0;  // of the slot, once this is done. Zero if that tells nothing.
   CUevent event = nullptr;
+  Grouping grouping = {};
   std::shared_ptr<const void> code = {};  // a launch's Kernel, or a replay's Replayed
 
   bool is_launch() const { return kind == launch || kind == replay; }

@@ -22,6 +22,7 @@ std::shared_ptr<GraphKernel> described(CUgraphNode node, const CUDA_KERNEL_NODE_
   auto made = std::make_shared<GraphKernel>(
       GraphKernel{node, kernel ? *kernel : Kernel{}, shape, p.sharedMemBytes,
                   captured ? captured.mapped() : time_of_work()});
+  made->grouping = Grouping::of(node);
   GivenArguments given{p.kernelParams, p.extra};
   made->arguments.resize(made->kernel.size_of(given));
   made->kernel.copy_arguments(given, made->arguments);

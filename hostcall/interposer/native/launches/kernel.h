@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "faults/grouping.h"
 #include "hooks/driver.h"
 #include "launches/launch_log_layout.h"
 
@@ -57,6 +58,7 @@ struct GraphKernel {
   u32 shared = 0;
   u64 defined_at = 0;  // Unix nanoseconds
   std::vector<char> arguments = {};
+  Grouping grouping = {};
 };
 using GraphKernels = std::vector<std::shared_ptr<GraphKernel>>;
 

@@ -123,6 +123,7 @@ Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Lau
     piece.code = graph->as_launched;
   } else {
     piece.shared = work.shared;
+    piece.grouping = work.grouping;
     kernel->copy_arguments(work.arguments, backlog.arguments(piece));
     piece.code = std::move(kernel);
   }
@@ -312,10 +313,11 @@ WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& l
   return launch_one(call, {stream, nullptr, function, shape, shared, {each, extra}});
 }
 
-// It has no last argument.
 int hooks::launch_cooperative(Call& call) {
-  call.words[10] = 0;
-  return launch(call);
+  auto [function, gx, gy, gz, bx, by, bz, shared, stream, each] =
+      ARGUMENTS(call, cuLaunchCooperativeKernel);
+  Shape shape{{gx, gy, gz}, {bx, by, bz}};
+  return launch_one(call, {stream, nullptr, function, shape, shared, {each}, false, {{}, true}});
 }
 
 [[gnu::hot]] int hooks::launch_configured(Call& call) {
@@ -323,9 +325,11 @@ int hooks::launch_cooperative(Call& call) {
   if (!c) return call.pass_on();
   Shape shape{{c->gridDimX, c->gridDimY, c->gridDimZ}, {c->blockDimX, c->blockDimY, c->blockDimZ}};
   Work work{c->hStream, nullptr, function, shape, c->sharedMemBytes, {each, extra}};
-  for (const CUlaunchAttribute& attribute : std::span(c->attrs, c->attrs ? c->numAttrs : 0))
+  for (const CUlaunchAttribute& attribute : std::span(c->attrs, c->attrs ? c->numAttrs : 0)) {
+    work.grouping.add(attribute.id, attribute.value);
     work.overlaps |= attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                      attribute.value.programmaticStreamSerializationAllowed;
+  }
   return launch_one(call, work);
 }
 

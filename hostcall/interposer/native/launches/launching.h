@@ -15,6 +15,7 @@ struct Work {
   u32 shared = 0;  // bytes of dynamic shared memory
   GivenArguments arguments = {};
   bool overlaps = false;  // it may start before the stream's last launch has ended
+  Grouping grouping = {};
 };
 
 // Whether what is put in the stream runs later, from a graph or a graphics API's list of commands.
