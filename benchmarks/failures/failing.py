@@ -1,5 +1,5 @@
-"""Whether failing jobs end, with eight at once on one GPU: python benchmarks/run.py failing
-[RUNS]"""
+"""Whether failing jobs end: python benchmarks/run.py failing [RUNS [AT_ONCE]].
+See planting.py about AT_ONCE."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import collections
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
 from harness import Result, require
+
+from failures import planting
 
 SOURCE = r"""#include <cassert>
 #include <cstdlib>
@@ -28,7 +29,6 @@ int main(int, char** argv) {
   for (int i = 0; i < 30; i++) healthy<<<1, 32>>>(p);
   return cudaDeviceSynchronize() == cudaErrorAssert ? 7 : 4;
 }"""
-AT_ONCE = 8
 PATIENCE = 6
 LATE_CYCLES = 5_000_000  # about 3 ms
 
@@ -37,10 +37,8 @@ def once(program: Path, cycles: int) -> tuple[str, bool, float]:
     """How it ended, whether all 320 threads were counted, and how long it took."""
     command = [*harness.COMMAND, "run", "--patience", str(PATIENCE), str(program), str(cycles)]
     start = time.perf_counter()
-    done = subprocess.run(["timeout", "30", *command], capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=planting.LONGEST_RUN)
     seconds = time.perf_counter() - start
-    if done.returncode == 124:
-        return "killed", False, seconds
     require(
         "hostcall: a failed assert in failing at" in done.stderr, f"no failure in {done.stderr!r}"
     )
@@ -49,33 +47,32 @@ def once(program: Path, cycles: int) -> tuple[str, bool, float]:
     return "ended by hostcall" if by_watch else "its error", "320 threads" in done.stderr, seconds
 
 
-def many(work: str, program: Path, cycles: int, runs: int) -> Result:
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        outcomes = list(pool.map(lambda _: once(program, cycles), range(runs)))
+def many(work: str, program: Path, cycles: int, runs: int, at_once: int) -> Result:
+    outcomes = planting.outcomes(work, lambda _: once(program, cycles), runs, at_once)
     ends = collections.Counter(end for end, _, _ in outcomes)
     counted = sum(exact for _, exact, _ in outcomes)
     longest = max(s for _, _, s in outcomes)
     # A late failure can hang the driver whoever reports it, and then it must only end.
-    bad = ends["killed"] + (0 if cycles else ends["ended by hostcall"])
+    bad = 0 if cycles else ends["ended by hostcall"]
     return Result(
-        f"{work}, {runs} runs",
+        f"{work}, {runs} runs, {at_once} at a time",
         "",
         ", ".join(f"{count} {end}" for end, count in ends.items()),
         f"{counted} exact counts, longest {longest:.1f} s",
-        "none killed" if cycles else "no hang",
+        "all end" if cycles else "no hang",
         not bad,
     )
 
 
-def main(runs: int = 300) -> int:
+def main(runs: int = 300, at_once: int = 1) -> int:
     with harness.own_daemon() as scratch:
         (source := scratch / "failing.cu").write_text(SOURCE)
         program = scratch / "failing"
         build = [*harness.COMMAND, "nvcc", "-arch=native", str(source), "-o", str(program)]
         subprocess.run(build, check=True)
         results = [
-            many("an assert at once", program, 0, runs),
-            many("an assert after 3 ms of work", program, LATE_CYCLES, runs // 3),
+            many("an assert at once", program, 0, runs, at_once),
+            many("an assert after 3 ms of work", program, LATE_CYCLES, runs // 3, at_once),
         ]
     return harness.report(results, baseline="")
 

@@ -1,7 +1,5 @@
 """Whether planted faults are blamed on the right launch, and how soon a fault or a hang is
-explained: python benchmarks/run.py faults [FAULTS [AT_ONCE]]
-
-Faults of several processes at once can leave the GPU unusable: see docs/reference/limits.md."""
+explained: python benchmarks/run.py faults [FAULTS [AT_ONCE]]. See planting.py about AT_ONCE."""
 
 from __future__ import annotations
 
@@ -11,7 +9,6 @@ import signal
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,9 +17,9 @@ from pathlib import Path
 import harness
 from harness import COMMAND, Result, require
 
+from failures import planting
 from hostcall_client import Client
 
-LONGEST_RUN = 90  # seconds
 RANKS = 8
 NAMED = {"launch", "replay"}
 GOOD = {*NAMED, "kernel", "candidates"}  # what was named, with the culprit among it
@@ -55,21 +52,11 @@ def built(source: Path, scratch: Path) -> str:
     return program
 
 
-def outcome(
-    program: str, seed: int, flags: Sequence[str], has_hung: threading.Event
-) -> tuple[str, bool]:
+def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
     """What was made of one planted fault, and whether its program has several streams."""
-    if has_hung.is_set():
-        return "not run", False
     name = f"planted{''.join(flags)}-{seed}"
     command = [*COMMAND, "run", "--quiet", "--name", name, *flags, "--", program, str(seed)]
-    sys.stderr.write(f"starting {name}\n")
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_RUN)
-    except subprocess.TimeoutExpired:
-        has_hung.set()
-        sys.stderr.write(f"{name} has not ended in {LONGEST_RUN} s\n")
-        return "hung", False
+    done = subprocess.run(command, capture_output=True, text=True, timeout=planting.LONGEST_RUN)
     planted = re.search(r"culprit (\d+) (\S+) with (\d+) streams", done.stderr)
     require(planted is not None, done.stderr)
     assert planted is not None
@@ -97,11 +84,8 @@ def outcome(
 
 
 def campaign(program: str, count: int, flags: Sequence[str], at_once: int) -> list[Result]:
-    has_hung = threading.Event()
-    with ThreadPoolExecutor(at_once) as pool:
-        outcomes = [*pool.map(lambda seed: outcome(program, seed, flags, has_hung), range(count))]
-    if has_hung.is_set():
-        sys.exit("No more faults are planted, since the GPU may be stuck. Look for Xid in `dmesg`.")
+    title = " ".join([f"{count} planted faults, {at_once} at a time", *flags])
+    outcomes = planting.outcomes(title, lambda seed: outcome(program, seed, flags), count, at_once)
 
     def row(title: str, results: Sequence[str], must: float) -> Result:
         tally = collections.Counter(results)
@@ -115,7 +99,6 @@ def campaign(program: str, count: int, flags: Sequence[str], at_once: int) -> li
             share >= must and set(tally) <= GOOD,
         )
 
-    title = " ".join([f"{count} planted faults, {at_once} at a time", *flags])
     return [
         row(title, [result for result, _ in outcomes], 0 if flags else 0.95),
         row("of those, with one stream", [r for r, several in outcomes if not several], 0),

@@ -73,14 +73,16 @@ bool read_along(int descriptor, const Control& control) {
   auto& read = *static_cast<const ErrorStates*>(control.parameters);
   PageFaults pages{};
   Control ask{control.client, control.object, PageFaults::command, 0, &pages, sizeof pages, 0};
-  bool has_page = !next_ioctl(descriptor, control_request, &ask) && !ask.status && pages.count;
+  // It goes to the GPU's firmware, so it is asked only if it has an answer, and only once.
+  bool has_page = read.has_page_fault && !driver_fault().has_page &&
+                  !next_ioctl(descriptor, control_request, &ask) && !ask.status && pages.count;
 
   Locked<DriverFault> fault;
   if (has_page && !std::exchange(fault->has_page, true)) {
     fault->page = pages.faults[0].page;
     fault->access = pages.faults[0].access;
   }
-  bool has_fault = has_page || read.has_page_fault;
+  bool has_fault = read.has_page_fault;
   for (auto& state : std::span(read.states).first(std::min<size_t>(read.count, 100))) {
     has_fault |= state.global_error || state.warp_error;
     if (fault->warp_error || !(fault->warp_error = state.warp_error & 0xffff)) continue;
@@ -89,7 +91,7 @@ bool read_along(int descriptor, const Control& control) {
     fault->address = state.address;
   }
   fault->is_read |= has_fault;
-  fault->is_page_fault |= has_page || read.has_page_fault;
+  fault->is_page_fault |= read.has_page_fault;
   return has_fault;
 }
 
