@@ -13,6 +13,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import harness
 from harness import COMMAND, Result, require
@@ -21,8 +22,14 @@ from failures import planting
 from hostcall_client import Client
 
 RANKS = 8
-NAMED = {"launch", "replay"}
-GOOD = {*NAMED, "kernel", "candidates"}  # what was named, with the culprit among it
+NAMED = {"launch", "replay", "line"}
+GOOD = {*NAMED, "kernel", "candidates", "none"}  # the culprit is among what was named
+PLANTED = Path(__file__).with_name("planted.cu")
+# What the line of each of its faults has, in their order. A stack overflows anywhere in `descend`.
+AT_FAULT = (
+    *(f"fault == {kind}" for kind in ("store", "load", "misaligned", "shared", "trap")),
+    *("fault == instruction", "depth", "fault != check"),
+)
 # Prints the seconds from a launch until its wait has failed, or hangs with a full log.
 TIMED = r"""#include <cassert>
 #include <chrono>
@@ -52,20 +59,36 @@ def built(source: Path, scratch: Path) -> str:
     return program
 
 
-def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
-    """What was made of one planted fault, and whether its program has several streams."""
+class Outcome(NamedTuple):
+    """What was made of one planted fault."""
+
+    launch: str
+    line: str
+    has_several_streams: bool
+    is_in_graph: bool
+
+
+def line_outcome(line: int | None, seed: int) -> str:
+    source = PLANTED.read_text().splitlines()
+    if not line:
+        return "none"
+    return "line" if re.search(AT_FAULT[seed % len(AT_FAULT)], source[line - 1]) else "wrong"
+
+
+def outcome(program: str, seed: int, flags: Sequence[str]) -> Outcome:
     name = f"planted{''.join(flags)}-{seed}"
     command = [*COMMAND, "run", "--quiet", "--name", name, *flags, "--", program, str(seed)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=planting.LONGEST_RUN)
-    planted = re.search(r"culprit (\d+) (\S+) with (\d+) streams", done.stderr)
+    planted = re.search(r"culprit (\d+) (\S+) with (\d+) streams(, in a graph)?", done.stderr)
     require(planted is not None, done.stderr)
     assert planted is not None
     number, kernel = int(planted[1]), planted[2]
     with Client() as client:
         errors = client.errors(name)
-        result = "missed"
+        result, line = "missed", "none"
         if len(errors) == 1:
             [error] = errors
+            line = line_outcome(error.line, seed)
             if error.kernel not in (None, kernel) or error.launch_number not in (None, number):
                 result = "wrong"
             elif error.launch_number:
@@ -78,9 +101,9 @@ def outcome(program: str, seed: int, flags: Sequence[str]) -> tuple[str, bool]:
                 result = "missed"
     if done.returncode not in (0, -signal.SIGABRT):
         result = f"status {done.returncode}"
-    if result not in GOOD:
-        print(f"seed {seed} {flags}: {result}\n{done.stderr[-1500:]}", file=sys.stderr)
-    return result, int(planted[3]) > 1
+    if result not in NAMED or line != "line":
+        print(f"seed {seed} {flags}: {result}, {line}\n{done.stderr[-1500:]}", file=sys.stderr)
+    return Outcome(result, line, int(planted[3]) > 1, bool(planted[4]))
 
 
 def campaign(program: str, count: int, flags: Sequence[str], at_once: int) -> list[Result]:
@@ -100,9 +123,19 @@ def campaign(program: str, count: int, flags: Sequence[str], at_once: int) -> li
         )
 
     return [
-        row(title, [result for result, _ in outcomes], 0 if flags else 0.95),
-        row("of those, with one stream", [r for r, several in outcomes if not several], 0),
-        row("with several", [r for r, several in outcomes if several], 0),
+        row(title, [each.launch for each in outcomes], 0 if flags else 0.95),
+        row(
+            "of those, with one stream",
+            [e.launch for e in outcomes if not e.has_several_streams],
+            0,
+        ),
+        row("with several", [e.launch for e in outcomes if e.has_several_streams], 0),
+        row(
+            "their lines, outside graphs",
+            [e.line for e in outcomes if not e.is_in_graph],
+            0 if flags else 0.9,
+        ),
+        row("and inside", [e.line for e in outcomes if e.is_in_graph], 0 if flags else 0.5),
     ]
 
 
@@ -143,7 +176,7 @@ def main(count: int = 104, at_once: int = 1) -> int:
     with harness.own_daemon() as scratch:
         (scratch / "timed.cu").write_text(TIMED)
         with ThreadPoolExecutor() as pool:
-            sources = (scratch / "timed.cu", Path(__file__).with_name("planted.cu"))
+            sources = (scratch / "timed.cu", PLANTED)
             timed, planted = pool.map(lambda source: built(source, scratch), sources)
         modes = ((), ("--exact",))
         results = campaign(planted, count, (), at_once)

@@ -80,8 +80,9 @@ int main(int, char** words) {
     bool is_pair = !is_replay && !below(10);  // the second may start before the first has ended
     if (is_pair) launch(4, stream, none, 0), number++;
     if (is_culprit)
-      fprintf(stderr, "culprit %d step<%d> with %zu streams\n", number + (in_graph ? size - 2 : 0),
-              in_graph ? (size - 2) % 5 : kernel, streams.size());
+      fprintf(stderr, "culprit %d step<%d> with %zu streams%s\n",
+              number + (in_graph ? size - 2 : 0), in_graph ? (size - 2) % 5 : kernel,
+              streams.size(), in_graph ? ", in a graph" : "");
     if (is_replay)
       cudaGraphLaunch(is_culprit ? faulty : healthy, stream);
     else

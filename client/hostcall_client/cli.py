@@ -24,6 +24,7 @@ _SECTIONS = {
     "Look closer": {
         **dict.fromkeys(("tail", "launches"), "queries"),
         "allocs": "findings",
+        "replay": "replaying",
         **dict.fromkeys(("top", "export"), "viewing"),
     },
     "Manage jobs": dict.fromkeys(("ps", "mark", "rm"), "queries"),

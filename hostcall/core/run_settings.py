@@ -23,6 +23,7 @@ class RunSettings:
     functions: Sequence[str] = ()  # the files of --functions
     check: bool = False
     replay: bool = True
+    save_launch: str | None = None
 
     def seconds_for_kernels_at_exit(self, patience: float) -> float:
         """For all devices together. A program on its own leaves without waiting for its kernels,

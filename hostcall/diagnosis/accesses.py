@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator, Sequence
 
+from hostcall.diagnosis import contents
 from hostcall.diagnosis.finding import Finding, place_in
 from hostcall.facts.accesses import PAGE_BYTES, Address, Argument, PointedBlock
 from hostcall.facts.failures import KernelFailure
@@ -36,6 +37,9 @@ def add_arguments(finding: Finding, failure: KernelFailure) -> None:
         lines.append("; ".join(f"{named(e)} is {_number(e)}" for e in scalars[:_MOST_SCALARS]))
     if more := len(pointers[_MOST_POINTERS:]) + len(scalars[_MOST_SCALARS:]):
         lines.append(f"and {counted(more, 'more argument')}, which --json lists")
+    for each in failure.inputs:
+        source = f", in {_block(each.block)}" if each.block else ""
+        lines.insert(0, f"that line has read {contents.described(each.contents)}{source}")
     finding.private.evidence += lines
 
 
@@ -106,6 +110,8 @@ def _pointer(argument: Argument) -> str:
         where += f"; it is aligned to only {counted(value & -value, 'byte')}"
     elif argument.flaw == "other_gpu" and block:
         where += f"; that is on GPU {block.device}"
+    if argument.contents:
+        where += f"; it holds {contents.described(argument.contents)}"
     return f"{subject} is {value:#x}, {where}"
 
 

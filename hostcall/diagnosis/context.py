@@ -46,9 +46,10 @@ def _name_who_failed(finding: Finding, run: Run, first: Failure) -> None:
     if (has_others or first.rank is not None) and not is_of_jobless:
         # Of all the jobs' failures, since the run may have been narrowed to some.
         is_earliest = has_others and first is Run.of(run.jobs).failure
-        finding.verdict = (
-            f"{run.name_of(*suspects)} failed{' first' * is_earliest}: {finding.verdict}"
-        )
+        who = f"{run.name_of(*suspects)} failed{' first' * is_earliest}: "
+        if finding.private.verdict:
+            finding.private.verdict = who + finding.private.verdict
+        finding.verdict = who + finding.verdict
     if ids:
         finding.job = None
 

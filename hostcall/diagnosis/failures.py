@@ -13,6 +13,14 @@ from hostcall.wording.text import counted, place
 
 _MOST_CANDIDATES = 8
 _MOST_CALLERS = 4  # of all the candidates together
+_KINDS: dict[str | None, str] = {
+    "illegal_address": "an illegal address",
+    "illegal_instruction": "an illegal instruction",
+    "misaligned_address": "a misaligned address",
+    "invalid_address_space": "an address in the wrong kind of memory",
+    "launch_failed": "a trap, or another failure that CUDA does not name,",
+    "hardware_stack_error": "an error of the stack",
+}
 
 
 def kernel_failure(run: Run, *kinds: str) -> KernelFailure | None:
@@ -49,8 +57,21 @@ def of_kernel(run: Run, failure: KernelFailure, what: str, next: str) -> Finding
     add_candidates(finding, run, job, launch.candidates)
     finding.evidence += filter(None, [launch.trouble])
     finding.evidence += reruns.evidence(launch)
+    if failure.unread:
+        finding.evidence.append(f"not all of its memory could be read: {failure.unread}")
     accesses.add_arguments(finding, failure)
     return finding
+
+
+def of_assert(run: Run, failure: KernelFailure, next: str) -> Finding:
+    what = "a failed assert" if failure.kind == "assert" else "an index out of bounds"
+    finding = of_kernel(run, failure, what, next)
+    finding.cause = "assert"
+    return finding
+
+
+def kind_of(fault: KernelFailure) -> str:
+    return (fault.dump and fault.dump.exception) or _KINDS.get(fault.cause, "a fault")
 
 
 def of_fault(run: Run, fault: KernelFailure, what: str, next: str) -> Finding:

@@ -34,6 +34,7 @@ class Private:
     and the metrics have other readers, and never get it."""
 
     reason: str = ""  # which those who may read it see in place of the failure's message
+    verdict: str = ""  # a cause in the user's terms, which they see before the finding's own
     evidence: list[str] = field(default_factory=list)
     address: Address | None = None
     arguments: list[Argument] = field(default_factory=list)

@@ -12,14 +12,33 @@ _WORDS: dict[Outcome, str] = {
     "other_fault": "gave a different fault",
     "clean": "gave no fault",
 }
+_RETRIED: dict[Outcome, str] = {
+    "same_fault": "it gave the same fault",
+    "other_fault": "it gave a different fault, or the same at another address",
+    "clean": "it gave no fault, so it may be a race, memory that was reused or that the kernel had "
+    "overwritten, or the hardware",
+}
 
 
 def evidence(launch: LaunchMatch) -> list[str]:
+    lines = _of_candidates(launch)
+    if retrial := launch.retrial:
+        if retrial.outcome == "not_run":
+            lines.append(f"it could not be run again for its line: {retrial.reason}")
+        elif retrial.outcome != "same_fault" or not lines:
+            lines.append(f"run again on copies of its memory, {_RETRIED[retrial.outcome]}")
+    return lines
+
+
+def _of_candidates(launch: LaunchMatch) -> list[str]:
     trials = launch.trials
-    if trials and len(launch.candidates) < 2:
+    if trials and not launch.is_among_candidates:
+        if len(trials) == 1 and launch.number is None:
+            return ["run again on copies of its memory, the graph gave the same fault"]
+        rivals = f"{len(trials):,} launches" if len(trials) > 1 else "any kernel of the graph"
         return [
-            f"{len(trials):,} launches could have been the one: run again on copies of their "
-            "memory, only this one gave the same fault"
+            f"{rivals} could have been the one: run again on copies of their memory, only this one "
+            "gave the same fault"
         ]
     results = [
         f"{_launches(alike)} {words}"

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from hostcall.facts.contents import Contents
+from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Block
 from hostcall.facts.stacks import Frame
 
@@ -48,7 +50,7 @@ class Argument(msgspec.Struct, kw_only=True):
     value: bool | int | float | Literal["nan", "inf", "-inf"] | None = None  # None for a struct
     relation: Relation | None = None  # None unless it is a pointer
     block: PointedBlock | None = None
-    contents: None = None
+    contents: Contents | None = None
     offset: int | None = None  # from the start of the block
     flaw: Flaw | None = None
     accessed: bool = False  # whether the fault's address lies where it points, or beside its block
@@ -59,6 +61,23 @@ class Argument(msgspec.Struct, kw_only=True):
     def address(self) -> int:
         """Of a pointer."""
         return max(self.value, 0) if isinstance(self.value, int) else 0
+
+
+class Input(msgspec.Struct):
+    """A block that was read by the launches just before a failed one, from the same line."""
+
+    block: PointedBlock | None
+    contents: Contents
+
+
+class Race(msgspec.Struct):
+    """An argument's block was freed, and a launch on another stream had its memory first."""
+
+    position: int  # of the argument
+    block: PointedBlock
+    successor: PointedBlock
+    launch: Candidate  # that was given the successor
+    stream: int  # of that launch
 
 
 class DriverReport(msgspec.Struct, kw_only=True):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from hostcall.facts.accesses import Address, Argument, DriverReport
+from hostcall.facts.accesses import Address, Argument, DriverReport, Input, Race
 from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Holding, Memory
@@ -29,8 +29,9 @@ class LaunchMatch(msgspec.Struct):
     candidates: list[Candidate] = []  # if there are several
     trouble: str | None = None  # why it may be none of those
     is_copy: bool = False  # it was a copy or a memset and no launch, and `stack` is of that call
-    is_among_candidates: bool = False  # there are several, and it can be nothing else
+    is_among_candidates: bool = False  # it is one of their several kernels, and nothing else
     trials: list[Trial] = []  # of those that it could have been, if they were to be run again
+    retrial: Trial | None = None  # of the one launch, if it was to be run again for its line
 
 
 class CoreDump(msgspec.Struct):
@@ -59,9 +60,12 @@ class KernelFailure(Row, kw_only=True, tag=True):
     launch: LaunchMatch = msgspec.field(default_factory=LaunchMatch)
     dump: CoreDump | None = None
     report: DriverReport | None = None
-    # These two are private: see diagnosis/finding.py.
+    unread: str | None = None  # why some of its memory has not been read
+    # These are private: see diagnosis/finding.py.
     address: Address | None = None
     arguments: list[Argument] = []  # of its one launch, with the suspicious ones first
+    inputs: list[Input] = []  # if its launch was given only a flag
+    race: Race | None = None
 
     @property
     def violation(self) -> str | None:

@@ -100,10 +100,10 @@ void bind_layouts(nb::module_& m) {
   STRUCT(DriverFault, F(is_read), F(warp_error), F(address_error), F(instruction), F(address),
          F(has_page), F(access), F(page));
   CONSTANT(from_library);
-  STRUCT(FaultHead, F(fault), F(stack_limit), F(may_run_again));
+  STRUCT(FaultHead, F(fault), F(stack_limit), F(may_read_memory));
   STRUCT(UnfinishedKernel, F(number), F(defined_at), F(function), F(image), F(shape), F(cluster),
-         F(is_cooperative), F(has_arguments), F(is_exported), F(static_shared), F(dynamic_shared),
-         F(symbol_bytes), F(parameters), F(argument_bytes));
+         F(is_cooperative), F(has_arguments), F(static_shared), F(dynamic_shared), F(symbol_bytes),
+         F(parameters), F(argument_bytes));
   STRUCT(ExportedBlock, F(address), F(size), F(handle));
 
   STRUCT(FrameInText, F(file), F(function), F(line), F(native));

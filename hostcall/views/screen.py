@@ -58,6 +58,7 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
     """It reads the user's lines. `sources` saves reading a file again for each of many findings."""
     read = (sources or Sources()).line
     quotes = (read(each.job, each.file, each.line).strip() for each in finding.places)
+    extent = "" if finding.private.verdict else finding.extent
     shown = Diagnosis(
         verdict=verdict_of(finding),
         kind=finding.kind,
@@ -69,7 +70,7 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
             SourceLine(each.role, each.file, each.line, text[:_MOST_QUOTED] or None, each.function)
             for each, text in zip(finding.places, quotes, strict=True)
         ],
-        evidence=[*filter(None, [finding.extent, *evidence_of(finding)])],
+        evidence=[*filter(None, [extent, *evidence_of(finding)])],
         next=finding.next,
         address=finding.private.address,
         arguments=finding.private.arguments,
@@ -89,6 +90,8 @@ def entry(finding: Finding, sources: Sources | None = None) -> str:
 
 def verdict_of(finding: Finding) -> str:
     """For whoever may read the job, as is all here but `public_headline`."""
+    if finding.private.verdict:
+        return finding.private.verdict
     if not (finding.failure and finding.private.reason):
         return finding.verdict
     what = finding.verdict.removesuffix(f": {finding.failure.message}")
@@ -96,12 +99,13 @@ def verdict_of(finding: Finding) -> str:
 
 
 def evidence_of(finding: Finding) -> list[str]:
-    return [*finding.private.evidence, *map(str, finding.evidence)]
+    displaced = [public_headline(finding)] if finding.private.verdict else []
+    return [*finding.private.evidence, *displaced, *map(str, finding.evidence)]
 
 
 def headline(finding: Finding) -> str:
     """The verdict and its extent. It is not escaped, and reads no file."""
-    return _with_extent(verdict_of(finding), finding)
+    return finding.private.verdict or _with_extent(verdict_of(finding), finding)
 
 
 def public_headline(finding: Finding) -> str:

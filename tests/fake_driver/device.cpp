@@ -129,6 +129,7 @@ void follow(CUfunction kernel, const std::string& script) {
       const char* said = current->blocks.back() ? "a block" : "null";
       call(kernel, "vprintf", {u64("%s\n"), u64(&said)});
     }
+    if (verb == "if_replayed" && !getenv("HOSTCALL_RUN")) return follow(kernel, text);
     if (verb == "sleep") usleep(1000 * atoi(text));
     if (verb == "fail") note_fault(CUresult(atoi(text)));
     FaultDetails& told = fault_details;

@@ -6,6 +6,7 @@
 #include <bit>
 #include <fstream>
 #include <mutex>
+#include <utility>
 
 #include "fake.h"
 
@@ -21,11 +22,21 @@ std::mutex memory_mutex;
 std::map<CUdeviceptr, Allocation> allocations;
 size_t used_bytes = others_bytes;
 
+// A second process needs the same addresses, so these lie where it has nothing of its own.
+void* allocate_apart(size_t size) {
+  static char* next = (char*)0x2000'0000'0000;
+  constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE;
+  void* start = std::exchange(next, next + (size + 4095) / 4096 * 4096);
+  return mmap(start, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+}
+bool is_replayed() { return getenv("FAKE_SCRIPT_IS_PARAMETER") && getenv("HOSTCALL_RUN"); }
+
 CUresult allocate(void* result, size_t size, bool on_host = false) {
   std::lock_guard lock(memory_mutex);
   if (status()) return status();
   if (!on_host && size > card_bytes - used_bytes) return CUDA_ERROR_OUT_OF_MEMORY;
-  auto address = CUdeviceptr(aligned_alloc(256, (size + 255) / 256 * 256));
+  auto address = CUdeviceptr(is_replayed() ? allocate_apart(size)
+                                           : aligned_alloc(256, (size + 255) / 256 * 256));
   allocations[*static_cast<CUdeviceptr*>(result) = address] = {size, on_host};
   used_bytes += on_host ? 0 : size;
   return CUDA_SUCCESS;
@@ -39,7 +50,7 @@ CUresult release(CUdeviceptr address, bool on_host = false) {
     return CUDA_ERROR_INVALID_VALUE;
   used_bytes -= on_host ? 0 : found->second.size;
   allocations.erase(found);
-  free((void*)address);
+  if (!is_replayed()) free((void*)address);
   return CUDA_SUCCESS;
 }
 
@@ -54,6 +65,12 @@ CUgraph capture_of(CUstream stream) {
 }  // namespace
 
 API cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = card_bytes, CUDA_SUCCESS; }
+// Each run has a GPU to itself, unless FAKE_UUID says which it shares.
+API cuDeviceGetUuid(CUuuid* uuid, CUdevice) {
+  const char* shared = getenv("FAKE_UUID");
+  snprintf(uuid->bytes, sizeof uuid->bytes, "%d", shared ? atoi(shared) : getpid());
+  return CUDA_SUCCESS;
+}
 API cuMemGetInfo(size_t* left, size_t* total) {
   *left = (*total = card_bytes) - used_bytes;
   return status();
@@ -121,6 +138,7 @@ API cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t step, CUdevice
         CUdeviceptr(mmap((void*)wanted, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     return CUDA_SUCCESS;
   }
+  step = step ? step : 2 << 20;
   void* start = mmap(0, size + step, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return *address = (uint64_t(start) + step - 1) / step * step, CUDA_SUCCESS;
 }
@@ -130,8 +148,28 @@ API cuMemCreate(CUmemGenericAllocationHandle* handle, size_t, const CUmemAllocat
   return allocate(handle, 1, true);
 }
 API cuMemRelease(CUmemGenericAllocationHandle handle) { return release(handle, true); }
-API cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+
+// A descriptor leads to a file with the mapping as it was then, and is its own imported handle.
+static std::map<CUmemGenericAllocationHandle, std::string_view> mappings;
+constexpr CUmemGenericAllocationHandle most_imported = 1 << 16;
+API cuMemMap(CUdeviceptr address, size_t size, size_t, CUmemGenericAllocationHandle handle,
+             unsigned long long) {
+  std::lock_guard lock(memory_mutex);
+  if (handle < most_imported)
+    mmap((void*)address, size, PROT_READ, MAP_PRIVATE | MAP_FIXED, handle, 0);
+  else
+    mappings[handle] = {(char*)address, size};
   return CUDA_SUCCESS;
+}
+API cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
+                                 CUmemAllocationHandleType, unsigned long long) {
+  std::string_view mapped = mappings.at(handle);
+  int file = *static_cast<int*>(descriptor) = memfd_create("exported", 0);
+  return write(file, mapped.data(), mapped.size()) > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+API cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+                                   CUmemAllocationHandleType) {
+  return *handle = uintptr_t(descriptor), status();
 }
 API cuMemUnmap(CUdeviceptr address, size_t size) { return protect(address, size, PROT_NONE); }
 API cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc*, size_t) {

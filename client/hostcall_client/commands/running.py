@@ -15,7 +15,7 @@ from hostcall_client.commands.shared import flag
 
 _RUN_SECTIONS = {
     "Find what went wrong": "--exact --hang --asserts --memory --heap-guard --boundscheck "
-    "--no-replay",
+    "--no-replay --save-launch",
     "Pass or fail a run": "--check --no-leaks --allow-empty",
     "Output": "--quiet --echo --echo-to --ring-bytes --on-full",
     "The heap of malloc in kernels": "--heap --heap-limit --heap-reserve",
@@ -32,6 +32,21 @@ class _Run(click.Command):
             rows = (options[name].get_help_record(context) for name in names.split())
             with formatter.section(title):
                 formatter.write_dl([*filter(None, rows)])
+
+
+def _launch_file(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
+    """Its whole path. It is checked now, since a failure can take hours to come."""
+    if given is None:
+        return None
+    path = os.path.realpath(given)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise click.BadParameter(f"{given!r} is not a regular file")
+    folder = os.path.dirname(path)
+    if not (os.path.isdir(folder) and os.access(folder, os.W_OK)):
+        raise click.BadParameter(f"cannot write in {folder}")
+    if as_stored(path) != path:
+        raise click.BadParameter("its path must be UTF-8")
+    return path
 
 
 def _size(_: click.Context, option: click.Parameter, given: str | None) -> int | None:
@@ -75,13 +90,20 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
 )
 @flag(
     "--exact",
-    help="Name the one launch behind a fault, and the line in its kernel, and allow `hostcall "
-    "where --stop`. It makes each launch a little slower.",
+    help="Take a core dump at a fault, for the kernel's line if the fault does not come again in a "
+    "replay, and allow `hostcall where --stop`. It makes each launch a little slower.",
 )
 @flag(
     "--no-replay",
-    help="Never run a failed launch again. Otherwise, if a fault can be from several launches, a "
-    "second process runs each on a copy of its memory, to see which one fails.",
+    help="Never run a failed launch again. Otherwise a second process runs it on a copy of its "
+    "memory, to find the kernel's line, or which of several launches has failed.",
+)
+@click.option(
+    "--save-launch",
+    callback=_launch_file,
+    metavar="FILE",
+    help="Write a launch that fails to FILE, with its code and the memory that it was given, for "
+    "`hostcall replay`. Only you can read the file.",
 )
 @click.option(
     "--hang",
@@ -169,6 +191,7 @@ def run(
     no_driver: bool,
     exact: bool,
     no_replay: bool,
+    save_launch: str | None,
     hang: float | None,
     quiet: bool,
     labels: tuple[str, ...],
@@ -196,6 +219,11 @@ def run(
         raise ValueError(
             f"--memory {memory} needs the driver's calls, which --no-driver leaves alone"
         )
+    if save_launch and (no_driver or exact or memory == "heap"):
+        raise ValueError(
+            "--save-launch needs the memory as a fault has left it, and so cannot go with "
+            "--no-driver, --exact or --memory heap"
+        )
     if hang is not None and not hang > 0:
         raise ValueError(f"--hang takes more than 0 seconds, not {hang:g}")
     chosen: dict[str, Any] = {"echo": not quiet} | {k: v for k, v in given.items() if v is not None}
@@ -212,7 +240,7 @@ def run(
     settings = runs.Settings(
         identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, files, check
     )
-    settings.replay = not no_replay
+    settings.replay, settings.save_launch = not no_replay, save_launch
     try:
         status, events = supervisor.execute(command, settings, not no_driver, hang)
     except program.CannotStart as error:

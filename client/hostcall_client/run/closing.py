@@ -1,6 +1,7 @@
 """The end of `hostcall run`: its closing lines, and the status of `--check`."""
 
 import contextlib
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -63,6 +64,8 @@ def report(
             remark("; ".join(memory.others(["heap"])))
     if finding:
         telling.tell(finding)
+    if settings.save_launch:
+        _tell_of_saving(outcome, settings.save_launch)
     if not quiet:
         for line in (*summary.by_test(outcome, leaks), summary.last_line(outcome)):
             remark(line)
@@ -82,6 +85,16 @@ def _finding(outcome: Outcome, quiet: bool) -> Finding | None:
     finding = diagnosis.diagnose(run)
     is_wanted = outcome.status in _WANTED_ENDS and finding.kind in ("failed", "lost")
     return None if is_wanted else finding
+
+
+def _tell_of_saving(outcome: Outcome, path: str) -> None:
+    troubles = [each.trouble for each in outcome.events(runs.SavedLaunch)]
+    if None in troubles:
+        remark(f"the launch is saved: `hostcall replay {shlex.quote(path)}` runs it again")
+    elif troubles:
+        remark(f"the launch could not be saved: {troubles[0]}")
+    elif any(each.is_fatal for each in outcome.run.kernel_failures):
+        remark("no launch is saved: that takes one known launch, and a program that does not abort")
 
 
 def _warn(outcome: Outcome) -> None:

@@ -17,6 +17,7 @@ from hostcall_client.run.reports import Reports
 _POLL_SECONDS, _LEAST_PAUSE = 0.5, 0.05
 # Most programs end sooner after a fault, which is then explained last, below their traceback.
 _ENDING_SECONDS = 3.0
+_LOOKING_SECONDS = 20.0  # in case a companion has died before it could say that it had finished
 
 
 def watch(settings: runs.Settings, hang: float | None, reports: Reports) -> None:
@@ -30,11 +31,16 @@ def watch(settings: runs.Settings, hang: float | None, reports: Reports) -> None
         if any(isinstance(event, runs.Failed) for event in reports.events(read)):
             fault_due = min(fault_due, now + _ENDING_SECONDS)
         read = size
-        if now >= fault_due:
+        if now >= fault_due and (now >= fault_due + _LOOKING_SECONDS or not _is_looking(reports)):
             fault_due = math.inf
             _tell_of_fault(_facts(token), reports)
         if hang and now >= hang_due:
             hang_due = now + _tell_of_hang(_facts(token), hang, reports)
+
+
+def _is_looking(reports: Reports) -> bool:
+    looks = {each.job: each.is_done for each in reports.events() if isinstance(each, runs.Looking)}
+    return not all(looks.values())
 
 
 def _facts(token: str) -> Run:

@@ -85,7 +85,6 @@ def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
         runs.EXACT_VARIABLE: settings.exact
         and os.path.abspath(f"{scratch}/hostcall-dumps-{settings.tokens[-1][:8]}"),
         runs.FUNCTIONS_VARIABLE: settings.functions and "1",
-        runs.NO_REPLAY_VARIABLE: not settings.replay and "1",
         memory_kinds.VARIABLE: settings.memory,
         "HOSTCALL_STUB": str(paths.INTERPOSER),
         "HOSTCALL_PYTHON": sys.executable,

@@ -7,6 +7,7 @@ import os
 import sys
 
 import _hostcall_failures  # type: ignore[import-not-found]
+import _hostcall_tensors  # type: ignore[import-not-found]
 import _hostcall_watch  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
@@ -60,6 +61,8 @@ def _adapt(module: Any) -> None:
     interposer = _interposer()
     if interposer:
         interposer.hostcall_watch_code()
+    if interposer and module.__name__ in ("torch", "cupy"):
+        _hostcall_tensors.offer()
     if interposer and module.__name__ == "torch":
         _watch_backward(getattr(module, "autograd", None), interposer.hostcall_backward)
     try:

@@ -14,12 +14,15 @@ from hostcall.facts.run import Run
 _TABLE = (
     # A failure is on record.
     "outside_fault",
+    "stream_race",
     "stack_overflow",
     "shared_overrun",
     "local_overrun",
     "misaligned_address",
     "illegal_address",
     "gpu_fault",
+    "value_out_of_range",
+    "bad_probabilities",
     "failed_assert",
     "failed_check",
     "heap_overrun",

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from hostcall.diagnosis import accesses, failures
+from hostcall.diagnosis import accesses, contents, failures
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.accesses import Address, PointedBlock
 from hostcall.facts.failures import KernelFailure
@@ -32,6 +32,7 @@ _ADVICE = {
     "past_end": "compare the kernel's indices and its grid with the size of that block",
     "before_start": "look for an index that is negative, or that overflows 32 bits",
     "inside": "check which GPUs may use that block, and whether it is mapped for writing",
+    "element": "check where that value comes from, and have the kernel check or mask what it loads",
     "unknown": "check the indices that the kernel computes, and those that it loads from memory",
 }
 
@@ -48,12 +49,11 @@ def rule(run: Run) -> Finding | None:
     fault = failures.kernel_failure(run, "fault")
     if not fault or fault.cause != "illegal_address":
         return None
-    cause = _bad_pointer(fault) or _bad_address(fault, fault.address)
+    cause = _bad_pointer(fault) or _bad_element(fault) or _bad_address(fault, fault.address)
     advice = _ADVICE[cause.kind]
-    if cause.kind == "unknown":
+    if cause.kind in ("unknown", "element"):
         advice = failures.toward_line(run, fault, advice)
-    what = (fault.dump and fault.dump.exception) or "an illegal address"
-    finding = failures.of_fault(run, fault, what, advice)
+    finding = failures.of_fault(run, fault, failures.kind_of(fault), advice)
     finding.cause, finding.private.reason = "illegal_address", cause.reason
     accesses.add_lines_of(finding, run.job_of(fault), cause.block)
     return finding
@@ -67,6 +67,23 @@ def _bad_pointer(fault: KernelFailure) -> _Cause | None:
     if fault.address:
         flaw += f", and the kernel {accesses.did(fault.address)} there"
     return _Cause(first.flaw, flaw, first.block if len(alike) == 1 else None)
+
+
+def _bad_element(fault: KernelFailure) -> _Cause | None:
+    address = fault.address
+    if not address or address.space != "global":
+        return None
+    if not (found := contents.explaining(address, fault.arguments)):
+        return None
+    holder, did = accesses.named(found.holder), accesses.did(address)
+    if not found.table:
+        reason = f"{holder} holds the pointer {found.value:#x} at {found.at}, and it {did} there"
+    else:
+        reason = (
+            f"{holder} holds {found.value} at {found.at}, which as an index into "
+            f"{accesses.named(found.table)} leads to where it {did}"
+        )
+    return _Cause("element", reason)
 
 
 def _bad_address(fault: KernelFailure, address: Address | None) -> _Cause:

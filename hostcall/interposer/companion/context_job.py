@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
 import os
 import threading
 import time
@@ -31,13 +30,10 @@ from hostcall.wording.text import remark
 
 if TYPE_CHECKING:
     from hostcall.facts.run import Run
-    from hostcall.interposer.companion.after_fault.address_space import AddressSpace
-    from hostcall.interposer.companion.after_fault.rerunning import Rerun
     from hostcall.interposer.companion.dumping import Dumping
-    from hostcall.interposer.companion.fault_report import FaultReport
 
 _CROWDED_SECONDS = 1.0
-_HELD_SECONDS = 1.4  # that a fault's error waits for its candidates to be run again
+_HELD_SECONDS = 1.4  # that a fault's error waits for second processes
 _UNKNOWN_ACTIVITY = 2**64 - 1
 
 
@@ -79,7 +75,7 @@ class ContextJob:
         self._units: set[tuple[int, int]] = set()  # anchors, with the version that they came in
         self._image_notes_sent = 0
         self._sending = threading.Lock()
-        self._rerunning: threading.Thread | None = None
+        self._looking: threading.Thread | None = None
 
     @property
     def activity(self) -> int:
@@ -178,7 +174,7 @@ class ContextJob:
         )
 
     def close_at_exit(self, since: float) -> None:
-        self._await_rerun()
+        self._await_second_look()
         self.frames.stop()
         self._report_heap()
         # With no launch to wait for, the answer is slow only on a crowded host.
@@ -187,7 +183,7 @@ class ContextJob:
         self._let_go()
 
     def close_with_context(self, has_gone: bool) -> None:
-        self._await_rerun()
+        self._await_second_look()
         self.frames.stop()
         if has_gone:
             self.core.close_after_reset()
@@ -236,20 +232,16 @@ class ContextJob:
         from hostcall.interposer.companion import fault_report
         from hostcall.interposer.companion.after_fault import address_space, inquiry, instruction
 
-        def write_last_notes(run: Run) -> None:
-            for note in found.last_notes(run, self.driver, not collector.explains_all):
-                self.core.link.notes.write(note)
-
         def follow_up(facts: Callable[[], Run]) -> None:
             collector.follow_up = None
             with _unless_it_fails():
-                run = facts()
-                if rerun := self._begin_rerun(run, report, space, cause):
-                    self._follow_rerun(rerun, held_until, lambda: write_last_notes(facts()))
-                else:
-                    write_last_notes(run)
+                arguments = found.conclude(run := facts())
+                if look:
+                    self._looking = _started(functools.partial(look.run, run, arguments, facts))
+                    self._looking.join(held_until - time.monotonic())
 
-        collector, held_until = self.core.collector, time.monotonic() + _HELD_SECONDS
+        link, collector = self.core.link, self.core.collector
+        held_until = time.monotonic() + _HELD_SECONDS
         with _unless_it_fails():
             with _suspects_lock:
                 tables = [
@@ -264,50 +256,26 @@ class ContextJob:
             report = report._replace(has_all_suspects=report.has_all_suspects and is_alone)
             with self.driver.reading("/proc/self/mem") as read:
                 located = instruction.locate(report, self._images.line_tables, read)
-            found = inquiry.Inquiry(report, space, cause, located)
-            for note in found.first_notes():
-                self.core.link.notes.write(note)
+            telling = self.driver, link.notes.write, lambda: not collector.explains_all
+            found, look = inquiry.Inquiry(report, space, cause, located, *telling), None
+            found.begin()
             collector.follow_up = follow_up
+            if report.may_read_memory and report.suspects:
+                from hostcall.interposer.companion.after_fault.second_look import (
+                    Program,
+                    SecondLook,
+                )
 
-    def _begin_rerun(
-        self, run: Run, report: FaultReport, space: AddressSpace, cause: str
-    ) -> Rerun | None:
-        """If the daemon has several candidates, and running them again may choose one."""
-        launch = next((each.launch for each in run.kernel_failures if each.is_fatal), None)
-        if not (launch and launch.is_among_candidates and report.may_run_again):
-            return None
-        from hostcall.interposer.companion.after_fault.rerunning import Rerun
+                has_printed = link.segment.activity(_native.PRINT_RING) != 0
+                program = Program(self.driver, self.device.index, self._images, link, has_printed)
+                look = SecondLook(found, program)
 
-        has_printed = self.core.link.segment.activity(_native.PRINT_RING) != 0
-        program = self.driver, self.device.index, self._images, space, has_printed
-        return Rerun(launch.candidates, report, cause, *program)
-
-    def _follow_rerun(self, rerun: Rerun, held_until: float, then: Callable[[], None]) -> None:
-        """Stores its trials, and calls `then`. If they are not final by the time that the program
-        must have its error, both are done again later."""
-
-        def store() -> None:
-            self.core.link.notes.write(notes.Rerun(rerun.trials))
-            if self.core.link.wait_until_stored(math.inf):
-                then()
-
-        def finish() -> None:
-            with _unless_it_fails():
-                if not is_final and rerun.wait():
-                    store()
-                rerun.await_processes()
-
-        is_final = rerun.wait(held_until - time.monotonic())
-        store()
-        self._rerunning = threading.Thread(target=finish, daemon=True)
-        self._rerunning.start()
-
-    def _await_rerun(self) -> None:
+    def _await_second_look(self) -> None:
         """It reads the program's memory, and must be off the GPU before a restarted job begins."""
-        if self._rerunning:
+        if self._looking:
             from hostcall.postmortem.rerun import plan
 
-            self._rerunning.join(plan.SECONDS)
+            self._looking.join(2 * plan.SECONDS)  # --save-launch has as much again
 
     def _assign_blame(self, status: int) -> _Blame:
         """Among all the jobs that this one's fault has ended. Returns its own."""
@@ -340,6 +308,12 @@ class ContextJob:
         setting = _native.CU_LIMIT_MALLOC_HEAP_SIZE
         if self.device.heaps.in_use and not self.driver.status("cuCtxGetLimit", limit, setting):
             runs.report(runs.CudaHeap(self.core.id, int.from_bytes(limit, "little")))
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=_unless_it_fails()(work), daemon=True)
+    thread.start()
+    return thread
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import array
 import io
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from hostcall._native import CONSTANTS
@@ -12,6 +12,7 @@ from hostcall.facts.accesses import AccessKind, Space
 from hostcall.postmortem.rerun.plan import Setup
 from hostcall.wire.layouts import launch_log, stream_heads
 from hostcall.wire.layouts.headers import struct_of
+from hostcall.wire.layouts.texts import RawStack
 
 # What the GPU's multiprocessor has objected to, where that is more than an unmapped address.
 Violation = Literal["misaligned", "shared_range", "local_range", "stack_overflow", "address_space"]
@@ -40,7 +41,7 @@ class Suspect(NamedTuple):
     function: int = 0  # the driver's handle, if it is known
     image: int | None = None  # the number that Images has given it. None for a library's.
     setup: Setup | None = None  # None if too little is known to launch it again
-    is_exported: bool = False  # the blocks that it was given are, as far as they can be
+    stack: RawStack = ()  # the host's
 
 
 class FaultReport(NamedTuple):
@@ -52,7 +53,11 @@ class FaultReport(NamedTuple):
     stack_limit: int  # bytes for each thread, or zero if that is not known
     has_all_suspects: bool = False  # no other kernel, and no copy, can have faulted
     instruction: int = 0  # the address of the one that has faulted, if the driver gives it
-    may_run_again: bool = False  # no setting forbids that for the suspects
+    may_read_memory: bool = False  # it stays as the fault has left it
+    is_under_mps: bool = False
+    # Some that have ended, in order: those just before a check of a flag, and those of other
+    # streams that were made after a suspect.
+    finished: Sequence[Suspect] = ()
 
 
 class _DriverFault(NamedTuple):
@@ -66,13 +71,13 @@ class _DriverFault(NamedTuple):
     page: int
 
 
-_HEAD = struct_of("FaultHead", ("fault", "stack_limit", "may_run_again"))
+_HEAD = struct_of("FaultHead", ("fault", "stack_limit", "may_read_memory"))
 _FAULT = struct_of("DriverFault", _DriverFault._fields)
 _KERNEL = struct_of(
     "UnfinishedKernel",
     (
         *("number", "defined_at", "function", "image", "shape", "cluster"),
-        *("is_cooperative", "has_arguments", "is_exported", "static_shared", "dynamic_shared"),
+        *("is_cooperative", "has_arguments", "static_shared", "dynamic_shared"),
         *("symbol_bytes", "parameters", "argument_bytes"),
     ),
 )
@@ -107,15 +112,22 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
         records, is_whole = [], False
     if not (report := _fetch(driver, context, sorted(record.last for record in records))):
         return FaultReport([], None, False, 0)
-    packed, stack_limit, may_run_again = _HEAD.unpack_from(report)
+    packed, stack_limit, may_read_memory = _HEAD.unpack_from(report)
     fault = _DriverFault._make(_FAULT.unpack(packed))
     by_number = {n: record for record in records for n in range(record.number, record.last + 1)}
-    suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), by_number)]
+    suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), by_number, log)]
     is_whole &= len(suspects) == len(by_number) and not log.flags & _OTHER_CAUSES
     is_whole &= not were_polled_too_soon
     access, is_read = _access(fault), bool(fault.is_read)
     return FaultReport(
-        suspects, access, is_read, stack_limit, is_whole, fault.instruction, bool(may_run_again)
+        suspects,
+        access,
+        is_read,
+        stack_limit,
+        is_whole,
+        fault.instruction,
+        bool(may_read_memory),
+        bool(log.flags & launch_log.SHARES_FAULTS),
     )
 
 
@@ -142,12 +154,12 @@ def _of_any_size(driver: Driver, function: str, *arguments: Argument) -> bytes:
     return bytes(data[:size])
 
 
-def _suspects(report: io.BytesIO, records: dict[int, launch_log.Record]) -> Iterator[Suspect]:
+def _suspects(
+    report: io.BytesIO, records: dict[int, launch_log.Record], log: launch_log.Log
+) -> Iterator[Suspect]:
     while head := report.read(_KERNEL.size):
         number, defined_at, function, image, shape, x, y, z, *rest = _KERNEL.unpack(head)
-        is_cooperative, has_arguments, is_exported, static, dynamic, symbol_bytes, count, size = (
-            rest
-        )
+        is_cooperative, has_arguments, static, dynamic, symbol_bytes, count, size = rest
         symbol = report.read(symbol_bytes)
         places = [*_PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))]
         given = report.read(size)
@@ -166,7 +178,7 @@ def _suspects(report: io.BytesIO, records: dict[int, launch_log.Record]) -> Iter
             setup=Setup(*sizes, (x, y, z), bool(is_cooperative), dynamic)
             if has_arguments
             else None,
-            is_exported=bool(is_exported),
+            stack=log.texts.stack(record.stack),
         )
 
 

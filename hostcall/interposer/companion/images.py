@@ -60,7 +60,7 @@ class Images:
         try:
             code = self._code(read, position)
             mapped = b"" if path else self._file_at(position)
-            if requested.replay:
+            if requested.replay or requested.save_launch:
                 self._loaded.add(number, code, position if mapped else None)
             self._note_build(code, path or mapped)
             services = _services_of(code)

@@ -118,6 +118,16 @@ class RemoteDriver(Driver):
         self.invoke("madvise", address, size, mmap.MADV_DONTFORK)
         return address
 
+    def take_descriptor(self, there: int) -> int:
+        """Moves one of the program's descriptors to the companion."""
+        with self._channels.taking() as channel:
+            channel.sendall(_REQUEST.pack(b"give_descriptor", 0, there, *[0] * (_WORDS + 1)))
+            _, taken, *_ = socket.recv_fds(channel, 1, 1)
+        if not taken:
+            raise HostcallError("hostcall is at its limit of open files")
+        os.set_inheritable(taken[0], False)
+        return taken[0]
+
     @contextlib.contextmanager
     def reading(self, path: str | bytes) -> Iterator[Read]:
         """Reads a file as the program would. In its /proc/self/mem, a bad address is no crash."""

@@ -31,15 +31,15 @@ using Sizes = std::array<unsigned, 3>;
 // cuLaunchKernelEx takes its attributes by their address, so they follow the configuration in
 // `room`. A cluster of zeros is left out.
 void configure_launch(nb::bytearray room, Sizes grid, Sizes block, unsigned shared, Sizes cluster,
-                      bool is_cooperative) {
+                      bool is_cooperative, uintptr_t stream) {
   struct Configured {
     CUlaunchConfig config;
     CUlaunchAttribute attributes[2];
   };
   room.resize(sizeof(Configured));
   auto& [config, attributes] = *new (room.data()) Configured{};
-  config = {grid[0],  grid[1], grid[2], block[0],   block[1],
-            block[2], shared,  nullptr, attributes, 0};
+  config = {grid[0],  grid[1], grid[2],          block[0],   block[1],
+            block[2], shared,  CUstream(stream), attributes, 0};
   if (cluster[0]) {
     attributes[config.numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     attributes[config.numAttrs++].value.clusterDim = {cluster[0], cluster[1], cluster[2]};
@@ -56,6 +56,7 @@ void bind_cuda(nb::module_& m) {
   m.def("allocation_properties", allocation_properties);
   m.def("access_descriptor", access_descriptor);
   m.def("configure_launch", configure_launch);
+  m.attr("DEVICE_RESOURCE_BYTES") = sizeof(CUdevResource);
 
 #define NUMBER(name) m.attr(#name) = int(name)
   NUMBER(CUDA_ERROR_ASSERT);
@@ -74,17 +75,20 @@ void bind_cuda(nb::module_& m) {
   NUMBER(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   NUMBER(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
   NUMBER(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  NUMBER(CU_DEV_RESOURCE_TYPE_SM);
   NUMBER(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
   NUMBER(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
   NUMBER(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED);
   NUMBER(CU_FUNC_ATTRIBUTE_NUM_REGS);
   NUMBER(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH);
   NUMBER(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+  NUMBER(CU_GREEN_CTX_DEFAULT_STREAM);
   NUMBER(CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
   NUMBER(CU_LIMIT_MALLOC_HEAP_SIZE);
   NUMBER(CU_LIMIT_STACK_SIZE);
   NUMBER(CU_MEMHOSTALLOC_DEVICEMAP);
   NUMBER(CU_MEMHOSTREGISTER_DEVICEMAP);
+  NUMBER(CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
   NUMBER(CU_MEM_LOCATION_TYPE_DEVICE);
   NUMBER(CU_MEM_LOCATION_TYPE_HOST_NUMA);
   NUMBER(CU_STREAM_CAPTURE_MODE_RELAXED);

@@ -1,5 +1,5 @@
-"""Running launches again after a fault, in a second process, on copies of the failed one's memory.
+"""Second processes, which read a failed process's memory, and run its launches again on copies.
 
-plan.py has what the two processes tell each other, and second_process.py starts and ends one.
-running.py is the work of that process, and copies.py its memory.
+plan.py has what such a process is told, and second_process.py starts and ends one. serving.py is
+its work, with originals.py for the failed process's memory and copies.py for its own.
 """

@@ -9,13 +9,15 @@ from typing import Annotated, Literal
 import msgspec
 
 from hostcall.facts.accesses import Address, Argument, DriverReport
+from hostcall.facts.contents import Contents
 from hostcall.facts.driver_calls import CallEvent
-from hostcall.facts.reruns import Trial
+from hostcall.facts.reruns import MOST_CHARACTERS, Trial
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
 MAX_SITES = 65_536
 MAX_ARGUMENTS = 128  # of a launch, with the pointers in its structs
+MAX_INPUTS = 4
 MAX_IMPLICATED = 1024
 MAX_NAME_BYTES = 4096  # of a kernel or a file in a site
 
@@ -105,6 +107,13 @@ class Rerun(msgspec.Struct, tag="rerun"):
     trials: Annotated[list[Trial], msgspec.Meta(max_length=MAX_IMPLICATED)]
 
 
+class Retried(msgspec.Struct, tag="retried"):
+    """The launch that has failed has been run again, with a dump. The last holds."""
+
+    trial: Trial
+    dumped: Dumped | None = None  # if it gave the same fault
+
+
 class TableBlock(msgspec.Struct):
     """A block that is in a job's allocation table, or was. The table keeps its sites for good."""
 
@@ -133,6 +142,37 @@ class Given(msgspec.Struct, tag="given"):
     launch: _Count
     argument: Argument
     block: TableBlock | None = None
+
+
+class Held(msgspec.Struct, tag="held"):
+    """What an argument of that launch leads to."""
+
+    launch: _Count
+    position: _Count  # as in the Argument
+    contents: Contents
+
+
+class Input(msgspec.Struct, tag="input"):
+    """A block that the launches before that one, from the same line, have read."""
+
+    block: TableBlock
+    contents: Contents
+
+
+class Unread(msgspec.Struct, tag="unread"):
+    """Why some of that launch's memory has not been read. The last holds."""
+
+    reason: Annotated[str, msgspec.Meta(max_length=MOST_CHARACTERS)] | None
+
+
+class Overtaken(msgspec.Struct, tag="overtaken"):
+    """An argument's block was freed, and the later launch `by` has finished with its successor."""
+
+    launch: _Count
+    position: _Count
+    by: _Count
+    block: TableBlock
+    successor: TableBlock
 
 
 class StoppedWarps(msgspec.Struct, tag="stopped_warps"):
@@ -211,8 +251,13 @@ Note = (
     | Implicated
     | Instruction
     | Rerun
+    | Retried
     | Accessed
     | Given
+    | Held
+    | Input
+    | Unread
+    | Overtaken
     | StoppedWarps
     | Stopped
     | CallFailure

@@ -15,10 +15,9 @@ VARIABLE = "HOSTCALL_RUN"
 # The path, in /proc, of a file that `run` has in memory. So a killed `run` leaves none behind.
 REPORT_VARIABLE = "HOSTCALL_REPORT"
 REPORT_NAME = "hostcall-report"
-# These three are for the interposer, which reads no JSON.
+# These two are for the interposer, which reads no JSON.
 EXACT_VARIABLE = "HOSTCALL_EXACT"  # how the paths of the folders with the dumps' pipes begin
 FUNCTIONS_VARIABLE = "HOSTCALL_FUNCTIONS"
-NO_REPLAY_VARIABLE = "HOSTCALL_NO_REPLAY"
 
 
 class Settings(msgspec.Struct):
@@ -35,7 +34,8 @@ class Settings(msgspec.Struct):
     functions: list[str] = []
     check: bool = False
     home: str = ""  # the store of the daemon that `run` asks
-    replay: bool = True  # whether a fault's candidates may be run again
+    replay: bool = True  # whether a failed launch may be run again
+    save_launch: str | None = None  # the whole path of the file for it
 
 
 class Attached(msgspec.Struct, tag=True):
@@ -87,6 +87,19 @@ class Failed(msgspec.Struct, tag=True):
     job: str
 
 
+class Looking(msgspec.Struct, tag=True):
+    """Second processes have begun to find out more about a job's failure, or have finished."""
+
+    job: str
+    is_done: bool
+
+
+class SavedLaunch(msgspec.Struct, tag=True):
+    """A failed launch has been written for --save-launch, unless there was trouble."""
+
+    trouble: str | None
+
+
 class Explained(msgspec.Struct, tag=True):
     """The user has been told of that failure."""
 
@@ -109,6 +122,8 @@ Event = (
     | Skipped
     | AssertsRemoved
     | Failed
+    | Looking
+    | SavedLaunch
     | Explained
     | CudaHeap
     | CallEvent  # of a process that has no job

@@ -50,7 +50,7 @@ def failures(
         for other in others:
             if its_launches := launches.unless_damaged(other):
                 its = msgspec.structs.replace(error, launch=LaunchMatch())
-                _Blame(other, its_launches).fatal(its, contents.dumped, (), is_shared=True)
+                _Blame(other, its_launches).fatal(its, contents.fault.dumped, (), is_shared=True)
                 error.launch.candidates += its.launch.candidates
                 error.launch.trouble = error.launch.trouble or its.launch.trouble
     return found
@@ -60,24 +60,33 @@ def with_launches(
     job: StoredJob, errors: list[KernelFailure], found: Launches | None, contents: Contents
 ) -> list[KernelFailure]:
     """`contents` are those of the job that has the launches."""
-    dumped = contents.dumped
-    blame = _Blame(job, found, contents.rerun) if found else None
+    dumped = contents.fault.dumped
+    blame = _Blame(job, found, contents.fault.rerun) if found else None
     for error in errors[:_MOST_ERRORS]:
         is_bare = error.is_fatal and error.grid_id is None  # only the driver has reported it
         if is_bare and dumped:
             _add_dump(error, dumped)
-        if is_bare and contents.instruction and not error.line:
-            _add_frames(error, contents.instruction.frames, error.dump)
+        if is_bare and contents.fault.instruction and not error.line:
+            _add_frames(error, contents.fault.instruction.frames, error.dump)
         if blame and error.is_fatal:
             is_shared = is_bare and bool(job.contents.failures.other_jobs)
-            narrowed = contents.implicated or contents.instruction
+            narrowed = contents.fault.implicated or contents.fault.instruction
             implicated = narrowed.numbers if is_bare and narrowed else ()
             blame.fatal(error, dumped if is_bare else None, implicated, is_shared)
+            if is_bare and contents.fault.retried:
+                _add_retrial(error, contents.fault.retried)
         elif blame:
             blame.nonfatal(error)
         elif job.meta.identity.backend == "cpu":
             error.launch.number = error.grid_id
     return errors
+
+
+def _add_retrial(error: KernelFailure, retried: notes.Retried) -> None:
+    if retried.trial.number == error.launch.number:
+        error.launch.retrial = retried.trial
+        if retried.dumped:
+            _add_dump(error, msgspec.structs.replace(retried.dumped, kernel=None))
 
 
 def _add_dump(error: KernelFailure, dumped: notes.Dumped) -> None:
@@ -217,7 +226,7 @@ class _Blame:
 
     def _name(self, error: KernelFailure, candidates: list[Candidate], whole: bool) -> None:
         """`whole` says that it can be no other than these."""
-        if whole and error.is_fatal and len(candidates) > 1:
+        if whole and error.is_fatal and sum(each.kernels for each in candidates) > 1:
             candidates = self._after_rerun(error, candidates)
         if whole and len({tuple(each.stack) for each in candidates}) == 1:
             error.launch.stack = candidates[0].stack
@@ -234,7 +243,11 @@ class _Blame:
             error.launch.is_among_candidates = len(candidates) <= _MOST_CANDIDATES
             return candidates
         error.launch.trouble = None
-        return [candidates[numbers.index(chosen)]]
+        one = candidates[numbers.index(chosen.number)]
+        if one.kernels > 1 and chosen.kernel is not None and chosen.kernel < one.kernels:
+            node = self._by_number.get(chosen.number + chosen.kernel)
+            return [self._candidate(node) if node else one]
+        return [one]
 
     def _candidate(self, launch: Launch) -> Candidate:
         return Candidate(launch.number, launch.kernel, self._found.stack(launch.record))

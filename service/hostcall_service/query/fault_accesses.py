@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from hostcall.errors import HostcallError
-from hostcall.facts.accesses import Address, Argument, PointedBlock
+from hostcall.facts.accesses import Address, Argument, Input, PointedBlock, Race
 from hostcall.facts.failures import KernelFailure
+from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Block
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table
@@ -25,7 +26,7 @@ _MOST_IN_HEAP = 8  # pointers that are sought in the device heap, which takes a 
 
 def add_report(failures: Sequence[KernelFailure], interposer_job: StoredJob) -> None:
     """Only the kind of a fault, which is all that the journal may have."""
-    accessed = interposer_job.contents_with_notes().accessed
+    accessed = interposer_job.contents_with_notes().fault.accessed
     for failure in failures:
         failure.report = accessed.report if accessed and failure.cause else None
 
@@ -40,15 +41,28 @@ def add(
     contents = interposer_job.contents_with_notes()
     blocks = _Blocks([interposer_job, *of_process])
     for failure in [each for each in failures if each.is_fatal][:_MOST_FAILURES]:
-        if failure.cause and contents.accessed:
-            failure.address = _address(contents.accessed, blocks)
+        if failure.cause and contents.fault.accessed:
+            failure.address = _address(contents.fault.accessed, blocks)
         failure.arguments = [
             msgspec.structs.replace(given.argument, block=blocks.row(given.block))
-            for given in contents.given
+            for given in contents.fault.given
             if given.launch == failure.launch.number
         ]
-        if failure.dump and failure.dump.exception and contents.dumped and not contents.given:
-            failure.arguments = _from_dump(contents.dumped, failure, interposer_job, blocks)
+        if (
+            failure.dump
+            and failure.dump.exception
+            and contents.fault.dumped
+            and not contents.fault.given
+        ):
+            failure.arguments = _from_dump(contents.fault.dumped, failure, interposer_job, blocks)
+        if failure.arguments and (noted := contents.fault).given:
+            held = {each.position: each.contents for each in noted.held}
+            for argument in failure.arguments:
+                argument.contents = held.get(argument.position) if argument.relation else None
+            failure.inputs = [Input(blocks.row(each.block), each.contents) for each in noted.inputs]
+            failure.unread = noted.unread
+            if noted.overtaken:
+                failure.race = _race(noted.overtaken, interposer_job, blocks)
         unknown = [each for each in failure.arguments if each.relation == "unknown"]
         for argument in unknown[:_MOST_IN_HEAP]:
             for block in in_heap(argument.address):
@@ -62,6 +76,16 @@ def _address(accessed: notes.Accessed, blocks: "_Blocks") -> Address | None:
     return msgspec.structs.replace(
         accessed.address, block=blocks.row(accessed.block), candidates=candidates
     )
+
+
+def _race(noted: notes.Overtaken, job: StoredJob, blocks: "_Blocks") -> Race | None:
+    found = launches.unless_damaged(job)
+    block, successor = blocks.row(noted.block), blocks.row(noted.successor)
+    for each in found.newest_first() if found else ():
+        if found and block and successor and each.number == noted.by:
+            launch = Candidate(each.number, each.kernel, found.stack(each.record))
+            return Race(noted.position, block, successor, launch, each.record.stream)
+    return None
 
 
 def _from_dump(

@@ -13,6 +13,7 @@ from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs import notes
 from hostcall_service import _native
 from hostcall_service.store.failures import Failures
+from hostcall_service.store.fault_notes import FaultNote, FaultNotes
 from hostcall_service.store.job_ledger import JobLedger
 
 LOG_NAMES = ("print", "heap", "failure", "note")  # in the order of the rings
@@ -43,12 +44,7 @@ class Contents:
         self.built_near: set[str] = set()
         self.inodes: dict[str, int] = {}  # the first of each path
         self.is_watched: bool | None = None
-        self.dumped: notes.Dumped | None = None
-        self.instruction: notes.Instruction | None = None
-        self.implicated: notes.Implicated | None = None
-        self.rerun: notes.Rerun | None = None
-        self.accessed: notes.Accessed | None = None
-        self.given: list[notes.Given] = []
+        self.fault = FaultNotes()
         self.stopped: notes.Stopped | None = None
         self.stopped_warps: list[notes.StoppedWarps] = []
         self.failures = Failures(self.logs[layout.FAILURE_RING])
@@ -103,18 +99,8 @@ class Contents:
                     self.inodes.setdefault(path, inode)
         elif isinstance(note, notes.Watched):
             self.is_watched = note.all_code and self.is_watched is not False
-        elif isinstance(note, notes.Dumped):
-            self.dumped = self.dumped or note
-        elif isinstance(note, notes.Implicated):
-            self.implicated = self.implicated or note
-        elif isinstance(note, notes.Instruction):
-            self.instruction = self.instruction or note
-        elif isinstance(note, notes.Rerun):
-            self.rerun = note
-        elif isinstance(note, notes.Accessed):
-            self.accessed = note
-        elif isinstance(note, notes.Given):
-            self.given += [note] * (len(self.given) < notes.MAX_ARGUMENTS)
+        elif isinstance(note, FaultNote):
+            self.fault.take(note)
         elif isinstance(note, notes.Stopped):
             self.stopped = self.stopped or note
         elif isinstance(note, notes.StoppedWarps):

@@ -3,6 +3,7 @@
 import msgspec
 
 from hostcall import diagnosis
+from hostcall.facts.accesses import PointedBlock
 from hostcall.facts.failures import KernelFailure
 from hostcall.facts.jobs import JobInfo
 from hostcall.facts.progress import Stream
@@ -14,6 +15,13 @@ WHO = {"job": "", "rank": None, "device": 0}  # which `job` fills in
 
 def line(number):
     return [Frame("train.py", number, "step")]
+
+
+AT = 0x7F0000000000
+NOWHERE = dict.fromkeys(("kernel", "file", "line", "launch", "block", "thread"))
+BLOCK = PointedBlock(
+    **WHO, **NOWHERE, address=AT, bytes=8192, time=1.0, memory="pool", stack=line(3)
+)
 
 
 def failure(kind, **fields):

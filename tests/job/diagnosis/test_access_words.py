@@ -1,18 +1,13 @@
 """How a fault's address and a launch's arguments are told, on invented facts."""
 
 import pytest
-from invented import WHO, failure, finding_of, job, line
+from invented import AT, BLOCK, failure, finding_of, job, line
 
-from hostcall.facts.accesses import Address, Argument, DriverReport, PointedBlock
+from hostcall.facts.accesses import Address, Argument, DriverReport
 from hostcall.facts.failures import LaunchMatch
 from hostcall.facts.stacks import Frame
 from hostcall.views import screen
 
-AT = 0x7F0000000000
-NOWHERE = dict.fromkeys(("kernel", "file", "line", "launch", "block", "thread"))
-BLOCK = PointedBlock(
-    **WHO, **NOWHERE, address=AT, bytes=8192, time=1.0, memory="pool", stack=line(3)
-)
 HOST = Argument(index=2, name="idx", type="int*", value=0x5500, relation="host", flaw="host")
 
 

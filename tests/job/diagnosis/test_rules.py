@@ -3,12 +3,13 @@
 import pkgutil
 
 import pytest
-from invented import WHO, failure, finding_of, job, line, stream
+from invented import BLOCK, WHO, failure, finding_of, job, line, stream
 
 from hostcall import diagnosis
 from hostcall._native import ENUMS
 from hostcall.diagnosis import rules
-from hostcall.facts.accesses import DriverReport
+from hostcall.facts.accesses import Argument, DriverReport, Input, Race
+from hostcall.facts.contents import Bounds, Contents, Outliers
 from hostcall.facts.driver_calls import AskedLaunch
 from hostcall.facts.driver_errors import DriverError
 from hostcall.facts.failures import CoreDump, FailedAllocation, FailedFree, LaunchMatch
@@ -29,6 +30,11 @@ WARPS = MarkedWarps(
 )
 EMPTY = AskedLaunch(b"k()", (0, 1, 1), (32, 1, 1), 0)
 NO_ROOM = FailedAllocation(**CALL, kind="out_of_memory", asked_bytes=1, free_bytes=0, held=[])
+
+PAST_END = Outliers(Bounds("index", 0, 9), 1, 10, [0])
+INDICES = Argument(index=1, relation="inside", contents=Contents(dtype="int64", outliers=PAST_END))
+WITH_NAN = Input(None, Contents(dtype="float32", nan=1, nan_at=[5, 0]))
+RACE = Race(0, BLOCK, BLOCK, Candidate(6, "k", line(2)), 1)
 
 
 def failed(kind, **fields):
@@ -54,12 +60,15 @@ def ranks(*streams):
 # For each rule, jobs that it is the first to explain, the finding's kind, and its verdict.
 CASES = {
     "outside_fault": (failed("fault", cause="ecc_uncorrectable"), "error", "an error of the GPU's"),
+    "stream_race": (failed("fault", cause="illegal_address", race=RACE), "error", "an illegal address in k"),
     "stack_overflow": (violated("stack_overflow"), "error", "a stack overflow in k"),
     "shared_overrun": (violated("shared_range"), "error", "an overrun of shared memory in k"),
     "local_overrun": (violated("local_range"), "error", "an access outside a thread's stack in k"),
     "misaligned_address": (violated("misaligned"), "error", "a misaligned address in k"),
     "illegal_address": (violated(None), "error", "an illegal address in k"),
     "gpu_fault": (failed("fault", cause="launch_failed"), "error", "a trap, or another failure"),
+    "value_out_of_range": (failed("assert", arguments=[INDICES]), "error", "a failed assert in k"),
+    "bad_probabilities": (failed("assert", message="probability tensor contains", inputs=[WITH_NAN]), "error", "a failed assert in k"),
     "failed_assert": (failed("assert", file="k.cu", line=2), "error", "a failed assert in k at k.cu:2"),
     "failed_check": (failed("check"), "error", "a failed check in k: said"),
     "heap_overrun": (failed("heap_overrun"), "error", "a heap overrun in k"),

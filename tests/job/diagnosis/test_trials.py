@@ -31,7 +31,8 @@ def trials(outcomes):
     ],
 )
 def test_one_is_chosen_only_if_all_the_others_ran_to_their_end(outcomes, chosen):
-    assert reruns.chosen(trials(outcomes), [1, 2, 3]) == chosen
+    found = reruns.chosen(trials(outcomes), [1, 2, 3])
+    assert (found and found.number) == chosen
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,7 @@ def test_one_is_chosen_only_if_all_the_others_ran_to_their_end(outcomes, chosen)
 )  # fmt: skip
 def test_why_there_was_no_choice(outcomes, said):
     candidates = [Candidate(each.number, "k", line(3)) for each in trials(outcomes)]
-    launch = LaunchMatch(candidates=candidates, trials=trials(outcomes))
+    launch = LaunchMatch(candidates=candidates, is_among_candidates=True, trials=trials(outcomes))
     evidence = finding_of(job(failures=[failure("fault", launch=launch)])).evidence
     lines = [each for each in map(str, evidence) if "run again" in each]
     assert all(part in each for part, each in zip(said, lines, strict=True))

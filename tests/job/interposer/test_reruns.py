@@ -1,9 +1,13 @@
 """Running a fault's candidates again, on the fake driver."""
 
+import os
+import socket
 import textwrap
 
 import pytest
 
+from fake_driver import dump_files
+from fake_driver.dump_files import ILLEGAL_ADDRESS, STORE
 from support import line_of, under_run
 
 # A kernel's script lies in the device's memory, so the second process must have a copy there.
@@ -59,14 +63,23 @@ def test_of_two_that_fail_alike_neither_is_named(failing):
     assert "launches 1 and 3 gave the same fault, and launch 2 gave no fault" in screen
 
 
-def test_a_graph_is_one_candidate(failing):
-    code = """
-    busy(); stream = get("cuStreamCreate", 0)
-    graph = graph_of(stream, (first, "", script("")), (second, "", script("fail 719")))
-    driver.cuGraphLaunch(graph, stream)"""
-    error, screen, _ = failing(code, printed="719\n")
-    assert [(each.launch_number, each.kernels) for each in error.candidates] == [(2, 2)]
-    assert "in a replay of a graph" in screen and "only this one gave the same fault" in screen
+GRAPH = """
+stream = get("cuStreamCreate", 0)
+graph = graph_of(stream, (first, "", script("")), (second, "", script("fail 719")), (first, "", {}))
+driver.cuGraphLaunch(graph, stream)"""
+
+
+@pytest.mark.parametrize("beside", ["", "busy()"])
+def test_the_kernel_of_a_graph_that_fails_again_is_named(failing, beside):
+    error, screen, _ = failing(beside + GRAPH.format("script('')"), printed="719\n")
+    assert (error.launch_number, error.kernel) == (2 + bool(beside), "shop::second<int>")
+    assert "only this one gave the same fault" in screen and error.arguments
+
+
+def test_it_is_not_if_a_later_one_fails_too(failing):
+    error, screen, _ = failing(GRAPH.format("script('fail 719')"), printed="719\n")
+    assert [(each.launch_number, each.kernels) for each in error.candidates] == [(1, 3)]
+    assert "in a replay of a graph" in screen and "the graph gave the same fault" in screen
 
 
 @pytest.mark.parametrize(
@@ -109,9 +122,47 @@ def test_a_choice_that_comes_after_the_program_has_its_error_is_stored(failing):
     assert (error.launch_number, len(error.arguments)) == (2, 1)
 
 
-@pytest.mark.parametrize("why", ["--no-replay", "FAKE_MPS", "one candidate"])
-def test_no_handle_is_taken_and_nothing_is_run(failing, monkeypatch, why):
+@pytest.mark.parametrize("why", ["--no-replay", "FAKE_MPS"])
+def test_nothing_is_run(failing, monkeypatch, why):
     monkeypatch.setenv(why if why == "FAKE_MPS" else "UNUSED", "1")
-    code = "busy(), " * (why != "one candidate") + f"run(script('{STRAY}'))"
-    error, screen, handles = failing(code, *[why] * (why == "--no-replay"))
-    assert (error.certain, handles) == (why == "one candidate", 0) and "run again" not in screen
+    error, screen, _ = failing(f"busy(), run(script('{STRAY}'))", *[why] * (why == "--no-replay"))
+    assert not error.certain and "run again" not in screen
+
+
+def test_no_handle_is_taken_of_a_healthy_program(fake, monkeypatch, tmp_path):
+    monkeypatch.setenv("FAKE_PARAMETERS", "8")
+    monkeypatch.setenv("FAKE_SCRIPT_IS_PARAMETER", "1")
+    monkeypatch.setenv("FAKE_HANDLES", str(tmp_path / "handles"))
+    out, _, _ = under_run(*fake(f"{START}run(script('sleep 50;print well')); wait()"))
+    assert out == "well\n" and not (tmp_path / "handles").exists()
+
+
+def test_programs_that_share_a_gpu_take_turns(failing, monkeypatch):
+    monkeypatch.setenv("FAKE_UUID", uuid := str(os.getpid()))
+    with socket.socket(socket.AF_UNIX) as anothers_turn:
+        anothers_turn.bind(b"\0hostcall-replay-" + uuid.encode().ljust(16, b"\0").hex().encode())
+        error, screen, _ = failing(f"busy(), run(script('{STRAY}'))")
+    assert numbers(error) == [1, 2] and "other programs fail on that GPU too" in screen
+
+
+@pytest.fixture
+def dump(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAKE_DUMP", str(tmp_path / "dump"))
+    warp = dump_files.Warp(3, 70, dump_files.address_of(STORE), ILLEGAL_ADDRESS)
+    (tmp_path / "dump").write_bytes(dump_files.dump_of(warp))
+
+
+def test_the_one_launch_is_run_again_for_its_line(failing, dump):
+    error, screen, _ = failing(f"run(script('{STRAY}'))")
+    assert error.line and f":{error.line}" in screen and "--exact" not in screen
+    assert "in block [3, 0, 0], thread [70, 0, 0]" in screen and error.kernel == "first"
+
+
+@pytest.mark.parametrize(
+    ("again", "said"),
+    [("", "gave no fault, so it may be a race"), ("stray 8000000 1", "different")],
+)
+def test_no_line_is_believed_unless_the_same_fault_comes_again(failing, dump, again, said):
+    error, screen, _ = failing(f"run(script('if_replayed {again};{STRAY}'))")
+    assert (error.launch_number, error.line) == (1, None) and said in screen
+    assert "`hostcall run --exact` adds the kernel's line" in screen

@@ -1,5 +1,6 @@
-"""From the interposer's report of a fault to notes of its address and its launch's arguments.
+"""From the interposer's report of a fault to notes of what was behind it.
 
-inquiry.py has the steps, and rerunning.py runs the candidates again if several are left. The
-program waits meanwhile, and none of this is imported before then.
+inquiry.py finds the address and the launch's arguments. second_look.py then has second processes
+choose among candidates, read the arguments' contents and find the kernel's line. The program waits
+meanwhile, and none of this is imported before then.
 """

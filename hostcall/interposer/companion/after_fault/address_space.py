@@ -10,6 +10,7 @@ from hostcall.system import processes
 from hostcall.wire.jobs import notes
 from hostcall.wire.layouts import allocation_table, block_history
 from hostcall.wire.layouts.allocation_table import AllocationTable, Block
+from hostcall.wire.layouts.texts import RawStack
 
 NEAR_NULL = 1 << 20
 UNLIKE_A_COUNT = 1 << 40  # from here on, a word of no known type is taken for an address
@@ -41,6 +42,11 @@ class Known(NamedTuple):
     def kind(self) -> str:
         """As the driver allocated it, or else `pooled`."""
         return allocation_table.KINDS.get(self.context.table.sites[self.block.site].kind, "pooled")
+
+    @property
+    def stack(self) -> RawStack:
+        table = self.context.table
+        return table.texts.stack(table.sites[self.block.site].stack)
 
     @property
     def is_segment(self) -> bool:

@@ -29,8 +29,8 @@ class Arguments:
     """Of one launch."""
 
     def __init__(self, launch: Suspect, slots: Sequence[Slot], space: AddressSpace) -> None:
-        self._launch = launch
-        self._slots = slots
+        self.launch = launch
+        self.slots = slots
         self._space = space
         words = addresses.pointers_of(launch, space, lambda _: True)
         self.pointers = [each for each in words if self._may_be_pointer(each)]
@@ -38,7 +38,7 @@ class Arguments:
     def noted(self, access: Access | None, location: Location | None) -> list[notes.Given]:
         """The suspicious ones come first, and the others in their order."""
         found = []
-        given = zip(self._slots, self._launch.arguments or (), self._launch.offsets, strict=False)
+        given = zip(self.slots, self.launch.arguments or (), self.launch.offsets, strict=False)
         for place, (slot, data, position) in enumerate(given):
             type = slot.type and short_name(slot.type)[:MOST_CHARACTERS]
             name = slot.name if len(slot.name or "") <= MOST_CHARACTERS else None
@@ -46,26 +46,26 @@ class Arguments:
             pointers = [*self._pointers_in(place, whole, access, location)]
             pointers.sort(key=_suspicion)
             whole.value = _value(slot, data)
-            found += pointers[:_MOST_IN_STRUCT] or [notes.Given(self._launch.number, whole)]
+            found += pointers[:_MOST_IN_STRUCT] or [notes.Given(self.launch.number, whole)]
         return sorted(found, key=_suspicion)[: notes.MAX_ARGUMENTS]
 
     def _may_be_pointer(self, word: Pointer) -> bool:
-        if word.argument >= len(self._slots):
+        if word.argument >= len(self.slots):
             return False
-        slot = self._slots[word.argument]
+        slot = self.slots[word.argument]
         is_float = isinstance(signatures.scalar(slot.type, bytes(8)), float)
         return slot.is_pointer or (word.value in _ADDRESSES and not is_float)
 
     def _pointers_in(
         self, place: int, whole: Argument, access: Access | None, location: Location | None
     ) -> Iterator[notes.Given]:
-        slot = self._slots[place]
+        slot = self.slots[place]
         for each in (each for each in self.pointers if each.argument == place):
             is_accessed = bool(location and each in location.through)
             meaning, known = each.meaning, each.meaning.known
             if location and is_accessed and known and location.meaning.known == known:
                 meaning = location.meaning if location.meaning.relation == "freed" else meaning
-            was_live = addresses.was_live(each, self._launch)
+            was_live = addresses.was_live(each, self.launch)
             if is_accessed or was_live or _is_meant_as_pointer(each, slot):
                 argument = msgspec.structs.replace(
                     whole,
@@ -77,7 +77,7 @@ class Arguments:
                     member=each.member,
                     position=whole.position + (each.member or 0),
                 )
-                yield notes.Given(self._launch.number, argument, meaning.noted())
+                yield notes.Given(self.launch.number, argument, meaning.noted())
 
     def _flaw(
         self, pointer: Pointer, slot: Slot, access: Access | None, is_accessed: bool

@@ -1,7 +1,7 @@
 """The steps of finding out about a fault. The daemon alone decides which launch has failed."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -35,64 +35,76 @@ class Inquiry:
         space: AddressSpace,
         cause: str,
         instruction: notes.Instruction | None,
+        driver: Driver,
+        write: Callable[[notes.Note], None],
+        is_shared: Callable[[], bool],
     ) -> None:
+        """If the context `is_shared`, the failure goes to the program's own job, which learns of it
+        only later."""
+        self.cause = cause
+        self._driver = driver
+        self._write = write
+        self._is_shared = is_shared
         if instruction and instruction.numbers:
             having = {*instruction.numbers}
             report = report._replace(suspects=[s for s in report.suspects if s.number in having])
         self._instruction = instruction
-        self._report = report
-        self._space = space
+        self.report = report
+        self.space = space
         self._access = report.access
         if cause == "misaligned_address" and not report.access:
             self._access = Access(None, False, None, "misaligned")
         self._in_memory = report.access if _is_in_global_memory(report.access) else None
 
-    def first_notes(self) -> Iterator[notes.Note]:
-        """What the daemon needs before it learns of the fault."""
-        yield self._accessed(None, None)
-        yield from filter(None, [self._instruction])
-        suspects, access = self._report.suspects, self._in_memory
-        can_choose = self._report.has_all_suspects and len(suspects) > 1
+    def begin(self) -> None:
+        """Notes what the daemon needs before it learns of the fault."""
+        self._write(self._accessed(None, None))
+        if self._instruction:
+            self._write(self._instruction)
+        suspects, access = self.report.suspects, self._in_memory
+        can_choose = self.report.has_all_suspects and len(suspects) > 1
         numbers = (
-            addresses.implicated(access, suspects, self._space) if access and can_choose else []
+            addresses.implicated(access, suspects, self.space) if access and can_choose else []
         )
         if 0 < len(numbers) <= notes.MAX_IMPLICATED:
-            yield notes.Implicated(numbers)
+            self._write(notes.Implicated(numbers))
 
-    def last_notes(self, run: Run, driver: Driver, is_shared: bool) -> Iterator[notes.Note]:
-        """`run` has the job's facts, now with the fault. If the context `is_shared`, the failure
-        goes to the program's own job, which learns of it only later."""
-        suspects = self._report.suspects
-        failure = next((each for each in run.kernel_failures if each.is_fatal), None)
+    def conclude(self, run: Run) -> Arguments | None:
+        """Notes the address's block and the launch's arguments. `run` has the job's facts, now with
+        the fault."""
+        suspects = self.report.suspects
+        failure = fatal_failure(run)
         if failure:
             suspects = [each for each in suspects if each.number == failure.launch.number]
-        elif not (is_shared and self._report.has_all_suspects):
+        elif not (self._is_shared() and self.report.has_all_suspects):
             suspects = []
         launch = suspects[0] if len(suspects) == 1 else None
 
         arguments = None
         if launch and launch.arguments is not None:
             symbol = declarations.of_symbol(_native.demangle(decode(launch.symbol)))
-            declared = _from_adapters(driver, symbol.kernel)
+            declared = _from_adapters(self._driver, symbol.kernel)
             if failure and not declared:
                 declared = [
                     each for each in _in_files(run, failure) if each.kernel == symbol.kernel
                 ]
             slots = signatures.slots([*map(len, launch.arguments)], symbol, declared)
-            arguments = Arguments(launch, slots, self._space)
+            arguments = Arguments(launch, slots, self.space)
         location = None
         if self._in_memory:
             pointers = arguments.pointers if arguments else ()
-            location = addresses.locate(self._in_memory, pointers, self._space, launch)
-        yield from arguments.noted(self._access, location) if arguments else ()
-        yield self._accessed(launch, location)
+            location = addresses.locate(self._in_memory, pointers, self.space, launch)
+        for given in arguments.noted(self._access, location) if arguments else ():
+            self._write(given)
+        self._write(self._accessed(launch, location))
+        return arguments
 
     def _accessed(self, launch: Suspect | None, location: Location | None) -> notes.Accessed:
-        access = self._report.access
+        access = self.report.access
         report = DriverReport(
-            is_read=self._report.is_from_driver,
+            is_read=self.report.is_from_driver,
             violation=access.violation if access else None,
-            stack_bytes=self._report.stack_limit or None,
+            stack_bytes=self.report.stack_limit or None,
             shared_bytes=launch.shared_bytes if launch else None,
         )
         if not access or access.address is None:
@@ -109,6 +121,10 @@ class Inquiry:
                 address.offset = max(address.offset, 0)
         candidates = [*filter(None, (each.noted() for each in location.candidates))]
         return notes.Accessed(report, address, location.meaning.noted(), candidates)
+
+
+def fatal_failure(run: Run) -> KernelFailure | None:
+    return next((each for each in run.kernel_failures if each.is_fatal), None)
 
 
 def _is_in_global_memory(access: Access | None) -> bool:

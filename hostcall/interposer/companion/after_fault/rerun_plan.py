@@ -1,9 +1,8 @@
 """From a fault's suspects to a plan for running them again, or to why one cannot be."""
 
-import bisect
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from hostcall import _native
 from hostcall.errors import HostcallError
@@ -14,7 +13,7 @@ from hostcall.interposer.companion.after_fault.address_space import (
     UNLIKE_A_COUNT,
     AddressSpace,
 )
-from hostcall.interposer.companion.after_fault.addresses import Pointer
+from hostcall.interposer.companion.after_fault.frozen_memory import OF_HOST, FrozenMemory
 from hostcall.interposer.companion.fault_report import Suspect
 from hostcall.postmortem.rerun import variables
 from hostcall.postmortem.rerun.plan import Block, Candidate, Kernel, Plan
@@ -22,12 +21,6 @@ from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import decode
 
 _MOST_PRINTING_THREADS = 1 << 16  # a flood of CUDA's own printf can hold a GPU for minutes
-_HOST = "it is given memory of the host"
-_UNREADABLE = {"pinned": _HOST, "managed": "it is given managed memory"}
-_UNSHARED = (
-    "it is given memory that cannot be read after a fault, as from cudaMallocAsync, cuMemCreate "
-    "or torch's expandable segments"
-)
 
 
 class Planner:
@@ -37,7 +30,7 @@ class Planner:
         self,
         plan: Plan,
         space: AddressSpace,
-        exported: Sequence[Block],
+        memory: FrozenMemory,
         image_of: Callable[[bytes, int | None], bytes],
         has_printed: bool,
     ) -> None:
@@ -45,44 +38,37 @@ class Planner:
         whether any kernel of the program has."""
         self._plan = plan
         self._space = space
-        self._exported = sorted(exported, key=lambda each: each.address)
+        self._memory = memory
         self._image_of = image_of
         self._has_printed = has_printed
         self._image = functools.cache(self._add_image)
 
-    def add(self, suspects: Sequence[Suspect]) -> None:
-        """A launch, or the kernels of a graph. Raises HostcallError if it cannot be run again."""
-        if not all(each.setup for each in suspects):
+    def add(self, suspects: Sequence[Suspect], count: int) -> None:
+        """A launch, or the `count` kernels of a graph. Raises HostcallError if it cannot be run
+        again."""
+        if len(suspects) != count or not all(each.setup for each in suspects):
             raise HostcallError("its arguments are not known")
-        if not all(each.is_exported for each in suspects):
-            raise HostcallError("the driver failed the context before its memory could be shared")
         words = (word for each in suspects for *_, word in addresses.words_of(each.arguments or ()))
         self._space.look_up(word for word in words if word >= NEAR_NULL)
         blocks = {block.address: block for each in suspects for block in self._blocks(each)}
         kernels = [*map(self._kernel, suspects)]
         self._plan.candidates.append(Candidate(kernels, [*blocks.values()]))
 
-    def _blocks(self, suspect: Suspect) -> list[Block]:
-        found = []
+    def _blocks(self, suspect: Suspect) -> Iterator[Block]:
+        """A word that leads nowhere is passed over, as it will in the second process too."""
         for pointer in addresses.pointers_of(suspect, self._space, lambda word: word >= NEAR_NULL):
-            at = bisect.bisect(self._exported, pointer.value, key=lambda each: each.address)
-            block = self._exported[at - 1] if at else None
-            if block and pointer.value < block.address + block.size:
-                found.append(block)
-            elif reason := self._why_unreadable(pointer):
-                raise HostcallError(reason)
-        return found
-
-    def _why_unreadable(self, pointer: Pointer) -> str | None:
-        """None for a word that leads nowhere, as it will in the second process."""
-        relation, known, _ = pointer.meaning
-        if relation == "host":  # a struct's padding has old addresses of the host
-            return _HOST if pointer.member is None and pointer.value >= UNLIKE_A_COUNT else None
-        if relation != "inside" or not known:
-            return None
-        if self._space.is_on_another_gpu(known):
-            return "it is given memory of another GPU"
-        return _UNREADABLE.get(known.kind, _UNSHARED)
+            relation, known, _ = pointer.meaning
+            if block := self._memory.with_handle(pointer.value):
+                yield block
+            elif known:
+                try:
+                    yield from self._memory.blocks_of(known, range(known.start, known.end))
+                except HostcallError:
+                    if relation == "inside":
+                        raise
+            # A struct's padding has old addresses of the host.
+            elif relation == "host" and pointer.member is None and pointer.value >= UNLIKE_A_COUNT:
+                raise HostcallError(OF_HOST)
 
     def _kernel(self, suspect: Suspect) -> Kernel:
         assert suspect.setup

@@ -25,6 +25,10 @@ _SCALARS = {
     "d": "double,fp64",
 }
 _CODES = {name: code for code, names in _SCALARS.items() for name in names.split(",")}
+# What a pointer to each leads to. A `char*` can point to anything.
+_DTYPES = {"?": "bool", "e": "float16", "E": "bfloat16", "f": "float32", "d": "float64"} | {
+    code: f"{'u' * code.isupper()}int{8 * struct.calcsize(code)}" for code in "bBhHiIqQ"
+}
 _VECTOR = re.compile(r"u?(char|short|int|long|longlong|float|double|(?:__)?half)([24])")
 _ELEMENT_BYTES = {"char": 1, "short": 2, "half": 2, "__half": 2, "int": 4, "float": 4}
 WIDEST_ACCESS = 16
@@ -75,12 +79,23 @@ def scalar(type: str | None, data: bytes) -> bool | int | float | None:
     return value
 
 
+def element_type(pointer_type: str | None) -> str | None:
+    """As ITEM_BYTES of hostcall.facts.contents names it."""
+    element = _element(pointer_type)
+    is_known = _is_pointer(pointer_type) and element != "char"
+    return _DTYPES.get(_CODES.get(element, "")) if is_known else None
+
+
 def alignment(pointer_type: str | None) -> int:
     """That its elements need, as far as is known."""
-    element = re.sub(r"^\*k?|\*$", "", unqualified(pointer_type or ""), count=1)
+    element = _element(pointer_type)
     if vector := _VECTOR.fullmatch(element):
         return min(_ELEMENT_BYTES.get(vector[1], 8) * int(vector[2]), WIDEST_ACCESS)
     return _size(element) or 1
+
+
+def _element(pointer_type: str | None) -> str:
+    return re.sub(r"^\*k?|\*$", "", unqualified(pointer_type or ""), count=1)
 
 
 def _fits(

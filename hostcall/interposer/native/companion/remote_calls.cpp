@@ -55,6 +55,8 @@ u64 perform(const RemoteCall& call) {
 }  // namespace
 
 bool answer_call(const OwnDescriptor& socket, RemoteCall& call) noexcept try {
+  if (!std::strcmp(call.name, "give_descriptor"))
+    return send_descriptor(socket, OwnDescriptor(int(call.words[0])));
   std::vector<char> buffers[12];
   Words& words = call.words;
   for (int i = 0; i < 12; i++) {

@@ -260,6 +260,12 @@ int after_any_dump(int status) {
   return fault;
 }
 
+// For the process that runs a launch again. Returns whether a fault will write a dump to the file.
+EXPORT int hostcall_dump_to(const char* path) {
+  return !is_under_gvisor() && replace({CU_COREDUMP_FILE, std::string(path) + '\0'}) &&
+         make_dumps_light() && replace({CU_COREDUMP_ENABLE_ON_EXCEPTION, bytes_of(true)});
+}
+
 // The rest are for the companion, and this one for `hostcall doctor` too.
 EXPORT DumpState hostcall_dump_state() { return dumps().state; }
 

@@ -64,10 +64,9 @@ void describe(std::string& report, UnfinishedKernel head, const Kernel& kernel, 
   report.append(arguments.data(), arguments.size());
 }
 
-void describe(std::string& report, ContextKey context, Backlog& backlog, const Unfinished& piece) {
+void describe(std::string& report, Backlog& backlog, const Unfinished& piece) {
   UnfinishedKernel head{};
   head.number = piece.last_launch();
-  head.is_exported = is_exported(context, head.number);
   if (piece.kind == Unfinished::launch) {
     head.dynamic_shared = piece.shared;
     return describe(report, head, *static_cast<const Kernel*>(piece.code.get()), piece.grouping,
@@ -120,12 +119,12 @@ EXPORT size_t hostcall_fault_report(CUcontext handle, u64 id, const u64* wanted,
   std::lock_guard lock(process().mutex);
   WatchedContext* context = process().find({handle, id});
   append(report, FaultHead{driver_fault(), context ? context->stack_limit : 0,
-                           context && may_run_again(*context)});
+                           context && may_read_memory(*context)});
   if (context)
     for (auto& stream : context->busy_streams)
       for (const Unfinished& piece : stream->backlog.pieces())
         if (piece.is_launch() && std::binary_search(wanted, wanted + count, piece.last_launch()))
-          describe(report, context->key, stream->backlog, piece);
+          describe(report, stream->backlog, piece);
   if (report.size() <= room) report.copy(out, room);
   return report.size();
 } catch (const std::bad_alloc&) {

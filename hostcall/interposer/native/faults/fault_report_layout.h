@@ -19,7 +19,7 @@ struct DriverFault {
 // It begins the report of a context.
 struct FaultHead {
   DriverFault fault;
-  u64 stack_limit, may_run_again;
+  u64 stack_limit, may_read_memory;
 };
 
 constexpr u64 from_library = ~0ull;
@@ -35,7 +35,6 @@ struct UnfinishedKernel {
   std::array<u8, 3> cluster;  // zeros if the launch gives no size
   u8 is_cooperative;
   u8 has_arguments;  // they are known, though there may be none
-  u8 is_exported;    // each block that they point into has been exported, if it can be
   u32 static_shared, dynamic_shared, symbol_bytes, parameters, argument_bytes;
 };
 

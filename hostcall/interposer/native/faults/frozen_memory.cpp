@@ -15,15 +15,14 @@ constexpr std::chrono::milliseconds longest_hold{200};
 constexpr size_t most_suspects_of_stream = 256;  // the daemon lists no more
 
 struct Exports {
-  std::set<std::pair<u64, u64>> launches;  // a context's id, and a last number
-  std::map<u64, ExportedBlock> blocks;     // by address
+  std::map<u64, ExportedBlock> blocks;  // by address
 };
 
 // What a context's suspects were given.
 struct Suspected {
   ContextKey context;
   size_t kernels = 0;
-  std::vector<u64> last_launches = {}, words = {};
+  std::vector<u64> words = {};
 
   void add_kernel(std::span<const char> arguments) {
     kernels++;
@@ -56,7 +55,6 @@ void add_suspects(Suspected& found, LaunchLog& log, Backlog& backlog, bool trust
     }
     if (taken == most_suspects_of_stream || (taken++ && is_apart(log, piece, trusts_events)))
       return;
-    found.last_launches.push_back(piece.last_launch());
     if (piece.kind == Unfinished::launch)
       found.add_kernel(backlog.arguments(piece));
     else
@@ -82,12 +80,10 @@ std::vector<ExportedBlock> blocks_holding(std::vector<u64>& words, const TableMe
 
 }  // namespace
 
-// Under --exact and with a program's own dumps, the GPU runs on after a fault. Under MPS, a second
-// fault would end other clients.
-bool may_run_again(WatchedContext& context) {
-  constexpr u64 forbidding = LogMemory::runs_past_faults | LogMemory::shares_faults;
-  return context.log && !is_exact() && !(context.log->memory().flags & forbidding) &&
-         context.table && !std::getenv("HOSTCALL_NO_REPLAY");
+// Under --exact and with a program's own dumps, the GPU runs on after a fault.
+bool may_read_memory(WatchedContext& context) {
+  return context.log && context.table && !is_exact() &&
+         !(context.log->memory().flags & LogMemory::runs_past_faults);
 }
 
 void export_suspects_memory() {
@@ -100,29 +96,27 @@ void export_suspects_memory() {
     for (auto& stream : context.busy_streams)
       add_suspects(its, *context.log, stream->backlog, is_caught(context));
     if (!its.kernels) continue;
-    if (found.kernels || !may_run_again(context)) return;  // another GPU has not stopped
+    if (found.kernels || !may_read_memory(context)) return;  // another GPU has not stopped
     found = std::move(its);
-    if (found.kernels > 1) {
-      process().tracker.with_any([&, table = context.table](auto&) {  // for its mutex
-        return blocks = blocks_holding(found.words, *table), true;
-      });
-    }
+    process().tracker.with_any([&, table = context.table](auto&) {  // for its mutex
+      return blocks = blocks_holding(found.words, *table), true;
+    });
   }
   lock.unlock();
-  if (found.kernels < 2) return;
+  if (blocks.empty()) return;
 
   InContext in(found.context.handle);
+  Locked<Exports> exports;  // so that the companion gets all that can still be had
   for (ExportedBlock& block : blocks) {
-    if (Locked<Exports>()->blocks.contains(block.address)) continue;
+    if (exports->blocks.contains(block.address)) continue;
     CUipcMemHandle handle;
     int status = DRIVER(cuIpcGetMemHandle)(&handle, block.address);
     if (is_fault(status)) return;
     if (status) continue;
     static_assert(sizeof handle == sizeof block.handle);
     std::memcpy(block.handle, &handle, sizeof handle);
-    Locked<Exports>()->blocks.emplace(block.address, block);
+    exports->blocks.emplace(block.address, block);
   }
-  for (u64 last : found.last_launches) Locked<Exports>()->launches.emplace(found.context.id, last);
 }
 
 void export_suspects_memory_from_within_driver() {
@@ -136,10 +130,6 @@ void export_suspects_memory_from_within_driver() {
   auto deadline = std::chrono::steady_clock::now() + longest_hold;
   while (!is_done && std::chrono::steady_clock::now() < deadline)
     std::this_thread::sleep_for(std::chrono::microseconds(100));
-}
-
-bool is_exported(ContextKey context, u64 last_launch) {
-  return Locked<Exports>()->launches.contains({context.id, last_launch});
 }
 
 // For the companion. Returns the size of all the blocks, and writes them if they fit.

@@ -1,5 +1,7 @@
 // The hooks for virtual memory. A block is what cuMemCreate gives, at the address where it was last
 // mapped. The driver frees it when its last handle and its last mapping have gone.
+#include <algorithm>
+
 #include "hooks/hooked.h"
 #include "memory/graph_pools.h"
 #include "process/process.h"
@@ -88,6 +90,22 @@ int hooks::unmap_physical(Call& call) {
   memory.lock();
   if (status && !is_fault(status)) mappings.merge(held);
   return status;
+}
+
+// For the companion, after a fault. Returns a descriptor for the block that is mapped from that
+// address on. It is negative unless the program has allowed one, and still has its handle.
+EXPORT int hostcall_export_mapped(CUdeviceptr address) {
+  Locked<VirtualMemory> memory;
+  auto mapped = memory->mappings.find(address);
+  if (mapped == memory->mappings.end()) return -1;
+  auto held = std::ranges::find_if(memory->handles,
+                                   [&](auto& each) { return each.second == mapped->second; });
+  if (held == memory->handles.end()) return -1;
+  CUmemGenericAllocationHandle handle = held->first;
+  memory.unlock();
+  int descriptor = -1;
+  constexpr auto kind = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  return DRIVER(cuMemExportToShareableHandle)(&descriptor, handle, kind, 0) ? -1 : descriptor;
 }
 
 }  // namespace hostcall

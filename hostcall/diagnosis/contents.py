@@ -1,0 +1,91 @@
+"""Words for what a failed launch's memory held, which several rules share. They are private."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hostcall.facts.accesses import PAGE_BYTES, Address, Argument
+from hostcall.facts.contents import ITEM_BYTES, Contents, Indices, Number
+
+_EXTENTS = {"elements": "", "block": " up to the end of its block", "start": " at its start"}
+
+
+class Element(NamedTuple):
+    """An element of one argument that leads to a fault's address."""
+
+    holder: Argument
+    value: int
+    at: Indices
+    table: Argument | None  # that it is an index into. With none, it is itself the address.
+
+
+def described(contents: Contents) -> str:
+    """Such as `int64[8, 64]: the least is 0 at [0, 5], and the greatest 1234 at [3, 17]`."""
+    parts = [
+        f"{count:,} {name}, the first at {at}" if count > 1 else f"{name} at {at}"
+        for name, count, at in (
+            ("NaN", contents.nan, contents.nan_at),
+            ("Inf", contents.inf, contents.inf_at),
+        )
+        if count
+    ]
+    if contents.min is not None and contents.min == contents.max:
+        parts.append(f"{'the others' if parts else 'all'} are {contents.min}")
+    elif contents.min is not None:
+        least, greatest = (
+            f"{value} at {at}"
+            for value, at in ((contents.min, contents.min_at), (contents.max, contents.max_at))
+        )
+        parts.append(f"the least is {least}, and the greatest {greatest}")
+    if contents.count == 1:
+        parts = [
+            str(next(e for e in (contents.min, "NaN" * contents.nan or "Inf") if e is not None))
+        ]
+    return f"{typed(contents)}: {', '.join(parts)}"
+
+
+def typed(contents: Contents) -> str:
+    """Such as `int64[8, 64]`, or `512 x int64` if the shape is not known."""
+    if contents.shape is None:
+        what = f"{contents.count:,} x {contents.dtype}{_EXTENTS[contents.extent]}"
+    else:
+        what = f"{contents.dtype}{contents.shape}"
+        what += f", of which {contents.count:,} were read" * (contents.extent == "start")
+    return f"{what} (a guess)" if contents.is_guess else what
+
+
+def number(value: Number) -> str:
+    return {"nan": "NaN", "inf": "Inf", "-inf": "-Inf"}.get(str(value), str(value))
+
+
+def explaining(address: Address, arguments: Sequence[Argument]) -> Element | None:
+    """The least or the greatest integer of an argument, if just one of those leads there."""
+    span = range(address.value, address.value + (1 if address.exact else PAGE_BYTES))
+    found = [*_leading_to(span, arguments)]
+    holders = {(each.holder.position, each.value) for each in found}
+    tables = {each.table.address if each.table else 0 for each in found}
+    return found[0] if len(holders) == len(tables) == 1 else None
+
+
+def _leading_to(span: range, arguments: Sequence[Argument]) -> Iterator[Element]:
+    """An index counts elements, or rows whose length is one of the arguments."""
+    numbers = (each.value for each in arguments if not each.relation)
+    lengths = {1, *(each for each in numbers if isinstance(each, int) and each > 1)}
+    for holder in arguments:
+        if not (held := holder.contents):
+            continue
+        for value, at in ((held.min, held.min_at), (held.max, held.max_at)):
+            if not isinstance(value, int) or at is None:
+                continue
+            if value in span and value:
+                yield Element(holder, value, at, None)
+            for table in arguments:
+                if table is not holder and table.contents and not table.contents.is_guess:
+                    size = ITEM_BYTES.get(table.contents.dtype, 0)
+                    if any(_meets(span, table, value * n * size, n * size) for n in lengths):
+                        yield Element(holder, value, at, table)
+
+
+def _meets(span: range, table: Argument, offset: int, size: int) -> bool:
+    start = table.address + offset
+    is_outside = table.block and not 0 <= start - table.block.address < table.block.bytes
+    return bool(is_outside) and start < span.stop and span.start < start + size

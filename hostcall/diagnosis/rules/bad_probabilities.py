@@ -1,0 +1,37 @@
+"""torch.multinomial has failed on a flag, and its line has read a tensor that explains that."""
+
+from hostcall.diagnosis import accesses, contents, failures
+from hostcall.diagnosis.finding import Finding
+from hostcall.facts.contents import Contents
+from hostcall.facts.run import Run
+
+
+def rule(run: Run) -> Finding | None:
+    failure = failures.kernel_failure(run, "assert")
+    if not failure or not failure.message.startswith("probability tensor contains"):
+        return None
+    flawed = [(each, flaw) for each in failure.inputs if (flaw := _flaw(each.contents))]
+    if len(flawed) != 1:
+        return None
+    [(read, flaw)] = flawed
+    advice = (
+        "check the logits there: dividing by a tiny temperature can overflow, above all in "
+        "float16, and a row that is all masked gives NaN too"
+        if read.contents.nan or read.contents.inf
+        else "pass probabilities or weights, and not logits"
+    )
+    finding = failures.of_assert(run, failure, advice)
+    finding.private.verdict = f"the probabilities to sample from have {flaw}"
+    finding.private.evidence = [f"they are {contents.described(read.contents)}"]
+    accesses.add_lines_of(finding, run.job_of(failure), read.block)
+    return finding
+
+
+def _flaw(held: Contents) -> str | None:
+    if held.nan or held.inf:
+        what, at = ("NaN", held.nan_at) if held.nan else ("Inf", held.inf_at)
+    elif isinstance(held.min, float) and held.min < 0:
+        what, at = f"a negative value, {held.min},", held.min_at
+    else:
+        return None
+    return f"{what} in row {at[0]:,}, at {at}" if at and len(at) == 2 else f"{what} at {at}"

@@ -1,0 +1,209 @@
+"""What second processes find out about a failure, in turn: which candidate it was, what its
+arguments held, and the kernel's line. Each step is stored as it ends, since the program can die."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from hostcall.core.attempt import reason_for
+from hostcall.core.daemon_link import DaemonLink
+from hostcall.core.run_settings import requested
+from hostcall.errors import HostcallError
+from hostcall.facts.failures import OUTSIDE_CAUSES, KernelFailure
+from hostcall.facts.launches import Candidate
+from hostcall.facts.reruns import MOST_CHARACTERS, Trial
+from hostcall.facts.run import Run
+from hostcall.instrument.elf import BadImage
+from hostcall.interposer.companion import fault_report
+from hostcall.interposer.companion.after_fault import overtaking, saving, values
+from hostcall.interposer.companion.after_fault.arguments import Arguments
+from hostcall.interposer.companion.after_fault.frozen_memory import FrozenMemory
+from hostcall.interposer.companion.after_fault.inquiry import Inquiry, fatal_failure
+from hostcall.interposer.companion.after_fault.rerun_plan import Planner
+from hostcall.interposer.companion.after_fault.tensors import Listing, Tensors
+from hostcall.interposer.companion.fault_report import Access, Suspect
+from hostcall.interposer.companion.images import Images
+from hostcall.interposer.companion.remote_driver import RemoteDriver
+from hostcall.postmortem import findings
+from hostcall.postmortem.dump import Dump
+from hostcall.postmortem.rerun.plan import Ending, Plan
+from hostcall.postmortem.rerun.second_process import SecondProcesses
+from hostcall.wire.jobs import notes, runs
+
+_UNFINISHED = "hostcall had not come so far"
+_UUID_BYTES = 16
+
+
+class Program(NamedTuple):
+    """The one that has failed."""
+
+    driver: RemoteDriver
+    device: int
+    images: Images
+    link: DaemonLink
+    has_printed: bool  # whether any of its kernels has
+
+
+class SecondLook:
+    """Make it before the program is given its error, and `run` it in a thread of its own."""
+
+    def __init__(self, inquiry: Inquiry, program: Program) -> None:
+        self._inquiry = inquiry
+        self._report = inquiry.report
+        self._program = program
+        self._listing = Listing(program.driver.within(0))
+        self._memory = FrozenMemory(program.driver, inquiry.space)
+        program.driver.invoke("cuDeviceGetUuid_v2", gpu := bytearray(_UUID_BYTES), program.device)
+        self._processes = SecondProcesses(bytes(gpu))
+        # Under MPS, a second fault would end other clients.
+        self._may_replay = requested.replay and not self._report.is_under_mps
+
+    def run(self, run: Run, arguments: Arguments | None, facts: Callable[[], Run]) -> None:
+        """`arguments` are given if the daemon has named the launch in `run`."""
+        link = self._program.link
+        runs.report(runs.Looking(link.id, is_done=False))
+        try:
+            failure = fatal_failure(run)
+            if failure and failure.launch.is_among_candidates and self._may_replay:
+                self._choose(failure.launch.candidates)
+                if link.wait_until_stored(math.inf):
+                    failure = fatal_failure(run := facts())
+                    arguments = self._inquiry.conclude(run)
+            if arguments:
+                self._examine(arguments, failure)
+                link.wait_until_stored(math.inf)
+        finally:
+            self._memory.close()
+            runs.report(runs.Looking(link.id, is_done=True))
+
+    def _examine(self, arguments: Arguments, failure: KernelFailure | None) -> None:
+        has_line = self._inquiry.cause in ("assert", *OUTSIDE_CAUSES) or self._report.instruction
+        if wants_line := self._may_replay and not has_line:
+            self._write([notes.Retried(_not_run(arguments.launch.number, _UNFINISHED))])
+        self._write(overtaking.find(arguments, self._report.finished, self._inquiry.space))
+        self._read(arguments, failure)
+        if requested.save_launch:
+            self._save(arguments, requested.save_launch)
+        if wants_line:
+            self._write([self._retried(arguments.launch)])
+
+    def _choose(self, candidates: Sequence[Candidate]) -> None:
+        trials = {e.launch_number: _not_run(e.launch_number, _UNFINISHED) for e in candidates}
+        self._write([notes.Rerun([*trials.values()])])
+        left = [*trials]
+        try:
+            self._require_comparable()
+            plan, refused = self._plan(candidates)
+            trials |= refused
+            left = [number for number in left if number not in refused]
+            for ending in self._processes.endings(plan) if left else ():
+                number = left.pop(0)
+                trials[number] = self._judged(number, ending)
+                self._write([notes.Rerun([*trials.values()])])
+        except Exception as error:
+            trials |= {number: _not_run(number, reason_for(error)) for number in left}
+        self._write([notes.Rerun([*trials.values()])])
+
+    def _read(self, arguments: Arguments, failure: KernelFailure | None) -> None:
+        self._write([notes.Unread(_UNFINISHED)])
+        launch, space = arguments.launch, self._inquiry.space
+        tensors = Tensors(self._listing.views(), space)
+        before = [each for each in self._report.finished if each.number < launch.number]
+        wanted, troubles = [], []
+        for each in (
+            *values.of_arguments(arguments, failure, tensors),
+            *values.of_line(launch, before, space, tensors),
+        ):
+            try:
+                each.reading.blocks = self._memory.blocks_of(each.known, each.reading.view.span)
+                wanted.append(each)
+            except HostcallError as error:
+                troubles.append(str(error))
+        readings = [each.reading for each in wanted]
+        found = self._processes.contents(self._program.device, readings) if wanted else ()
+        for contents, each in zip(found, wanted, strict=True):
+            if isinstance(contents, str):
+                troubles.append(contents)
+            else:
+                self._write([each.note(contents)])
+        self._write([notes.Unread(troubles[0][:MOST_CHARACTERS] if troubles else None)])
+
+    def _save(self, arguments: Arguments, path: str) -> None:
+        program, trouble = self._program, None
+        try:
+            plan = self._plan_of(arguments.launch)
+            about = self._inquiry.cause, program.driver.architecture(program.device)
+            saving.save(path, plan, arguments, *about, self._processes)
+        except Exception as error:
+            trouble = reason_for(error)
+        runs.report(runs.SavedLaunch(trouble))
+
+    def _retried(self, launch: Suspect) -> notes.Retried:
+        try:
+            self._require_comparable()
+            ending, dump = self._processes.ending_and_dump(self._plan_of(launch))
+        except Exception as error:
+            return notes.Retried(_not_run(launch.number, reason_for(error)))
+        dumped = notes.Dumped("the driver has given no core dump")
+        try:
+            if dump and ending.status:
+                dumped, ending.status, _ = findings.of_fault(Dump(dump), ending.status)
+        except BadImage as error:
+            dumped = notes.Dumped(str(error))
+        trial = self._judged(launch.number, ending)
+        return notes.Retried(trial, dumped if trial.outcome == "same_fault" else None)
+
+    def _require_comparable(self) -> None:
+        report, cause = self._report, self._inquiry.cause
+        if cause != "assert" and not report.is_from_driver:
+            raise HostcallError("this driver reports a fault too late for that")
+        if cause == "illegal_address" and not report.access:
+            raise HostcallError("the driver gave no address to compare with")
+
+    def _plan_of(self, launch: Suspect) -> Plan:
+        plan, refused = self._plan([Candidate(launch.number, None, [])])
+        if refused:
+            raise HostcallError(refused[launch.number].reason)
+        return plan
+
+    def _plan(self, candidates: Sequence[Candidate]) -> tuple[Plan, dict[int, Trial]]:
+        """With those that can be run again, and the trials of the others."""
+        program, report = self._program, self._report
+        plan, refused = Plan(program.device, report.stack_limit), {}
+        with program.driver.reading("/proc/self/mem") as read:
+            image_of = program.images.originals(read)
+            planner = Planner(
+                plan, self._inquiry.space, self._memory, image_of, program.has_printed
+            )
+            for each in candidates:
+                numbers = range(each.launch_number, each.launch_number + each.kernels)
+                try:
+                    planner.add([s for s in report.suspects if s.number in numbers], len(numbers))
+                except HostcallError as error:
+                    refused[numbers.start] = _not_run(numbers.start, str(error))
+        return plan, refused
+
+    def _judged(self, number: int, ending: Ending) -> Trial:
+        if ending.trouble:
+            return _not_run(number, ending.trouble)
+        if not ending.status:
+            return Trial(number, "clean")
+        access = fault_report.access_in(ending.driver_fault)
+        is_same = self._program.driver.fault(ending.status).cause == self._inquiry.cause
+        if not is_same or _compared(access) != _compared(self._report.access):
+            return Trial(number, "other_fault")
+        return Trial(number, "same_fault", kernel=ending.kernel)
+
+    def _write(self, written: Iterable[notes.Note]) -> None:
+        for note in written:
+            self._program.link.notes.write(note)
+
+
+def _compared(access: Access | None) -> Access | None:
+    """Trampolines take room in a stack, so the place where it overflows can differ."""
+    is_overflow = access and access.violation == "stack_overflow"
+    return access._replace(address=None) if access and is_overflow else access
+
+
+def _not_run(number: int, reason: str) -> Trial:
+    return Trial(number, "not_run", reason[:MOST_CHARACTERS])

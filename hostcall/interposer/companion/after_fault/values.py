@@ -1,0 +1,103 @@
+"""Which memory to read for a failed launch, and the note that each summary then makes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from hostcall.facts.contents import Contents
+from hostcall.facts.failures import KernelFailure
+from hostcall.interposer.companion.after_fault import (
+    addresses,
+    inductor_checks,
+    signatures,
+    torch_checks,
+)
+from hostcall.interposer.companion.after_fault.address_space import AddressSpace, Known
+from hostcall.interposer.companion.after_fault.addresses import Pointer
+from hostcall.interposer.companion.after_fault.arguments import Arguments
+from hostcall.interposer.companion.after_fault.tensors import Tensors
+from hostcall.interposer.companion.fault_report import Suspect
+from hostcall.postmortem.rerun.plan import Reading
+from hostcall.wire.jobs import notes
+
+_MOST_ARGUMENTS = 8
+
+
+class Wanted(NamedTuple):
+    """Something to read, in that block."""
+
+    reading: Reading
+    known: Known
+    note: Callable[[Contents], notes.Note]
+
+
+def of_arguments(
+    arguments: Arguments, failure: KernelFailure | None, tensors: Tensors
+) -> list[Wanted]:
+    """What an assert has checked comes first."""
+    launch = arguments.launch
+    pointers = {
+        launch.offsets[each.argument] + (each.member or 0): (each, known)
+        for each in arguments.pointers
+        if (known := each.meaning.known) and not (known.is_freed() and known.kind != "pooled")
+        if each.member is None or addresses.was_live(each, launch)
+    }
+
+    def plain(pointer: Pointer, known: Known) -> Reading | None:
+        type = arguments.slots[pointer.argument].type if pointer.member is None else None
+        return tensors.reading(pointer.value, known, signatures.element_type(type))
+
+    readings: dict[int, Reading | None] = {}
+    if failure and failure.kind == "assert":
+        for position, view, bounds in torch_checks.checks(launch, failure.message):
+            if position in pointers and view.span.stop <= pointers[position][1].end:
+                readings[position] = reading = tensors.reading_of(view, pointers[position][1])
+                reading.bounds = bounds
+        if loaded := _checked_by_inductor(arguments, failure):
+            for position, (pointer, known) in pointers.items():
+                is_named = arguments.slots[pointer.argument].name == loaded.name
+                if is_named and (found := plain(pointer, known)):
+                    readings[position], found.bounds = found, loaded.bounds
+    for position, (pointer, known) in pointers.items():
+        if position not in readings and len(readings) < _MOST_ARGUMENTS:
+            readings[position] = plain(pointer, known)
+    return [
+        Wanted(reading, pointers[at][1], functools.partial(notes.Held, launch.number, at))
+        for at, reading in readings.items()
+        if reading
+    ]
+
+
+def of_line(
+    launch: Suspect, before: Sequence[Suspect], space: AddressSpace, tensors: Tensors
+) -> Iterator[Wanted]:
+    """What the launches just `before` it have read, if they are of its line and another line has
+    made that."""
+    seen = set()
+    for earlier in reversed(before):
+        if earlier.stack != launch.stack:
+            break
+        for address in torch_checks.inputs(earlier):
+            meaning = space.meaning(address, earlier)
+            known, block = meaning.known, meaning.noted()
+            if not (known and block) or known in seen or known.stack == launch.stack:
+                continue
+            seen.add(known)
+            if len(seen) <= notes.MAX_INPUTS and (reading := tensors.reading(address, known, None)):
+                yield Wanted(reading, known, functools.partial(notes.Input, block))
+
+
+def _checked_by_inductor(
+    arguments: Arguments, failure: KernelFailure
+) -> inductor_checks.Loaded | None:
+    """The file's name is a hash of its text, so that is the text that ran."""
+    if not (arguments.launch.symbol.startswith(b"triton_") and failure.file and failure.line):
+        return None
+    given = zip(arguments.slots, arguments.launch.arguments or (), strict=False)
+    scalars = {slot.name or "": signatures.scalar(slot.type, data) for slot, data in given}
+    with contextlib.suppress(OSError):
+        lines = Path(failure.file).read_text(errors="replace").splitlines()
+        return inductor_checks.check(lines[: failure.line], failure.message, scalars)
+    return None

@@ -1,0 +1,98 @@
+"""The bad value and the kernel's line from a first run, on a GPU."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from real_programs import NATIVE, built, python
+from support import COMMAND, PROGRAMS, line_of, needs, under_run
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+
+LOOKUPS = PROGRAMS / "cuda/lookups.cu"
+ROWS = "is out of range for an embedding table of 1,000 rows"
+INDEX = "index 1234 is out of range for a dimension of size 1,000"
+LABEL = "label 1000 is out of range for 1,000 classes"
+IDS, LABELS = "int64[8, 64]: 1234 at [3, 17], and", "int64[8, 64]: 1000 at [3, 17], and"
+CHANCES = "float32[8, 64]: 1.5 at [3, 17], and"
+BAD_VALUES = {
+    "embedding": (f"index 1234 {ROWS}", IDS),
+    "few": (f"index -1 {ROWS}", "int64[2, 2]: -1 at [1, 0], and the others are from 1 to 3"),
+    "temporary": (f"index 1235 {ROWS}", "512 x int64: 1235 at [209]"),
+    **dict.fromkeys(("index", "second_index", "index_put", "index_select"), (INDEX, IDS)),
+    **dict.fromkeys(("index_add", "scatter", "scatter_fill", "compiled"), (INDEX, IDS)),
+    "gather": (INDEX, IDS.replace("int64", "int32")),
+    **dict.fromkeys(("cross_entropy", "no_reduction", "pixels"), (LABEL, LABELS)),
+    "probability": ("binary cross entropy was given 1.5 as a probability", CHANCES),
+    "target": ("binary cross entropy was given 1.5 as a target", CHANCES),
+    "sample": ("the probabilities to sample from have NaN in row 5, at [5, 0]", "float32[8, 1000]"),
+}
+
+
+@pytest.fixture(params=["default", "expandable"])
+def allocator(request, monkeypatch):
+    if request.param == "expandable":
+        monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+
+
+def why_of(client, program, *words):
+    _, err, name = under_run(*python(f"frameworks/{program}.py", "torch"), *words, status=1)
+    why = client.why(name)
+    assert why.verdict in err, err
+    return why
+
+
+@pytest.mark.parametrize("kind", BAD_VALUES)
+def test_the_value_its_place_and_the_bound(client, kind):
+    why, (verdict, evidence) = why_of(client, "with_bad_values", kind), BAD_VALUES[kind]
+    assert why.verdict.startswith(verdict) and evidence in why.evidence[0], str(why)
+
+
+@pytest.mark.parametrize("kind", ["embedding", "sample"])
+@pytest.mark.parametrize("allocator", ["expandable"], indirect=True)
+def test_the_same_with_expandable_segments(client, allocator, kind):
+    test_the_value_its_place_and_the_bound(client, kind)
+
+
+@pytest.mark.parametrize("how", ["eager", "graph"])
+def test_a_stray_load_has_its_line_and_its_index(client, allocator, how):
+    why = why_of(client, "with_a_late_stray_load", how)
+    line = line_of(PROGRAMS / "frameworks/with_a_late_stray_load.py", "tl.store")
+    assert (why.kernel, why.source[0].role, why.source[0].line) == (
+        *("fetch", "in the kernel at", line),
+    ), str(why)
+    assert f"(`places`) holds {1 << 38} at [0], which as an index into argument 1" in why.verdict
+
+
+def test_a_block_that_another_stream_has_taken_too_soon(client, allocator):
+    why = why_of(client, "with_a_stream_race")
+    assert why.verdict.startswith("argument 2 (`places`) was freed and reused on another"), str(why)
+    program = PROGRAMS / "frameworks/with_a_stream_race.py"
+    lines = {line_of(program, comment) for comment in ("# the free", "# the next owner")}
+    assert lines <= {each.line for each in why.source} and "record_stream" in why.next
+
+
+@pytest.fixture(scope="module")
+def lookups(tmp_path_factory):
+    return built(tmp_path_factory.mktemp("lookups"), LOOKUPS, NATIVE, "-lineinfo", "-g")
+
+
+@pytest.mark.parametrize("blocks", [2, 4000])
+def test_a_program_of_nvccs(client, lookups, blocks):
+    out, err, name = under_run(lookups, str(blocks))
+    [error] = client.errors(name)
+    assert (out, error.line) == ("700\n", line_of(LOOKUPS, "the load")), err
+    assert error.threads[0].block == (blocks - 1, 0, 0), err
+    assert f"(`rows`) holds {1 << 36} at [{256 * blocks - 9}]" in err
+
+
+def test_a_saved_launch_fails_again_under_compute_sanitizer(lookups, tmp_path):
+    needs(shutil.which("compute-sanitizer"), "compute-sanitizer")
+    saved = str(tmp_path / "crash.launch")
+    under_run(lookups, "2", flags=["--save-launch", saved, "--no-replay"])
+    plain = subprocess.run([*COMMAND, "replay", saved], capture_output=True, text=True)
+    assert plain.returncode == 1 and "ILLEGAL_ADDRESS, as it had" in plain.stderr, plain
+    command = [*COMMAND, "replay", saved, "--", "compute-sanitizer"]
+    checked = subprocess.run(command, capture_output=True, text=True)
+    assert f"lookups.cu:{line_of(LOOKUPS, 'the load')}" in checked.stdout, checked
