@@ -78,7 +78,7 @@ int ask(Process& state, const Inquiry& inquiry) {
   bool was_frozen = log.flags & LogMemory::frozen;
   if (inquiry.has_asserted && !status && !was_frozen) log.flags |= LogMemory::caught;
   bool may_lack_events = !std::ranges::all_of(context->busy_streams, [](auto& stream) {
-    return stream->backlog.empty() || stream->backlog.pieces().front().event;
+    return stream->backlog.empty() || stream->was_queried;
   });
   lock.unlock();
   if (inquiry.has_asserted && !status) export_suspects_memory();

@@ -20,11 +20,13 @@ template <class... Types>
 DriverFunction(CUresult (*)(Types...)) -> DriverFunction<Types...>;
 
 // cuda.h turns a name into that of its version, which is why it is quoted in a second step.
-#define DRIVER(name)                                                        \
-  [] {                                                                      \
-    static std::atomic<void*> found;                                        \
-    if (!found) found = original_named(HOSTCALL_QUOTE(name));               \
-    return DriverFunction{reinterpret_cast<decltype(&name)>(found.load())}; \
+#define DRIVER(name)                                                 \
+  [] {                                                               \
+    static std::atomic<void*> found;                                 \
+    void* known = found;                                             \
+    if (!known) [[unlikely]]                                         \
+      found = known = original_named(HOSTCALL_QUOTE(name));          \
+    return DriverFunction{reinterpret_cast<decltype(&name)>(known)}; \
   }()
 
 // The arguments of a hooked call, by the function's declaration.

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "process/prefetch.h"
+
 namespace hostcall {
 
 Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
@@ -12,6 +14,13 @@ Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
   piece.size = size;
   piece.start = dropped_bytes_ + std::exchange(used_bytes_, used_bytes_ + size);
   return piece;
+}
+
+void Backlog::prefetch() const {
+  prefetch_to_write(pieces_.data() + pieces_.size());
+  prefetch_to_write(reinterpret_cast<const char*>(pieces_.data() + pieces_.size()) + 63);
+  for (size_t line = 1; line <= 2; line++)
+    prefetch_to_write(bytes_.data() + used_bytes_ + 64 * line);
 }
 
 void Backlog::finish(u64 index, std::vector<CUevent>& spare) {

@@ -21,7 +21,8 @@ struct Unfinished {
   u64 progress = 0;  // of the slot, once this is done. Zero if that tells nothing.
   CUevent event = nullptr;
   Grouping grouping = {};
-  std::shared_ptr<const void> code = {};  // a launch's Kernel, or a replay's Replayed
+  // A replay's Replayed, or a launch's Kernel, which it may not own while the context has that.
+  std::shared_ptr<const void> code = {};
 
   bool is_launch() const { return kind == launch || kind == replay; }
   u64 last_launch() const { return progress / 2; }
@@ -44,6 +45,9 @@ class Backlog {
   std::span<char> arguments(const Unfinished& piece) {
     return {bytes_.data() + (piece.start - dropped_bytes_), piece.size};
   }
+
+  // Asks for the memory that the next piece will take.
+  void prefetch() const;
 
   // Drops the pieces before that index, and adds their events to `spare`.
   void finish(u64 index, std::vector<CUevent>& spare);

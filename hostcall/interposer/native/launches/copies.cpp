@@ -12,9 +12,9 @@ template <class Use>
 void in_turn(const StreamPlace& place, const Stack& stack, Use use) {
   Lock lock(process().mutex);
   WatchedContext* context = with_frames(process().find(place.context), stack, lock);
-  if (!context) return;
-  Turn turn(*context, place, lock);
-  if ((context = turn.context())) use(*context, turn, lock);
+  if (!context || !(context = await_turn(*context, place, lock))) return;
+  Turn turn(*context, place);
+  use(*context, turn, lock);
 }
 
 void note_wait(CUstream stream, bool per_thread) {
@@ -39,24 +39,25 @@ void note_wait(CUstream stream, bool per_thread) {
   auto add = [&](WatchedContext& context, Turn& turn) {
     u32 position = context.log->write(stack).position;
     turn.add(context, Unfinished::copy).stack = position + 1;
-    index = turn.stream->backlog.last();
+    index = turn.stream.backlog.last();
   };
   in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock&) {
     add(context, turn);
-    (used = turn.stream)->copying++;
+    (used = context.stream(place))->copying++;
   });
   int status = pass_on(call);
   if (!used) return status;
   bool may_record = !is_capturing(stream, call.per_thread);  // another thread may have begun that
   in_turn(place, stack, [&](WatchedContext& context, Turn& turn, Lock& lock) {
-    Backlog& backlog = turn.stream->backlog;
+    Backlog& backlog = turn.stream.backlog;
     if (!backlog.at(index) || index != backlog.last()) add(context, turn);
     context.last_stream = place.id;
-    turn.stream->has_copied = true;
+    turn.stream.has_copied = true;
     if (!may_record) return;
     CUevent event = turn.spare_event(context);
     lock.unlock();
     turn.record(event);
+    if (event) return turn.leave(event);
     lock.lock();
     if (WatchedContext* still = turn.context()) turn.attach(*still, index, event);
   });

@@ -30,7 +30,7 @@ struct GivenArguments {
 };
 
 // What the driver says of a kernel. After a fault it says nothing more, so it is asked beforehand.
-struct Kernel {
+struct Kernel : std::enable_shared_from_this<Kernel> {
   Kernel() = default;
   explicit Kernel(void* handle);  // a CUfunction or a CUkernel, in its context
 

@@ -1,6 +1,14 @@
 #include "launches/launch_log.h"
 
+#include "process/prefetch.h"
+
 namespace hostcall {
+namespace {
+
+constexpr u64 looked_at_together = 64;  // records that the ring will soon lose
+static_assert(kept_ahead % looked_at_together == 0 && log_records % looked_at_together == 0);
+
+}  // namespace
 
 [[gnu::noinline]] Written LaunchLog::write(const Stack& stack) {
   renew_texts();
@@ -28,17 +36,14 @@ u64 LaunchLog::add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 ker
   auto& [stream, slot, flags, stack] = entry;
   u64 time = time_of_work(), index = memory_->records.load(std::memory_order_relaxed);
   if (slot == no_slot) add_with_no_slot(stream, launches_ + kernels);
-  const LogRecord& old = memory_->ring[(index + kept_ahead) % log_records];
-  if (old.slot != no_slot && old.last() > known_done_[old.slot] && old.number)
-    keep_if_unfinished(old);
+  if (index % looked_at_together == 0) [[unlikely]]
+    keep_unfinished({&memory_->ring[(index + kept_ahead) % log_records], looked_at_together});
   memory_->ring[index % log_records] = {launches_ + 1, time,   stream, kind,    flags,
                                         slot,          kernel, stack,  kernels, shape};
   memory_->records.store(index + 1, std::memory_order_release);
   launches_ += kernels;
   if (slot != no_slot) memory_->slots[slot].last = launches_;
-  // The ring is larger than a cache, and the next launch will need these two.
-  __builtin_prefetch(&memory_->ring[(index + 1) % log_records], 1);
-  __builtin_prefetch(&memory_->ring[(index + 1 + kept_ahead) % log_records]);
+  prefetch_to_write(&memory_->ring[(index + 1) % log_records]);  // the ring is larger than a cache
   return index;
 }
 
@@ -111,9 +116,14 @@ void LaunchLog::void_stamp(size_t offset) {
 }
 
 // Other streams can take the ring round while one stands still.
-[[gnu::cold, gnu::noinline]] void LaunchLog::keep_if_unfinished(const LogRecord& record) {
+[[gnu::noinline]] void LaunchLog::keep_unfinished(std::span<const LogRecord> records) {
+  for (const LogRecord& record : records)
+    if (record.number && record.slot != no_slot) keep_if_unfinished(record);
+}
+
+void LaunchLog::keep_if_unfinished(const LogRecord& record) {
   StreamSlot& slot = memory_->slots[record.slot];
-  u64 done = known_done_[record.slot] = slot.done();
+  u64 done = slot.done();
   if (record.last() <= done) return;
   auto is_done = [&](const LogRecord& kept) { return kept.last() <= done; };
   slot.kept_count = std::remove_if(slot.kept, slot.kept + slot.kept_count, is_done) - slot.kept;

@@ -1,7 +1,6 @@
 // Writing a context's launch log. hostcall/wire/layouts/launch_log.py reads it.
 #pragma once
 
-#include <array>
 #include <map>
 #include <span>
 #include <string>
@@ -74,6 +73,7 @@ class LaunchLog {
   u64 add(const Entry& entry, LogRecord::Kind kind, u32 kernel, u32 kernels, const Shape& shape);
   bool are_all_busy();
   void add_with_no_slot(u64 stream, u64 last);
+  void keep_unfinished(std::span<const LogRecord> records);
   void keep_if_unfinished(const LogRecord& record);
   void renew_texts() {
     u64 generation = 1 + memory_->text_end / (log_text_bytes / 2);
@@ -86,7 +86,6 @@ class LaunchLog {
   size_t slots_used_ = 0;
   // What is written stays good for half a lap of the text. Then it is all written anew as needed.
   u64 generation_ = 1;
-  std::array<u64, most_slots> known_done_{};  // saves a read of what the device has just written
   std::map<u64, u64> with_no_slot_;  // the streams that may be busy, each with its last launch
   Texts texts_;
 };

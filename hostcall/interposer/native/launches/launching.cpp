@@ -34,6 +34,13 @@ struct Awaited {
   CUevent event = nullptr;
 };
 
+// How a call that launches has gone.
+struct Outcome {
+  int status;
+  bool is_too_late;  // a fault had been met before it
+  bool is_marked, is_replay;
+};
+
 [[gnu::noinline]] size_t add_stamps(WatchedContext& context, const Launched& launched, u64 number,
                                     u64 stream) {
   LaunchLog& log = *context.log;
@@ -46,7 +53,7 @@ struct Awaited {
       first = first ? first : offset;
     }
   } else if (Kernel& kernel = *launched.kernel;
-             !launched.work.overlaps && context.under_way.empty() &&
+             !launched.work.overlaps && context.launches_passed_on() == number &&
              (kernel.launches++ < always_stamped_launches || context.has_written_records())) {
     first = log.add_stamp(number, stream, 0, kernel, 0);
   }
@@ -62,12 +69,17 @@ void compare_progress(Stream& stream, const StreamSlot& slot) {
   stream.stood_still = before == stream.compared;
 }
 
+// The flags of a launch that has nothing put before it.
+u8 flags_after_last(const Stream& stream, bool overlaps) {
+  return stream.after_last & (overlaps ? ~LogRecord::after_event : ~0);
+}
+
 // What is to go before a launch, as its record's flags.
 u8 plan_entry(WatchedContext& context, Stream& stream, bool overlaps) {
   // The default stream and the blocking ones wait for each other, and no call shows that.
   stream.may_be_held |= std::exchange(context.last_stream, stream.place.id) != stream.place.id;
   bool is_held = std::exchange(stream.has_copied, false) || stream.may_be_held || stream.copying;
-  u8 flags = stream.after_last & (overlaps ? ~LogRecord::after_event : ~0);
+  u8 flags = flags_after_last(stream, overlaps);
   bool is_mark_due = !overlaps && std::exchange(stream.has_moved, false);
   if (is_held) flags |= LogRecord::may_be_held;
   if (stream.copying) return flags;  // that copy may yet come between this and the launch
@@ -75,32 +87,33 @@ u8 plan_entry(WatchedContext& context, Stream& stream, bool overlaps) {
   return is_held ? flags | LogRecord::has_entry_event : flags;
 }
 
-Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launched) {
+// Whether a kernel's launch needs nothing but its record and its event, as most do.
+bool is_routine(WatchedContext& context, const Stream& stream, const Kernel& kernel) {
+  bool is_disturbed = stream.may_be_held | stream.has_copied | stream.has_moved | !!stream.copying |
+                      (context.last_stream != stream.place.id);
+  return !is_disturbed && stream.since_compared + 1 < launches_between_marks && !is_exact() &&
+         context.log->has_slot(stream.place.id, stream.slot) && !kernel.writes_records;
+}
+
+Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launched, u8 flags) {
   LaunchLog& log = *context.log;
   const auto& [work, stack, kernel, graph] = launched;
-  if (!log.has_slot(stream.place.id, stream.slot)) stream.slot = log.take_slot(stream.place.id);
-  const StreamSlot* slot = stream.slot == no_slot ? nullptr : &log.slots()[stream.slot];
-  if (slot) compare_progress(stream, *slot);
   u64 number = log.launches() + 1;
-  LaunchLog::Entry begun{stream.place.id, stream.slot, plan_entry(context, stream, work.overlaps),
-                         stack};
+  LaunchLog::Entry begun{stream.place.id, stream.slot, flags, stack};
   u64 record = graph ? log.add_replay(begun, graph->grids, graph->list)
                      : log.add_launch(begun, *kernel, work.shape);
   stream.last = log.launches();
-  if (context.table) context.table->launches.store(stream.last, std::memory_order_relaxed);
-  bool is_stamped = graph || (kernel->writes_records && (!slot || !stream.stood_still ||
-                                                         slot->progress() != stream.compared));
-  size_t stamp = is_stamped ? add_stamps(context, launched, number, stream.place.id) : 0;
-  context.under_way.push_back(number - 1);
-  return {record, number, stream.last, stream.slot, begun.flags, stamp};
+  if (context.table) [[likely]]
+    context.table->launches.store(stream.last, std::memory_order_relaxed);
+  return {record, number, stream.last, stream.slot, flags};
 }
 
 // A copy's own event tells as well when the stream has come to the launch that follows it.
 [[gnu::noinline]] std::optional<Awaited> await_entry(WatchedContext& context, Turn& turn,
                                                      const Logged& logged) {
-  Backlog& backlog = turn.stream->backlog;
-  bool may_wait = std::exchange(turn.stream->may_be_held, false);
-  if (turn.stream->copying) turn.add(context, Unfinished::copy);
+  Backlog& backlog = turn.stream.backlog;
+  bool may_wait = std::exchange(turn.stream.may_be_held, false);
+  if (turn.stream.copying) turn.add(context, Unfinished::copy);
   if (!(logged.flags & LogRecord::has_entry_event)) return std::nullopt;
   Unfinished* last = backlog.at(backlog.last());
   bool has_own = !last || !last->event || last->progress || may_wait;
@@ -113,7 +126,7 @@ Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launc
 
 Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Launched& launched) {
   auto& [work, _, kernel, graph] = launched;
-  Backlog& backlog = turn.stream->backlog;
+  Backlog& backlog = turn.stream.backlog;
   Unfinished& piece = graph
                           ? turn.add(context, Unfinished::replay)
                           : turn.add(context, Unfinished::launch, kernel->size_of(work.arguments));
@@ -127,6 +140,8 @@ Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Lau
     kernel->copy_arguments(work.arguments, backlog.arguments(piece));
     piece.code = std::move(kernel);
   }
+  turn.stream.under_way.store(logged.number, std::memory_order_relaxed);
+  backlog.prefetch();
   return {backlog.last(), turn.spare_event(context)};
 }
 
@@ -152,50 +167,85 @@ Awaited await_end(WatchedContext& context, Turn& turn, const Logged& logged, Lau
   if (logged.stamp) turn.stamp(logged.stamp, logged.number);
 }
 
-// It is logged first, since the call may never return.
-void launch_in_turn(Call& call, WatchedContext& before, Turn& turn, Lock& lock,
-                    Launched&& launched) {
-  Stream& stream = *turn.stream;
-  Logged logged = add_to_log(before, stream, launched);
-  std::optional<Awaited> entry;
-  if (logged.flags & LogRecord::may_be_held) [[unlikely]]
-    entry = await_entry(before, turn, logged);
-  Awaited end = await_end(before, turn, logged, launched);
-  lock.unlock();
-
-  if (entry || logged.flags & LogRecord::has_entry_mark || logged.stamp) [[unlikely]]
-    precede(turn, logged, entry);
-  // Otherwise a launch that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
-  bool is_too_late = turn.has_met_fault;
-  int status = call.pass_on();
-  // With dumps on, a kernel ends although its last store has faulted. No mark passes then, and the
-  // event must not either, so it comes second.
-  u64 passed = StreamSlot::passed(logged.last);
-  bool is_marked = is_exact() && turn.mark(logged.slot, passed);
-  turn.record(end.event);
-  if (!end.event && !is_exact()) is_marked = turn.mark(logged.slot, passed);
-
-  lock.lock();
-  stream.after_last = is_marked ? LogRecord::after_mark : end.event ? LogRecord::after_event : 0;
-  if (!stream.after_last && !turn.has_met_fault)
+// Notes what follows a launch, if that is more or less than an event, or the call has failed.
+[[gnu::cold, gnu::noinline]] void conclude(Turn& turn, const Logged& logged, Awaited end,
+                                           Outcome outcome) {
+  auto [status, is_too_late, is_marked, is_replay] = outcome;
+  if (!end.event && !is_exact())
+    is_marked = turn.mark(logged.slot, StreamSlot::passed(logged.last));
+  std::lock_guard lock(process().mutex);
+  u8 after = is_marked ? LogRecord::after_mark : end.event ? LogRecord::after_event : 0;
+  turn.stream.after_last = after;
+  if (!after && !turn.has_met_fault)
     change_flags(turn, logged, LogRecord::no_mark_after | LogRecord::cannot_be_asked, 0);
+  // Otherwise a launch that gets a fault may have had its own, as under CUDA_LAUNCH_BLOCKING.
   if (status && (is_too_late || !is_fault(status)))
     change_flags(turn, logged, LogRecord::refused, 0);
   WatchedContext* context = turn.context();
   if (!context) return;
   turn.attach(*context, end.index, end.event);
-  if (context->under_way.size() == 1) [[likely]]
-    context->under_way.clear();
-  else
-    std::erase(context->under_way, logged.number - 1);
   // Another thread's launch may have taken the grid id that follows the stamp's.
-  if (logged.stamp && !launched.graph && (status || context->log->launches() != logged.last))
+  if (logged.stamp && !is_replay && (status || context->log->launches() != logged.last))
     context->log->void_stamp(logged.stamp);
 }
 
+// Passes the launch on, and records its event. Hold no lock.
+int pass_on_in_turn(Call& call, Turn& turn, const Logged& logged, Awaited end, bool is_replay,
+                    bool wants_mark) {
+  bool is_too_late = turn.has_met_fault;
+  int status = call.pass_on();
+  // With dumps on, a kernel ends although its last store has faulted. No mark passes then, and the
+  // event must not either, so it comes second.
+  bool is_marked = false;
+  if (wants_mark) is_marked = turn.mark(logged.slot, StreamSlot::passed(logged.last));
+  turn.record(end.event);
+  if (status | is_marked | !end.event | !!logged.stamp | turn.has_met_fault) [[unlikely]] {
+    conclude(turn, logged, end, {status, is_too_late, is_marked, is_replay});
+  } else {
+    turn.stream.after_last = LogRecord::after_event;
+    turn.leave(end.event);
+  }
+  return status;
+}
+
+// Each of these two logs a launch first, since the call may never return, and ends with no lock.
+int launch_routinely(Call& call, WatchedContext& context, const StreamPlace& place, Lock& lock,
+                     Launched&& launched) {
+  Turn turn(context, place);
+  Stream& stream = turn.stream;
+  stream.since_compared++;
+  Logged logged =
+      add_to_log(context, stream, launched, flags_after_last(stream, launched.work.overlaps));
+  Awaited end = await_end(context, turn, logged, launched);
+  lock.unlock();
+  return pass_on_in_turn(call, turn, logged, end, false, false);
+}
+
+void launch_with_care(Call& call, WatchedContext& context, const StreamPlace& place, Lock& lock,
+                      Launched&& launched) {
+  Turn turn(context, place);
+  LaunchLog& log = *context.log;
+  Stream& stream = turn.stream;
+  if (!log.has_slot(stream.place.id, stream.slot)) stream.slot = log.take_slot(stream.place.id);
+  const StreamSlot* slot = stream.slot == no_slot ? nullptr : &log.slots()[stream.slot];
+  if (slot) compare_progress(stream, *slot);
+  Logged logged =
+      add_to_log(context, stream, launched, plan_entry(context, stream, launched.work.overlaps));
+  bool may_move = !slot || !stream.stood_still || slot->progress() != stream.compared;
+  if (launched.graph || (launched.kernel->writes_records && may_move))
+    logged.stamp = add_stamps(context, launched, logged.number, stream.place.id);
+  std::optional<Awaited> entry;
+  if (logged.flags & LogRecord::may_be_held) entry = await_entry(context, turn, logged);
+  Awaited end = await_end(context, turn, logged, launched);
+  lock.unlock();
+
+  if (entry || logged.flags & LogRecord::has_entry_mark || logged.stamp)
+    precede(turn, logged, entry);
+  pass_on_in_turn(call, turn, logged, end, launched.graph, is_exact());
+}
+
 // Streams that have finished keep their slots until they are next polled.
-[[gnu::cold, gnu::noinline]] WatchedContext* with_slot(WatchedContext& context,
-                                                       const StreamPlace& place, Lock& lock) {
+WatchedContext* with_slot(WatchedContext& context, const StreamPlace& place, Lock& lock) {
   Stream& stream = *context.stream(place);
   if (context.log->has_slot(place.id, stream.slot) || (stream.last && stream.slot == no_slot))
     return &context;
@@ -209,32 +259,70 @@ u64 site_key(const Stack& stack, const Work& work) {
   return mixed(stack.key(), u64(work.function));
 }
 
-// Connects the kernel, and writes the stack if the launch `runs` now. Returns the context if the
-// launch is to be logged.
-[[gnu::cold, gnu::noinline]] WatchedContext* with_new_site(LaunchSite& site, const Work& work,
-                                                           const StreamPlace& place,
-                                                           const Stack& stack, bool runs,
-                                                           Lock& lock) {
+void keep_site(WatchedContext& context, const LaunchSite& site, const Work& work,
+               const Stack& stack) {
+  auto known = context.kernels.find(work.function);
+  Kernel* kernel = known == context.kernels.end() ? nullptr : known->second.get();
+  if (kernel != site.kernel.get()) return;  // it has been forgotten while the mutex was not held
+  if (context.launch_sites.size() == most_launch_sites) context.launch_sites = {};
+  context.launch_sites.set(site_key(stack, work), {{std::shared_ptr<Kernel>(), kernel},
+                                                   site.stack,
+                                                   kernel ? kernel->parameters.data() : nullptr});
+}
+
+// Connects the kernel. If the launch `runs` now, it also writes the stack, and waits for a slot and
+// a turn. Returns the context if the launch is to be logged.
+[[gnu::cold, gnu::noinline]] WatchedContext* made_ready(LaunchSite& site, const Work& work,
+                                                        const StreamPlace& place,
+                                                        const Stack& stack, bool runs, Lock& lock) {
   WatchedContext* context = process().ready_to_launch(lock, place.context);
   site.kernel = process().kernel(lock, context, place.context, place.to_enter(), work.function);
   if (!runs || !(context = with_frames(context, stack, lock))) return nullptr;
+  if (context->log->is_full() && !(context = with_slot(*context, place, lock))) return nullptr;
+  if (!(context = await_turn(*context, place, lock))) return nullptr;
   site.stack = context->log->write(stack);
-  if (context->launch_sites.size() == most_launch_sites) context->launch_sites = {};
-  context->launch_sites.set(site_key(stack, work), site);
+  keep_site(*context, site, work, stack);
   return context;
 }
 
-// The same for any site.
-WatchedContext* with_site(LaunchSite& site, const Work& work, const StreamPlace& place,
-                          const Stack& stack, bool runs, Lock& lock) {
+// Null unless the site is known and its launch can be logged at once.
+const LaunchSite* ready_site(WatchedContext* context, const Work& work, const StreamPlace& place,
+                             const Stack& stack) {
+  if (!context || !context->is_watched() || process().leaving) [[unlikely]]
+    return nullptr;
+  const LaunchSite* site = context->launch_sites.find(site_key(stack, work));
+  if (!site || !context->log->is_good(site->stack) || context->stream(place)->turn.is_held())
+      [[unlikely]]
+    return nullptr;
+  const LaunchSite& next = context->launch_sites.likely_next();
+  __builtin_prefetch(reinterpret_cast<const char*>(next.kernel.get()) + 32);
+  __builtin_prefetch(next.parameters);
+  return site;
+}
+
+// For all that is not routine. It takes over the process's mutex, and what `ready_site` has given.
+[[gnu::noinline]] int log_and_launch_any(Call& call, const Work& work, const StreamPlace& place,
+                                         const Stack& stack, bool runs, const LaunchSite* known) {
+  Lock lock(process().mutex, std::adopt_lock);
   WatchedContext* context = process().find(place.context);
-  bool is_watched = runs && context && context->is_watched() && !process().leaving;
-  const LaunchSite* known =
-      is_watched ? context->launch_sites.find(site_key(stack, work)) : nullptr;
-  if (!known || !context->log->is_good(known->stack))
-    return with_new_site(site, work, place, stack, runs, lock);
-  site = *known;
-  return context;
+  LaunchSite site;
+  if (known && !context->log->is_full())
+    site = *known;
+  else
+    context = made_ready(site, work, place, stack, runs, lock);
+  if (!context) {
+    lock.unlock();
+    if (!call.pass_on() && !runs && work.function) note_captured_launch(place.handle);
+    return process().checked(*call.status);
+  }
+  Graph* graph = work.graph ? prepared(work.graph, *context) : nullptr;
+  if (!site.kernel && (!graph || graph->nodes.empty())) {
+    lock.unlock();
+    return log_and_queue(call, work.stream, hooks::may_fail);
+  }
+  launch_with_care(call, *context, place, lock,
+                   {work, site.stack.position, std::move(site.kernel), graph});
+  return process().checked(*call.status);
 }
 
 [[gnu::noinline]] bool is_in_capture(CUstream stream, bool per_thread) {
@@ -278,32 +366,19 @@ WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& l
 // All that is not marked `noinline` becomes one run of code, so mark what is rare.
 [[gnu::hot, gnu::flatten, gnu::noinline]] int log_and_launch(Call& call, const Work& work) {
   Process& state = process();
-  bool runs = !is_capturing(work.stream, call.per_thread), is_plain_work = false;
+  bool runs = !is_capturing(work.stream, call.per_thread);
   StreamPlace place = place_of(work.stream, call.per_thread);
-  {
-    Stack stack;
-    Lock lock(state.mutex);
-    LaunchSite site;
-    WatchedContext* context = with_site(site, work, place, stack, runs, lock);
-    if (context && context->log->is_full()) context = with_slot(*context, place, lock);
-    if (context) [[likely]] {
-      Turn turn(*context, place, lock);
-      context = turn.context();
-      Graph* graph = context && work.graph ? prepared(work.graph, *context) : nullptr;
-      is_plain_work = !site.kernel && (!graph || graph->nodes.empty());
-      if (context && !is_plain_work) [[likely]] {
-        if (!context->log->is_good(site.stack)) site.stack = context->log->write(stack);
-        __builtin_prefetch(context->launch_sites.likely_next().kernel.get());
-        launch_in_turn(call, *context, turn, lock,
-                       {work, site.stack.position, std::move(site.kernel), graph});
-      }
-    }
+  Stack stack;
+  Lock lock(state.mutex);
+  WatchedContext* context = state.find(place.context);
+  const LaunchSite* site = runs ? ready_site(context, work, place, stack) : nullptr;
+  if (!site || !site->kernel || !is_routine(*context, *context->stream(place), *site->kernel))
+      [[unlikely]] {
+    lock.release();
+    return log_and_launch_any(call, work, place, stack, runs, site);
   }
-  if (is_plain_work) [[unlikely]]
-    return log_and_queue(call, work.stream, hooks::may_fail);
-  if (!call.status) [[unlikely]]
-    if (!call.pass_on() && !runs && work.function) note_captured_launch(place.handle);
-  return state.checked(*call.status);
+  return state.checked(launch_routinely(call, *context, place, lock,
+                                        {work, site->stack.position, site->kernel, nullptr}));
 }
 
 [[gnu::hot]] int hooks::launch(Call& call) {

@@ -1,12 +1,28 @@
 #include "launches/progress.h"
 
 #include "faults/stream_poller.h"
+#include "process/prefetch.h"
 
 namespace hostcall {
 namespace {
 
 // Far more than a stream can queue. Only one whose events cannot be recorded gets there.
 constexpr u64 longest_backlog = 1 << 16;
+
+// The piece may have been dropped already, if a mark has followed it.
+void give_event(WatchedContext& context, Stream& stream, u64 index, CUevent event) {
+  if (Unfinished* piece = stream.backlog.at(index)) [[likely]]
+    piece->event = event;
+  else if (event)
+    context.spare_events.push_back(event);
+}
+
+void attach_left_event(WatchedContext& context, Stream& stream) {
+  CUevent event = stream.left_event.load(std::memory_order_acquire);
+  if (!event) return;
+  stream.left_event.store(nullptr, std::memory_order_relaxed);
+  give_event(context, stream, stream.backlog.last(), event);
+}
 
 // The index of the first piece that the slots do not show to be done, as after a wait or a mark.
 u64 first_not_passed(LaunchLog& log, Backlog& backlog) {
@@ -36,6 +52,8 @@ int poll_stream(ContextKey key, Stream& stream) {
   WatchedContext* context = process().find(key);
   if (!context) return 0;
   Backlog& backlog = stream.backlog;
+  attach_left_event(*context, stream);
+  stream.was_queried = false;
   u64 low = first_not_passed(*context->log, backlog), high = backlog.end();
   int error = 0;
   for (u64 turn = 0; low < high && !error; turn++) {
@@ -45,6 +63,7 @@ int poll_stream(ContextKey key, Stream& stream) {
     int status = CUDA_ERROR_NOT_READY;
     if (index < high) {
       CUevent event = backlog.at(index)->event;
+      stream.was_queried = true;
       lock.unlock();
       status = DRIVER(cuEventQuery)(event);
       lock.lock();
@@ -63,44 +82,44 @@ int poll_stream(ContextKey key, Stream& stream) {
   return error;
 }
 
-[[gnu::cold, gnu::noinline]] void list_as_busy(WatchedContext& context,
-                                               const std::shared_ptr<Stream>& stream) {
-  context.busy_streams.push_back(stream);
-  stream->is_listed = true;
+[[gnu::cold, gnu::noinline]] void list_as_busy(WatchedContext& context, Stream& stream) {
+  context.busy_streams.push_back(context.stream(stream.place));
+  stream.is_listed = true;
   wake_stream_poller();
 }
 
 }  // namespace
 
-Turn::Turn(WatchedContext& context, const StreamPlace& place, Lock& lock)
-    : stream(context.stream(place)),
+WatchedContext* await_turn(WatchedContext& given, const StreamPlace& place, Lock& lock) {
+  WatchedContext* context = &given;
+  while (context && context->stream(place)->turn.is_held()) {
+    std::shared_ptr<Stream> stream = context->stream(place);
+    lock.unlock();
+    stream->turn.await();
+    lock.lock();
+    context = process().find(place.context);
+  }
+  return context;
+}
+
+Turn::Turn(WatchedContext& context, const StreamPlace& place)
+    : stream(*context.stream(place)),
       has_met_fault(context.has_met_fault),
       writer_(context.writer),
-      key_(context.key),
-      to_enter_(place.to_enter()),
-      lock_(lock) {
-  if (stream->is_taken) await_stream();
-  stream->is_taken = true;
+      place_(place) {
+  attach_left_event(context, stream);
+  stream.turn.lock_unopposed();
 }
 
 Turn::~Turn() {
-  if (!lock_) [[unlikely]]
-    lock_.lock();
-  stream->is_taken = false;
-  if (stream->waiting) [[unlikely]]
-    stream->is_free.notify_all();
-}
-
-[[gnu::cold, gnu::noinline]] void Turn::await_stream() {
-  NoCancellation no_cancellation;
-  stream->waiting++;
-  stream->is_free.wait(lock_, [&] { return !stream->is_taken; });
-  stream->waiting--;
+  stream.under_way.store(0, std::memory_order_release);
+  stream.turn.unlock();
 }
 
 Unfinished& Turn::add(WatchedContext& context, Unfinished::Kind kind, u32 size) {
-  if (!stream->is_listed) list_as_busy(context, stream);
-  return stream->backlog.add(kind, size);
+  if (!stream.is_listed) [[unlikely]]
+    list_as_busy(context, stream);
+  return stream.backlog.add(kind, size);
 }
 
 CUevent Turn::spare_event(WatchedContext& context) {
@@ -109,45 +128,50 @@ CUevent Turn::spare_event(WatchedContext& context) {
   context.spare_events.pop_back();
   // It is the driver's own object, which the launch gives time to come into the cache.
   for (int line = 0; line < 3; line++)
-    __builtin_prefetch(reinterpret_cast<char*>(event) + 64 * line, 1);
+    prefetch_to_write(reinterpret_cast<char*>(event) + 64 * line);
+  __builtin_prefetch(reinterpret_cast<char*>(std::to_address(context.spare_events.end())) - 64);
   return event;
 }
 
-// In a green context's primary one, since any of its streams may get it later.
-[[gnu::cold, gnu::noinline]] int Turn::create(CUevent& event) {
-  InContext primary(key_.handle);
-  return DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING);
+void Turn::record(CUevent& event) {
+  if (!event || place_.is_elsewhere) [[unlikely]]
+    return void(event = recorded_with_care(event));
+  if (int status = DRIVER(cuEventRecord)(event, place_.handle)) [[unlikely]]
+    give_up(std::exchange(event, nullptr), status);
 }
 
-void Turn::record(CUevent& event) {
-  int status = event ? 0 : create(event);
-  InContext in(to_enter_);
-  if (!status && (status = DRIVER(cuEventRecord)(event, stream->place.handle))) [[unlikely]]
-    DRIVER(cuEventDestroy)(event);
-  if (status) [[unlikely]] {
-    event = nullptr;
-    has_met_fault |= is_fault(status);
+[[gnu::noinline]] CUevent Turn::recorded_with_care(CUevent event) {
+  int status = 0;
+  if (!event) {  // in a green context's primary one, since any of its streams may get it later
+    InContext primary(place_.context.handle);
+    if ((status = DRIVER(cuEventCreate)(&event, CU_EVENT_DISABLE_TIMING))) event = nullptr;
   }
+  InContext in(place_.to_enter());
+  if (!status && !(status = DRIVER(cuEventRecord)(event, place_.handle))) return event;
+  give_up(event, status);
+  return nullptr;
+}
+
+[[gnu::cold, gnu::noinline]] void Turn::give_up(CUevent event, int status) {
+  if (event) DRIVER(cuEventDestroy)(event);
+  has_met_fault |= is_fault(status);
 }
 
 [[gnu::cold, gnu::noinline]] bool Turn::mark(u16 slot, u64 progress) {
-  InContext in(to_enter_);
-  int status = writer_.mark(*stream, slot, progress);
+  InContext in(place_.to_enter());
+  int status = writer_.mark(stream, slot, progress);
   has_met_fault |= is_fault(status);
   return !status;
 }
 
 [[gnu::cold, gnu::noinline]] void Turn::stamp(size_t offset, u64 number) {
-  InContext in(to_enter_);
-  writer_.stamp(*stream, offset, number);
+  InContext in(place_.to_enter());
+  writer_.stamp(stream, offset, number);
 }
 
 void Turn::attach(WatchedContext& context, u64 index, CUevent event) {
   context.has_met_fault |= has_met_fault;
-  if (Unfinished* piece = stream->backlog.at(index)) [[likely]]
-    piece->event = event;
-  else if (event)
-    context.spare_events.push_back(event);
+  give_event(context, stream, index, event);
 }
 
 int poll_context(ContextKey key) {

@@ -9,16 +9,20 @@
 
 namespace hostcall {
 
-// A thread's turn at a stream of its context. It begins with the process's mutex held, which it
-// lets go of while another thread has the stream, and ends with it held.
+// Lets go of the process's mutex while another thread has its turn at the stream. Returns the
+// context, unless that has gone.
+WatchedContext* await_turn(WatchedContext& context, const StreamPlace& place, Lock& lock);
+
+// A thread's turn at a stream of its context. It begins with the process's mutex held and the
+// stream free, and needs no lock to end.
 class Turn {
  public:
-  Turn(WatchedContext& context, const StreamPlace& place, Lock& lock);
+  Turn(WatchedContext& context, const StreamPlace& place);
   ~Turn();
   Turn(const Turn&) = delete;
 
   // Null if it has gone while the mutex was not held.
-  WatchedContext* context() const { return process().find(key_); }
+  WatchedContext* context() const { return process().find(place_.context); }
 
   // With the mutex held. As Backlog::add.
   Unfinished& add(WatchedContext& context, Unfinished::Kind kind, u32 size = 0);
@@ -31,18 +35,18 @@ class Turn {
 
   // With the mutex held again, for each event that was recorded.
   void attach(WatchedContext& context, u64 index, CUevent event);
+  // Or without it, for the last piece. Whoever next looks at the backlog attaches it.
+  void leave(CUevent event) { stream.left_event.store(event, std::memory_order_release); }
 
-  const std::shared_ptr<Stream> stream;
+  Stream& stream;
   bool has_met_fault;  // the program may not have yet
 
  private:
-  void await_stream();
-  int create(CUevent& event);
+  CUevent recorded_with_care(CUevent event);
+  void give_up(CUevent event, int status);
 
   const MarkWriter writer_;
-  ContextKey key_;
-  CUcontext to_enter_;
-  Lock& lock_;
+  const StreamPlace& place_;
 };
 
 // Drops the streams' finished work, and raises their progress. Hold `querying` and no other lock,

@@ -90,10 +90,7 @@ int load(Call& call, Loaded kind, const char* from_memory = nullptr) {
 // Handles are used again, as soon as the driver has unloaded theirs.
 void forget_kernels() {
   std::lock_guard lock(process().mutex);
-  for (auto& [_, context] : process().contexts) {
-    context.launch_sites = {};
-    context.kernels.clear();
-  }
+  for (auto& [_, context] : process().contexts) context.forget_kernels();
 }
 
 }  // namespace

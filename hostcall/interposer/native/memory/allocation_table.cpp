@@ -1,5 +1,7 @@
 #include "memory/allocation_table.h"
 
+#include "process/prefetch.h"
+
 namespace hostcall {
 namespace {
 
@@ -100,7 +102,7 @@ std::optional<u32> AllocationTable::vacant_slot() {
 
 void AllocationTable::occupy(u32 slot, u64 address, u64 size, u32 index) {
   // No two have the same time, so that tells a block from a later one at its address.
-  u64 time = last_time_ = std::max(unix_now(), last_time_ + 1);
+  u64 time = last_time_ = std::max(time_of_work(), last_time_ + 1);
   TrackedBlock& block = memory_->blocks[slot];
   block = {address, size, 0, index, no_site};
   __atomic_store_n(&block.time, time, __ATOMIC_RELEASE);
@@ -157,12 +159,12 @@ __attribute__((noinline)) void AllocationTable::remove_unpooled(BlockKey key, u3
 
 void AllocationTable::release(u32 slot, bool is_pooled, u32 freed_by) {
   TrackedBlock& block = memory_->blocks[slot];
-  u64 time = last_time_ = std::max(is_pooled ? rough_time() : unix_now(), last_time_ + 1);
+  u64 time = last_time_ = std::max(time_of_work(), last_time_ + 1);
   u64 count = memory_->free_counts[is_pooled]++;
   FreedBlock& kept = memory_->freed[is_pooled][count % kept_frees];
   if (count % frees_moved_at_once == 0 && count >= kept_frees) [[unlikely]]
     old_frees_[is_pooled].keep({&kept, frees_moved_at_once});
-  __builtin_prefetch(&kept + 2, 1);
+  prefetch_to_write(&kept + 2);
   kept = {block, time};
   kept.freed_by = freed_by;
   AllocationSite& site = memory_->sites[block.site];

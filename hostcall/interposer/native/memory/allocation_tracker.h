@@ -7,6 +7,7 @@
 
 #include "memory/allocation_table.h"
 #include "process/contexts.h"
+#include "process/mutex.h"
 
 namespace hostcall {
 
@@ -71,7 +72,7 @@ class AllocationTracker {
   void add_pooled_slowly(const Origin& origin, CUdevice device, u64 address, u64 size);
   void remove_from_new_stack(BlockKey key, const Stack& stack);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::list<OpenTable> open_;
   std::vector<TableMemory*> failed_;  // closed, and waiting to hear how the process exits
   std::atomic<u64> flags_ = 0;

@@ -72,6 +72,14 @@ Kernel connected_kernel(ContextKey key, void* handle, bool has_job, bool has_uni
 } catch (const std::exception&) {
 }
 
+u64 WatchedContext::launches_passed_on() const {
+  u64 passed = log->launches();
+  for (auto& stream : busy_streams)
+    if (u64 number = stream->under_way.load(std::memory_order_acquire))
+      passed = std::min(passed, number - 1);
+  return passed;
+}
+
 bool WatchedContext::has_written_records() const {
   auto is_written = [&](RingId ring) {
     auto* start = reinterpret_cast<const char*>(header) + ring_offset(ring, shift);
@@ -84,14 +92,22 @@ bool WatchedContext::has_written_records() const {
 [[gnu::noinline]] const std::shared_ptr<Stream>& WatchedContext::other_stream(
     const StreamPlace& place) {
   auto found = streams.find(place.id);
-  if (found == streams.end())
-    found = streams.emplace(place.id, std::make_shared<Stream>(place)).first;
+  if (found == streams.end()) found = streams.emplace(place.id, Stream::at(place)).first;
   return recent_stream = found->second;
 }
 
 void WatchedContext::forget_stream(u64 id) {
   recent_stream = nullptr;
   if (streams.erase(id) && log) log->retire_slot(id);
+}
+
+void WatchedContext::forget_kernels() {
+  for (auto& stream : busy_streams)
+    for (Unfinished& piece : stream->backlog.pieces())
+      if (piece.kind == Unfinished::launch)
+        piece.code = static_cast<const Kernel*>(piece.code.get())->shared_from_this();
+  launch_sites = {};
+  kernels.clear();
 }
 
 [[gnu::noinline]] WatchedContext* Process::find_other(ContextKey key) {

@@ -16,6 +16,7 @@
 #include "launches/marks.h"
 #include "memory/allocation_tracker.h"
 #include "process/clock.h"
+#include "process/mutex.h"
 #include "process/per_process.h"
 #include "stacks/sequence_map.h"
 
@@ -23,8 +24,10 @@ namespace hostcall {
 
 // A stack that launches one kernel, or else graphs.
 struct LaunchSite {
-  std::shared_ptr<Kernel> kernel;
+  std::shared_ptr<Kernel>
+      kernel;  // In a context's table it owns nothing, so a copy counts nothing.
   Written stack;
+  const Parameter* parameters = nullptr;  // the kernel's, to be fetched together with it
 };
 
 // A CUDA context that has allocated or launched, and its job in the companion.
@@ -48,8 +51,7 @@ struct WatchedContext {
   std::chrono::steady_clock::time_point polled_at;  // when the last whole poll began
   u64 last_stream = 0;                              // that was given work
   u32 stack_limit = 0;                              // bytes for each thread
-  u64 failures_read = 0;       // how far the stream poller has come in the failure ring
-  std::vector<u64> under_way;  // for each call that is launching now, the launches before it
+  u64 failures_read = 0;  // how far the stream poller has come in the failure ring
   std::unordered_map<u64, std::shared_ptr<Stream>> streams;  // by id
   std::shared_ptr<Stream> recent_stream;                     // which saves a search
   SequenceMap<LaunchSite> launch_sites;
@@ -64,7 +66,7 @@ struct WatchedContext {
   // It has a job that records launches, and has not failed.
   bool is_watched() const { return header && log; }
   // The driver has all launches up to this one.
-  u64 launches_passed_on() const { return under_way.empty() ? log->launches() : under_way.front(); }
+  u64 launches_passed_on() const;
   // Whether any kernel may have printed, allocated or freed so far.
   bool has_written_records() const;
 
@@ -74,6 +76,7 @@ struct WatchedContext {
   }
   const std::shared_ptr<Stream>& other_stream(const StreamPlace& place);
   void forget_stream(u64 id);
+  void forget_kernels();  // their handles may be used again
 };
 
 // A graph that can be launched.
@@ -91,7 +94,7 @@ struct Graph {
   Written list;
 };
 
-using Lock = std::unique_lock<std::mutex>;
+using Lock = std::unique_lock<Mutex>;
 
 // `mutex` is over the members.
 struct Process {
@@ -100,7 +103,7 @@ struct Process {
   // Whoever queries events holds this, and so does whatever destroys a context. It is taken before
   // `mutex`.
   std::timed_mutex querying;
-  std::mutex mutex;
+  Mutex mutex;
   WatchedContext* recent_context = nullptr;  // which saves a search
   std::atomic<u32> open_captures = 0;        // those in `captures`, and those that are beginning
   std::atomic<bool> has_own_job = false;     // whose rings we do not see
