@@ -92,6 +92,11 @@ struct LastStack {
     return step - steps;
   }
 
+  // As it is for an operation's launch, after its tensor.
+  bool is_present(const char* top) const {
+    return steps[size - 1].frame == top && !first_changed<false>(size - 1);
+  }
+
   LastStack() { steps[0] = {}, details[0] = {}; }
   u16& place_of(const char* frame) { return places[u64(frame) / 16 % std::size(places)]; }
 
@@ -147,6 +152,7 @@ struct Python {
   u64 key_after(LastStack& last, const char* thread, const char* top) const {
     u64 changes = code_changes.in(field(thread, interpreter_of_thread));
     bool code_may_differ = !changes || changes != last.code_changes;
+    if (!code_may_differ && last.is_present(top)) return last.details[last.size - 1].key;
     auto inner = std::rbegin(last.inner);
     size_t kept = 0, changed = 0;
     for (const char* frame = top; frame; frame = field(frame, layout.previous)) {
