@@ -69,6 +69,35 @@ static int crowd() {
   return 7;
 }
 
+// Threads launch into one stream while modules are unloaded, and one is after the launch that
+// fails.
+static int share_stream() {
+  CUfunction kernel = begin();
+  CUcontext context;
+  CUstream stream;
+  cuCtxGetCurrent(&context), cuStreamCreate(&stream, 0), launch(kernel, "", stream);
+  auto unload = [] {
+    CUmodule module;
+    cuModuleLoad(&module, image), cuModuleUnload(module);
+  };
+  std::vector<std::thread> threads;
+  for (int index = 0; index < 4; index++)
+    threads.emplace_back([=] {
+      cuCtxSetCurrent(context);
+      for (int turn = 0; turn < 2000; turn++) {
+        launch(kernel, "", stream);
+        if (turn % 100 == 0) cuStreamSynchronize(stream);
+        if (!index && turn % 200 == 0) unload();
+      }
+    });
+  for (auto& thread : threads) thread.join();
+  cuStreamSynchronize(stream);
+  for (const char* script : {"", "stray"}) launch(kernel, script, stream);  // from a known site
+  unload();
+  while (!cuCtxSynchronize()) usleep(1000);
+  return 7;
+}
+
 // Its handler runs after hostcall's, and the module that frees has not launched before.
 static int free_at_exit() {
   static CUfunction frees;
@@ -143,6 +172,7 @@ int main(int, char** given) {
 #ifndef SANITIZED
   if (habit == "no_memory") return no_memory();
 #endif
+  if (habit == "share_stream") return share_stream();
   if (habit == "free_at_exit") return free_at_exit();
   if (habit == "close_at_exit") return close_at_exit();
   if (habit == "launch_during_load") return launch_during_load();

@@ -75,6 +75,12 @@ def test_the_launch_logs_texts(tmp_path):
     run(["./texts"], tmp_path)
 
 
+def test_the_interposers_lock_and_clock(tmp_path):
+    build = [*compiler(), "-O2", "-pthread", "-fsanitize=thread", f"-I{INTERPOSER}"]
+    run([*build, PROGRAMS / "interposer/lock_and_clock.cpp", "-o", "checks"], tmp_path)
+    run([*fixed_addresses(), "./checks"], tmp_path)
+
+
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 def test_the_preloaded_library(fake, fake_folder, client, tmp_path, sanitizers):
     checked = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-D_GLIBCXX_ASSERTIONS"]
@@ -104,15 +110,15 @@ def test_the_preloaded_library(fake, fake_folder, client, tmp_path, sanitizers):
         "ASAN_OPTIONS=verify_asan_link_order=0:detect_leaks=0",
         f"TSAN_OPTIONS=suppressions={tmp_path}/fake",
     ]
-    program = [
-        *fixed_addresses(),
-        "env",
-        *given,
-        tmp_path / "habits",
-        IMAGES / "nvcc13.cubin",
-        "crowd",
-    ]
+    habits = [*fixed_addresses(), "env", *given, tmp_path / "habits"]
+    program = [*habits, IMAGES / "nvcc13.cubin", "crowd"]
     for flags in ([], ["--exact"]):
         out, err, name = under_run(*program, flags=flags, status=7)
         assert out == "x\n" * 200 and "Sanitizer" not in err and "not instrumented" not in err, err
         assert [error.launch_number for error in client.errors(name)] == [201]
+
+    _, err, name = under_run(*habits, IMAGES / "nvcc13-lines.cubin", "share_stream", status=7)
+    assert "Sanitizer" not in err, err
+    assert [(error.launch_number, error.kernel) for error in client.errors(name)] == [
+        (8003, "first")
+    ]

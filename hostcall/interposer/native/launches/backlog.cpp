@@ -17,10 +17,9 @@ Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
 }
 
 void Backlog::prefetch() const {
-  prefetch_to_write(pieces_.data() + pieces_.size());
-  prefetch_to_write(reinterpret_cast<const char*>(pieces_.data() + pieces_.size()) + 63);
-  for (size_t line = 1; line <= 2; line++)
-    prefetch_to_write(bytes_.data() + used_bytes_ + 64 * line);
+  u64 piece = u64(pieces_.data() + pieces_.size()), bytes = u64(bytes_.data() + used_bytes_);
+  for (u64 address : {piece + sizeof(Unfinished) - 1, bytes + 64, bytes + 128})
+    prefetch_to_write(reinterpret_cast<void*>(address));
 }
 
 void Backlog::finish(u64 index, std::vector<CUevent>& spare) {

@@ -1,7 +1,7 @@
 // The hooks for what a stream does besides launching. A copy can fault, and a wait can keep the
 // next launch from starting.
 #include "hooks/hooked.h"
-#include "launches/launching.h"
+#include "launches/launch_sites.h"
 #include "launches/progress.h"
 
 namespace hostcall {

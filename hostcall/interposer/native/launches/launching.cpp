@@ -2,6 +2,7 @@
 #include "launches/launching.h"
 
 #include "hooks/hooked.h"
+#include "launches/launch_sites.h"
 #include "launches/progress.h"
 
 namespace hostcall {
@@ -10,7 +11,6 @@ namespace {
 // A kernel that has printed at all has been seen to by then, since a stream queues no more
 // launches.
 constexpr u64 always_stamped_launches = 1024;
-constexpr size_t most_launch_sites = 1 << 16;
 
 // A launch or a replay. It has one of the two.
 struct Launched {
@@ -60,7 +60,7 @@ struct Outcome {
   return first;
 }
 
-// Call it once for each launch.
+// Call it once for each launch that is not routine. The others are only counted.
 void compare_progress(Stream& stream, const StreamSlot& slot) {
   if (++stream.since_compared < launches_between_marks) return;
   stream.since_compared = 0;
@@ -244,62 +244,6 @@ void launch_with_care(Call& call, WatchedContext& context, const StreamPlace& pl
   pass_on_in_turn(call, turn, logged, end, launched.graph, is_exact());
 }
 
-// Streams that have finished keep their slots until they are next polled.
-WatchedContext* with_slot(WatchedContext& context, const StreamPlace& place, Lock& lock) {
-  Stream& stream = *context.stream(place);
-  if (context.log->has_slot(place.id, stream.slot) || (stream.last && stream.slot == no_slot))
-    return &context;
-  lock.unlock();
-  free_slots(place);
-  lock.lock();
-  return process().find(place.context);
-}
-
-u64 site_key(const Stack& stack, const Work& work) {
-  return mixed(stack.key(), u64(work.function));
-}
-
-void keep_site(WatchedContext& context, const LaunchSite& site, const Work& work,
-               const Stack& stack) {
-  auto known = context.kernels.find(work.function);
-  Kernel* kernel = known == context.kernels.end() ? nullptr : known->second.get();
-  if (kernel != site.kernel.get()) return;  // it has been forgotten while the mutex was not held
-  if (context.launch_sites.size() == most_launch_sites) context.launch_sites = {};
-  context.launch_sites.set(site_key(stack, work), {{std::shared_ptr<Kernel>(), kernel},
-                                                   site.stack,
-                                                   kernel ? kernel->parameters.data() : nullptr});
-}
-
-// Connects the kernel. If the launch `runs` now, it also writes the stack, and waits for a slot and
-// a turn. Returns the context if the launch is to be logged.
-[[gnu::cold, gnu::noinline]] WatchedContext* made_ready(LaunchSite& site, const Work& work,
-                                                        const StreamPlace& place,
-                                                        const Stack& stack, bool runs, Lock& lock) {
-  WatchedContext* context = process().ready_to_launch(lock, place.context);
-  site.kernel = process().kernel(lock, context, place.context, place.to_enter(), work.function);
-  if (!runs || !(context = with_frames(context, stack, lock))) return nullptr;
-  if (context->log->is_full() && !(context = with_slot(*context, place, lock))) return nullptr;
-  if (!(context = await_turn(*context, place, lock))) return nullptr;
-  site.stack = context->log->write(stack);
-  keep_site(*context, site, work, stack);
-  return context;
-}
-
-// Null unless the site is known and its launch can be logged at once.
-const LaunchSite* ready_site(WatchedContext* context, const Work& work, const StreamPlace& place,
-                             const Stack& stack) {
-  if (!context || !context->is_watched() || process().leaving) [[unlikely]]
-    return nullptr;
-  const LaunchSite* site = context->launch_sites.find(site_key(stack, work));
-  if (!site || !context->log->is_good(site->stack) || context->stream(place)->turn.is_held())
-      [[unlikely]]
-    return nullptr;
-  const LaunchSite& next = context->launch_sites.likely_next();
-  __builtin_prefetch(reinterpret_cast<const char*>(next.kernel.get()) + 32);
-  __builtin_prefetch(next.parameters);
-  return site;
-}
-
 // For all that is not routine. It takes over the process's mutex, and what `ready_site` has given.
 [[gnu::noinline]] int log_and_launch_any(Call& call, const Work& work, const StreamPlace& place,
                                          const Stack& stack, bool runs, const LaunchSite* known) {
@@ -350,17 +294,6 @@ int launch_as_set(Call& call, CUfunction function, u32 width, u32 height, CUstre
 
 bool is_capturing(CUstream stream, bool per_thread) {
   return process().open_captures && is_in_capture(stream, per_thread);
-}
-
-WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock) {
-  if (context && context->is_watched() && !context->log->has(stack)) {
-    ContextKey key = context->key;
-    lock.unlock();  // a thread that has the loader's lock may be waiting for it
-    stack.frames();
-    lock.lock();
-    context = process().find(key);
-  }
-  return context && context->is_watched() ? context : nullptr;
 }
 
 // All that is not marked `noinline` becomes one run of code, so mark what is rare.

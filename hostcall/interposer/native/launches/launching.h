@@ -32,7 +32,4 @@ void note_captured_launch(CUstream stream);
 // In copies.cpp, for other work that can fault. `pass_on` makes the call.
 int log_and_queue(Call& call, CUstream stream, Hook pass_on);
 
-// Unwinds a stack that the log lacks. Returns the context if that is still watched.
-WatchedContext* with_frames(WatchedContext* context, const Stack& stack, Lock& lock);
-
 }  // namespace hostcall

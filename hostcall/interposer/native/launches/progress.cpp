@@ -129,7 +129,8 @@ CUevent Turn::spare_event(WatchedContext& context) {
   // It is the driver's own object, which the launch gives time to come into the cache.
   for (int line = 0; line < 3; line++)
     prefetch_to_write(reinterpret_cast<char*>(event) + 64 * line);
-  __builtin_prefetch(reinterpret_cast<char*>(std::to_address(context.spare_events.end())) - 64);
+  if (size_t left = context.spare_events.size(); left >= 8)  // the poller has written the next ones
+    __builtin_prefetch(&context.spare_events[left - 8]);
   return event;
 }
 
