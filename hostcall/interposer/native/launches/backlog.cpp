@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "process/prefetch.h"
+
 namespace hostcall {
 
 Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
@@ -12,6 +14,12 @@ Unfinished& Backlog::add(Unfinished::Kind kind, u32 size) {
   piece.size = size;
   piece.start = dropped_bytes_ + std::exchange(used_bytes_, used_bytes_ + size);
   return piece;
+}
+
+void Backlog::prefetch() const {
+  u64 piece = u64(pieces_.data() + pieces_.size()), bytes = u64(bytes_.data() + used_bytes_);
+  for (u64 address : {piece + sizeof(Unfinished) - 1, bytes + 64, bytes + 128})
+    prefetch_to_write(reinterpret_cast<void*>(address));
 }
 
 void Backlog::finish(u64 index, std::vector<CUevent>& spare) {
