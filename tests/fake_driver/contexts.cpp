@@ -108,6 +108,9 @@ API cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
   return copy((void*)to, (void*)from, size);
 }
 API cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) { return copy(to, (void*)from, size); }
+API cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) {
+  return copy((void*)to, from, size);
+}
 API cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream) {
   return copy(to, (void*)from, size);
 }

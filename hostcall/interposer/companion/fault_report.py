@@ -115,7 +115,10 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
     packed, stack_limit, may_read_memory = _HEAD.unpack_from(report)
     fault = _DriverFault._make(_FAULT.unpack(packed))
     by_number = {n: record for record in records for n in range(record.number, record.last + 1)}
-    suspects = [*_suspects(io.BytesIO(report[_HEAD.size :]), by_number, log)]
+    others = {record.number: record for record in log.newest_first()}
+    reported = [*_suspects(io.BytesIO(report[_HEAD.size :]), others | by_number, log)]
+    suspects = [each for each in reported if each.number in by_number]
+    finished = sorted(each for each in reported if each.number not in by_number)
     is_whole &= len(suspects) == len(by_number) and not log.flags & _OTHER_CAUSES
     is_whole &= not were_polled_too_soon
     access, is_read = _access(fault), bool(fault.is_read)
@@ -128,6 +131,7 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
         fault.instruction,
         bool(may_read_memory),
         bool(log.flags & launch_log.SHARES_FAULTS),
+        finished,
     )
 
 
@@ -163,7 +167,8 @@ def _suspects(
         symbol = report.read(symbol_bytes)
         places = [*_PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))]
         given = report.read(size)
-        record = records[number]
+        if not (record := records.get(number)):  # the log has lost it
+            continue
         sizes = launch_log.dimensions(shape if record.kind == launch_log.REPLAYED else record.shape)
         yield Suspect(
             number,

@@ -72,7 +72,11 @@ def test_a_host_pointer_in_every_view(failing, client, tmp_path):
     assert row["arguments"][0] == found["in"] and found["in"]["type"] == "const float4*"
     assert (found["count"]["index"], found["count"]["value"]) == (3, SECRET)
     block = found["out"]["block"]
-    assert (block["bytes"], block["freed_stack"], found["out"]["contents"]) == (512, [], None)
+    assert (block["bytes"], block["freed_stack"], found["out"]["contents"]["count"]) == (
+        512,
+        [],
+        128,
+    )
     assert failing.line("the output") in [frame["line"] for frame in block["stack"]]
 
     [error] = client.errors(failing.name)

@@ -82,6 +82,20 @@ void describe(std::string& report, Backlog& backlog, const Unfinished& piece) {
   }
 }
 
+// Those that can explain a failure: they have computed its flag, or have overtaken a suspect.
+void describe_finished(std::string& report, WatchedContext& context, u64 first_suspect) {
+  for (auto& [_, stream] : context.streams) {
+    Backlog& backlog = stream->backlog;
+    std::span behind_flag = launches_behind_flag(backlog);
+    for (const Unfinished& piece : backlog.finished()) {
+      bool is_behind_flag = !behind_flag.empty() && &piece >= behind_flag.data();
+      if (piece.kind == Unfinished::launch &&
+          (is_behind_flag || piece.last_launch() > first_suspect))
+        describe(report, backlog, piece);
+    }
+  }
+}
+
 }  // namespace
 
 bool is_caught(WatchedContext& context) {
@@ -111,8 +125,8 @@ void settle_logs() {
 // For the companion, which may learn of a fault before any call of the program has.
 EXPORT void hostcall_settle_logs() { settle_logs(); }
 
-// For the companion. `wanted` has the last number of each launch or replay, in order. Returns the
-// report's size, and writes it if it fits.
+// For the companion. `wanted` has the last number of each launch or replay, in order. The report
+// also has some that have finished. Returns its size, and writes it if it fits.
 EXPORT size_t hostcall_fault_report(CUcontext handle, u64 id, const u64* wanted, size_t count,
                                     char* out, size_t room) try {
   std::string report;
@@ -125,6 +139,7 @@ EXPORT size_t hostcall_fault_report(CUcontext handle, u64 id, const u64* wanted,
       for (const Unfinished& piece : stream->backlog.pieces())
         if (piece.is_launch() && std::binary_search(wanted, wanted + count, piece.last_launch()))
           describe(report, stream->backlog, piece);
+  if (context && count) describe_finished(report, *context, *wanted);
   if (report.size() <= room) report.copy(out, room);
   return report.size();
 } catch (const std::bad_alloc&) {

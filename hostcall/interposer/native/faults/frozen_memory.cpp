@@ -13,6 +13,8 @@ namespace {
 
 constexpr std::chrono::milliseconds longest_hold{200};
 constexpr size_t most_suspects_of_stream = 256;  // the daemon lists no more
+constexpr size_t most_behind_flag = 12;
+constexpr char torchs_check_of_flag[] = "_assert_async_cuda_kernel";
 
 struct Exports {
   std::map<u64, ExportedBlock> blocks;  // by address
@@ -46,6 +48,8 @@ bool is_apart(LaunchLog& log, const Unfinished& piece, bool trusts_events) {
 
 // It takes at least those that wire/layouts/stream_heads.py will find, for which there is no time.
 void add_suspects(Suspected& found, LaunchLog& log, Backlog& backlog, bool trusts_events) {
+  for (const Unfinished& piece : launches_behind_flag(backlog))
+    found.add_kernel(backlog.arguments(piece));
   size_t taken = 0;
   for (const Unfinished& piece : backlog.pieces()) {
     if (piece.slot == no_slot || piece.progress <= log.slots()[piece.slot].progress()) continue;
@@ -79,6 +83,14 @@ std::vector<ExportedBlock> blocks_holding(std::vector<u64>& words, const TableMe
 }
 
 }  // namespace
+
+std::span<Unfinished> launches_behind_flag(Backlog& backlog) {
+  const Unfinished* first = backlog.at(backlog.first());
+  if (!first || first->kind != Unfinished::launch) return {};
+  const std::string& symbol = static_cast<const Kernel*>(first->code.get())->symbol;
+  if (symbol.find(torchs_check_of_flag) == symbol.npos) return {};
+  return backlog.finished().last(std::min(backlog.finished().size(), most_behind_flag));
+}
 
 // Under --exact and with a program's own dumps, the GPU runs on after a fault.
 bool may_read_memory(WatchedContext& context) {

@@ -12,6 +12,10 @@ namespace hostcall {
 // Whether its memory stays as a fault has left it. Hold the process's mutex.
 bool may_read_memory(WatchedContext& context);
 
+// The launches that may have computed a flag, if the stream's first unfinished one only checks
+// that.
+std::span<Unfinished> launches_behind_flag(Backlog& backlog);
+
 // Once a kernel has failed for good. It may be repeated. Hold no lock of the process's.
 void export_suspects_memory();
 

@@ -25,13 +25,15 @@ void Backlog::prefetch() const {
 void Backlog::finish(u64 index, std::vector<CUevent>& spare) {
   for (; first() < index; done_++)
     if (CUevent event = pieces_[done_].event) spare.push_back(event);
-  if (2 * done_ < pieces_.size()) return;  // so each piece is moved about once
-  size_t unused = empty() ? used_bytes_ : pieces_[done_].start - dropped_bytes_;
+  size_t old = done_ - kept();
+  if (!old || 2 * old < pieces_.size()) return;  // so each piece is moved about once
+  size_t unused = pieces_[old].start - dropped_bytes_;
   used_bytes_ -= unused;
   if (used_bytes_) std::memmove(bytes_.data(), bytes_.data() + unused, used_bytes_);
   dropped_bytes_ += unused;
-  pieces_.erase(pieces_.begin(), pieces_.begin() + done_);
-  dropped_ += std::exchange(done_, 0);
+  pieces_.erase(pieces_.begin(), pieces_.begin() + old);
+  dropped_ += old;
+  done_ -= old;
 }
 
 }  // namespace hostcall

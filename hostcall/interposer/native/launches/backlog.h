@@ -1,7 +1,9 @@
 // What a stream has been given and is not known to have finished, with an event after each piece.
+// The last few finished pieces stay too, since they can explain a failure.
 // It is in the process's own memory, so the arguments of launches reach no one else.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <vector>
@@ -36,6 +38,7 @@ class Backlog {
   u64 end() const { return dropped_ + pieces_.size(); }
   bool empty() const { return done_ == pieces_.size(); }
   std::span<Unfinished> pieces() { return std::span(pieces_).subspan(done_); }
+  std::span<Unfinished> finished() { return std::span(pieces_).first(done_).last(kept()); }
   Unfinished* at(u64 index) {
     return index >= first() && index < end() ? &pieces_[index - dropped_] : nullptr;
   }
@@ -49,10 +52,12 @@ class Backlog {
   // Asks for the memory that the next piece will take.
   void prefetch() const;
 
-  // Drops the pieces before that index, and adds their events to `spare`.
+  // Finishes the pieces before that index, and adds their events to `spare`.
   void finish(u64 index, std::vector<CUevent>& spare);
 
  private:
+  size_t kept() const { return std::min<size_t>(done_, 64); }
+
   std::vector<Unfinished> pieces_;
   std::vector<char> bytes_;
   size_t done_ = 0, used_bytes_ = 0;

@@ -102,10 +102,14 @@ void WatchedContext::forget_stream(u64 id) {
 }
 
 void WatchedContext::forget_kernels() {
-  for (auto& stream : busy_streams)
-    for (Unfinished& piece : stream->backlog.pieces())
-      if (piece.kind == Unfinished::launch)
-        piece.code = static_cast<const Kernel*>(piece.code.get())->shared_from_this();
+  auto keep_kernels = [](Backlog& backlog) {
+    for (std::span pieces : {backlog.finished(), backlog.pieces()})
+      for (Unfinished& piece : pieces)
+        if (piece.kind == Unfinished::launch)
+          piece.code = static_cast<const Kernel*>(piece.code.get())->shared_from_this();
+  };
+  for (auto& [_, stream] : streams) keep_kernels(stream->backlog);
+  for (auto& stream : busy_streams) keep_kernels(stream->backlog);  // it may have been destroyed
   launch_sites = {};
   kernels.clear();
 }
