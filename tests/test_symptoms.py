@@ -25,6 +25,7 @@ def with_torch(name):
 
 def test_a_device_side_assert():
     err = under_run(*with_torch("bad_token.py"), status=1)[1]
+    assert "index 1000 is out of range for an embedding table of 1,000 rows" in err, err
     assert f"launched at {at('bad_token.py', 'hidden = ')}" in err, err
     assert re.search(r"it is from torch/nn/functional.py:\d+ in embedding\n", err), err
 
@@ -37,8 +38,8 @@ def test_a_tensor_that_was_left_on_the_cpu():
 
 def test_an_illegal_memory_access(tmp_path):
     program = built(tmp_path, SYMPTOMS / "stray_read.cu", NATIVE, "-g", "-lineinfo")
-    assert at("stray_read.cu", "smooth<<<") in under_run(program, status=1)[1]
-    err = under_run(program, flags=["--exact"], status=1)[1]
+    err = under_run(program, status=1)[1]
+    assert at("stray_read.cu", "smooth<<<") in err and "holds 4294967295 at [0]" in err, err
     assert at("stray_read.cu", "float other") in err and "or another of its warp" in err, err
 
 

@@ -7,7 +7,7 @@ import pytest
 from fake_driver.allocating import START
 from hostcall.compile import nvrtc
 from hostcall.compile.program import Source
-from support import json_rows, under_run
+from support import json_rows, line_of, under_run
 
 pytestmark = pytest.mark.usefixtures("fake_libraries")
 
@@ -121,23 +121,31 @@ def test_none_is_if_the_address_is_elsewhere(failing):
     assert "holds" not in why.verdict and held(why)["rows"].max == 1 << 30
 
 
+# Kernels with the names of torch's, and with parameters that fit.
+TORCHS = """
+namespace std { template <class T, unsigned long N> struct array { T items[N]; }; }
+namespace at::native {
+template <int N, class T>
+__global__ void vectorized_gather_kernel(char*, char*, T* p, int, long, long, long, long, bool) {
+  __assertfail((char*)p, "", 1, "", 1);
+}
+template __global__ void vectorized_gather_kernel<16>(char*, char*, long*, int, long, long, long, long, bool);
+__global__ void compare(std::array<char*, 2>) {}
+__global__ void _assert_async_cuda_kernel(std::array<char*, 2> p) { __assertfail(p.items[0], "", 1, "", 1); }
+}"""
+
+
 @pytest.fixture
-def gather(tmp_path, monkeypatch):
-    """A kernel with the name and the parameters of torch's."""
-    text = """namespace at::native {
-    template <int N, class T>
-    __global__ void vectorized_gather_kernel(char*, char*, T* p, int, long, long, long, long, bool) {
-      __assertfail((char*)p, "", 1, "", 1);
-    }}"""
-    name = "at::native::vectorized_gather_kernel<16, long>"
-    cubin = nvrtc.to_cubin(Source(text, "gather.cu", ("-arch=sm_90",), (name,)))
-    (tmp_path / "gather.cubin").write_bytes(cubin)
+def torchs(tmp_path, monkeypatch):
+    (tmp_path / "torch.cubin").write_bytes(
+        nvrtc.to_cubin(Source(TORCHS, "torch.cu", ("-arch=sm_90",)))
+    )
     monkeypatch.chdir(tmp_path)
 
 
 GATHER = """
 rows, number = rows_with({value}), ctypes.c_int64
-module = get("cuModuleLoadData", open("gather.cubin", "rb").read())
+module = get("cuModuleLoadData", open("torch.cubin", "rb").read())
 gather = get("cuModuleGetFunction", module, b"_ZN2at6native24vectorized_gather_kernelILi16ElEEvPcS2_PT0_illllb")
 given = table.address, table.address, rows.address, ctypes.c_int({count}), number(16), number(10)
 launch(gather, "assert {condition}", blocks=15, given=(*given, number(16), number(16), ctypes.c_bool({wraps})))
@@ -146,7 +154,7 @@ FITTING = {"value": 1234, "count": 15, "condition": "ind >=0 && ind < ind_dim_si
 
 
 @pytest.mark.parametrize("value", [10, -1])
-def test_an_index_of_torchs_is_the_verdict(failing, gather, value):
+def test_an_index_of_torchs_is_the_verdict(failing, torchs, value):
     code = GATHER.format_map(FITTING | {"value": value})
     why = failing(code, parameters="8 8 8 4 8 8 8 8 1")
     assert why.verdict == f"index {value} is out of range for a dimension of size 10"
@@ -159,7 +167,7 @@ def test_an_index_of_torchs_is_the_verdict(failing, gather, value):
 @pytest.mark.parametrize(
     "change", [{"condition": "another"}, {"count": 14}, {"value": -10, "wraps": True}]
 )
-def test_a_launch_that_does_not_fit_gets_the_plain_summary(failing, gather, change):
+def test_a_launch_that_does_not_fit_gets_the_plain_summary(failing, torchs, change):
     why = failing(GATHER.format_map(FITTING | change), parameters="8 8 8 4 8 8 8 8 1")
     assert why.verdict.startswith("a failed assert in") and held(why)[3].shape == [3, 5]
 
@@ -177,3 +185,46 @@ def test_a_program_that_keeps_the_gil_goes_on_and_has_no_shapes(failing):
     print(ctypes.PyDLL("libcuda.so.1").cuCtxSynchronize(), file=sys.stderr)"""
     rows = held(failing(code))["rows"]
     assert "710\n" in failing.err and (rows.shape, rows.max) == (None, 1234)
+
+
+def test_a_flag_leads_to_the_tensor_that_its_line_has_read(failing, torchs):
+    code = """
+    module = get("cuModuleLoadData", open("torch.cubin", "rb").read())
+    names = b"7compare", b"25_assert_async_cuda_kernel"
+    compare, check = (get("cuModuleGetFunction", module, b"_ZN2at6native%sESt5arrayIPcLm2EE" % n) for n in names)
+    other, flag, pair = Live("float32", [1], [float("inf")]), Tensor(512), ctypes.c_void_p * 2
+    launch(compare, given=[pair(flag.address, other.address)])  # of another line
+    for each, source, script in ((compare, table, ""), (check, flag, "assert probability tensor contains")):
+        launch(each, script, given=[pair(flag.address, source.address)])"""
+    why = failing(code, parameters="16")
+    assert why.verdict == "the probabilities to sample from have NaN in row 9, at [9, 2]"
+
+
+@pytest.mark.parametrize(("index", "value"), [(1234, 1234), (-5, -15), (77, None)])
+def test_an_index_that_torch_compile_reports_gets_its_place(failing, index, value):
+    code = f"""
+    module = get("cuModuleLoadData", image("nvcc13.cubin").replace(b"first", b"fused"))
+    sources.declare("__global__ void fused(const float* in_ptr0, const long* in_ptr1, int ks0) {{}}")
+    kernel, rows = get("cuModuleGetFunction", module, b"fused"), rows_with({value or 1234})
+    fail(rows.address, "assert index out of bounds: 0 <= tmp4 < ks0 (the index is {index})", 10)"""
+    why = failing(code)
+    if value:
+        assert why.verdict == f"index {value} is out of range for a dimension of size 10"
+        assert f"{value} at [1, 2]" in why.evidence[0]
+    else:
+        assert why.verdict.startswith("a failed assert in fused")
+
+
+@pytest.mark.parametrize("is_reused", [True, False])
+def test_a_freed_block_that_another_stream_has_used_first(failing, tmp_path, is_reused):
+    code = f"""
+    rows, other, side = rows_with(1), rows_with(2), get("cuStreamCreate", 1)
+    fail(place := rows.address, "hang")
+    del rows  # the free
+    library("libc10_cuda.so").reuse_tensor(place, ctypes.c_int64(512))  # the next owner
+    given = table.address, place if {is_reused} else other.address, ctypes.c_int(1)
+    launch(kernel, "last store", stream=side, given=given)"""
+    why = failing(code)
+    assert ("(`rows`) was freed and reused on another stream" in why.verdict) == is_reused
+    lines = {line_of(tmp_path / "script.py", each) for each in ("# the free", "# the next owner")}
+    assert (lines <= {each.line for each in why.source}) == is_reused and why.launch_number == 1

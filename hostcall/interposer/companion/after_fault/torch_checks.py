@@ -7,7 +7,7 @@ no check, and then gets the plain summary.
 import math
 import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hostcall import _native
@@ -18,12 +18,25 @@ from hostcall.postmortem.views import View
 from hostcall.source_files import declarations
 from hostcall.wording.text import decode
 
+_REDUCTION_TAIL = 64  # the bytes of a ReduceOp from its source on
+# As adapters/inductor.py has it worded.
+_COMPILED = re.compile(
+    r"index out of bounds: 0 <= .+ < (\w+)(?:, or at .*)? \(the index is (-?\d+)\)"
+)
+
 
 class Check(NamedTuple):
     """Elements that an assert has compared with bounds."""
 
     position: int  # of the pointer to them, in the bytes of all the arguments
     view: View
+    bounds: Bounds
+
+
+class Reported(NamedTuple):
+    """An index that an assert of torch.compile has given in its message."""
+
+    value: int  # as it was loaded
     bounds: Bounds
 
 
@@ -92,6 +105,17 @@ def checks(suspect: Suspect, condition: str) -> list[Check]:
         return []
 
 
+def of_compiled(message: str, scalars: Mapping[str, object]) -> Reported | None:
+    """`scalars` has the launch's arguments by name. Its kernel adds the size to a negative index
+    before it checks that."""
+    if not (found := _COMPILED.fullmatch(message)):
+        return None
+    size, value = int(found[1]) if found[1].isdigit() else scalars.get(found[1]), int(found[2])
+    if not isinstance(size, int):
+        return None
+    return Reported(value - size * (value < 0), _index(size, may_be_negative=True))
+
+
 def inputs(suspect: Suspect) -> Sequence[int]:
     """The addresses that a reduction or an elementwise kernel has read. Other words of its
     arguments can be old pointers, in fields that it does not use."""
@@ -101,9 +125,6 @@ def inputs(suspect: Suspect) -> Sequence[int]:
     arrays = zip(launch.types, launch.data, strict=False)
     found = (data for type, data in arrays if type.startswith("std::array<char*, "))
     return [word for data in found for word in memoryview(data).cast("Q")[1:]]
-
-
-_REDUCTION_TAIL = 64  # the bytes of a ReduceOp from its source on
 
 
 def _index(size: int, may_be_negative: bool = False) -> Bounds:

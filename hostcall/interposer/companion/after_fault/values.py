@@ -1,16 +1,13 @@
 """Which memory to read for a failed launch, and the note that each summary then makes."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from hostcall.facts.contents import Contents
 from hostcall.facts.failures import KernelFailure
 from hostcall.interposer.companion.after_fault import (
     addresses,
-    inductor_checks,
     signatures,
     torch_checks,
 )
@@ -50,21 +47,24 @@ def of_arguments(
         return tensors.reading(pointer.value, known, signatures.element_type(type))
 
     readings: dict[int, Reading | None] = {}
+    compiled = None
     if failure and failure.kind == "assert":
         for position, view, bounds in torch_checks.checks(launch, failure.message):
             if position in pointers and view.span.stop <= pointers[position][1].end:
                 readings[position] = reading = tensors.reading_of(view, pointers[position][1])
                 reading.bounds = bounds
-        if loaded := _checked_by_inductor(arguments, failure):
-            for position, (pointer, known) in pointers.items():
-                is_named = arguments.slots[pointer.argument].name == loaded.name
-                if is_named and (found := plain(pointer, known)):
-                    readings[position], found.bounds = found, loaded.bounds
+        given = zip(arguments.slots, launch.arguments or (), strict=False)
+        scalars = {slot.name or "": signatures.scalar(slot.type, data) for slot, data in given}
+        compiled = torch_checks.of_compiled(failure.message, scalars)
     for position, (pointer, known) in pointers.items():
         if position not in readings and len(readings) < _MOST_ARGUMENTS:
-            readings[position] = plain(pointer, known)
+            readings[position] = found = plain(pointer, known)
+            is_input = (arguments.slots[pointer.argument].name or "").startswith("in_ptr")
+            if compiled and found and is_input and found.view.dtype in ("int32", "int64"):
+                found.bounds = compiled.bounds
+    reported = compiled.value if compiled else None
     return [
-        Wanted(reading, pointers[at][1], functools.partial(notes.Held, launch.number, at))
+        Wanted(reading, pointers[at][1], functools.partial(_held, launch.number, at, reported))
         for at, reading in readings.items()
         if reading
     ]
@@ -89,15 +89,8 @@ def of_line(
                 yield Wanted(reading, known, functools.partial(notes.Input, block))
 
 
-def _checked_by_inductor(
-    arguments: Arguments, failure: KernelFailure
-) -> inductor_checks.Loaded | None:
-    """The file's name is a hash of its text, so that is the text that ran."""
-    if not (arguments.launch.symbol.startswith(b"triton_") and failure.file and failure.line):
-        return None
-    given = zip(arguments.slots, arguments.launch.arguments or (), strict=False)
-    scalars = {slot.name or "": signatures.scalar(slot.type, data) for slot, data in given}
-    with contextlib.suppress(OSError):
-        lines = Path(failure.file).read_text(errors="replace").splitlines()
-        return inductor_checks.check(lines[: failure.line], failure.message, scalars)
-    return None
+def _held(launch: int, position: int, reported: int | None, contents: Contents) -> notes.Held:
+    """If the assert has `reported` its index, only an argument with that has been checked."""
+    if contents.outliers and reported not in (None, contents.outliers.value):
+        contents.outliers = None
+    return notes.Held(launch, position, contents)
