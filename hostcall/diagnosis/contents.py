@@ -15,7 +15,7 @@ class Element(NamedTuple):
     holder: Argument
     value: int
     at: Indices
-    table: Argument | None  # that it is an index into. With none, it is itself the address.
+    tables: list[Argument]  # that it can be an index into. With none, it is itself the address.
 
 
 def described(contents: Contents) -> str:
@@ -62,8 +62,7 @@ def explaining(address: Address, arguments: Sequence[Argument]) -> Element | Non
     span = range(address.value, address.value + (1 if address.exact else PAGE_BYTES))
     found = [*_leading_to(span, arguments)]
     holders = {(each.holder.position, each.value) for each in found}
-    tables = {each.table.address if each.table else 0 for each in found}
-    return found[0] if len(holders) == len(tables) == 1 else None
+    return found[0] if len(holders) == 1 else None
 
 
 def _leading_to(span: range, arguments: Sequence[Argument]) -> Iterator[Element]:
@@ -77,15 +76,20 @@ def _leading_to(span: range, arguments: Sequence[Argument]) -> Iterator[Element]
             if not isinstance(value, int) or at is None:
                 continue
             if value in span and value:
-                yield Element(holder, value, at, None)
-            for table in arguments:
-                if table is not holder and table.contents and not table.contents.is_guess:
-                    size = ITEM_BYTES.get(table.contents.dtype, 0)
-                    if any(_meets(span, table, value * n * size, n * size) for n in lengths):
-                        yield Element(holder, value, at, table)
+                yield Element(holder, value, at, [])
+            tables = [
+                each
+                for each in arguments
+                if each is not holder and any(_meets(span, each, value, n) for n in lengths)
+            ]
+            if tables:
+                yield Element(holder, value, at, tables)
 
 
-def _meets(span: range, table: Argument, offset: int, size: int) -> bool:
-    start = table.address + offset
+def _meets(span: range, table: Argument, index: int, row_length: int) -> bool:
+    if not table.contents or table.contents.is_guess:
+        return False
+    size = row_length * ITEM_BYTES.get(table.contents.dtype, 0)
+    start = table.address + index * size
     is_outside = table.block and not 0 <= start - table.block.address < table.block.bytes
     return bool(is_outside) and start < span.stop and span.start < start + size

@@ -2,8 +2,10 @@
 
 from hostcall.diagnosis import accesses, contents, failures
 from hostcall.diagnosis.finding import Finding
-from hostcall.facts.contents import Contents
+from hostcall.facts.contents import ITEM_BYTES, Contents
 from hostcall.facts.run import Run
+
+_MIB = 1 << 20
 
 
 def rule(run: Run) -> Finding | None:
@@ -34,4 +36,12 @@ def _flaw(held: Contents) -> str | None:
         what, at = f"a negative value, {held.min},", held.min_at
     else:
         return None
+    if held.extent == "block" and at and _may_be_padding(held, at[0]):
+        return None
     return f"{what} in row {at[0]:,}, at {at}" if at and len(at) == 2 else f"{what} at {at}"
+
+
+def _may_be_padding(held: Contents, index: int) -> bool:
+    """torch rounds a small block up to 512 bytes, and may give a large one 1 MiB more."""
+    size = ITEM_BYTES.get(held.dtype, 1)
+    return (held.count - index) * size < (512 if held.count * size <= _MIB else _MIB + 512)

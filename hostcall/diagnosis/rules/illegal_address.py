@@ -76,12 +76,12 @@ def _bad_element(fault: KernelFailure) -> _Cause | None:
     if not (found := contents.explaining(address, fault.arguments)):
         return None
     holder, did = accesses.named(found.holder), accesses.did(address)
-    if not found.table:
+    if not found.tables:
         reason = f"{holder} holds the pointer {found.value:#x} at {found.at}, and it {did} there"
     else:
         reason = (
             f"{holder} holds {found.value} at {found.at}, which as an index into "
-            f"{accesses.named(found.table)} leads to where it {did}"
+            f"{accesses.either(found.tables)} leads to where it {did}"
         )
     return _Cause("element", reason)
 

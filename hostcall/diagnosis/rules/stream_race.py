@@ -26,8 +26,8 @@ def rule(run: Run) -> Finding | None:
     )
     finding.private.evidence.insert(
         0,
-        f"{race.launch} was made later, on stream {race.stream}, was given that memory, and "
-        "finished first",
+        f"a later launch on stream {race.stream:#x} was given that memory, and finished first: "
+        f"{race.launch}",
     )
     job = run.job_of(failure)
     accesses.add_lines_of(finding, job, race.block)

@@ -11,7 +11,9 @@ from hostcall.postmortem.rerun.plan import Block, Region
 from hostcall.wording.text import size as size_in_words
 
 _PAGE = 2 << 20  # the driver maps no less
-_STEP = 64 << 20  # it takes addresses from the system in large steps
+# It takes addresses from the system in large steps, but those that it has set aside for
+# cuMemAddressReserve begin right after its own.
+_STEPS = (64 << 20, 32 << 20, _PAGE)
 _SHARE_OF_FREE = 0.5  # of the card's free memory, which the copies may take
 
 
@@ -24,13 +26,13 @@ class Copies:
 
     def __init__(self, device: int, blocks: Iterable[Region]) -> None:
         self._device = device
-        self._wanted = _covering(blocks, _STEP)
+        self._blocks = [*blocks]
 
     def open_context(self, stack_limit: int) -> None:
         """Makes a context current, with that limit unless it is zero. Raises HostcallError."""
-        wanted = [each for each in self._wanted if not _reserve(each)]  # before it can take them
+        left = _reserve_all(self._blocks)  # before it can take them
         LOCAL.call("cuCtxSetCurrent", LOCAL.get("cuDevicePrimaryCtxRetain", self._device))
-        if not all(map(_reserve, wanted)):
+        if _reserve_all(left):
             raise AddressesInUse("the addresses of the memory are in use there")
         if stack_limit not in (0, LOCAL.get("cuCtxGetLimit", _native.CU_LIMIT_STACK_SIZE)):
             LOCAL.call("cuCtxSetLimit", _native.CU_LIMIT_STACK_SIZE, stack_limit)
@@ -72,6 +74,14 @@ def _covering(blocks: Iterable[Region], step: int) -> list[range]:
             start, end = last.start, max(last.stop, end)
         found.append(range(start, end))
     return found
+
+
+def _reserve_all(blocks: Sequence[Region]) -> Sequence[Region]:
+    """Returns those whose addresses could not be had."""
+    for step in _STEPS:
+        refused = [each for each in _covering(blocks, step) if not _reserve(each)]
+        blocks = [block for block in blocks if any(block.address in each for each in refused)]
+    return blocks
 
 
 def _reserve(wanted: range) -> bool:

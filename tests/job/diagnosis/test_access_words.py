@@ -3,7 +3,8 @@
 import pytest
 from invented import AT, BLOCK, failure, finding_of, job, line
 
-from hostcall.facts.accesses import Address, Argument, DriverReport
+from hostcall.facts.accesses import Address, Argument, DriverReport, Input
+from hostcall.facts.contents import Contents
 from hostcall.facts.failures import LaunchMatch
 from hostcall.facts.stacks import Frame
 from hostcall.views import screen
@@ -66,3 +67,11 @@ def test_a_long_list_of_arguments_leaves_the_screen_short():
     shown = screen.worded(fault(arguments=many))
     assert len(str(shown).splitlines()) < 12 and "86 more arguments" in str(shown)
     assert shown.arguments == many
+
+
+@pytest.mark.parametrize(("at", "is_blamed"), [(5000, True), (8001, False)])
+def test_a_nan_that_may_be_in_a_blocks_padding_is_not_the_verdict(at, is_blamed):
+    read = Input(None, Contents(dtype="float32", count=8064, extent="block", nan=1, nan_at=[at]))
+    failed = failure("assert", message="probability tensor contains", inputs=[read])
+    shown = screen.worded(finding_of(job(failures=[failed])))
+    assert ("have NaN" in shown.verdict) == is_blamed and f"NaN at [{at}]" in str(shown)

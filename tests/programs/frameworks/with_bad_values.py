@@ -30,7 +30,7 @@ def sample():
         temperature[5:6].fill_(1e-5 if step == 30 else 1)
         probabilities = (wide.half() / temperature).float().softmax(-1)  # the softmax
         chosen = torch.multinomial(probabilities, 1)
-    return chosen
+    return chosen.cpu()
 
 
 KINDS = {
