@@ -23,6 +23,7 @@ def with_torch(name):
     return sys.executable, SYMPTOMS / name
 
 
+@pytest.mark.alone  # another process's fault can keep the driver busy for too long
 def test_a_device_side_assert():
     err = under_run(*with_torch("bad_token.py"), status=1)[1]
     assert "index 1000 is out of range for an embedding table of 1,000 rows" in err, err

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from hostcall.interposer.companion.dumping import Dumping
 
 _CROWDED_SECONDS = 1.0
-_HELD_SECONDS = 1.4  # that a fault's error waits for second processes
+_HELD_SECONDS = 1.2  # that a fault's error waits for second processes
 _UNKNOWN_ACTIVITY = 2**64 - 1
 
 

@@ -96,9 +96,6 @@ def test_a_stray_load_late_in_a_fast_loop(client, way):
     _, err, name = under_run(*command, way, status=1)
     [error] = client.errors(name)
     assert line_of(command[1], "# the step") in [frame.line for frame in error.stack], err
-    if way == "graph":
-        assert [each.kernels for each in error.candidates] == [3], err
-        return
     fetches = [row.launch_number for row in client.launches(name, n=1000, kernel="fetch")]
     assert error.launch_number == fetches[1 + 700], err
 

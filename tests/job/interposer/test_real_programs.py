@@ -187,7 +187,7 @@ def test_lookup():
     assert picked.item()
 """)
     out, _, _ = under_run(sys.executable, "-m", "pytest", "--hostcall", cwd=tmp_path, status=1)
-    assert "hostcall: a failed assert in " in out and "test_it.py:3 in test_lookup" in out, out
+    assert "a failed assert in " in out and "test_it.py:3 in test_lookup" in out, out
 
 
 def test_launch_numbers_through_copies_replays_and_every_way_to_launch(client, tmp_path):

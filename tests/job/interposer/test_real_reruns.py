@@ -26,6 +26,7 @@ def test_the_launch_whose_memory_makes_it_fail_is_named(client, rivals, kind, st
     assert CHOSEN in " ".join(err.split()) and error.arguments and len(client.ps(name)) == 1
 
 
+@pytest.mark.alone  # another process's fault can keep the driver busy for too long
 def test_an_assert_is_named_and_told_once(client, rivals):
     out, err, name = under_run(rivals, "check")
     [error] = client.errors(name)

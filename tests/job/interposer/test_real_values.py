@@ -43,16 +43,27 @@ def why_of(client, program, *words):
     return why
 
 
-@pytest.mark.parametrize("kind", BAD_VALUES)
-def test_the_value_its_place_and_the_bound(client, kind):
+def check_bad_value(client, kind):
     why, (verdict, evidence) = why_of(client, "with_bad_values", kind), BAD_VALUES[kind]
     assert why.verdict.startswith(verdict) and evidence in why.evidence[0], str(why)
 
 
-@pytest.mark.parametrize("kind", ["embedding", "sample"])
+@pytest.mark.parametrize("kind", BAD_VALUES)
 @pytest.mark.parametrize("allocator", ["expandable"], indirect=True)
-def test_the_same_with_expandable_segments(client, allocator, kind):
-    test_the_value_its_place_and_the_bound(client, kind)
+def test_the_value_its_place_and_the_bound(client, allocator, kind):
+    check_bad_value(client, kind)
+
+
+@pytest.mark.alone  # another process's fault can keep the driver busy for too long
+@pytest.mark.parametrize("kind", ["embedding", "sample"])
+def test_the_same_with_the_default_allocator(client, kind):
+    check_bad_value(client, kind)
+
+
+def test_cupys_arrays_have_their_shapes(client):
+    _, err, name = under_run(*python("frameworks/with_stray_loads.py", "cupy"), "cupy", status=1)
+    contents = client.why(name).arguments[0].contents
+    assert (contents.dtype, contents.shape, contents.max) == ("int32", [1], 0), err
 
 
 @pytest.mark.parametrize("how", ["eager", "graph"])
