@@ -7,6 +7,7 @@ from hostcall.facts.accesses import PAGE_BYTES, Address, Argument
 from hostcall.facts.contents import ITEM_BYTES, Contents, Indices, Number
 
 _EXTENTS = {"elements": "", "block": " up to the end of its block", "start": " at its start"}
+_LONGEST_ROW = 64 << 10  # bytes. A longer one could cover the address by chance.
 
 
 class Element(NamedTuple):
@@ -70,7 +71,7 @@ def _leading_to(span: range, arguments: Sequence[Argument]) -> Iterator[Element]
     numbers = (each.value for each in arguments if not each.relation)
     lengths = {1, *(each for each in numbers if isinstance(each, int) and each > 1)}
     for holder in arguments:
-        if not (held := holder.contents):
+        if not (held := holder.contents) or ITEM_BYTES.get(held.dtype, 0) < 2:  # such as a mask
             continue
         for value, at in ((held.min, held.min_at), (held.max, held.max_at)):
             if not isinstance(value, int) or at is None:
@@ -87,9 +88,10 @@ def _leading_to(span: range, arguments: Sequence[Argument]) -> Iterator[Element]
 
 
 def _meets(span: range, table: Argument, index: int, row_length: int) -> bool:
-    if not table.contents or table.contents.is_guess:
+    """Not just past the table, where a plain overrun comes too, and an index may be its size."""
+    if not (table.block and table.contents) or table.contents.is_guess:
         return False
     size = row_length * ITEM_BYTES.get(table.contents.dtype, 0)
     start = table.address + index * size
-    is_outside = table.block and not 0 <= start - table.block.address < table.block.bytes
-    return bool(is_outside) and start < span.stop and span.start < start + size
+    is_far = not 0 <= start - table.block.address < table.block.bytes + PAGE_BYTES
+    return is_far and size <= _LONGEST_ROW and start < span.stop and span.start < start + size

@@ -68,6 +68,7 @@ class Input(msgspec.Struct):
 
     block: PointedBlock | None
     contents: Contents
+    is_reduced: bool = False  # by the last reduction among them, as to a minimum
 
 
 class Race(msgspec.Struct):

@@ -36,6 +36,10 @@ def offer() -> None:
 
 
 def _write_list(out: int, room: int) -> int:
+    import gc
+
+    was_collecting = gc.isenabled()
+    gc.disable()  # or the program's destructors would run on this thread
     try:
         import ctypes
         import json
@@ -44,6 +48,9 @@ def _write_list(out: int, room: int) -> int:
         ctypes.memmove(out, text, size := len(text) * (len(text) <= room))
     except BaseException:  # ctypes would print it among the program's output
         return 0
+    finally:
+        if was_collecting:
+            gc.enable()
     return size
 
 
@@ -61,9 +68,14 @@ def _layouts() -> list[Layout]:
             ("cupy", "ndarray", _of_array),
         )
     }
-    objects = gc.get_objects()
-    wanted = [*itertools.compress(objects, map(readers.__contains__, map(id, map(type, objects))))]
-    del objects  # another thread may be building one of them
+    objects: list[Any] = []
+    every = itertools.chain.from_iterable(map(gc.get_objects, [None]))
+    picked = itertools.compress(objects, map(readers.__contains__, map(id, map(type, objects))))
+    # These three make no call, after which another thread could get the GIL. That one would fail
+    # if the list had a tuple that it is still building.
+    objects += every
+    wanted = [*picked]
+    del objects[:]
     found = []
     for each in wanted[:_MOST_LISTED]:
         with contextlib.suppress(Exception):  # as a sparse one has no address

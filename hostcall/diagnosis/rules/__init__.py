@@ -14,11 +14,11 @@ from hostcall.facts.run import Run
 _TABLE = (
     # A failure is on record.
     "outside_fault",
-    "stream_race",
     "stack_overflow",
     "shared_overrun",
     "local_overrun",
     "misaligned_address",
+    "stream_race",
     "illegal_address",
     "gpu_fault",
     "value_out_of_range",

@@ -1,4 +1,4 @@
-"""torch.multinomial has failed on a flag, and its line has read a tensor that explains that."""
+"""torch.multinomial has failed on a flag, and the tensor that it has come from explains that."""
 
 from hostcall.diagnosis import accesses, contents, failures
 from hostcall.diagnosis.finding import Finding
@@ -12,10 +12,9 @@ def rule(run: Run) -> Finding | None:
     failure = failures.kernel_failure(run, "assert")
     if not failure or not failure.message.startswith("probability tensor contains"):
         return None
-    flawed = [(each, flaw) for each in failure.inputs if (flaw := _flaw(each.contents))]
-    if len(flawed) != 1:
+    read = next((each for each in failure.inputs if each.is_reduced), None)
+    if not (read and (flaw := _flaw(read.contents))):
         return None
-    [(read, flaw)] = flawed
     advice = (
         "check the logits there: dividing by a tiny temperature can overflow, above all in "
         "float16, and a row that is all masked gives NaN too"

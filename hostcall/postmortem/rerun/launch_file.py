@@ -17,6 +17,7 @@ MOST_BYTES = 4 << 30  # of memory
 _PIECE_BYTES = 32 << 20
 _MOST_DESCRIBED_BYTES, _MOST_CODE_BYTES = 4 << 20, 1 << 30
 _DESCRIPTION, _CODE = "hostcall-launch.json", "code"
+_METHODS = {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}
 # What zipfile and msgspec raise for bytes that are not what they should be.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, msgspec.DecodeError)
 _ALSO_DAMAGE = (EOFError, KeyError, NotImplementedError, RuntimeError, ValueError, OSError)
@@ -47,6 +48,8 @@ class LaunchFile:
         self._name = name
         with self._unless_damaged():
             self._archive = zipfile.ZipFile(file)
+            if {each.compress_type for each in self._archive.infolist()} - _METHODS:
+                raise ValueError(name)
             description = self._member(_DESCRIPTION, _MOST_DESCRIBED_BYTES)
             if (version := msgspec.json.decode(description, type=_Version).format) > FORMAT:
                 raise HostcallError(f"{name} has format {version}, which needs a newer hostcall")

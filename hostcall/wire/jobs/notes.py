@@ -156,6 +156,7 @@ class Input(msgspec.Struct, tag="input"):
     """A block that the launches before that one, from the same line, have read."""
 
     block: TableBlock
+    is_reduced: bool  # as in facts/accesses.py
     contents: Contents
 
 

@@ -59,7 +59,10 @@ def add(
             held = {each.position: each.contents for each in noted.held}
             for argument in failure.arguments:
                 argument.contents = held.get(argument.position) if argument.relation else None
-            failure.inputs = [Input(blocks.row(each.block), each.contents) for each in noted.inputs]
+            failure.inputs = [
+                Input(blocks.row(each.block), each.contents, each.is_reduced)
+                for each in noted.inputs
+            ]
             failure.unread = noted.unread
             if noted.overtaken:
                 failure.race = _race(noted.overtaken, interposer_job, blocks)

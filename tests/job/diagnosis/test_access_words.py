@@ -71,7 +71,20 @@ def test_a_long_list_of_arguments_leaves_the_screen_short():
 
 @pytest.mark.parametrize(("at", "is_blamed"), [(5000, True), (8001, False)])
 def test_a_nan_that_may_be_in_a_blocks_padding_is_not_the_verdict(at, is_blamed):
-    read = Input(None, Contents(dtype="float32", count=8064, extent="block", nan=1, nan_at=[at]))
+    read = Input(
+        None, Contents(dtype="float32", count=8064, extent="block", nan=1, nan_at=[at]), True
+    )
     failed = failure("assert", message="probability tensor contains", inputs=[read])
     shown = screen.worded(finding_of(job(failures=[failed])))
     assert ("have NaN" in shown.verdict) == is_blamed and f"NaN at [{at}]" in str(shown)
+
+
+@pytest.mark.parametrize(("dtype", "greatest"), [("bool", 1), ("int64", 1), ("int64", 2048)])
+def test_a_plain_overrun_is_blamed_on_no_mask_and_no_offset(dtype, greatest):
+    given = {"relation": "inside", "block": BLOCK}
+    table = Argument(index=1, value=AT, contents=Contents(dtype="float32"), **given)
+    held = Contents(dtype=dtype, max=greatest, max_at=[3])
+    other = Argument(index=2, value=1 << 40, position=8, contents=held, **given)
+    arguments = [table, other, Argument(index=3, value=2048)]
+    found = fault(address=page(AT + 8192, "past_end", block=BLOCK), arguments=arguments)
+    assert screen.worded(found).verdict.endswith("it wrote past the end of a block")

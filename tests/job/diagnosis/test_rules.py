@@ -33,7 +33,7 @@ NO_ROOM = FailedAllocation(**CALL, kind="out_of_memory", asked_bytes=1, free_byt
 
 PAST_END = Outliers(Bounds("index", 0, 9), 1, 10, [0])
 INDICES = Argument(index=1, relation="inside", contents=Contents(dtype="int64", outliers=PAST_END))
-WITH_NAN = Input(None, Contents(dtype="float32", nan=1, nan_at=[5, 0]))
+WITH_NAN = Input(None, Contents(dtype="float32", nan=1, nan_at=[5, 0]), is_reduced=True)
 RACE = Race(0, BLOCK, BLOCK, Candidate(6, "k", line(2)), 1)
 
 

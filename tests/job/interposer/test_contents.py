@@ -130,8 +130,11 @@ __global__ void vectorized_gather_kernel(char*, char*, T* p, int, long, long, lo
   __assertfail((char*)p, "", 1, "", 1);
 }
 template __global__ void vectorized_gather_kernel<16>(char*, char*, long*, int, long, long, long, long, bool);
-__global__ void compare(std::array<char*, 2>) {}
-__global__ void _assert_async_cuda_kernel(std::array<char*, 2> p) { __assertfail(p.items[0], "", 1, "", 1); }
+template <class T, int N> struct ReduceOp { char* words[9]; };
+template <class Op> __global__ void reduce_kernel(Op) {}
+template __global__ void reduce_kernel(ReduceOp<float, 4>);
+__global__ void compare(std::array<char*, 9>) {}
+__global__ void _assert_async_cuda_kernel(std::array<char*, 9> p) { __assertfail(p.items[0], "", 1, "", 1); }
 }"""
 
 
@@ -187,17 +190,21 @@ def test_a_program_that_keeps_the_gil_goes_on_and_has_no_shapes(failing):
     assert "710\n" in failing.err and (rows.shape, rows.max) == (None, 1234)
 
 
-def test_a_flag_leads_to_the_tensor_that_its_line_has_read(failing, torchs):
+def test_a_flag_leads_to_the_tensor_that_it_has_come_from(failing, torchs):
     code = """
     module = get("cuModuleLoadData", open("torch.cubin", "rb").read())
-    names = b"7compare", b"25_assert_async_cuda_kernel"
-    compare, check = (get("cuModuleGetFunction", module, b"_ZN2at6native%sESt5arrayIPcLm2EE" % n) for n in names)
-    other, flag, pair = Live("float32", [1], [float("inf")]), Tensor(512), ctypes.c_void_p * 2
-    launch(compare, given=[pair(flag.address, other.address)])  # of another line
-    for each, source, script in ((compare, table, ""), (check, flag, "assert probability tensor contains")):
-        launch(each, script, given=[pair(flag.address, source.address)])"""
-    why = failing(code, parameters="16")
+    compare, reduce, check = (get("cuModuleGetFunction", module, b"_ZN2at6native" + name) for name in (
+        b"7compareESt5arrayIPcLm9EE",
+        b"13reduce_kernelINS0_8ReduceOpIfLi4EEEEEvT_",
+        b"25_assert_async_cuda_kernelESt5arrayIPcLm9EE",
+    ))
+    logits, flag = Live("float32", [1], [float("inf")]), Tensor(512)
+    steps = (compare, logits, ""), (reduce, table, ""), (check, flag, "assert probability tensor contains")
+    for each, source, script in steps:
+        launch(each, script, given=[(ctypes.c_void_p * 9)(flag.address, source.address)])"""
+    why = failing(code, parameters="72")
     assert why.verdict == "the probabilities to sample from have NaN in row 9, at [9, 2]"
+    assert "Inf" not in why.evidence[0]
 
 
 @pytest.mark.parametrize(("index", "value"), [(1234, 1234), (-5, -15), (77, None)])

@@ -122,6 +122,11 @@ def shares_misalignment(pointer: Pointer, access: Access) -> bool:
     return access.is_exact and is_in_block and value & -value == address & -address
 
 
+def position_of(pointer: Pointer, launch: Suspect) -> int:
+    """In the bytes of all the arguments."""
+    return launch.offsets[pointer.argument] + (pointer.member or 0)
+
+
 def was_live(pointer: Pointer, launch: Suspect) -> bool:
     """Whether it pointed into a live block when it was given."""
     known = pointer.meaning.known

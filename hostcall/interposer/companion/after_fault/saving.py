@@ -6,6 +6,7 @@ import tempfile
 
 from hostcall.errors import HostcallError
 from hostcall.interposer.companion.after_fault.arguments import Arguments
+from hostcall.interposer.companion.remote_driver import before_leaving
 from hostcall.postmortem.rerun import launch_file
 from hostcall.postmortem.rerun.plan import Plan, Region, SavedLaunch, Saving
 from hostcall.postmortem.rerun.second_process import SecondProcesses
@@ -37,10 +38,15 @@ def save(
         raise HostcallError(f"it was given {size(total)} of memory, and a file takes up to {most}")
     launch = SavedLaunch(candidate.kernels[0], cause, architecture, plan.stack_limit, mapped, saved)
     descriptor, draft = tempfile.mkstemp(prefix=".hostcall-launch-", dir=os.path.dirname(path))
+
+    def remove_draft() -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+
+    before_leaving.append(remove_draft)  # the program can die meanwhile
     try:
         processes.save(plan.device, Saving(launch, code, candidate.blocks, descriptor))
         os.replace(draft, path)
     finally:
         os.close(descriptor)
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
+        remove_draft()

@@ -80,7 +80,10 @@ class SecondLook:
         has_line = self._inquiry.cause in ("assert", *OUTSIDE_CAUSES) or self._report.instruction
         if wants_line := self._may_replay and not has_line:
             self._write([notes.Retried(_not_run(arguments.launch.number, _UNFINISHED))])
-        self._write(overtaking.find(arguments, self._report.finished, self._inquiry.space))
+        condition = failure.message if failure else ""
+        self._write(
+            overtaking.find(arguments, condition, self._report.finished, self._inquiry.space)
+        )
         self._read(arguments, failure)
         if requested.save_launch:
             self._save(arguments, requested.save_launch)

@@ -19,6 +19,7 @@ from hostcall.source_files import declarations
 from hostcall.wording.text import decode
 
 _REDUCTION_TAIL = 64  # the bytes of a ReduceOp from its source on
+_IGNORED_LABEL = -100  # by default. Such a kernel has not checked it.
 # As adapters/inductor.py has it worded.
 _COMPILED = re.compile(
     r"index out of bounds: 0 <= .+ < (\w+)(?:, or at .*)? \(the index is (-?\d+)\)"
@@ -81,12 +82,12 @@ class _Launch:
         _require(dtype and 0 < used <= MOST_DIMENSIONS)
         return Check(self.offsets[at], View(address, dtype, (*sizes,), (*strides,)), bounds)
 
-    def iterated(self, operands: int, member: int, dtype: str, bounds: Bounds) -> Check:
-        """The last operand of a loop's closure, which begins with an OffsetCalculator. That has the
-        number of dimensions, three words for each size, and each operand's strides in bytes."""
-        used, *numbers = _calculator(operands).unpack_from(self.data[1])
+    def iterated(self, count: int, member: int, dtype: str, bounds: Bounds) -> Check:
+        """The last of `count` operands of a closure that begins with an OffsetCalculator. That has
+        the number of dimensions, three words for each size, and each one's strides in bytes."""
+        used, *numbers = _calculator(count).unpack_from(self.data[1])
         sizes = numbers[: 3 * MOST_DIMENSIONS : 3][:used]
-        steps = numbers[3 * MOST_DIMENSIONS + operands - 1 :: operands][:used]
+        steps = numbers[3 * MOST_DIMENSIONS + count - 1 :: count][:used]
         _require(0 <= used <= MOST_DIMENSIONS and math.prod(sizes) == self.number(0))
         _require(not any(step % ITEM_BYTES[dtype] for step in steps))
         strides = (step // ITEM_BYTES[dtype] for step in steps)
@@ -113,18 +114,30 @@ def of_compiled(message: str, scalars: Mapping[str, object]) -> Reported | None:
     size, value = int(found[1]) if found[1].isdigit() else scalars.get(found[1]), int(found[2])
     if not isinstance(size, int):
         return None
-    return Reported(value - size * (value < 0), _index(size, may_be_negative=True))
+    value -= size * (value < 0)
+    ignored = _IGNORED_LABEL if value != _IGNORED_LABEL else None
+    return Reported(value, Bounds("index", -size, size - 1, ignored))
 
 
-def inputs(suspect: Suspect) -> Sequence[int]:
-    """The addresses that a reduction or an elementwise kernel has read. Other words of its
-    arguments can be old pointers, in fields that it does not use."""
+def reduced(suspect: Suspect) -> tuple[int, str | None] | None:
+    """The address and the type of what it has read, if it is a reduction."""
     launch = _Launch(suspect)
-    if launch.kernel == "reduce_kernel" and len(launch.data) == 1:
-        return [launch.word(0, -_REDUCTION_TAIL)] if len(launch.data[0]) > _REDUCTION_TAIL else []
-    arrays = zip(launch.types, launch.data, strict=False)
-    found = (data for type, data in arrays if type.startswith("std::array<char*, "))
-    return [word for data in found for word in memoryview(data).cast("Q")[1:]]
+    found = re.search(r"^void at::native::reduce_kernel<.*?ReduceOp<([^,]+),", launch.name)
+    if not found or len(launch.data) != 1 or len(launch.data[0]) <= _REDUCTION_TAIL:
+        return None
+    return launch.word(0, -_REDUCTION_TAIL), signatures.element_type(f"{found[1]}*")
+
+
+def operands(suspect: Suspect) -> dict[int, int]:
+    """The addresses of an elementwise kernel's result and inputs, by their positions. Other words
+    of its arguments can be old pointers, in fields that it does not use."""
+    launch = _Launch(suspect)
+    return {
+        offset + 8 * at: word
+        for type, data, offset in zip(launch.types, launch.data, launch.offsets, strict=False)
+        if type.startswith("std::array<char*, ")
+        for at, word in enumerate(memoryview(data).cast("Q"))
+    }
 
 
 def _index(size: int, may_be_negative: bool = False) -> Bounds:
@@ -152,10 +165,10 @@ def _scatter_or_gather(launch: _Launch) -> Iterator[Check]:
     """After the calculator, its closure has the pointer to the indices and their bound."""
     launch.expect(2, "idx_dim < index_size")
     kind, index = _groups(r"scatter_(fill|gather)_internal_kernel<.*?, (int|long)>::", launch.name)
-    operands = 2 if kind == "fill" else 3
-    member = _calculator(operands).size
+    count = 2 if kind == "fill" else 3
+    member = _calculator(count).size
     bounds = _index(launch.word(1, member + 8))
-    yield launch.iterated(operands, member, "int32" if index == "int" else "int64", bounds)
+    yield launch.iterated(count, member, "int32" if index == "int" else "int64", bounds)
 
 
 def _advanced_index(launch: _Launch) -> Iterator[Check]:
@@ -212,9 +225,9 @@ _FINDERS: dict[str, Callable[[_Launch], Iterator[Check]]] = {
 }
 
 
-def _calculator(operands: int) -> struct.Struct:
-    """With the padding after it."""
-    return struct.Struct(f"@i{(3 + operands) * MOST_DIMENSIONS}I0q")
+def _calculator(count: int) -> struct.Struct:
+    """For so many operands, with the padding after it."""
+    return struct.Struct(f"@i{(3 + count) * MOST_DIMENSIONS}I0q")
 
 
 def _groups(pattern: str, text: str) -> Sequence[str]:

@@ -1,7 +1,8 @@
 """Which memory to read for a failed launch, and the note that each summary then makes."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from hostcall.facts.contents import Contents
@@ -36,7 +37,7 @@ def of_arguments(
     """What an assert has checked comes first."""
     launch = arguments.launch
     pointers = {
-        launch.offsets[each.argument] + (each.member or 0): (each, known)
+        addresses.position_of(each, launch): (each, known)
         for each in arguments.pointers
         if (known := each.meaning.known) and not (known.is_freed() and known.kind != "pooled")
         if each.member is None or addresses.was_live(each, launch)
@@ -72,21 +73,23 @@ def of_arguments(
 
 def of_line(
     launch: Suspect, before: Sequence[Suspect], space: AddressSpace, tensors: Tensors
-) -> Iterator[Wanted]:
-    """What the launches just `before` it have read, if they are of its line and another line has
-    made that."""
-    seen = set()
-    for earlier in reversed(before):
-        if earlier.stack != launch.stack:
-            break
-        for address in torch_checks.inputs(earlier):
+) -> list[Wanted]:
+    """What the launches of its line have read, back to the reduction that its flag has come from.
+    A temporary of that line counts only if that has reduced it."""
+    found: dict[Known, Wanted] = {}
+    for earlier in itertools.takewhile(lambda each: each.stack == launch.stack, reversed(before)):
+        reduced = torch_checks.reduced(earlier)
+        _, *read = torch_checks.operands(earlier).values() or [0]
+        for address, dtype in [reduced] if reduced else ((each, None) for each in read):
             meaning = space.meaning(address, earlier)
             known, block = meaning.known, meaning.noted()
-            if not (known and block) or known in seen or known.stack == launch.stack:
-                continue
-            seen.add(known)
-            if len(seen) <= notes.MAX_INPUTS and (reading := tensors.reading(address, known, None)):
-                yield Wanted(reading, known, functools.partial(notes.Input, block))
+            is_input = known and (reduced or known.stack != launch.stack)
+            if known and block and is_input and (reading := tensors.reading(address, known, dtype)):
+                note = functools.partial(notes.Input, block, bool(reduced))
+                found[known] = Wanted(reading, known, note)
+        if reduced:
+            break
+    return [*found.values()][-notes.MAX_INPUTS :]
 
 
 def _held(launch: int, position: int, reported: int | None, contents: Contents) -> notes.Held:

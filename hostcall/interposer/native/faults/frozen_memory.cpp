@@ -71,7 +71,7 @@ void add_suspects(Suspected& found, LaunchLog& log, Backlog& backlog, bool trust
 std::vector<ExportedBlock> blocks_holding(std::vector<u64>& words, const TableMemory& table) {
   std::ranges::sort(words);
   std::vector<ExportedBlock> found;
-  for (const TrackedBlock& block : std::span(table.blocks, table.slot_count)) {
+  for (const TrackedBlock& block : std::span(table.blocks, table.slot_count.load())) {
     if (!block.time) continue;
     auto word = std::ranges::lower_bound(words, block.address);
     if (word == words.end() || *word - block.address >= block.size) continue;
