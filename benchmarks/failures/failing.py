@@ -30,6 +30,7 @@ int main(int, char** argv) {
   return cudaDeviceSynchronize() == cudaErrorAssert ? 7 : 4;
 }"""
 PATIENCE = 6
+LONGEST_RUN = 30  # seconds
 LATE_CYCLES = 5_000_000  # about 3 ms
 
 
@@ -37,7 +38,7 @@ def once(program: Path, cycles: int) -> tuple[str, bool, float]:
     """How it ended, whether all 320 threads were counted, and how long it took."""
     command = [*harness.COMMAND, "run", "--patience", str(PATIENCE), str(program), str(cycles)]
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True, text=True, timeout=planting.LONGEST_RUN)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_RUN)
     seconds = time.perf_counter() - start
     require(
         "hostcall: a failed assert in failing at" in done.stderr, f"no failure in {done.stderr!r}"

@@ -21,6 +21,7 @@ from harness import COMMAND, Result, require
 from failures import planting
 from hostcall_client import Client
 
+LONGEST_RUN = 60  # seconds
 RANKS = 8
 NAMED = {"launch", "replay", "line"}
 GOOD = {*NAMED, "kernel", "candidates", "none"}  # the culprit is among what was named
@@ -78,7 +79,7 @@ def line_outcome(line: int | None, seed: int) -> str:
 def outcome(program: str, seed: int, flags: Sequence[str]) -> Outcome:
     name = f"planted{''.join(flags)}-{seed}"
     command = [*COMMAND, "run", "--quiet", "--name", name, *flags, "--", program, str(seed)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=planting.LONGEST_RUN)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=LONGEST_RUN)
     planted = re.search(r"culprit (\d+) (\S+) with (\d+) streams(, in a graph)?", done.stderr)
     require(planted is not None, done.stderr)
     assert planted is not None

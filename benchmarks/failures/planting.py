@@ -13,11 +13,9 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-LONGEST_RUN = 60  # seconds
-
 
 def outcomes(title: str, plant: Callable[[int], T], count: int, at_once: int) -> list[T]:
-    """Of `plant` for each number below `count`. It gives its program `LONGEST_RUN` as a timeout."""
+    """Of `plant` for each number below `count`. It must run its program with a timeout."""
     has_hung = threading.Event()
 
     def unless_stuck(number: int) -> list[T]:
@@ -26,9 +24,9 @@ def outcomes(title: str, plant: Callable[[int], T], count: int, at_once: int) ->
         sys.stderr.write(f"{title}: starting {number}\n")
         try:
             return [plant(number)]
-        except subprocess.TimeoutExpired:
+        except subprocess.TimeoutExpired as error:
             has_hung.set()
-            sys.stderr.write(f"{title}: {number} has not ended in {LONGEST_RUN} s\n")
+            sys.stderr.write(f"{title}: {number} has not ended in {error.timeout:.0f} s\n")
             return []
 
     with ThreadPoolExecutor(at_once) as pool:
