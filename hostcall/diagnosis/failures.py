@@ -16,7 +16,6 @@ _MOST_CALLERS = 4  # of all the candidates together
 _KINDS: dict[str | None, str] = {
     "illegal_address": "an illegal address",
     "illegal_instruction": "an illegal instruction",
-    "misaligned_address": "a misaligned address",
     "invalid_address_space": "an address in the wrong kind of memory",
     "launch_failed": "a trap, or another failure that CUDA does not name,",
     "hardware_stack_error": "an error of the stack",

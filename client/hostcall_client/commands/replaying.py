@@ -6,9 +6,6 @@ import sys
 
 import click
 
-from hostcall.postmortem.rerun import replaying
-from hostcall.postmortem.rerun.launch_file import LaunchFile
-
 _ATTEMPTS = 3
 
 
@@ -28,6 +25,9 @@ def replay(file: str, tool: tuple[str, ...]) -> None:
       hostcall replay crash.launch -- compute-sanitizer
       hostcall replay crash.launch -- cuda-gdb --args
     """
+    from hostcall.postmortem.rerun import replaying
+    from hostcall.postmortem.rerun.launch_file import LaunchFile
+
     with open(file, "rb") as opened:
         LaunchFile(opened, file)  # a tool would bury the message
     command = [*tool, sys.executable, "-P", "-m", replaying.__name__, file]
