@@ -11,6 +11,7 @@ from hostcall.facts.jobs import JobInfo
 from hostcall.facts.rows import Row
 from hostcall.facts.run import Fact, Run, joined
 from hostcall.facts.stacks import Frame
+from hostcall.facts.stalls import Collectives, HostThread
 from hostcall.wire.homes import home as homes
 from hostcall.wire.queries import control, remote
 from hostcall.wire.queries.connection import Connection
@@ -152,7 +153,9 @@ def _note_host(value: object, host: str) -> None:
     """On each row within it."""
     if isinstance(value, Row):
         value.host = host
-    if isinstance(value, msgspec.Struct) and not isinstance(value, Frame):
+    if isinstance(value, msgspec.Struct) and not isinstance(
+        value, Frame | HostThread | Collectives
+    ):
         value = [*msgspec.structs.astuple(value)]
     for inner in value if isinstance(value, list) else ():
         _note_host(inner, host)

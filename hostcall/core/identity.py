@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 import uuid
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from hostcall.wire.jobs import attach, runs
 from hostcall.wording.text import as_stored
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 
 
 def default_name() -> str:
@@ -35,6 +37,12 @@ def labels(given: Mapping[str, object]) -> dict[str, str]:
     if settings := runs.settings():
         found |= settings.labels
     return stored_labels({**found, **given})
+
+
+def world_size() -> int | None:
+    """The number of ranks."""
+    given = next(filter(None, map(os.environ.get, _SIZE_VARIABLES)), "").strip()
+    return int(given) if re.fullmatch(r"[0-9]{1,9}", given) else None
 
 
 def stored_labels(given: Mapping[str, object]) -> dict[str, str]:

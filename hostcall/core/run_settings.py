@@ -24,6 +24,7 @@ class RunSettings:
     check: bool = False
     replay: bool = True
     save_launch: str | None = None
+    hang: float | None = None
 
     def seconds_for_kernels_at_exit(self, patience: float) -> float:
         """For all devices together. A program on its own leaves without waiting for its kernels,

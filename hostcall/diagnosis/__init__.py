@@ -21,5 +21,11 @@ def explain(run: Run, failure: Failure) -> Finding:
     return _first_finding(run.with_failures([failure]))
 
 
+def explain_hang(run: Run) -> Finding | None:
+    """If the run stands still or did, whatever its errors are."""
+    finding = _first_finding(run.with_failures([]))
+    return finding if finding.kind == "hang" else None
+
+
 def _first_finding(run: Run) -> Finding:
     return next(finding for rule in rules.in_order() if (finding := rule(run)))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from hostcall.diagnosis import coverage, stalls
+from hostcall.diagnosis import coverage
 from hostcall.diagnosis.finding import Finding
+from hostcall.diagnosis.hangs.findings import of_gpu
 from hostcall.facts.failures import Failure, KernelFailure
 from hostcall.facts.run import JobFacts, Run
 from hostcall.wording.kernel_names import short_name
@@ -24,7 +25,7 @@ def add(finding: Finding, run: Run, explain: Callable[[Run, Failure], Finding]) 
         finding.evidence += _other_ranks(run, first)
         if not any(each.is_fatal for each in run.kernel_failures):
             stuck = (job for job in run.jobs if job.stuck)
-            finding.evidence += (_about(run, job, stalls.state_of(job)) for job in stuck)
+            finding.evidence += (_about(run, job, of_gpu(job)) for job in stuck)
     for job in run.jobs:
         if missing := coverage.missing_records(job):
             finding.evidence.append(_about(run, job, "; ".join(missing)))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from hostcall.facts.accesses import Address, Argument
 from hostcall.facts.failures import Failure
 from hostcall.facts.memory import Holding
@@ -26,6 +28,15 @@ class Place:
     file: str
     line: int | None
     function: str = ""
+
+
+class ThreadStack(msgspec.Struct):
+    """Where a thread of a job that hangs is."""
+
+    rank: int | None
+    name: str
+    stack: list[Frame]
+    native: list[Frame]  # within the innermost of Python's
 
 
 @dataclass
@@ -56,6 +67,7 @@ class Finding:
     stack: list[Frame] = field(default_factory=list)  # the host's
     places: list[Place] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
+    threads: list[ThreadStack] = field(default_factory=list)
     private: Private = field(default_factory=Private)
 
 

@@ -18,6 +18,8 @@ class Stream(Row, kw_only=True, tag=True):
     candidates: list[Candidate] = []  # if it is one of several launches
     queued: int = 0  # launches behind it
     next_kernel: str | None = None  # the first of those
+    is_collective: bool = False  # it is a kernel of NCCL's, or a replay that has one
+    host_stack: list[Frame] = []  # where the main thread is, or last was, while it stands
 
     def __str__(self) -> str:
         """Its launch."""

@@ -14,11 +14,10 @@ from hostcall.facts.jobs import JobInfo, RunEnd, SourceTimes
 from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps, Stream, WaitingWarps, Warps
 from hostcall.facts.rows import Row
+from hostcall.facts.stalls import STUCK_SECONDS, Ending, Stalls
 from hostcall.wording.job_names import JobNames
 
-STUCK_SECONDS = 1.0
-
-Record = Literal["launches", "allocations", "markers"]
+Record = Literal["launches", "allocations", "markers", "stalls"]
 
 
 class JobFacts(Row, kw_only=True, tag=True):
@@ -30,6 +29,8 @@ class JobFacts(Row, kw_only=True, tag=True):
     run_end: RunEnd | None = None
     exited_with_failure: bool = False  # its own process, which need not be the run's program
     launch_count: int = 0
+    time: float = 0.0  # of these facts, up to which ages are counted
+    stalls: Stalls | None = None  # if they were watched
     holdings: list[Holding] = []  # none if the host's allocations are not tracked
     source_times: SourceTimes | None = None
     unreadable: dict[Record, str] = {}  # why, for each record that is damaged
@@ -43,17 +44,26 @@ class JobFacts(Row, kw_only=True, tag=True):
         return self.info.state == "running"
 
     @property
+    def ending(self) -> Ending | None:
+        return self.stalls.ending if self.stalls else None
+
+    @property
     def stuck(self) -> Stream | None:
-        """The launch that has stood longest. One that is queued may only wait for one that runs."""
-        running = [stream for stream in self.streams if stream.state == "running"]
-        busy = running or [stream for stream in self.streams if stream.state != "done"]
-        old = (stream for stream in busy if stream.age >= STUCK_SECONDS)
-        return max(old, key=lambda stream: stream.age, default=None)
+        return stuck_among(self.streams)
 
     @property
     def idle_after(self) -> Stream | None:
         """The last launch, if all are done."""
         return next((stream for stream in self.streams if stream.state == "done"), None)
+
+
+def stuck_among(streams: Sequence[Stream], least_seconds: float = STUCK_SECONDS) -> Stream | None:
+    """The launch that has stood longest, and a collective before any other. One that is queued may
+    only wait for one that runs."""
+    running = [stream for stream in streams if stream.state == "running"]
+    busy = running or [stream for stream in streams if stream.state != "done"]
+    old = (stream for stream in busy if stream.age >= least_seconds)
+    return max(old, key=lambda stream: (stream.is_collective, stream.age), default=None)
 
 
 Fact = JobFacts | Failure | Stream | MarkedWarps | WaitingWarps  # a row of the reply to GetFacts

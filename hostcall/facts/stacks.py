@@ -56,6 +56,11 @@ def users_frames(stack: Sequence[Frame]) -> list[Frame]:
     return [*dict.fromkeys([first, *(each for each in _own(stack) if each.line)])] if first else []
 
 
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """Only the user's own, of which there may be none."""
+    return [*_own(stack)]
+
+
 def _own(stack: Sequence[Frame]) -> Iterator[Frame]:
     # nvcc makes a host function with the kernel's name, which calls its stub.
     stubs = [at for at, frame in enumerate(stack) if "__device_stub_" in frame.function]

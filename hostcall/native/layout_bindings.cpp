@@ -10,6 +10,7 @@
 #include "companion/message_layout.h"
 #include "failed_calls/event_limits.h"
 #include "faults/fault_report_layout.h"
+#include "hangs/host_state_layout.h"
 #include "launches/launch_log_layout.h"
 #include "memory/allocation_table_layout.h"
 #include "reading/formatter.h"
@@ -110,6 +111,15 @@ void bind_layouts(nb::module_& m) {
   STRUCT(GridInText, F(name), F(shape));
   ENUM(Texts::Kind), CONSTANT(Texts::longest_name), CONSTANT(Texts::most_for_a_stack);
   CONSTANT(text_size_bits), CONSTANT(most_frames), CONSTANT(most_listed);
+
+  STRUCT(HostState, F(python), F(python_runtime), F(collectives), F(gloo_begun), F(gloo_finished),
+         F(gloo_failed_at), F(python_ended_at), F(is_aborted_by_thread), F(text_end), F(kernels),
+         F(stacks), F(exception), F(text));
+  STRUCT(PythonLayout, F(minor), F(top), F(through), F(previous), F(code), F(instruction), F(owner),
+         F(file), F(name), F(first_line), F(bytecode), F(lines), F(thread_id), F(ascii), F(wide),
+         F(interpreters), F(threads));
+  CONSTANT(PythonLayout::owned_by_c);
+  m.attr("COLLECTIVE_KERNELS") = collective_kernels;
 
   STRUCT(MessageHead, F(kind), F(handle), F(id), F(details), F(text_size));
   STRUCT(Details, F(address), F(refusal), F(frees), F(device), F(intercepting), F(with_table),

@@ -7,7 +7,8 @@ import time
 from typing import Literal, NamedTuple
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_EXITING and PF_FORKNOEXEC, among its flags
-_MAPPING = rb"(?m)^(\w+)-(\w+) (.)[^/\n]*(.*)$"
+_MAPPING = rb"(?m)^(\w+)-(\w+) (\S+) (\w+)[^/\n]*(.*)$"
+_OF_THREAD = rb"(?m)^(?:Name|State|\w+_ctxt_switches):\t(.*)$"
 
 
 def status_fields(pid: int) -> list[bytes]:
@@ -28,16 +29,55 @@ class Mapping(NamedTuple):
     span: range
     is_readable: bool
     path: bytes  # empty unless it maps a file
+    offset: int = 0  # in that
+    is_code: bool = False
 
 
 def mappings(pid: int) -> list[Mapping]:
     """None if they cannot be read."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
         return [
-            Mapping(range(int(start, 16), int(end, 16)), access == b"r", path)
-            for start, end, access, path in re.findall(_MAPPING, maps.read())
+            Mapping(
+                range(int(start, 16), int(end, 16)), b"r" in may, path, int(at, 16), b"x" in may
+            )
+            for start, end, may, at, path in re.findall(_MAPPING, maps.read())
         ]
     return []
+
+
+class Thread(NamedTuple):
+    """It is the same as before only if the thread has not run since."""
+
+    name: bytes
+    is_running: bool  # or ready to
+    switches: tuple[bytes, ...]
+
+
+def threads(pid: int) -> list[int]:
+    """Their ids. Raises OSError, as the next two do."""
+    return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def thread(pid: int, id: int) -> Thread:
+    with open(f"/proc/{pid}/task/{id}/status", "rb") as file:
+        name, state, *switches = re.findall(_OF_THREAD, file.read())
+    return Thread(name, state.startswith(b"R"), tuple(switches))
+
+
+def processor_seconds(pid: int) -> float:
+    """With those of the children that it has waited for."""
+    return sum(map(int, status_fields(pid)[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def descendants(pid: int) -> list[int]:
+    """Children first."""
+    found = [pid]
+    for parent in found:
+        with contextlib.suppress(OSError):  # it has ended
+            for id in threads(parent):
+                with contextlib.suppress(OSError), open(f"/proc/{parent}/task/{id}/children") as it:
+                    found += (each for each in map(int, it.read().split()) if each not in found)
+    return found[1:]
 
 
 def path_for_others(descriptor: int) -> str:

@@ -85,6 +85,7 @@ class Marker(Row, kw_only=True):
     candidates: list[Candidate] = []
     device_stack: list[Frame] = []
     trouble: str | None = None
+    host_stack: list[Frame] = []
 
     def order(self) -> tuple[int, float]:
         return self.warps, -self.age

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from hostcall.diagnosis.finding import Finding, Kind
+from hostcall.diagnosis.finding import Finding, Kind, ThreadStack
 from hostcall.facts.accesses import Address, Argument
 from hostcall.facts.stacks import Frame
 from hostcall.source_files.quoting import Sources
@@ -39,6 +39,7 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     next: str = ""  # what to try
     address: Address | None = None
     arguments: list[Argument] = []
+    threads: list[ThreadStack] = []
 
     def __str__(self) -> str:
         lines, quoted = [], set()
@@ -74,6 +75,7 @@ def worded(finding: Finding, sources: Sources | None = None) -> Diagnosis:
         next=finding.next,
         address=finding.private.address,
         arguments=finding.private.arguments,
+        threads=finding.threads,
     )
     if job := finding.job:
         shown.job, shown.rank, shown.device, shown.host = job.job, job.rank, job.device, job.host

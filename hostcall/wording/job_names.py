@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 from typing import Protocol
 
-from hostcall.wording.text import listed
+from hostcall.wording.text import listed, spans
 
 
 class OfJob(Protocol):
@@ -34,7 +34,7 @@ class JobNames:
         """Such as `rank 2 (GPU 2)`, or `ranks 0, 1 and 3`."""
         ranks = sorted({row.rank for row in rows if row.rank is not None})
         if len(ranks) > 1 and all(row.rank is not None for row in rows):
-            return f"ranks {listed([*map(str, ranks)])}"
+            return f"ranks {spans(ranks)}"
         return listed([*dict.fromkeys(self._names[row.host, row.job] for row in rows)])
 
     def _plain(self, row: OfJob) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import decimal
+import itertools
 import re
 import sys
 from collections.abc import Sequence
@@ -115,6 +116,15 @@ def listed(names: Sequence[str]) -> str:
     if len(names) > _MOST_LISTED:
         return f"{', '.join(names[:3])} and {len(names) - 3:,} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def spans(numbers: Sequence[int]) -> str:
+    """Such as `0 to 16, 18 and 19`, for numbers in order."""
+    names: list[str] = []
+    for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        names += [f"{run[0]} to {run[-1]}"] if len(run) > 3 else map(str, run)
+    return listed(names) if len(names) <= _MOST_LISTED else listed([*map(str, numbers)])
 
 
 def duration(seconds: float) -> str:

@@ -53,9 +53,10 @@ def where(
 ) -> None:
     """Show where a job's GPU stands, to find a hang.
 
-    Under `hostcall run` it shows each stream's running launch, or that the GPU is idle, and names
-    the rank that differs. Warps are grouped by their latest call of hc::mark("label"), or by the
-    host function that they wait for. Small groups come first, as the likeliest to be stuck.
+    Under `hostcall run` it shows each stream's running launch, or that the GPU is idle, with the
+    line that the host is at, and names the rank that holds up the others. Warps are grouped by
+    their latest call of hc::mark("label"), or by the host function that they wait for. Small groups
+    come first, as the likeliest to be stuck.
 
     \b
     Examples:

@@ -109,7 +109,8 @@ def _size(_: click.Context, option: click.Parameter, given: str | None) -> int |
     "--hang",
     type=float,
     metavar="SECONDS",
-    help="Show once what `hostcall where` would, when no stream has moved for so long.",
+    help="Say where the program stands whenever it has not moved for so long, even with an idle "
+    "GPU. Without it, that is said of a kernel or a collective that has stood for a minute.",
 )
 @flag("--quiet", help="Show neither the kernels' output nor the closing summary.")
 @click.option(
@@ -240,9 +241,9 @@ def run(
     settings = runs.Settings(
         identity.new_run(), name, tokens, asserts, labelled, options, exact, memory, files, check
     )
-    settings.replay, settings.save_launch = not no_replay, save_launch
+    settings.replay, settings.save_launch, settings.hang = not no_replay, save_launch, hang
     try:
-        status, events = supervisor.execute(command, settings, not no_driver, hang)
+        end, events = supervisor.execute(command, settings, not no_driver)
     except program.CannotStart as error:
         remark(str(error))
         sys.exit(error.status)
@@ -251,11 +252,11 @@ def run(
     try:
         from hostcall_client.run import closing
 
-        found = closing.report(settings, events, status, quiet, not no_leaks, allow_empty)
+        found = closing.report(settings, events, end, quiet, not no_leaks, allow_empty)
     except Exception as error:
         remark(f"cannot read the run's records: {error}")
     finally:  # no trouble of ours, and no Ctrl-C now, takes the place of the program's status
-        supervisor.exit_as(status or found)
+        supervisor.exit_as(end.status or found)
 
 
 @click.command(add_help_option=False, context_settings=shared.PASSING)

@@ -12,7 +12,6 @@ from typing import Any
 import msgspec
 
 from hostcall import diagnosis
-from hostcall.diagnosis.rules import odd_rank
 from hostcall.facts.failures import Failure
 from hostcall.facts.jobs import JobInfo, Status
 from hostcall.facts.launches import Launch
@@ -188,11 +187,18 @@ def holdings(run: Run, rows: Sequence[Holding]) -> None:
 def where(
     run: Run, streams: Sequence[Stream], warps: Sequence[MarkedWarps | WaitingWarps | StoppedWarps]
 ) -> None:
-    """The streams, the warps, and the rank that differs."""
+    """The streams, the warps, and who holds up whom."""
+    progress(streams, warps)
+    finding = diagnosis.explain_hang(run)
+    if finding and (run.jobs[1:] or finding.cause == "host_stuck"):
+        write([one_line(finding.verdict)])
+
+
+def progress(
+    streams: Sequence[Stream], warps: Sequence[MarkedWarps | WaitingWarps | StoppedWarps]
+) -> None:
     _streams(streams)
     _warps([each for each in warps if each.count])
-    if finding := odd_rank.rule(run):
-        write([one_line(finding.verdict)])
 
 
 def _streams(rows: Sequence[Stream]) -> None:
@@ -206,6 +212,7 @@ def _streams(rows: Sequence[Stream]) -> None:
             "LAUNCH": f"after {row}" if row.state == "done" else str(row),
             "FROM": origin(row.stack),
             "QUEUED": f"{row.queued:,} (next: {short_name(row.next_kernel)})" if row.queued else "",
+            "HOST": origin(row.host_stack) if row.host_stack else "",
         }
         for row in rows
     )

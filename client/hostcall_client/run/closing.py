@@ -21,6 +21,7 @@ from hostcall_client.daemons import Daemons
 from hostcall_client.render import show
 from hostcall_client.run import summary, telling
 from hostcall_client.run.outcome import Outcome
+from hostcall_client.run.program import End
 
 _MOST_SHOWN = 10
 # The user has ended the program, or has read all that they want of its output.
@@ -30,13 +31,13 @@ _WANTED_ENDS = (-signal.SIGINT, -signal.SIGPIPE)
 def report(
     settings: runs.Settings,
     events: Sequence[runs.Event],
-    status: int,
+    end: End,
     quiet: bool,
     leaks: bool,
     allow_empty: bool,
 ) -> int:
     """Says the closing lines, and returns the status of `--check`, whose flags the last two are."""
-    outcome, leaks = Outcome(settings, events, status), leaks and settings.check
+    outcome, leaks = Outcome(settings, events, end), leaks and settings.check
     for why in outcome.misses[:_MOST_SHOWN]:
         remark(f"not instrumented: {why}")
     if (more := len(outcome.misses) - _MOST_SHOWN) > 0:

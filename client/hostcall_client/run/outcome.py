@@ -20,6 +20,7 @@ from hostcall.wire.jobs import attach, notes, runs
 from hostcall.wire.queries import control, memory_kinds
 from hostcall.wording.text import remark
 from hostcall_client.daemons import Daemons
+from hostcall_client.run.program import End
 
 E = TypeVar("E", bound=runs.Event)
 
@@ -30,9 +31,9 @@ _REMOVED = "the asserts in {}, which NDEBUG has compiled out: build it without -
 class Outcome:
     """It has the reports at once, and the daemon's facts after `gather`."""
 
-    def __init__(self, settings: runs.Settings, events: Sequence[runs.Event], status: int) -> None:
+    def __init__(self, settings: runs.Settings, events: Sequence[runs.Event], end: End) -> None:
         self.settings = settings
-        self.status = status
+        self.status, self._signalled = end
         self._events = [*events]
         if settings.asserts:
             removed = dict.fromkeys(event.why for event in self.events(runs.AssertsRemoved))
@@ -75,7 +76,9 @@ class Outcome:
             raise HostcallError(control.no_such_job(id))
         if (to_store := self._notes_of_jobless()) or not jobs:
             self._leave_job(to_store)
-        ending = control.EndRun(under=token, status=self.status, exact=self.settings.exact)
+        ending = control.EndRun(
+            under=token, status=self.status, exact=self.settings.exact, signalled=self._signalled
+        )
         daemons.only_connection().one(ending, type(None))
         if leaks:
             request = control.GetLeaks(memory=memory_kinds.checked(self.settings.memory or "heap"))

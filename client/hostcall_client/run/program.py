@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from hostcall.errors import HostcallError
 from hostcall.system import processes
@@ -23,6 +23,8 @@ _SKEW_SECONDS = 0.05
 _LOOK_SECONDS = 0.2
 _FOR_THE_TERMINAL = {signal.SIGTTIN, signal.SIGTTOU}
 _STOPS = {signal.SIGTSTP, *_FOR_THE_TERMINAL}
+_ENDS = {signal.Signals[f"SIG{name}"] for name in ("HUP", "INT", "QUIT", "ABRT", "ALRM", "TERM")}
+_REPEATING_SECONDS = 60.0  # in which another of those only repeats the first
 _ANY_CHANGE = os.WNOHANG | os.WUNTRACED
 _PR_SET_PDEATHSIG = 1
 _SI_QUEUE = -1
@@ -38,8 +40,15 @@ class CannotStart(HostcallError):
         self.status = 127 if code == errno.ENOENT else 126
 
 
-def run(command: Sequence[str], environment: Mapping[str, str], beside: Callable[[], None]) -> int:
-    """Returns its status, which is negative for a signal. `beside` runs on a thread meanwhile."""
+class End(NamedTuple):
+    """How it has ended."""
+
+    status: int  # negative for a signal
+    signalled: float | None  # when it was last told to end, in Unix seconds
+
+
+def run(command: Sequence[str], environment: Mapping[str, str], beside: Callable[[], None]) -> End:
+    """`beside` runs on a thread meanwhile."""
     on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or there would be no status
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 
@@ -122,8 +131,9 @@ class _Relay:
         self._witness, *self._apart = witnesses
         self._own = {os.getpid(), *(witness.pid for witness in witnesses)}
         self._terminal = Terminal(pid, self._own)
+        self._signalled: float | None = None
 
-    def until_end(self) -> int:
+    def until_end(self) -> End:
         is_init = os.getpid() == 1  # as in a container, where all orphans come to us
         while True:
             self._relay([self._next_signal()])
@@ -131,7 +141,7 @@ class _Relay:
                 pid, status = changed
                 if pid == self._pid and not os.WIFSTOPPED(status):
                     self._terminal.take_back()
-                    return os.waitstatus_to_exitcode(status)
+                    return End(os.waitstatus_to_exitcode(status), self._signalled)
                 if pid == self._pid and signal.SIGCONT not in signal.sigpending():
                     number = os.WSTOPSIG(status)
                     if number not in _FOR_THE_TERMINAL or not self._terminal.lend():
@@ -147,6 +157,9 @@ class _Relay:
     def _relay(self, got: list[signal.struct_siginfo]) -> None:
         if not (got := [*filter(self._is_from_outside, got)]):
             return
+        is_new = time.time() - (self._signalled or 0) > _REPEATING_SECONDS
+        if is_new and any(each.si_signo in _ENDS and each.si_pid != self._pid for each in got):
+            self._signalled = time.time()
         seen = self._witness.seen()
         if (got[0].si_signo, got[0].si_pid) not in seen or self._has_left():
             time.sleep(_SKEW_SECONDS)

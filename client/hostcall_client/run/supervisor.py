@@ -48,16 +48,16 @@ def default_name(command: Sequence[str]) -> str:
 
 
 def execute(
-    command: Sequence[str], settings: runs.Settings, interposer: bool, hang: float | None = None
-) -> tuple[int, list[runs.Event]]:
-    """Returns the program's status, which is negative for a signal, and what was reported."""
+    command: Sequence[str], settings: runs.Settings, interposer: bool
+) -> tuple[program.End, list[runs.Event]]:
+    """Returns how the program has ended, and what was reported."""
     own_daemon.choose_if_needed(settings.name)
     with contextlib.closing(Reports()) as reports:
         environment = _environment(settings, interposer)
         environment[runs.REPORT_VARIABLE] = reports.path
-        beside = functools.partial(_watch, settings, hang, reports)
+        beside = functools.partial(_watch, settings, reports)
         try:
-            status = program.run(command, environment, beside)
+            end = program.run(command, environment, beside)
         finally:
             reports.end()
             if settings.exact:
@@ -66,7 +66,7 @@ def execute(
     for event in events:  # to a `hostcall run` around this one
         if isinstance(event, runs.Missed | runs.Served | runs.Precompiled) and runs.settings():
             runs.report(event)
-    return status, events
+    return end, events
 
 
 def _environment(settings: runs.Settings, interposer: bool) -> dict[str, str]:
@@ -122,7 +122,7 @@ def _preloaded(interposer: bool) -> str:
     return ":".join(kept)
 
 
-def _watch(settings: runs.Settings, hang: float | None, reports: Reports) -> None:
+def _watch(settings: runs.Settings, reports: Reports) -> None:
     """While the program runs: starts the daemon, loads what the end needs, and tells of trouble.
     Whoever needs the daemon reports a failure."""
     with contextlib.suppress(Exception):
@@ -133,7 +133,7 @@ def _watch(settings: runs.Settings, hang: float | None, reports: Reports) -> Non
         importlib.import_module("hostcall_client.run.closing")
         from hostcall_client.run import live_report
 
-        live_report.watch(settings, hang, reports)
+        live_report.watch(settings, reports)
 
 
 def exit_as(status: int) -> NoReturn:

@@ -25,7 +25,7 @@ class Detail:
     errors: list[Finding]  # the earliest
     error_count: int
     launches: list[Launch]  # oldest first
-    stuck: str  # what a stream stands at, if it has for a while
+    stuck: str  # where it stands still, if it has for a while
     sites: list[Allocs]  # kernels and lines of the host, most live bytes first
     apart: list[Holding]  # what is not the user's
     bands: list[list[int]]  # of the plot: the first sites, and then all the others as one
@@ -43,8 +43,8 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
         run = self._daemons.run_of([job])
         errors = [diagnosis.explain(run, each) for each in run.failures[:_ERRORS]]
         launches = rows_of([job], control.GetLaunches(last=_LAUNCHES), Launch)
-        is_stuck = not errors and any(each.stuck for each in run.jobs)
-        stuck = diagnosis.diagnose(run).verdict if is_stuck else ""
+        hang = None if errors else diagnosis.explain_hang(run)
+        stuck = hang.verdict if hang else ""
         sites = rows_of([job], control.GetAllocs(), Allocs)
         histories = rows_of([job], control.GetHistory(), HeapHistory)
         apart = Coverage(run).apart()

@@ -24,15 +24,29 @@ _FROM_WORKER = "RemoteTraceback|in DataLoader worker|ProcessRaisedException"
 _OF_LOST_WORKER = (
     r"worker \(pid|BrokenProcessPool|ProcessExitedException|multiprocessing\.context\.TimeoutError"
 )
+# The same, for telling a wait that was given up from a failure that came after it.
+_ENDS_OF_WAITS = {
+    "interrupt": r"(?m)^\S*\.(KeyboardInterrupt|SignalException|SIGTERMException)$",
+    "peer": r"(?i)(closed|reset) by (remote )?peer|remote process exited",
+    "timeout": r"(?im)time[d ]*out|communicator was aborted"
+    r"|^_?queue\.(Empty|Full)$|^threading\.BrokenBarrierError$",
+}
 _ENDS = 1000  # characters at each end of a text. A worker's traceback has its error last.
 _MOST_CHAINED = 8
 _MOST_BYTES = 16_000  # of a stack, as in failed_calls.cpp
 
 
 def tell_of_exception(interposer: Any, error: BaseException) -> None:
+    import json
+
+    said, frames = _described(error)
+    topic = json.dumps(topic_of(said))
+    interposer.hostcall_note_exception(topic.encode(), json.dumps(frames).encode())
+
+
+def _described(error: BaseException) -> tuple[str, list[list[object]]]:
     """It runs none of the program's code, so it does not ask the exception for its text."""
     import base64
-    import json
     import traceback
 
     def encoded(name: str) -> str:
@@ -53,8 +67,7 @@ def tell_of_exception(interposer: Any, error: BaseException) -> None:
             names = encoded(frame.f_code.co_filename), encoded(frame.f_code.co_name)
             if (room := room - len("".join(names)) - 20) > 0:
                 frames.append([*names, max(line or 0, 0), False])
-    topic = json.dumps(topic_of(said))
-    interposer.hostcall_note_exception(topic.encode(), json.dumps(frames).encode())
+    return said, frames
 
 
 def topic_of(said: str) -> str:
@@ -68,12 +81,27 @@ def topic_of(said: str) -> str:
     return "worker" if re.search(_OF_LOST_WORKER, said) else "other"
 
 
-def tell_if_uncaught(find_interposer: Callable[[], Any]) -> None:
-    """At the exit. Python keeps the exception that it has printed."""
+def end_of_wait_in(said: str) -> str:
+    """As `Ending` of hostcall.facts.stalls has it."""
+    import re
+
+    return next((end for end, sign in _ENDS_OF_WAITS.items() if re.search(sign, said)), "other")
+
+
+def tell_of_ending(find_interposer: Callable[[], Any]) -> None:
+    """At the exit. Python keeps the exception that it has printed. With none, only the time is
+    told, and only where that needs no import."""
     error = getattr(sys, "last_value", None)
     try:
         if isinstance(error, BaseException) and (interposer := find_interposer()):
+            import json
+
+            said, frames = _described(error)
+            uncaught = json.dumps({"about": end_of_wait_in(said), "stack": frames})
+            interposer.hostcall_note_python_ending(uncaught.encode())
             tell_of_exception(interposer, error)
+        elif "ctypes" in sys.modules and (interposer := find_interposer()):
+            interposer.hostcall_note_python_ending(b"")
     except Exception:  # such as a MemoryError, which must not add to the program's output
         pass
 

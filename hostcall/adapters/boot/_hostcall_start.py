@@ -123,5 +123,5 @@ if os.environ.get("HOSTCALL_MEMORY") not in ("heap", "driver"):
     _hostcall_watch.run_within["cupy.cuda.memory_hook"] = _watching_cupys_pool
 os.register_at_fork(after_in_child=_close_as_child_leaves)
 os.register_at_fork(after_in_child=lambda: _hostcall_failures.watch_torch_in_child(_interposer))
-atexit.register(_hostcall_failures.tell_if_uncaught, _interposer)
+atexit.register(_hostcall_failures.tell_of_ending, _interposer)
 _hostcall_watch.install(_adapt)

@@ -34,10 +34,13 @@ _TABLE = (
     "forked",
     "no_kernel_image",
     "failed_driver_call",
-    # The run stands still.
-    "odd_rank",
+    # The run stands still, or did when it was ended.
+    "ended_rank",
     "stuck_kernel",
-    "idle_gpu",
+    "stuck_host",
+    "busy_rank",
+    "collective_mismatch",
+    "stuck_collective",
     "stuck_warps",
     # Neither.
     "failed_program",

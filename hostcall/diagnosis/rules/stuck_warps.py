@@ -2,9 +2,10 @@
 
 import shlex
 
-from hostcall.diagnosis import stalls
 from hostcall.diagnosis.finding import Finding, Place
-from hostcall.facts.run import STUCK_SECONDS, Run
+from hostcall.diagnosis.hangs.findings import about_warps
+from hostcall.facts.run import Run
+from hostcall.facts.stalls import STUCK_SECONDS
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, duration
 
@@ -18,11 +19,12 @@ def rule(run: Run) -> Finding | None:
             who += f" in {run.name_of(job)}" * (len(run.jobs) > 1)
             return Finding(
                 kind="hang",
+                cause="kernel_stuck",
                 verdict=f"{who} stood at {warps.label} for {duration(warps.age)}",
                 next=f"`hostcall where {shlex.quote(run.name)}` shows all its warps",
                 job=job,
                 kernel=warps.kernel,
                 places=[Place("marked at", job, warps.file, warps.line)] if warps.file else [],
-                evidence=[*stalls.about_warps(job)],
+                evidence=[*about_warps(job)],
             )
     return None

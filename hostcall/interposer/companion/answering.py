@@ -20,6 +20,7 @@ from hostcall.wire.jobs.options import Options
 
 if TYPE_CHECKING:
     from hostcall.interposer.companion.context_job import ContextJob
+    from hostcall.interposer.companion.stalls.watch import StallWatch
 
 Answer = dict[str, int]  # by the fields of Answer in message_layout.h
 
@@ -51,6 +52,7 @@ class Companion:
         self._refusals: dict[Context, str] = {}  # why a context has no job
         self._shared: set[int] = set()  # contexts in which the program has a job of its own
         self._intercepting = False
+        self._stalls: StallWatch | None = None
         kinds = ENUMS["MessageHead::Kind"].items()
         self._handlers = {kind: getattr(self, f"_on_{name}") for name, kind in kinds}
 
@@ -129,8 +131,16 @@ class Companion:
                 job.begin_allocations()
             if self._intercepting:
                 job.begin_launch_log()
+                job.begin_stalls(self._stall_watch())
         except Exception as error:
             runs.report(runs.Skipped(f"a process's launches: {reason_for(error)}"))
+
+    def _stall_watch(self) -> StallWatch:
+        from hostcall.interposer.companion.stalls.watch import StallWatch
+
+        with self._turn(Context(0, 0)):
+            self._stalls = self._stalls or StallWatch(self._driver, self._pid)
+        return self._stalls
 
     def _on_launching(self, context: Context, _: bytes, **__: int) -> None:
         """It is about to launch for the first time. Later, loading our code for precompiled kernels

@@ -23,7 +23,8 @@ from hostcall.interposer.companion.images import Images
 from hostcall.interposer.companion.native_frames import NativeFrames
 from hostcall.interposer.companion.precompiled import PrecompiledKernels
 from hostcall.interposer.companion.remote_device import RemoteDevice
-from hostcall.wire.jobs import attach, notes, runs
+from hostcall.interposer.companion.stalls.watch import StallWatch, WatchedJob
+from hostcall.wire.jobs import attach, notes, runs, stall_file
 from hostcall.wire.jobs.options import Options
 from hostcall.wire.layouts import allocation_table, launch_log
 from hostcall.wording.text import remark
@@ -76,6 +77,7 @@ class ContextJob:
         self._image_notes_sent = 0
         self._sending = threading.Lock()
         self._looking: threading.Thread | None = None
+        self._end_stalls: Callable[[], None] = lambda: None
 
     @property
     def activity(self) -> int:
@@ -105,6 +107,18 @@ class ContextJob:
         on_device = self.device.register(address, launch_log.DEVICE_BYTES)
         self.for_interposer.update(log_on_device=on_device, stamp_kernel=self.device.stamp_kernel())
 
+    def begin_stalls(self, watch: StallWatch) -> None:
+        assert self._log is not None
+        descriptor = self._new_memory("hostcall-stalls", stall_file.BYTES)
+        watch.add(watched := WatchedJob(self._log, descriptor, self.frames))
+        self._end_stalls = functools.partial(watch.remove, watched)
+        self.core.link.share(attach.Share("stalls"), descriptor)
+
+    def _stop_following(self) -> None:
+        with contextlib.suppress(Exception):  # the job must end all the same
+            self._end_stalls()
+        self.frames.stop()
+
     def begin_launching(self) -> None:
         if self._log is not None:
             self.core.link.notes.write(notes.Watched(all_code=True))
@@ -127,7 +141,7 @@ class ContextJob:
 
     def outlive_program(self) -> None:
         """The program has died, or has let go of us."""
-        self.frames.stop()
+        self._stop_following()
         self.core.link.outlive_program()
 
     def precompiled_kernels(self) -> PrecompiledKernels:
@@ -175,7 +189,7 @@ class ContextJob:
 
     def close_at_exit(self, since: float) -> None:
         self._await_second_look()
-        self.frames.stop()
+        self._stop_following()
         self._report_heap()
         # With no launch to wait for, the answer is slow only on a crowded host.
         is_busy = self._log is None or self._has_unfinished_launch()
@@ -184,7 +198,7 @@ class ContextJob:
 
     def close_with_context(self, has_gone: bool) -> None:
         self._await_second_look()
-        self.frames.stop()
+        self._stop_following()
         if has_gone:
             self.core.close_after_reset()
         else:
@@ -204,9 +218,13 @@ class ContextJob:
 
     def _share(self, name: str, size: int) -> tuple[int, int]:
         """Memory for the interposer to write: its descriptor here, and its address there."""
+        descriptor = self._new_memory(name, size)
+        return descriptor, self.driver.map(descriptor, size)
+
+    def _new_memory(self, name: str, size: int) -> int:
         self._descriptors.append(descriptor := os.memfd_create(name))
         os.ftruncate(descriptor, size)
-        return descriptor, self.driver.map(descriptor, size)
+        return descriptor
 
     def _examine(self, fault: Fault) -> Fault:
         self.frames.catch_up()

@@ -9,7 +9,7 @@ import os
 import re
 import subprocess
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from hostcall.core.note_ring import NoteRing
 from hostcall.facts.stacks import Frame, is_library
@@ -38,6 +38,7 @@ class NativeFrames:
         self._notes = note_ring
         self._sources: dict[_Source, int] = {}  # with how far each has been read
         self._seen: set[tuple[bytes, int | None]] = set()
+        self._found: dict[tuple[bytes, int], list[Frame]] = {}  # by library and address
         self._lock = threading.Lock()
         self._stopped = threading.Event()
 
@@ -60,9 +61,16 @@ class NativeFrames:
         with self._lock:
             self._note(stacks)
 
+    def named(self, stack: Sequence[tuple[bytes, bytes, int, bool]]) -> list[Frame]:
+        """Adds one such stack, and gives it as the daemon would."""
+        self.add([stack])
+        return texts.named_frames(stack, self._found)
+
     def _note(self, stacks: Iterable[_Stack]) -> None:
         for note in notes_of(stacks, self._seen, self._pid):
             self._notes.write(note)
+            if isinstance(note, notes.NativeFrame):
+                self._found[note.library, note.address] = note.frames
 
     def stop(self) -> None:
         self.catch_up()

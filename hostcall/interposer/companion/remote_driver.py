@@ -140,11 +140,16 @@ class RemoteDriver(Driver):
         with self._opened(path, os.O_RDONLY) as there:
             yield read
 
-    @contextlib.contextmanager
-    def _opened(self, path: str | bytes, flags: int) -> Iterator[int]:
+    def open(self, path: str | bytes, flags: int) -> int:
+        """Returns a descriptor of the program's."""
         there = self.status("open", os.fsencode(path), flags | os.O_CLOEXEC | os.O_NONBLOCK)
         if there >= 2**31:
             raise HostcallError(f"the program cannot open {os.fsdecode(path)}")
+        return there
+
+    @contextlib.contextmanager
+    def _opened(self, path: str | bytes, flags: int) -> Iterator[int]:
+        there = self.open(path, flags)
         try:
             yield there
         finally:

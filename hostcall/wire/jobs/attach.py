@@ -13,7 +13,7 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 Labels = Annotated[
     dict[Name, Annotated[str, msgspec.Meta(max_length=256)]], msgspec.Meta(max_length=24)
 ]
-SharedKind = Literal["launches", "allocations"]
+SharedKind = Literal["launches", "allocations", "stalls"]
 
 
 class Identity(msgspec.Struct):
@@ -59,8 +59,8 @@ class Welcome(msgspec.Struct, tag=True):
 
 
 class Share(msgspec.Struct, tag=True, frozen=True):
-    """Sent with the descriptor of the job's launch log or allocation table. It has no answer. If
-    the job's process dies, the daemon then waits a moment for LastNotes."""
+    """Sent with the descriptor of the job's launch log, allocation table or stall file. It has no
+    answer. If the job's process dies, the daemon then waits a moment for LastNotes."""
 
     kind: SharedKind
     stoppable: bool = False  # whether the job obeys Stop

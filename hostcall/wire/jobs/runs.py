@@ -36,6 +36,7 @@ class Settings(msgspec.Struct):
     home: str = ""  # the store of the daemon that `run` asks
     replay: bool = True  # whether a failed launch may be run again
     save_launch: str | None = None  # the whole path of the file for it
+    hang: float | None = None  # the seconds of --hang
 
 
 class Attached(msgspec.Struct, tag=True):

@@ -15,7 +15,11 @@ from hostcall.wire.homes.home import Home
 from hostcall.wire.jobs.attach import Share, SharedKind
 
 DRAFT = ".new"
-SHARED: dict[SharedKind, str] = {"launches": ".launches", "allocations": ".books"}
+SHARED: dict[SharedKind, str] = {
+    "launches": ".launches",
+    "allocations": ".books",
+    "stalls": ".stalls",
+}
 DIED = ".died"  # it is empty, and says that the job's process did not close it
 SUFFIXES = *SHARED.values(), DIED  # of the files that go with a segment
 

@@ -131,6 +131,31 @@ def new_stacks(descriptor: int, start: int) -> texts.NewStacks:
     return map(log.texts.stack, {record.stack for record in log.newest_first()}), log.text_end
 
 
+def slots_of(descriptor: int) -> dict[int, StreamSlot]:
+    """As `Log.slots`, with no copy of the rest. Slots are taken in order, and most logs use few."""
+    count = 4
+    while True:
+        data = os.pread(descriptor, _SLOTS.offset + count * _SLOTS.item_size, 0)
+        if len(slots := _slots_in(data, 0, count)) < count or count == _SLOTS.items:
+            return slots
+        count = min(4 * count, _SLOTS.items)
+
+
+def _slots_in(data: bytes | memoryview, flags: int, most: int) -> dict[int, StreamSlot]:
+    found = {}
+    for index in range(most):
+        at = _SLOTS.offset + index * _SLOTS.item_size
+        last, marked, waited, frozen, moved, lost, count = _SLOT.unpack_from(data, at)
+        progress = frozen if flags & FROZEN else max(marked, waited)
+        if flags & ENDED_IDLE:
+            progress = 2 * last + 1
+        if last:
+            places = range(at + _KEPT.offset, at + _KEPT.offset + _KEPT.size, _RECORD.size)
+            kept = [Record._make(_RECORD.unpack_from(data, each)) for each in places[:count]]
+            found[index] = StreamSlot(last, max(progress, 1), moved, lost, kept)
+    return found
+
+
 def dimensions(shape: bytes) -> tuple[Index, Index]:
     """Of the grid, and of its blocks."""
     sizes = _SHAPE.unpack(shape)
@@ -161,18 +186,7 @@ class Log:
     @functools.cached_property
     def slots(self) -> dict[int, StreamSlot]:
         """Those that have had a launch, by their index."""
-        found = {}
-        for index in range(_SLOTS.items):
-            at = _SLOTS.offset + index * _SLOTS.item_size
-            last, marked, waited, frozen, moved, lost, count = _SLOT.unpack_from(self._data, at)
-            progress = frozen if self.flags & FROZEN else max(marked, waited)
-            if self.flags & ENDED_IDLE:
-                progress = 2 * last + 1
-            if last:
-                places = range(at + _KEPT.offset, at + _KEPT.offset + _KEPT.size, _RECORD.size)
-                kept = [*map(self._record, places[:count])]
-                found[index] = StreamSlot(last, max(progress, 1), moved, lost, kept)
-        return found
+        return _slots_in(self._data, self.flags, _SLOTS.items)
 
     @property
     def may_lack_launches(self) -> bool:

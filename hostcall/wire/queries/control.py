@@ -53,6 +53,7 @@ class EndRun(Request):
     under: str
     status: Annotated[int, msgspec.Meta(ge=-255, le=255)]
     exact: bool
+    signalled: Annotated[float, msgspec.Meta(ge=0, le=1e10)] | None = None
 
 
 class GetStatus(Request):

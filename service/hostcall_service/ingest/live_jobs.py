@@ -19,7 +19,7 @@ from hostcall_service.ingest.exiting import Exiting
 from hostcall_service.ingest.polling import Polling, is_ready
 from hostcall_service.retention.quotas import Retention
 from hostcall_service.store.catalog import Store
-from hostcall_service.store.shared_files import ALLOCATIONS, LAUNCHES
+from hostcall_service.store.shared_files import ALLOCATIONS, LAUNCHES, STALLS
 from hostcall_service.store.stored_job import StoredJob
 from hostcall_service.system.config import Config
 from hostcall_service.system.systemd import ServiceManager
@@ -28,7 +28,7 @@ from hostcall_service.system.workers import Workers
 # Under these names and the job's id, the service manager keeps descriptors across a restart.
 STORED_SEGMENT = "segment-"
 STORED_PROCESS = "process-"
-SHARED_FILES = {"launches": LAUNCHES, "allocations": ALLOCATIONS}
+SHARED_FILES = {"launches": LAUNCHES, "allocations": ALLOCATIONS, "stalls": STALLS}
 _LAST_NOTES_SECONDS = 1.5  # for a companion whose program has died
 
 log = structlog.get_logger()
@@ -212,6 +212,7 @@ class LiveJobs:
         os.close(live.memfd)
         live.job.stop = None
         LAUNCHES.forget(live.job)
+        STALLS.forget(live.job)
         self._exiting.take(live.job, exiting)
         for name in (STORED_SEGMENT, STORED_PROCESS):
             self._manager.remove_descriptor(name + live.job.id)

@@ -172,7 +172,9 @@ class Handlers:
     def _end_run(self, request: control.EndRun, uid: int) -> None:
         for job in self._store.find(control.Find(under=request.under), uid):
             if not job.meta.run_end:  # which it has from a run within that one
-                job.meta_file.change(run_end=RunEnd(request.status, request.exact))
+                job.meta_file.change(
+                    run_end=RunEnd(request.status, request.exact, request.signalled)
+                )
                 job.meta_file.save_later()
 
     def _status(self, jobs: list[StoredJob]) -> Status:

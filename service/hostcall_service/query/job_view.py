@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -22,6 +23,7 @@ from hostcall_service.query import (
     launch_reports,
     memory_errors,
     memory_reports,
+    stall_reports,
 )
 from hostcall_service.store import launches
 from hostcall_service.store.catalog import Store
@@ -63,10 +65,13 @@ class JobView:
         in_heap = functools.partial(heap_reports.block, *self._for_heap)
         fault_accesses.add(failures, self.interposer_job, self.of_process, in_heap)
         parts: list[Fact] = [*failures, *job_reports.driver_errors(job, failures)]
-        streams, holdings, last, flags = [], [], None, 0
+        streams, holdings, last, flags, stalls = [], [], None, 0, None
+        now = job.meta.ended or time.time()
         with reading("launches"):
             streams = launch_reports.streams(job, found := launches.of_job(job))
             last = next(found.newest_first(), None) if found else None
+        with reading("stalls"):
+            stalls = stall_reports.of_job(job, streams, now)
         with reading("markers"):
             parts += launch_reports.warps(job, streams)
         with reading("allocations"):
@@ -79,6 +84,7 @@ class JobView:
         head.exited_with_failure = bool(flags & allocation_table.EXITED_WITH_FAILURE)
         head.launch_count = last.number if last else 0
         head.holdings, head.unreadable = holdings, unreadable
+        head.time, head.stalls = now, stalls
         head.source_times = job_reports.source_times(job, self.interposer_job)
         return [head, *parts, *streams]
 

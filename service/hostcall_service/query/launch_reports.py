@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Sequence
 
+from hostcall._native import COLLECTIVE_KERNELS
 from hostcall.facts.failures import KernelFailure
 from hostcall.facts.launches import Launch as LaunchRow
 from hostcall.facts.launches import LaunchState
@@ -178,6 +179,11 @@ def _of_head(job: StoredJob, found: Launches, head: stream_heads.StreamHead) -> 
         next_kernel=next((each.kernel for r in behind for each in found.of_record(r)), None),
         stream=records[0].stream,
         state=head.state,
+        is_collective=any(
+            (each.kernel or "").startswith(COLLECTIVE_KERNELS)
+            for record in records[:_MOST_CANDIDATES]
+            for each in found.of_record(record)
+        ),
         candidates=[] if is_one else candidates,
     )
 

@@ -1,5 +1,5 @@
-"""Memory that a job's interposer writes: read from its descriptor while the job runs, and from a
-compressed copy afterwards."""
+"""Memory that a job's interposer or companion writes: read from its descriptor while the job runs,
+and from a compressed copy afterwards."""
 
 import os
 import time
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import zstandard
 
 from hostcall.errors import HostcallError
+from hostcall.wire.jobs import stall_file
 from hostcall.wire.layouts import allocation_table, launch_log
 from hostcall_service.store import files
 from hostcall_service.store.stored_job import StoredJob
@@ -46,9 +47,7 @@ class SharedFile:
         if (stored := files.read_if_present(job.directory / self.name)) is None:
             return None
         try:
-            reader = zstandard.ZstdDecompressor().stream_reader(stored)
-            pieces = (reader.read(1 << 20) for _ in range(2 + (self.most_bytes >> 20)))
-            return b"".join(iter(pieces.__next__, b""))
+            return unpacked(stored, self.most_bytes)
         except zstandard.ZstdError as error:
             raise HostcallError(f"the job's {self.name} is damaged: {error}") from None
 
@@ -70,6 +69,12 @@ class SharedFile:
             return self.copy(job.shared[self.name], is_idle, is_early)
 
 
+def unpacked(frame: bytes, most_bytes: int) -> bytes:
+    reader = zstandard.ZstdDecompressor().stream_reader(frame)
+    pieces = (reader.read(1 << 20) for _ in range(2 + (most_bytes >> 20)))
+    return b"".join(iter(pieces.__next__, b""))
+
+
 def _copy_launches(descriptor: int, is_idle: bool, is_early: bool) -> bytes:
     saved_at = time.time_ns() * is_early
     return launch_log.copy(descriptor, launch_log.ENDED_IDLE * is_idle, saved_at)
@@ -81,4 +86,5 @@ def _copy_allocations(descriptor: int, is_idle: bool, is_early: bool) -> bytes:
 
 LAUNCHES = SharedFile("launches.zst", launch_log.BYTES, _copy_launches)
 ALLOCATIONS = SharedFile("memory.zst", allocation_table.BYTES, _copy_allocations)
-ALL = LAUNCHES, ALLOCATIONS
+STALLS = SharedFile("stalls.zst", stall_file.BYTES, lambda file, _, __: stall_file.copy(file))
+ALL = LAUNCHES, ALLOCATIONS, STALLS

@@ -10,12 +10,10 @@ import pytest
 from fake_driver import dump_files
 from fake_driver.dump_files import BARRIER, ENTRY, Warp, dump_of
 from hostcall import HostcallError
-from hostcall_client import Client
-from support import COMMAND, Daemon, ended, eventually, hostcall_command, json_rows, line_of
+from support import COMMAND, ended, eventually, hostcall_command, json_rows, line_of
 
 START = "start(); first, second = kernels(); other = get('cuStreamCreate', 0)\n"
 STAND = "\nprint(os.getpid(), flush=True); wait(); input()"
-COLLECTIVE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL"
 
 
 @pytest.fixture
@@ -86,9 +84,7 @@ def test_an_idle_gpu_and_the_last_thing_that_it_did(standing, client):
     code = "for _ in range(9003): launch(first)\nprint(os.getpid(), flush=True); input()"
     standing("idle", code)  # it has not waited, and its last launches have no mark
     why = diagnosed(client, "idle")
-    assert (
-        why.verdict.startswith("the GPU has been idle for") and "launch 9,003, first" in why.verdict
-    )
+    assert why.verdict.startswith("the GPU has been idle for") and why.launch_number is None
     assert not client.where("idle", launches=True)
     assert [(row.state, row.launch_number) for row in client.where("idle")] == [("done", 9003)]
     assert b"after launch 9,003, first" in hostcall_command("where", "idle").stdout
@@ -122,24 +118,6 @@ def test_stop_gives_the_launch_where_dumps_do_not_work(standing):
     done = hostcall_command("where", "no-dump", "--stop", input=b"")
     assert b"launch 1, first" in done.stdout and b"the driver does not take" in done.stderr
     assert run.wait(60) == -signal.SIGKILL
-
-
-def test_the_rank_that_never_launched_the_collective_on_another_daemon(standing, tmp_path):
-    code = f"""module = get("cuModuleLoadData", b".version 7.0")
-collective = get("cuModuleGetFunction", module, b"{COLLECTIVE}")
-launch(collective), launch(first)
-if os.environ["RANK"] != "2": launch(collective, "hang")"""
-    homes = [tmp_path / "a", tmp_path / "b"]
-    with Daemon(homes[0]), Daemon(homes[1]), Client(connect=[*map(str, homes)]) as client:
-        for rank in range(4):
-            step = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4"}
-            standing("ranks", code, RANK=str(rank), HOSTCALL_HOME=str(homes[rank // 2]), **step)
-        verdict = f"rank 2 (GPU 0 of {homes[1]}) never launched the {COLLECTIVE}"
-        verdict += ", in which ranks 0, 1 and 3 wait"
-        why = eventually(lambda: (why := client.why("ranks")).verdict == verdict and why)
-        assert (why.rank, why.host, why.kernel) == (2, str(homes[1]), "first")
-        shown = hostcall_command("where", "ranks", *(f"--connect={home}" for home in homes))
-        assert shown.stdout.decode().splitlines()[-1] == verdict
 
 
 @pytest.mark.parametrize("flags", [["--hang=0"], ["--hang=nan"], ["--exact", "--no-driver"]])

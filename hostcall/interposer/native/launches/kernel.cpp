@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "demangle.h"
+#include "hangs/host_state_layout.h"
 
 namespace hostcall {
 namespace {
@@ -32,6 +33,7 @@ Kernel::Kernel(void* handle) : function(static_cast<CUfunction>(handle)) {
   if (!module) return;
   if (const char* text = nullptr; !DRIVER(cuFuncGetName)(&text, function) && text) symbol = text;
   name = demangle(symbol.c_str());
+  is_collective = name.starts_with(collective_kernels);
   if (int bytes; !DRIVER(cuFuncGetAttribute)(&bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
     static_shared = bytes;
   for (size_t offset, size;

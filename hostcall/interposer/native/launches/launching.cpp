@@ -1,6 +1,7 @@
 // The hooks for launches.
 #include "launches/launching.h"
 
+#include "hangs/host_state.h"
 #include "hooks/hooked.h"
 #include "launches/launch_sites.h"
 #include "launches/progress.h"
@@ -92,7 +93,8 @@ bool is_routine(WatchedContext& context, const Stream& stream, const Kernel& ker
   bool is_disturbed = stream.may_be_held | stream.has_copied | stream.has_moved | !!stream.copying |
                       (context.last_stream != stream.place.id);
   return !is_disturbed && stream.since_compared + 1 < launches_between_marks && !is_exact() &&
-         context.log->has_slot(stream.place.id, stream.slot) && !kernel.writes_records;
+         context.log->has_slot(stream.place.id, stream.slot) &&
+         !(kernel.writes_records | kernel.is_collective);
 }
 
 Logged add_to_log(WatchedContext& context, Stream& stream, const Launched& launched, u8 flags) {
@@ -264,8 +266,10 @@ void launch_with_care(Call& call, WatchedContext& context, const StreamPlace& pl
     lock.unlock();
     return log_and_queue(call, work.stream, hooks::may_fail);
   }
+  auto collective = site.kernel && site.kernel->is_collective ? site.kernel : nullptr;
   launch_with_care(call, *context, place, lock,
                    {work, site.stack.position, std::move(site.kernel), graph});
+  if (collective && !*call.status) note_collective(collective->name, stack);
   return process().checked(*call.status);
 }
 

@@ -1,10 +1,6 @@
-// Tracking the blocks in PyTorch's pool.
-//
-// Its allocator tells its profiler of each block, by two functions of another library. They
-// are defined here too, so the loader binds it to these, which pass each call on. A version that
-// has other arguments has other names for them, and never gets here.
-#include <dlfcn.h>
-
+// Tracking the blocks in PyTorch's pool. Its allocator tells its profiler of each block, by two
+// functions of another library.
+#include "hooks/binding.h"
 #include "memory/pools.h"
 
 namespace hostcall {
@@ -21,17 +17,6 @@ struct TorchDevice {
 
   bool is_cuda() const { return type == 1; }
 };
-
-// The function that the caller would have been bound to without us.
-template <class Function>
-[[gnu::cold, gnu::noinline]] Function bound_for(std::atomic<Function>& found, const char* name,
-                                                void* caller) {
-  void* function = find_symbol(RTLD_NEXT, name);
-  if (Dl_info in; !function && dladdr(caller, &in))
-    if (void* library = dlopen(in.dli_fname, RTLD_LAZY | RTLD_NOLOAD))
-      function = find_symbol(library, name);
-  return found = reinterpret_cast<Function>(function);
-}
 
 }  // namespace
 
@@ -51,18 +36,14 @@ EXPORT void torch_failure(long, size_t, size_t, TorchDevice) asm(TORCH_FAILURE);
       else
         track_pooled(torch_pool(), device.index, address, change);
     });
-  static std::atomic<decltype(&torch_usage)> next;
-  if (next || bound_for(next, TORCH_USAGE, __builtin_return_address(0)))
-    next.load()(address, change, used, reserved, device);
+  PASS_ON(torch_usage, TORCH_USAGE, address, change, used, reserved, device);
 }
 
 // Also if pools are not tracked, since the driver does not know of a pool's own limit.
 void torch_failure(long size, size_t used, size_t reserved, TorchDevice device) {
   if (device.is_cuda() && tracking_level() != TrackingLevel::none)
     guarded([&] { track_pooled(torch_pool(), device.index, 0, size); });
-  static std::atomic<decltype(&torch_failure)> next;
-  if (next || bound_for(next, TORCH_FAILURE, __builtin_return_address(0)))
-    next.load()(size, used, reserved, device);
+  PASS_ON(torch_failure, TORCH_FAILURE, size, used, reserved, device);
 }
 
 }  // namespace hostcall

@@ -14,24 +14,17 @@
 namespace hostcall {
 namespace {
 
-// Offsets in CPython's structures, which stay the same within a minor version.
-struct Layout {
-  int minor;
-  int top, through;  // the thread's innermost frame, or a structure that has it at `through`
-  int previous, code, instruction, owner;         // in a frame
-  int file, name, first_line, bytecode, version;  // in a code object
-};
-constexpr int none = -1;
+using Layout = PythonLayout;
+constexpr int none = Layout::none;
 constexpr int interpreter_of_thread = 16;
 constexpr long telling_characters = 12;  // at the end of a file's name
-constexpr char owned_by_c = 3;           // and above: a frame that stands for native code
 constexpr Layout layouts[] = {
-    {10, 24, none, 24, 32, 96, none, 104, 112, 40, none, none},
-    {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184, none},
-    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192, version_in_code},
-    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200, version_in_code},
-    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, version_in_code},
-    {15, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, version_in_code},
+    {10, 24, none, 24, 32, 96, none, 104, 112, 40, none, none, 120, none, 48, 72, 32, 8},
+    {11, 56, 8, 48, 32, 56, none, 112, 120, 72, 184, none, 136, 160, 48, 72, 40, 16},
+    {12, 56, 0, 8, 0, 56, 70, 112, 120, 68, 192, version_in_code, 136, 144, 40, 56, 40, 72},
+    {13, 72, none, 8, 0, 56, 70, 112, 120, 68, 200, version_in_code, 136, 160, 40, 56, 40, 72},
+    {14, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, version_in_code, 136, 160, 40, 56, 40, 72},
+    {15, 72, none, 8, 0, 56, 74, 112, 120, 68, 208, version_in_code, 136, 184, 40, 56, 40, 72},
 };
 
 // All Pythons whose code has versions agree in these, which the fastest loop takes as constants.
@@ -127,7 +120,7 @@ struct Python {
     return frame && layout.through != none ? field(frame, layout.through) : frame;
   }
   bool is_native(const char* frame) const {
-    return layout.owner != none && field<char>(frame, layout.owner) >= owned_by_c;
+    return layout.owner != none && field<char>(frame, layout.owner) >= Layout::owned_by_c;
   }
   const char* code_of(const char* frame) const { return code_in(frame, layout); }
   int offset_in(const char* frame) const {
@@ -290,6 +283,12 @@ EXPORT void hostcall_name_file(const char* file, const char* name) {
                                        : in->key_after(per_thread<LastStack>(), thread, top);
   if (key && !python_has_run) python_has_run = true;
   return key;
+}
+
+u64 describe_python(PythonLayout& layout) {
+  if (!python()) return 0;
+  layout = python()->layout;
+  return u64(find_symbol(nullptr, "_PyRuntime"));
 }
 
 bool python_is_finalizing() { return python_has_run && !python()->is_initialized(); }

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "stacks/python_layout.h"
+
 namespace hostcall {
 
 // A frame with its names. A native one has its library for a file, and an address in that for a
@@ -56,6 +58,9 @@ inline u64 mixed(u64 key, u64 word) {
   key = (key ^ word) * 0x9e3779b97f4a7c15;
   return key ^ key >> 32;
 }
+
+// Returns the address of its runtime, or zero if the process has no Python that can be read.
+u64 describe_python(PythonLayout& layout);
 
 // Whether a stack has had Python frames, and Python has since begun to finalize.
 bool python_is_finalizing();

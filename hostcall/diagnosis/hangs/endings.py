@@ -1,0 +1,99 @@
+"""How a job has ended: in a wait that was given up or cut short, or for a reason of its own."""
+
+import signal
+from typing import NamedTuple
+
+from hostcall.diagnosis.hangs.positions import waits_in_collective
+from hostcall.facts.run import JobFacts, Run, stuck_among
+from hostcall.facts.stacks import users_frame
+from hostcall.facts.stalls import STALL_SECONDS, STUCK_SECONDS, Ending, Stall
+
+SLACK_SECONDS = 1.5  # between two looks at a process, and between the clocks of two hosts
+# From a wait's end to the process's: after a watchdog has ended a collective, and after an error.
+_ABORTING_SECONDS, LEAVING_SECONDS = 10.0, 15.0
+_OBEYING_SECONDS = 120.0  # from a signal, which is more than Slurm and torchrun allow
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+
+
+class LastWait(NamedTuple):
+    """The wait that a job has not got over."""
+
+    since: float
+    until: float
+    was_left: bool = False  # by an error, so that it only seems to have moved on
+
+
+def time_of(job: JobFacts) -> float | None:
+    """The daemon learns of an end later than the companion."""
+    return job.ending.time if job.ending and not job.is_running else job.info.ended
+
+
+def has_failed(job: JobFacts) -> bool:
+    raised = job.ending and job.ending.exception and not (job.run_end and not job.run_end.status)
+    return not job.is_running and bool(
+        job.info.state == "lost" or job.exited_with_failure or raised
+    )
+
+
+def signalled_at(job: JobFacts) -> float | None:
+    """When the whole run was told to end, if the job has ended of that."""
+    time, end = job.run_end and job.run_end.signalled, time_of(job)
+    return time if time and end and -SLACK_SECONDS <= end - time <= _OBEYING_SECONDS else None
+
+
+def was_ended_from_outside(job: JobFacts, run: Run) -> bool:
+    """SIGKILL takes `run` along, which then cannot say so."""
+    is_killed = job.info.state == "lost" and job.under_run and not job.run_end
+    return bool(signalled_at(job)) or (is_killed and not any(j.is_running for j in run.jobs))
+
+
+def last_wait(job: JobFacts) -> LastWait | None:
+    end, signalled = time_of(job), signalled_at(job)
+    if end is None or not has_failed(job):
+        return None
+    ending = job.ending or Ending(time=end)
+    for stall in reversed(job.stalls.kept if job.stalls else []):
+        until = stall.until or end
+        if signalled and stall.began + STALL_SECONDS <= signalled <= until + SLACK_SECONDS:
+            return LastWait(stall.seen, min(signalled, until))
+        if until - stall.began >= STALL_SECONDS and _has_ended_in(stall, job, ending):
+            return LastWait(stall.seen, min(until, end), stall.has_moved)
+    stream = stuck_among(job.streams, STUCK_SECONDS + max(job.time - end, 0))
+    if stream and ending.exception == "other":
+        is_overtaken = job.launch_count > (stream.launch_number or job.launch_count) + stream.queued
+        if stream.is_collective or is_overtaken or stream.age < STALL_SECONDS:
+            return None
+    return LastWait(job.time - stream.age, end) if stream else None
+
+
+def _has_ended_in(stall: Stall, job: JobFacts, ending: Ending) -> bool:
+    since_then = ending.time - (stall.until or ending.time)
+    if stall.has_moved:
+        return _is_collective(stall) and _has_collective_failed(stall, ending, since_then)
+    if ending.exception and not ending.is_aborted_by_thread:
+        line = users_frame(stall.threads[0].stack) if stall.threads else None
+        return ending.exception != "other" and line in ending.stack
+    if job.info.state != "lost" or since_then > SLACK_SECONDS:
+        return False
+    if not job.run_end or not stall.is_idle or _is_collective(stall):
+        return True
+    # A thread that waits does not crash, and a program may end its idle workers as it likes.
+    status = job.run_end.status
+    crashes = _CRASHES if ending.is_aborted_by_thread else (*_CRASHES, signal.SIGABRT)
+    is_worker = bool(stall.threads) and stall.threads[0].is_worker and job.rank is None
+    number = -status if status < 0 else status - 128
+    return bool(status) and number not in crashes and not (is_worker and status > 0)
+
+
+def _is_collective(stall: Stall) -> bool:
+    return waits_in_collective(stall) or any(each.is_collective for each in stall.streams)
+
+
+def _has_collective_failed(stall: Stall, ending: Ending, since_then: float) -> bool:
+    if ending.is_aborted_by_thread and since_then <= _ABORTING_SECONDS:
+        return True
+    failed_at = ending.gloo_failed_at
+    has_gloo_failed = failed_at and abs(failed_at - (stall.until or 0)) <= SLACK_SECONDS
+    has_raised = ending.exception in ("timeout", "peer") and since_then <= LEAVING_SECONDS
+    has_begun_more = ending.collectives.count > stall.collectives.count
+    return bool(has_gloo_failed or (has_raised and not has_begun_more))

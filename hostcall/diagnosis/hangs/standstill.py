@@ -1,0 +1,107 @@
+"""Whether a run stands still, or did so when something ended it."""
+
+import math
+from dataclasses import dataclass
+
+from hostcall.diagnosis.hangs import endings
+from hostcall.diagnosis.hangs.endings import LEAVING_SECONDS, SLACK_SECONDS, LastWait
+from hostcall.diagnosis.hangs.positions import Position, position_of
+from hostcall.facts.run import JobFacts, Run
+from hostcall.facts.stalls import STALL_SECONDS, STUCK_SECONDS, Stall
+
+_BRIEF_SECONDS = 1.5  # a thread that has been at a line for less was on its way
+
+
+@dataclass
+class Standstill:
+    """Where each job of a run is, or was."""
+
+    run: Run
+    positions: list[Position]
+    time: float | None = None  # if it is past
+
+    def at(self, *states: str) -> list[Position]:
+        return [each for each in self.positions if each.state in states]
+
+
+def of_run(run: Run) -> Standstill | None:
+    """The first that has ended a job, or else the present one."""
+    waits = {id(job): wait for job in _watched(run) if (wait := endings.last_wait(job))}
+    ended = sorted((job for job in run.jobs if id(job) in waits), key=lambda j: waits[id(j)].until)
+    past = (_as_ended(run, job, waits) for job in ended)
+    return next(filter(None, past), None) or present(run)
+
+
+def present(run: Run) -> Standstill | None:
+    found = Standstill(run, [*map(position_now, _watched(run))])
+    if found.at("collective", "kernel"):
+        return found
+    return found if found.at("host") and not found.at("computing", "moving", "unknown") else None
+
+
+def position_now(job: JobFacts) -> Position:
+    if not job.is_running:
+        return Position(job, "ended", 0.0)
+    stall = next((each for each in _stalls(job) if not each.until), None)
+    return position_of(job, stall, job.time)
+
+
+def _as_ended(run: Run, waiter: JobFacts, waits: dict[int, LastWait]) -> Standstill | None:
+    wait, time = waits[id(waiter)], waits[id(waiter)].until
+    exception = waiter.ending and waiter.ending.exception
+    # One that has lost its peer may be quicker to end than that peer.
+    ended_by = time + (2 * SLACK_SECONDS if exception == "peer" else 0)
+
+    def position(job: JobFacts) -> Position:
+        end = endings.time_of(job) or math.inf
+        if id(job) in waits:
+            has_ended = end < time - LEAVING_SECONDS
+        elif endings.was_ended_from_outside(job, run):
+            has_ended = end < time - SLACK_SECONDS
+        else:
+            has_ended = end <= ended_by
+        return Position(job, "ended", time - end) if has_ended else _position_then(job, wait)
+
+    begun = [job for job in _watched(run) if job is waiter or job.info.started <= time]
+    found = Standstill(run, [*map(position, begun)], time)
+    if any(endings.has_failed(p.job) and p.seconds < STALL_SECONDS for p in found.at("ended")):
+        return None  # that failure has ended the others
+    late = found.at("host", "computing", "kernel")
+    if wait.was_left and any(p.stall and p.stall.has_moved and _has_gone_on(p) for p in late):
+        return None
+    if found.at("collective", "kernel"):
+        return found
+    if exception == "timeout":  # whatever the others did
+        found.positions = [p for p in found.positions if p.state == "host"]
+    waiting = [p for p in found.at("host") if p.stall and time - p.stall.seen >= _BRIEF_SECONDS]
+    is_waiting = any(p.job is waiter for p in waiting)
+    return found if is_waiting and not found.at("computing", "moving", "unknown") else None
+
+
+def _has_gone_on(position: Position) -> bool:
+    """A rank's own watchdog can end its kernel too."""
+    ending = position.job.ending
+    return not (position.stream and ending and ending.is_aborted_by_thread)
+
+
+def _position_then(job: JobFacts, wait: LastWait) -> Position:
+    """Watchdogs end the ranks' collectives one after another, so one that has waited in a
+    collective meanwhile is taken to be there still."""
+    time = wait.until
+    begun = [each for each in _stalls(job) if each.began <= time]
+    recent = max(wait.since + STUCK_SECONDS, time - LEAVING_SECONDS)
+    for stall in reversed(begun):
+        is_meanwhile = stall.has_moved and recent <= (stall.until or time) <= time + SLACK_SECONDS
+        if is_meanwhile and (found := position_of(job, stall, time)).state == "collective":
+            return found
+    lasting = [each for each in begun if (each.until or time) >= time - SLACK_SECONDS]
+    exact = [each for each in lasting if (each.until or time) >= time]
+    return position_of(job, next(iter(exact or lasting[::-1]), None), time)
+
+
+def _watched(run: Run) -> list[JobFacts]:
+    return [job for job in run.jobs if job.streams or job.stalls]
+
+
+def _stalls(job: JobFacts) -> list[Stall]:
+    return job.stalls.kept if job.stalls else []
