@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hostcall.diagnosis import accesses, reruns
+from hostcall.diagnosis import accesses, hardware, reruns
 from hostcall.diagnosis.finding import Evidence, Finding, Place, place_in
 from hostcall.facts.failures import FailedAllocation, FailedFree, KernelFailure
 from hostcall.facts.launches import Candidate
@@ -56,6 +56,10 @@ def of_kernel(run: Run, failure: KernelFailure, what: str, next: str) -> Finding
     add_candidates(finding, run, job, launch.candidates)
     finding.evidence += filter(None, [launch.trouble])
     finding.evidence += reruns.evidence(launch)
+    if failure.hardware:
+        finding.evidence += hardware.evidence(failure.hardware)
+        if hardware.is_suspect(failure.hardware):
+            finding.next = f"try another GPU, and have this one checked; or else {next}"
     if failure.unread:
         finding.evidence.append(f"not all of its memory could be read: {failure.unread}")
     accesses.add_arguments(finding, failure)

@@ -4,6 +4,7 @@ import msgspec
 
 from hostcall.facts.accesses import Address, Argument, DriverReport, Input, Race
 from hostcall.facts.driver_errors import DriverError
+from hostcall.facts.hardware import Hardware
 from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Holding, Memory
 from hostcall.facts.reruns import Trial
@@ -61,6 +62,7 @@ class KernelFailure(Row, kw_only=True, tag=True):
     dump: CoreDump | None = None
     report: DriverReport | None = None
     unread: str | None = None  # why some of its memory has not been read
+    hardware: Hardware | None = None  # if it has not come again in a replay
     # These are private: see diagnosis/finding.py.
     address: Address | None = None
     arguments: list[Argument] = []  # of its one launch, with the suspicious ones first

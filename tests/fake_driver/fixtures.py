@@ -54,6 +54,13 @@ def build_habits(folder):
     )
 
 
+def build_nvml(folder):
+    """In a folder of its own, so that only the tests that want it find it."""
+    (folder / "nvml").mkdir(exist_ok=True)
+    library = folder / "nvml/libnvidia-ml.so.1"
+    plainly(*compiler(), "-shared", "-fPIC", FAKE / "nvml.cpp", "-o", library)
+
+
 def build_libraries(folder):
     """Those of libraries.cpp, and the program `leaking`."""
     (installed := folder / "site-packages").mkdir(exist_ok=True)

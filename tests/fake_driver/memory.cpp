@@ -71,6 +71,10 @@ API cuDeviceGetUuid(CUuuid* uuid, CUdevice) {
   snprintf(uuid->bytes, sizeof uuid->bytes, "%d", shared ? atoi(shared) : getpid());
   return CUDA_SUCCESS;
 }
+API cuDeviceGetPCIBusId(char* text, int size, CUdevice device) {
+  snprintf(text, size, "FA4E:%02X:00.0", device);
+  return CUDA_SUCCESS;
+}
 API cuMemGetInfo(size_t* left, size_t* total) {
   *left = (*total = card_bytes) - used_bytes;
   return status();

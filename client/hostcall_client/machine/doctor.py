@@ -7,7 +7,7 @@ from collections.abc import Callable
 import hostcall
 from hostcall.compile import cxx
 from hostcall.devices import selection
-from hostcall.driver import driver_version
+from hostcall.driver import driver_version, nvml
 from hostcall.errors import HostcallError
 from hostcall_client.client import Client
 from hostcall_client.machine import answers, stacks
@@ -23,7 +23,7 @@ def examine() -> tuple[dict[str, str], str | None]:
         "architecture": platform.machine(),
         "python": platform.python_version(),
         "gpu_stacks": describe_stacks(stacks.present()),
-        "driver": (stacks.nvidia_driver() or "unknown") if driver else "none",
+        "driver": (nvml.driver_version() or "unknown") if driver else "none",
         "cuda": f"{driver[0]}.{driver[1]}" if driver else "none",
         "extra": selection.extra_for(driver) if driver else "none needed",
     }

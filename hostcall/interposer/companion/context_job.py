@@ -267,7 +267,8 @@ class ContextJob:
                 )
 
                 has_printed = link.segment.activity(_native.PRINT_RING) != 0
-                program = Program(self.driver, self.device.index, self._images, link, has_printed)
+                where = self.driver, self.device.pid, self.device.index
+                program = Program(*where, self._images, link, has_printed)
                 look = SecondLook(found, program)
 
     def _await_second_look(self) -> None:

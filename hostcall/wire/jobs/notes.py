@@ -11,6 +11,7 @@ import msgspec
 from hostcall.facts.accesses import Address, Argument, DriverReport
 from hostcall.facts.contents import Contents
 from hostcall.facts.driver_calls import CallEvent
+from hostcall.facts.hardware import Hardware
 from hostcall.facts.reruns import MOST_CHARACTERS, Trial
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
@@ -112,6 +113,12 @@ class Retried(msgspec.Struct, tag="retried"):
 
     trial: Trial
     dumped: Dumped | None = None  # if it gave the same fault
+
+
+class Inspected(msgspec.Struct, tag="inspected"):
+    """The fault has not come again, so the GPU's hardware has been looked into."""
+
+    hardware: Hardware
 
 
 class TableBlock(msgspec.Struct):
@@ -253,6 +260,7 @@ Note = (
     | Instruction
     | Rerun
     | Retried
+    | Inspected
     | Accessed
     | Given
     | Held

@@ -68,6 +68,8 @@ def with_launches(
             _add_dump(error, dumped)
         if is_bare and contents.fault.instruction and not error.line:
             _add_frames(error, contents.fault.instruction.frames, error.dump)
+        if error.is_fatal and contents.fault.inspected:
+            error.hardware = contents.fault.inspected.hardware
         if blame and error.is_fatal:
             is_shared = is_bare and bool(job.contents.failures.other_jobs)
             narrowed = contents.fault.implicated or contents.fault.instruction

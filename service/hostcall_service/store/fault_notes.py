@@ -10,6 +10,7 @@ FaultNote = (
     | notes.Implicated
     | notes.Rerun
     | notes.Retried
+    | notes.Inspected
     | notes.Accessed
     | notes.Given
     | notes.Held
@@ -28,6 +29,7 @@ class FaultNotes:
     implicated: notes.Implicated | None = None
     rerun: notes.Rerun | None = None
     retried: notes.Retried | None = None
+    inspected: notes.Inspected | None = None
     accessed: notes.Accessed | None = None
     given: list[notes.Given] = field(default_factory=list)
     held: list[notes.Held] = field(default_factory=list)
@@ -47,6 +49,8 @@ class FaultNotes:
                 self.rerun = note
             case notes.Retried():
                 self.retried = note
+            case notes.Inspected():
+                self.inspected = note
             case notes.Accessed():
                 self.accessed = note
             case notes.Given():

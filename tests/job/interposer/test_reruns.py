@@ -8,6 +8,7 @@ import pytest
 
 from fake_driver import dump_files
 from fake_driver.dump_files import ILLEGAL_ADDRESS, STORE
+from fake_driver.fixtures import build_nvml, built_once
 from support import line_of, under_run
 
 # A kernel's script lies in the device's memory, so the second process must have a copy there.
@@ -156,6 +157,7 @@ def test_the_one_launch_is_run_again_for_its_line(failing, dump):
     error, screen, _ = failing(f"run(script('{STRAY}'))")
     assert error.line and f":{error.line}" in screen and "--exact" not in screen
     assert "in block [3, 0, 0], thread [70, 0, 0]" in screen and error.kernel == "first"
+    assert "NVML" not in screen
 
 
 @pytest.mark.parametrize(
@@ -166,3 +168,30 @@ def test_no_line_is_believed_unless_the_same_fault_comes_again(failing, dump, ag
     error, screen, _ = failing(f"run(script('if_replayed {again};{STRAY}'))")
     assert (error.launch_number, error.line) == (1, None) and said in screen
     assert "`hostcall run --exact` adds the kernel's line" in screen
+
+
+ONCE = f"run(script('if_replayed ;{STRAY}'))"
+
+
+@pytest.mark.parametrize(
+    ("code", "nvml", "said", "is_suspect"),
+    [
+        (ONCE, "0 0 0", "NVML counts no uncorrected ECC error for this GPU", False),
+        (f"busy(), {ONCE}", "-3 -3 -3", "NVML has no count of ECC errors for this GPU", False),
+        (ONCE, "2 1 1", "has had 2 uncorrected ECC errors, has a bad row of memory that is not remapped and needs a reset", True),
+        (ONCE, "-15 0 0", "NVML says that the GPU is lost", True),
+    ],
+)  # fmt: skip
+def test_after_a_clean_replay_the_hardware_is_looked_into(
+    failing, fake_folder, monkeypatch, code, nvml, said, is_suspect
+):
+    folder = built_once(fake_folder, build_nvml) / "nvml"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), os.pathsep)
+    monkeypatch.setenv("FAKE_NVML", nvml)
+    _, screen, _ = failing(code)
+    assert said in screen and ("try another GPU" in screen) == is_suspect
+    assert "the GPU's Xids could not be read" in screen  # no kernel knows of the fake GPU
+
+
+def test_with_no_nvml_for_that_gpu_the_screen_says_so(failing):
+    assert "NVML could not be asked: " in failing(ONCE)[1]

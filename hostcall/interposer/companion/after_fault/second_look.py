@@ -11,7 +11,7 @@ from hostcall.core.run_settings import requested
 from hostcall.errors import HostcallError
 from hostcall.facts.failures import OUTSIDE_CAUSES, KernelFailure
 from hostcall.facts.launches import Candidate
-from hostcall.facts.reruns import MOST_CHARACTERS, Trial
+from hostcall.facts.reruns import MOST_CHARACTERS, Outcome, Trial
 from hostcall.facts.run import Run
 from hostcall.instrument.elf import BadImage
 from hostcall.interposer.companion import fault_report
@@ -38,6 +38,7 @@ class Program(NamedTuple):
     """The one that has failed."""
 
     driver: RemoteDriver
+    pid: int
     device: int
     images: Images
     link: DaemonLink
@@ -55,6 +56,7 @@ class SecondLook:
         self._memory = FrozenMemory(program.driver, inquiry.space)
         program.driver.invoke("cuDeviceGetUuid_v2", gpu := bytearray(_UUID_BYTES), program.device)
         self._processes = SecondProcesses(bytes(gpu))
+        self._outcomes: set[Outcome] = set()  # of all that has been run again
         # Under MPS, a second fault would end other clients.
         self._may_replay = requested.replay and not self._report.is_under_mps
 
@@ -71,7 +73,9 @@ class SecondLook:
                     arguments = self._inquiry.conclude(run)
             if arguments:
                 self._examine(arguments, failure)
-                link.wait_until_stored(math.inf)
+            if "clean" in self._outcomes and "same_fault" not in self._outcomes:
+                self._inspect_hardware()
+            link.wait_until_stored(math.inf)
         finally:
             self._memory.close()
             runs.report(runs.Looking(link.id, is_done=True))
@@ -106,6 +110,14 @@ class SecondLook:
         except Exception as error:
             trials |= {number: _not_run(number, reason_for(error)) for number in left}
         self._write([notes.Rerun([*trials.values()])])
+        self._outcomes |= {each.outcome for each in trials.values()}
+
+    def _inspect_hardware(self) -> None:
+        from hostcall.interposer.companion.after_fault import hardware  # pynvml is slow to import
+
+        program = self._program
+        found = hardware.inspect(program.driver.within(0), program.device, program.pid)
+        self._write([notes.Inspected(found)])
 
     def _read(self, arguments: Arguments, failure: KernelFailure | None) -> None:
         self._write([notes.Unread(_UNFINISHED)])
@@ -154,6 +166,7 @@ class SecondLook:
         except BadImage as error:
             dumped = notes.Dumped(str(error))
         trial = self._judged(launch.number, ending)
+        self._outcomes.add(trial.outcome)
         return notes.Retried(trial, dumped if trial.outcome == "same_fault" else None)
 
     def _require_comparable(self) -> None:

@@ -1,17 +1,16 @@
 """The type and the shape of what a pointer leads to, from the program's live tensors and arrays."""
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
-import threading
-import time
 
 import msgspec
 
 from hostcall.driver import Driver
+from hostcall.errors import HostcallError
 from hostcall.facts.contents import ITEM_BYTES, MOST_DIMENSIONS
 from hostcall.interposer.companion.after_fault.address_space import AddressSpace, Known
+from hostcall.interposer.companion.after_fault.pending import Pending
 from hostcall.postmortem.rerun.plan import Reading
 from hostcall.postmortem.views import View
 
@@ -23,20 +22,19 @@ class Listing:
     """The program's answer, which is asked for at once, before it lets go of its tensors."""
 
     def __init__(self, driver: Driver) -> None:
-        self._deadline = time.monotonic() + _LISTING_SECONDS
-        self._text = concurrent.futures.Future[bytearray]()
-        threading.Thread(target=self._ask, args=[driver], daemon=True).start()
+        self._text = Pending(functools.partial(_ask, driver), _LISTING_SECONDS)
 
     def views(self) -> list[View]:
         """None if the answer is late."""
-        with contextlib.suppress(TimeoutError, msgspec.DecodeError):
-            text = self._text.result(self._deadline - time.monotonic())
+        with contextlib.suppress(HostcallError, msgspec.DecodeError):
+            text = self._text.result(if_late=b"[]")
             return [*filter(_is_readable, msgspec.json.decode(text, type=list[View]))]
         return []
 
-    def _ask(self, driver: Driver) -> None:
-        text = bytearray(_MOST_LISTED_BYTES)
-        self._text.set_result(text[: driver.invoke("hostcall_list_tensors", text, len(text))])
+
+def _ask(driver: Driver) -> bytes:
+    text = bytearray(_MOST_LISTED_BYTES)
+    return bytes(text[: driver.invoke("hostcall_list_tensors", text, len(text))])
 
 
 def _is_readable(view: View) -> bool:
