@@ -6,7 +6,7 @@ import inspect
 import types
 from typing import Any
 
-from hostcall.adapters import connecting, images, patching, sources
+from hostcall.adapters import connecting, cupy_lines, images, patching, recompiling, sources
 from hostcall.core.attempt import attempt
 from hostcall.wire.jobs import runs
 
@@ -29,13 +29,11 @@ def adapt(cupy: Any) -> None:
     ]
 
     class Module(function.Module):  # type: ignore[name-defined,misc]
-        """CuPy's module, which keeps its binary if that needs instrumenting. Most do not."""
-
-        image_to_replace: bytes | None = None
+        """CuPy's module, which keeps its binary until that has been looked at."""
 
         def load(self, image: bytes) -> None:
             super().load(image)
-            self.image_to_replace = image if images.needs_instrumenting(_NAME, image) else None
+            self.loaded_image = image
 
     @replace
     def compile(original: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -48,14 +46,19 @@ def adapt(cupy: Any) -> None:
         module = original(*call.args, **call.kwargs)
         given["source"] = text
         sources.declare(text)
-        if image := getattr(module, "image_to_replace", None):
-            with attempt(_NAME, sources.describe(given["source"])):
-                return _instrumented(compiler, function.Module(), given, image) or module
+        if image := getattr(module, "__dict__", {}).pop("loaded_image", None):
+            with attempt(_NAME, sources.describe(text)):
+                cupy_lines.remember(
+                    image, given | {"arch": given.get("arch") or compiler._get_arch()}
+                )
+                if images.needs_instrumenting(_NAME, image):
+                    return _instrumented(compiler, function.Module(), given, image) or module
         return module
 
     compiler.function = types.SimpleNamespace(**vars(function) | {"Module": Module})
     for wait in waits:
         wait(connecting.after_synchronize)
+    recompiling.offer(cupy_lines.compile_again)
 
 
 def _instrumented(compiler: Any, module: Any, given: dict[str, Any], plain: bytes) -> Any:

@@ -7,7 +7,7 @@ import importlib
 import linecache
 from typing import Any
 
-from hostcall.adapters import connecting, images, patching
+from hostcall.adapters import connecting, images, numba_lines, patching, recompiling
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
 from hostcall.source_files import python_files
@@ -25,6 +25,7 @@ def adapt(_: Any) -> None:
         raise TypeError("it needs numba-cuda 0.30 or later")
     replace_load = patching.wrap(codegen.CUDACodeLibrary, "get_cufunc")
     replace_compile = patching.wrap(dispatcher._Kernel, "__init__", ("debug", "lineinfo"))
+    replace_add = patching.wrap(dispatcher.CUDADispatcher, "add_overload")
     replace_reset = patching.wrap(driver.Device, "reset")
     waits = [
         patching.wrap(driver.Context, "synchronize"),
@@ -42,6 +43,11 @@ def adapt(_: Any) -> None:
             bare = not (kernel.debug or kernel.lineinfo or library._linking_files)
             if bare and (requested.exact or images.has_services(library.get_asm_str())):
                 original(kernel, *arguments, **keywords | {"lineinfo": True})
+
+    @replace_add
+    def add(original: Any, owner: Any, *arguments: Any, **keywords: Any) -> Any:
+        numba_lines.dispatchers.add(owner)
+        return original(owner, *arguments, **keywords)
 
     @replace_load
     def load(original: Any, library: Any) -> Any:
@@ -80,6 +86,7 @@ def adapt(_: Any) -> None:
 
     for wait in waits:
         wait(connecting.after_synchronize)
+    recompiling.offer(numba_lines.compile_again)
     if requested.asserts:
         _turn_on_asserts(dispatcher)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -36,7 +37,7 @@ def build(
     from hostcall.compile import cubins
     from hostcall.compile.program import Source
 
-    if place := _place_in_python(text):
+    if place := _place_in_python(text, calling_files()):
         filename = place[0]
         text = "\n" * (place[1] - 1) + text
     source = msgspec.structs.replace(
@@ -59,9 +60,20 @@ def located(text: str, filename: str) -> str:
     """Under --exact, the source with a directive that makes its line tables name where it is."""
     if not requested.exact or _knows_its_place(text):
         return text
-    file, line = _place_in_python(text) or (filename, 1)
+    return with_place(text, filename, calling_files())
+
+
+def with_place(text: str, filename: str, files: Sequence[str]) -> str:
+    """The source with that directive. It is `filename`, unless one of the Python `files` has it."""
+    file, line = _place_in_python(text, files) or (filename, 1)
     quoted = re.sub(r'[\\"]', r"\\\g<0>", one_line(file))
     return f'#line {line} "{quoted}"\n{text}'
+
+
+def calling_files() -> list[str]:
+    """Those of this thread's stack, innermost first."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return [*dict.fromkeys(frame.f_code.co_filename for frame, _ in frames)]
 
 
 def declare(text: str) -> None:
@@ -79,13 +91,10 @@ def _knows_its_place(text: str) -> bool:
     return "__LINE__" in text or "__FILE__" in text
 
 
-def _place_in_python(text: str) -> tuple[str, int] | None:
-    """The file and line of the string that holds the source, if one of our callers has it."""
-    if _knows_its_place(text):
-        return None
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if not _LIBRARY.search(file := frame.f_code.co_filename):
+def _place_in_python(text: str, files: Sequence[str]) -> tuple[str, int] | None:
+    """The file and line of the string that holds the source, if one of the user's has it."""
+    for file in () if _knows_its_place(text) else files:
+        if not _LIBRARY.search(file):
             content = python_files.text_of(file)
             for spelling in (text, text.replace("\\", "\\\\")):
                 if content.count(spelling) == 1:

@@ -3,6 +3,7 @@ came, and is loaded by one method."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -14,7 +15,7 @@ from hostcall.adapters import connecting, images, patching
 from hostcall.core import interposer
 from hostcall.core.attempt import attempt
 from hostcall.core.run_settings import requested
-from hostcall.source_files import python_files
+from hostcall.source_files import copies, python_files
 from hostcall.source_files.declarations import Declaration, Parameter
 from hostcall.wire.jobs import runs
 
@@ -24,10 +25,22 @@ _SCRATCH = ("global_scratch_size", "profile_scratch_size")
 
 def adapt(triton: Any) -> None:
     replace = patching.wrap(triton.compiler.CompiledKernel, "_init_handles")
+    replace_definition = patching.wrap(triton.JITFunction, "__init__")
     if requested.asserts:
         backend = importlib.import_module("triton.backends.nvidia.compiler").CUDABackend
         patching.wrap(backend, "parse_options")(_with_asserts)
     replace(_load)
+    replace_definition(_define)
+
+
+def _define(original: Any, function: Any, *arguments: Any, **keywords: Any) -> None:
+    """Notes where the user has written it, since torch.compile runs a copy."""
+    original(function, *arguments, **keywords)
+    with contextlib.suppress(AttributeError, UnicodeError):
+        if not function.fn.__module__.startswith("torch._inductor."):
+            code = function.fn.__code__
+            start = copies.Line(code.co_filename, code.co_firstlineno)
+            interposer.leave(copies.key(code.co_name), start)
 
 
 def _with_asserts(original: Any, backend: Any, options: dict[str, Any]) -> Any:

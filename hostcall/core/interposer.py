@@ -25,9 +25,14 @@ def adopt(framework: str, module: int, anchor: int = 0) -> bool:
 
 def declare(declarations: Iterable[Declaration]) -> None:
     """Leaves kernels' parameters with it, for the companion to name a failed launch's arguments."""
+    for each in declarations:
+        leave(each.kernel, each)
+
+
+def leave(key: str, fact: object) -> None:
+    """For the companion to ask for after a fault, with all the others under that key."""
     if found := library():
-        for each in declarations:
-            found.hostcall_declare(each.kernel.encode(), msgspec.json.encode(each))
+        found.hostcall_declare(key.encode(), msgspec.json.encode(fact))
 
 
 def share(context: int) -> None:

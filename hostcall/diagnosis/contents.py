@@ -89,7 +89,9 @@ def _leading_to(span: range, arguments: Sequence[Argument]) -> Iterator[Element]
 
 def _meets(span: range, table: Argument, index: int, row_length: int) -> bool:
     """Not just past the table, where a plain overrun comes too, and an index may be its size."""
-    if not (table.block and table.contents) or table.contents.is_guess:
+    if not (table.block and table.contents):
+        return False
+    if table.contents.is_guess and table.contents.shape is None:  # from its bytes alone
         return False
     size = row_length * ITEM_BYTES.get(table.contents.dtype, 0)
     start = table.address + index * size

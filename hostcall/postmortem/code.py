@@ -4,7 +4,7 @@ import contextlib
 import functools
 import struct
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from hostcall.facts.stacks import Frame
@@ -19,6 +19,9 @@ _INSTRUCTION = struct.Struct("<HBxi8x")
 _BARRIERS, _BRANCH, _LOAD_CONSTANT = (0x11D, 0x148), 0x147, 0x182
 _BRANCHES_AND_MEMORY = 0x140  # and above
 _KERNEL_CHARACTERS, _MOST_CHARACTERS = 1000, 500
+
+# The frames at an offset in the kernel of that symbol, from somewhere other than its own image.
+OtherLines = Callable[[bytes, int], list[Frame]]
 
 
 class _Function(NamedTuple):
@@ -36,8 +39,11 @@ class _Function(NamedTuple):
 class Code:
     """The functions that were loaded, and their line tables."""
 
-    def __init__(self, images: Iterable[tuple[int, Bytes]]) -> None:
+    def __init__(
+        self, images: Iterable[tuple[int, Bytes]], other_lines: OtherLines | None = None
+    ) -> None:
         """Each image comes with the handle of its context."""
+        self._other_lines = other_lines
         self._functions: list[_Function] = []
         self._holding = functools.cache(self._find_holding)
         self._after_barriers = functools.cache(_after_barriers)
@@ -71,7 +77,9 @@ class Code:
         name = _name(function.symbol)[:_MOST_CHARACTERS]
         table = self._lines(function.image)
         if not (place := table and table.at(address)):
-            return [Frame(f"+{address - function.start:#x}", None, name)]
+            kernel, other = holding[-1], self._other_lines
+            frames = other(kernel.symbol, address - kernel.start) if other else []
+            return frames or [Frame(f"+{address - function.start:#x}", None, name)]
         return [
             Frame(
                 each.file[-_MOST_CHARACTERS:],

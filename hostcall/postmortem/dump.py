@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hostcall.facts.rows import Index
 from hostcall.facts.stacks import Frame
 from hostcall.instrument.elf import Elf, Section
-from hostcall.postmortem.code import Code
+from hostcall.postmortem.code import Code, OtherLines
 
 _IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS = (
     0x80000000 + kind for kind in (7, 8, 10, 11, 12, 13, 14, 15)
@@ -65,7 +65,7 @@ class _Warp(NamedTuple):
 class Dump:
     """It raises BadImage, at first or as it is read."""
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, other_lines: OtherLines | None = None) -> None:
         self._file = file = Elf(memoryview(data), "the core dump")
         for kind in (_IMAGE, _CALLS, _CONTEXTS, _SMS, _GRIDS, _BLOCKS, _WARPS, _THREADS):
             if sum(section.size for section in file.of_type(kind)) > len(data):
@@ -75,10 +75,11 @@ class Dump:
             for section in file.of_type(_CONTEXTS)
             for number, [handle] in enumerate(file.rows(section, _CONTEXT))
         }
-        self.code = Code(
+        images = (
             (contexts.get(file[image.link].owner, 0), file.content(image))
             for image in file.of_type(_IMAGE)
         )
+        self.code = Code(images, other_lines)
         self._grids: dict[object, Grid | None] = {}  # by device and id
         for section in file.of_type(_GRIDS):
             for id, context, entry, *sizes in file.rows(section, _GRID):

@@ -1,10 +1,10 @@
-"""The images with line tables that a program has loaded, kept for the line of a fault."""
+"""The lines of a kernel's instructions, from a cubin that the driver has not loaded."""
 
 from __future__ import annotations
 
 import contextlib
 import struct
-import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from hostcall.instrument import elf
@@ -13,42 +13,27 @@ from hostcall.instrument.elf import BadImage, Elf
 if TYPE_CHECKING:
     from hostcall.facts.stacks import Frame
 
-_MOST_BYTES = 128 << 20  # the oldest make room
 _LINES = b".debug_line"
 _START = 1 << 32  # where a kernel is taken to be loaded
 _WORD = struct.Struct("<Q")
 
 
-class LineTables:
-    """By the companion's number for each image."""
-
-    def __init__(self) -> None:
-        self._images: dict[int, bytes] = {}
-        self._bytes = 0
-        self._lock = threading.Lock()
-
-    def add(self, number: int, code: bytes) -> None:
-        """It is kept only if it is a cubin with a line table."""
-        with contextlib.suppress(BadImage):
-            if code.startswith(elf.MAGIC) and Elf(code).named(_LINES):
-                self._keep(number, code)
-
-    def with_kernel(self, symbol: bytes, number: int | None) -> list[bytes]:
-        """With no `number`, all that have a kernel of that name."""
-        with self._lock:
-            images = [image for its, image in self._images.items() if number in (its, None)]
-        return [image for image in images if symbol + b"\0" in image]
-
-    def _keep(self, number: int, image: bytes) -> None:
-        with self._lock:
-            self._images[number] = image
-            self._bytes += len(image)
-            while self._bytes > _MOST_BYTES:
-                self._bytes -= len(self._images.pop(next(iter(self._images))))
+def are_in(code: bytes) -> bool:
+    """Whether it is a cubin with a line table."""
+    with contextlib.suppress(BadImage):
+        return code.startswith(elf.MAGIC) and bool(Elf(code).named(_LINES))
+    return False
 
 
-def frames_at(image: bytes, symbol: bytes, offset: int) -> list[Frame]:
-    """Innermost first. Empty if the kernel's code does not reach so far."""
+def frames_at(images: Iterable[bytes], symbol: bytes, offset: int) -> list[Frame]:
+    """Innermost first. Two libraries can have kernels of one name, and must then agree. Empty if
+    none has a line table, or if the kernel's code does not reach so far."""
+    found = (_frames_in(image, symbol, offset) for image in filter(are_in, images))
+    answers = {tuple(frames) for frames in found if frames}
+    return [*answers.pop()] if len(answers) == 1 else []
+
+
+def _frames_in(image: bytes, symbol: bytes, offset: int) -> list[Frame]:
     from hostcall.postmortem.code import Code  # a short program waits for each import
 
     with contextlib.suppress(BadImage, StopIteration, IndexError, struct.error):

@@ -1,4 +1,4 @@
-"""The images that a program has loaded, as it gave them, so that their kernels can be run again."""
+"""The images that a program has loaded, kept for the line of a fault and for running it again."""
 
 import contextlib
 import threading
@@ -10,8 +10,9 @@ import xxhash
 from hostcall.errors import HostcallError
 from hostcall.instrument import elf
 from hostcall.instrument.elf import BadImage, Elf
+from hostcall.postmortem import line_tables
 
-_MOST_BYTES = 64 << 20  # the oldest make room
+_MOST_BYTES = 128 << 20  # the oldest make room
 
 
 class _Kept(NamedTuple):
@@ -20,40 +21,54 @@ class _Kept(NamedTuple):
     content: bytes
     address: int | None = None  # in the program
     digest: int = 0  # of the code
+    compiled: bytes = b""  # from that PTX, if hostcall has done it and it has a line table
+
+    @property
+    def size(self) -> int:
+        return len(self.content) + len(self.compiled)
 
 
 class LoadedImages:
     """Each is the cubin or the PTX that the driver would take, by the companion's number for it."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_all: bool = True) -> None:
+        """If not, it keeps only those with line tables."""
+        self._keeps_all = keeps_all
         self._images: dict[int, _Kept] = {}
         self._bytes = 0
         self._lock = threading.Lock()
 
     def add(self, number: int, code: bytes, address: int | None) -> None:
         """`address` is given if the image lies in a file that the program has mapped."""
-        kept = _Kept(code)
-        if address is not None and code.startswith(elf.MAGIC):
+        kept, has_lines = _Kept(code), line_tables.are_in(code)
+        if not (has_lines or self._keeps_all):
+            return
+        if address is not None and code.startswith(elf.MAGIC) and not has_lines:
             with contextlib.suppress(BadImage):
                 file = Elf(code)
                 names = bytes(file.content(file[file.symbol_table.link]))
                 kept = _Kept(names, address, xxhash.xxh3_64_intdigest(code))
-        with self._lock:
-            self._images[number] = kept
-            self._bytes += len(kept.content)
-            while self._bytes > _MOST_BYTES:
-                self._bytes -= len(self._images.pop(next(iter(self._images))).content)
+        self._keep(number, kept)
+
+    def add_compiled(self, number: int, text: bytes, cubin: bytes) -> None:
+        """For PTX that has been added, and that the driver gets as this cubin."""
+        if line_tables.are_in(cubin):
+            self._keep(number, _Kept(text * self._keeps_all, compiled=cubin))
+
+    def cubins(self, symbol: bytes, number: int | None) -> list[bytes]:
+        """Those with that kernel that are kept whole, as all with line tables are. With no
+        `number`, they are all that have a kernel of that name."""
+        whole = (each.compiled or each.content for each in self._of(number) if not each.address)
+        return [each for each in whole if each.startswith(elf.MAGIC) and symbol + b"\0" in each]
 
     def of_kernel(
         self, symbol: bytes, number: int | None, code_at: Callable[[int], bytes]
     ) -> bytes:
         """A library's kernel has no `number`, and is found by its name. `code_at` reads the image
         at an address of the program. Raises HostcallError."""
-        with self._lock:
-            images = [each for its, each in self._images.items() if number in (its, None)]
         try:
-            found = {*_having(symbol, images, code_at)}
-            if len({_instructions(code, symbol) for code in found}) > 1:
+            found = {*_having(symbol, self._of(number), code_at)}
+            if len({instructions(code, symbol) for code in found}) > 1:
                 raise HostcallError("the program has loaded different kernels of that name")
         except BadImage:
             found = set()
@@ -61,9 +76,20 @@ class LoadedImages:
             raise HostcallError("hostcall does not have the kernel's code")
         return found.pop()
 
+    def _of(self, number: int | None) -> list[_Kept]:
+        with self._lock:
+            return [each for its, each in self._images.items() if number in (its, None)]
+
+    def _keep(self, number: int, kept: _Kept) -> None:
+        with self._lock:
+            self._bytes += kept.size - self._images.get(number, _Kept(b"")).size
+            self._images[number] = kept
+            while self._bytes > _MOST_BYTES:
+                self._bytes -= self._images.pop(next(iter(self._images))).size
+
 
 def _having(symbol: bytes, images: list[_Kept], code_at: Callable[[int], bytes]) -> Iterator[bytes]:
-    for content, address, digest in images:
+    for content, address, digest, _ in images:
         is_cubin = address is not None or content.startswith(elf.MAGIC)
         if (b"\0%s\0" if is_cubin else b".entry %s") % symbol not in content:
             continue
@@ -73,8 +99,8 @@ def _having(symbol: bytes, images: list[_Kept], code_at: Callable[[int], bytes])
         yield code
 
 
-def _instructions(code: bytes, symbol: bytes) -> bytes:
-    """Of PTX, the whole text."""
+def instructions(code: bytes, symbol: bytes) -> bytes:
+    """Of that kernel. Of PTX, they are the whole text. Raises BadImage."""
     if not code.startswith(elf.MAGIC):
         return code
     file = Elf(code)

@@ -61,7 +61,7 @@ def _adapt(module: Any) -> None:
     interposer = _interposer()
     if interposer:
         interposer.hostcall_watch_code()
-    if interposer and module.__name__ in ("torch", "cupy"):
+    if interposer and module.__name__ in ("torch", "cupy", "numba.cuda"):
         _hostcall_tensors.offer()
     if interposer and module.__name__ == "torch":
         _watch_backward(getattr(module, "autograd", None), interposer.hostcall_backward)
@@ -96,6 +96,15 @@ def _watching_cupys_pool(module: Any) -> Any:
     return pool.hooking(module, interposer)
 
 
+def _listing_arrays(_: Any) -> Any:
+    """For JAX, which has no adapter."""
+    import contextlib
+
+    if _interposer():
+        _hostcall_tensors.offer()
+    return contextlib.nullcontext()
+
+
 def _close_as_child_leaves() -> None:
     """For the child of a fork, whose clean end is os._exit. A watchdog may call that in a process
     that is stuck, so closing gets a thread of its own, and only so much time."""
@@ -121,6 +130,7 @@ def _close_as_child_leaves() -> None:
 
 if os.environ.get("HOSTCALL_MEMORY") not in ("heap", "driver"):
     _hostcall_watch.run_within["cupy.cuda.memory_hook"] = _watching_cupys_pool
+_hostcall_watch.run_within["jax"] = _listing_arrays
 os.register_at_fork(after_in_child=_close_as_child_leaves)
 os.register_at_fork(after_in_child=lambda: _hostcall_failures.watch_torch_in_child(_interposer))
 atexit.register(_hostcall_failures.tell_if_uncaught, _interposer)

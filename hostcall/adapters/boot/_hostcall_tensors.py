@@ -3,9 +3,9 @@ none of the program's code and calls no driver. This Python may have no hostcall
 
 from __future__ import annotations
 
-import atexit
-import os
 import sys
+
+import _hostcall_answers  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,42 +16,23 @@ if TYPE_CHECKING:
 
 _MOST_LISTED = 30_000
 
-_offered: list[Any] = []  # the function must stay for as long as the interposer may call it
-
 
 def offer() -> None:
-    """Until the exit, since a thread that asks for the GIL after that never returns."""
-    import ctypes
-
-    if not _offered:
-        form = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p, ctypes.c_size_t)
-        give = ctypes.CDLL(None).hostcall_set_tensor_lister
-        try:
-            _offered.append(function := form(_write_list))
-        except MemoryError:  # the system allows no code to be made
-            return
-        give(function)
-        os.register_at_fork(after_in_child=lambda: give(function))
-        atexit.register(give, None)
+    _hostcall_answers.offer("hostcall_set_tensor_lister", lambda _: _listed())
 
 
-def _write_list(out: int, room: int) -> int:
+def _listed() -> bytes:
     import gc
 
     was_collecting = gc.isenabled()
     gc.disable()  # or the program's destructors would run on this thread
     try:
-        import ctypes
         import json
 
-        text = json.dumps(_layouts()).encode()
-        ctypes.memmove(out, text, size := len(text) * (len(text) <= room))
-    except BaseException:  # ctypes would print it among the program's output
-        return 0
+        return json.dumps(_layouts()).encode()
     finally:
         if was_collecting:
             gc.enable()
-    return size
 
 
 def _layouts() -> list[Layout]:
@@ -65,7 +46,9 @@ def _layouts() -> list[Layout]:
         for module, name, read in (
             ("torch", "Tensor", _of_tensor),
             ("torch.nn", "Parameter", _of_tensor),
-            ("cupy", "ndarray", _of_array),
+            ("cupy", "ndarray", _of_cupy),
+            ("numba.cuda.cudadrv.devicearray", "DeviceNDArray", _of_numba),
+            ("jax._src.array", "ArrayImpl", _of_jax),
         )
     }
     objects: list[Any] = []
@@ -90,6 +73,26 @@ def _of_tensor(tensor: Any) -> Layout | None:
     return tensor.data_ptr(), str(tensor.dtype).rpartition(".")[2], tensor.shape, tensor.stride()
 
 
-def _of_array(array: Any) -> Layout:
-    strides = [step // array.itemsize for step in array.strides]
-    return array.data.ptr, array.dtype.name, array.shape, strides
+def _of_cupy(array: Any) -> Layout:
+    return _of_array(array, array.data.ptr)
+
+
+def _of_numba(array: Any) -> Layout:
+    return _of_array(array, array.device_ctypes_pointer.value or 0)
+
+
+def _of_array(array: Any, address: int) -> Layout:
+    strides = [int(step) // array.dtype.itemsize for step in array.strides]
+    return address, array.dtype.name, [*map(int, array.shape)], strides
+
+
+def _of_jax(array: Any) -> Layout | None:
+    """It raises for one on several GPUs. None of this waits for the array to be computed."""
+    import math
+
+    if array.device.platform != "gpu":
+        return None
+    shape, order = array.shape, array.format.layout.major_to_minor
+    inner = (order[order.index(axis) + 1 :] for axis in range(len(shape)))
+    strides = [math.prod(shape[axis] for axis in axes) for axes in inner]
+    return array.unsafe_buffer_pointer(), array.dtype.name, shape, strides

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _CROWDED_SECONDS = 1.0
 _HELD_SECONDS = 1.2  # that a fault's error waits for second processes
+_CUT_DUMP = "the process ended during the driver's core dump, before CUDA had given its error"
 _UNKNOWN_ACTIVITY = 2**64 - 1
 
 
@@ -128,7 +129,30 @@ class ContextJob:
     def outlive_program(self) -> None:
         """The program has died, or has let go of us."""
         self.frames.stop()
+        if self._dumping and not self._dumping.was_asked_to_stop:
+            self._note_cut_dump()
         self.core.link.outlive_program()
+
+    def _note_cut_dump(self) -> None:
+        """The driver can crash in a dump, and no call then returns the fault. The dump's start has
+        frozen the launch logs, so the launch is still known."""
+        jobs = [*_suspects]  # with no lock, which the thread that is leaving may have
+        if (
+            self._log is None
+            or not launch_log.Log(launch_log.copy(self._log)).flags & launch_log.FROZEN
+        ):
+            return
+        if any(
+            j.core.collector.faulted or _native.has_fatal_failure(j.core.link.segment) for j in jobs
+        ):
+            return
+        reporter, *others = [job for job in jobs if job._has_unfinished_launch()] or jobs or [self]
+        if reporter is self:
+            also = [job.core.id for job in others if job._has_unfinished_launch()]
+            self.core.link.notes.write(notes.Dumped("the core dump is not whole"))
+            self.core.link.notes.write(
+                notes.Fault("fault", _CUT_DUMP, None, "unknown", time.time(), also)
+            )
 
     def precompiled_kernels(self) -> PrecompiledKernels:
         if self._precompiled is None:
@@ -255,7 +279,7 @@ class ContextJob:
             report = fault_report.read(self.driver, (self.context, self.device.id), log)
             report = report._replace(has_all_suspects=report.has_all_suspects and is_alone)
             with self.driver.reading("/proc/self/mem") as read:
-                located = instruction.locate(report, self._images.line_tables, read)
+                located = instruction.locate(report, self._images.loaded.cubins, read)
             telling = self.driver, link.notes.write, lambda: not collector.explains_all
             found, look = inquiry.Inquiry(report, space, cause, located, *telling), None
             found.begin()

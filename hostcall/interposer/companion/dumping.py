@@ -43,6 +43,11 @@ class Dumping:
         self._stopping = threading.Lock()
         self._stopped: tuple[dict[int, list[notes.StoppedWarps]], str | None] | None = None
 
+    @property
+    def was_asked_to_stop(self) -> bool:
+        """A dump then need not be a fault's."""
+        return self._stopping.locked() or self._stopped is not None
+
     def examine(self, status: int) -> findings.OfFault:
         try:
             return findings.of_fault(self._take("hostcall_await_dump"), status)

@@ -15,7 +15,6 @@ from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
 from hostcall.instrument import elf, fatbin, trampolines
 from hostcall.instrument.elf import BadImage
-from hostcall.postmortem.line_tables import LineTables
 from hostcall.postmortem.loaded_images import LoadedImages
 from hostcall.system import processes
 from hostcall.wire.jobs import runs
@@ -38,8 +37,7 @@ class Images:
         self.others_free = False  # some kernel gives blocks to CUDA's own free
         self.notes: list[notes.Note] = []  # for every job: the user's builds, and any skip
         self._unfit_targets: set[tuple[str, ...]] = set()  # of images with no code for the GPU
-        self.line_tables = LineTables()
-        self._loaded = LoadedImages()
+        self.loaded = LoadedImages(keeps_all=requested.replay or bool(requested.save_launch))
         self._numbers = itertools.count(1)
         self._driver = driver
         self._pid = pid
@@ -60,14 +58,12 @@ class Images:
         try:
             code = self._code(read, position)
             mapped = b"" if path else self._file_at(position)
-            if requested.replay or requested.save_launch:
-                self._loaded.add(number, code, position if mapped else None)
+            self.loaded.add(number, code, position if mapped else None)
             self._note_build(code, path or mapped)
             services = _services_of(code)
             image = self._instrumented(code) if services else None
-            # Trampolines change no instruction. PTX has been compiled only if it is replaced.
-            compiled = code if code.startswith(elf.MAGIC) else image or b""
-            self.line_tables.add(number, compiled)
+            if image and not code.startswith(elf.MAGIC):  # trampolines change no instruction
+                self.loaded.add_compiled(number, code, image)
             return image, b"free" in services, number
         except (BadImage, HostcallError) as error:
             reason = str(error).strip().partition("\n")[0]
@@ -79,7 +75,7 @@ class Images:
     def originals(self, read: fatbin.Read) -> Callable[[bytes, int | None], bytes]:
         """`LoadedImages.of_kernel`, for as long as `read` reads the program's memory."""
         code_at = functools.cache(functools.partial(self._code, read))
-        return functools.partial(self._loaded.of_kernel, code_at=code_at)
+        return functools.partial(self.loaded.of_kernel, code_at=code_at)
 
     def skip(self, reason: str, frees: bool = False) -> None:
         from hostcall.wire.jobs import notes

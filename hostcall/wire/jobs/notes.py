@@ -121,6 +121,13 @@ class Inspected(msgspec.Struct, tag="inspected"):
     hardware: Hardware
 
 
+class Copied(msgspec.Struct, tag="copied"):
+    """A line of the failure is in torch.compile's copy of a function. Each is a file's line."""
+
+    copy: tuple[str, _Count]
+    original: tuple[str, _Count]
+
+
 class TableBlock(msgspec.Struct):
     """A block that is in a job's allocation table, or was. The table keeps its sites for good."""
 
@@ -261,6 +268,7 @@ Note = (
     | Rerun
     | Retried
     | Inspected
+    | Copied
     | Accessed
     | Given
     | Held

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import msgspec
 
@@ -77,6 +77,7 @@ def with_launches(
             blame.fatal(error, dumped if is_bare else None, implicated, is_shared)
             if is_bare and contents.fault.retried:
                 _add_retrial(error, contents.fault.retried)
+            _lead_back(error, contents.fault.originals)
         elif blame:
             blame.nonfatal(error)
         elif job.meta.identity.backend == "cpu":
@@ -89,6 +90,17 @@ def _add_retrial(error: KernelFailure, retried: notes.Retried) -> None:
         error.launch.retrial = retried.trial
         if retried.dumped:
             _add_dump(error, msgspec.structs.replace(retried.dumped, kernel=None))
+
+
+def _lead_back(
+    error: KernelFailure, originals: Mapping[tuple[str, int | None], tuple[str, int]]
+) -> None:
+    """From a copy of the user's code to the user's own file."""
+    if error.file and (own := originals.get((error.file, error.line))):
+        error.file, error.line = own
+    if error.dump and originals:
+        places = (((each.file, each.line), each.function) for each in error.dump.stack)
+        _add_frames(error, [Frame(*originals.get(at, at), name) for at, name in places], error.dump)
 
 
 def _add_dump(error: KernelFailure, dumped: notes.Dumped) -> None:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from hostcall.wire.jobs import notes
 
+_MOST_COPIED = 32
+
 FaultNote = (
     notes.Dumped
     | notes.Instruction
@@ -11,6 +13,7 @@ FaultNote = (
     | notes.Rerun
     | notes.Retried
     | notes.Inspected
+    | notes.Copied
     | notes.Accessed
     | notes.Given
     | notes.Held
@@ -30,6 +33,7 @@ class FaultNotes:
     rerun: notes.Rerun | None = None
     retried: notes.Retried | None = None
     inspected: notes.Inspected | None = None
+    originals: dict[tuple[str, int | None], tuple[str, int]] = field(default_factory=dict)
     accessed: notes.Accessed | None = None
     given: list[notes.Given] = field(default_factory=list)
     held: list[notes.Held] = field(default_factory=list)
@@ -51,6 +55,9 @@ class FaultNotes:
                 self.retried = note
             case notes.Inspected():
                 self.inspected = note
+            case notes.Copied() if len(self.originals) < _MOST_COPIED:
+                if max(len(note.copy[0]), len(note.original[0])) <= notes.MAX_NAME_BYTES:
+                    self.originals[note.copy] = note.original
             case notes.Accessed():
                 self.accessed = note
             case notes.Given():

@@ -40,7 +40,7 @@ print(sitecustomize.WHOSE, [m for m in sys.modules if "hostcall" in m], any("boo
     out, _, _ = under_run("sh", "-c", '"$@"', "sh", *python(code))
     assert (
         out
-        == "theirs ['_hostcall_failures', '_hostcall_tensors', '_hostcall_watch', '_hostcall_start'] False\n"
+        == "theirs ['_hostcall_failures', '_hostcall_answers', '_hostcall_tensors', '_hostcall_watch', '_hostcall_start'] False\n"
     )
 
 

@@ -6,18 +6,17 @@ from hostcall.system import paths
 from support import plainly
 
 PRELUDE = f"""
-import ctypes, gc, sys, threading, types
+import gc, sys, threading, types
 sys.path.insert(0, {str(paths.BOOT)!r})
-from _hostcall_tensors import _write_list
+from _hostcall_tensors import _listed
 class Tensor:
     is_cuda, dtype, shape = True, "torch.float32", (1,)
     data_ptr, stride = lambda _: 512, lambda _: (1,)
 plain = types.SimpleNamespace(_is_cow_tensor=lambda _: False)
 sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, _C=plain)
-tensors, room = [Tensor() for _ in range(3000)], ctypes.create_string_buffer(1 << 20)
+tensors = [Tensor() for _ in range(3000)]
 def listed():
-    size = _write_list(ctypes.addressof(room), len(room))
-    return room.raw[:size].count(b"float32")
+    return _listed().count(b"float32")
 """
 
 

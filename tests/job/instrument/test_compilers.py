@@ -5,6 +5,7 @@ import importlib.util
 import re
 import shutil
 import subprocess
+import time
 from types import SimpleNamespace
 
 import msgspec
@@ -378,3 +379,35 @@ def k(p, B: tl.constexpr, one, shape, unused, flag, scale):
         (6, "flag"),
         (7, "scale"),
     ]
+
+
+@pytest.mark.parametrize("lto", [False, True])
+def test_numba_compiles_the_same_instructions_again_with_their_lines(monkeypatch, lto):
+    framework("numba_cuda")
+    from numba import cuda, types
+    from numba.cuda import codegen, dispatcher
+
+    from hostcall.adapters import numba_lines
+    from hostcall.postmortem import line_tables, loaded_images
+    from hostcall.wire.jobs.recompiling import Wanted, digest
+
+    def gather(table, rows):
+        table[0] = table[rows[cuda.grid(1)]] / 3
+
+    owner, capability = cuda.jit(lto=lto, fastmath=True, launch_bounds=64)(gather), (9, 0, "a")
+    with monkeypatch.context() as device:
+        device.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(9, 0)))  # fmt: skip
+        device.setattr(codegen.CUDACodeLibrary, "_ensure_cc", lambda *_: capability)
+        kernel = dispatcher._Kernel(gather, given := (types.float32[:], types.int64[:]), **owner.targetoptions)  # fmt: skip
+        first = kernel.library.get_cubin().code
+    owner.add_overload(kernel, given)
+    numba_lines.dispatchers.add(owner)
+
+    wanted, symbol = Wanted(kernel.entry_name, digest(first)), kernel.entry_name.encode()
+    assert numba_lines.compile_again(wanted, time.monotonic()) == b""
+    again = numba_lines.compile_again(wanted, time.monotonic() + 600)
+    code = loaded_images.instructions(first, symbol)
+    assert code == loaded_images.instructions(again, symbol) and not line_tables.are_in(first)
+    frames = (line_tables.frames_at([again], symbol, at) for at in range(0, len(code), 16))
+    places = {(frame.file, frame.line) for each in frames for frame in each}
+    assert (__file__, gather.__code__.co_firstlineno + 1) in places

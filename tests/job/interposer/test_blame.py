@@ -262,6 +262,30 @@ def test_under_exact_a_kernel_that_ends_with_a_stray_store_is_not_done(fake, cli
     assert error.launch_number == 2
 
 
+def test_a_dump_that_begins_after_the_error_is_waited_for(fake, client, dump, monkeypatch):
+    monkeypatch.setenv("FAKE_LATE_DUMP", "1")
+    code = "launch(second), launch(first, 'stray'); print(wait())"
+    out, err, name = under_run(*fake(START + code), flags=["--exact"])
+    [error] = client.errors(name)
+    assert (out, error.launch_number, error.line) == ("700\n", 2, 3), err
+
+
+def test_when_the_driver_crashes_in_a_dump_the_launch_is_named(fake, client, dump, tmp_path):
+    script = tmp_path / "train.py"
+    code = "launch(first)\nlaunch(second, 'sleep 100;stray')  # it\nlaunch(first), wait()"
+    command = ["env", "FAKE_DUMP_CRASHES=1", *fake(START + code, script)]
+    _, err, name = under_run(*command, flags=["--exact"], status=-signal.SIGSEGV)
+    [error], why = client.errors(name), client.why(name)
+    assert (error.certain, error.launch_number, error.kernel) == (True, 2, "shop::second<int>"), err
+    assert "during the driver's core dump" in why.verdict and why.verdict in err
+    assert line_of(script, "# it") in [each.line for each in why.source]
+
+
+def test_a_crash_with_no_dump_is_no_fault(fake, client, dump):
+    code = "launch(first, 'hang'), os.abort()"
+    assert not client.errors(under_run(*fake(START + code), flags=["--exact"], status=-6)[2])
+
+
 def test_an_assert_stays_an_assert_under_exact(fake, client, dump):
     dump.write_bytes(dump_of(Warp(0, 0, AT_STORE, ASSERT)))
     code = "launch(first, 'assert no'); print(wait(), wait())"

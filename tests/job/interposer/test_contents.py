@@ -235,3 +235,25 @@ def test_a_freed_block_that_another_stream_has_used_first(failing, tmp_path, is_
     assert ("(`rows`) was freed and reused on another stream" in why.verdict) == is_reused
     lines = {line_of(tmp_path / "script.py", each) for each in ("# the free", "# the next owner")}
     assert (lines <= {each.line for each in why.source}) == is_reused and why.launch_number == 1
+
+
+JAX = """
+class Array:
+    device, dtype = types.SimpleNamespace(platform="gpu"), types.SimpleNamespace(name="int64")
+    def __init__(self, address, shape, order):
+        self.unsafe_buffer_pointer, self.shape = lambda: address, shape
+        self.format = types.SimpleNamespace(layout=types.SimpleNamespace(major_to_minor=order))
+sys.modules["jax._src.array"] = types.SimpleNamespace(ArrayImpl=Array)
+pool = library("xla_cuda_plugin.so").take(ctypes.c_size_t(1 << 20))
+ctypes.memmove(pool + 256, struct.pack("6q", 0, 1 << 30, 2, 3, 4, 5), 48)
+rows, other = Array(pool + 256, (2, 3), {order}), Array(pool + 512, (4,), (0,))
+stray = f"stray {{pool + 512 + (8 << 30):x}} 0"
+launch(kernel, stray, given=(size(pool + 512), size(pool + 256), ctypes.c_int(1)))"""
+
+
+@pytest.mark.parametrize(("order", "place"), [((0, 1), [0, 1]), ((1, 0), [1, 0])])
+def test_an_array_in_a_pool_that_hostcall_cannot_see_into_is_a_guess(failing, order, place):
+    why = failing('sources.declare("__global__ void first(a x, a y, a z) {}")' + JAX.format(order=order))  # fmt: skip
+    rows = held(why)[2]
+    assert (rows.shape, rows.max, rows.max_at, rows.is_guess) == ([2, 3], 1 << 30, place, True)
+    assert f"argument 2 holds {1 << 30} at {place}, which as an index into" in why.verdict

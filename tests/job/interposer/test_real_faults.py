@@ -76,11 +76,11 @@ def test_a_stray_load_in_each_framework(client, framework):
         [error] = client.errors(name)
         assert error.cause == "illegal_address" and "gather" in (error.kernel or ""), err
         assert line_of(script, f"{framework} launches") in [frame.line for frame in error.stack]
-    assert error.file, err
-    if framework == "hostcall":
-        assert (error.file.endswith("kernel.cu"), error.line) == (True, 1), err
-    else:
-        assert (error.file, error.line) == (str(script), line_of(script, f"{framework} reads")), err
+        if framework == "hostcall" and flags:
+            assert (error.file.endswith("kernel.cu"), error.line) == (True, 1), err
+        elif flags or framework in ("triton", "cupy", "numba"):
+            line = line_of(script, f"{framework} reads")
+            assert (error.file, error.line) == (str(script), line), err
 
 
 def test_the_users_own_dump_is_written_and_no_wrong_launch_is_named(client, tmp_path):

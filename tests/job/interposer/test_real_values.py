@@ -66,6 +66,46 @@ def test_cupys_arrays_have_their_shapes(client):
     assert (contents.dtype, contents.shape, contents.max) == ("int32", [1], 0), err
 
 
+BAD_ROW = "holds 2000000000 at [2, 5], which as an index into argument"
+
+
+@pytest.mark.parametrize("framework", ["cupy", "numba"])
+def test_a_bad_row_and_its_line_with_the_cache_cold_and_warm(
+    client, tmp_path, monkeypatch, framework
+):
+    monkeypatch.setenv(f"{framework.upper()}_CACHE_DIR", str(tmp_path))
+    command = [*python("frameworks/with_a_bad_row.py", framework), framework]
+    for _ in ("cold", "warm"):
+        _, err, name = under_run(*command, status=1)
+        [error] = client.errors(name)
+        line = line_of(command[1], f"{framework} reads")
+        assert (error.file, error.line) == (str(command[1]), line) and BAD_ROW in err, err
+    cached = [each.read_bytes() for each in tmp_path.rglob("*") if each.is_file()]
+    assert cached and not any(b".debug_line" in each for each in cached)
+
+
+def test_the_line_of_cupys_misaligned_load(client):
+    command = python("frameworks/with_a_bad_row.py", "cupy")
+    _, err, name = under_run(*command, "cupy", "odd", status=1)
+    [error] = client.errors(name)
+    assert (error.cause, error.line) == ("misaligned_address", line_of(command[1], "cupy reads")), (
+        err
+    )
+
+
+def test_a_bad_row_of_jaxs():
+    _, err, _ = under_run(*python("frameworks/with_a_bad_row.py", "jax"), "jax", status=1)
+    assert BAD_ROW in err and "int32[4, 16] (a guess)" in err, err
+
+
+@pytest.mark.parametrize(("flags", "mark"), [([], "the load"), (["--asserts"], "the check")])
+def test_a_users_triton_kernel_under_torch_compile_is_in_the_users_file(client, flags, mark):
+    command = python("frameworks/with_a_compiled_kernel.py", "torch")
+    _, err, name = under_run(*command, flags=flags, status=1)
+    [error] = client.errors(name)
+    assert (error.file, error.line) == (str(command[1]), line_of(command[1], mark)), err
+
+
 @pytest.mark.parametrize("how", ["eager", "graph"])
 def test_a_stray_load_has_its_line_and_its_index(client, allocator, how):
     why = why_of(client, "with_a_late_stray_load", how)

@@ -195,3 +195,18 @@ def test_after_a_clean_replay_the_hardware_is_looked_into(
 
 def test_with_no_nvml_for_that_gpu_the_screen_says_so(failing):
     assert "NVML could not be asked: " in failing(ONCE)[1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--exact"]])
+def test_a_line_in_a_copy_leads_back_to_the_users_file(failing, dump, tmp_path, monkeypatch, flags):
+    content = (tmp_path / "dump").read_bytes().replace(b"/project\0", b"././././\0")
+    (tmp_path / "dump").write_bytes(content.replace(b"kernels.cu\0", b"cabcdef.py\0"))
+    function = "def first(at):\n    tl.store(at, 1)  # the store\n"
+    (tmp_path / "cabcdef.py").write_text(f"@triton_heuristics.user_autotune()\n{function}")
+    (own := tmp_path / "model.py").write_text(f"\n\n\n@triton.jit\n{function}")
+    monkeypatch.chdir(tmp_path)
+    code = f"""
+    from hostcall.core import interposer
+    interposer.leave("def first", [{str(own)!r}, 4]), run(script('{STRAY}'))"""
+    error, screen, _ = failing(code, *flags)
+    assert (error.file, error.line) == (str(own), 6) and "# the store" in screen

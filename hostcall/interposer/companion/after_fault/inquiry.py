@@ -1,7 +1,9 @@
 """The steps of finding out about a fault. The daemon alone decides which launch has failed."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import msgspec
 
@@ -10,13 +12,13 @@ from hostcall.driver import Driver
 from hostcall.facts.accesses import Address, DriverReport
 from hostcall.facts.failures import KernelFailure
 from hostcall.facts.run import Run
-from hostcall.facts.stacks import is_library
+from hostcall.facts.stacks import Frame, is_library
 from hostcall.interposer.companion.after_fault import addresses, signatures
 from hostcall.interposer.companion.after_fault.address_space import AddressSpace
 from hostcall.interposer.companion.after_fault.addresses import Location
 from hostcall.interposer.companion.after_fault.arguments import Arguments
 from hostcall.interposer.companion.fault_report import Access, FaultReport, Suspect
-from hostcall.source_files import declarations
+from hostcall.source_files import copies, declarations
 from hostcall.source_files.declarations import Declaration
 from hostcall.source_files.quoting import Sources
 from hostcall.wire.jobs import notes
@@ -24,6 +26,8 @@ from hostcall.wording.text import decode
 
 _MOST_DECLARED_BYTES = 1 << 18  # of the kernels that have one name
 _MOST_FILES = 4
+
+T = TypeVar("T")
 
 
 class Inquiry:
@@ -48,7 +52,7 @@ class Inquiry:
         if instruction and instruction.numbers:
             having = {*instruction.numbers}
             report = report._replace(suspects=[s for s in report.suspects if s.number in having])
-        self._instruction = instruction
+        self.instruction = instruction
         self.report = report
         self.space = space
         self._access = report.access
@@ -59,8 +63,8 @@ class Inquiry:
     def begin(self) -> None:
         """Notes what the daemon needs before it learns of the fault."""
         self._write(self._accessed(None, None))
-        if self._instruction:
-            self._write(self._instruction)
+        if self.instruction:
+            self._write(self.instruction)
         suspects, access = self.report.suspects, self._in_memory
         can_choose = self.report.has_all_suspects and len(suspects) > 1
         numbers = (
@@ -75,6 +79,8 @@ class Inquiry:
         suspects = self.report.suspects
         failure = fatal_failure(run)
         if failure:
+            stack = failure.dump.stack if failure.dump else []
+            self.lead_back([Frame(failure.file or "", failure.line, ""), *stack])
             suspects = [each for each in suspects if each.number == failure.launch.number]
         elif not (self._is_shared() and self.report.has_all_suspects):
             suspects = []
@@ -83,7 +89,7 @@ class Inquiry:
         arguments = None
         if launch and launch.arguments is not None:
             symbol = declarations.of_symbol(_native.demangle(decode(launch.symbol)))
-            declared = _from_adapters(self._driver, symbol.kernel)
+            declared = _from_adapters(self._driver, Declaration, symbol.kernel)
             if failure and not declared:
                 declared = [
                     each for each in _in_files(run, failure) if each.kernel == symbol.kernel
@@ -98,6 +104,13 @@ class Inquiry:
             self._write(given)
         self._write(self._accessed(launch, location))
         return arguments
+
+    def lead_back(self, frames: Iterable[Frame]) -> None:
+        """Notes the user's own lines for those of a kernel's frames that are in a copy."""
+        declared = functools.partial(_from_adapters, self._driver, copies.Line)
+        for copy in {copies.Line(each.file, each.line) for each in frames if each.line}:
+            if own := copies.original(copy, declared):
+                self._write(notes.Copied(copy, own))
 
     def _accessed(self, launch: Suspect | None, location: Location | None) -> notes.Accessed:
         access = self.report.access
@@ -133,10 +146,10 @@ def _is_in_global_memory(access: Access | None) -> bool:
     return access.space == "global" and access.violation in (None, "misaligned")
 
 
-def _from_adapters(driver: Driver, kernel: str) -> list[Declaration]:
+def _from_adapters(driver: Driver, type: type[T], key: str) -> list[T]:
     lines = bytearray(_MOST_DECLARED_BYTES)
-    size = driver.invoke("hostcall_declarations", f"{kernel}\0".encode(), lines, len(lines))
-    return [msgspec.json.decode(line, type=Declaration) for line in lines[:size].splitlines()]
+    size = driver.invoke("hostcall_declarations", f"{key}\0".encode(), lines, len(lines))
+    return [msgspec.json.decode(line, type=type) for line in lines[:size].splitlines()]
 
 
 def _in_files(run: Run, failure: KernelFailure) -> Sequence[Declaration]:

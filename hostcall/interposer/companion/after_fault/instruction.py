@@ -1,12 +1,11 @@
 """The kernel and the line of the instruction that has faulted."""
 
 import functools
+from collections.abc import Callable, Iterable
 
-from hostcall.facts.stacks import Frame
 from hostcall.instrument.fatbin import Read
 from hostcall.interposer.companion.fault_report import FaultReport, Suspect
 from hostcall.postmortem import line_tables
-from hostcall.postmortem.line_tables import LineTables
 from hostcall.wire.jobs import notes
 
 # Where driver 580 keeps the address of a kernel's code, in what a CUfunction points to. No public
@@ -16,8 +15,11 @@ _CODE_ADDRESS = 0x68
 _LARGEST_KERNEL = 1 << 26  # bytes
 
 
-def locate(report: FaultReport, tables: LineTables, read: Read) -> notes.Instruction | None:
-    """`read` reads the program's memory. None unless the kernel was built with a line table."""
+def locate(
+    report: FaultReport, cubins: Callable[[bytes, int | None], Iterable[bytes]], read: Read
+) -> notes.Instruction | None:
+    """`cubins` takes a kernel's symbol and the number of its image, and `read` reads the program's
+    memory. None unless one of those cubins has a line table."""
 
     @functools.cache
     def start_of(function: int) -> int:
@@ -29,17 +31,10 @@ def locate(report: FaultReport, tables: LineTables, read: Read) -> notes.Instruc
     near = (each for each in report.suspects if 0 <= offset_in(each) < _LARGEST_KERNEL)
     if not report.instruction or not (nearest := min(near, key=offset_in, default=None)):
         return None
-    if not (frames := _frames(nearest, offset_in(nearest), tables)):
+    images = cubins(nearest.symbol, nearest.image)
+    if not (frames := line_tables.frames_at(images, nearest.symbol, offset_in(nearest))):
         return None
     # A suspect of which nothing is known may be the same kernel.
     same = (start_of(nearest.function), 0)
     numbers = [each.number for each in report.suspects if start_of(each.function) in same]
     return notes.Instruction(frames, numbers if len(numbers) <= notes.MAX_IMPLICATED else [])
-
-
-def _frames(suspect: Suspect, offset: int, tables: LineTables) -> list[Frame]:
-    """Two libraries can have kernels of one name, and must then agree."""
-    images = tables.with_kernel(suspect.symbol, suspect.image)
-    found = (line_tables.frames_at(image, suspect.symbol, offset) for image in images)
-    answers = {tuple(frames) for frames in found if frames}
-    return [*answers.pop()] if len(answers) == 1 else []

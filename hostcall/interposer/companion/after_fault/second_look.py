@@ -1,8 +1,9 @@
 """What second processes find out about a failure, in turn: which candidate it was, what its
 arguments held, and the kernel's line. Each step is stored as it ends, since the program can die."""
 
+import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from hostcall.core.attempt import reason_for
@@ -15,16 +16,18 @@ from hostcall.facts.reruns import MOST_CHARACTERS, Outcome, Trial
 from hostcall.facts.run import Run
 from hostcall.instrument.elf import BadImage
 from hostcall.interposer.companion import fault_report
-from hostcall.interposer.companion.after_fault import overtaking, saving, values
+from hostcall.interposer.companion.after_fault import instruction, overtaking, saving, values
 from hostcall.interposer.companion.after_fault.arguments import Arguments
 from hostcall.interposer.companion.after_fault.frozen_memory import FrozenMemory
 from hostcall.interposer.companion.after_fault.inquiry import Inquiry, fatal_failure
+from hostcall.interposer.companion.after_fault.recompiled import Recompiled
 from hostcall.interposer.companion.after_fault.rerun_plan import Planner
 from hostcall.interposer.companion.after_fault.tensors import Listing, Tensors
 from hostcall.interposer.companion.fault_report import Access, Suspect
 from hostcall.interposer.companion.images import Images
 from hostcall.interposer.companion.remote_driver import RemoteDriver
-from hostcall.postmortem import findings
+from hostcall.postmortem import findings, line_tables
+from hostcall.postmortem.code import OtherLines
 from hostcall.postmortem.dump import Dump
 from hostcall.postmortem.rerun.plan import Ending, Plan
 from hostcall.postmortem.rerun.second_process import SecondProcesses
@@ -59,6 +62,13 @@ class SecondLook:
         self._outcomes: set[Outcome] = set()  # of all that has been run again
         # Under MPS, a second fault would end other clients.
         self._may_replay = requested.replay and not self._report.is_under_mps
+        self._lacks_line = self._may_replay and not (
+            inquiry.cause in ("assert", *OUTSIDE_CAUSES) or inquiry.instruction
+        )
+        bare = self._report.suspects if self._lacks_line else ()
+        self._recompiled = Recompiled(
+            program.driver.within(0), bare, program.images.loaded, self._listing.views
+        )
 
     def run(self, run: Run, arguments: Arguments | None, facts: Callable[[], Run]) -> None:
         """`arguments` are given if the daemon has named the launch in `run`."""
@@ -81,8 +91,7 @@ class SecondLook:
             runs.report(runs.Looking(link.id, is_done=True))
 
     def _examine(self, arguments: Arguments, failure: KernelFailure | None) -> None:
-        has_line = self._inquiry.cause in ("assert", *OUTSIDE_CAUSES) or self._report.instruction
-        if wants_line := self._may_replay and not has_line:
+        if needs_replay := self._lacks_line and not self._report.instruction:
             self._write([notes.Retried(_not_run(arguments.launch.number, _UNFINISHED))])
         condition = failure.message if failure else ""
         self._write(
@@ -91,8 +100,10 @@ class SecondLook:
         self._read(arguments, failure)
         if requested.save_launch:
             self._save(arguments, requested.save_launch)
-        if wants_line:
-            self._write([self._retried(arguments.launch)])
+        if needs_replay:
+            self._write(self._retried(arguments.launch))
+        elif self._lacks_line:
+            self._write(self._located(arguments.launch))
 
     def _choose(self, candidates: Sequence[Candidate]) -> None:
         trials = {e.launch_number: _not_run(e.launch_number, _UNFINISHED) for e in candidates}
@@ -153,21 +164,31 @@ class SecondLook:
             trouble = reason_for(error)
         runs.report(runs.SavedLaunch(trouble))
 
-    def _retried(self, launch: Suspect) -> notes.Retried:
+    def _retried(self, launch: Suspect) -> Iterator[notes.Retried]:
+        """With no line table, a second one follows once the program may have given that."""
         try:
             self._require_comparable()
             ending, dump = self._processes.ending_and_dump(self._plan_of(launch))
         except Exception as error:
-            return notes.Retried(_not_run(launch.number, reason_for(error)))
-        dumped = notes.Dumped("the driver has given no core dump")
-        try:
-            if dump and ending.status:
-                dumped, ending.status, _ = findings.of_fault(Dump(dump), ending.status)
-        except BadImage as error:
-            dumped = notes.Dumped(str(error))
+            yield notes.Retried(_not_run(launch.number, reason_for(error)))
+            return
+        dumped, ending.status = _read_dump(dump, ending.status)
         trial = self._judged(launch.number, ending)
         self._outcomes.add(trial.outcome)
-        return notes.Retried(trial, dumped if trial.outcome == "same_fault" else None)
+        self._inquiry.lead_back(dumped.frames)
+        yield notes.Retried(trial, dumped if trial.outcome == "same_fault" else None)
+        if trial.outcome == "same_fault" and dumped.trouble == findings.NO_LINE_TABLE:
+            cubins = self._recompiled.cubins(launch.symbol, launch.image)
+            lines = functools.partial(line_tables.frames_at, cubins)
+            yield notes.Retried(trial, _read_dump(dump, ending.status, lines)[0])
+
+    def _located(self, launch: Suspect) -> Iterator[notes.Instruction]:
+        """The one that the driver has named, if the program gives the kernel's line table."""
+        report = self._report._replace(suspects=[launch])
+        with self._program.driver.reading("/proc/self/mem") as read:
+            found = instruction.locate(report, self._recompiled.cubins, read)
+        if found:
+            yield notes.Instruction(found.frames, [])  # the launch has been chosen already
 
     def _require_comparable(self) -> None:
         report, cause = self._report, self._inquiry.cause
@@ -213,6 +234,18 @@ class SecondLook:
     def _write(self, written: Iterable[notes.Note]) -> None:
         for note in written:
             self._program.link.notes.write(note)
+
+
+def _read_dump(
+    dump: bytes, status: int, lines: OtherLines | None = None
+) -> tuple[notes.Dumped, int]:
+    """Also gives the status that there would have been with no dump."""
+    if not (dump and status):
+        return notes.Dumped("the driver has given no core dump"), status
+    try:
+        return findings.of_fault(Dump(dump, lines), status)[:2]
+    except BadImage as error:
+        return notes.Dumped(str(error)), status
 
 
 def _compared(access: Access | None) -> Access | None:

@@ -76,9 +76,11 @@ class Tensors:
 
     def _views_at(self, address: int, known: Known) -> tuple[list[View], bool]:
         """Those that begin there. For a block that has gone, they are those of live blocks with its
-        size and its line, moved there, and then it also returns True."""
+        size and its line, moved there. It also returns whether they are a guess, as they then are.
+        So they are in a pool whose blocks are not known, which may have given that place out again.
+        """
         if own := self._in_block(known):
-            return [each for each in own if each.address == address], False
+            return [each for each in own if each.address == address], known.is_segment
         found = []
         for other, views in self._by_block.items() if address == known.start else ():
             if other.context is known.context and _origin(other) == _origin(known):

@@ -22,6 +22,7 @@ using namespace std::chrono_literals;
 constexpr u64 largest_dump = 1 << 30;
 constexpr auto longest_bar = 2s;      // after a dump, in case the driver waits for the streams
 constexpr auto longest_silence = 5s;  // after a dump, for the driver's error
+constexpr auto longest_delay = 5s;    // after the driver's error, for a dump to begin
 constexpr auto longest_request = 45s;
 
 // One of the driver's settings.
@@ -45,7 +46,7 @@ struct Dumps {
   std::condition_variable changed;
   bool is_reading = false, is_requested = false;
   std::atomic<bool> hides_fault = false;
-  u64 count = 0;
+  u64 count = 0, awaited = 0;
 };
 Dumps& dumps() { return per_process<Dumps>(); }
 
@@ -269,10 +270,13 @@ EXPORT int hostcall_dump_to(const char* path) {
 // The rest are for the companion, and this one for `hostcall doctor` too.
 EXPORT DumpState hostcall_dump_state() { return dumps().state; }
 
-// Until one that has begun is whole.
+// Until that of a fault is whole. A call can return the fault before the driver has begun its dump.
 EXPORT void hostcall_await_dump() {
   std::unique_lock lock(dumps().mutex);
+  dumps().changed.wait_for(lock, longest_delay,
+                           [] { return dumps().is_reading || dumps().count > dumps().awaited; });
   dumps().changed.wait_for(lock, longest_request, [] { return !dumps().is_reading; });
+  dumps().awaited = dumps().count;
 }
 
 // Asks for one of the kernels that run, and waits for it.

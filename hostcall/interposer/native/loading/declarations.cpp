@@ -1,5 +1,5 @@
-// Keeps what the adapters know of kernels' parameters, until the companion asks after a fault.
-// hostcall/source_files/declarations.py says what the texts hold.
+// Keeps what the adapters know of kernels, until the companion asks after a fault. In
+// hostcall/source_files, declarations.py and copies.py say what the texts hold.
 #include <map>
 #include <set>
 #include <string>
