@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from hostcall.adapters import connecting, images, patching, sources
 from hostcall.core import interposer
 from hostcall.core.attempt import attempt
+from hostcall.core.run_settings import requested
 from hostcall.wire.jobs import runs
+from hostcall.wording.text import remark
 
 _NAME = "PyTorch"
 _PARAMETERS = ("kernel_source", "kernel_name", "cuda_include_dirs", "nvcc_options")
@@ -31,6 +34,19 @@ def adapt(torch: Any) -> None:
         _adapt_nvrtc(importlib.import_module("torch.cuda._utils"))
     for wait in waits:
         wait(connecting.after_synchronize)
+    if requested.exact and hasattr(profile := torch.autograd.profiler.profile, "_prepare_trace"):
+        patching.wrap(profile, "_prepare_trace")(_profile_under_exact)
+
+
+def _profile_under_exact(original: Any, profile: Any) -> Any:
+    if getattr(profile, "use_device", None) == "cuda":
+        _warn_of_profiler()
+    return original(profile)
+
+
+@functools.cache
+def _warn_of_profiler() -> None:
+    remark("beside torch's profiler, a fault under --exact can hang the program: leave out --exact")
 
 
 def _adapt_nvrtc(utils: Any) -> None:

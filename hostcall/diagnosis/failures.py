@@ -74,6 +74,9 @@ def of_assert(run: Run, failure: KernelFailure, next: str) -> Finding:
 
 
 def kind_of(fault: KernelFailure) -> str:
+    address = fault.address
+    if fault.cause == "illegal_address" and address and address.exact and address.space == "global":
+        return _KINDS[fault.cause]  # a dump takes so wild a one for shared or local memory's
     return (fault.dump and fault.dump.exception) or _KINDS.get(fault.cause, "a fault")
 
 

@@ -63,6 +63,7 @@ def _own(stack: Sequence[Frame]) -> Iterator[Frame]:
         frame
         for frame in (stack[stubs[-1] + 2 :] if _has_host_twin(stack, stubs) else stack)
         if frame.function and not is_library(frame.file) and not _GENERATED.match(frame.function)
+        if (frame.file, frame.function) != ("<string>", "launcher")  # torch.compile writes it
     )
 
 

@@ -11,7 +11,7 @@ _IN_PTX = re.compile(rb"(?m)^\s*(?:\.\w+\s+)?\.(?:global|const)\s[^;=\[]*?([\w$]
 # What compilers and CUDA's headers add, and nothing writes: strings, tables and empty tags.
 _CONSTANT = re.compile(
     rb"^(\$|_?\$_|__|assert(Message|File|Func)_|printf(Format|Prefix)_|precalc_xorwow_|mrg32k3a)"
-    rb"|6thrust|4cuda3std|3cub\d|4cute|3std6ignore|NumbaEnv"
+    rb"|6thrust|4cuda3std|3cub\d|4cute|3std6ignore|NumbaEnv|^_ZN\d+__nv_"
 )
 
 

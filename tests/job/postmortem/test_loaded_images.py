@@ -37,9 +37,18 @@ def test_the_variables_that_a_program_can_write():
         *(b"counter", b"ready", b"weights")
     }
     text = b""".global .align 1 .b8 $str[3] = {104, 105};
+    .global .align 4 .u32 _ZN26__nv_atomic_triv_cp_helperIiE5__valE;
     .visible .global .align 4 .u32 counter;
     .const .align 4 .b8 weights[16];
     .visible .entry first(.param .u64 .ptr .global .align 1 first_param_0) {
         ld.global.u32 %r1, [counter];
     }"""
     assert variables.changeable(text) == [b"counter", b"weights"]
+
+
+def test_those_with_line_tables_are_kept_whole_even_if_nothing_is_to_run_again():
+    images = LoadedImages(keeps_all=False)
+    images.add(1, PLAIN, None)
+    images.add(2, OTHER, 0x1000)
+    images.add_compiled(3, b".entry first", OTHER)
+    assert [images.cubins(b"first", number) for number in (1, 2, 3)] == [[], [OTHER], [OTHER]]

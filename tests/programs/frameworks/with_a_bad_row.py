@@ -42,11 +42,27 @@ def with_cupy():
     print(out.get())
 
 
+def with_no_trace():
+    """It mends the bad row before it follows that, so a replay runs clean."""
+    import cupy
+
+    source = """extern "C" __global__ void look_up(volatile double* table, int* rows) {
+      int row = atomicExch(rows + threadIdx.x, 0);
+      __threadfence_system();
+      table[0] = table[row];
+    }"""
+    table, rows = cupy.ones(100), cupy.asarray(ROWS)
+    cupy.RawKernel(source, "look_up")((1,), (ROWS.size,), (table, rows))
+    print(table.get())
+
+
 def with_jax():
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     import jax
     from jax.experimental import pallas
     from jax.experimental.pallas import triton
+
+    jax.config.update("jax_enable_x64", True)  # a nearer address can be that of shared memory
 
     def look_up(table, rows, out):
         out[...] = table[rows[...]] + 1
