@@ -38,10 +38,10 @@ def adapt(torch: Any) -> None:
         patching.wrap(profile, "_prepare_trace")(_profile_under_exact)
 
 
-def _profile_under_exact(original: Any, profile: Any) -> Any:
+def _profile_under_exact(original: Any, profile: Any, *arguments: Any, **keywords: Any) -> Any:
     if getattr(profile, "use_device", None) == "cuda":
         _warn_of_profiler()
-    return original(profile)
+    return original(profile, *arguments, **keywords)
 
 
 @functools.cache

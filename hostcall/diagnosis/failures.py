@@ -76,7 +76,7 @@ def of_assert(run: Run, failure: KernelFailure, next: str) -> Finding:
 def kind_of(fault: KernelFailure) -> str:
     address = fault.address
     if fault.cause == "illegal_address" and address and address.exact and address.space == "global":
-        return _KINDS[fault.cause]  # a dump takes so wild a one for shared or local memory's
+        return _KINDS[fault.cause]  # a dump blames shared memory for a very wild one
     return (fault.dump and fault.dump.exception) or _KINDS.get(fault.cause, "a fault")
 
 

@@ -26,7 +26,7 @@ _REMEDIES = {"reset": "a reset", "reboot": "a reboot", "drain": "its peers' traf
 def evidence(hardware: Hardware) -> list[str]:
     xids, health = hardware.xids, hardware.health
     return [
-        f"the GPU's Xids could not be read: {xids}" if isinstance(xids, str) else _of_xids(xids),
+        f"the GPU's Xids are not known: {xids}" if isinstance(xids, str) else _of_xids(xids),
         f"NVML could not be asked: {health}" if isinstance(health, str) else _of_health(health),
     ]
 

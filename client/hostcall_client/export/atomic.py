@@ -3,13 +3,12 @@
 import contextlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from hostcall.errors import HostcallError
-from hostcall.system.disk import sync
+from hostcall.system.disk import draft_in, replacing, sync
 
 
 @contextlib.contextmanager
@@ -19,17 +18,12 @@ def text_file(path: Path) -> Iterator[TextIO]:
     if path.exists() and not os.access(path, os.W_OK):
         raise HostcallError(f"cannot write {path}: it is read-only")
     target = Path(os.path.realpath(path))
-    draft = _draft_in(target.parent)
-    with open(draft, "x", encoding="utf-8", newline="\n") as file:
-        try:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+    with replacing(target) as draft, open(draft, "x", encoding="utf-8", newline="\n") as file:
+        if target.exists():
+            shutil.copymode(target, draft)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -38,7 +32,7 @@ def directory(path: Path) -> Iterator[Path]:
     there = os.path.lexists(path)
     if there and (not path.is_dir() or any(path.iterdir())):
         raise HostcallError(f"{path} exists, and is not an empty directory: name a new one")
-    draft = _draft_in(path if there else path.parent)
+    draft = draft_in(path if there else path.parent)
     draft.mkdir(0o700)
     try:
         yield draft
@@ -51,7 +45,3 @@ def directory(path: Path) -> Iterator[Path]:
             draft.rename(path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _draft_in(parent: Path) -> Path:
-    return parent / f".hostcall-export-{uuid.uuid4().hex[:12]}"

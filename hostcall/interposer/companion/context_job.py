@@ -300,7 +300,7 @@ class ContextJob:
         if self._looking:
             from hostcall.postmortem.rerun import plan
 
-            self._looking.join(2 * plan.SECONDS)  # --save-launch has as much again
+            self._looking.join(plan.LONGEST_SECONDS)
 
     def _assign_blame(self, status: int) -> _Blame:
         """Among all the jobs that this one's fault has ended. Returns its own."""

@@ -2,8 +2,9 @@
 
 import array
 import io
+import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from hostcall._native import CONSTANTS
@@ -115,8 +116,7 @@ def read(driver: Driver, context: tuple[int, int], log_descriptor: int) -> Fault
     packed, stack_limit, may_read_memory = _HEAD.unpack_from(report)
     fault = _DriverFault._make(_FAULT.unpack(packed))
     by_number = {n: record for record in records for n in range(record.number, record.last + 1)}
-    others = {record.number: record for record in log.newest_first()}
-    reported = [*_suspects(io.BytesIO(report[_HEAD.size :]), others | by_number, log)]
+    reported = [*_suspects(io.BytesIO(report[_HEAD.size :]), _finder(log, by_number), log)]
     suspects = [each for each in reported if each.number in by_number]
     finished = sorted(each for each in reported if each.number not in by_number)
     is_whole &= len(suspects) == len(by_number) and not log.flags & _OTHER_CAUSES
@@ -158,8 +158,24 @@ def _of_any_size(driver: Driver, function: str, *arguments: Argument) -> bytes:
     return bytes(data[:size])
 
 
+def _finder(
+    log: launch_log.Log, known: dict[int, launch_log.Record]
+) -> Callable[[int], launch_log.Record | None]:
+    """For a launch's record by its number. It reads the log only as far back as it must."""
+    newest_first, found, oldest = log.newest_first(), dict(known), math.inf
+
+    def find(number: int) -> launch_log.Record | None:
+        nonlocal oldest
+        while number not in found and number < oldest and (record := next(newest_first, None)):
+            found.setdefault(record.number, record)
+            oldest = record.number
+        return found.get(number)
+
+    return find
+
+
 def _suspects(
-    report: io.BytesIO, records: dict[int, launch_log.Record], log: launch_log.Log
+    report: io.BytesIO, record_of: Callable[[int], launch_log.Record | None], log: launch_log.Log
 ) -> Iterator[Suspect]:
     while head := report.read(_KERNEL.size):
         number, defined_at, function, image, shape, x, y, z, *rest = _KERNEL.unpack(head)
@@ -167,7 +183,7 @@ def _suspects(
         symbol = report.read(symbol_bytes)
         places = [*_PARAMETER.iter_unpack(report.read(count * _PARAMETER.size))]
         given = report.read(size)
-        if not (record := records.get(number)):  # the log has lost it
+        if not (record := record_of(number)):  # the log has lost it
             continue
         sizes = launch_log.dimensions(shape if record.kind == launch_log.REPLAYED else record.shape)
         yield Suspect(

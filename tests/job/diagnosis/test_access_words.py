@@ -5,7 +5,7 @@ from invented import AT, BLOCK, failure, finding_of, job, line
 
 from hostcall.facts.accesses import Address, Argument, DriverReport, Input
 from hostcall.facts.contents import Contents
-from hostcall.facts.failures import LaunchMatch
+from hostcall.facts.failures import CoreDump, LaunchMatch
 from hostcall.facts.stacks import Frame
 from hostcall.views import screen
 
@@ -88,3 +88,14 @@ def test_a_plain_overrun_is_blamed_on_no_mask_and_no_offset(dtype, greatest):
     arguments = [table, other, Argument(index=3, value=2048)]
     found = fault(address=page(AT + 8192, "past_end", block=BLOCK), arguments=arguments)
     assert screen.worded(found).verdict.endswith("it wrote past the end of a block")
+
+
+def test_a_wild_address_is_illegal_whatever_the_dump_calls_it():
+    dump = CoreDump("an address outside the block's shared memory", [], None)
+    wild = Address(value=0xFE7F_AFF4_9E91_7928, exact=True, access=None)
+    assert fault(address=wild, dump=dump).verdict.startswith("an illegal address in k")
+
+
+def test_the_launcher_that_torch_compile_writes_is_not_the_users_line():
+    launch = LaunchMatch(5, [Frame("<string>", 5, "launcher"), *line(9)])
+    assert [(each.file, each.line) for each in fault(launch=launch).places] == [("train.py", 9)]

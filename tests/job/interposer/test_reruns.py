@@ -190,7 +190,7 @@ def test_after_a_clean_replay_the_hardware_is_looked_into(
     monkeypatch.setenv("FAKE_NVML", nvml)
     _, screen, _ = failing(code)
     assert said in screen and ("try another GPU" in screen) == is_suspect
-    assert "the GPU's Xids could not be read" in screen  # no kernel knows of the fake GPU
+    assert "the GPU's Xids are not known" in screen  # no kernel knows of the fake GPU
 
 
 def test_with_no_nvml_for_that_gpu_the_screen_says_so(failing):

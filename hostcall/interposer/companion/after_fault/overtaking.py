@@ -11,18 +11,20 @@ from hostcall.wire.jobs import notes
 
 
 def find(
-    arguments: Arguments, condition: str, finished: Sequence[Suspect], space: AddressSpace
+    arguments: Arguments,
+    checks: Sequence[torch_checks.Check],
+    finished: Sequence[Suspect],
+    space: AddressSpace,
 ) -> Iterator[notes.Overtaken]:
     """A pool gives a freed block out again at once, and counts on its stream's order. So it is a
     race if a later launch has had a newer block in that place, and has finished first.
-    `finished` are in the order in which they were made. `condition` is that of its assert, if any.
+    `finished` are in the order in which they were made. `checks` are those of its assert, if any.
 
     A struct can have old pointers in its padding, so its words count only if more speaks for them.
     """
     launch = arguments.launch
     later = [each for each in finished if each.number > launch.number]
-    checked = (each.position for each in torch_checks.checks(launch, condition))
-    sure = {*checked, *torch_checks.operands(launch)}
+    sure = {*(each.position for each in checks), *torch_checks.operands(launch)}
     for pointer in arguments.pointers if later else ():
         known, position = pointer.meaning.known, addresses.position_of(pointer, launch)
         if pointer.member is not None and position not in sure:

@@ -1,8 +1,8 @@
 """`hostcall run --save-launch`: which of a failed launch's memory goes into the file."""
 
-import contextlib
+import functools
 import os
-import tempfile
+from pathlib import Path
 
 from hostcall.errors import HostcallError
 from hostcall.interposer.companion.after_fault.arguments import Arguments
@@ -10,6 +10,7 @@ from hostcall.interposer.companion.remote_driver import before_leaving
 from hostcall.postmortem.rerun import launch_file
 from hostcall.postmortem.rerun.plan import Plan, Region, SavedLaunch, Saving
 from hostcall.postmortem.rerun.second_process import SecondProcesses
+from hostcall.system import disk
 from hostcall.wording.text import size
 
 
@@ -37,16 +38,7 @@ def save(
         most = size(launch_file.MOST_BYTES)
         raise HostcallError(f"it was given {size(total)} of memory, and a file takes up to {most}")
     launch = SavedLaunch(candidate.kernels[0], cause, architecture, plan.stack_limit, mapped, saved)
-    descriptor, draft = tempfile.mkstemp(prefix=".hostcall-launch-", dir=os.path.dirname(path))
-
-    def remove_draft() -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(draft)
-
-    before_leaving.append(remove_draft)  # the program can die meanwhile
-    try:
-        processes.save(plan.device, Saving(launch, code, candidate.blocks, descriptor))
-        os.replace(draft, path)
-    finally:
-        os.close(descriptor)
-        remove_draft()
+    private = functools.partial(os.open, mode=0o600)
+    with disk.replacing(Path(path)) as draft, open(draft, "xb", opener=private) as file:
+        before_leaving.append(draft.unlink)  # the program can die meanwhile
+        processes.save(plan.device, Saving(launch, code, candidate.blocks, file.fileno()))

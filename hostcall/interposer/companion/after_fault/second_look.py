@@ -16,7 +16,13 @@ from hostcall.facts.reruns import MOST_CHARACTERS, Outcome, Trial
 from hostcall.facts.run import Run
 from hostcall.instrument.elf import BadImage
 from hostcall.interposer.companion import fault_report
-from hostcall.interposer.companion.after_fault import instruction, overtaking, saving, values
+from hostcall.interposer.companion.after_fault import (
+    instruction,
+    overtaking,
+    saving,
+    torch_checks,
+    values,
+)
 from hostcall.interposer.companion.after_fault.arguments import Arguments
 from hostcall.interposer.companion.after_fault.frozen_memory import FrozenMemory
 from hostcall.interposer.companion.after_fault.inquiry import Inquiry, fatal_failure
@@ -93,11 +99,9 @@ class SecondLook:
     def _examine(self, arguments: Arguments, failure: KernelFailure | None) -> None:
         if needs_replay := self._lacks_line and not self._report.instruction:
             self._write([notes.Retried(_not_run(arguments.launch.number, _UNFINISHED))])
-        condition = failure.message if failure else ""
-        self._write(
-            overtaking.find(arguments, condition, self._report.finished, self._inquiry.space)
-        )
-        self._read(arguments, failure)
+        checks = torch_checks.checks(arguments.launch, failure.message if failure else "")
+        self._write(overtaking.find(arguments, checks, self._report.finished, self._inquiry.space))
+        self._read(arguments, failure, checks)
         if requested.save_launch:
             self._save(arguments, requested.save_launch)
         if needs_replay:
@@ -130,14 +134,19 @@ class SecondLook:
         found = hardware.inspect(program.driver.within(0), program.device, program.pid)
         self._write([notes.Inspected(found)])
 
-    def _read(self, arguments: Arguments, failure: KernelFailure | None) -> None:
+    def _read(
+        self,
+        arguments: Arguments,
+        failure: KernelFailure | None,
+        checks: Sequence[torch_checks.Check],
+    ) -> None:
         self._write([notes.Unread(_UNFINISHED)])
         launch, space = arguments.launch, self._inquiry.space
         tensors = Tensors(self._listing.views(), space)
         before = [each for each in self._report.finished if each.number < launch.number]
         wanted, troubles = [], []
         for each in (
-            *values.of_arguments(arguments, failure, tensors),
+            *values.of_arguments(arguments, failure, checks, tensors),
             *values.of_line(launch, before, space, tensors),
         ):
             try:

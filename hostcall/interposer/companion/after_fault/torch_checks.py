@@ -4,6 +4,7 @@ The layouts are those of torch 2.11. A kernel whose name, condition, sizes or co
 no check, and then gets the plain summary.
 """
 
+import functools
 import math
 import re
 import struct
@@ -41,12 +42,17 @@ class Reported(NamedTuple):
     bounds: Bounds
 
 
+@functools.cache
+def _demangled(symbol: bytes) -> tuple[str, declarations.Declaration]:
+    name = _native.demangle(decode(symbol))
+    return name, declarations.of_symbol(name)
+
+
 class _Launch:
     """Its arguments, counted from 0. Any method raises ValueError if they do not fit."""
 
     def __init__(self, suspect: Suspect, condition: str = "") -> None:
-        self.name = _native.demangle(decode(suspect.symbol))
-        declared = declarations.of_symbol(self.name)
+        self.name, declared = _demangled(suspect.symbol)
         self.kernel = declared.kernel
         self.types = [each.type or "" for each in declared.parameters or ()]
         self.data = suspect.arguments or []

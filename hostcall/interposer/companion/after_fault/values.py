@@ -32,7 +32,10 @@ class Wanted(NamedTuple):
 
 
 def of_arguments(
-    arguments: Arguments, failure: KernelFailure | None, tensors: Tensors
+    arguments: Arguments,
+    failure: KernelFailure | None,
+    checks: Sequence[torch_checks.Check],
+    tensors: Tensors,
 ) -> list[Wanted]:
     """What an assert has checked comes first."""
     launch = arguments.launch
@@ -50,7 +53,7 @@ def of_arguments(
     readings: dict[int, Reading | None] = {}
     compiled = None
     if failure and failure.kind == "assert":
-        for position, view, bounds in torch_checks.checks(launch, failure.message):
+        for position, view, bounds in checks:
             if position in pointers and view.span.stop <= pointers[position][1].end:
                 readings[position] = reading = tensors.reading_of(view, pointers[position][1])
                 reading.bounds = bounds
