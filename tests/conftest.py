@@ -30,6 +30,7 @@ SLOW = (
     "test_an_index_out_of_range_under_torch_compile",
     "max_autotune",
     "test_fifty_kills",
+    "test_many_ranks.py",
     "test_running_jobs_give_up_even",
     "test_racing_clients",
     "test_nvcc_for_two_architectures",

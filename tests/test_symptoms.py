@@ -53,6 +53,13 @@ def test_a_hang(processes, tmp_path):
     assert f"stuck_lock.cu:{line_of(SYMPTOMS / 'stuck_lock.cu', 'add<<<')}" in run.stderr.read()
 
 
+def test_a_host_that_waits(client):
+    _, err, name = under_run(*with_torch("lost_feeder.py"), status=1)
+    why = client.why(name)
+    assert why.cause == "host_stuck" and at("lost_feeder.py", "batches.get") in why.verdict, err
+    assert why.verdict in err and "no other thread was in your code" in err
+
+
 def test_out_of_memory(client):
     _, err, name = under_run(*with_torch("kept_outputs.py"), status=1)
     why = client.why(name)

@@ -214,3 +214,10 @@ def it_starts_cuda_and_waits_for_its_children(way, adopts):
     try: os.waitpid(-1, os.WNOHANG | 0x40000000)  # of every kind
     except ChildProcessError: print([*signal.sigpending()], "no child")"""
     return way.run(*way.python(code))
+
+
+@case(-signal.SIGINT)
+def ctrl_c_that_nothing_catches(way):
+    """Python ends by the signal only if no exit handler has called `eval`, as many imports do."""
+    code = "import signal; signal.signal(2, signal.default_int_handler); signal.raise_signal(2)"
+    return way.start(sys.executable, "-P", "-c", code).wait(60)

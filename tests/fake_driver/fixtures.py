@@ -71,6 +71,7 @@ def build_libraries(folder):
     plainly(*library, "-lc10", "-lcuda", "-o", folder / "libc10_cuda.so")
     for name in ("libcublas.so.13", "xla_cuda_plugin.so", "libcustom.so"):
         shutil.copy(folder / "libc10_cuda.so", folder / name)
+    plainly(*build, "-shared", "-fPIC", FAKE / "gloo.cpp", "-o", folder / "libtorch_cpu.so")
     plainly(*build, FAKE / "leaking.cpp", "-lcuda", "-o", folder / "leaking")
 
 

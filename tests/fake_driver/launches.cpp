@@ -13,6 +13,8 @@ namespace {
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 bool is_default(CUstream stream) { return stream <= CU_STREAM_PER_THREAD; }
+std::atomic<bool> hangs_are_over;
+
 bool is_stuck(CUstream stream) {
   return is_default(stream) ? current->legacy.stuck : stream->stuck;
 }
@@ -30,11 +32,15 @@ void run_in(CUstream stream, CUfunction function, unsigned blocks, unsigned thre
 CUresult await(bool stuck) {
   if (current && current->has_stray_store && !current->fault)
     usleep(100'000), fail(CUDA_ERROR_ILLEGAL_ADDRESS);
-  for (int waited = 0; stuck && !status() && waited < 6000; waited++) usleep(10000);
+  for (int waited = 0; stuck && !hangs_are_over && !status() && waited < 6000; waited++)
+    usleep(10000);
   return status();
 }
 
 }  // namespace
+
+// As a watchdog's abort of NCCL does.
+API fakeEndHangs() { return hangs_are_over = true, CUDA_SUCCESS; }
 
 API cuCtxSynchronize() { return await(current && current->is_stuck); }
 

@@ -15,7 +15,6 @@ from hostcall_client.run.reports import Reports
 _POLL_SECONDS, _LEAST_PAUSE = 0.5, 0.05
 # Most programs end sooner after a fault, which is then explained last, below their traceback.
 _ENDING_SECONDS = 3.0
-_LOOKING_SECONDS = 20.0  # in case a companion has died before it could say that it had finished
 
 
 def watch(settings: runs.Settings, reports: Reports) -> None:
@@ -29,16 +28,19 @@ def watch(settings: runs.Settings, reports: Reports) -> None:
         if any(isinstance(event, runs.Failed) for event in reports.events(read)):
             fault_due = min(fault_due, now + _ENDING_SECONDS)
         read = size
-        if now >= fault_due and (now >= fault_due + _LOOKING_SECONDS or not _is_looking(reports)):
+        if now >= fault_due and not _is_looking(reports, now - fault_due):
             fault_due = math.inf
             _tell_of_fault(_facts(token), reports)
         if now >= hang_due:  # with no job, a daemon that has left is not started again
             hang_due = now + (hangs.tell(_facts(token)) if size else hangs.seconds)
 
 
-def _is_looking(reports: Reports) -> bool:
+def _is_looking(reports: Reports, waited: float) -> bool:
+    """A companion can die before it has said that it has finished."""
+    from hostcall.postmortem.rerun import plan  # few runs need it
+
     looks = {each.job: each.is_done for each in reports.events() if isinstance(each, runs.Looking)}
-    return not all(looks.values())
+    return waited < plan.LONGEST_SECONDS and not all(looks.values())
 
 
 def _facts(token: str) -> Run:

@@ -36,21 +36,26 @@ _MOST_CHAINED = 8
 _MOST_BYTES = 16_000  # of a stack, as in failed_calls.cpp
 
 
-def tell_of_exception(interposer: Any, error: BaseException) -> None:
-    import json
+def tell_of_exception(interposer: Any, error: BaseException, is_last: bool = False) -> None:
+    """It `is_last` if it has ended Python. After Ctrl-C nothing may be imported that calls `eval`,
+    as `re` and `json` do, or Python would forget to end by the signal."""
+    said, stack = _described(error)
+    is_ctrl_c = type(error) is KeyboardInterrupt
+    if is_last:
+        about = "interrupt" if is_ctrl_c else end_of_wait_in(said)
+        interposer.hostcall_note_python_ending(f'{{"about":"{about}","stack":{stack}}}'.encode())
+    topic = "other" if is_ctrl_c else topic_of(said)
+    interposer.hostcall_note_exception(f'"{topic}"'.encode(), stack.encode())
 
-    said, frames = _described(error)
-    topic = json.dumps(topic_of(said))
-    interposer.hostcall_note_exception(topic.encode(), json.dumps(frames).encode())
 
-
-def _described(error: BaseException) -> tuple[str, list[list[object]]]:
-    """It runs none of the program's code, so it does not ask the exception for its text."""
-    import base64
-    import traceback
+def _described(error: BaseException) -> tuple[str, str]:
+    """Its text, and its frames as JSON. It runs none of the program's code, so it does not ask the
+    exception for its text."""
+    import binascii
 
     def encoded(name: str) -> str:
-        return base64.b64encode(name[-1000:].encode(errors="surrogateescape")).decode()
+        data = name[-1000:].encode(errors="surrogateescape")
+        return binascii.b2a_base64(data, newline=False).decode()
 
     chain = [error]
     while len(chain) < _MOST_CHAINED and (cause := chain[0].__cause__ or chain[0].__context__):
@@ -63,11 +68,15 @@ def _described(error: BaseException) -> tuple[str, list[list[object]]]:
     )
     frames, room = [], _MOST_BYTES
     for each in chain:
-        for frame, line in reversed([*traceback.walk_tb(each.__traceback__)]):
-            names = encoded(frame.f_code.co_filename), encoded(frame.f_code.co_name)
-            if (room := room - len("".join(names)) - 20) > 0:
-                frames.append([*names, max(line or 0, 0), False])
-    return said, frames
+        steps = [each.__traceback__]
+        while steps[-1]:
+            steps.append(steps[-1].tb_next)
+        for step in filter(None, reversed(steps)):
+            code, line = step.tb_frame.f_code, max(step.tb_lineno or 0, 0)
+            frame = f'["{encoded(code.co_filename)}","{encoded(code.co_name)}",{line},false]'
+            if (room := room - len(frame) - 1) > 0:
+                frames.append(frame)
+    return said, f"[{','.join(frames)}]"
 
 
 def topic_of(said: str) -> str:
@@ -94,12 +103,7 @@ def tell_of_ending(find_interposer: Callable[[], Any]) -> None:
     error = getattr(sys, "last_value", None)
     try:
         if isinstance(error, BaseException) and (interposer := find_interposer()):
-            import json
-
-            said, frames = _described(error)
-            uncaught = json.dumps({"about": end_of_wait_in(said), "stack": frames})
-            interposer.hostcall_note_python_ending(uncaught.encode())
-            tell_of_exception(interposer, error)
+            tell_of_exception(interposer, error, is_last=True)
         elif "ctypes" in sys.modules and (interposer := find_interposer()):
             interposer.hostcall_note_python_ending(b"")
     except Exception:  # such as a MemoryError, which must not add to the program's output

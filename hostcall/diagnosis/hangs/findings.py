@@ -24,7 +24,7 @@ def of(
     first, stream = subjects[0], subjects[0].stream
     finding = Finding(kind="hang", verdict=verdict, next=next, cause=cause, stack=first.stack)
     finding.job = first.job if len(subjects) == 1 else None
-    finding.places = place_in(first.stack, _role(found, first), first.job)
+    finding.places = place_in(first.stack, _role(found, first, bool(finding.job)), first.job)
     if stream:
         finding.kernel, finding.launch_number = stream.kernel, stream.launch_number
         add_candidates(finding, found.run, first.job, stream.candidates)
@@ -107,11 +107,11 @@ def asking_all_hosts(found: Standstill) -> str:
     return f"{why} with --connect for each machine compares all the ranks"
 
 
-def _role(found: Standstill, position: Position) -> str:
+def _role(found: Standstill, position: Position, is_named: bool) -> str:
     if position.state == "kernel":
         return "launched at"
     doing = verb(found, [position], "compute" if position.state == "computing" else "wait")
-    return f"{who(found, [position])} {doing} at" if found.positions[1:] else f"it {doing} at"
+    return f"{'it' if is_named else who(found, [position])} {doing} at"
 
 
 def _summary(found: Standstill, group: Sequence[Position]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from hostcall.diagnosis.hangs import endings
+from hostcall.diagnosis.hangs import endings, sequences
 from hostcall.diagnosis.hangs.positions import Position
 from hostcall.diagnosis.hangs.standstill import Standstill
 from hostcall.facts.run import Run
@@ -31,6 +31,8 @@ def holding_up(found: Standstill) -> tuple[list[Position], list[Position]]:
     if not any(each.stream for each in waiting) and any(each.state == "unknown" for each in rest):
         return [], []  # that one may wait on its host just as they do
     failed = [each for each in rest if each.state == "ended" and endings.has_failed(each.job)]
+    if failed and (parting := sequences.first_parting(ranks)) and parting.is_recent and parting.odd:
+        return [], []  # gloo aborts whichever rank notices that
     first = sorted(failed, key=lambda each: endings.time_of(each.job) or 0)[:1]
     late = first or [each for each in rest if each.state == "kernel"] or rest
     return (late, waiting) if late else ([], [])

@@ -16,7 +16,7 @@ _MOST_SHOWN = 3
 
 
 def rule(run: Run) -> Finding | None:
-    found = standstill.of_run(run) or _after_losing_peer(run)
+    found = (stood := standstill.of_run(run)) or _as_gloo_failed(run)
     every = ranks.of(found) if found else []
     waiting = [each for each in every if each.state == "collective"]
     if not (found and waiting) or any(p.state not in ("collective", "ended") for p in every):
@@ -34,6 +34,7 @@ def rule(run: Run) -> Finding | None:
     finding = findings.of(
         found, subjects, _verdict(found, every, odd, parting), "collective_mismatch", _ADVICE
     )
+    finding.kind = "hang" if stood else "failed"
     if parting:
         finding.evidence[:0] = _about(found, parting)
         for call, group in parting.calls[:2] if not parting.is_recent else ():
@@ -42,21 +43,22 @@ def rule(run: Run) -> Finding | None:
     return finding
 
 
-def _after_losing_peer(run: Run) -> Standstill | None:
-    """gloo does not wait for a rank that has ended well. It raises at once."""
-    ended = [Position(job, "ended") for job in run.jobs if job.ending and not job.is_running]
-    lost = [p for p in ended if p.job.ending and p.job.ending.gloo_failed_at]
-    left = [each for each in ended if not endings.has_failed(each.job)]
-    lost = [each for each in lost if each not in left]
-    if not (lost and left):
+def _as_gloo_failed(run: Run) -> Standstill | None:
+    """gloo need not wait: it raises if a rank has left, and aborts if it is sent too much."""
+    every, times = [], {}
+    for job in run.jobs:
+        if (ending := job.ending) and not job.is_running:
+            is_within = bool(ending.gloo_failed_at or ending.collectives.is_waiting)
+            every.append(Position(job, "collective" if is_within else "ended"))
+            if endings.has_failed(job):
+                times[every[-1]] = ending.gloo_failed_at or ending.time
+    if not times or (first := min(times, key=times.__getitem__)).state != "collective":
         return None
-    time = min(p.job.ending.gloo_failed_at or 0 for p in lost if p.job.ending)
-    others = [each for each in ended if each not in lost and each not in left]
-    if any((endings.time_of(each.job) or 0) <= time for each in others):
-        return None  # one has failed first
-    if not any(_count(each) < min(map(_count, lost)) for each in left):
-        return None
-    return Standstill(run, [*left, *(Position(each.job, "collective") for each in lost)], time)
+    parting = sequences.first_parting(every)
+    left = (each for each in every if not endings.has_failed(each.job))
+    if (parting and parting.is_recent) or any(_count(each) < _count(first) for each in left):
+        return Standstill(run, every, times[first])
+    return None
 
 
 def _count(position: Position) -> int:
@@ -95,10 +97,11 @@ def _verdict(
     states = listed([*map(state, [*groups[:-1][: _MOST_SHOWN - 1], groups[-1]])])
     who = findings.who(found, odd) if odd else ""
     if parting and odd:
-        rule = next(call for call, group in parting.calls if group[0] not in odd)
+        rule, others = next(side for side in parting.calls if side[1][0] not in odd)
+        its = next(call for call, group in parting.calls if group[0] in odd)
         if rule is parting.usual:
-            return f"{who} left out {_named(rule)}: {states}"
-        return f"{who} called another collective than the others: {states}"
+            return f"{who} left out {_named(rule)}, and went on to {_named(its)}"
+        return f"{who} called {_named(its)}, and {findings.who(found, others)} {_named(rule)}"
     if (
         odd
         and all(p.collectives for p in every)
@@ -110,8 +113,7 @@ def _verdict(
 
 
 def _about(found: Standstill, parting: Parting) -> Iterator[str]:
-    calls = (f"{_named(call)} in {findings.who(found, group)}" for call, group in parting.calls)
-    yield f"collective {parting.number:,} was {listed([*calls][:_MOST_SHOWN])}"
+    yield f"their collectives differ from number {parting.number:,} on"
     if parting.usual and not parting.odd:
         behind = [p for call, group in parting.calls if call is not parting.usual for p in group]
         is_ = findings.verb(found, behind, "be")

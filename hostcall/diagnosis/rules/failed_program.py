@@ -3,7 +3,7 @@
 import signal
 
 from hostcall.diagnosis import coverage
-from hostcall.diagnosis.finding import Finding
+from hostcall.diagnosis.finding import Finding, place_in
 from hostcall.diagnosis.hangs import endings, findings
 from hostcall.facts.run import JobFacts, Run
 
@@ -32,6 +32,8 @@ def rule(run: Run) -> Finding | None:
             finding.verdict = f"{how}, and hostcall saw no cause on the GPU"
         elif len(run.jobs) > 1 or not end:
             finding.evidence.append(how)
+        finding.stack = first.ending.stack if first.ending else []
+        finding.places = place_in(finding.stack, f"{who} raised at", first) if run.jobs[1:] else []
         later = [job for job in _failed_ranks(run) if job.rank != first.rank]
         if later and first.rank is not None:
             finding.evidence.append(f"the end of {run.name_of(*later)} may be a consequence")

@@ -70,7 +70,10 @@ def _about_threads(found: Standstill, position: Position) -> Iterator[str]:
         return
     is_ = findings.verb(found, [position], "be")
     seconds = (found.time or position.job.time) - position.stall.seen
-    calls = [*inner_frames(thread.stack)[-1:], *inner_frames(thread.native)[-1:]]
+    calls = [
+        *[f for f in inner_frames(thread.stack) if f.function][-1:],
+        *[f for f in thread.native if f.function][-1:],
+    ]
     within = (
         f", in {', and in '.join(map(_called, calls))}"
         if calls and own_frames(thread.stack)
@@ -95,8 +98,7 @@ def _about_threads(found: Standstill, position: Position) -> Iterator[str]:
 
 
 def _called(frame: Frame) -> str:
-    function = short_name(without_parameters(frame.function)) if frame.function else "a function"
-    return f"{function} of {os.path.basename(frame.file)}"
+    return f"{short_name(without_parameters(frame.function))} of {os.path.basename(frame.file)}"
 
 
 def _waits_for_thread(stack: list[Frame]) -> bool:

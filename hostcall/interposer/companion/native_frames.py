@@ -24,6 +24,7 @@ _LOOKUP_SECONDS = 5.0
 _MOST_ADDRESSES = 20_000
 _MOST_INLINED = 12
 _MOST_CHARACTERS = 500
+_OF_HEADERS = ("__gthread", "__gnu_cxx::", "std::")  # how their functions' names begin
 _PLACE = re.compile(r"(.*):(\d+|\?)(?: \(discriminator \d+\))?")
 
 _Source = Callable[[int], texts.NewStacks]
@@ -121,7 +122,7 @@ def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Fr
             found = _PLACE.fullmatch(where)
             line = int(found[2]) if found and found[2] != "?" else 0
             source = found[1] if found and line else decode(file)
-            if source.endswith(".cudafe1.cpp"):
+            if source.endswith(".cudafe1.cpp") or function.startswith(_OF_HEADERS):
                 source = _first_files(file).get(os.path.basename(source), source)
             if line or function != "??":
                 frames.append(
@@ -134,7 +135,7 @@ def _looked_up(file: bytes, addresses: list[int]) -> Iterable[tuple[int, list[Fr
 @functools.cache
 def _first_files(file: bytes) -> dict[str, str]:
     """File 1 of each line table of DWARF 5, by the name of file 0. addr2line 2.40 gives the one for
-    the other, and nvcc's file 0 is a temporary one that has no lines of its own."""
+    the other. That shows where file 0 is nvcc's temporary one, or the function is a header's."""
     from hostcall.postmortem.line_table import first_files
 
     found = {}

@@ -31,6 +31,7 @@ def failure(kind, **fields):
 
 def stream(state, kernel="k", at=1, number=5):
     fields = {"stream": 0, "age": 9.0, "launch_number": number, "stack": line(at)}
+    fields["is_collective"] = kernel.startswith("nccl")
     return Stream(**WHO, state=state, kernel=kernel, **fields)
 
 
@@ -45,6 +46,7 @@ def job(rank=None, device=0, info=(), **facts):
     )
     for name in {"failures", "streams", "holdings", "warps"} & facts.keys():
         facts[name] = [msgspec.structs.replace(row, **who) for row in facts[name]]
+    facts.setdefault("time", 9.0)
     return JobFacts(**who, info=JobInfo(**who, **known | dict(info)), **facts)
 
 

@@ -23,6 +23,9 @@ from hostcall.facts.stacks import Frame
 from hostcall.views import screen
 
 RUNNING = {"state": "running", "ended": None}
+LOST = {"state": "lost"}
+MOVING = stream("running")
+MOVING.age = 0.0
 CALL = WHO | {"message": "said", "count": 1, "time": 5.0, "memory": "driver", "stack": line(3)}
 GROWING = Holding(**WHO, owner="user", bytes=9, name="plain", trend="growing", stack=line(4))
 WARPS = MarkedWarps(
@@ -80,9 +83,12 @@ CASES = {
     "forked": (refused("forked", started_at=line(1)), "error", "a process cannot use CUDA"),
     "no_kernel_image": (refused("no_kernel_image"), "error", "an image at train.py:3"),
     "failed_driver_call": (refused("driver_error", function="cuInit"), "error", "cuInit failed at"),
-    "odd_rank": (ranks(("running", "ncclSum"), ("done",)), "hang", "rank 1 (GPU 0) never launched"),
-    "stuck_kernel": ([job(streams=[stream("running")])], "hang", "launch 5, k from train.py:1"),
-    "idle_gpu": ([job(info=RUNNING, streams=[stream("done")])], "hang", "the GPU has been idle"),
+    "ended_rank": ([*ranks(("running", "ncclSum")), job(1, info=LOST, streams=[stream("done")])], "hang", "rank 1 (GPU 0) ended abruptly"),
+    "stuck_kernel": ([job(info=LOST, streams=[stream("running")])], "hang", "launch 5, k from train.py:1"),
+    "stuck_host": ([job(info=RUNNING, streams=[stream("done")])], "hang", "the GPU has been idle"),
+    "busy_rank": ([*ranks(("running", "ncclSum")), job(1, info=RUNNING, streams=[MOVING])], "hang", "rank 1 (GPU 0) is still launching"),
+    "collective_mismatch": (ranks(("running", "ncclSum"), ("running", "ncclMax")), "hang", "the ranks are not in the same"),
+    "stuck_collective": (ranks(*[("running", "ncclSum")] * 2), "hang", "ranks 0 and 1 have waited 9.0s"),
     "stuck_warps": ([job(warps=[WARPS])], "hang", "1 warp of k stood at lock for 9.0s"),
     "failed_program": ([job(run_end=RunEnd(3, False))], "failed", "the program failed, and hostcall"),
     "growing_memory": ([job(holdings=[GROWING])], "leak", "no kernel failed or hung, but memory"),
@@ -182,25 +188,6 @@ def test_a_screen_names_each_candidate_and_keeps_a_kernels_text_indented():
         "it may be launch 1, k, launched at train.py:1 in step",
     ]
     assert "- it may also be one of 2 more launches, which --json lists" in lines
-
-
-def test_which_rank_differs():
-    def verdict_of(*streams):
-        found = finding_of(*ranks(*streams))
-        return found.job and found.job.rank, found.verdict.replace(" (GPU 0)", "")
-
-    waits, idle, spins = ("running", "ncclSum"), ("done", "add"), ("running", "spin")
-    assert verdict_of(waits, idle)[1] == "rank 1 never launched the ncclSum, in which rank 0 waits"
-    assert verdict_of(idle, idle, waits)[1].startswith("ranks 0 and 1 never launched")
-    assert verdict_of(waits, spins, waits)[1].startswith("rank 1 did not come to the ncclSum")
-    assert verdict_of(waits, waits, (*waits, 2))[0] == 2  # the same collective, from another line
-    assert verdict_of(idle, spins)[0] == 1  # the other waits on the host
-    assert verdict_of(idle, ("done", "copy"), idle)[0] == 1
-    assert verdict_of((*idle, 1, 4), idle, idle)[0] == 0
-    assert verdict_of(("running", "ncclRecv"), waits, waits, spins)[0] == 3
-    for alike in ([(*waits, 1, 4), waits, waits], [idle] * 2, [waits, ("running", "ncclMax")]):
-        rank, verdict = verdict_of(*alike)
-        assert rank is None and "none stands out" in verdict
 
 
 def test_a_later_fault_is_not_called_the_first_and_clears_no_rank_that_failed():

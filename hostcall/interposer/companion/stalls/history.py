@@ -21,6 +21,8 @@ class History:
 
     def add(self, look: Stall) -> None:
         """`look` is what has just been `seen` of a GPU that has not moved since the last."""
+        if self._present and self._present.threads and not look.threads:
+            return  # as when the process is dying
         if self._present and not _is_same_place(self._present, look):
             self.close(look.seen)
         past = self._past[-1] if self._past else None
@@ -52,6 +54,8 @@ def _lacks_place(stall: Stall) -> bool:
 
 
 def _is_same_place(stall: Stall, look: Stall) -> bool:
-    if _lacks_place(stall) or _lacks_place(look) or (stall.is_computing and look.is_computing):
+    if stall.is_computing or look.is_computing:
+        return stall.is_computing == look.is_computing
+    if _lacks_place(stall) or _lacks_place(look):
         return True
     return own_frames(stall.threads[0].stack) == own_frames(look.threads[0].stack)

@@ -89,7 +89,7 @@ class StallWatch:
             if began is None or now - began < _TICK_SECONDS * self._pace / 2:
                 self._use.forget()
                 look_due = 0.0
-            elif now >= look_due:
+            elif now >= look_due and not self._state.head().is_aborted_by_thread:
                 age = now - began
                 self._look(began, age / self._pace)
                 look_due = now + min(age / _LOOKS_PER_AGE, _RAREST_LOOK_SECONDS)

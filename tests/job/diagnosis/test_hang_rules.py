@@ -1,0 +1,234 @@
+"""Which rank a hang is blamed on, and when there is no verdict, on invented facts."""
+
+import random
+import signal
+
+import pytest
+from invented import finding_of, job, line, stream
+
+from hostcall.facts.jobs import RunEnd
+from hostcall.facts.stalls import Collective, Collectives, Ending, HostThread, Stall, Stalls
+from hostcall.views import screen
+
+NOW = 100.0
+RUNNING = {"state": "running", "ended": None}
+KINDS = {"A": "all_reduce", "B": "all_reduce", "C": "broadcast", "D": "broadcast", "Z": "barrier"}
+
+
+def collectives(letters, is_waiting=False):
+    """Each letter is a line, whose number is its code."""
+    calls = sorted({*letters})
+    made = [Collective(KINDS[each], line(ord(each))) for each in calls]
+    return Collectives(len(letters), made, [*map(calls.index, letters[-1000:])], is_waiting)
+
+
+def stall(at=7, began=80.0, letters="", is_waiting=False, **fields):
+    threads = [HostThread("main", line(at))]
+    fields = {"is_idle": True, "collectives": collectives(letters, is_waiting)} | fields
+    return Stall(began=began, seen=began + 1, threads=threads, **fields)
+
+
+def in_gloo(letters, **fields):
+    return stall(ord(letters[-1]), letters=letters, is_waiting=True, **fields)
+
+
+def live(rank, *stalls, streams=None, size=None):
+    streams = [stream("done")] if streams is None else streams
+    kept = Stalls(kept=[*stalls], world_size=size)
+    return job(rank, info=RUNNING, streams=streams, stalls=kept, time=NOW)
+
+
+def ended(rank, *stalls, at=NOW, state="lost", status=1, signalled=None, failed=True, **ending):
+    for each in stalls:
+        each.until = each.until or at
+    return job(
+        rank,
+        info={"state": state, "ended": at + 0.5},
+        streams=[stream("done")],
+        stalls=Stalls(kept=[*stalls], ending=Ending(time=at, **ending)),
+        time=at + 0.5,
+        under_run=True,
+        exited_with_failure=failed and state == "exited",
+        run_end=(status is not None and RunEnd(status, False, signalled)) or None,
+    )
+
+
+def answer(*jobs):
+    found = finding_of(*jobs)
+    return found.kind, found.cause, found.job.rank if found.job else None
+
+
+def waiting_in(*sequences):
+    return [live(rank, in_gloo(letters)) for rank, letters in enumerate(sequences)]
+
+
+WAITS, IDLE, SPINS = ("running", "ncclSum"), ("done", "add"), ("running", "spin")
+
+
+@pytest.mark.parametrize(
+    ("streams", "cause", "rank"),
+    [
+        ([WAITS, IDLE], "host_stuck", 1),
+        ([IDLE, IDLE, WAITS], "host_stuck", None),
+        ([WAITS, SPINS, WAITS], "kernel_stuck", 1),
+        ([WAITS, IDLE, SPINS], "kernel_stuck", 2),
+        ([WAITS, WAITS, (*WAITS, 2)], "collective_mismatch", 2),
+        ([IDLE, SPINS], "kernel_stuck", 1),
+        ([SPINS, IDLE, SPINS], "host_stuck", 1),  # they may wait in a collective of their own
+        ([SPINS, SPINS], "kernel_stuck", None),
+        ([("running", "ncclRecv"), WAITS, WAITS, SPINS], "kernel_stuck", 3),
+        ([WAITS, ("running", "ncclMax")], "collective_mismatch", None),
+        ([(*WAITS, 1, 4), WAITS, WAITS], None, None),
+    ],
+)
+def test_by_their_streams_alone(streams, cause, rank):
+    jobs = (live(n, streams=[stream(*each)]) for n, each in enumerate(streams))
+    assert answer(*jobs) == ("hang", cause, rank)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "rank"),
+    [
+        (["ABABAB", "ABABAA"], 1),
+        (["ABABB", "ABABA"], 0),
+        (["AAACAAAC", "AAACAAAA"], 1),  # it has left out what comes at every third step
+        (["AAAZ", "AAAA"], None),  # either could have left out the other's
+        (["AAAZ", "AAAA", "AAAA"], 0),
+        (["AAAZ", "AAAZ", "AAAA"], 2),
+        (["AB" * 30 + "A", "AB" * 5 + "B" + "AB" * 25], 1),  # they were paired wrongly for long
+        (["CABABA", "DABABB"], 1),  # each rank has a line of its own for the broadcast
+        (["CABABB", "DABABA", "DABABA"], 0),
+        (["AA", "AB", "AA"], 1),
+        (["ABC" * 4, "AC" * 5 + "A", "ABC" * 4], None),  # the stages of a pipeline
+        (["C" + "AB" * 20, "AB" * 19 + "A", "C" + "AB" * 19 + "B"], None),  # which is it?
+    ],
+)
+def test_ranks_in_different_collectives(sequences, rank):
+    kind, _, blamed = answer(*waiting_in(*sequences))
+    assert (kind, blamed) == ("hang", rank)
+
+
+def test_two_ranks_have_both_lines_and_the_one_that_is_behind():
+    shown = str(screen.worded(finding_of(*waiting_in("AAAZ", "AAAA")))).replace(" (GPU 0)", "")
+    assert "rank 0 is in barrier at train.py:90" in shown
+    assert "rank 1 is in all_reduce at train.py:65" in shown
+    assert "rank 0 is behind by one all_reduce at train.py:65" in shown
+
+
+@pytest.mark.parametrize("sequences", [["CABA", "DABA"], ["CABAB", "ABAB", "CABAB"]])
+def test_ranks_in_the_same_collective_are_not_told_apart_by_their_past(sequences):
+    sequences = [each + "AB" * 20 for each in sequences]
+    assert answer(*waiting_in(*sequences)) == ("hang", None, None)
+
+
+def test_a_skipped_collective_is_never_blamed_on_another_rank():
+    chance, named = random.Random(34), 0
+    for _ in range(400):
+        step = "".join(chance.choices("ABCD", k=chance.randint(1, 5)))
+        whole = step * chance.randint(3, 300) + "Z"
+        size = chance.randint(2, 6)
+        odd, at = chance.randrange(size), chance.randrange(2 * len(step), len(whole) - 1)
+        its = whole[:at] + whole[at + 1 :]
+        end = next(n for n, pair in enumerate(zip(whole, its, strict=False)) if len({*pair}) > 1)
+        end = min(end + chance.choice([1, 1, 3, 40]), len(its))
+        sequences = [(its if rank == odd else whole)[:end] for rank in range(size)]
+        blamed = answer(*waiting_in(*sequences))[2]
+        assert blamed in (odd, None), (step, at, size)
+        named += blamed == odd
+    assert named > 300
+
+
+def test_a_rank_that_has_no_job_is_not_blamed_on_those_that_have():
+    found = finding_of(live(0, in_gloo("AA"), size=3), live(1, in_gloo("AA"), size=3))
+    assert found.job is None and "there is no job of rank 2" in found.evidence[-1]
+    assert "--connect" in found.next
+
+
+def test_a_rank_that_has_not_been_looked_at_yet_may_be_in_the_collective_too():
+    just_idle = stream("done")
+    just_idle.age = 0.8
+    assert answer(live(0, in_gloo("AA")), live(1, streams=[just_idle])) == ("hang", None, None)
+
+
+def aborted(rank, at=NOW):
+    """Its watchdog has ended the collective, and then the process."""
+    was = stall(is_idle=False, has_moved=True, until=at - 2, streams=[stream(*WAITS)])
+    return ended(rank, was, at=at, is_aborted_by_thread=True)
+
+
+def test_after_a_watchdog_whatever_the_order_of_the_ends():
+    for times in ([100, 100.2, 100.4], [100, 106, 105], [104, 103, 100]):
+        jobs = aborted(0, times[0]), ended(1, stall(), at=times[1]), aborted(2, times[2])
+        assert answer(*jobs) == ("hang", "host_stuck", 1)
+
+
+def paused(**fields):
+    return stall(**{"has_moved": True, "until": 97.0} | fields)
+
+
+def raising(rank, *stalls, exception, at=NOW, where=7):
+    return ended(rank, *stalls, at=at, state="exited", exception=exception, stack=line(where))
+
+
+@pytest.mark.parametrize(
+    ("jobs", "kind"),
+    [
+        ([raising(None, stall(), exception="timeout")], "hang"),
+        ([raising(None, stall(), exception="interrupt")], "hang"),
+        ([raising(None, stall(), exception="other")], "failed"),
+        ([raising(None, stall(), exception="timeout", where=8)], "failed"),
+        ([raising(None, paused(), exception="timeout")], "failed"),
+        ([ended(None, stall(), status=-signal.SIGKILL)], "hang"),
+        ([ended(None, stall(), status=None)], "hang"),
+        ([ended(None, stall(), status=124)], "hang"),
+        ([ended(None, stall(), status=-signal.SIGABRT, is_aborted_by_thread=True)], "hang"),
+        ([ended(None, stall(), status=-signal.SIGABRT)], "lost"),
+        ([ended(None, stall(), status=128 + signal.SIGSEGV)], "lost"),
+        ([ended(None, stall(is_computing=True), status=-signal.SIGTERM)], "lost"),
+        ([ended(None, paused(), status=-signal.SIGTERM)], "lost"),
+        ([ended(None, stall(began=98.0), status=-signal.SIGTERM)], "lost"),
+        ([ended(None, stall(), state="exited")], "failed"),
+        ([ended(None, paused(), state="exited", signalled=97.2)], "hang"),  # its handler has saved
+        ([ended(None, stall(), state="exited", status=0, failed=False)], "none"),
+        ([live(None, stall(is_computing=True))], "none"),
+    ],
+)
+def test_a_wait_is_a_verdict_only_if_the_program_has_ended_in_it(jobs, kind):
+    assert answer(*jobs)[0] == kind
+
+
+def test_a_rank_that_fails_during_anothers_checkpoint_or_after_its_own():
+    waiter = ended(2, in_gloo("AA"), at=NOW + 0.2)
+    during = ended(0, stall(), at=NOW + 0.2), raising(1, exception="other"), waiter
+    assert answer(*during) == ("lost", None, 1)
+    peer = raising(1, in_gloo("AA"), exception="peer", at=NOW - 0.1, where=65)
+    assert answer(raising(0, stall(), exception="other"), peer, waiter) == ("lost", None, 0)
+
+
+def test_a_crash_soon_after_a_checkpoint_is_not_blamed_on_that():
+    jobs = ended(0, paused(), at=NOW + 1), ended(1, at=NOW - 0.5), aborted(2)
+    assert answer(*jobs) == ("lost", None, 1)
+
+
+def test_a_time_limit_blames_no_rank_of_a_job_that_was_moving():
+    jobs = [ended(rank, at=NOW + rank / 10, signalled=NOW) for rank in range(3)]
+    assert answer(*jobs) == ("lost", None, None)
+
+
+def test_a_rank_that_has_died_long_before_the_others_were_ended():
+    found = finding_of(aborted(0), raising(1, exception="other", at=80.0), aborted(2))
+    assert (found.kind, found.job.rank, found.stack) == ("hang", 1, line(7))
+
+
+def test_gloo_aborts_an_innocent_rank_when_another_has_skipped():
+    def at_end(rank, letters, at):
+        return ended(rank, at=at, collectives=collectives(letters, is_waiting=True))
+
+    jobs = at_end(0, "ABABA", NOW), at_end(1, "ABABB", NOW + 0.1), at_end(2, "ABABA", NOW + 0.1)
+    assert answer(*jobs) == ("failed", "collective_mismatch", 1)
+
+
+def test_many_ranks_that_all_differ_fit_one_screen():
+    jobs = [live(rank, stall(at=rank + 1) if rank else in_gloo("A")) for rank in range(64)]
+    shown = screen.worded(finding_of(*jobs))
+    assert len(str(shown).splitlines()) < 24 and len(shown.threads) == 64 and shown.rank is None
