@@ -4,6 +4,7 @@ The companion writes these, and they are stored as they are. So a field may be a
 and none may change.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ STUCK_SECONDS = 1.0  # from when a running job is said to stand still
 STALL_SECONDS = 3.0  # and from when that is kept, and can be why the job has ended
 KEPT_STALLS, MOST_THREADS = 4, 32
 _OF_TORCH = "/torch/distributed/distributed_c10d.py"
+_OF_NCCL = re.compile(r"nccl\w*?Kernel_(?!Generic)([A-Za-z]+)")
 
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e10)]  # Unix seconds
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -33,7 +35,7 @@ class HostThread(msgspec.Struct):
 class Collective(msgspec.Struct):
     """A line's call of a collective."""
 
-    kind: str  # such as all_reduce, or else the name of NCCL's kernel. It may be empty.
+    kind: str  # as `kind_of` gives it, which may be empty
     stack: list[Frame]  # only the user's lines
 
 
@@ -92,7 +94,8 @@ class Stalls(msgspec.Struct, kw_only=True):
     world_size: _Count | None = None  # the number of ranks, if the environment has it
 
 
-def kind_in(stack: Sequence[Frame]) -> str:
-    """The function of torch.distributed that a stack is in, if any."""
+def kind_of(stack: Sequence[Frame], kernel: str | None) -> str:
+    """The function of torch.distributed that a stack is in, or else what NCCL's kernel does."""
     called = [each.function for each in stack if each.file.endswith(_OF_TORCH)]
-    return called[-1] if called else ""
+    does = _OF_NCCL.match(kernel or "")
+    return called[-1] if called else f"NCCL's {does[1]}" if does else ""

@@ -14,9 +14,8 @@ from hostcall.facts.stalls import (
     Collectives,
     HostThread,
     Stall,
-    kind_in,
+    kind_of,
 )
-from hostcall.wording.kernel_names import short_name
 
 # `unknown` is for a GPU that has become idle too recently for the host to have been looked at.
 State = Literal["collective", "kernel", "host", "computing", "moving", "unknown", "ended"]
@@ -68,10 +67,10 @@ class Position:
     @property
     def kind(self) -> str:
         """Of the collective that it waits in."""
-        if kind := kind_in(self.stack):
+        if kind := kind_of(self.stack, self.stream.kernel if self.stream else None):
             return kind
         if self.stream:
-            return short_name(self.stream.kernel) if self.stream.kernel else "a graph's collective"
+            return self.stream.kernel or "a graph's collective"
         seen = self.collectives
         last = seen.last if seen and (seen.is_waiting or not self.stall) else None
         return last.kind if last and last.kind else "a collective"

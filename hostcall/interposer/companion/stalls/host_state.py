@@ -9,10 +9,9 @@ import msgspec
 
 from hostcall.facts.driver_calls import RawStack
 from hostcall.facts.stacks import Frame, users_frames
-from hostcall.facts.stalls import Collective, Collectives, Ending, kind_in
+from hostcall.facts.stalls import Collective, Collectives, Ending, kind_of
 from hostcall.wire.layouts import texts
 from hostcall.wire.layouts.headers import fields_of, struct_of
-from hostcall.wording.kernel_names import without_parameters
 from hostcall.wording.text import decode
 
 Naming = Callable[[Iterable[tuple[bytes, bytes, int, bool]]], list[Frame]]
@@ -67,7 +66,7 @@ class HostState:
             written = texts.Texts(memoryview(self._read("text")), head.text_end, _TEXT.size)
             for kernel, stack in new:
                 frames = self._named(written.stack(stack))
-                kind = kind_in(frames) or without_parameters(decode(written.name(kernel)))
+                kind = kind_of(frames, decode(written.name(kernel)))
                 self._calls[kernel, stack] = Collective(kind, users_frames(frames)[:_MOST_LINES])
         places = {key: place for place, key in enumerate(dict.fromkeys(recent))}
         return Collectives(
