@@ -64,10 +64,8 @@ def test_out_of_memory(client):
     _, err, name = under_run(*with_torch("kept_outputs.py"), status=1)
     why = client.why(name)
     assert why.verdict.startswith("out of memory") and why.verdict in err
-    assert why.verdict.endswith("may have a limit of its own")
-    assert (
-        at("kept_outputs.py", "outputs.append") in why.evidence[0] and "growing" in why.evidence[0]
-    )
+    assert why.cause == "leak" and at("kept_outputs.py", "outputs.append") in why.verdict, err
+    assert "`outputs` holds" in err and "PyTorch's limit of" in err, err
 
 
 def test_missing_lines(tmp_path):

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from hostcall.facts.jobs import JobInfo, Status
     from hostcall.facts.launches import Candidate, Launch
     from hostcall.facts.memory import Allocs, Block, Holding, Leak
+    from hostcall.facts.shortage import Segment
     from hostcall.facts.stacks import Frame
     from hostcall.views.flat_rows import ErrorGroup, Marker
     from hostcall.views.screen import Diagnosis
@@ -30,6 +31,7 @@ __all__ = [
     "Leak",
     "Line",
     "Marker",
+    "Segment",
     "Status",
 ]
 

@@ -14,6 +14,7 @@ from hostcall.facts.jobs import JobInfo, Status
 from hostcall.facts.launches import Candidate, Launch  # noqa: F401, for __init__.py
 from hostcall.facts.memory import Allocs, Block, Holding, Leak
 from hostcall.facts.run import Run
+from hostcall.facts.shortage import Segment
 from hostcall.facts.stacks import Frame  # noqa: F401, for __init__.py
 from hostcall.views import flat_rows, screen
 from hostcall.views.cells import Leaks
@@ -143,6 +144,13 @@ class Client:
         run = self._run(job, rank, device)
         run.require("allocations")
         return run.holdings
+
+    def segments(
+        self, job: str, *, rank: int | None = None, device: int | None = None
+    ) -> list[Segment]:
+        """The largest ranges that torch's and CuPy's pools have from the driver, with the blocks in
+        them. For a job that has run out of memory, they are as they were then."""
+        return self._daemons.rows_of(self._jobs(job, rank, device), control.GetSegments(), Segment)
 
     def blocks_at(
         self,

@@ -121,8 +121,9 @@ class Coverage:
                 blocks = counted(sum(row.blocks for row in rows), "block")
                 held = f"{size(sum(row.bytes for row in rows))} in {blocks}"
                 if growing_rows := [row for row in rows if row.trend == "growing"]:
-                    most = max(growing_rows, key=lambda row: row.bytes)
-                    held += f", growing at {origin(most.stack)}, which has {size(most.bytes)}"
+                    most = max(growing_rows, key=lambda row: row.growing_bytes or 0)
+                    its = size(most.growing_bytes or 0)
+                    held += f", growing at {origin(most.stack)}, which has {its}"
                 facts.append(f"{_WORDS[kind]} hold {held} (leaks --memory {kind})")
         if grown := self.most_grown():
             peak = size(grown.grew_to or 0)

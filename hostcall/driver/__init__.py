@@ -24,6 +24,11 @@ class Driver:
     def status(self, name: str, *arguments: Argument) -> int:
         return self.invoke(name, *arguments) & 0xFFFFFFFF
 
+    def bus_id(self, device: int) -> str | None:
+        """By which NVML and the kernel know that GPU."""
+        failed = self.status("cuDeviceGetPCIBusId", text := bytearray(32), len(text), device)
+        return None if failed else text.partition(b"\0")[0].decode()
+
     def call(self, name: str, *arguments: Argument) -> None:
         """Raises DeviceFault if the context is lost, and HostcallError for any other error."""
         if status := self.status(name, *arguments):

@@ -7,6 +7,7 @@ import pynvml
 
 from hostcall.facts.hardware import Health, Remedy
 
+SECONDS = 3.0  # that an answer is worth waiting for. It can hang on a GPU that has failed.
 # By nvmlDeviceGpuRecoveryAction_t.
 _REMEDIES: dict[int, Remedy] = {0: "none", 1: "reset", 2: "reboot", 3: "drain", 4: "reset"}
 
@@ -25,6 +26,19 @@ def health(bus_id: str) -> Health | str:
             return _health_of(pynvml.nvmlDeviceGetHandleByPciBusId(bus_id))
     except pynvml.NVMLError as error:
         return Health(is_lost=True) if error.value == pynvml.NVML_ERROR_GPU_IS_LOST else str(error)
+
+
+def memory_by_process(bus_id: str) -> dict[int, int | None]:
+    """The bytes that each process has on a GPU, as far as it tells."""
+    held: dict[int, int | None] = {}
+    with contextlib.suppress(pynvml.NVMLError), _started():
+        gpu = pynvml.nvmlDeviceGetHandleByPciBusId(bus_id)
+        for ask in (
+            pynvml.nvmlDeviceGetComputeRunningProcesses,
+            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        ):
+            held |= {each.pid: each.usedGpuMemory for each in ask(gpu)}
+    return held
 
 
 def _health_of(gpu: object) -> Health:

@@ -9,6 +9,7 @@ from hostcall.facts.launches import Candidate
 from hostcall.facts.memory import Holding, Memory
 from hostcall.facts.reruns import Trial
 from hostcall.facts.rows import Row, ThreadId
+from hostcall.facts.shortage import Shortage
 from hostcall.facts.stacks import Frame
 
 FATAL_KINDS = frozenset({"assert", "bounds", "fault"})  # these end the context
@@ -109,6 +110,7 @@ class FailedAllocation(FailedCall, kw_only=True, tag=True):
     asked_bytes: int
     free_bytes: int | None  # of the card, then
     held: list[Holding]  # at that time: the user's lines, most bytes first, and then others
+    shortage: Shortage | None = None  # unless it has asked for the host's memory
 
 
 Failure = KernelFailure | FailedFree | FailedAllocation | DriverError

@@ -66,6 +66,7 @@ class Holding(Row, kw_only=True):
     stack: list[Frame] = []  # of the user's line, or of the one that grows most
     grew_to: int | None = None  # if none grows now: the peak of that line, which once did
     exact: bool = True
+    growing_bytes: int | None = None  # of that line alone, in a row for all of the user's
 
     def __str__(self) -> str:
         whose = {

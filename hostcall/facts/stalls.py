@@ -15,6 +15,7 @@ from hostcall.facts.stacks import Frame
 
 STUCK_SECONDS = 1.0  # from when a running job is said to stand still
 STALL_SECONDS = 3.0  # and from when that is kept, and can be why the job has ended
+BRIEF_SECONDS = 1.5  # a thread that has been at a line for less was on its way
 KEPT_STALLS, MOST_THREADS = 4, 32
 _OF_TORCH = "/torch/distributed/distributed_c10d.py"
 _OF_NCCL = re.compile(r"nccl\w*?Kernel_(?!Generic)([A-Za-z]+)")
@@ -66,6 +67,7 @@ class Stall(msgspec.Struct, kw_only=True):
     has_moved: bool = False  # since then
     is_idle: bool  # it has no unfinished launch
     is_computing: bool = False  # on the CPU, in any thread or child process
+    is_stopped: bool = False  # by a signal
     threads: Annotated[list[HostThread], msgspec.Meta(max_length=MOST_THREADS)] = []  # main first
     collectives: Collectives = msgspec.field(default_factory=Collectives)
     trouble: str | None = None  # why some stacks are missing

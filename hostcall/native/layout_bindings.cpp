@@ -86,6 +86,7 @@ void bind_layouts(nb::module_& m) {
   STRUCT(FailedAllocation, F(time), F(site), F(size), F(tick), F(free_bytes), F(total_bytes),
          F(own_bytes), F(is_recovered));
   ENUM(TableMemory::Flags), ENUM(BlockKind), ENUM(OwnerKind), CONSTANT(freed_by_stack);
+  CONSTANT(made_in_capture);
 
   STRUCT(LogMemory, F(records), F(text_end), F(stamp_count), F(flags), F(busy_with_no_slot),
          F(saved_at), F(copy_stack), F(slots), F(stamps), F(ring), F(text));

@@ -12,7 +12,8 @@
 
 namespace {
 
-constexpr size_t card_bytes = 1 << 30, others_bytes = 100 << 20;
+constexpr size_t card_bytes = 1 << 30;
+const size_t others_bytes = atol(getenv("FAKE_OTHERS_MIB") ?: "100") << 20;
 
 struct Allocation {
   size_t size;

@@ -1,6 +1,7 @@
 """A run as one page, with no script and nothing to fetch."""
 
 import base64
+import contextlib
 import datetime
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,13 @@ from pathlib import Path
 import hostcall
 from hostcall import diagnosis
 from hostcall.diagnosis.coverage import Coverage
+from hostcall.errors import HostcallError
 from hostcall.facts.failures import Failure
 from hostcall.facts.jobs import JobInfo
 from hostcall.facts.memory import HeapHistory, Leak
 from hostcall.facts.rows import Row
 from hostcall.facts.run import JobFacts, Run
+from hostcall.facts.shortage import Segment
 from hostcall.facts.stacks import Frame, is_library, users_frame
 from hostcall.source_files.quoting import Sources
 from hostcall.views import screen
@@ -24,25 +27,29 @@ from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import counted, place, size
 from hostcall_client import progress
 from hostcall_client.daemons import Daemons
-from hostcall_client.export import atomic, plot
+from hostcall_client.export import atomic, plot, segments
 from hostcall_client.export.markup import Content, Markup, tag
 from hostcall_client.export.shared import caveats, end_of, shortened
 
 MOST_SITES = 500  # of errors, and of leaks
 _MOST_MESSAGE = 4000  # characters
 _MOST_LINE = 300
+_MOST_POOLS = 8  # jobs whose segments are drawn
 
 
 def write(daemons: Daemons, jobs: Sequence[JobInfo], path: Path) -> None:
     with atomic.text_file(path) as file, progress.showing("Reading the run", len(jobs)) as bar:
         leaks: list[Leak] = []
         histories: list[HeapHistory] = []
+        pools: list[list[Segment]] = []
         for job in jobs:
             leaks += daemons.rows_of([job], control.GetLeaks(), Leak)
             histories += daemons.rows_of([job], control.GetHistory(), HeapHistory)
+            with contextlib.suppress(HostcallError):  # damage is among the caveats
+                pools += filter(None, [daemons.rows_of([job], control.GetSegments(), Segment)])
             bar.done += 1
         run = daemons.run_of(jobs)  # last, since reading may have found damage
-        body = _Page(run, leaks).body(histories)
+        body = _Page(run, leaks).body(histories, pools)
         file.write(_document(f"{jobs[0].name} - hostcall", body))
 
 
@@ -68,11 +75,14 @@ class _Page:
         self._start = run.jobs[0].info.started
         self._leaks = sorted(leaks, key=Leak.order)
 
-    def body(self, histories: Sequence[HeapHistory]) -> Markup:
+    def body(self, histories: Sequence[HeapHistory], pools: Sequence[list[Segment]]) -> Markup:
         run = self._run
         errors = [self._error(failure) for failure in run.failures[:MOST_SITES]]
         leaks = [self._leak(leak) for leak in self._leaks[:MOST_SITES]]
         heap = [plot.figure(histories, self._start, run.name_of)] if histories else []
+        # Those that have run out come first.
+        for its in sorted(pools, key=lambda its: not its[0].is_at_failure)[:_MOST_POOLS]:
+            heap.append(segments.figure(its, "".join(f" in {who}" for who in self._job_of(its[0]))))
         errors_known = all(job.errors_complete for job in run.infos)
         heap_known = all(job.heap_complete for job in run.infos)
         # A framework's pool is not among them, and it may hold the whole card.

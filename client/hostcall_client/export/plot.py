@@ -11,7 +11,7 @@ from hostcall.wording.job_names import JobNames
 from hostcall_client.export.markup import Markup, tag
 from hostcall_client.export.shared import shortened
 
-_COLOURS = 8  # as in page.css
+COLOURS = 8  # as in page.css
 _MARGIN = 0.04  # of the time axis, at each end
 _LEAST_SECONDS = 1e-3
 
@@ -35,7 +35,7 @@ class _Axis:
 
 def figure(histories: Sequence[HeapHistory], start: float, name_of: JobNames) -> Markup:
     """Times are shown as seconds after `start`."""
-    shown = sorted(histories, key=_peak, reverse=True)[:_COLOURS]
+    shown = sorted(histories, key=_peak, reverse=True)[:COLOURS]
     x = _time_axis([time - start for history in shown for time, _, _ in history.points])
     y = _size_axis(_peak(shown[0]))
     curves = [

@@ -33,6 +33,11 @@ class HangReports:
         with_no_launch = min((each.seconds for each in positions if each.stall), default=0.0)
         quiet = run.quiet_seconds if run.streams() else with_no_launch
         stood += [quiet] * self._counts_idle
+        if self._counts_idle and quiet >= self.seconds:  # its host may have gone on to another wait
+            waits = [
+                now - each.stall.seen for each in positions if each.stall and each.state == "host"
+            ]
+            stood += [min(waits)] if len(waits) == len(positions) else []
         # What had begun before the last report has been told.
         longest = max((each for each in stood if now - each > self._told_at), default=0.0)
         if longest < self.seconds:
@@ -40,7 +45,7 @@ class HangReports:
         self._told_at = now
         with self._reports.speaking:
             if not self._reports.ended.is_set():
-                self._say(run, is_quiet=quiet >= self.seconds)
+                self._say(run, is_quiet=self._counts_idle and quiet >= self.seconds)
         return self.seconds
 
     def _say(self, run: Run, is_quiet: bool) -> None:

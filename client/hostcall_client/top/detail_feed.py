@@ -9,6 +9,7 @@ from hostcall.diagnosis.finding import Finding
 from hostcall.facts.jobs import JobInfo
 from hostcall.facts.launches import Launch
 from hostcall.facts.memory import Allocs, HeapHistory, Holding
+from hostcall.facts.shortage import Segment
 from hostcall.facts.stacks import users_frame
 from hostcall.wire.queries import control
 from hostcall_client.top import plot
@@ -28,6 +29,7 @@ class Detail:
     stuck: str  # where it stands still, if it has for a while
     sites: list[Allocs]  # kernels and lines of the host, most live bytes first
     apart: list[Holding]  # what is not the user's
+    segments: list[Segment]
     bands: list[list[int]]  # of the plot: the first sites, and then all the others as one
     seconds: float  # that the bands cover
 
@@ -48,6 +50,8 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
         sites = rows_of([job], control.GetAllocs(), Allocs)
         histories = rows_of([job], control.GetHistory(), HeapHistory)
         apart = Coverage(run).apart()
+        has_pool = any(row.memory == "pool" for row in sites)
+        segments = rows_of([job] * has_pool, control.GetSegments(), Segment)
 
         times = [point[0] for history in histories for point in history.points]
         end = max([job.ended or time.time(), *times])
@@ -59,7 +63,16 @@ class DetailFeed(Feed[JobInfo | None, Detail]):
             for step, held in enumerate(plot.resample(history.points, start, end)):
                 band[step] += held
         self.latest = Detail(
-            job, errors, len(run.failures), launches, stuck, sites, apart, bands, end - start
+            job,
+            errors,
+            len(run.failures),
+            launches,
+            stuck,
+            sites,
+            apart,
+            segments,
+            bands,
+            end - start,
         )
 
 

@@ -11,7 +11,7 @@ from hostcall.views import screen
 from hostcall.views.cells import holder_text
 from hostcall.wording.kernel_names import short_name
 from hostcall.wording.text import abridged, counted, duration, one_line, size
-from hostcall_client.top import plot
+from hostcall_client.top import plot, segment_strip
 from hostcall_client.top.detail_feed import Detail
 from hostcall_client.top.pane import Pane, fit, heading, short_count, table
 
@@ -37,6 +37,8 @@ class MemoryPane(Pane):
             others = ", and no line cudaMalloc" if self.detail.apart else ""
             text = Text(f"No kernel of this job has called malloc{others}.", "dim")
             return heading("Memory", *pools), [text]
+        strip = [segment_strip.draw(self.detail, width)] if self.detail.segments else []
+        height -= len(strip)
         live = size(sum(row.live_bytes for row in sites))
         blocks = counted(sum(row.live_blocks for row in sites), "block")
         shown = sites[: max(height - 1, 1)]
@@ -58,7 +60,7 @@ class MemoryPane(Pane):
         figures = table(cells, left - 1, [name])
         chart = _chart(self.detail, width - left - _AXIS, height - 1)
         pairs = itertools.zip_longest(figures, chart, fillvalue=Text())
-        return title, [fit(row, left) + beside for row, beside in pairs]
+        return title, [*(fit(row, left) + beside for row, beside in pairs), *strip]
 
 
 class ErrorPane(Pane):

@@ -8,6 +8,7 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from types import TracebackType
     from typing import Any
 
 # Sought in an exception's type and text. Many name CUDA and are no error of it, as one about a
@@ -31,6 +32,7 @@ _ENDS_OF_WAITS = {
     "timeout": r"(?im)time[d ]*out|communicator was aborted"
     r"|^_?queue\.(Empty|Full)$|^threading\.BrokenBarrierError$",
 }
+_OF_NO_ROOM = ("outofmemory", "out of memory", "resource_exhausted")
 _ENDS = 1000  # characters at each end of a text. A worker's traceback has its error last.
 _MOST_CHAINED = 8
 _MOST_BYTES = 16_000  # of a stack, as in failed_calls.cpp
@@ -39,7 +41,7 @@ _MOST_BYTES = 16_000  # of a stack, as in failed_calls.cpp
 def tell_of_exception(interposer: Any, error: BaseException, is_last: bool = False) -> None:
     """It `is_last` if it has ended Python. After Ctrl-C nothing may be imported that calls `eval`,
     as `re` and `json` do, or Python would forget to end by the signal."""
-    said, stack = _described(error)
+    said, stack, _ = _described(error)
     is_ctrl_c = type(error) is KeyboardInterrupt
     if is_last:
         about = "interrupt" if is_ctrl_c else end_of_wait_in(said)
@@ -48,9 +50,25 @@ def tell_of_exception(interposer: Any, error: BaseException, is_last: bool = Fal
     interposer.hostcall_note_exception(f'"{topic}"'.encode(), stack.encode())
 
 
-def _described(error: BaseException) -> tuple[str, str]:
-    """Its text, and its frames as JSON. It runs none of the program's code, so it does not ask the
-    exception for its text."""
+def tell_if_out_of_memory(find_interposer: Callable[[], Any]) -> None:
+    """At the exit, and only once. This folder has left the path by then."""
+    error, folder = getattr(sys, "last_value", None), __file__.rpartition("/")[0]
+    if not isinstance(error, Exception) or "_hostcall_shortage" in sys.modules:
+        return
+    sys.path.append(folder)
+    try:
+        said, _, steps = _described(error)
+        if any(sign in said.lower() for sign in _OF_NO_ROOM) and (interposer := find_interposer()):
+            __import__("_hostcall_shortage").tell(interposer, said, steps)
+    except Exception:  # which must not add to the program's output
+        pass
+    finally:
+        sys.path.remove(folder)
+
+
+def _described(error: BaseException) -> tuple[str, str, list[TracebackType]]:
+    """Its text, its frames as JSON, and those as they are. It runs none of the program's code, so
+    it does not ask the exception for its text."""
     import binascii
 
     def encoded(name: str) -> str:
@@ -66,17 +84,18 @@ def _described(error: BaseException) -> tuple[str, str]:
         for part in (f"{type(each).__module__}.{type(each).__name__}", *each.args)
         if isinstance(part, str)
     )
-    frames, room = [], _MOST_BYTES
+    frames, every, room = [], [], _MOST_BYTES
     for each in chain:
         steps = [each.__traceback__]
         while steps[-1]:
             steps.append(steps[-1].tb_next)
         for step in filter(None, reversed(steps)):
+            every.append(step)
             code, line = step.tb_frame.f_code, max(step.tb_lineno or 0, 0)
             frame = f'["{encoded(code.co_filename)}","{encoded(code.co_name)}",{line},false]'
             if (room := room - len(frame) - 1) > 0:
                 frames.append(frame)
-    return said, f"[{','.join(frames)}]"
+    return said, f"[{','.join(frames)}]", every
 
 
 def topic_of(said: str) -> str:

@@ -97,12 +97,16 @@ def _watching_cupys_pool(module: Any) -> Any:
 
 
 def _listing_arrays(_: Any) -> Any:
-    """For JAX, which has no adapter."""
+    """For JAX, which has no adapter. It drops its arrays at the exit, so ours must come first."""
     import contextlib
 
+    after_import = contextlib.ExitStack()
     if _interposer():
         _hostcall_tensors.offer()
-    return contextlib.nullcontext()
+        after_import.callback(
+            atexit.register, _hostcall_failures.tell_if_out_of_memory, _interposer
+        )
+    return after_import
 
 
 def _close_as_child_leaves() -> None:
@@ -134,4 +138,5 @@ _hostcall_watch.run_within["jax"] = _listing_arrays
 os.register_at_fork(after_in_child=_close_as_child_leaves)
 os.register_at_fork(after_in_child=lambda: _hostcall_failures.watch_torch_in_child(_interposer))
 atexit.register(_hostcall_failures.tell_of_ending, _interposer)
+atexit.register(_hostcall_failures.tell_if_out_of_memory, _interposer)
 _hostcall_watch.install(_adapt)

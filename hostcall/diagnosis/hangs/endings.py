@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 from hostcall.diagnosis.hangs.positions import waits_in_collective
 from hostcall.facts.run import JobFacts, Run, stuck_among
-from hostcall.facts.stacks import users_frame
-from hostcall.facts.stalls import STALL_SECONDS, STUCK_SECONDS, Ending, Stall
+from hostcall.facts.stacks import own_frames, users_frame
+from hostcall.facts.stalls import STALL_SECONDS, STUCK_SECONDS, Ending, HostThread, Stall
 
 SLACK_SECONDS = 1.5  # between two looks at a process, and between the clocks of two hosts
 # From a wait's end to the process's: after a watchdog has ended a collective, and after an error.
 _ABORTING_SECONDS, LEAVING_SECONDS = 10.0, 15.0
 _OBEYING_SECONDS = 120.0  # from a signal, which is more than Slurm and torchrun allow
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGTRAP)
+_KILLS = [-signal.Signals[f"SIG{name}"] for name in ("KILL", "TERM", "INT", "HUP", "ALRM", "QUIT")]
+_TIMED_OUT = 124  # the status of `timeout`
 
 
 class LastWait(NamedTuple):
@@ -21,11 +22,17 @@ class LastWait(NamedTuple):
     since: float
     until: float
     was_left: bool = False  # by an error, so that it only seems to have moved on
+    is_plain: bool = (
+        False  # a timeout or a signal says that it was a wait, however short its last try
+    )
 
 
 def time_of(job: JobFacts) -> float | None:
-    """The daemon learns of an end later than the companion."""
-    return job.ending.time if job.ending and not job.is_running else job.info.ended
+    """The daemon learns of an end later than the companion. If both have died with the job, the
+    last that is known of it must do."""
+    if job.is_running:
+        return None
+    return job.ending.time if job.ending else min(job.info.ended or job.time, job.time)
 
 
 def has_failed(job: JobFacts) -> bool:
@@ -47,7 +54,7 @@ def was_ended_from_outside(job: JobFacts, run: Run) -> bool:
     return bool(signalled_at(job)) or (is_killed and not any(j.is_running for j in run.jobs))
 
 
-def last_wait(job: JobFacts) -> LastWait | None:
+def last_wait(job: JobFacts, run: Run) -> LastWait | None:
     end, signalled = time_of(job), signalled_at(job)
     if end is None or not has_failed(job):
         return None
@@ -55,9 +62,10 @@ def last_wait(job: JobFacts) -> LastWait | None:
     for stall in reversed(job.stalls.kept if job.stalls else []):
         until = stall.until or end
         if signalled and stall.began + STALL_SECONDS <= signalled <= until + SLACK_SECONDS:
-            return LastWait(stall.seen, min(signalled, until))
-        if until - stall.began >= STALL_SECONDS and _has_ended_in(stall, job, ending):
-            return LastWait(stall.seen, min(until, end), stall.has_moved)
+            return LastWait(stall.seen, min(signalled, until), is_plain=True)
+        if until - stall.began >= STALL_SECONDS and _has_ended_in(stall, job, ending, run):
+            is_plain = ending.exception in ("timeout", "interrupt") or bool(signalled)
+            return LastWait(stall.seen, min(until, end), stall.has_moved, is_plain)
     stream = stuck_among(job.streams, STUCK_SECONDS + max(job.time - end, 0))
     if stream and ending.exception == "other":
         is_overtaken = job.launch_count > (stream.launch_number or job.launch_count) + stream.queued
@@ -66,7 +74,7 @@ def last_wait(job: JobFacts) -> LastWait | None:
     return LastWait(job.time - stream.age, end) if stream else None
 
 
-def _has_ended_in(stall: Stall, job: JobFacts, ending: Ending) -> bool:
+def _has_ended_in(stall: Stall, job: JobFacts, ending: Ending, run: Run) -> bool:
     since_then = ending.time - (stall.until or ending.time)
     if stall.has_moved:
         return _is_collective(stall) and _has_collective_failed(stall, ending, since_then)
@@ -75,14 +83,24 @@ def _has_ended_in(stall: Stall, job: JobFacts, ending: Ending) -> bool:
         return ending.exception != "other" and line in ending.stack
     if job.info.state != "lost" or since_then > SLACK_SECONDS:
         return False
-    if not job.run_end or not stall.is_idle or _is_collective(stall):
+    if ending.is_aborted_by_thread or not stall.is_idle or _is_collective(stall):
         return True
-    # A thread that waits does not crash, and a program may end its idle workers as it likes.
+    # It may have woken and crashed, and a program may end its idle helpers as it likes.
+    if not job.run_end:
+        return was_ended_from_outside(job, run)
     status = job.run_end.status
-    crashes = _CRASHES if ending.is_aborted_by_thread else (*_CRASHES, signal.SIGABRT)
-    is_worker = bool(stall.threads) and stall.threads[0].is_worker and job.rank is None
-    number = -status if status < 0 else status - 128
-    return bool(status) and number not in crashes and not (is_worker and status > 0)
+    if status == _TIMED_OUT or status in _KILLS or 128 - status in _KILLS:
+        return True
+    # A watchdog in Python can only leave by os._exit.
+    return status > 0 and any(_may_watch(each) for each in stall.threads[1:])
+
+
+def _may_watch(thread: HostThread) -> bool:
+    """Whether it is a timer, or sleeps in the user's code."""
+    is_timer = any(
+        each.file.endswith("/threading.py") and each.function == "run" for each in thread.stack[:3]
+    )
+    return not thread.is_worker and (is_timer or bool(own_frames(thread.stack)))
 
 
 def _is_collective(stall: Stall) -> bool:

@@ -12,7 +12,7 @@ from hostcall.facts.progress import Stream
 from hostcall.facts.run import JobFacts
 from hostcall.facts.stacks import Frame, own_frames, users_frame
 from hostcall.wording.kernel_names import short_name
-from hostcall.wording.text import counted, duration, place, spans
+from hostcall.wording.text import counted, duration, listed, place, spans
 
 _MOST_GROUPS = 6
 
@@ -24,7 +24,7 @@ def of(
     first, stream = subjects[0], subjects[0].stream
     finding = Finding(kind="hang", verdict=verdict, next=next, cause=cause, stack=first.stack)
     finding.job = first.job if len(subjects) == 1 else None
-    finding.places = place_in(first.stack, _role(found, first, bool(finding.job)), first.job)
+    finding.places = place_in(first.stack, _role(found, first), first.job)
     if stream:
         finding.kernel, finding.launch_number = stream.kernel, stream.launch_number
         add_candidates(finding, found.run, first.job, stream.candidates)
@@ -48,6 +48,10 @@ def of(
 
 
 def who(found: Standstill, positions: Sequence[Position]) -> str:
+    if all(each.job.rank is None for each in positions) and found.run.jobs[1:]:
+        pids = [*dict.fromkeys(str(each.job.info.pid) for each in positions)]
+        if len({job.info.pid for job in found.run.jobs}) == len(found.run.jobs):
+            return f"process{'es' * (len(pids) > 1)} {listed(pids)}"
     return found.run.name_of(*(each.job for each in positions))
 
 
@@ -107,11 +111,11 @@ def asking_all_hosts(found: Standstill) -> str:
     return f"{why} with --connect for each machine compares all the ranks"
 
 
-def _role(found: Standstill, position: Position, is_named: bool) -> str:
+def _role(found: Standstill, position: Position) -> str:
     if position.state == "kernel":
         return "launched at"
     doing = verb(found, [position], "compute" if position.state == "computing" else "wait")
-    return f"{'it' if is_named else who(found, [position])} {doing} at"
+    return f"{who(found, [position]) if found.positions[1:] else 'it'} {doing} at"
 
 
 def _summary(found: Standstill, group: Sequence[Position]) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from hostcall.diagnosis.hangs import endings, sequences
+from hostcall.diagnosis.hangs import endings, sequences, standstill
 from hostcall.diagnosis.hangs.positions import Position
 from hostcall.diagnosis.hangs.standstill import Standstill
 from hostcall.facts.run import Run
@@ -34,8 +34,17 @@ def holding_up(found: Standstill) -> tuple[list[Position], list[Position]]:
     if failed and (parting := sequences.first_parting(ranks)) and parting.is_recent and parting.odd:
         return [], []  # gloo aborts whichever rank notices that
     first = sorted(failed, key=lambda each: endings.time_of(each.job) or 0)[:1]
-    late = first or [each for each in rest if each.state == "kernel"] or rest
+    # Those that move or have finished may be of another process group.
+    still = (
+        [p for p in rest if p.state in states] for states in (["kernel"], ["host", "computing"])
+    )
+    late = first or next(filter(None, still), rest)
     return (late, waiting) if late else ([], [])
+
+
+def held_up(run: Run) -> tuple[Standstill, list[Position], list[Position]] | None:
+    """The run's standstill, with what `holding_up` gives."""
+    return (found, *holding_up(found)) if (found := standstill.of_run(run)) else None
 
 
 def grouped(positions: Iterable[Position]) -> list[list[Position]]:

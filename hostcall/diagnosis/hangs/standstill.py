@@ -7,9 +7,7 @@ from hostcall.diagnosis.hangs import endings
 from hostcall.diagnosis.hangs.endings import LEAVING_SECONDS, SLACK_SECONDS, LastWait
 from hostcall.diagnosis.hangs.positions import Position, position_of
 from hostcall.facts.run import JobFacts, Run
-from hostcall.facts.stalls import STALL_SECONDS, STUCK_SECONDS, Stall
-
-_BRIEF_SECONDS = 1.5  # a thread that has been at a line for less was on its way
+from hostcall.facts.stalls import BRIEF_SECONDS, STALL_SECONDS, STUCK_SECONDS, Stall
 
 
 @dataclass
@@ -25,10 +23,12 @@ class Standstill:
 
 
 def of_run(run: Run) -> Standstill | None:
-    """The first that has ended a job, or else the present one."""
-    waits = {id(job): wait for job in _watched(run) if (wait := endings.last_wait(job))}
+    """The one that has ended the run, or else the present one."""
+    waits = {id(job): wait for job in _watched(run) if (wait := endings.last_wait(job, run))}
     ended = sorted((job for job in run.jobs if id(job) in waits), key=lambda j: waits[id(j)].until)
-    past = (_as_ended(run, job, waits) for job in ended)
+    # A run that has started another job since, as after a restart, has got over it.
+    last_start = max((job.info.started for job in _watched(run)), default=0)
+    past = (_as_ended(run, job, waits) for job in ended if waits[id(job)].until >= last_start)
     return next(filter(None, past), None) or present(run)
 
 
@@ -62,8 +62,7 @@ def _as_ended(run: Run, waiter: JobFacts, waits: dict[int, LastWait]) -> Standst
             has_ended = end <= ended_by
         return Position(job, "ended", time - end) if has_ended else _position_then(job, wait)
 
-    begun = [job for job in _watched(run) if job is waiter or job.info.started <= time]
-    found = Standstill(run, [*map(position, begun)], time)
+    found = Standstill(run, [*map(position, _watched(run))], time)
     if any(endings.has_failed(p.job) and p.seconds < STALL_SECONDS for p in found.at("ended")):
         return None  # that failure has ended the others
     late = found.at("host", "computing", "kernel")
@@ -71,9 +70,12 @@ def _as_ended(run: Run, waiter: JobFacts, waits: dict[int, LastWait]) -> Standst
         return None
     if found.at("collective", "kernel"):
         return found
-    if exception == "timeout":  # whatever the others did
-        found.positions = [p for p in found.positions if p.state == "host"]
-    waiting = [p for p in found.at("host") if p.stall and time - p.stall.seen >= _BRIEF_SECONDS]
+    if exception == "timeout":  # whatever its other threads and the other jobs did
+        for each in found.at("computing"):
+            each.state = "host" if each.job is waiter else each.state
+        found.positions = found.at("host")
+    least = -math.inf if wait.is_plain else BRIEF_SECONDS
+    waiting = [p for p in found.at("host") if p.stall and time - p.stall.seen >= least]
     is_waiting = any(p.job is waiter for p in waiting)
     return found if is_waiting and not found.at("computing", "moving", "unknown") else None
 

@@ -1,13 +1,15 @@
 """Some ranks wait in a collective, while another goes on with its own work on the GPU."""
 
 from hostcall.diagnosis.finding import Finding
-from hostcall.diagnosis.hangs import findings, ranks, standstill
+from hostcall.diagnosis.hangs import findings, ranks
 from hostcall.facts.run import Run
 
 
 def rule(run: Run) -> Finding | None:
-    late, others = ranks.holding_up(found) if (found := standstill.of_run(run)) else ([], [])
-    if not (found and (busy := [each for each in late if each.state == "moving"])):
+    if not (held := ranks.held_up(run)):
+        return None
+    found, late, others = held
+    if not (busy := [each for each in late if each.state == "moving"]):
         return None
     stack = busy[0].job.streams[0].stack
     launching = f"{findings.verb(found, busy, 'be')} still launching kernels{findings.at(stack)}"

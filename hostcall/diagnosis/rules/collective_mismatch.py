@@ -116,8 +116,8 @@ def _about(found: Standstill, parting: Parting) -> Iterator[str]:
     yield f"their collectives differ from number {parting.number:,} on"
     if parting.usual and not parting.odd:
         behind = [p for call, group in parting.calls if call is not parting.usual for p in group]
-        is_ = findings.verb(found, behind, "be")
-        yield f"{findings.who(found, behind)} {is_} behind by one {_named(parting.usual)}"
+        is_, who = findings.verb(found, behind, "be"), findings.who(found, behind)
+        yield f"{who} {is_} behind in calling {_named(parting.usual)}, by one call"
 
 
 def _named(call: Collective) -> str:

@@ -1,13 +1,15 @@
 """A rank has failed, and the others have gone on waiting for it."""
 
 from hostcall.diagnosis.finding import Finding, place_in
-from hostcall.diagnosis.hangs import endings, findings, ranks, standstill
+from hostcall.diagnosis.hangs import endings, findings, ranks
 from hostcall.facts.run import Run
 
 
 def rule(run: Run) -> Finding | None:
-    late, others = ranks.holding_up(found) if (found := standstill.of_run(run)) else ([], [])
-    if not (found and late and late[0].state == "ended" and endings.has_failed(job := late[0].job)):
+    if not (held := ranks.held_up(run)):
+        return None
+    found, late, others = held
+    if not (late and late[0].state == "ended" and endings.has_failed(job := late[0].job)):
         return None
     stack = job.ending.stack if job.ending else []
     how = "ended abruptly" if job.info.state == "lost" else "exited with a failure"

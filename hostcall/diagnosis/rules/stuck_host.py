@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from hostcall.diagnosis.finding import Finding, place_in
-from hostcall.diagnosis.hangs import findings, ranks, standstill
+from hostcall.diagnosis.hangs import findings, ranks
 from hostcall.diagnosis.hangs.positions import Position, inner_frames
 from hostcall.diagnosis.hangs.standstill import Standstill
 from hostcall.facts.run import Run
@@ -16,9 +16,9 @@ _MOST_OTHERS = 3  # threads
 
 
 def rule(run: Run) -> Finding | None:
-    if not (found := standstill.of_run(run)):
+    if not (held := ranks.held_up(run)):
         return None
-    late, others = ranks.holding_up(found)
+    found, late, others = held
     if not late and not found.at("collective", "kernel"):
         late = found.at("host")
     idle = [each for each in late if each.state in ("host", "computing", "unknown")]
@@ -54,7 +54,9 @@ def _verdict(found: Standstill, late: Sequence[Position], others: Sequence[Posit
 
 
 def _doing(found: Standstill, alike: Sequence[Position]) -> str | None:
-    if not (first := alike[0]).thread:
+    if (first := alike[0]).stall and first.stall.is_stopped:
+        return f"{findings.verb(found, alike, 'be')} stopped by a signal"
+    if not first.thread:
         return None
     doing = findings.verb(found, alike, "compute" if first.state == "computing" else "wait")
     if first.workers:
@@ -80,6 +82,9 @@ def _about_threads(found: Standstill, position: Position) -> Iterator[str]:
         else ""
     )
     name = "the main thread" if thread.name == "main" else f"the thread of {thread.name}"
+    name += f" of {findings.who(found, [position])}" * (len(found.positions) > 1)
+    if any("/asyncio/" in each.file for each in inner_frames(thread.stack)):
+        yield "it is in asyncio's loop, and hostcall does not read the tasks that wait there"
     if position.state == "host":
         has = findings.verb(found, [position], "have")
         yield f"{name} {has} been there for {duration(max(seconds, 0))} or more{within}"
@@ -107,6 +112,8 @@ def _waits_for_thread(stack: list[Frame]) -> bool:
 
 
 def _advice(found: Standstill, first: Position, others: Sequence[Position]) -> str:
+    if first.stall and first.stall.is_stopped:
+        return f"see who has stopped process {first.job.info.pid}: SIGCONT lets it go on"
     if first.state == "computing":
         return "do that work before the ranks connect, or give their group a longer timeout"
     if not first.thread:

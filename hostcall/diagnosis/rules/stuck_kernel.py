@@ -3,15 +3,15 @@
 import shlex
 
 from hostcall.diagnosis.finding import Finding
-from hostcall.diagnosis.hangs import findings, ranks, standstill
+from hostcall.diagnosis.hangs import findings, ranks
 from hostcall.diagnosis.hangs.positions import Position
 from hostcall.facts.run import Run
 
 
 def rule(run: Run) -> Finding | None:
-    if not (found := standstill.of_run(run)):
+    if not (held := ranks.held_up(run)):
         return None
-    late, others = ranks.holding_up(found)
+    found, late, others = held
     stuck = late or found.at("kernel")
     if (
         not stuck

@@ -8,6 +8,8 @@ import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
+
 from hostcall._native import ENUMS
 from hostcall.core.attempt import attempt, reason_for
 from hostcall.core.run_settings import requested
@@ -15,7 +17,7 @@ from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError
 from hostcall.interposer.companion.images import Images
 from hostcall.interposer.companion.remote_driver import RemoteDriver
-from hostcall.wire.jobs import runs
+from hostcall.wire.jobs import notes, runs
 from hostcall.wire.jobs.options import Options
 
 if TYPE_CHECKING:
@@ -152,6 +154,7 @@ class Companion:
         """An allocation or a free has failed."""
         if job := self._jobs.get(context):
             job.frames.catch_up()
+            job.look_at_card()
 
     def _on_call_event(self, context: Context, event: bytes, function: int, **_: int) -> None:
         """A call of the driver has failed, or this is what has followed."""
@@ -159,6 +162,11 @@ class Companion:
 
         if job := self._jobs.get(context):
             call_events.store(event, function, job, self._images)
+
+    def _on_shortage(self, context: Context, survey: bytes, **_: int) -> None:
+        """Python has ended for lack of memory on that context's GPU."""
+        if job := self._jobs.get(context):
+            job.core.link.notes.write(msgspec.json.decode(survey, type=notes.Surveyed))
 
     def _on_kernel(self, context: Context, symbol: bytes, module: int, **_: int) -> Answer:
         """A kernel of an image that we replaced is about to launch for the first time. The answer

@@ -32,6 +32,7 @@ from hostcall.wording.text import remark
 if TYPE_CHECKING:
     from hostcall.facts.run import Run
     from hostcall.interposer.companion.dumping import Dumping
+    from hostcall.interposer.companion.shortage import Neighbours
 
 _CROWDED_SECONDS = 1.0
 _HELD_SECONDS = 1.2  # that a fault's error waits for second processes
@@ -78,6 +79,7 @@ class ContextJob:
         self._image_notes_sent = 0
         self._sending = threading.Lock()
         self._looking: threading.Thread | None = None
+        self._neighbours: Neighbours | None = None
         self._end_stalls: Callable[[], None] = lambda: None
 
     @property
@@ -92,6 +94,15 @@ class ContextJob:
         self.device.on_holding = functools.partial(allocation_table.set_own_bytes, descriptor)
         self.device.hold(0)
         self.core.link.share(attach.Share("allocations"), descriptor)
+
+    def look_at_card(self) -> None:
+        """If an allocation has found that full."""
+        if self._table is not None and allocation_table.failure_of(self._table).time:
+            from hostcall.interposer.companion.shortage import Neighbours
+
+            who = self.driver, self.device.index, self.device.pid
+            self._neighbours = self._neighbours or Neighbours(*who, self.core.link.notes.write)
+            self._neighbours.look()
 
     def begin_launch_log(self) -> None:
         descriptor, address = self._share("hostcall-launches", launch_log.BYTES)
@@ -118,6 +129,8 @@ class ContextJob:
     def _stop_following(self) -> None:
         with contextlib.suppress(Exception):  # the job must end all the same
             self._end_stalls()
+            if self._neighbours:
+                self._neighbours.finish()
         self.frames.stop()
 
     def begin_launching(self) -> None:

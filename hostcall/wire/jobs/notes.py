@@ -13,6 +13,7 @@ from hostcall.facts.contents import Contents
 from hostcall.facts.driver_calls import CallEvent
 from hostcall.facts.hardware import Hardware
 from hostcall.facts.reruns import MOST_CHARACTERS, Trial
+from hostcall.facts.shortage import Holder, OtherProcess
 from hostcall.facts.stacks import Frame
 from hostcall.wire.jobs.attach import Name
 
@@ -256,6 +257,23 @@ class Watched(msgspec.Struct, tag="watched"):
     all_code: bool
 
 
+class Surveyed(msgspec.Struct, tag="surveyed"):
+    """What Python has found after it ended for lack of the GPU's memory."""
+
+    holders: Annotated[list[Holder], msgspec.Meta(max_length=64)] = []
+    # Those that the failure was in: a file as `ascii` has it, and the first and the last line.
+    loops: Annotated[list[tuple[str, _Count, _Count]], msgspec.Meta(max_length=16)] = []
+    # A pool, a GPU, and the bytes that it may hold.
+    limits: Annotated[list[tuple[Name, _Count, _Count]], msgspec.Meta(max_length=64)] = []
+
+
+class Neighbours(msgspec.Struct, tag="neighbours"):
+    """Who has memory on the card at the end of a job that has found no room there, by NVML."""
+
+    processes: Annotated[list[OtherProcess], msgspec.Meta(max_length=16)] = []
+    own_bytes: _Count | None = None
+
+
 Note = (
     Sites
     | Mark
@@ -284,6 +302,8 @@ Note = (
     | Built
     | Inodes
     | Watched
+    | Surveyed
+    | Neighbours
 )
 
 encode = msgspec.msgpack.encode

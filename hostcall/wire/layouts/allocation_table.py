@@ -25,6 +25,7 @@ from hostcall.wire.layouts.headers import fields_of, struct_of
 
 _KINDS, _OWNERS, _FLAGS = ENUMS["BlockKind"], ENUMS["OwnerKind"], ENUMS["TableMemory::Flags"]
 MANAGED, PINNED, ARRAY, POOLED = (_KINDS[name] for name in ("managed", "pinned", "array", "pooled"))
+GRAPH, VIRTUAL = _KINDS["graph"], _KINDS["virtual_memory"]
 USER, POOL, LIBRARY = _OWNERS["user"], _OWNERS["pool"], _OWNERS["library"]
 HAS_POOLS, INCOMPLETE, IS_FINAL = _FLAGS["has_pools"], _FLAGS["incomplete"], _FLAGS["is_final"]
 EXITED_WITH_FAILURE, HAS_POOLS_UNASKED = _FLAGS["exited_with_failure"], _FLAGS["has_pools_unasked"]
@@ -144,6 +145,12 @@ _BAD_FREE = struct_of("BadFree", BadFree._fields)
 
 def head_of(descriptor: int) -> Head:
     return Head._make(_HEAD.unpack(_read(descriptor, _HEAD.size, 0)))
+
+
+def failure_of(descriptor: int) -> Failure:
+    return Failure._make(
+        _FAILURE.unpack(_read(descriptor, _FAILURE.size, _TABLE["failure"].offset))
+    )
 
 
 def copy(descriptor: int, flags: int = 0) -> bytes:

@@ -146,6 +146,10 @@ class GetHistory(MemoryRequest):
     """Each kernel's and each line's live bytes over time."""
 
 
+class GetSegments(JobRequest):
+    """The largest segments of its pools, with their blocks."""
+
+
 class GetBlock(MemoryRequest):
     """The block that holds an address, or else the one of the host's that was freed there last."""
 
@@ -232,6 +236,7 @@ AnyRequest = (
     | ReadFile
     | GetAllocs
     | GetBlock
+    | GetSegments
     | GetLeaks
     | SetMark
     | Remove

@@ -160,6 +160,8 @@ class Handlers:
                 return await run(JobView.of(self._store, job, request.of_context).history, request)
             case control.GetBlock():
                 return await run(JobView.of(self._store, job, request.of_context).block, request)
+            case control.GetSegments():
+                return await run(JobView.of(self._store, job, False).segments)
             case control.SetMark():
                 await run(lambda: job.meta_file.add_time_mark(request.name, job.contents.logs))
                 siblings.changed(job)

@@ -13,6 +13,7 @@ from typing import TypeVar
 from hostcall.errors import HostcallError
 from hostcall.facts.memory import Allocs, Block, HeapHistory, Leak
 from hostcall.facts.run import Fact, Record
+from hostcall.facts.shortage import Segment
 from hostcall.wire.layouts import allocation_table
 from hostcall.wire.queries import control, memory_kinds
 from hostcall_service.query import (
@@ -25,6 +26,8 @@ from hostcall_service.query import (
     memory_reports,
     stall_reports,
 )
+from hostcall_service.query.shortage import segments
+from hostcall_service.query.shortage.moment import Moment
 from hostcall_service.store import launches
 from hostcall_service.store.catalog import Store
 from hostcall_service.store.host_memory import HostMemory
@@ -70,6 +73,7 @@ class JobView:
         with reading("launches"):
             streams = launch_reports.streams(job, found := launches.of_job(job))
             last = next(found.newest_first(), None) if found else None
+            now = found.log.saved_at / 1e9 if found and found.log.saved_at else now
         with reading("stalls"):
             stalls = stall_reports.of_job(job, streams, now)
         with reading("markers"):
@@ -110,6 +114,12 @@ class JobView:
             lambda: heap_reports.history(self.job, self.siblings),
             lambda memory: memory_reports.history(self.host_job, memory),
         )
+
+    def segments(self) -> list[Segment]:
+        if not (memory := HostMemory.of(self.host_job)):
+            return []
+        failure = memory_errors.lasting_failure(self.job, memory)
+        return segments.rows(self.host_job, Moment(memory, failure), bool(failure))
 
     def block(self, request: control.GetBlock) -> list[Block]:
         def of_host(memory: HostMemory) -> list[Block]:

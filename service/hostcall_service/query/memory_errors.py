@@ -6,23 +6,30 @@ from typing import Any
 
 from hostcall.facts.failures import FailedAllocation, FailedFree
 from hostcall.facts.memory import Holding, Owner
-from hostcall.facts.stacks import origin
+from hostcall.facts.shortage import Shortage
+from hostcall.facts.stacks import origin, users_frame
 from hostcall.wire.layouts import allocation_table
 from hostcall.wording.text import size
 from hostcall_service.query import job_reports, memory_reports
 from hostcall_service.query.job_reports import MOST, job_fields
+from hostcall_service.query.shortage import growth, measures
+from hostcall_service.query.shortage.moment import Moment
 from hostcall_service.store.host_memory import HostMemory
 from hostcall_service.store.stored_job import StoredJob
 
 _MOST_LINES = 20  # of the user's, at a failure. The others are summed.
 _RECOVERED_TICKS = 1000  # a program that goes on for so long has got over a failure
-_POOL_STEP_BYTES = 64 << 20  # more than a pool asks the driver for, to make a small block
 
 
 def failed_calls(job: StoredJob, memory: HostMemory) -> Iterator[FailedFree | FailedAllocation]:
     yield from _bad_frees(job, memory)
-    if (failure := memory.table.failure) and not _has_recovered(job, memory, failure):
-        yield _out_of_memory(job, memory.at(failure), failure)
+    if failure := lasting_failure(job, memory):
+        yield _out_of_memory(job, Moment(memory, failure), failure)
+
+
+def lasting_failure(job: StoredJob, memory: HostMemory) -> allocation_table.Failure | None:
+    failure = memory.table.failure
+    return failure if failure and not _has_recovered(job, memory, failure) else None
 
 
 def _call_fields(job: StoredJob, memory: HostMemory, site: int, time: int) -> dict[str, Any]:
@@ -62,28 +69,21 @@ def _has_recovered(job: StoredJob, memory: HostMemory, failure: allocation_table
     went_on = head.ticks - failure.tick
     if failure.is_recovered:
         return True
-    if memory.sites[failure.site].mallocs and memory.at(failure).trend([failure.site]) == "growing":
-        return False  # a leak has filled the card, whatever the program makes of that
     # What follows may be its saving of a checkpoint, or a launch with the pointer that it lacks.
     ended_badly = job.meta.state == "lost" or head.flags & allocation_table.EXITED_WITH_FAILURE
     if ended_badly or any(error.is_fatal for error in job_reports.failures(job)):
         return went_on >= max(_RECOVERED_TICKS, failure.tick // 4)
-    return went_on > 0
+    if not 0 < went_on < _RECOVERED_TICKS:
+        return went_on > 0
+    # If a leak has filled the card, a little more work shows nothing.
+    growths = growth.growths(Moment(memory, failure), failure, job.contents_with_notes().surveyed)
+    return not any(each.stack == memory.stack(failure.site) for each in growths)
 
 
 def _out_of_memory(
-    job: StoredJob, memory: HostMemory, failure: allocation_table.Failure
+    job: StoredJob, moment: Moment, failure: allocation_table.Failure
 ) -> FailedAllocation:
-    site = memory.sites[failure.site]
-    where = " in pinned memory" if site.kind == allocation_table.PINNED else ""
-    message = f"no room for {size(failure.size)}{where}"
-    if site.owner != allocation_table.USER:
-        message += f", which {memory.name(failure.site)} asked for"
-    if failure.total_bytes and not where:
-        message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
-        if failure.free_bytes > 2 * failure.size + _POOL_STEP_BYTES:
-            message += ", so the program may have a limit of its own"
-
+    memory = moment.memory
     lines = sorted(memory_reports.users_holdings(job, memory), key=lambda row: -row.bytes)
     others = [*memory_reports.others_holdings(job, memory)]
     held = lines[:_MOST_LINES]
@@ -93,15 +93,46 @@ def _out_of_memory(
     if failure.total_bytes:
         known = sum(row.bytes for row in (*lines, *others) if row.on_card)
         held.append(_summed(job, "rest", failure.total_bytes - failure.free_bytes - known))
+    is_on_card = memory.sites[failure.site].kind != allocation_table.PINNED
+    shortage = None
+    if is_on_card and failure.total_bytes:
+        shortage = measures.of(job, moment, failure, [*lines, *others, held[-1]])
+        _mark_growth(held, shortage)
     return FailedAllocation(
         **_call_fields(job, memory, failure.site, failure.time),
         kind="out_of_memory",
-        message=message,
+        message=_message(memory, failure, shortage),
         count=1,
         asked_bytes=failure.size,
         free_bytes=failure.free_bytes if failure.total_bytes else None,
         held=held,
+        shortage=shortage,
     )
+
+
+def _mark_growth(held: list[Holding], shortage: Shortage) -> None:
+    """By its counts alone, a model that is being loaded or run seems to grow too."""
+    lines = {each.line or users_frame(each.stack) for each in shortage.growths}
+    for row in held:
+        if row.owner == "user" and row.trend == "growing" and lines.isdisjoint(row.stack or [None]):
+            row.trend = "steady"
+
+
+def _message(memory: HostMemory, failure: allocation_table.Failure, found: Shortage | None) -> str:
+    site = memory.sites[failure.site]
+    message = f"no room for {size(failure.size)}"
+    message += " in pinned memory" * (site.kind == allocation_table.PINNED)
+    if site.owner != allocation_table.USER:
+        message += f", which {memory.name(failure.site)} asked for"
+    if not found:
+        return message
+    if size(found.needed_bytes) != size(failure.size):
+        message += f", for which {found.pool} tried to allocate {size(found.needed_bytes)}"
+    if found.limit:
+        limit = f"{found.pool}'s limit of {size(found.limit)}"
+        return f"{message}, with {size(found.room)} left of {limit}"
+    message += f", with {size(failure.free_bytes)} free of {size(failure.total_bytes)}"
+    return message + ", so the program may have a limit of its own" * found.is_limited
 
 
 def _summed(job: StoredJob, owner: Owner, count: int) -> Holding:

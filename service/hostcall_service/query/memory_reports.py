@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hostcall.facts.memory import Allocs, Block, HeapHistory, Holding, Leak, Memory, SizeBin, Trend
+from hostcall.facts.stacks import users_frame
 from hostcall.wire.layouts import allocation_table, block_history
 from hostcall.wire.queries import control
 from hostcall_service.query import time_marks
@@ -150,6 +151,14 @@ def holdings(job: StoredJob, memory: HostMemory) -> list[Holding]:
             # Healthy programs keep small results, which matters once it makes a pool itself grow.
             names = {row.name for row in growing}
             names = {name for name in names if _pool_grows(memory, name)}
+            rising = {
+                memory.line(i)
+                for i in memory.users_sites()
+                if memory.sites[i].live_blocks and not memory.has_levelled(i)
+                if memory.sites[i].most_blocks > 1 or memory.sites[i].enlargements
+            }
+            lines_now = {(line.allocator, line.frame) for line in rising}
+            growing = [row for row in growing if (row.name, users_frame(row.stack)) in lines_now]
             growing, grown = [row for row in growing if row.name in names], []
         most = max(grown, key=lambda index: memory.sites[index].peak_bytes, default=None)
         stack = [] if most is None else memory.stack(most)
@@ -162,6 +171,7 @@ def holdings(job: StoredJob, memory: HostMemory) -> list[Holding]:
                 blocks=min(sum(row.blocks for row in own), MOST),
                 trend="growing" if growing else "steady",
                 stack=max(growing, key=lambda row: row.bytes).stack if growing else stack,
+                growing_bytes=max((row.bytes for row in growing), default=None),
                 grew_to=None if growing or most is None else memory.sites[most].peak_bytes,
                 exact=memory.exact,
             )

@@ -19,7 +19,8 @@ from hostcall_service.store.stored_job import StoredJob
 def of_job(job: StoredJob, streams: Sequence[Stream], time: float) -> Stalls | None:
     """`streams` are the job's at that `time`, and get the host's stack. None if its stalls were
     not watched."""
-    if not (stored := shared_files.STALLS.read(job)):
+    stored = shared_files.STALLS.read(job)
+    if stored is None or (job.running and not stored):
         return None
     try:
         content = stall_file.decode(stored)

@@ -44,6 +44,7 @@ class Contents:
         self.built_near: set[str] = set()
         self.inodes: dict[str, int] = {}  # the first of each path
         self.is_watched: bool | None = None
+        self.surveyed, self.neighbours = notes.Surveyed(), notes.Neighbours()
         self.fault = FaultNotes()
         self.stopped: notes.Stopped | None = None
         self.stopped_warps: list[notes.StoppedWarps] = []
@@ -99,6 +100,10 @@ class Contents:
                     self.inodes.setdefault(path, inode)
         elif isinstance(note, notes.Watched):
             self.is_watched = note.all_code and self.is_watched is not False
+        elif isinstance(note, notes.Surveyed):
+            self.surveyed = note
+        elif isinstance(note, notes.Neighbours):
+            self.neighbours = note
         elif isinstance(note, FaultNote):
             self.fault.take(note)
         elif isinstance(note, notes.Stopped):

@@ -34,9 +34,10 @@ class HostMemory:
         self.sites = self.table.sites
         self.own_bytes = self.table.head.own_bytes
         self.exact = not self.table.head.flags & allocation_table.INCOMPLETE
-        self._ticks = self.table.head.ticks
+        self.ticks = self.table.head.ticks
         self._native = native
         self._stacks: dict[int, list[Frame]] = {}
+        self._lines: dict[int, Line] = {}
 
     @classmethod
     def of(cls, job: StoredJob) -> HostMemory | None:
@@ -47,7 +48,7 @@ class HostMemory:
     def at(self, failure: allocation_table.Failure) -> HostMemory:
         """With the accounts that the sites had then."""
         then = copy.copy(self)
-        then.own_bytes, then._ticks = failure.own_bytes, failure.tick
+        then.own_bytes, then.ticks = failure.own_bytes, failure.tick
         then.sites = [
             site._replace(
                 frees=site.mallocs - site.blocks_at_failure, live_bytes=site.bytes_at_failure
@@ -68,6 +69,11 @@ class HostMemory:
         return decode(self.table.texts.name(self.sites[index].owner_name))
 
     def line(self, index: int) -> Line:
+        if index not in self._lines:
+            self._lines[index] = self._line(index)
+        return self._lines[index]
+
+    def _line(self, index: int) -> Line:
         kind, frame = self.sites[index].kind, users_frame(self.stack(index))
         if kind == allocation_table.POOLED:
             return Line("pool", self.name(index), frame)
@@ -117,15 +123,22 @@ class HostMemory:
     def has_grown(self, index: int) -> bool:
         """Whether it gathered blocks for a good part of the job, whatever it does now."""
         site = self.sites[index]
-        is_long = (site.rise_tick - site.first_tick) * 4 >= self._ticks
+        is_long = (site.rise_tick - site.first_tick) * 4 >= self.ticks
         return is_long and site.most_blocks >= _MANY and 2 * site.last_rise > site.mallocs
+
+    def has_levelled(self, index: int) -> bool:
+        """Whether many of the steps have passed that once made it rise, as for a full cache."""
+        site = self.sites[index]
+        step = (site.rise_tick - site.first_tick) / max(site.most_blocks - 1, 1)
+        is_late = (self.ticks - site.rise_tick) * _MANY > site.rise_tick - site.first_tick
+        return is_late and self.ticks - site.rise_tick > _MANY * step and site.most_blocks > 1
 
     def _grows(self, indices: Sequence[int]) -> bool:
         sites = [self.sites[index] for index in indices]
         first = min(site.first_tick for site in sites)
         risen = max(site.rise_tick for site in sites)
         live = sum(site.live_blocks for site in sites)
-        halfway = (first + self._ticks) / 2
+        halfway = (first + self.ticks) / 2
         owner = sites[0].owner
         if owner == allocation_table.POOL and len(sites) > 1:
             return self._keep_rising(sites)
@@ -146,11 +159,11 @@ class HostMemory:
         if owner == allocation_table.LIBRARY:  # which takes many at once as it is set up
             return risen - first > 2 * live
         # So do the results of one operation, or a model's layers, at the very end of a long job.
-        if (risen - first) * _BRIEF < self._ticks:
+        if (risen - first) * _BRIEF < self.ticks:
             return from_user and live >= _MANY
         return owner != allocation_table.POOL or live > 2
 
     def _keep_rising(self, sites: Sequence[allocation_table.Site]) -> bool:
         """For a pool, which grows for whatever stack finds it full: in most of the last eighths."""
         ticks = (t for s in sites if s.live_blocks for t in (s.first_tick, s.rise_tick))
-        return len({8 * tick // (self._ticks + 1) for tick in ticks} & {4, 5, 6, 7}) >= 3
+        return len({8 * tick // (self.ticks + 1) for tick in ticks} & {4, 5, 6, 7}) >= 3

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -135,6 +136,32 @@ def test_a_pause_that_is_over_leaves_no_verdict(started, client, then, status):
     why = client.why("job")
     assert run.returncode == status and why.kind != "hang" and not why.threads
     assert "idle" not in err
+
+
+def test_a_program_that_is_stopped(started, client):
+    run = started("print(os.getpid(), flush=True); input()")
+    os.kill(run.program, signal.SIGSTOP)
+    assert "the program is stopped by a signal" in told(client).verdict
+
+
+def test_the_verdict_outlasts_a_time_limit_that_takes_the_daemon_first(started, home):
+    code = "print(os.getpid(), companion() or '', sep='\\n', flush=True); input()  # here"
+    with Daemon(home), Client() as client:
+        run = started(code)
+        stood(client)
+        os.kill(companion := int(run.stdout.readline()), signal.SIGSTOP)
+    time.sleep(1)  # so that the end is not the time of the daemon's last copy
+    os.kill(companion, signal.SIGKILL), run.kill(), run.wait(60)
+    with Daemon(home), Client() as client:
+        ended(client, "job")
+        assert lines(told(client).stack) == [run.line("# here")]
+
+
+def test_damage_to_the_stalls_is_named(fake, client, home):
+    name = under_run(*fake(START))[2]
+    [file] = home.glob("jobs/*/stalls.zst")
+    file.write_bytes(file.read_bytes()[:20])
+    assert "stalls.zst is damaged" in str(client.why(name))
 
 
 def test_a_program_that_computes_has_no_verdict(started, client):

@@ -225,3 +225,11 @@ async def test_memory_shows_the_hosts_lines_and_a_pools_total(
     under_run(*fake(code, tmp_path / "sim.py"), flags=["--memory=driver"])
     async with watching(size=(140, 40)) as viewer:
         await viewer.sees(r"■ sim\.py:3 +3 KiB", "64 MiB in PyTorch's pool", "█")
+
+
+@piloted
+async def test_a_pools_segments(fake, fake_libraries, daemon):
+    code = "start(); first, second = Tensor(16 << 20), Tensor(16 << 20); del first"
+    under_run(*fake(code))
+    async with watching() as viewer:
+        await viewer.sees(r"segments ·{15,18}[░▒]?█{16,19}[░▒]?·{33,}")

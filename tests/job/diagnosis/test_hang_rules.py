@@ -25,7 +25,8 @@ def collectives(letters, is_waiting=False):
 def stall(at=7, began=80.0, letters="", is_waiting=False, **fields):
     threads = [HostThread("main", line(at))]
     fields = {"is_idle": True, "collectives": collectives(letters, is_waiting)} | fields
-    return Stall(began=began, seen=began + 1, threads=threads, **fields)
+    fields.setdefault("seen", began + 1)
+    return Stall(began=began, threads=threads, **fields)
 
 
 def in_gloo(letters, **fields):
@@ -112,7 +113,7 @@ def test_two_ranks_have_both_lines_and_the_one_that_is_behind():
     shown = str(screen.worded(finding_of(*waiting_in("AAAZ", "AAAA")))).replace(" (GPU 0)", "")
     assert "rank 0 is in barrier at train.py:90" in shown
     assert "rank 1 is in all_reduce at train.py:65" in shown
-    assert "rank 0 is behind by one all_reduce at train.py:65" in shown
+    assert "rank 0 is behind in calling all_reduce at train.py:65" in shown
 
 
 @pytest.mark.parametrize("sequences", [["CABA", "DABA"], ["CABAB", "ABAB", "CABAB"]])
@@ -191,6 +192,9 @@ def raising(rank, *stalls, exception, at=NOW, where=7):
         ([ended(None, paused(), state="exited", signalled=97.2)], "hang"),  # its handler has saved
         ([ended(None, stall(), state="exited", status=0, failed=False)], "none"),
         ([live(None, stall(is_computing=True))], "none"),
+        ([ended(None, stall(), status=1)], "lost"),  # its parent has ended it, or it has crashed
+        ([raising(None, stall(is_computing=True), exception="timeout")], "hang"),  # a busy logger
+        ([ended(None, stall(began=90.0, seen=99.5), signalled=NOW)], "hang"),  # a loop of retries
     ],
 )
 def test_a_wait_is_a_verdict_only_if_the_program_has_ended_in_it(jobs, kind):
@@ -208,6 +212,23 @@ def test_a_rank_that_fails_during_anothers_checkpoint_or_after_its_own():
 def test_a_crash_soon_after_a_checkpoint_is_not_blamed_on_that():
     jobs = ended(0, paused(), at=NOW + 1), ended(1, at=NOW - 0.5), aborted(2)
     assert answer(*jobs) == ("lost", None, 1)
+
+
+def test_a_rank_that_crashes_after_its_pause_is_no_hang():
+    assert answer(ended(0, stall()), ended(1, in_gloo("AA"), at=NOW + 0.2)) == ("lost", None, 0)
+
+
+def test_a_wait_that_the_run_has_got_over_hides_no_later_hang():
+    earlier = raising(None, stall(began=10.0), exception="timeout", at=20.0)
+    later = job(None, 1, info=RUNNING | {"started": 30.0}, streams=[stream(*SPINS)], time=NOW)
+    assert answer(earlier, later)[:2] == ("hang", "kernel_stuck")
+
+
+def test_ranks_of_another_group_that_go_on_are_not_named():
+    moving = stream(*SPINS)
+    moving.age = 0.0
+    jobs = live(0, streams=[moving]), live(1, in_gloo("AA")), live(2, stall())
+    assert answer(*jobs) == ("hang", "host_stuck", 2)
 
 
 def test_a_time_limit_blames_no_rank_of_a_job_that_was_moving():

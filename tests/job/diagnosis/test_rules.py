@@ -2,6 +2,7 @@
 
 import pkgutil
 
+import msgspec
 import pytest
 from invented import BLOCK, WHO, failure, finding_of, job, line, stream
 
@@ -19,6 +20,7 @@ from hostcall.facts.memory import Holding
 from hostcall.facts.progress import MarkedWarps
 from hostcall.facts.rows import ThreadId
 from hostcall.facts.run import Run
+from hostcall.facts.shortage import Captures, Growth, Shortage
 from hostcall.facts.stacks import Frame
 from hostcall.views import screen
 
@@ -56,6 +58,11 @@ def refused(kind, **fields):
     return [job(failures=[error])]
 
 
+def short(**fields):
+    found = Shortage(pool="PyTorch", needed_bytes=100, room=10, capacity=1000, **fields)
+    return [job(failures=[msgspec.structs.replace(NO_ROOM, asked_bytes=100, shortage=found)])]
+
+
 def ranks(*streams):
     return [job(rank, info=RUNNING, streams=[stream(*each)]) for rank, each in enumerate(streams)]
 
@@ -77,6 +84,11 @@ CASES = {
     "heap_overrun": (failed("heap_overrun"), "error", "a heap overrun in k"),
     "heap_misuse": (failed("double_free"), "error", "a double free in k"),
     "heap_exhausted": (failed("out_of_memory"), "error", "out of memory in k"),
+    "graph_pools": (short(captures=[Captures(stack=line(4), sizes=[400, 500], unused_bytes=800)]), "error", "out of memory: the private pools of 2 graphs"),
+    "fragmentation": (short(unused_bytes=800, largest_gap=9), "error", "out of memory: PyTorch's pool is fragmented"),
+    "memory_leak": (short(growths=[Growth(stack=line(4), line=None, bytes=800, blocks=8, steps=8)]), "error", "out of memory: a leak at train.py:4"),
+    "other_process": (short(outside_bytes=9000), "error", "out of memory: other processes"),
+    "memory_peak": (short(), "error", "out of memory at train.py:3 in step: said: it has not come"),
     "out_of_memory": ([job(failures=[NO_ROOM])], "error", "out of memory at train.py:3"),
     "bad_free": ([job(failures=[FailedFree(**CALL, kind="invalid_free")])], "error", "invalid free at"),
     "refused_launch": (refused("refused_launch", asked=EMPTY), "error", "the driver refused the launch"),

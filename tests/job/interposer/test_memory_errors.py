@@ -63,7 +63,7 @@ def test_running_out_of_memory_says_who_held_what(fake, home, client, tmp_path, 
     )
     assert 100 * MI <= held["rest"].bytes < 101 * MI
     why = client.why(name)
-    assert why.verdict.startswith("out of memory") and "900 MiB in 9 blocks" in why.evidence[0]
+    assert why.cause == "leak" and why.verdict.endswith("900 MiB, by 100 MiB in each of 9 steps")
     assert why.verdict in err
     with Client(connect=[str(home)]) as named:
         assert {row.host for row in named.errors(name, memory="driver")[0].held} == {str(home)}

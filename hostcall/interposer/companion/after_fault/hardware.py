@@ -8,15 +8,11 @@ from hostcall.interposer.companion.after_fault.pending import Pending
 from hostcall.postmortem import kernel_log
 from hostcall.system import processes
 
-_NVML_SECONDS = 3.0  # it can hang on a GPU that has failed
-_BUS_ID_BYTES = 32
-
 
 def inspect(driver: Driver, device: int, pid: int) -> Hardware:
     """Of the GPU that is `device` to that process."""
-    if driver.status("cuDeviceGetPCIBusId", text := bytearray(_BUS_ID_BYTES), len(text), device):
+    if not (bus_id := driver.bus_id(device)):
         return Hardware(*["the driver does not say which GPU it is"] * 2)
-    bus_id = text.partition(b"\0")[0].decode()
-    health = Pending(lambda: nvml.health(bus_id), _NVML_SECONDS)
+    health = Pending(lambda: nvml.health(bus_id), nvml.SECONDS)
     xids = kernel_log.xids(bus_id, time.time() - processes.start_time(pid))
     return Hardware(xids, health.result(if_late="it has not answered in time"))

@@ -3,9 +3,7 @@
 import msgspec
 
 from hostcall.facts.stacks import own_frames
-from hostcall.facts.stalls import KEPT_STALLS, STALL_SECONDS, Stall
-
-_BRIEF_SECONDS = 1.5  # a thread that leaves a line so soon has not waited there
+from hostcall.facts.stalls import BRIEF_SECONDS, KEPT_STALLS, STALL_SECONDS, Stall
 
 
 class History:
@@ -39,7 +37,7 @@ class History:
             return
         # The last of a GPU's stall is kept whatever the host has done in it.
         is_only = not any(each.began == stall.began for each in self._past)
-        if until - stall.seen >= _BRIEF_SECONDS or (is_last and is_only):
+        if until - stall.seen >= BRIEF_SECONDS or (is_last and is_only):
             stall.until = until
             self._past = [*self._past, stall][-KEPT_STALLS:]
 

@@ -111,6 +111,7 @@ class StallWatch:
         if is_computing is None or age < STUCK_SECONDS * 0.9:
             return
         stall = Stall(began=began, seen=time.time(), is_idle=True, is_computing=is_computing)
+        stall.is_stopped = processes.is_stopped(self._pid)
         try:
             stall.threads, stall.trouble = self._sample(children, age >= STALL_SECONDS * 0.9)
             stall.collectives = self._state.collectives()

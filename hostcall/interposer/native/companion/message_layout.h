@@ -35,6 +35,7 @@ struct MessageHead {
     launching,
     name_frames,
     call_event,
+    shortage,
     exit
   } kind;
   u64 handle, id;  // of a context

@@ -1,6 +1,7 @@
 // The hooks for graphs and their capture.
 #include "hooks/hooked.h"
 #include "launches/launching.h"
+#include "memory/graph_pools.h"
 
 namespace hostcall {
 namespace {
@@ -158,6 +159,7 @@ int begin_any_capture(Call& call, bool is_for_graphics) {
   Lock lock(state.mutex);
   state.ready_to_launch(lock, place.context);
   lock.unlock();
+  note_capture();
   state.open_captures++;
   int status = call.pass_on();
   lock.lock();

@@ -14,6 +14,8 @@ constexpr u32 most_old_frees = 1 << 14;
 
 // A pool's frees have no sites. Their `freed_by` is this, plus the position of a stack in the text.
 constexpr u32 freed_by_stack = 1 << 30;
+// While a graph's segment lives, its `freed_by` is this, plus the number of its capture.
+constexpr u32 made_in_capture = 1u << 31;
 
 // How a block was allocated. A site of `freeing` is a call that frees.
 enum class BlockKind : u8 {

@@ -15,13 +15,13 @@ int track_allocation(int status, BlockKind kind, const void* result, u64 size, H
   if (tracking_level() == TrackingLevel::none || (status && !is_full)) return status;
   Stack stack;
   const Owner& owner = owner_of_call(kind);
-  Origin origin{stack, unless_for_graph(kind, owner), owner};
+  Origin origin{stack, kind, owner};
   if (is_full)
     process().tracker.add_failure(origin, size, holder);
   else if (u64 value = *static_cast<const u64*>(result))
-    process().tracker.add(origin,
-                          {kind == BlockKind::array ? BlockKey::array : BlockKey::driver, value},
-                          value, size, holder);
+    track_driver_block(origin,
+                       {kind == BlockKind::array ? BlockKey::array : BlockKey::driver, value},
+                       value, size, holder);
   return status;
 }
 

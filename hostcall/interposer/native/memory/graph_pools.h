@@ -5,13 +5,12 @@
 
 namespace hostcall {
 
-// What a pool takes during a capture is the graph's. Its replays rightly use tensors in there that
-// the program has long let go of.
-inline BlockKind unless_for_graph(BlockKind kind, const Owner& owner) {
-  if (owner.kind != OwnerKind::pool) return kind;
-  if (kind != BlockKind::plain && kind != BlockKind::virtual_memory) return kind;
-  std::lock_guard lock(process().mutex);
-  return process().captures.empty() ? kind : BlockKind::graph;
-}
+// The calling thread has begun a capture. Hold no lock.
+void note_capture();
+
+// Adds a block of the driver's. What a pool takes during a capture is the graph's, and has the
+// stack that began the capture. Its replays rightly use tensors in there that the program has long
+// let go of.
+void track_driver_block(const Origin& origin, BlockKey key, u64 address, u64 size, Holder holder);
 
 }  // namespace hostcall

@@ -14,8 +14,8 @@ inline bool pools_are_open() {
 }
 
 // With no address, it has found no room.
-inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size) {
-  Stack stack;
+inline void track_pooled(const Owner& pool, CUdevice device, u64 address, u64 size,
+                         const Stack& stack = {}) {
   Origin origin{stack, BlockKind::pooled, pool};
   if (address)
     process().tracker.add_pooled(origin, device, address, size);

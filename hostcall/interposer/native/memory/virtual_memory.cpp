@@ -34,10 +34,10 @@ int hooks::create_physical(Call& call) {
   Stack stack;
   const Owner& owner = calling_owner();
   BlockKind kind = on_card ? BlockKind::virtual_memory : BlockKind::pinned;
-  Origin origin{stack, unless_for_graph(kind, owner), owner};
+  Origin origin{stack, kind, owner};
   if (status) return process().tracker.add_failure(origin, size, holder), status;
   auto block = std::make_shared<Physical>();
-  process().tracker.add(origin, block->key(), 0, size, holder);
+  track_driver_block(origin, block->key(), 0, size, holder);
   Locked<VirtualMemory>()->handles.emplace(*handle, block);
   return status;
 }

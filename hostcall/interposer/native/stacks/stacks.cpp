@@ -40,6 +40,12 @@ Frames backward_frames(u64 key) {
 
 }  // namespace
 
+Stack::Stack(const Frames& frames) : key_(1), frames_(new Frames(frames)) {
+  std::hash<std::string> hash;
+  for (const NamedFrame& frame : frames)
+    key_ = mixed(mixed(mixed(key_, hash(frame.file)), hash(frame.function)), frame.line);
+}
+
 [[gnu::hot, gnu::noinline]] void Stack::look_further() {
   if (is_autograd_thread()) {
     from_ = From::backward;

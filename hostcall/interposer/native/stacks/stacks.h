@@ -32,6 +32,7 @@ class Stack {
   Stack() {
     if (!key_) look_further();
   }
+  explicit Stack(const Frames& frames);  // of another time
   u64 key() const { return key_; }
   // Innermost first, and only before the thread has returned. The first call can take the loader's
   // lock.

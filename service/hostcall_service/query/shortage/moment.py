@@ -1,0 +1,44 @@
+"""A job's blocks at the time of a failed allocation, from those that it has since kept or freed."""
+
+import collections
+import itertools
+
+from hostcall.wire.layouts import allocation_table
+from hostcall.wire.layouts.allocation_table import Block, Failure
+from hostcall_service.store.host_memory import HostMemory
+
+
+class Moment:
+    """With no failure, it is the present. Blocks are oldest first, by their sites."""
+
+    def __init__(self, memory: HostMemory, failure: Failure | None) -> None:
+        self.memory = memory.at(failure) if failure else memory
+        self.live = collections.defaultdict[int, list[Block]](list)
+        self.freed = collections.defaultdict[int, list[Block]](list)  # as far as those are kept
+        time = failure.time if failure else 2**64
+        blocks = itertools.chain(
+            itertools.starmap(Block, memory.table.live()), memory.table.freed()
+        )
+        for block in sorted(blocks, key=lambda block: block.time):
+            if block.time <= time:
+                (self.freed if 0 < block.freed_at <= time else self.live)[block.site].append(block)
+
+    def users_sites(self) -> list[int]:
+        """Those on the card that had allocated by then."""
+        sites = self.memory.sites
+        return [
+            index
+            for index in self.memory.users_sites()
+            if sites[index].kind not in (allocation_table.PINNED, allocation_table.MANAGED)
+            if sites[index].first_tick <= self.memory.ticks
+        ]
+
+    def is_whole(self, index: int) -> bool:
+        """False if so many blocks have been freed since that some of the site's are forgotten."""
+        return len(self.live[index]) >= self.memory.sites[index].live_blocks
+
+    def last_time(self, index: int) -> int:
+        """Of the site's last allocation, or zero if that is too long ago to be known."""
+        return max(
+            (each.time for each in (*self.live[index][-1:], *self.freed[index][-1:])), default=0
+        )
