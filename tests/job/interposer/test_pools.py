@@ -108,7 +108,11 @@ def test_a_loop_that_keeps_tensors_until_memory_runs_out(fake, client, tmp_path)
     assert first.trend == "growing" and not any(row.trend == "growing" for row in others)
     assert sum(row.bytes for row in error.held if row.owner in ("user", "spare")) == 14 * 64 * MI
     assert "what grows is from" in err and "cached but unused in PyTorch's pool" in err
-    assert "made by fake_cuda.py:" in err and "a view keeps" in err and "limit of its" not in err
+    assert (
+        "made by fake_cuda.py:" in err
+        and "drop the references" in err
+        and "limit of its" not in err
+    )
 
 
 def test_an_address_is_found_in_a_tensor_or_in_its_pool(fake, client):

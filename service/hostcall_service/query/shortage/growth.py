@@ -148,9 +148,9 @@ class _Search:
         )
 
     def _outlier(self, site: _Site) -> int:
-        """The bytes of its newest block, if that is of a step much larger than the others."""
-        *older, newest = [each.size for each in self._moment.live[site.index]] or [0]
-        return newest if newest > 4 * max(older, default=newest) else 0
+        """The bytes of a block that dwarfs the others, as of a long batch or cuBLAS's workspace."""
+        *others, largest = sorted(each.size for each in self._moment.live[site.index]) or [0]
+        return largest if largest > 4 * max(others, default=largest) else 0
 
     def _has_failed_in(self, loop: Sequence[_Site], first: _Site) -> bool:
         lines = own_frames(self._memory.stack(self._failure.site))
