@@ -10,8 +10,9 @@ from hostcall.diagnosis import failures
 from hostcall.diagnosis.finding import Evidence, Finding, Place
 from hostcall.facts.failures import FailedAllocation
 from hostcall.facts.run import Run
-from hostcall.facts.shortage import Shortage
-from hostcall.wording.text import size
+from hostcall.facts.shortage import Enlargement, Growth, Shortage
+from hostcall.facts.stacks import origin
+from hostcall.wording.text import counted, size
 
 _SHOWN_LINES = 4
 _LARGE_SHARE = 0.25
@@ -32,8 +33,7 @@ def accounts_for(shortage: Shortage, unused: int) -> bool:
     """Whether so many bytes that the program holds and does not use are the cause. Beside another
     process, so little may be left to it that any pool wastes a quarter."""
     share = _LARGE_SHARE * (2 if is_crowded(shortage) else 1)
-    growing = sum(each.bytes for each in shortage.growths)
-    return unused >= max(lacking(shortage), share * shortage.capacity, growing, 1)
+    return unused >= max(lacking(shortage), share * shortage.capacity, shortage.grown_bytes, 1)
 
 
 def is_crowded(shortage: Shortage) -> bool:
@@ -59,6 +59,20 @@ def of(
     finding.evidence += [*evidence, *[f"there was {failure.message}"] * bool(because)]
     finding.evidence += _holders(failure)
     return finding
+
+
+def about_growth(growth: Growth) -> str:
+    steps = f"in {counted(growth.blocks, 'block')}"
+    if growth.steps:
+        steps = (
+            f"by {size(growth.bytes // growth.steps)} in each of {counted(growth.steps, 'step')}"
+        )
+    return f"{growth.line or origin(growth.stack)} has grown to {size(growth.bytes)}, {steps}"
+
+
+def about_enlargement(line: Enlargement) -> str:
+    earlier = f"no more than {size(line.earlier)} in recent steps"
+    return f"{origin(line.stack)} needs {size(line.size)} now, and {earlier}"
 
 
 def _holders(failure: FailedAllocation) -> list[Evidence]:

@@ -20,7 +20,7 @@ class Holder(msgspec.Struct):
     items: _Count = 0
     addresses: Annotated[list[_Count], msgspec.Meta(max_length=64)] = []  # of a few of those
     has_graphs: bool = False
-    nodes: _Count = 0  # of the tensor's graph
+    uses: _Count = 0  # of one weight, in the tensor's graph
 
 
 class OtherProcess(msgspec.Struct):
@@ -91,10 +91,24 @@ class Shortage(msgspec.Struct, kw_only=True):
     is_expandable: bool = False  # as torch's segments can be
     outside_bytes: int = 0  # that are known or taken to be other processes'
     processes: list[OtherProcess] = []
+    may_list_itself: bool = False  # NVML has other numbers for processes, as in a container
+
+    @property
+    def grown_bytes(self) -> int:
+        return sum(each.bytes for each in self.growths)
+
+    @property
+    def enlarged_bytes(self) -> int:
+        return sum(each.bytes for each in self.enlargements)
+
+    @property
+    def could_never_fit(self) -> bool:
+        """Under a limit that is not known, the capacity is only what the program has had."""
+        return self.needed_bytes > self.capacity and (bool(self.limit) or not self.is_limited)
 
 
 class Piece(msgspec.Struct):
-    """Blocks of one line that lie next to each other in a segment."""
+    """Blocks that lie next to each other in a segment: those of one line, or many small ones."""
 
     offset: int
     bytes: int
@@ -109,5 +123,5 @@ class Segment(Row, kw_only=True):
     bytes: int
     used_bytes: int
     is_graphs: bool  # it was taken during a capture
-    pieces: list[Piece]  # the largest, in order
+    pieces: list[Piece]  # in order
     is_at_failure: bool  # and not as it is now, or was at the job's end

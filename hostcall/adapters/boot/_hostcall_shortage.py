@@ -3,13 +3,14 @@ the loops that it was in, its own limits, and JAX's arrays. This Python may have
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import ctypes
-import dis
 import json
 import os
 import re
 import sys
+import warnings
 
 import _hostcall_holders  # type: ignore[import-not-found]
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
     Place = tuple[str, str, int]  # a file, a function and a line
 
-_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python\d|^<frozen ")
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python\d|^<frozen |/torchinductor_")
 _OF_JAX = re.compile(r"RESOURCE_EXHAUSTED(?s:.*?)allocate (\d[\d.]*) ?([KMGT]?)(?:i?B| ?bytes)")
 _MOST_ARRAYS = 100_000
 
@@ -35,9 +36,10 @@ def tell(interposer: Any, said: str, steps: Sequence[TracebackType]) -> None:
         _add_jax_arrays(
             interposer, int(size), said, [(c.co_filename, c.co_name, n) for c, n in codes]
         )
+    places = dict.fromkeys((each.tb_frame.f_code.co_filename, each.tb_lineno) for each in own)
     survey = {
         "holders": _hostcall_holders.holders(each.tb_frame for each in own),
-        "loops": [loop for step in own[:16] for loop in _loops_around(step)],
+        "loops": [loop for place in [*places][:16] for loop in _loop_around(*place)],
         "limits": [*_limits()],
     }
     interposer.hostcall_note_shortage(json.dumps(survey).encode())
@@ -49,18 +51,17 @@ def _jax() -> Any:
     return sys.modules.get("jax") if has_started else None
 
 
-def _loops_around(step: TracebackType) -> Iterator[tuple[str, int, int]]:
-    """The outermost loop that a frame is in, as its file, and its first and last line."""
-    code = step.tb_frame.f_code
-    jumps = (
-        each for each in dis.get_instructions(code) if each.opcode in (*dis.hasjrel, *dis.hasjabs)
-    )
-    spans = [(each.argval, each.offset) for each in jumps if each.argval < each.offset]
-    if around := [(start, end) for start, end in spans if start <= step.tb_lasti <= end]:
-        first, last = min(start for start, _ in around), max(end for _, end in around)
-        lines = [line for at, line in dis.findlinestarts(code) if line and first <= at <= last]
-        lines.append(step.tb_lineno)
-        yield ascii(code.co_filename)[1:-1], min(lines), max(lines)
+def _loop_around(file: str, line: int) -> Iterator[tuple[str, int, int]]:
+    """The outermost, as its file, and its first and last line."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with open(file, "rb") as source:
+            nodes = ast.walk(ast.parse(source.read()))
+        loops = (
+            (n.lineno, n.end_lineno or 0) for n in nodes if isinstance(n, (ast.For, ast.While))
+        )
+        around = [(first, last) for first, last in loops if first <= line <= last]
+        yield from ((ascii(file)[1:-1], *span) for span in around[:1])
 
 
 def _limits() -> Iterator[tuple[str, int, int]]:

@@ -17,13 +17,15 @@ def rule(run: Run) -> Finding | None:
         return None
     first, count = shortage.captures[0], sum(len(each.sizes) for each in shortage.captures)
     total = size(sum(sum(each.sizes) for each in shortage.captures))
-    because = f"the private pools of {counted(count, 'graph')} hold {total}, most of it from "
+    because = f"the private pools of {counted(count, 'graph')} hold {total}, the largest part from "
     because += f"{origin(first.stack)}, and no tensor uses {size(unused)} of that"
-    advice = "let the captures share one pool, with `pool=` and the largest first, or delete graphs"
+    advice = (
+        "give the captures one `pool=`, if they lack it, and begin with the largest, or keep fewer"
+    )
     if count == 1:
         advice = "a graph keeps all that its step has needed: capture less, or delete it when done"
     places = place_in(first.stack, "captured at", run.job_of(failure))
-    evidence = [*map(_about, shortage.captures)]
+    evidence = [*map(_about, shortage.captures[:4])]
     return shortages.of(run, failure, "graph_pools", advice, because, places, evidence)
 
 

@@ -3,8 +3,7 @@
 from hostcall.diagnosis import shortages
 from hostcall.diagnosis.finding import Finding, place_in
 from hostcall.facts.run import Run
-from hostcall.facts.shortage import Enlargement, Shortage
-from hostcall.facts.stacks import origin
+from hostcall.facts.shortage import Shortage
 from hostcall.wording.text import size
 
 _SMALL_SHARE = 0.1  # of growth, that cannot be the cause
@@ -15,8 +14,8 @@ def rule(run: Run) -> Finding | None:
     if not (found := shortages.failed(run)) or not _is_cause(shortage := found[1]):
         return None
     failure, job = found[0], run.job_of(found[0])
-    evidence = [*map(_about, shortage.enlargements[:2])]
-    if shortage.needed_bytes > shortage.capacity:
+    evidence = [*map(shortages.about_enlargement, shortage.enlargements[:2])]
+    if shortage.could_never_fit:
         reason = f"that is more than all of the {size(shortage.capacity)} that the program can have"
         advice = "check the size that this line computes, or do its work in parts"
     elif shortage.enlargements:
@@ -26,7 +25,7 @@ def rule(run: Run) -> Finding | None:
         reason = "this step holds more blocks from that line than any before it"
         advice = "cap the length of a sequence, or of whatever this step loops over"
     else:
-        reason = "it has not come this far before, and what it holds is in use"
+        reason = "the program has not come this far before, and little of what it holds is waste"
         advice = "use a smaller batch or model, a narrower type, or checkpoint the activations"
     if shortage.limit:
         advice += ", or raise the limit"
@@ -34,24 +33,18 @@ def rule(run: Run) -> Finding | None:
     finding.verdict += f": {reason}"
     fullest = (row for row in failure.held if row.owner == "user" and row.stack)
     for row in [row for row in fullest if row.bytes > failure.asked_bytes][:1]:
-        finding.places += place_in(row.stack, "most of what it holds is from", job)[:1]
+        finding.places += place_in(row.stack, "the largest part is from", job)[:1]
     return finding
 
 
 def _is_cause(shortage: Shortage) -> bool:
-    if shortage.needed_bytes > shortage.capacity:
+    if shortage.could_never_fit:
         return True
-    grown = sum(each.bytes for each in shortage.growths)
-    more = sum(each.bytes for each in shortage.enlargements)
+    grown, more = shortage.grown_bytes, shortage.enlarged_bytes
     if not shortage.is_seen_inside or grown > max(_SMALL_SHARE * shortage.capacity, more / 2):
         return False
     if shortage.pool != "JAX" and shortages.accounts_for(shortage, shortage.unused_bytes):
         return False
-    if shortage.enlargements:  # one array that is made again and again, ever larger, may be a leak
-        return shortage.enlargements[0].times < _STEADILY or len(shortage.enlargements) > 2
+    if shortage.enlargements:  # arrays that are made ever larger, as by `cat`, may be a leak
+        return shortage.enlargements[0].times < _STEADILY
     return shortage.holds_more or not shortage.has_come_here_before
-
-
-def _about(line: Enlargement) -> str:
-    times = f"{line.size / line.earlier:.1f} times as much"
-    return f"{origin(line.stack)} needs {size(line.size)} now, {times} as in any recent step"

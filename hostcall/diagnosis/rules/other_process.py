@@ -23,6 +23,7 @@ def rule(run: Run) -> Finding | None:
     advice = "end those processes, or choose another GPU with CUDA_VISIBLE_DEVICES"
     if any(each.pid in ranks for each in shortage.processes[:1]):
         advice = "give each of this run's processes a GPU of its own, as with set_device"
+    evidence += ["one of those may be this process"] * (shortage.may_list_itself and bool(evidence))
     evidence = evidence or ["NVML does not show them to this process: try nvidia-smi on the host"]
     return shortages.of(run, failure, "other_process", advice, because, (), evidence)
 

@@ -6,8 +6,6 @@ from hostcall.diagnosis import coverage, shortages
 from hostcall.diagnosis.finding import Finding
 from hostcall.facts.failures import FailedAllocation
 from hostcall.facts.run import Run
-from hostcall.facts.stacks import origin
-from hostcall.wording.text import size
 
 
 def rule(run: Run) -> Finding | None:
@@ -19,12 +17,6 @@ def rule(run: Run) -> Finding | None:
         advice = "run it again with no --memory flag, to see who holds what in the pool"
     evidence = ["hostcall cannot tell which cause it is"]
     if shortage := failure.shortage:
-        evidence += (
-            f"{each.line or origin(each.stack)} has grown to {size(each.bytes)}"
-            for each in shortage.growths[:2]
-        )
-        evidence += (
-            f"{origin(each.stack)} needs {size(each.size)} now, and had {size(each.earlier)} before"
-            for each in shortage.enlargements[:2]
-        )
+        evidence += map(shortages.about_growth, shortage.growths[:2])
+        evidence += map(shortages.about_enlargement, shortage.enlargements[:2])
     return shortages.of(run, failure, None, advice, evidence=evidence)

@@ -27,10 +27,12 @@ class Neighbours:
     ) -> None:
         self._bus_id, self._pid, self._write = driver.bus_id(device), pid, write
         self._asking: Pending[None] | None = None
+        self._is_stale = False
         self._due, self._pause = -math.inf, _FIRST_PAUSE
 
     def look(self) -> None:
-        if self._bus_id and time.monotonic() >= self._due:
+        self._is_stale = time.monotonic() < self._due
+        if self._bus_id and not self._is_stale:
             self._due, self._pause = (
                 time.monotonic() + self._pause,
                 min(2 * self._pause, _LONGEST_PAUSE),
@@ -38,6 +40,9 @@ class Neighbours:
             self._asking = Pending(functools.partial(self._ask, self._bus_id), nvml.SECONDS)
 
     def finish(self) -> None:
+        if self._is_stale:
+            self._due = -math.inf
+            self.look()
         if self._asking:
             self._asking.result(if_late=None)
 

@@ -268,7 +268,7 @@ class Surveyed(msgspec.Struct, tag="surveyed"):
 
 
 class Neighbours(msgspec.Struct, tag="neighbours"):
-    """Who has memory on the card at the end of a job that has found no room there, by NVML."""
+    """Who has memory on the card, by NVML, after a failed allocation. The last holds."""
 
     processes: Annotated[list[OtherProcess], msgspec.Meta(max_length=16)] = []
     own_bytes: _Count | None = None

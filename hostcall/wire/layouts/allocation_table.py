@@ -103,6 +103,10 @@ class Site(NamedTuple):
     def live_blocks(self) -> int:
         return max(self.mallocs - self.frees, 0)
 
+    @property
+    def is_on_card(self) -> bool:
+        return self.kind not in (PINNED, MANAGED)
+
     def sizes(self) -> list[int]:
         """Its allocations, by the power of two that their size rounds up to."""
         return memoryview(self.packed_sizes).cast("Q").tolist()

@@ -93,9 +93,8 @@ def _out_of_memory(
     if failure.total_bytes:
         known = sum(row.bytes for row in (*lines, *others) if row.on_card)
         held.append(_summed(job, "rest", failure.total_bytes - failure.free_bytes - known))
-    is_on_card = memory.sites[failure.site].kind != allocation_table.PINNED
     shortage = None
-    if is_on_card and failure.total_bytes:
+    if memory.sites[failure.site].is_on_card and failure.total_bytes:
         shortage = measures.of(job, moment, failure, [*lines, *others, held[-1]])
         _mark_growth(held, shortage)
     return FailedAllocation(

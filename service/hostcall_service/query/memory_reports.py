@@ -18,8 +18,6 @@ from hostcall_service.store.host_memory import HostMemory, Line
 from hostcall_service.store.siblings import Siblings
 from hostcall_service.store.stored_job import StoredJob
 
-_OFF_CARD = allocation_table.PINNED, allocation_table.MANAGED
-
 
 def leaks(
     job: StoredJob, memory: HostMemory, siblings: Siblings, request: control.GetLeaks
@@ -212,7 +210,7 @@ def others_holdings(job: StoredJob, memory: HostMemory) -> Iterator[Holding]:
         if site.kind == allocation_table.POOLED and site.mallocs:
             in_pools[memory.name(index)] += site.live_bytes
         elif site.owner != allocation_table.USER and site.mallocs:
-            off_card_kind = site.kind if site.kind in _OFF_CARD else 0
+            off_card_kind = 0 if site.is_on_card else site.kind
             groups[site.owner, memory.name(index), off_card_kind].append(index)
     for (owner, name, kind), sites in sorted(groups.items()):
         row = Holding(
@@ -248,7 +246,7 @@ def _totals(memory: HostMemory, indices: Sequence[int]) -> dict[str, Any]:
     return {
         "bytes": min(sum(site.live_bytes for site in sites), MOST),
         "blocks": min(sum(site.live_blocks for site in sites), MOST),
-        "on_card": all(site.kind not in _OFF_CARD for site in sites),
+        "on_card": all(site.is_on_card for site in sites),
     }
 
 

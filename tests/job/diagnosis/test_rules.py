@@ -88,7 +88,7 @@ CASES = {
     "fragmentation": (short(unused_bytes=800, largest_gap=9), "error", "out of memory: PyTorch's pool is fragmented"),
     "memory_leak": (short(growths=[Growth(stack=line(4), line=None, bytes=800, blocks=8, steps=8)]), "error", "out of memory: a leak at train.py:4"),
     "other_process": (short(outside_bytes=9000), "error", "out of memory: other processes"),
-    "memory_peak": (short(), "error", "out of memory at train.py:3 in step: said: it has not come"),
+    "memory_peak": (short(), "error", "out of memory at train.py:3 in step: said: the program has not"),
     "out_of_memory": ([job(failures=[NO_ROOM])], "error", "out of memory at train.py:3"),
     "bad_free": ([job(failures=[FailedFree(**CALL, kind="invalid_free")])], "error", "invalid free at"),
     "refused_launch": (refused("refused_launch", asked=EMPTY), "error", "the driver refused the launch"),

@@ -2,6 +2,7 @@
 
 import pytest
 
+import pythons
 from exporting import page_of
 from fake_driver.allocating import MI
 from fake_driver.pooling import TORCH
@@ -66,16 +67,19 @@ PEAKS = {
         "kept = [Tensor(50 * MI) for _ in range(17)]\nTensor(99 * MI)",
         "not come",
     ),
-    "a long batch": ("for size in [MI] * 30 + [170 * MI]:\n    model(size)", "170.0 times as much"),
+    "a long batch": (
+        "for size in [MI] * 30 + [170 * MI]:\n    model(size)",
+        "170 MiB now, and no more than 1 MiB",
+    ),
     "a long batch and a small leak": (
         "for size in [MI] * 30 + [170 * MI]:\n    model(size)\n    kept.append(Tensor(512))",
-        "170.0 times as much",
+        "170 MiB now, and no more than 1 MiB",
     ),
     "a long batch after a cache has filled": (
         """for step, size in enumerate([MI] * 60 + [100 * MI]):
     model(size)
     kept += [Tensor(10 * MI)] if step < 40 else []""",
-        "100.0 times as much",
+        "100 MiB now, and no more than 1 MiB",
     ),
     "more layers than before": (
         "for layers in [6] * 9 + [999]:\n    model(9 * MI, layers)",
@@ -165,3 +169,45 @@ def test_a_healthy_program_has_no_finding(run, case):
 def test_only_the_bytes_that_grow_are_called_growing(run):
     why = run("model.cuda([70 * MI])\nfor _ in range(60):\n    kept.append(Tensor(512))", status=0)
     assert why.kind == "leak" and ", now 30 KiB, keeps growing" in why.verdict
+
+
+HIDDEN = """
+class Proxy:
+    @property
+    def __dict__(self): print("its code has run")
+    def __getattr__(self, name): print("its code has run")
+class Slots:
+    __slots__ = ("results",)
+class Tracker:
+    seen = []
+def recorder():
+    outputs = []
+    return lambda result: outputs.append(result)
+proxy, slots, record, users = Proxy(), Slots(), recorder(), {"token_SECRET": []}
+slots.results = []
+while True:
+    model(2 * MI)
+"""
+
+
+@pytest.mark.parametrize(
+    ("keep", "name"),
+    [
+        ("slots.results.append", "slots.results"),
+        ("Tracker.seen.append", "Tracker.seen"),
+        ("record", "record's outputs"),
+        ("users['token_SECRET'].append", "users[...]"),
+    ],
+)
+def test_a_holder_is_found_without_running_the_programs_code_or_telling_its_data(fake, keep, name):
+    out, err, _ = under_run(*fake(f"{TORCH}{HIDDEN}    {keep}(model(MI))"), status=1)
+    assert f"`{name}` holds" in err and not out and "SECRET" not in err.partition("hostcall: ")[2]
+
+
+def test_weights_from_a_loop_that_has_ended_are_no_leak_in_a_later_python(fake, client, tmp_path):
+    code = """with open(os.devnull):
+    for _ in range(17):
+        kept.append(Tensor(50 * MI))
+Tensor(99 * MI)"""
+    name = under_run(pythons.python("3.12"), fake(TORCH + code, tmp_path / "a.py")[-1], status=1)[2]
+    assert client.why(name).cause == "peak"

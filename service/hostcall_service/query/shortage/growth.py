@@ -4,6 +4,7 @@ A model's layers also allocate again and again from one stack, and free nothing 
 told apart by the loop that they are in: all that repeats there lies inside one call of a framework.
 """
 
+import functools
 import re
 import statistics
 from collections.abc import Iterator, Sequence
@@ -45,6 +46,9 @@ class _Search:
         self._moment, self._failure, self._survey = moment, failure, survey
         self._memory, self._accounts = moment.memory, moment.memory.sites
         self._sites = [*map(self._site, moment.users_sites())]
+        wanted = {address for each in survey.holders for address in each.addresses}
+        live = (block for each in self._sites if wanted for block in moment.live[each.index])
+        self._held = {block.address: block for block in live if block.address in wanted}
         self._shared_by_all = len(_common([each.path for each in self._sites if each.path]))
 
     def growths(self) -> Iterator[Growth]:
@@ -56,8 +60,12 @@ class _Search:
             loop = self._in_loop_with(first := left[0])
             depth = self._depth_of_line(first, loop)
             line = first.path[: depth + 1]
-            group = [each for each in left if each is first or _is_in(each, line, loop)]
-            left = [each for each in left if all(each is not taken for taken in group)]
+            in_line = {
+                first.index,
+                *(each.index for each in loop if each.path[: len(line)] == line),
+            }
+            group = [each for each in left if each.index in in_line]
+            left = [each for each in left if each.index not in in_line]
             if growth := self._as_growth(group, loop, line):
                 yield growth
 
@@ -154,7 +162,8 @@ class _Search:
 
     def _has_failed_in(self, loop: Sequence[_Site], first: _Site) -> bool:
         lines = own_frames(self._memory.stack(self._failure.site))
-        if any(own_frames(each.path[::-1]) == lines for each in loop):
+        alike = (each for each in loop if not lines or lines[0] in each.path)
+        if any(own_frames(each.path[::-1]) == lines for each in alike):
             return True
         return any(
             ascii(frame.file)[1:-1] == file and start <= (frame.line or 0) <= end
@@ -167,20 +176,18 @@ class _Search:
         # What the last round holds for its own work is newer than this.
         blocks = self._moment.live[group[0].index]
         late = blocks[(len(blocks) - 1) * 4 // 5].time if blocks else 0
+        own, of_loop = ({each.index for each in sites} for sites in (group, loop))
 
-        def addresses(sites: Sequence[_Site]) -> set[int]:
-            live = (block for each in sites for block in self._moment.live[each.index])
-            return {block.address for block in live if block.time <= late}
+        def has(holder: Holder, sites: set[int], until: int) -> bool:
+            its = filter(None, map(self._held.get, holder.addresses))
+            return any(block.site in sites and block.time <= until for block in its)
 
-        own, of_loop = addresses(group), addresses(loop)
-        holders = sorted(self._survey.holders, key=lambda each: (-each.items, -each.nodes))
+        holders = sorted(self._survey.holders, key=lambda each: (-each.items, -each.uses))
         rounds = min(each.mallocs for each in loop)
-        # A graph keeps several blocks from each round, and a few for each of its nodes.
-        every = sum(self._accounts[each.index].live_blocks for each in group)
         found = (
-            *(each for each in holders if own.intersection(each.addresses)),
-            *(each for each in holders if each.has_graphs and of_loop & {*each.addresses}),
-            *(each for each in holders if 4 * each.nodes >= every >= 2 * rounds),
+            *(each for each in holders if each.items and has(each, own, late)),
+            *(each for each in holders if each.has_graphs and has(each, of_loop, late)),
+            *(each for each in holders if 2 * each.uses >= rounds and len(group) > 1),
         )
         return found[0] if found else None
 
@@ -202,12 +209,13 @@ def _common(paths: list[list[Frame]]) -> list[Frame]:
     return first[: next(apart, len(first))]
 
 
-def _is_in(site: _Site, line: list[Frame], loop: Sequence[_Site]) -> bool:
-    return site.path[: len(line)] == line and any(site is each for each in loop)
-
-
 def _framework_at(path: Sequence[Frame]) -> int:
-    return next((at for at, each in enumerate(path) if _ONCE_THROUGH.search(each.file)), len(path))
+    return next((at for at, each in enumerate(path) if _goes_through(each.file)), len(path))
+
+
+@functools.lru_cache(4096)
+def _goes_through(file: str) -> bool:
+    return bool(_ONCE_THROUGH.search(file))
 
 
 def _is_kept_outside(holder: Holder | None, body: Sequence[Frame], at: int) -> bool:

@@ -6,6 +6,7 @@ from hostcall.facts.memory import Holding
 from hostcall.facts.shortage import Shortage
 from hostcall.wire.layouts import allocation_table
 from hostcall.wire.layouts.allocation_table import Failure
+from hostcall_service.query.job_reports import MOST
 from hostcall_service.query.shortage import growth, segments, steps
 from hostcall_service.query.shortage.moment import Moment
 from hostcall_service.store.stored_job import StoredJob
@@ -39,9 +40,9 @@ def of(job: StoredJob, moment: Moment, failure: Failure, held: Sequence[Holding]
     before = steps.size_before(moment, failure) if is_growing else 0
     found = Shortage(
         pool=pool,
-        needed_bytes=needed,
+        needed_bytes=min(needed, MOST),
         room=room,
-        capacity=(in_use if is_limited else own) + room,
+        capacity=min((in_use if is_limited else own) + room, MOST),
         limit=limit if is_limited else None,
         is_limited=is_limited,
         is_seen_inside=not any(row.owner == "pool" for row in of_pool if row.bytes),
@@ -69,7 +70,9 @@ def _add_segments(found: Shortage, moment: Moment, spare: int) -> None:
     its = [each for each in every if each.pool in pools]
     ordinary = [each for each in its if not each.is_graphs]
     found.captures = segments.captures(moment, found.pool, its) if found.pool else []
-    found.unused_bytes = max(spare - sum(each.unused for each in its if each.is_graphs), 0)
+    found.unused_bytes = max(
+        min(spare, MOST) - sum(each.unused for each in its if each.is_graphs), 0
+    )
     found.is_expandable = any(each.is_paged for each in ordinary)
     if all(map(moment.is_whole, moment.users_sites())):
         found.pinnings = segments.pinnings(moment, ordinary)
@@ -79,7 +82,7 @@ def _add_segments(found: Shortage, moment: Moment, spare: int) -> None:
 def _add_others(found: Shortage, job: StoredJob, moment: Moment, rest: int, own: int) -> None:
     """NVML can show that the `rest` of the card is the program's own after all."""
     neighbours = job.contents_with_notes().neighbours
-    found.processes = neighbours.processes
+    found.processes, found.may_list_itself = neighbours.processes, neighbours.own_bytes is None
     if neighbours.own_bytes is not None:
         found.outside_bytes = max(rest - max(neighbours.own_bytes - own, 0), 0)
     elif not any(

@@ -3,9 +3,10 @@
 import collections
 import itertools
 
-from hostcall.wire.layouts import allocation_table
 from hostcall.wire.layouts.allocation_table import Block, Failure
 from hostcall_service.store.host_memory import HostMemory
+
+_LARGEST = 2**42  # bytes. No card has more, and the sums of a damaged table still fit a reply.
 
 
 class Moment:
@@ -20,7 +21,7 @@ class Moment:
             itertools.starmap(Block, memory.table.live()), memory.table.freed()
         )
         for block in sorted(blocks, key=lambda block: block.time):
-            if block.time <= time:
+            if block.time <= time and block.size < _LARGEST:
                 (self.freed if 0 < block.freed_at <= time else self.live)[block.site].append(block)
 
     def users_sites(self) -> list[int]:
@@ -29,7 +30,8 @@ class Moment:
         return [
             index
             for index in self.memory.users_sites()
-            if sites[index].kind not in (allocation_table.PINNED, allocation_table.MANAGED)
+            if sites[index].is_on_card
+            and max(sites[index].mallocs, sites[index].live_bytes) < _LARGEST
             if sites[index].first_tick <= self.memory.ticks
         ]
 

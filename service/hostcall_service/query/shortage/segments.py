@@ -93,7 +93,7 @@ def captures(moment: Moment, pool: str | None, segments: Sequence[Range]) -> lis
             by_line[users_frame(memory.stack(segment.first.site))].unused_bytes += segment.unused
     for line, each in by_line.items():
         each.sizes = [*sizes[line].values()]
-    return sorted(by_line.values(), key=lambda each: -sum(each.sizes))[:_MOST_LINES]
+    return sorted(by_line.values(), key=lambda each: -sum(each.sizes))[:_MOST_SEGMENTS]
 
 
 def rows(job: StoredJob, moment: Moment, is_at_failure: bool) -> list[Segment]:
@@ -132,10 +132,6 @@ def _pieces(moment: Moment, segment: Range) -> list[Piece]:
 
 def _of_pools(moment: Moment, names: set[str] | set[str | None]) -> Iterator[Block]:
     for index, site in enumerate(moment.memory.sites):
-        is_on_card = site.kind not in (allocation_table.PINNED, allocation_table.MANAGED)
-        if (
-            site.owner == allocation_table.POOL
-            and is_on_card
-            and moment.memory.name(index) in names
-        ):
+        is_pools = site.owner == allocation_table.POOL and site.is_on_card
+        if is_pools and moment.memory.name(index) in names:
             yield from (block for block in moment.live[index] if block.address)

@@ -43,7 +43,7 @@ def enlargements(moment: Moment, failure: Failure) -> list[Enlargement]:
         is_failed = index == failure.site
         earlier = size_before(moment, failure) if is_failed else earlier_size(moment, index)
         blocks = moment.live[index] if moment.freed[index] else ()
-        sizes = [*(each.size for each in blocks), *[failure.size] * is_failed]
+        sizes = [*(each.size for each in blocks), *[min(failure.size, 2**62)] * is_failed]
         slack = 1 if is_failed and moment.memory.sites[index].enlargements > 1 else _SLACK
         if larger := [size for size in sizes if size > slack * earlier > 0]:
             stack, times = moment.memory.stack(index), moment.memory.sites[index].enlargements
