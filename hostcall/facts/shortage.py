@@ -82,6 +82,7 @@ class Shortage(msgspec.Struct, kw_only=True):
     is_seen_inside: bool = True  # False for a pool of which only the total is known
     has_come_here_before: bool = False  # and has had as much then
     holds_more: bool = False  # blocks at once from that stack than it did then
+    newly_held_bytes: int = 0  # by stacks that have lately come to hold more than ever
     growths: list[Growth] = []  # most bytes first, as are the next three
     enlargements: list[Enlargement] = []
     pinnings: list[Pinning] = []

@@ -46,6 +46,10 @@ class Module:
     def cuda(self, sizes):
         self.weights = [Tensor(size) for size in sizes]
         return self
+class Layer(Module):
+    def __init__(self, size):
+        self.weight = Tensor(size)
+        self.bias = Tensor(512)
 """
 TORCH = f"""
 exec(compile({POOL!r}, "/env/site-packages/torch/_tensor.py", "exec"))

@@ -4,6 +4,7 @@ from hostcall.diagnosis import shortages
 from hostcall.diagnosis.finding import Finding, place_in
 from hostcall.facts.run import Run
 from hostcall.facts.shortage import Shortage
+from hostcall.facts.stacks import origin
 from hostcall.wording.text import size
 
 _SMALL_SHARE = 0.1  # of growth, that cannot be the cause
@@ -21,19 +22,20 @@ def rule(run: Run) -> Finding | None:
     elif shortage.enlargements:
         reason = "this step is larger than those before it"
         advice = "cap the size of a batch, or split the large ones"
-    elif shortage.has_come_here_before:
+    elif shortage.holds_more:
         reason = "this step holds more blocks from that line than any before it"
         advice = "cap the length of a sequence, or of whatever this step loops over"
     else:
-        reason = "the program has not come this far before, and little of what it holds is waste"
+        reason = "the program has not held this much before, and little of it is waste"
         advice = "use a smaller batch or model, a narrower type, or checkpoint the activations"
     if shortage.limit:
-        advice += ", or raise the limit"
+        advice += "; or raise the limit"
     finding = shortages.of(run, failure, "peak", advice, evidence=evidence)
     finding.verdict += f": {reason}"
     fullest = (row for row in failure.held if row.owner == "user" and row.stack)
     for row in [row for row in fullest if row.bytes > failure.asked_bytes][:1]:
-        finding.places += place_in(row.stack, "the largest part is from", job)[:1]
+        if origin(row.stack) != origin(failure.stack):
+            finding.places += place_in(row.stack, "the largest part is from", job)[:1]
     return finding
 
 
@@ -47,4 +49,5 @@ def _is_cause(shortage: Shortage) -> bool:
         return False
     if shortage.enlargements:  # arrays that are made ever larger, as by `cat`, may be a leak
         return shortage.enlargements[0].times < _STEADILY
-    return shortage.holds_more or not shortage.has_come_here_before
+    is_new = shortage.newly_held_bytes - grown >= _SMALL_SHARE * shortage.capacity
+    return is_new or shortage.holds_more or not shortage.has_come_here_before

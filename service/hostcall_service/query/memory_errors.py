@@ -73,7 +73,7 @@ def _has_recovered(job: StoredJob, memory: HostMemory, failure: allocation_table
     ended_badly = job.meta.state == "lost" or head.flags & allocation_table.EXITED_WITH_FAILURE
     if ended_badly or any(error.is_fatal for error in job_reports.failures(job)):
         return went_on >= max(_RECOVERED_TICKS, failure.tick // 4)
-    if not 0 < went_on < _RECOVERED_TICKS:
+    if not 0 < went_on < min(_RECOVERED_TICKS, max(failure.tick // 4, 2)):
         return went_on > 0
     # If a leak has filled the card, a little more work shows nothing.
     growths = growth.growths(Moment(memory, failure), failure, job.contents_with_notes().surveyed)
@@ -125,7 +125,7 @@ def _message(memory: HostMemory, failure: allocation_table.Failure, found: Short
         message += f", which {memory.name(failure.site)} asked for"
     if not found:
         return message
-    if size(found.needed_bytes) != size(failure.size):
+    if found.needed_bytes > 1.01 * failure.size:
         message += f", for which {found.pool} tried to allocate {size(found.needed_bytes)}"
     if found.limit:
         limit = f"{found.pool}'s limit of {size(found.limit)}"

@@ -1,5 +1,6 @@
 """Which rank a hang is blamed on, and when there is no verdict, on invented facts."""
 
+import contextlib
 import random
 import signal
 
@@ -7,8 +8,11 @@ import pytest
 from invented import finding_of, job, line, stream
 
 from hostcall.facts.jobs import RunEnd
+from hostcall.facts.run import Run
 from hostcall.facts.stalls import Collective, Collectives, Ending, HostThread, Stall, Stalls
 from hostcall.views import screen
+from hostcall_client.run.hang_reports import HangReports
+from hostcall_client.run.reports import Reports
 
 NOW = 100.0
 RUNNING = {"state": "running", "ended": None}
@@ -253,3 +257,24 @@ def test_many_ranks_that_all_differ_fit_one_screen():
     jobs = [live(rank, stall(at=rank + 1) if rank else in_gloo("A")) for rank in range(64)]
     shown = screen.worded(finding_of(*jobs))
     assert len(str(shown).splitlines()) < 24 and len(shown.threads) == 64 and shown.rank is None
+
+
+@pytest.mark.parametrize(
+    ("hang", "waits_in_gloo", "seconds", "speaks"),
+    [
+        (None, True, 59, False),
+        (None, True, 61, True),
+        (None, False, 99, False),
+        (9, False, 10, True),
+    ],
+)
+def test_with_no_flag_run_speaks_once_of_a_collective_after_a_minute(
+    capsys, hang, waits_in_gloo, seconds, speaks
+):
+    idle = stream("done")
+    idle.age = seconds
+    run = Run.of([live(0, stall(began=NOW - seconds, is_waiting=waits_in_gloo), streams=[idle])])
+    with contextlib.closing(Reports()) as reports:
+        telling = HangReports(hang, reports)
+        telling.tell(run), telling.tell(run)
+    assert capsys.readouterr().err.count("next:") == speaks

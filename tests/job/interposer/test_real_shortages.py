@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from exporting import page_of
-from real_programs import python
+from real_programs import NATIVE, built, python
 from support import PROGRAMS, under_run
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
@@ -70,3 +70,17 @@ def test_the_page_has_the_segments_as_they_were(client, tmp_path):
     assert pinned and all(each.is_at_failure for each in pinned)
     assert {piece.line.line for each in pinned for piece in each.pieces} == {int(line)}
     assert "when memory ran out" in page_of(client, name, tmp_path).text
+
+
+@pytest.mark.alone
+def test_a_cuda_malloc_that_each_frame_forgets(client, tmp_path):
+    (source := tmp_path / "frames.cu").write_text("""bool draw() {
+  void *scratch, *image;
+  if (cudaMalloc(&scratch, 1 << 20)) return false;
+  bool has_room = !cudaMalloc(&image, 1 << 30);  // forgotten
+  return !cudaFree(scratch) && has_room;
+}
+int main() { while (draw()) {} return 1; }""")
+    _, err, name = under_run(built(tmp_path, source, NATIVE, "-g"), status=1)
+    why = client.why(name)
+    assert (why.cause, why.source[0].line) == ("leak", 4) and "by 1 GiB in each" in why.verdict, err

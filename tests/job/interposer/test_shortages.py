@@ -60,12 +60,12 @@ def test_a_leak_has_its_outermost_line_its_steps_and_its_holder(run, case):
 
 
 PEAKS = {
-    "a first step": ("model(50 * MI, 40)", "not come this far"),
-    "a second model": ("model(MI), model.cuda([50 * MI] * 40)", "not come this far"),
-    "weights and a step": ("model.cuda([50 * MI] * 17), model(20 * MI)", "not come this far"),
+    "a first step": ("model(50 * MI, 40)", "not held this much"),
+    "a second model": ("model(MI), model.cuda([50 * MI] * 40)", "not held this much"),
+    "weights and a step": ("model.cuda([50 * MI] * 17), model(20 * MI)", "not held this much"),
     "weights from a loop": (
         "kept = [Tensor(50 * MI) for _ in range(17)]\nTensor(99 * MI)",
-        "not come",
+        "not held this much",
     ),
     "a long batch": (
         "for size in [MI] * 30 + [170 * MI]:\n    model(size)",
@@ -84,6 +84,23 @@ PEAKS = {
     "more layers than before": (
         "for layers in [6] * 9 + [999]:\n    model(9 * MI, layers)",
         "more blocks",
+    ),
+    "layers that a constructor makes": (
+        """class Tower:
+    def __init__(self):
+        for _ in range(99):
+            kept.append(Layer(50 * MI))
+Tower()""",
+        "not held this much",
+    ),
+    "a first step whose temporaries come and go": (
+        """class Deep(Module):
+    def forward(self):
+        saved = []
+        for _ in range(40):
+            Tensor(60 * MI), saved.append(Tensor(50 * MI))
+Deep()()""",
+        "not held this much",
     ),
     "more than the card": ("Tensor(1 << 40)", "more than all of the"),
 }
@@ -150,6 +167,11 @@ HEALTHY = {
     "halves on another line": """
 try: model(50 * MI, 40)
 except RuntimeError: model(MI)""",
+    "takes what there is for a cache": """
+try:
+    while True: kept.append(Tensor(16 * MI))
+except RuntimeError: kernel = kernels()[0]
+for _ in kept: launch(kernel)""",
     "fills a cache": """
 for step in range(100):
     model(MI)

@@ -19,6 +19,7 @@ from hostcall_service.query.shortage.moment import Moment
 _LEAST_STEPS, _LATE_STEPS = 3, 3
 _MOST_TRIED, _MOST_KEPT = 24, 4
 _CALLS_MODEL = "_call_impl"
+_MAKES_WEIGHTS = ("__init__", "_apply")
 # Calls that go through a model's layers or weights once.
 _ONCE_THROUGH = re.compile(
     r"/torch/(nn/modules/|optim/|autograd/|serialization\.py|utils/checkpoint\.py)"
@@ -128,6 +129,8 @@ class _Search:
         body = _common([each.path for each in loop if each.path])
         if (at := _framework_at(body)) < len(body) and not _is_kept_outside(holder, body, at):
             return None
+        if all(map(self._builds_model, loop)):
+            return None
         rounds = min(each.mallocs for each in loop)
         last_rise = max(map(self._last_rise, group))
         late = _LATE_STEPS * (last_rise - first.first_tick) / max(rounds - 1, 1)
@@ -155,6 +158,16 @@ class _Search:
             is_sure=is_sure,
         )
 
+    def _builds_model(self, site: _Site) -> bool:
+        """It is in a layer's constructor, or in a loop of one of the user's."""
+        makers = (frame for frame in site.path if frame.function in _MAKES_WEIGHTS)
+        return any(_goes_through(each.file) or self._has_failed_around(each) for each in makers)
+
+    def _has_failed_around(self, frame: Frame) -> bool:
+        """Whether Python has seen the failure in a loop that has this line."""
+        loops = (each for each in self._survey.loops if each[0] == ascii(frame.file)[1:-1])
+        return any(start <= (frame.line or 0) <= end for _, start, end in loops)
+
     def _outlier(self, site: _Site) -> int:
         """The bytes of a block that dwarfs the others, as of a long batch or cuBLAS's workspace."""
         *others, largest = sorted(each.size for each in self._moment.live[site.index]) or [0]
@@ -165,11 +178,7 @@ class _Search:
         alike = (each for each in loop if not lines or lines[0] in each.path)
         if any(own_frames(each.path[::-1]) == lines for each in alike):
             return True
-        return any(
-            ascii(frame.file)[1:-1] == file and start <= (frame.line or 0) <= end
-            for frame in first.path
-            for file, start, end in self._survey.loops
-        )
+        return any(map(self._has_failed_around, first.path))
 
     def _holder_of(self, group: Sequence[_Site], loop: Sequence[_Site]) -> Holder | None:
         """A container of its blocks, or of results of the loop whose graphs may keep them."""

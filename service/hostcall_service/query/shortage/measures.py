@@ -48,6 +48,7 @@ def of(job: StoredJob, moment: Moment, failure: Failure, held: Sequence[Holding]
         is_seen_inside=not any(row.owner == "pool" for row in of_pool if row.bytes),
         has_come_here_before=max(before, steps.earlier_size(moment, failure.site)) >= failure.size,
         holds_more=steps.holds_more(moment, failure),
+        newly_held_bytes=steps.newly_held(moment, failure),
         growths=growths,
         enlargements=steps.enlargements(moment, failure),
     )

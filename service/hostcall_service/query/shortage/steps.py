@@ -7,6 +7,7 @@ from hostcall_service.query.shortage.moment import Moment
 
 _SLACK = 1.05  # a pool hands out a block that is a little larger as it is
 _MOST_KEPT = 4
+_LAST_VISITS = 128  # which a deep model makes in one step
 
 
 def earlier_size(moment: Moment, index: int) -> int:
@@ -35,6 +36,15 @@ def holds_more(moment: Moment, failure: Failure) -> bool:
         each.time > freed[-1].time for each in moment.live[failure.site]
     )
     return is_new_round and site.mallocs - site.last_rise < site.live_blocks
+
+
+def newly_held(moment: Moment, failure: Failure) -> int:
+    """The bytes of the stacks that have reached a new high during the last few visits of the one
+    that has failed, as in a first step, or in the second with an optimizer's state."""
+    sites, failed = moment.memory.sites, moment.memory.sites[failure.site]
+    span = (failure.tick - failed.first_tick) * min(_LAST_VISITS / max(failed.mallocs, 1), 1)
+    risen = (sites[i] for i in moment.users_sites() if sites[i].rise_tick >= failure.tick - span)
+    return sum(each.live_bytes for each in risen if each.live_blocks >= each.most_blocks)
 
 
 def enlargements(moment: Moment, failure: Failure) -> list[Enlargement]:
