@@ -3,7 +3,7 @@
 import sys
 
 from hostcall.system import paths
-from support import plainly
+from support import plainly, under_run
 
 PRELUDE = f"""
 import gc, sys, threading, types
@@ -44,3 +44,16 @@ listed(), gc.collect()
 cycle = Cycle(); cycle.itself = cycle; del cycle
 listed(), gc.collect(), print(gc.isenabled())"""
     assert plainly(sys.executable, "-c", PRELUDE + code) == "destroyed False\nTrue\n"
+
+
+def test_the_exit_waits_for_a_question_that_is_still_to_come(fake):
+    code = """import threading, time, _hostcall_answers
+_hostcall_answers.offer("hostcall_set_recompiler", bytes.upper)
+interposer = ctypes.CDLL(None)
+def ask():
+    threading.main_thread().join(), time.sleep(0.2)
+    interposer.hostcall_recompile(b"asked", answer := ctypes.create_string_buffer(9), 8)
+    os.write(1, answer.value), interposer.hostcall_expect_questions(0)
+interposer.hostcall_expect_questions(1)
+threading.Thread(target=ask, daemon=True).start()"""
+    assert under_run(*fake(code))[0] == "ASKED"

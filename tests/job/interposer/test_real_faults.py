@@ -29,6 +29,7 @@ def launched_at(row):
     return users_frame(row.stack).line
 
 
+@pytest.mark.alone  # on a crowded GPU the last poll can come too soon, which leaves candidates
 @pytest.mark.parametrize("kinds", [KINDS[:3], KINDS[3:6], KINDS[6:]], ids="-".join)
 def test_each_kind_of_fault_is_blamed_and_the_program_sees_no_difference(client, tmp_path, kinds):
     program = built(tmp_path, FAULTS, NATIVE, "-g", "-lineinfo")

@@ -36,7 +36,8 @@ class Recompiled:
         self._images = images
         self._kernels = [*dict.fromkeys((each.symbol, each.image) for each in suspects)]
         self._wait_for_turn = wait_for_turn
-        self._found = Pending(self._ask, plan.SECONDS)
+        driver.invoke("hostcall_expect_questions", 1)
+        self._found = Pending(self._ask_last, plan.SECONDS)
 
     def cubins(self, symbol: bytes, number: int | None) -> list[bytes]:
         """As `LoadedImages.cubins`. Each has the very instructions that have run. It waits for the
@@ -45,6 +46,14 @@ class Recompiled:
             found = self._found.result(if_late={}).get((symbol, number))
             return [found] if found else []
         return []
+
+    def _ask_last(self) -> dict[tuple[bytes, int | None], bytes]:
+        """Python's exit waits a moment for this."""
+        try:
+            self._wait_for_turn()
+            return self._ask()
+        finally:
+            self._driver.invoke("hostcall_expect_questions", 0)
 
     def _ask(self) -> dict[tuple[bytes, int | None], bytes]:
         bare: dict[tuple[bytes, int | None], bytes] = {}
@@ -57,7 +66,6 @@ class Recompiled:
         wanted = [Wanted(decode(symbol), digest(cubin)) for (symbol, _), cubin in bare.items()]
         question = msgspec.json.encode(Request(wanted, _SECONDS)) + b"\0"
         room = bytearray(min(_LEAST_ROOM + _GROWTH * sum(map(len, bare.values())), _MOST_ROOM))
-        self._wait_for_turn()
         size = self._driver.invoke("hostcall_recompile", question, room, len(room))
         answers = msgspec.msgpack.decode(room[:size], type=list[bytes])
         return {
