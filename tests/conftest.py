@@ -1,7 +1,6 @@
 import os
 import shutil
 import signal
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,10 +10,10 @@ from hypothesis import HealthCheck, settings
 import gpu_sharing
 import hostcall
 from exporting import run_two_ranks
-from fake_driver.fixtures import built_once, fake, fake_folder, fake_libraries  # noqa: F401
+from fake_driver.fixtures import built_once, fake, fake_folder, fake_libraries, pass_self_check  # noqa: F401
 from hostcall.devices import selection
 from hostcall_client import Client
-from support import Daemon, Processes, plainly
+from support import Daemon, Processes
 
 settings.register_profile(
     "seeded",
@@ -95,13 +94,8 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if obstacle := selection.cuda_obstacle():
             pytest.skip(obstacle)
-        built_once(Path(os.environ["HOSTCALL_CACHE"]), make_self_check)
-
-
-def make_self_check(_):
-    """Before all GPU tests, since the driver can miss its assert on a crowded card."""
-    code = "import hostcall.interposer.self_check as s, hostcall.driver as d"
-    plainly(sys.executable, "-P", "-c", f"{code}; d.LOCAL.call('cuInit', 0); s.verdict(d.LOCAL)")
+        # Before all GPU tests, since the driver can miss its assert on a crowded card.
+        built_once(Path(os.environ["HOSTCALL_CACHE"]), pass_self_check)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

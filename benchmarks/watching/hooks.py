@@ -19,7 +19,6 @@ from watching import startup
 
 PAIRS = 5
 CONTEXTS = 50
-MUST_START = 0.08  # seconds
 MUST_LEAVE = 100_000  # bytes
 # Each work's name in hooks.cpp, its turns, the lines that those print, and the seconds it may add.
 WORKS = {
@@ -51,7 +50,9 @@ def main() -> int:
             plain, more = pairs([*program, name, str(turns)], lines, PAIRS)
             results.append(startup.added(work, plain, more, must))
         short = [*program, "nothing", "0"]
-        results.append(startup.each_process("a short CUDA process", short, 21, MUST_START))
+        results.append(
+            startup.each_process("a short CUDA process", short, 21, startup.MUST_WITHIN_RUN)
+        )
         plain, more = pairs([*program, "contexts", str(CONTEXTS)], CONTEXTS + 2, 1)
         sizes = (plain, plain + more, more, MUST_LEAVE)
         before, after, extra, most = (f"{each / 1e3:,.0f} kB" for each in sizes)

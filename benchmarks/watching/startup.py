@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import harness
@@ -18,6 +18,8 @@ from hostcall.devices import selection
 RUNS = 7
 MUST_WITH_CUDA = 0.4  # seconds that `run` may add
 MUST_WITHOUT_CUDA = 0.002
+MUST_WITHIN_RUN = 0.08
+MUST_FIRST_STEP = 0.5
 # Starts a command, by turns with and without what `run` has put in its environment. It prints the
 # median seconds without, and the median of what was added. It keeps to one core, since two equal
 # commands that take turns on several can differ by more than the must.
@@ -42,12 +44,36 @@ CUDA = r"""#include <cstdio>
 __global__ void k() { printf("x\n"); }
 int main() { k<<<1, 1>>>(); return cudaDeviceSynchronize(); }"""
 
+# Prints when its first step has ended, by the clock that all processes share.
+TRAINER = """
+import tempfile, time, torch, transformers as t
+class Clock(t.TrainerCallback):
+    def on_step_end(self, *_, **__):
+        torch.cuda.synchronize()
+        print("stepped at", time.monotonic())
+model = t.GPT2LMHeadModel(t.GPT2Config(n_layer=2))
+data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (8, 128))]
+with tempfile.TemporaryDirectory() as folder:
+    settings = t.TrainingArguments(folder, max_steps=1, save_strategy="no", report_to=[], bf16=True)
+    t.Trainer(model, settings, train_dataset=data, callbacks=[Clock()]).train()
+"""
+
+
+def output_of(command: Sequence[str]) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    require(done.returncode == 0 and "not instrumented" not in done.stderr, done.stderr)
+    return done.stdout
+
 
 def seconds(command: Sequence[str]) -> float:
     start = time.perf_counter()
-    done = subprocess.run(command, capture_output=True)
-    require(done.returncode == 0 and b"not instrumented" not in done.stderr, done.stderr.decode())
+    output_of(command)
     return time.perf_counter() - start
+
+
+def until_first_step(command: Sequence[str]) -> float:
+    start = time.monotonic()
+    return float(output_of(command).partition("stepped at")[2].split()[0]) - start
 
 
 def added(work: str, plain: float, more: float, must: float | None) -> Result:
@@ -59,11 +85,17 @@ def added(work: str, plain: float, more: float, must: float | None) -> Result:
     return Result(work, before, after, figure, wanted, not must or more <= must)
 
 
-def whole_run(work: str, command: Sequence[str], must: float | None) -> Result:
+def whole_run(
+    work: str,
+    command: Sequence[str],
+    must: float | None,
+    timed: Callable[[Sequence[str]], float] = seconds,
+    runs: int = RUNS,
+) -> Result:
     under_run = [*COMMAND, "run", "--", *command]
-    seconds(command)
-    first = seconds(under_run)
-    pairs = [(seconds(command), seconds(under_run)) for _ in range(RUNS)]
+    timed(command)
+    first = timed(under_run)
+    pairs = [(timed(command), timed(under_run)) for _ in range(runs)]
     plain = statistics.median(before for before, _ in pairs)
     result = added(work, plain, statistics.median(after - before for before, after in pairs), must)
     result.ours += f", {first * 1e3:,.0f} ms at first"
@@ -86,9 +118,13 @@ def cuda_rows(scratch: Path) -> list[Result]:
     build = ["nvcc", "-arch=native", str(source), "-o", program]
     plain = seconds(build)
     rows.append(whole_run("a program from nvcc that prints", [program], MUST_WITH_CUDA))
+    rows.append(each_process("each such program within a run", [program], RUNS, MUST_WITHIN_RUN))
     for work in ("building it with hostcall nvcc, at first", "building it again"):
         rows.append(added(work, plain, seconds([*COMMAND, *build]) - plain, None))
-    return [*rows, whole_run("that program from hostcall nvcc", [program], MUST_WITH_CUDA)]
+    rows.append(whole_run("that program from hostcall nvcc", [program], MUST_WITH_CUDA))
+    trainer = [sys.executable, "-P", "-c", TRAINER]
+    work = "a transformers Trainer, until its first step has ended"
+    return [*rows, whole_run(work, trainer, MUST_FIRST_STEP, until_first_step, runs=3)]
 
 
 def main() -> int:

@@ -74,7 +74,8 @@ API cuInit(unsigned) {
   if (getenv("FAKE_EXCLUSIVE") && !getenv("HOSTCALL_RUN")) return CUDA_ERROR_NO_DEVICE;
   return getenv("FAKE_NO_GPU") ? CUDA_ERROR_NO_DEVICE : refusal_of_fork(true);
 }
-API cuDriverGetVersion(int* version) { return give(version, atoi(getenv("FAKE_CUDA") ?: "13000")); }
+// It reads as 13.0, and is no real driver's, which must not share its verdict of the self-check.
+API cuDriverGetVersion(int* version) { return give(version, atoi(getenv("FAKE_CUDA") ?: "13009")); }
 API cuDeviceGetCount(int* count) {
   return give(count, getenv("FAKE_DEVICES") ? atoi(getenv("FAKE_DEVICES")) : 1);
 }

@@ -76,17 +76,19 @@ def build_libraries(folder):
 
 
 def pass_self_check(folder):
-    """The cache then has the verdict, so no test waits for it or changes it by its settings."""
+    """With the driver in that folder, or else the real one. The cache then has the verdict, so no
+    test waits for it or changes it by its settings."""
     # First with no driver, since nvJitLink 12.4 needs one's cache, which the fake does not have.
     build = "from hostcall.compile import precompiled_runtime; precompiled_runtime.cubin(90)"
     plainly(sys.executable, "-P", "-c", build)
     code = """from hostcall.driver import LOCAL
 from hostcall.interposer import self_check
-self_check.SECONDS = 170  # every test of the fake driver depends on it
+self_check.SECONDS = 170  # every test of a driver depends on it
+LOCAL.call("cuInit", 0)
 verdict = self_check.verdict(LOCAL)
 assert verdict.state == "passed", verdict"""
-    settings = os.environ | {"LD_LIBRARY_PATH": str(folder)}
-    plainly(sys.executable, "-P", "-c", code, env=settings)
+    path = os.pathsep.join(filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH"))))
+    plainly(sys.executable, "-P", "-c", code, env=os.environ | {"LD_LIBRARY_PATH": path})
 
 
 def built_once(folder, build):

@@ -24,12 +24,12 @@ struct Guarding {
 };
 using LockedGuarding = Locked<Guarding>;
 
-// Hold no lock when calling any of these.
-
-std::vector<ContextKey> guarded_contexts(const std::function<bool(GuardedPool&)>& chosen);
-
 // What the allocation table has of the block there. It has no time if that has nothing.
 TrackedBlock tracked_at(u64 address);
+
+// Those below take the lock of Guarding, so their caller must not hold it.
+
+std::vector<ContextKey> guarded_contexts(const std::function<bool(GuardedPool&)>& chosen);
 
 // Calls `step` with the pool until it returns true, and lets go of the lock in between. Returns
 // whether it has.
