@@ -16,6 +16,7 @@ from hostcall._native import (
     CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
     CUDA_ERROR_UNSUPPORTED_PTX_VERSION,
 )
+from hostcall.diagnosis import misfits
 from hostcall.diagnosis.launch_limits import Excess, excesses
 from hostcall.facts.driver_calls import (
     AskedLaunch,
@@ -182,6 +183,8 @@ class _Site:
         said = f"{error} ({decode(call.meaning)})" if call.meaning else error
         if self.kind == "refused_launch" and self.excess:
             said = self.excess.said
+        elif call.misfit:
+            said = misfits.said(call.misfit)
         elif self.kind == "forked":
             said = "it was forked after its parent had started CUDA"
         return DriverError(
@@ -200,6 +203,7 @@ class _Site:
             else None,
             asked=call.launch,
             limits=call.limits,
+            misfit=call.misfit,
             architecture=call.architecture,
             built_for=call.built_for,
             started_at=self.named(call.started_at or []),

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from hostcall.facts.rows import Count
+from hostcall.facts.stacks import Frame
 
 _Word = Annotated[int, msgspec.Meta(ge=0, le=2**32 - 1)]
 Sizes = tuple[_Word, _Word, _Word]
@@ -43,6 +44,26 @@ class AskedLaunch(msgspec.Struct):
     is_cooperative: bool = False
 
 
+class Span(msgspec.Struct):
+    """Memory that a copy or a memset has asked for."""
+
+    role: Literal["source", "destination"]
+    address: int
+    size: int  # read as signed
+    must_be_on_gpu: bool
+
+
+class Misfit(msgspec.Struct):
+    """What is wrong with a span. The last three fields are of its block, if it has one."""
+
+    flaw: Literal["negative", "past_end", "freed", "host", "null"]
+    role: Literal["source", "destination"]
+    size: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+    offset: Count = 0
+    block_bytes: Count = 0
+    allocated_at: list[Frame] = []
+
+
 class Event(msgspec.Struct, kw_only=True):
     """What all of them have."""
 
@@ -62,7 +83,9 @@ class CallFailed(Event, kw_only=True, tag="failed_call"):
     caller: bytes = b""  # the program or library that made the call, where that matters
     architecture: _Word = 0  # of the GPU, such as 90
     launch: AskedLaunch | None = None
-    limits: Limits | None = None  # the companion adds these two
+    spans: list[Span] = []  # which are not stored
+    misfit: Misfit | None = None  # the companion adds these three
+    limits: Limits | None = None
     built_for: list[str] = []  # such as sm_75, if an image has no code for the GPU
     started_at: RawStack | None = None  # in the child of a fork, where its parent started CUDA
 

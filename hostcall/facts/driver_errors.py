@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from hostcall.facts.driver_calls import AskedLaunch, Limits
+from hostcall.facts.driver_calls import AskedLaunch, Limits, Misfit
 from hostcall.facts.rows import Row
 from hostcall.facts.stacks import Frame
 
@@ -24,6 +24,7 @@ class DriverError(Row, kw_only=True, tag=True):
     kernel: str | None = None
     asked: AskedLaunch | None = None
     limits: Limits | None = None
+    misfit: Misfit | None = None
     architecture: int = 0
     built_for: list[str] = []
     started_at: list[Frame] = []  # where CUDA was started, before a fork

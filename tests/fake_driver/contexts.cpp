@@ -34,6 +34,7 @@ CUresult destroy(CUcontext context) { return give(context, CUctx_st{}); }
 
 CUresult copy(void* to, const void* from, size_t size) {
   if (current && getenv("FAKE_STUCK_POLLS")) current->silent_until = {};  // it gets a fault first
+  if (getenv("FAKE_REFUSES_COPIES")) return CUDA_ERROR_INVALID_VALUE;
   if (!status()) std::memcpy(to, from, size);
   return status();
 }

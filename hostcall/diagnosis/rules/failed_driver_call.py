@@ -1,7 +1,8 @@
 """The program has ended on some other failed call of the driver."""
 
+from hostcall.diagnosis import misfits
 from hostcall.diagnosis.driver_findings import driver_error, finding_for
-from hostcall.diagnosis.finding import Finding
+from hostcall.diagnosis.finding import Finding, place_in
 from hostcall.facts.run import Run
 from hostcall.facts.stacks import origin
 
@@ -29,4 +30,10 @@ def rule(run: Run) -> Finding | None:
     fitting = (advice for part, advice in _ADVICE.items() if part in error.error)
     advice = next(fitting, "check the pointers, sizes and flags that this line gives to CUDA")
     what = f"{error.function} failed at {origin(error.stack)}"
-    return finding_for(run, error, what, "called at", advice)
+    finding = finding_for(run, error, what, "called at", advice)
+    if misfit := error.misfit:
+        finding.next = misfits.ADVICE[misfit.flaw]
+        finding.evidence.insert(0, f"{misfits.asked(misfit)}, and got {error.error}")
+        role = "the block was allocated at"
+        finding.places += place_in(misfit.allocated_at, role, run.job_of(error))
+    return finding

@@ -30,6 +30,10 @@ def store(text: bytes, function: int, job: ContextJob, images: Images) -> None:
     if isinstance(event, CallFailed):
         if event.status == _native.CUDA_ERROR_NO_BINARY_FOR_GPU:
             event.built_for = images.unfit_targets
+        if event.spans:
+            from hostcall.interposer.companion import refused_copies  # which few programs need
+
+            event.misfit, event.spans = refused_copies.misfit_of(event.spans, job), []
         if event.launch:
             is_awaited = True
             event.limits = _limits(job.driver, job.device.index, function, event.launch)

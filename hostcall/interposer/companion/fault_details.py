@@ -45,10 +45,7 @@ class FaultDetails:
         device, link, collector = self._job.device, self._job.core.link, self._job.core.collector
         held_until = time.monotonic() + _HELD_SECONDS
         with _unless_it_fails():
-            tables = suspects.with_tables()
-            contexts = [address_space.Context(j.core.id, j.device.index, t) for j, t in tables]
-            host = address_space.host_mappings(device.pid)
-            space = address_space.AddressSpace(device.index, contexts, host)
+            space = address_space.now(device.index, device.pid)
             report = fault_report.read(
                 device.driver, (device.cuda_context, device.id), self._job.log
             )

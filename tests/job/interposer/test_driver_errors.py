@@ -301,6 +301,41 @@ def test_only_the_call_that_a_program_has_ended_on_is_blamed(program, client, co
         assert why.source[0].text == code and ("whether this was why" in err) == ("exit" in code)
 
 
+COPYING = """
+block, old = ctypes.c_void_p(), ctypes.c_void_p()
+for each in (block, old):
+    driver.cuMemAlloc_v2(ctypes.byref(each), ctypes.c_size_t(4096))  # allocates
+host, inside = ctypes.create_string_buffer(1 << 20), ctypes.c_void_p(block.value + 96)
+size = ctypes.c_int64
+launch(first)
+driver.cuMemFree_v2(old)
+ctypes.CDLL(None).putenv(setting := b"FAKE_REFUSES_COPIES=1")
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "said"),
+    [
+        ("DtoH_v2(host, inside, size(4004))", "it goes 4 B past the end of its source, a block of 4 KiB"),
+        ("HtoDAsync_v2(block, host, size(8192), None)", "4 KiB past the end of its destination"),
+        ("(host, block, size(-8))", "its size is negative: -8"),
+        ("HtoD_v2(old, host, size(8))", "its destination is in a block of 4 KiB that has been freed"),
+        ("HtoD_v2(host, block, size(8))", "its destination is in host memory"),
+        ("DtoH_v2(host, None, size(8))", "its source is null"),
+        ("DtoH_v2(host, inside, size(4000))", "(invalid argument)"),
+        ("(host, host, size(8))", "(invalid argument)"),
+    ],
+)  # fmt: skip
+def test_a_refused_copy_is_compared_with_its_blocks(program, client, call, said):
+    _, err, name = under_run(*program(f"{COPYING}assert not driver.cuMemcpy{call}"), status=1)
+    why = client.why(name)
+    assert why.cause == "driver_error" and said in why.verdict and why.verdict in err, err
+    allocated = [each.line for each in why.source if each.role == "the block was allocated at"]
+    has_block = "past the end" in said or "freed" in said
+    assert allocated == [line_of(program.script, "# allocates")] * has_block, err
+    assert ("4,004 bytes, at offset 96 of 4,096" in err) == ("4004" in call)
+
+
 @pytest.mark.parametrize(
     ("code", "is_blamed"),
     [("assert tuner.is_available()", True), ("tuner.is_available(); sys.exit(1)", False)],

@@ -52,6 +52,13 @@ def test_other_failed_calls(client, program, argument, status, cause, line):
     assert not line or why.source[0].line == line_of(REFUSALS, line), err
 
 
+@pytest.mark.parametrize(("argument", "role"), [("memset", "destination"), ("long", "source")])
+def test_a_copy_that_is_longer_than_its_block(client, program, argument, role):
+    _, err, name = under_run(program, argument, status=1)
+    assert f"past the end of its {role}, a block of 400 B" in client.why(name).verdict, err
+    assert f"allocated at {REFUSALS}:{line_of(REFUSALS, '// allocates')}" in err, err
+
+
 def test_a_program_that_was_built_for_another_gpu(client, tmp_path):
     program = built(tmp_path, REFUSALS, "-gencode=arch=compute_75,code=sm_75", "-g")
     _, err, name = under_run(program, "none", flags=["--check"], status=1)

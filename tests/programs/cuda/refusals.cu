@@ -54,10 +54,12 @@ int main(int, char** arguments) {
   cudaGetDeviceCount(&count);  // starts
   if (wanted == "fork" && fork()) return wait(nullptr), 0;
   float* p = nullptr;
-  cudaMalloc(&p, 400);
+  cudaMalloc(&p, 400);  // allocates
   plain<<<1, 32>>>(p);  // first
   if (wanted == "launches") launch_wrongly(p);
   if (wanted == "memset" && cudaMemset(p, 0, size_t(1) << 40)) return 1;  // memset
+  static float on_host[1 << 20];
+  if (wanted == "long") return cudaMemcpy(on_host, p, sizeof on_host, cudaMemcpyDeviceToHost);
   if (wanted == "probes") {
     cudaPointerAttributes attributes;
     cudaPointerGetAttributes(&attributes, &count);

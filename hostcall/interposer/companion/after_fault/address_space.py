@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from hostcall.facts.accesses import Relation
+from hostcall.interposer.companion import suspects
 from hostcall.interposer.companion.fault_report import Suspect
 from hostcall.system import processes
 from hostcall.wire.jobs import notes
@@ -139,7 +140,13 @@ class AddressSpace:
         return Meaning("null" if address < NEAR_NULL else "unknown")
 
 
-def host_mappings(pid: int) -> list[range]:
+def now(device: int, pid: int) -> AddressSpace:
+    tables = suspects.with_tables()
+    contexts = [Context(job.core.id, job.device.index, table) for job, table in tables]
+    return AddressSpace(device, contexts, _host_mappings(pid))
+
+
+def _host_mappings(pid: int) -> list[range]:
     """CUDA reserves device memory's addresses with no access, and maps managed memory from /dev."""
     readable = (each for each in processes.mappings(pid) if each.is_readable)
     return [each.span for each in readable if not each.path.startswith(b"/dev/nvidia")]

@@ -107,4 +107,22 @@ std::string json_of_launch(const Call& call) {
          ",\"is_cooperative\":" + (cooperates ? "true" : "false") + "}";
 }
 
+std::string json_of_spans(const Call& call) {
+  auto span = [&](int word, u64 item_bytes, bool must_be_on_gpu) {
+    return std::string("{\"role\":") + (word ? "\"source\"" : "\"destination\"") +
+           ",\"address\":" + std::to_string(call.words[word]) +
+           ",\"size\":" + std::to_string(std::int64_t(call.words[2] * item_bytes)) +
+           ",\"must_be_on_gpu\":" + (must_be_on_gpu ? "true" : "false") + "}";
+  };
+  std::string_view name = call.name;
+  name = name.substr(0, std::min(name.find('_'), name.find("Async")));
+  for (u64 item_bytes : {1, 2, 4})
+    if (name == "cuMemsetD" + std::to_string(8 * item_bytes))
+      return "[" + span(0, item_bytes, true) + "]";
+  for (std::string way : {"", "HtoD", "DtoH", "DtoD"})
+    if (name == "cuMemcpy" + way)
+      return "[" + span(0, 1, way.ends_with('D')) + "," + span(1, 1, way.starts_with('D')) + "]";
+  return "[]";
+}
+
 }  // namespace hostcall

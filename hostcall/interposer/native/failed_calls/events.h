@@ -36,4 +36,7 @@ LaunchTarget target_of(const Call& call);
 // What a launch has asked for, or `null`.
 std::string json_of_launch(const Call& call);
 
+// The memory that a copy or memset of one dimension has asked for. Empty for any other call.
+std::string json_of_spans(const Call& call);
+
 }  // namespace hostcall

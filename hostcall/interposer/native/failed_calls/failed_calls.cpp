@@ -106,6 +106,7 @@ CallEvent first_failure(const Call& call, const Stack& stack) {
   if (launches_kernel(call.name) || lacks_code(*call.status) || has_failed_for_fork(call))
     event.add("caller", json_of_bytes(native_caller()));
   if (has_failed_for_fork(call)) return event.add("started_at", start_of_cuda.load()->stack);
+  if (*call.status == CUDA_ERROR_INVALID_VALUE) event.add("spans", json_of_spans(call));
   return event.add("launch", json_of_launch(call)).add("architecture", architecture_of_gpu());
 }
 
