@@ -166,13 +166,14 @@ class Log:
     """A `copy`. Whatever its bytes are, it gives records and texts or leaves them out."""
 
     def __init__(self, copied: bytes) -> None:
-        copied = copied.ljust(BYTES + _HEAD.size, b"\0")
+        copied = copied.ljust(_TEXT.offset + _HEAD.size, b"\0")
         self._records, self.text_end, self._stamps, *_ = _HEAD.unpack_from(copied)
         later = _HEAD.unpack_from(copied, _HEAD.size)
         self._later_records, self._later_text_end, self._later_stamps, self.flags = later[:4]
         self._with_no_slot, self.saved_at, copy_stack = later[4:]
         self.copy_stack = (copy_stack - 1) % 2**32 if copy_stack else None  # a position
-        self._data = memoryview(copied)[_HEAD.size :]
+        written = _TEXT.offset + min(self._later_text_end, _TEXT.size)
+        self._data = memoryview(copied.ljust(written + _HEAD.size, b"\0"))[_HEAD.size :]
         ring = self._data[_TEXT.offset : BYTES]
         good = _TEXT.size - CONSTANTS["Texts::most_for_a_stack"]  # so much may be half written
         self.texts = texts.Texts(ring, self._later_text_end, good)
