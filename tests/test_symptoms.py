@@ -50,6 +50,7 @@ def test_an_illegal_memory_access(tmp_path):
         ("odd_offset.cu", 1, "misaligned_address", "lengths<<<"),
         ("many_bounces.cu", 1, "stack_overflow", "(image, 2000)"),
         ("tall_grid.cu", 0, "refused_launch", "number_rows<<<"),
+        ("short_block.cu", 1, "driver_error", "cudaMalloc("),
         ("early_count.py", 1, "forked", "workers = "),
         ("long_document.py", 1, "peak", ".backward()"),
         ("late_summaries.py", 1, "fragmentation", "summaries.append"),
@@ -63,6 +64,15 @@ def test_the_cause_and_the_line_of_an_example(client, tmp_path, example, status,
         command = with_torch(example)
     _, err, name = under_run(*command, status=status)
     assert client.why(name).cause == cause and at(example, line) in err, err
+
+
+def test_a_build_for_another_gpu(client, tmp_path):
+    program = built(
+        tmp_path, SYMPTOMS / "lost_lines.cu", "-gencode=arch=compute_75,code=sm_75", "-g"
+    )
+    out, err, name = under_run(program)
+    assert not out and client.why(name).cause == "no_kernel_image", err
+    assert at("lost_lines.cu", "visit<<<") in err and "built only for sm_75" in err, err
 
 
 def test_a_skipped_collective(client):
