@@ -72,7 +72,7 @@ def test_a_build_for_another_gpu(client, tmp_path):
     )
     out, err, name = under_run(program)
     assert not out and client.why(name).cause == "no_kernel_image", err
-    assert at("lost_lines.cu", "visit<<<") in err and "built only for sm_75" in err, err
+    assert at("lost_lines.cu", "visit<<<") in err and "build it with -arch=sm_" in err, err
 
 
 def test_a_skipped_collective(client):
