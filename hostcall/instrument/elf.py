@@ -135,6 +135,11 @@ class Elf:
     def symbols(self) -> list[Symbol]:
         return [*map(Symbol._make, SYMBOL.iter_unpack(self.content(self.symbol_table)))]
 
+    @property
+    def symbol_names(self) -> bytes:
+        """All of them, each between two zero bytes."""
+        return bytes(self.content(self[self.symbol_table.link]))
+
     def name_of(self, symbol: Symbol) -> bytes:
         return self.string(self[self.symbol_table.link], symbol.name)
 

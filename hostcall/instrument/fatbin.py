@@ -1,5 +1,6 @@
 """Finding the code that the driver would take from an image: a cubin, PTX, or a fatbin of both."""
 
+import functools
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ _WRAPPER_MAGIC = 0x466243B1
 _HEAD = struct.Struct("<IHHQ")  # a magic number, a version, its own size, the entries' size
 _MAGIC = 0xBA55ED50
 _ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
+_STORED_SIZES, _STORED_SIZES_AT = struct.Struct("<QI"), 8  # in an entry: with padding, and without
+_UNPACKED_SIZE, _UNPACKED_SIZE_AT = struct.Struct("<Q"), 56
 _PTX, _CUBIN = 1, 2
 _LZ4, _ZSTD, _ARCHITECTURE_SPECIFIC, _FAMILY_SPECIFIC = 0x2000, 0x8000, 0x100000, 0x200000
 _TEGRA = (72, 87, 88, 101, 110)  # whose machine code and families are their own
@@ -33,6 +36,11 @@ class _Entry:
     position: int
     size: int
     unpacked_size: int
+    head_size: int  # before that position
+
+    @property
+    def is_packed(self) -> bool:
+        return bool(self.flags & (_ZSTD | _LZ4))
 
     @property
     def target(self) -> str:
@@ -45,13 +53,48 @@ class _Entry:
         return self.architecture, self.flags & _ARCHITECTURE_SPECIFIC, self.flags & _FAMILY_SPECIFIC
 
 
-def code_for(read: Read, position: int, architecture: int, force_ptx: bool = False) -> bytes:
-    """The cubin or the PTX that would run on that architecture, or nothing. Raises BadImage."""
+@dataclass(frozen=True)
+class Stored:
+    """A cubin or PTX as its image holds it, which may be compressed."""
+
+    data: bytes
+    entry: _Entry | None = None  # if the image is a fatbin
+    head: bytes = b""  # of that entry
+
+    @property
+    def packed_cubin_size(self) -> int:
+        """How large it is unpacked, or zero unless it is a compressed cubin."""
+        entry = self.entry
+        return entry.unpacked_size if entry and entry.kind == _CUBIN and entry.is_packed else 0
+
+    @functools.cached_property
+    def code(self) -> bytes:
+        """Raises BadImage."""
+        if not (entry := self.entry):
+            return self.data
+        code = _unpacked(self.data, entry) if entry.is_packed else self.data
+        return code if entry.kind == _CUBIN else code.partition(b"\0")[0]
+
+    def replaced_by(self, cubin: bytes) -> bytes:
+        """For a compressed cubin: a fatbin that has only this other one. It is compressed and
+        described as the original is, so any driver that can read that can read it."""
+        assert self.entry
+        data = _packed(cubin, self.entry)
+        padded = data + bytes(-len(data) % 8)
+        head = bytearray(self.head)
+        _STORED_SIZES.pack_into(head, _STORED_SIZES_AT, len(padded), len(data))
+        _UNPACKED_SIZE.pack_into(head, _UNPACKED_SIZE_AT, len(cubin))
+        return _HEAD.pack(_MAGIC, 1, _HEAD.size, len(head) + len(padded)) + head + padded
+
+
+def find(read: Read, position: int, architecture: int, force_ptx: bool = False) -> Stored:
+    """The cubin or the PTX that would run on that architecture, or no bytes. Raises BadImage."""
     position, start = _unwrapped(read, position)
     if start.startswith(MAGIC):
-        return _exactly(read, position, elf_size(lambda at, n: _exactly(read, position + at, n)))
+        size = elf_size(lambda at, n: _exactly(read, position + at, n))
+        return Stored(_exactly(read, position, size))
     if not start.startswith(_MAGIC.to_bytes(4, "little")):
-        return _text(read, position)
+        return Stored(_text(read, position))
 
     entries = list(_entries(read, position))
     cubins = [entry for entry in entries if entry.kind == _CUBIN]
@@ -60,9 +103,14 @@ def code_for(read: Read, position: int, architecture: int, force_ptx: bool = Fal
     if not chosen:
         if unknown := {entry.kind for entry in entries} - {_PTX, _CUBIN}:
             raise BadImage(f"it holds code of a kind that hostcall does not know ({min(unknown)})")
-        return b""
-    code = _unpacked(read, chosen)
-    return code if chosen.kind == _CUBIN else code.partition(b"\0")[0]
+        return Stored(b"")
+    head = _exactly(read, chosen.position - chosen.head_size, chosen.head_size)
+    return Stored(_exactly(read, chosen.position, chosen.size), chosen, head)
+
+
+def code_in(image: bytes, architecture: int) -> bytes:
+    """As `find`, for an image that is at hand."""
+    return find(lambda at, size: image[at : at + size], 0, architecture).code
 
 
 def targets(read: Read, position: int) -> tuple[str, ...]:
@@ -94,7 +142,7 @@ def _entries(read: Read, position: int) -> Iterator[_Entry]:
         kind, skip, padded, packed, architecture, flags, unpacked = fields
         if skip < _ENTRY.size or packed > padded or at + skip + padded > end:
             break
-        yield _Entry(kind, architecture, flags, at + skip, packed or padded, unpacked)
+        yield _Entry(kind, architecture, flags, at + skip, packed or padded, unpacked, skip)
         at += skip + padded
     raise BadImage("its table of architectures is damaged")
 
@@ -116,10 +164,7 @@ def _runs_on(entry: _Entry, architecture: int) -> bool:
     return entry.architecture // 10 == architecture // 10 and entry.architecture not in _TEGRA
 
 
-def _unpacked(read: Read, entry: _Entry) -> bytes:
-    data = _exactly(read, entry.position, entry.size)
-    if not entry.flags & (_ZSTD | _LZ4):
-        return data
+def _unpacked(data: bytes, entry: _Entry) -> bytes:
     _check_size(entry.unpacked_size)
     # Each is imported only when needed, since a short program waits for this.
     if entry.flags & _ZSTD:
@@ -135,6 +180,16 @@ def _unpacked(read: Read, entry: _Entry) -> bytes:
         return bytes(lz4.block.decompress(data, entry.unpacked_size))
     except lz4.block.LZ4BlockError as error:
         raise BadImage(f"it cannot be unpacked ({error})") from None
+
+
+def _packed(code: bytes, entry: _Entry) -> bytes:
+    if entry.flags & _ZSTD:
+        import zstandard
+
+        return zstandard.compress(code)
+    import lz4.block
+
+    return bytes(lz4.block.compress(code, store_size=False))
 
 
 def _text(read: Read, position: int) -> bytes:

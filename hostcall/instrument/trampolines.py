@@ -112,11 +112,6 @@ def key_of(variable: bytes) -> bytes:
     return variable[TRAMPOLINE_BYTES - _KEY_BYTES : TRAMPOLINE_BYTES]
 
 
-def imports(code: bytes) -> frozenset[bytes]:
-    """The services that a cubin seems to import, at a glance."""
-    return frozenset(name for name in SERVICES if b"\0%s\0" % name in code)
-
-
 def add(code: bytes) -> tuple[bytes, Patched] | None:
     """The cubin with trampolines, or None if it needs none. Raises BadImage."""
     try:

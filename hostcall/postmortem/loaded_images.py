@@ -15,6 +15,21 @@ from hostcall.postmortem import line_tables
 _MOST_BYTES = 128 << 20  # the oldest make room
 
 
+class Outline(NamedTuple):
+    """What is enough to find a cubin again. Of PTX or of a damaged cubin, it has no names."""
+
+    names: bytes  # of its symbols
+    digest: int  # of the code
+    has_lines: bool
+
+    @classmethod
+    def of(cls, code: bytes) -> "Outline":
+        with contextlib.suppress(BadImage):
+            names = Elf(code).symbol_names
+            return cls(names, xxhash.xxh3_64_intdigest(code), line_tables.are_in(code))
+        return cls(b"", 0, False)
+
+
 class _Kept(NamedTuple):
     """An image's code. Where that can be read again, only its names are kept."""
 
@@ -38,17 +53,14 @@ class LoadedImages:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def add(self, number: int, code: bytes, address: int | None) -> None:
+    def add(
+        self, number: int, outline: Outline, address: int | None, code: Callable[[], bytes]
+    ) -> None:
         """`address` is given if the image lies in a file that the program has mapped."""
-        kept, has_lines = _Kept(code), line_tables.are_in(code)
-        if not (has_lines or self._keeps_all):
-            return
-        if address is not None and code.startswith(elf.MAGIC) and not has_lines:
-            with contextlib.suppress(BadImage):
-                file = Elf(code)
-                names = bytes(file.content(file[file.symbol_table.link]))
-                kept = _Kept(names, address, xxhash.xxh3_64_intdigest(code))
-        self._keep(number, kept)
+        if outline.has_lines or (self._keeps_all and (address is None or not outline.names)):
+            self._keep(number, _Kept(code()))
+        elif self._keeps_all:
+            self._keep(number, _Kept(outline.names, address, outline.digest))
 
     def add_compiled(self, number: int, text: bytes, cubin: bytes) -> None:
         """For PTX that has been added, and that the driver gets as this cubin."""

@@ -7,7 +7,7 @@ import time
 from typing import Literal, NamedTuple
 
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_EXITING and PF_FORKNOEXEC, among its flags
-_MAPPING = rb"(?m)^(\w+)-(\w+) (\S+) (\w+)[^/\n]*(.*)$"
+_MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) (\S+) (\w+)[^/\n]*(.*)$")
 _OF_THREAD = rb"(?m)^(?:Name|State|\w+_ctxt_switches):\t(.*)$"
 
 
@@ -36,13 +36,23 @@ class Mapping(NamedTuple):
 def mappings(pid: int) -> list[Mapping]:
     """None if they cannot be read."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
-        return [
-            Mapping(
-                range(int(start, 16), int(end, 16)), b"r" in may, path, int(at, 16), b"x" in may
-            )
-            for start, end, may, at, path in re.findall(_MAPPING, maps.read())
-        ]
+        return [*map(_mapping, _MAPPING.findall(maps.read()))]
     return []
+
+
+def mapping_at(pid: int, address: int) -> Mapping | None:
+    """It reads no further than it must, since a program with torch has thousands."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
+        for line in maps:
+            if int(line.partition(b" ")[0].partition(b"-")[2], 16) > address:
+                found = _mapping(_MAPPING.findall(line)[0])
+                return found if address in found.span else None
+    return None
+
+
+def _mapping(fields: tuple[bytes, ...]) -> Mapping:
+    start, end, may, at, path = fields
+    return Mapping(range(int(start, 16), int(end, 16)), b"r" in may, path, int(at, 16), b"x" in may)
 
 
 class Thread(NamedTuple):

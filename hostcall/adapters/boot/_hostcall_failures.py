@@ -56,19 +56,16 @@ def tell_of_exception(interposer: Any, error: BaseException, is_last: bool = Fal
 
 
 def tell_if_out_of_memory(find_interposer: Callable[[], Any]) -> None:
-    """At the exit, and only once. This folder has left the path by then."""
-    error, folder = getattr(sys, "last_value", None), __file__.rpartition("/")[0]
+    """At the exit, and only once."""
+    error = getattr(sys, "last_value", None)
     if not isinstance(error, Exception) or "_hostcall_shortage" in sys.modules:
         return
-    sys.path.append(folder)
     try:
         said = _text_of(error)
         if any(sign in said.lower() for sign in _OF_NO_ROOM) and (interposer := find_interposer()):
             __import__("_hostcall_shortage").tell(interposer, said, _steps_of(error))
     except Exception:  # which must not add to the program's output
         pass
-    finally:
-        sys.path.remove(folder)
 
 
 def _chain_of(error: BaseException) -> list[BaseException]:

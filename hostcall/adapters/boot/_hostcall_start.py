@@ -1,4 +1,7 @@
-"""What a Python under `hostcall run` does as it starts. It may have no hostcall, and be 3.8."""
+"""What a Python under `hostcall run` does as it starts. It may have no hostcall, and be 3.8.
+
+The other modules here are imported when they are needed, so that a Python with no use for them
+starts no slower."""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import os
 import sys
 
 import _hostcall_failures  # type: ignore[import-not-found]
-import _hostcall_tensors  # type: ignore[import-not-found]
 import _hostcall_watch  # type: ignore[import-not-found]
 
 TYPE_CHECKING = False
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _CLOSING_SECONDS = 10.0
-_FOLDER = os.path.dirname(__file__)
 
 
 def _interposer() -> Any:
@@ -63,7 +64,7 @@ def _adapt(module: Any) -> None:
     if interposer:
         interposer.hostcall_watch_code()
     if interposer and module.__name__ in ("torch", "cupy", "numba.cuda"):
-        _hostcall_tensors.offer()
+        __import__("_hostcall_tensors").offer()
     if interposer and module.__name__ == "torch":
         _watch_backward(getattr(module, "autograd", None), interposer.hostcall_backward)
     if interposer and module.__name__ in ("torch", "cupy") and "HOSTCALL_GUARD" in os.environ:
@@ -96,24 +97,17 @@ def _adapters() -> Any:
         except Exception:  # it has none, or its path has that of another Python
             if sys.version_info < (3, 10):  # noqa: UP036
                 raise ImportError("they need Python 3.10 or later") from None
-    package = os.path.dirname(os.path.dirname(_FOLDER))
-    return _module_in(os.path.join(package, "guest"), "importing").adapters()
+    from importlib import util
 
-
-def _module_in(folder: str, name: str) -> Any:
-    """Of a folder that is not on the path, as ours no longer is. It is run only when it is needed,
-    so that a Python with no use for it starts no slower."""
-    from importlib import machinery, util
-
-    spec: Any = machinery.PathFinder.find_spec(name, [folder])
-    module = util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    package = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    spec = _hostcall_watch.spec_in(os.path.join(package, "guest"), "importing")
+    spec.loader.exec_module(importing := util.module_from_spec(spec))
+    return importing.adapters()
 
 
 def _guard(framework: Any) -> None:
     try:
-        getattr(_module_in(_FOLDER, "_hostcall_guard"), f"adapt_{framework.__name__}")(framework)
+        getattr(__import__("_hostcall_guard"), f"adapt_{framework.__name__}")(framework)
     except Exception as error:
         import json
 
@@ -126,7 +120,7 @@ def _watching_cupys_pool(module: Any) -> Any:
 
     if not (interposer := _interposer()):
         return contextlib.nullcontext()
-    return _module_in(_FOLDER, "_hostcall_cupy_pool").hooking(module, interposer)
+    return __import__("_hostcall_cupy_pool").hooking(module, interposer)
 
 
 def _listing_arrays(_: Any) -> Any:
@@ -135,7 +129,7 @@ def _listing_arrays(_: Any) -> Any:
 
     after_import = contextlib.ExitStack()
     if _interposer():
-        _hostcall_tensors.offer()
+        __import__("_hostcall_tensors").offer()
         after_import.callback(
             atexit.register, _hostcall_failures.tell_if_out_of_memory, _interposer
         )

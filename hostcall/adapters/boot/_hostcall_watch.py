@@ -40,8 +40,15 @@ def install(adapt: Callable[[ModuleType], None]) -> None:
                 adapt(module)
 
 
+def spec_in(folder: str, name: str) -> ModuleSpec | None:
+    from importlib.machinery import PathFinder
+
+    return PathFinder.find_spec(name, [folder])
+
+
 class _Watcher:
-    """An import finder that finds nothing itself, and wraps the loader of a watched module."""
+    """An import finder that wraps the loader of a watched module. It also finds the modules of this
+    folder, which leaves the path once Python has started."""
 
     def __init__(self, adapt: Callable[[ModuleType], None]) -> None:
         self._adapt = adapt
@@ -50,6 +57,8 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if name.startswith("_hostcall_"):
+            return spec_in(__file__.rpartition("/")[0], name)
         if (name not in WATCHED and name not in run_within) or name in self._finding:
             return None
         self._finding.add(name)

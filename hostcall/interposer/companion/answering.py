@@ -94,7 +94,7 @@ class Companion:
                     return {}
                 raise
             image, frees, number = self._images.replacement(read, address, path)
-        kept = self._driver.invoke("hostcall_keep_image", image, len(image)) if image else 0
+        kept = self._driver.invoke("keep_bytes", image) if image else 0
         return {"image": kept, "frees": frees, "line_table": number}
 
     def _on_refused(self, _: Context, __: bytes, refusal: int, frees: int, **___: int) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -13,9 +12,10 @@ from hostcall.core.run_settings import requested
 from hostcall.driver import Driver
 from hostcall.errors import HostcallError
 from hostcall.facts.stacks import is_library
-from hostcall.instrument import elf, fatbin, trampolines
+from hostcall.instrument import fatbin, trampolines
 from hostcall.instrument.elf import BadImage
 from hostcall.interposer import gpus
+from hostcall.interposer.companion import preparing
 from hostcall.postmortem.loaded_images import LoadedImages
 from hostcall.system import processes
 from hostcall.wire.jobs import runs
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 
 # Tells the interposer that a module is for the companion to connect, as trampolines.VARIABLE does.
 FROM_PTX = "__hostcall_from_ptx"
-
-_PTX_IMPORTS = re.compile(rb"\.extern\s+\.func[^;{]*?\b(%s)\b" % b"|".join(trampolines.SERVICES))
 
 
 class Images:
@@ -43,7 +41,7 @@ class Images:
         self._numbers = itertools.count(1)
         self._driver = driver
         self._pid = pid
-        self._mapped: list[processes.Mapping] = []  # the program's files
+        self._recent: processes.Mapping | None = None  # that held the last image
         self._verdict: Verdict | None = None
 
     @property
@@ -59,14 +57,20 @@ class Images:
         the program."""
         services, number = frozenset[bytes](), next(self._numbers)
         try:
-            code = self._code(read, position)
+            stored = self._find(read, position)
             mapped = b"" if path else self._file_at(position)
-            self.loaded.add(number, code, position if mapped else None)
-            self._note_build(code, path or mapped)
-            services = _services_of(code)
-            image = self._instrumented(code) if services else None
-            if image and not code.startswith(elf.MAGIC):  # trampolines change no instruction
-                self.loaded.add_compiled(number, code, image)
+            file = path or mapped
+            is_librarys = is_library(decode(file))
+            made = preparing.prepared(stored, is_librarys)
+            services = made.services
+            self.loaded.add(number, made.outline, position if mapped else None, lambda: stored.code)
+            if file and not is_librarys:
+                self._note_build(stored.code, file)
+            image = None
+            if services and made.is_cubin:
+                image = self._with_trampolines(made)
+            elif services and (image := _through_the_pass(stored.code, self._architectures)):
+                self.loaded.add_compiled(number, stored.code, image)
             return image, b"free" in services, number
         except (BadImage, HostcallError) as error:
             reason = str(error).strip().partition("\n")[0]
@@ -77,7 +81,7 @@ class Images:
 
     def originals(self, read: fatbin.Read) -> Callable[[bytes, int | None], bytes]:
         """`LoadedImages.of_kernel`, for as long as `read` reads the program's memory."""
-        code_at = functools.cache(functools.partial(self._code, read))
+        code_at = functools.cache(lambda address: self._find(read, address).code)
         return functools.partial(self.loaded.of_kernel, code_at=code_at)
 
     def self_check(self, driver: Driver) -> Verdict:
@@ -101,54 +105,45 @@ class Images:
     def _architectures(self) -> list[int]:
         return gpus.architectures(self._driver)
 
-    def _code(self, read: fatbin.Read, position: int) -> bytes:
+    def _find(self, read: fatbin.Read, position: int) -> fatbin.Stored:
         if not self._architectures:
-            return b""
+            return fatbin.Stored(b"")
         force_ptx = os.environ.get("CUDA_FORCE_PTX_JIT", "0") != "0"
-        code = fatbin.code_for(read, position, self._architectures[-1], force_ptx)
-        if not code and (targets := fatbin.targets(read, position)):
+        stored = fatbin.find(read, position, self._architectures[-1], force_ptx)
+        if not stored.data and (targets := fatbin.targets(read, position)):
             self._unfit_targets.add(targets)
-        return code
+        return stored
 
     def _note_build(self, code: bytes, path: bytes) -> None:
-        if path and not is_library(decode(path)):
-            from hostcall.source_files import sources  # a short program waits for each import
+        from hostcall.source_files import sources  # a short program waits for each import
 
-            whole = os.path.join(b"/proc/%d/cwd" % self._pid, path)
-            self.notes += sources.notes_of_binary(whole, sources.named_in(code), self._pid)
+        whole = os.path.join(b"/proc/%d/cwd" % self._pid, path)
+        self.notes += sources.notes_of_binary(whole, sources.named_in(code), self._pid)
 
     def _file_at(self, address: int) -> bytes:
         """Empty for an image that the program has made or read into its memory."""
-        if not any(address in each.span for each in self._mapped):
-            self._mapped = [each for each in processes.mappings(self._pid) if each.path]
-        return next((each.path for each in self._mapped if address in each.span), b"")
+        if not (mapping := self._recent) or not mapping.path or address not in mapping.span:
+            mapping = self._recent = processes.mapping_at(self._pid, address)
+        return mapping.path if mapping else b""
 
-    def _instrumented(self, code: bytes) -> bytes | None:
+    def _with_trampolines(self, made: preparing.Prepared) -> bytes | None:
         architecture = gpus.only(self._architectures)
-        if not code.startswith(elf.MAGIC):
-            return _through_the_pass(code.decode("latin-1"), architecture)
-        if not (added := trampolines.add(code)):
+        if made.problem:
+            raise BadImage(made.problem)
+        if not (patched := made.patched):
             return None
-        image, patched = added
         patched.require_fit(architecture)
         if (verdict := self.self_check(self._driver)).state != "passed":
             raise BadImage(str(verdict))
         self.patched[patched.key] = patched
-        return image
+        return made.image
 
 
-def _services_of(code: bytes) -> frozenset[bytes]:
-    if b"__hostcall_" in code:  # an adapter or `hostcall nvcc` has had it
-        return frozenset()
-    if code.startswith(elf.MAGIC):
-        return trampolines.imports(code)
-    return frozenset(_PTX_IMPORTS.findall(code))
-
-
-def _through_the_pass(text: str, architecture: int) -> bytes | None:
+def _through_the_pass(code: bytes, architectures: list[int]) -> bytes | None:
     from hostcall.compile import linker
     from hostcall.instrument import ptx
 
+    text, architecture = code.decode("latin-1"), gpus.only(architectures)
     own = ptx.architecture_of(text)
     target = own if own.startswith(str(architecture)) else str(architecture)
     marked = f"{text}\n.visible .global .align 4 .u32 {FROM_PTX};\n"

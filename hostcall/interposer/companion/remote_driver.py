@@ -12,7 +12,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
 from hostcall.core.run_settings import requested
@@ -133,9 +133,10 @@ class RemoteDriver(Driver):
         """Reads a file as the program would. In its /proc/self/mem, a bad address is no crash."""
 
         def read(position: int, size: int) -> bytes:
-            data = bytearray(size)
-            count = self.invoke("pread", there, data, size, position)
-            return bytes(data[:count]) if count <= size else b""
+            with self._channels.taking() as channel:  # as `invoke`, with no copy of a large image
+                _send_call(channel, "pread", 0, [there, size, size, position], {}, results=[1])
+                count, data = _result(channel), receive(channel, size)
+            return data[:count] if count <= size else b""
 
         with self._opened(path, os.O_RDONLY) as there:
             yield read
@@ -161,16 +162,33 @@ def _invoke(channel: socket.socket, name: str, context: int, arguments: Sequence
     buffers = {at: a for at, a in enumerate(arguments) if not isinstance(a, int)}
     sent = {at: a for at, a in buffers.items() if a != bytes(len(a))}  # zeros need not go there
     results = [at for at, a in buffers.items() if at not in sent or isinstance(a, bytearray)]
-    masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
-    request = _REQUEST.pack(name.encode(), context, *words, *[0] * (_WORDS - len(words)), *masks)
-    with contextlib.suppress(OSError):
-        channel.sendall(b"".join([request, *sent.values()]))
-    result = int.from_bytes(receive(channel, 8), "little")
+    _send_call(channel, name, context, words, sent, results)
+    result = _result(channel)
     for at in results:
         data = receive(channel, words[at])
         if isinstance(argument := arguments[at], bytearray):
             argument[:] = data
     return result
+
+
+def _send_call(
+    channel: socket.socket,
+    name: str,
+    context: int,
+    words: list[int],
+    sent: Mapping[int, bytes | bytearray],
+    results: Sequence[int],
+) -> None:
+    """A buffer's word is its size. Those at `results` follow the call's own result."""
+    masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
+    request = _REQUEST.pack(name.encode(), context, *words, *[0] * (_WORDS - len(words)), *masks)
+    with contextlib.suppress(OSError):
+        for piece in (request, *sent.values()):
+            channel.sendall(piece)
+
+
+def _result(channel: socket.socket) -> int:
+    return int.from_bytes(receive(channel, 8), "little")
 
 
 class StandardOutput(io.TextIOBase):

@@ -38,10 +38,7 @@ def test_the_users_sitecustomize_runs_and_nothing_of_ours_is_loaded(tmp_path, mo
     code = """import sys, sitecustomize
 print(sitecustomize.WHOSE, [m for m in sys.modules if "hostcall" in m], any("boot" in p for p in sys.path))"""
     out, _, _ = under_run("sh", "-c", '"$@"', "sh", *python(code))
-    assert (
-        out
-        == "theirs ['_hostcall_failures', '_hostcall_answers', '_hostcall_tensors', '_hostcall_watch', '_hostcall_start'] False\n"
-    )
+    assert out == "theirs ['_hostcall_failures', '_hostcall_watch', '_hostcall_start'] False\n"
 
 
 def test_a_framework_that_does_not_fit_is_named_and_left_alone(tmp_path, monkeypatch):

@@ -31,7 +31,7 @@ class Live:
         return [*self.shape[1:], 1]
 plain = types.SimpleNamespace(_is_cow_tensor=lambda _: False)
 sys.modules["torch"] = types.SimpleNamespace(Tensor=Live, _C=plain)
-sys.modules["_hostcall_tensors"].offer()
+__import__("_hostcall_tensors").offer()
 table = Live("float32", [10, 4], [0.5] * 38 + [float("nan"), -2.25])
 def rows_with(value):
     return Live("int64", [3, 5], [1, 2, 3, 4, 5, 6, 7, value, 9, 0, 1, 2, 3, 4, 5])

@@ -14,7 +14,7 @@ from hostcall.instrument.elf import BadImage, stack_sizes
 
 
 def code_of(data, architecture=90):
-    return fatbin.code_for(lambda at, size: data[at : at + size], 0, architecture)
+    return fatbin.code_in(data, architecture)
 
 
 @pytest.mark.parametrize("packing", ["plain", "lz4", "zstd"])

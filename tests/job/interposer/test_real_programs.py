@@ -3,6 +3,7 @@
 import importlib.util
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -44,6 +45,22 @@ def test_a_program_from_plain_nvcc(client, tmp_path, flags, setting):
     assert kernels == ["use"] * 5 + ["again"] * 3
     assert [leak.blocks for leak in client.leaks(name, memory="heap")] == [2]
     assert [row.kernel for row in client.launches(name)] == ["make", "use", *["again"] * 3]
+
+
+@pytest.mark.parametrize("mode", ["speed", "size"])  # LZ4 and Zstandard
+def test_a_librarys_large_image_is_compressed_again_and_then_comes_from_the_cache(
+    client, tmp_path, mode
+):
+    (installed := tmp_path / "site-packages").mkdir()
+    (large := tmp_path / "large.cu").write_text(
+        f'#include "{LISTS}"\n__device__ int ballast[1 << 18] = {{{time.time_ns() % 2**31}}};'
+    )
+    packing = "-Xfatbin=-compress-all", f"-compress-mode={mode}"
+    command = [built(installed, large, NATIVE, *packing), "keep", "two"]
+    for _ in ("prepared", "cached"):
+        out, err, name = under_run(*command, flags=["--check"], status=1)
+        assert same_lines(out, plainly(*command)) and "not instrumented" not in err, err
+        assert [line.kernel for line in client.tail(name)] == ["use"] * 5 + ["again"] * 3
 
 
 def test_its_assert_is_counted_under_the_launching_line(client, tmp_path):

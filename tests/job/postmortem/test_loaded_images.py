@@ -3,7 +3,7 @@
 import pytest
 
 from hostcall.errors import HostcallError
-from hostcall.postmortem.loaded_images import LoadedImages
+from hostcall.postmortem.loaded_images import LoadedImages, Outline
 from hostcall.postmortem.rerun import variables
 from support import ROOT
 
@@ -12,10 +12,14 @@ PLAIN, OTHER = ((IMAGES / name).read_bytes() for name in ("nvcc13.cubin", "nvcc1
 SECOND = b"_ZN4shop6secondIiEEvPPT_"
 
 
+def add(images, number, code, address):
+    images.add(number, Outline.of(code), address, lambda: code)
+
+
 def test_a_librarys_kernel_is_found_by_name_unless_two_differ():
     images, memory = LoadedImages(), {0x1000: PLAIN}
-    images.add(1, PLAIN, 0x1000)
-    images.add(2, OTHER, None)
+    add(images, 1, PLAIN, 0x1000)
+    add(images, 2, OTHER, None)
     assert images.of_kernel(SECOND, None, memory.get) == PLAIN
     assert images.of_kernel(b"first", 2, memory.get) == OTHER
     with pytest.raises(HostcallError, match="different kernels of that name"):
@@ -26,7 +30,7 @@ def test_a_librarys_kernel_is_found_by_name_unless_two_differ():
 
 def test_other_code_at_an_images_address_is_not_taken_for_it():
     images = LoadedImages()
-    images.add(1, PLAIN, 0x1000)
+    add(images, 1, PLAIN, 0x1000)
     with pytest.raises(HostcallError, match="does not have"):
         images.of_kernel(b"first", 1, lambda _: OTHER)
 
@@ -48,7 +52,7 @@ def test_the_variables_that_a_program_can_write():
 
 def test_those_with_line_tables_are_kept_whole_even_if_nothing_is_to_run_again():
     images = LoadedImages(keeps_all=False)
-    images.add(1, PLAIN, None)
-    images.add(2, OTHER, 0x1000)
+    add(images, 1, PLAIN, None)
+    add(images, 2, OTHER, 0x1000)
     images.add_compiled(3, b".entry first", OTHER)
     assert [images.cubins(b"first", number) for number in (1, 2, 3)] == [[], [OTHER], [OTHER]]

@@ -4,9 +4,10 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <string_view>
-#include <vector>
 
 #include "companion/companion.h"
 #include "faults/dumps.h"
@@ -16,6 +17,10 @@ extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[];  // where 
 
 namespace hostcall {
 namespace {
+
+struct Free {
+  void operator()(char* buffer) const { std::free(buffer); }
+};
 
 // One of our exports or of the C library, or else of the driver.
 Function function_named(const char* name) {
@@ -57,19 +62,20 @@ u64 perform(const RemoteCall& call) {
 bool answer_call(const OwnDescriptor& socket, RemoteCall& call) noexcept try {
   if (!std::strcmp(call.name, "give_descriptor"))
     return send_descriptor(socket, OwnDescriptor(int(call.words[0])));
-  std::vector<char> buffers[12];
-  Words& words = call.words;
+  std::unique_ptr<char, Free> buffers[12];
+  const Words sizes = call.words;
   for (int i = 0; i < 12; i++) {
     if (!((call.sent | call.results) >> i & 1)) continue;
-    buffers[i].resize(words[i] + 1);
-    if (call.sent >> i & 1 && !receive_all(socket, buffers[i].data(), words[i])) return false;
-    words[i] = reinterpret_cast<u64>(buffers[i].data());
+    buffers[i].reset(static_cast<char*>(std::calloc(sizes[i] + 1, 1)));
+    if (!buffers[i]) return false;
+    if (call.sent >> i & 1 && !receive_all(socket, buffers[i].get(), sizes[i])) return false;
+    call.words[i] = reinterpret_cast<u64>(buffers[i].get());
   }
-  u64 result = perform(call);
+  // What that keeps is for std::free.
+  u64 result = std::strcmp(call.name, "keep_bytes") ? perform(call) : u64(buffers[0].release());
   bool is_open = send_all(socket, &result, sizeof result);
   for (int i = 0; i < 12; i++)
-    if (call.results >> i & 1)
-      is_open &= send_all(socket, buffers[i].data(), buffers[i].size() - 1);
+    if (call.results >> i & 1) is_open &= send_all(socket, buffers[i].get(), sizes[i]);
   return is_open;
 } catch (const std::exception&) {
   return false;

@@ -1,6 +1,5 @@
 // The hooks for loading images, which give the driver an instrumented one in the program's place.
 #include <cstdlib>
-#include <cstring>
 
 #include "hooks/hooked.h"
 #include "process/process.h"
@@ -94,12 +93,6 @@ void forget_kernels() {
 }
 
 }  // namespace
-
-// For the companion, which answers with the copy's address.
-EXPORT void* hostcall_keep_image(const char* image, size_t size) {
-  void* copy = std::malloc(size + 1);
-  return copy ? std::memcpy(copy, image, size + 1) : nullptr;
-}
 
 int hooks::load_module(Call& call) { return load(call, Loaded::module); }
 int hooks::load_library(Call& call) { return load(call, Loaded::library); }
