@@ -98,6 +98,23 @@ def test_freed_memory_serves_every_other_size(fresh):
     assert min(counts) >= 56 * MIB, counts
 
 
+def test_slabs_that_are_kept_for_one_size_do_not_make_the_heap_grow_for_another(fresh, backend):
+    sizes = fresh(
+        """
+    start()
+    reserves, total = [], int(sys.argv[1])
+    for size in (4096, 4096, 2048, 8192, 1024, 6144, 3072, 16384):
+        pointers = take(total // size, size)
+        assert got(pointers) == len(pointers)
+        give(pointers)
+        reserves.append(reserved())
+    report(total, *reserves)
+    """,
+        str((512 if backend == "cuda" else 128) * MIB),
+    )
+    assert max(sizes[1:]) <= 2 * sizes[0] + SLACK, sizes
+
+
 BY_ONE_BLOCK = """__global__ void renew(void** p, int block) {
   if (blockIdx.x == block) free(*p), *p = malloc(32 << 10);
 }

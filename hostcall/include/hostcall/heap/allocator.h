@@ -22,7 +22,7 @@ HOSTCALL_OUTLINE u64 take_large(Context& context, Heap& heap, u32 pages, u64 ali
   if (group.rank() == 0) store(lock, 0);
   if (page == none) return refused;
   fence();
-  activate(heap, page, large_class, 0, pages);
+  activate(heap, page, 1, large_class, 0, pages);
   fetch_add(&own_shard(heap).live_bytes, pages * page_bytes);
   return page * page_bytes;
 }
@@ -71,7 +71,8 @@ HOSTCALL_INLINE bool inside_large(Heap& heap, u32 page) {
   for (u32 first = page; !(load(&heap.free_pages[first / group_pages]) >> first % group_pages & 1);
        first--) {
     PageState state{load(&heap.states[first])};
-    if (state.word & PageState::active) return first < page && page < first + state.pages();
+    if (state.word & PageState::active)
+      return !state.is_slab() && first < page && page < first + state.pages();
     if (!first) break;
   }
   return false;

@@ -45,9 +45,10 @@ struct BitTree {
   }
 
   // Also clears the bit above if nothing is left below it, which would slow a later search.
-  HOSTCALL_INLINE void erase(u32 key) const {
-    u64 bit = 1ull << key % 64;
-    if (fetch_and(word(3, key / 64), ~bit) == bit) prune(3, key / 64);
+  HOSTCALL_INLINE bool erase(u32 key) const {
+    u64 bit = 1ull << key % 64, before = fetch_and(word(3, key / 64), ~bit);
+    if (before == bit) prune(3, key / 64);
+    return before & bit;
   }
 
   // For a word that was seen to be empty.

@@ -28,7 +28,7 @@ HOSTCALL_INLINE u32 class_slots(u32 size_class) {
 }
 
 // A page's state. Threads with an outdated hint add to the count of any page and then take it back,
-// so even the page's owner changes the word only by adding to it.
+// so even the page's owner changes the word only in ways that leave their adds whole.
 struct PageState {
   u64 word;
 
@@ -38,6 +38,7 @@ struct PageState {
   HOSTCALL_INLINE u32 used() const { return u32(word); }  // slots that are taken or promised
   HOSTCALL_INLINE u32 size_class() const { return u8(word >> 32); }  // kept after release
   HOSTCALL_INLINE u32 pages() const { return word >> 42; }           // of a large block
+  HOSTCALL_INLINE u32 maker() const { return word >> 42; }           // the shard, of a slab
   HOSTCALL_INLINE bool is_slab() const { return word & active && size_class() != large_class; }
 };
 
@@ -55,7 +56,7 @@ struct PageBits {
 struct Hint {
   u64 word;
 
-  static constexpr u32 most_slabs = 16;
+  static constexpr u32 most_slabs = 32;
 
   HOSTCALL_INLINE static Hint of(u32 first, u32 count) { return {u64(count) << 32 | first}; }
   HOSTCALL_INLINE u32 first() const { return u32(word); }
@@ -73,7 +74,7 @@ struct alignas(128) Shard {
   u64 live_bytes;  // rounded up as they are stored; only the sum over the shards means anything
 };
 
-// Slabs that may be empty: those that a shard has kept, and those that it made ahead of need.
+// Slabs that may be empty: those that a hint has kept, and those that were made ahead of need.
 constexpr u32 kept_tree = class_count, spare_tree = class_count + 1;
 
 // A BitTree's words above its leaves.

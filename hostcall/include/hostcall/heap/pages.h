@@ -10,7 +10,8 @@ namespace hostcall {
 constexpr u32 least_growth_groups = 4;
 constexpr u64 refusal_time = 100000000;
 
-HOSTCALL_INLINE Shard& own_shard(Heap& heap) { return heap.shards[processor() % shard_count]; }
+HOSTCALL_INLINE u32 shard_index() { return processor() % shard_count; }
+HOSTCALL_INLINE Shard& own_shard(Heap& heap) { return heap.shards[shard_index()]; }
 
 HOSTCALL_INLINE BitTree slab_tree(const Heap& heap, u32 index) {
   return {heap.slab_trees + u64(index) * heap.slab_tree_words};
@@ -20,9 +21,12 @@ HOSTCALL_INLINE u64 low_bits(u32 count) { return count < 64 ? (1ull << count) - 
 
 HOSTCALL_INLINE u32 longest_run(u64 bits) {
   if (!~bits) return 64;
+  u64 runs[6] = {bits};  // where those of 1, 2, 4 and so on begin
+  for (u32 i = 1; i < 6; i++) runs[i] = runs[i - 1] & runs[i - 1] >> (1 << (i - 1));
+  u64 starts = ~0ull;
   u32 length = 0;
-  HOSTCALL_ROLLED
-  for (; bits; bits &= bits >> 1) length++;
+  for (u32 i = 6; i--;)
+    if (u64 longer = starts & runs[i] >> length) starts = longer, length += 1 << i;
   return length;
 }
 
@@ -81,7 +85,7 @@ HOSTCALL_INLINE bool retire_slab(Heap& heap, u32 page, PageState state) {
 HOSTCALL_OUTLINE bool reclaim_slabs(Heap& heap, u32 tree) {
   BitTree slabs = slab_tree(heap, tree);
   bool any = false;
-  for (u32 page; (page = slabs.find(~0ull, 0)) != none;)
+  for (u32 page; (page = slabs.find(~0ull, warp_slot())) != none;)
     if (slabs.remove(page)) any |= retire_slab(heap, page, {load(&heap.states[page])});
   return any;
 }
@@ -90,7 +94,7 @@ HOSTCALL_OUTLINE bool reclaim_slabs(Heap& heap, u32 tree) {
 HOSTCALL_OUTLINE u32 take_run(Heap& heap, u32 count) {
   Shard& shard = own_shard(heap);
   u32 group = load(&shard.group);
-  u32 indexed_length = 0, salt = 0;
+  u32 indexed_length = 0, salt = count > 1 ? shard_index() : 0;
   for (;;) {
     u64* word = &heap.free_pages[group];
     u64 before = load(word);
@@ -189,7 +193,8 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
     u32 page = in_one_group ? take_run(heap, count) : none;
     if (page != none) return page;
     if (load(&heap.growing) || exchange(&heap.growing, 1)) {
-      nap_and_grow(pause, 20000);
+      // The holder may have thousands to reclaim.
+      if (!reclaim_slabs(heap, kept_tree)) nap_and_grow(pause, 20000);
       continue;
     }
     fence();  // see what the last holder added
@@ -214,16 +219,27 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
   }
 }
 
-// Makes a page that the caller has taken a slab with `used` slots promised, or a large block. A
-// fence must have come between its last owner and this.
-HOSTCALL_INLINE void activate(Heap& heap, u32 page, u32 size_class, u32 used, u32 pages) {
-  u64 old = load(&heap.states[page]) >> 32 << 32;
-  if (!(old & PageState::cleared)) {
-    heap.bits[page] = PageBits{};
-    fence();  // whoever sees it active must see that
+// Makes each of `count` pages that the caller has taken a slab, or one page a large block's first.
+// The first has `used` slots promised. A fence must have come between their last owners and this.
+HOSTCALL_INLINE void activate(Heap& heap, u32 first, u32 count, u32 size_class, u32 used,
+                              u32 pages_or_maker) {
+  u64* states = &heap.states[first];
+  u64 fresh = 0;  // a bit for each page that was never used
+  HOSTCALL_ROLLED
+  for (u32 at = 0; at < count; at += 8) {
+    u64 words[8];  // in one round trip
+    for (u32 i = 0; i < 8; i++) words[i] = at + i < count ? load(&states[at + i]) : ~0ull;
+    for (u32 i = 0; i < 8; i++) fresh |= u64(!(words[i] & PageState::cleared)) << (at + i);
   }
-  u64 state = u64(pages) << 42 | PageState::cleared | PageState::active | u64(size_class) << 32;
-  fetch_add(&heap.states[page], state - old + used);
+  HOSTCALL_ROLLED
+  for (u64 rest = fresh; rest; rest &= rest - 1) heap.bits[first + lowest_bit64(rest)] = PageBits{};
+  if (fresh) fence();  // whoever sees them active must see that
+  u64 state = u64(pages_or_maker) << 42 | PageState::active | u64(size_class) << 32;
+  HOSTCALL_ROLLED
+  for (u32 i = 0; i < count; i++) {
+    fetch_and(&states[i], PageState::cleared | ~0u);
+    fetch_add(&states[i], state + (fresh >> i & 1) * PageState::cleared + (i ? 0 : used));
+  }
 }
 
 }  // namespace hostcall

@@ -1,7 +1,8 @@
 // Small blocks. A warp's lanes get their promises of slots with one add, and then each finds a bit.
 //
 // A slab that has free slots is always in some shard's hint or in its class's tree: whoever takes
-// its count below full enters it there. Whoever takes its count to zero gives its page back.
+// its count below full enters it there. Whoever takes its count to zero gives its page back,
+// unless it is still in the hint of the shard that made it.
 #pragma once
 
 #include "../frame.h"
@@ -22,19 +23,31 @@ struct Promise {
   u16 count;
 };
 
+HOSTCALL_INLINE bool is_in_makers_hint(Heap& heap, u32 page, PageState state) {
+  u64 word = load(&heap.shards[state.maker()].slabs[state.size_class()]);
+  return !(word & latch) && Hint{word}.has(page);
+}
+
+// For an empty slab. A kernel that follows the frees of another then waits for no new slabs, and
+// neither does a thread that frees and allocates in turn.
+HOSTCALL_INLINE bool keep_slab(Heap& heap, u32 page, PageState state) {
+  if (!is_in_makers_hint(heap, page, state)) return false;
+  slab_tree(heap, kept_tree).insert(page);
+  // It would be full again by the time that a search came to it.
+  if (BitTree with_room = slab_tree(heap, state.size_class()); with_room.erase(page)) {
+    fence();  // the hint may have moved on meanwhile
+    if (!is_in_makers_hint(heap, page, state)) with_room.insert(page);
+  }
+  return true;
+}
+
 // For whoever has taken `count` off a page's state.
 HOSTCALL_OUTLINE void refile_slab(Heap& heap, u32 page, PageState before, u32 count) {
   PageState after{before.word - count};
   if (!after.is_slab()) return;
   u32 size_class = after.size_class();
   u32 slots = class_slots(size_class);
-  if (!after.used()) {
-    // A thread that frees and allocates in turn must not make and unmake a slab each time.
-    if (Hint{load(&own_shard(heap).slabs[size_class])}.has(page))
-      slab_tree(heap, kept_tree).insert(page);
-    else if (retire_slab(heap, page, after))
-      return;
-  }
+  if (!after.used() && (keep_slab(heap, page, after) || retire_slab(heap, page, after))) return;
   if (before.used() >= slots && after.used() < slots) slab_tree(heap, size_class).insert(page);
 }
 
@@ -70,18 +83,20 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
   return {};
 }
 
-// New slabs: twice as many as last time, as long as all shards' spare ones stay a part of the heap,
-// and 512 calls like this one would fill them. Only one is worth growing the heap for. Those that
-// stay empty can be reclaimed.
+// New slabs: twice as many as last time, as long as all shards' hints would fit in the heap, and
+// 1,024 calls like this one would fill them. Those that stay empty can be reclaimed.
 HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
   u64 pages = load(&heap.backed_groups) * group_pages;
   bool is_tight = load(&heap.used_pages) > heap.limit_pages / 2;
-  u32 count = last ? 2 * last : 1, most_slots = 512 * (used > 2 ? used : 2);
+  u32 count = last ? 2 * last : 1, most_slots = 1024 * (used > 2 ? used : 2);
   u32 first = none;
   while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > most_slots ||
-                       (count - 1) * 2 * shard_count > pages || is_tight))
+                       (count - 1) * shard_count > pages || is_tight))
     count /= 2;
-  if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
+  // Only a heap that is too small for the longest hints grows for more than one slab.
+  if (count > 1 && pages <= Hint::most_slabs * shard_count)
+    first = take_pages(context, heap, count, 1);
+  else if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
     fetch_add(&heap.used_pages, -u64(count));
   if (first == none) {
     count = 1;
@@ -89,8 +104,7 @@ HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u
   }
   if (first == none) return {};
   fence();
-  HOSTCALL_ROLLED
-  for (u32 i = 0; i < count; i++) activate(heap, first + i, size_class, i ? 0 : used, 0);
+  activate(heap, first, count, size_class, used, shard_index());
   if (count > 1) {
     fence();  // whoever reclaims them must find them active
     slab_tree(heap, spare_tree).insert_run(first + 1, count - 1);
