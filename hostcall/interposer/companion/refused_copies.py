@@ -13,7 +13,9 @@ _MOST_CALLERS = 2  # of an allocation, whose own line is often in a wrapper
 def misfit_of(spans: Sequence[Span], job: ContextJob) -> Misfit | None:
     space = address_space.now(job.device.index, job.device.pid)
     space.look_up(span.address for span in spans)
-    return next(filter(None, (_misfit(span, space, job) for span in spans)), None)
+    misfits = filter(None, (_misfit(span, space, job) for span in spans))
+    # The driver knows nothing of what a pool has freed, so any other flaw is the likelier reason.
+    return min(misfits, key=lambda each: each.flaw == "freed", default=None)
 
 
 def _misfit(span: Span, space: address_space.AddressSpace, job: ContextJob) -> Misfit | None:

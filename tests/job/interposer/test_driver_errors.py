@@ -320,6 +320,7 @@ ctypes.CDLL(None).putenv(setting := b"FAKE_REFUSES_COPIES=1")
         ("HtoDAsync_v2(block, host, size(8192), None)", "4 KiB past the end of its destination"),
         ("(host, block, size(-8))", "its size is negative: -8"),
         ("HtoD_v2(old, host, size(8))", "its destination is in a block of 4 KiB that has been freed"),
+        ("(old, inside, size(4008))", "it goes 8 B past the end of its source"),
         ("HtoD_v2(host, block, size(8))", "its destination is in host memory"),
         ("DtoH_v2(host, None, size(8))", "its source is null"),
         ("DtoH_v2(host, inside, size(4000))", "(invalid argument)"),
