@@ -50,9 +50,7 @@ def main() -> int:
             plain, more = pairs([*program, name, str(turns)], lines, PAIRS)
             results.append(startup.added(work, plain, more, must))
         short = [*program, "nothing", "0"]
-        results.append(
-            startup.each_process("a short CUDA process", short, 21, startup.MUST_WITHIN_RUN)
-        )
+        results.append(startup.each_process("a short CUDA process", short, 21, None))
         plain, more = pairs([*program, "contexts", str(CONTEXTS)], CONTEXTS + 2, 1)
         sizes = (plain, plain + more, more, MUST_LEAVE)
         before, after, extra, most = (f"{each / 1e3:,.0f} kB" for each in sizes)

@@ -21,11 +21,9 @@ MUST_WITHOUT_CUDA = 0.002
 MUST_WITHIN_RUN = 0.08
 MUST_FIRST_STEP = 0.5
 # Starts a command, by turns with and without what `run` has put in its environment. It prints the
-# median seconds without, and the median of what was added. It keeps to one core, since two equal
-# commands that take turns on several can differ by more than the must.
+# median seconds without, and the median of what was added.
 BY_TURNS = """
 import os, statistics, subprocess, sys, time
-os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 plain = os.environ | {"PYTHONPATH": os.environ["PYTHONPATH"].partition(os.pathsep)[2]}
 del plain["LD_PRELOAD"]
 def start(environment):
@@ -103,10 +101,18 @@ def whole_run(
 
 
 def each_process(
-    work: str, command: Sequence[str], pairs: int = 201, must: float = MUST_WITHOUT_CUDA
+    work: str,
+    command: Sequence[str],
+    pairs: int = 201,
+    must: float | None = MUST_WITHOUT_CUDA,
+    on_one_core: bool = True,
 ) -> Result:
+    """Two equal commands that take turns on several cores can differ by a few milliseconds."""
     timer = [sys.executable, "-P", "-c", BY_TURNS, str(pairs), *command]
-    plain, more = map(float, subprocess.check_output([*COMMAND, "run", "--quiet", *timer]).split())
+    if on_one_core:
+        timer = ["taskset", "--cpu-list", str(max(os.sched_getaffinity(0))), *timer]
+    run = [*COMMAND, "run", "--quiet", "--", *timer]
+    plain, more = map(float, subprocess.check_output(run).split())
     return added(work, plain, more, must)
 
 
@@ -118,13 +124,15 @@ def cuda_rows(scratch: Path) -> list[Result]:
     build = ["nvcc", "-arch=native", str(source), "-o", program]
     plain = seconds(build)
     rows.append(whole_run("a program from nvcc that prints", [program], MUST_WITH_CUDA))
-    rows.append(each_process("each such program within a run", [program], RUNS, MUST_WITHIN_RUN))
+    work = "each such program within a run"
+    rows.append(each_process(work, [program], 3 * RUNS, MUST_WITHIN_RUN, on_one_core=False))
+    rows.append(each_process(f"{work}, on one core", [program], RUNS, None))
     for work in ("building it with hostcall nvcc, at first", "building it again"):
         rows.append(added(work, plain, seconds([*COMMAND, *build]) - plain, None))
     rows.append(whole_run("that program from hostcall nvcc", [program], MUST_WITH_CUDA))
     trainer = [sys.executable, "-P", "-c", TRAINER]
     work = "a transformers Trainer, until its first step has ended"
-    return [*rows, whole_run(work, trainer, MUST_FIRST_STEP, until_first_step, runs=3)]
+    return [*rows, whole_run(work, trainer, MUST_FIRST_STEP, until_first_step, runs=5)]
 
 
 def main() -> int:

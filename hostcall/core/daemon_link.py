@@ -27,7 +27,15 @@ _GOODBYE_SECONDS = 2.0
 class DaemonLink:
     """A job's connection to the attach socket, and the segment that it was given there."""
 
-    def __init__(self, home: Home, identity: attach.Identity, patience: float, pid: int) -> None:
+    def __init__(
+        self,
+        home: Home,
+        identity: attach.Identity,
+        patience: float,
+        pid: int,
+        memory: int | None = None,
+    ) -> None:
+        """`memory` is offered for the segment, and stays the caller's descriptor."""
         self.home = home
         self._identity = identity
         self.patience = patience
@@ -44,7 +52,7 @@ class DaemonLink:
         self._gone = threading.Event()
         self._stopped_waiting = self._got_goodbye = False
         try:
-            self._socket = self._say_hello()
+            self._socket = self._say_hello(*([] if memory is None else [memory]))
         except BaseException:
             os.close(self._descriptors[0])
             raise
@@ -132,7 +140,7 @@ class DaemonLink:
         self._close_descriptors()
         self.segment.unmap()
 
-    def _say_hello(self) -> socket.socket:
+    def _say_hello(self, *offered: int) -> socket.socket:
         hello = attach.encode(
             attach.Hello(self._identity, self._token, protocol=PROTOCOL, uuid=self._uuid or None)
         )
@@ -146,7 +154,7 @@ class DaemonLink:
             ):
                 connection = stack.enter_context(launcher.dial(self.home, self.patience))
                 connection.settimeout(seconds)
-                socket.send_fds(connection, [hello], self._descriptors)
+                socket.send_fds(connection, [hello], [*self._descriptors, *offered])
                 data, descriptors, _, _ = socket.recv_fds(connection, attach.MAX_MESSAGE_BYTES, 1)
                 if not data:
                     continue

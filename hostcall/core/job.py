@@ -48,6 +48,7 @@ class JobCore:
         labels: dict[str, str],
         options: Options,
         implicit: bool = False,
+        memory: int | None = None,  # for the segment
     ) -> None:
         self.device = device
         self.name = name
@@ -66,7 +67,8 @@ class JobCore:
             device.prepare(options.heap_limit if options.heap == "cuda" else None)
         except DeviceFault as earlier:
             raise unexplained(earlier.fault) from None
-        self.link = DaemonLink(home.find(), self._identity(labels), options.patience, device.pid)
+        who = self._identity(labels)
+        self.link = DaemonLink(home.find(), who, options.patience, device.pid, memory)
         self.id = self.link.id
         self.functions = Functions(self.link.segment, options.patience)
         self.collector = Collector(device, self.link, self.functions, self._warn)
@@ -95,12 +97,12 @@ class JobCore:
             raise
 
     @classmethod
-    def for_program(cls, device: Device, options: Options) -> JobCore:
+    def for_program(cls, device: Device, options: Options, memory: int | None = None) -> JobCore:
         """An implicit job, with the name and labels that the environment gives."""
         labels = identity.labels({})
         if test := running_test.of_process(device.pid):
             labels.setdefault("test", encodable(test)[-256:])
-        return cls(device, identity.default_name(), labels, options, implicit=True)
+        return cls(device, identity.default_name(), labels, options, implicit=True, memory=memory)
 
     @property
     def failure(self) -> KernelError | None:

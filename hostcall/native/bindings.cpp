@@ -194,6 +194,7 @@ NB_MODULE(_native, m) {
   m.attr("PROGRESS_BYTES") = sizeof(Progress);
   m.attr("TALLIED_BYTES") = sizeof(Tallied);
   m.attr("UNIT_BYTES") = sizeof(Unit);
+  m.def("segment_bytes", segment_bytes);
   m.attr("MIN_SHIFT") = min_shift;
   m.attr("MAX_SHIFT") = max_shift;
   m.attr("PRINT_RING") = u32(print_ring);

@@ -130,7 +130,7 @@ void bind_layouts(nb::module_& m) {
          F(fault), F(fault_without_dump));
   STRUCT(RemoteCall, F(name), F(context), F(words), F(sent), F(results));
   ENUM(MessageHead::Kind), ENUM(Descriptor), ENUM(DumpState);
-  CONSTANT(most_counted_failures), CONSTANT(followed_launches);
+  CONSTANT(most_counted_failures), CONSTANT(followed_launches), CONSTANT(context_is_coming);
 
   STRUCT(Tag, F(magic), F(place), F(control));
   ENUM(Trampoline), ENUM(FatalFlags), ENUM(Service), CONSTANT(tag_magic), CONSTANT(running_slots);

@@ -20,8 +20,16 @@ def create(name: str, can_be_sealed: bool = False) -> int:
     return int(descriptor)
 
 
-def seal_size(descriptor: int) -> None:
-    fcntl.fcntl(descriptor, _ADD_SEALS, _SIZE_SEALS)
+def create_sealed(name: str, size: int) -> int:
+    """Of a size that nobody can change."""
+    descriptor = create(name, can_be_sealed=True)
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SIZE_SEALS)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
 
 
 def is_size_sealed(descriptor: int) -> bool:

@@ -15,12 +15,14 @@ from hostcall.core.attempt import attempt, reason_for
 from hostcall.core.run_settings import requested
 from hostcall.driver.faults import DeviceFault
 from hostcall.errors import HostcallError
+from hostcall.interposer.companion.early_segment import EarlySegment
 from hostcall.interposer.companion.images import Images
 from hostcall.interposer.companion.remote_driver import RemoteDriver
 from hostcall.wire.jobs import notes, runs
 from hostcall.wire.jobs.options import Options
 
 if TYPE_CHECKING:
+    from hostcall.instrument.fatbin import Read
     from hostcall.interposer.companion.context_job import ContextJob
     from hostcall.interposer.companion.stalls.watch import StallWatch
 
@@ -43,6 +45,7 @@ class Companion:
         self._driver = driver
         self._options = Options(**requested.options or {})
         self._images = Images(driver, pid)
+        self.early_segment = EarlySegment(self._options.shift)
         self._dumping = None
         if requested.exact:
             # Imported here, since the program waits for each import.
@@ -87,12 +90,12 @@ class Companion:
         """The program loads an image. The answer is the address of one to load in its place,
         whether that calls free, and its number."""
         with contextlib.ExitStack() as stack:
-            try:
-                read = stack.enter_context(self._driver.reading(path or "/proc/self/mem"))
-            except HostcallError:
-                if path:  # the driver will say so
+            read: Read = self._driver.read_memory
+            if path:
+                try:
+                    read = stack.enter_context(self._driver.reading(path))
+                except HostcallError:  # the driver will say so
                     return {}
-                raise
             image, frees, number = self._images.replacement(read, address, path)
         kept = self._driver.invoke("keep_bytes", image) if image else 0
         return {"image": kept, "frees": frees, "line_table": number}
@@ -123,7 +126,8 @@ class Companion:
             from hostcall.interposer.companion.remote_device import RemoteDevice
 
             device = RemoteDevice(self._driver, self._pid, index, *context)
-            job = ContextJob(device, self._options, self._images, self._dumping)
+            with self.early_segment.taken() as memory:
+                job = ContextJob(device, self._options, self._images, self._dumping, memory)
         except Exception as error:
             self._refusals[context] = reason_for(error)
             if self._intercepting:

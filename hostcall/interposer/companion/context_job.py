@@ -41,11 +41,16 @@ class ContextJob:
     """Its kernels, whether precompiled or recompiled, its launch log and its allocation table."""
 
     def __init__(
-        self, device: RemoteDevice, options: Options, images: Images, dumping: Dumping | None
+        self,
+        device: RemoteDevice,
+        options: Options,
+        images: Images,
+        dumping: Dumping | None,
+        memory: int | None,
     ) -> None:
         self.device = device
         self.driver = device.driver
-        self.core = JobCore.for_program(device, options)
+        self.core = JobCore.for_program(device, options, memory)
         self.context = device.cuda_context
         # Each is a part of an answer. The first has addresses and handles in the program.
         self.for_interposer: dict[str, int] = {}

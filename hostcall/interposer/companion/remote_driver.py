@@ -12,7 +12,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from hostcall.core.run_settings import requested
@@ -121,22 +121,29 @@ class RemoteDriver(Driver):
     def take_descriptor(self, there: int) -> int:
         """Moves one of the program's descriptors to the companion."""
         with self._channels.taking() as channel:
-            channel.sendall(_REQUEST.pack(b"give_descriptor", 0, there, *[0] * (_WORDS + 1)))
+            channel.sendall(_request("give_descriptor", 0, [there]))
             _, taken, *_ = socket.recv_fds(channel, 1, 1)
         if not taken:
             raise HostcallError("hostcall is at its limit of open files")
         os.set_inheritable(taken[0], False)
         return taken[0]
 
+    def read_memory(self, address: int, size: int) -> bytes:
+        """For an image, with fewer copies than `reading` makes. It ends at a bad address."""
+        with self._channels.taking() as channel:
+            with contextlib.suppress(OSError):
+                channel.sendall(_request("send_memory", 0, [address % 2**64, size]))
+            data = receive(channel, size)
+            return data[: int.from_bytes(receive(channel, 8), "little")]
+
     @contextlib.contextmanager
     def reading(self, path: str | bytes) -> Iterator[Read]:
         """Reads a file as the program would. In its /proc/self/mem, a bad address is no crash."""
 
         def read(position: int, size: int) -> bytes:
-            with self._channels.taking() as channel:  # as `invoke`, with no copy of a large image
-                _send_call(channel, "pread", 0, [there, size, size, position], {}, results=[1])
-                count, data = _result(channel), receive(channel, size)
-            return data[:count] if count <= size else b""
+            data = bytearray(size)
+            count = self.invoke("pread", there, data, size, position)
+            return bytes(data[:count]) if count <= size else b""
 
         with self._opened(path, os.O_RDONLY) as there:
             yield read
@@ -162,8 +169,11 @@ def _invoke(channel: socket.socket, name: str, context: int, arguments: Sequence
     buffers = {at: a for at, a in enumerate(arguments) if not isinstance(a, int)}
     sent = {at: a for at, a in buffers.items() if a != bytes(len(a))}  # zeros need not go there
     results = [at for at, a in buffers.items() if at not in sent or isinstance(a, bytearray)]
-    _send_call(channel, name, context, words, sent, results)
-    result = _result(channel)
+    masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
+    with contextlib.suppress(OSError):
+        for piece in (_request(name, context, words, *masks), *sent.values()):
+            channel.sendall(piece)
+    result = int.from_bytes(receive(channel, 8), "little")
     for at in results:
         data = receive(channel, words[at])
         if isinstance(argument := arguments[at], bytearray):
@@ -171,24 +181,9 @@ def _invoke(channel: socket.socket, name: str, context: int, arguments: Sequence
     return result
 
 
-def _send_call(
-    channel: socket.socket,
-    name: str,
-    context: int,
-    words: list[int],
-    sent: Mapping[int, bytes | bytearray],
-    results: Sequence[int],
-) -> None:
-    """A buffer's word is its size. Those at `results` follow the call's own result."""
-    masks = (sum(1 << at for at in chosen) for chosen in (sent, results))
-    request = _REQUEST.pack(name.encode(), context, *words, *[0] * (_WORDS - len(words)), *masks)
-    with contextlib.suppress(OSError):
-        for piece in (request, *sent.values()):
-            channel.sendall(piece)
-
-
-def _result(channel: socket.socket) -> int:
-    return int.from_bytes(receive(channel, 8), "little")
+def _request(name: str, context: int, words: list[int], sent: int = 0, results: int = 0) -> bytes:
+    padding = [0] * (_WORDS - len(words))
+    return _REQUEST.pack(name.encode(), context, *words, *padding, sent, results)
 
 
 class StandardOutput(io.TextIOBase):

@@ -26,6 +26,7 @@ from hostcall.system import limits
 from hostcall.wire.layouts.headers import fields_of, struct_of
 
 _SOCKETS, _DUMPS = (_native.ENUMS["Descriptor"][name] for name in ("sockets", "dumps"))
+_CONTEXT_IS_COMING = bytes([_native.CONSTANTS["context_is_coming"]])
 _MESSAGE = struct_of("MessageHead", ("kind", "handle", "id", "details", "text_size"))
 _DETAIL_NAMES, _ANSWER_NAMES = fields_of("Details"), fields_of("Answer")
 _DETAILS, _ANSWER = struct_of("Details", _DETAIL_NAMES), struct_of("Answer", _ANSWER_NAMES)
@@ -56,7 +57,11 @@ def _serve(pid: int) -> None:
     threading.Thread(target=_get_ready_for_jobs, daemon=True).start()
     # Children of the program may keep the socket open.
     while ended not in select.select([_SOCKETS, ended], [], [])[0]:
-        if not (descriptors := socket.recv_fds(sockets, 1, 1)[1]):
+        sign, descriptors, *_ = socket.recv_fds(sockets, 1, 1)
+        if sign == _CONTEXT_IS_COMING:
+            threading.Thread(target=companion.early_segment.make, daemon=True).start()
+            continue
+        if not descriptors:
             return
         connection = socket.socket(fileno=descriptors[0])
         connection.set_inheritable(False)

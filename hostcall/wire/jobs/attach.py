@@ -42,7 +42,7 @@ class Opening(msgspec.Struct, kw_only=True):
 
 class Hello(Opening, tag=True):
     """A job's first message, sent with a pidfd. To resume after the daemon's restart, it also
-    sends the segment and its UUID."""
+    sends the segment and its UUID. A new job may offer blank memory for its segment."""
 
     identity: Identity
     token: Name  # the same in every hello of one job

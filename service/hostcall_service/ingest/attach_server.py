@@ -106,7 +106,7 @@ class AttachServer:
         elif is_ready(peer.connection.fileno(), select.POLLHUP):  # it gave up while it was queued
             return self._hang_up(peer)
         else:
-            live = self._live_jobs.admit(hello, _pid_of(descriptors[0]), peer.uid, descriptors[0])
+            live = self._live_jobs.admit(hello, _pid_of(descriptors[0]), peer.uid, *descriptors)
         if live is None:
             return self._answer(peer, attach.Goodbye())
         peer.live = live
@@ -147,7 +147,7 @@ def _send_stop(peer: _Peer, end: bool) -> None:
 def _check(hello: attach.Hello, descriptors: list[int]) -> None:
     if not layout.MIN_SHIFT <= hello.identity.shift <= layout.MAX_SHIFT:
         raise HostcallError("the ring size is out of range")
-    if len(descriptors) != (1 if hello.uuid is None else 2):
+    if len(descriptors) not in ((1, 2) if hello.uuid is None else (2,)):
         raise HostcallError("the job sent the wrong descriptors")
     if not os.readlink(f"/proc/self/fd/{descriptors[0]}").startswith(
         ("anon_inode:[pidfd", "pidfd")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import structlog
 
+from hostcall._native import segment_bytes
 from hostcall.errors import HostcallError
 from hostcall.wire.jobs import attach
 from hostcall.wording.text import size
@@ -75,7 +76,9 @@ class LiveJobs:
     def get(self, job: StoredJob) -> LiveJob | None:
         return self._by_id.get(job.id)
 
-    def admit(self, hello: attach.Hello, pid: int, uid: int, pidfd: int) -> LiveJob:
+    def admit(
+        self, hello: attach.Hello, pid: int, uid: int, pidfd: int, offered: int | None = None
+    ) -> LiveJob:
         """Starts a new job. If the daemon died before it could welcome this one, it has the same id
         as then."""
         job = self._store.running_with_token(hello.token, uid)
@@ -83,7 +86,7 @@ class LiveJobs:
             return live
         shift = (job.meta.identity if job else hello.identity).shift
         self._check_room(uid, shift)
-        memfd = segments.create(shift)
+        memfd = segments.create(shift, offered)
         try:
             if job:
                 live = self.begin(job, memfd, pidfd)
@@ -225,7 +228,7 @@ class LiveJobs:
                 "user_segments allows: end one"
             )
         shifts = (shift, *(meta.identity.shift for meta in held))
-        if (total := sum(map(_native.segment_bytes, shifts))) > self._config.user_segment_bytes:
+        if (total := sum(map(segment_bytes, shifts))) > self._config.user_segment_bytes:
             raise HostcallError(
                 f"your jobs' shared memory would take {size(total)}, and the daemon's "
                 f"user_segment_bytes is {size(self._config.user_segment_bytes)}: "

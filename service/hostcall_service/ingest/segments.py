@@ -10,21 +10,21 @@ from hostcall import _native as layout
 from hostcall.errors import HostcallError
 from hostcall.system import memory_files
 from hostcall.wire.jobs import spool
-from hostcall_service import _native
 
 
-def create(shift: int) -> int:
-    return _sealed(_native.segment_bytes(shift))
+def create(shift: int, offered: int | None = None) -> int:
+    """A job may offer the memory, whose pages it has then had made ahead."""
+    if offered is None:
+        return memory_files.create_sealed("hostcall", layout.segment_bytes(shift))
+    check(offered, shift)
+    return os.dup(offered)
 
 
-def _sealed(size: int, source: int | None = None) -> int:
+def _sealed(size: int, source: int) -> int:
     """New shared memory, with a copy of the source's data."""
-    descriptor = memory_files.create("hostcall", can_be_sealed=True)
+    descriptor = memory_files.create_sealed("hostcall", size)
     try:
-        os.ftruncate(descriptor, size)
-        memory_files.seal_size(descriptor)
-        if source is not None:
-            spool.copy_data(source, descriptor)
+        spool.copy_data(source, descriptor)
     except OSError:
         os.close(descriptor)
         raise
@@ -44,7 +44,7 @@ def from_spool(path: Path, uid: int, shift: int) -> int:
     """Copies a spool file into a new segment, since the file's owner could still shrink it."""
     with _opened(path, uid) as source:
         _check_image(source, shift)
-        return _sealed(_native.segment_bytes(shift), source)
+        return _sealed(layout.segment_bytes(shift), source)
 
 
 def shared_from_spool(path: Path, uid: int, most_bytes: int) -> int:
@@ -69,5 +69,5 @@ def _check_image(descriptor: int, shift: int) -> None:
     version = int.from_bytes(os.pread(descriptor, 4, 0), "little")
     if version and version != layout.LAYOUT_VERSION:
         raise HostcallError(f"this daemon cannot read segment layout {version}")
-    if os.fstat(descriptor).st_size != _native.segment_bytes(shift):
+    if os.fstat(descriptor).st_size != layout.segment_bytes(shift):
         raise HostcallError("that is not the job's segment")

@@ -226,7 +226,6 @@ void bind_ledger(nb::module_& m) {
 void bind_draining(nb::module_& m) {
   using Logs = std::array<std::shared_ptr<Log>, ring_count>;
   m.attr("OVER_STORE_BYTES") = over_store_bytes;
-  m.def("segment_bytes", segment_bytes);
   nb::class_<JobLimits>(m, "JobLimits").def(nb::init<u32, u32, u32>());
   nb::class_<WriteQuota>(m, "WriteQuota")
       .def(nb::init<int, u64, u64>())

@@ -167,6 +167,53 @@ def test_an_image_that_is_not_understood_runs_as_it_is(fake, client, content, wh
     assert not told(client, name) and len(client.launches(name)) == 1
 
 
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        ("image()", ""),
+        ("image()[:600]", "it is cut short"),
+        ("b'x' * 9000 + bytes(1)", "it is no cubin"),
+    ],
+)
+def test_an_image_that_ends_where_readable_memory_does(fake, client, content, why):
+    out, err, name = under_run(
+        *fake(f"""
+    import mmap
+    start()
+    content, end = {content}, 1 << 20
+    pages = mmap.mmap(-1, 2 * end)
+    pages[end - len(content) : end] = content
+    edge = ctypes.addressof(ctypes.c_char.from_buffer(pages, end))
+    assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(edge), end, 0)
+    launch(kernels(ctypes.c_void_p(edge - len(content)))[0], "print own"), wait()
+    """)
+    )
+    assert out == "own\n" and why in err and ("not instrumented" in err) == bool(why), err
+    assert told(client, name) == [("first", "own")] * (not why)
+
+
+def test_the_segments_pages_are_made_with_the_context_and_not_before(fake):
+    out, _, _ = under_run(
+        *fake("""
+    import time
+    def made():
+        for each in Path(f"/proc/{companion()}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if "memfd:hostcall " in os.readlink(each) and (it := each.stat()).st_size:
+                    return it.st_blocks * 512 >= it.st_size and str(it.st_ino)
+    driver.cuInit(0), get("cuLibraryLoadData", image(), None, None, 0, None, None, 0)
+    print(made())
+    start()
+    deadline = time.monotonic() + 30
+    while not (inode := made()) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    launch(kernels()[0], "print own"), wait()
+    print({each.split()[4] for each in open("/proc/self/maps") if "memfd:hostcall " in each} == {inode})
+    """)
+    )
+    assert out.split() == ["None", "own", "True"]
+
+
 @pytest.mark.parametrize("when", ["loaded", "architecture", "function"])
 @pytest.mark.parametrize("loaded", ["kernels()[0]", "library_kernel()"])
 def test_an_image_that_the_driver_refuses_with_trampolines_runs_without(

@@ -150,6 +150,7 @@ def hello(protocol=PROTOCOL, shift=12, uuid=None):
         (hello(shift=60), "p", "out of range"),
         (hello(), "", "wrong descriptors"),
         (hello(), "m", "no pidfd"),
+        (hello(), "pm", "not the job's segment"),
         (hello(uuid="f" * 32), "pm", "does not have this job"),
         (encode(attach.Detach()), "", "out of turn"),
     ],

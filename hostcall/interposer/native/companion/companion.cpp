@@ -71,6 +71,12 @@ void Companion::start() {
   has_started_ = true;
 }
 
+void Companion::expect_context() {
+  NoCancellation no_cancellation;
+  if (has_started_ && !has_gone_ && !has_expected_context_.exchange(true))
+    send_all(sockets_, &context_is_coming, 1);
+}
+
 void Companion::listen() {
   for (OwnDescriptor received; receive_descriptor(sockets_, received);) {
     auto channel = std::make_shared<OwnDescriptor>(std::move(received));

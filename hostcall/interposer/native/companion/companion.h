@@ -29,12 +29,15 @@ struct Message {
 
 // Our end of it. Any thread may use it.
 //
-// One socket only carries others: a *connection* for each thread that tells it something at the
+// One socket mostly carries others: a *connection* for each thread that tells it something at the
 // same time, and from its side a *channel* for each thread of its own that makes calls.
 class Companion {
  public:
   // Returns at once, so that Python starts while the driver does.
   void start();
+
+  // Likewise, so that it gets ready for a job while the driver makes the first context.
+  void expect_context();
 
   // Nothing if the companion has gone, or if there is no room for a connection.
   std::optional<Answer> tell(const Message& message);
@@ -51,7 +54,7 @@ class Companion {
   void give_up();
 
   std::mutex starting_;
-  std::atomic<bool> has_started_ = false, has_gone_ = false;
+  std::atomic<bool> has_started_ = false, has_gone_ = false, has_expected_context_ = false;
   OwnDescriptor sockets_;
   std::atomic<Connection*> connections_ = nullptr;
 };

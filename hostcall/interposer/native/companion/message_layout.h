@@ -10,6 +10,9 @@ namespace hostcall {
 // The companion starts with these. It has the second only under --exact.
 enum class Descriptor { sockets = 3, dumps };
 
+// A byte on the first of those, which comes with no descriptor.
+constexpr u8 context_is_coming = 1;
+
 // What a message says besides its text. Each kind fills in its own.
 struct Details {
   u64 address = 0;  // of an image

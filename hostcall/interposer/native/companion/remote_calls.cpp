@@ -1,13 +1,18 @@
 // The calls that the companion has this process make. remote_driver.py is the other side.
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include "companion/companion.h"
 #include "faults/dumps.h"
@@ -57,11 +62,31 @@ u64 perform(const RemoteCall& call) {
   return std::string_view(call.name).ends_with("Synchronize") ? after_any_dump(result) : result;
 }
 
+// Sends `size` bytes, and then how many of those are the program's. The kernel reads them, so a bad
+// address is no crash, and a sanitizer does not see what may lie past an image's end.
+bool send_memory(const OwnDescriptor& socket, u64 address, u64 size) {
+  constexpr u64 page = 4096;
+  u64 count = 0;
+  for (bool is_near_end = false; count < size;) {
+    // The socket takes none of a piece that it cannot read whole.
+    u64 piece = std::min(size - count, is_near_end ? page - (address + count) % page : size);
+    long sent = syscall(SYS_sendto, socket.get(), address + count, piece, MSG_NOSIGNAL, 0L, 0L);
+    if (sent > 0) count += sent;
+    if (sent > 0 || errno == EINTR) continue;
+    if (errno != EFAULT) return false;
+    if (std::exchange(is_near_end, true)) break;
+  }
+  return send_all(socket, std::string(size - count, 0).data(), size - count) &&
+         send_all(socket, &count, sizeof count);
+}
+
 }  // namespace
 
 bool answer_call(const OwnDescriptor& socket, RemoteCall& call) noexcept try {
   if (!std::strcmp(call.name, "give_descriptor"))
     return send_descriptor(socket, OwnDescriptor(int(call.words[0])));
+  if (!std::strcmp(call.name, "send_memory"))
+    return send_memory(socket, call.words[0], call.words[1]);
   std::unique_ptr<char, Free> buffers[12];
   const Words sizes = call.words;
   for (int i = 0; i < 12; i++) {

@@ -8,6 +8,7 @@
   PLAIN(cuGetProcAddress, get_address)                               \
   PLAIN(cuGetProcAddress_v2, get_address)                            \
   PLAIN(cuInit, initialize)                                          \
+  PLAIN(cuDevicePrimaryCtxRetain, retain_device)                     \
   PLAIN(cuModuleLoad, load_module_file)                              \
   PLAIN(cuModuleLoadData, load_module)                               \
   PLAIN(cuModuleLoadDataEx, load_module)                             \

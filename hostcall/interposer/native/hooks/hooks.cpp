@@ -85,6 +85,11 @@ int hooks::initialize(Call& call) {
   return status;
 }
 
+int hooks::retain_device(Call& call) {
+  process().companion.expect_context();
+  return call.pass_on();
+}
+
 int hooks::wait_for_context(Call& call) { return wait_for(call, CUcontext()); }
 
 int hooks::wait_for_given_context(Call& call) {
