@@ -91,7 +91,7 @@ class Heaps:
             groups = -(-options.heap_reserve // _native.GROUP_BYTES)
             if heap.memory.grow(groups, groups) < groups:
                 raise HostcallError(f"no memory for heap_reserve={options.heap_reserve:,} bytes")
-            image = heap.memory.image(heap.tables, limit or 2**63, options.heap_guard)
+            image = heap.memory.image(heap.tables, limit or 2**63, options.heap_guard, groups > 0)
             self._device.write(heap.tables, image)
             self._agent = _native.Agent(segment, heap.memory)
             self._device.heap_started(heap)

@@ -144,8 +144,10 @@ void bind_heap(nb::module_& m) {
       .def("grow", &HeapMemory::grow, nb::call_guard<nb::gil_scoped_release>())
       .def_prop_ro("table_bytes", &HeapMemory::table_bytes)
       .def_prop_ro("backed_bytes", &HeapMemory::backed_bytes)
-      .def("image", [](HeapMemory& h, u64 tables, u64 limit,
-                       bool guards) { return to_bytes(h.image(tables, limit, guards)); })
+      .def("image",
+           [](HeapMemory& h, u64 tables, u64 limit, bool guards, bool has_reserve) {
+             return to_bytes(h.image(tables, limit, guards, has_reserve));
+           })
       .def("overruns", [](HeapMemory& h, u64 tables, std::function<nb::bytes(u64, u64)> read) {
         return h.overruns(tables,
                           [&](u64 address, u64 size) { return to_string(read(address, size)); });

@@ -54,11 +54,12 @@ u64 HeapMemory::table_bytes() const {
   return end;
 }
 
-std::string HeapMemory::image(u64 tables, u64 limit_bytes, bool guards) const {
+std::string HeapMemory::image(u64 tables, u64 limit_bytes, bool guards, bool has_reserve) const {
   u64 end;
   Heap heap = lay_out(tables, end);
   heap.limit_pages = std::min(limit_bytes, groups_ * group_bytes) / page_bytes;
   heap.guards = guards;
+  heap.has_reserve = has_reserve;
   return {reinterpret_cast<const char*>(&heap), offsetof(Heap, used_pages)};
 }
 

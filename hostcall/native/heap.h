@@ -55,7 +55,7 @@ class HeapMemory {
 
   // The device needs this many zero bytes, and then `image` written at their start.
   u64 table_bytes() const;
-  std::string image(u64 tables, u64 limit_bytes, bool guards) const;
+  std::string image(u64 tables, u64 limit_bytes, bool guards, bool has_reserve) const;
 
   // For an idle device. It is in guard_sweep.cpp.
   std::vector<Overrun> overruns(u64 tables, const ReadDevice& read) const;

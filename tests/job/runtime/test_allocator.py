@@ -71,6 +71,15 @@ def test_a_reserve_is_there_before_any_malloc(fresh):
     """) == [1, 20, 100 * MIB]
 
 
+def test_a_reserve_with_room_for_bursts_of_small_blocks_does_not_grow(fresh):
+    assert fresh("""
+    start(heap_reserve=96 << 20)
+    for _ in range(4):
+        give(take(48 << 10, 1024))
+    report(reserved())
+    """) == [96 * MIB]
+
+
 def test_at_its_limit_malloc_gives_null_and_says_why(fresh):
     served, [(kind, kernel, count, message)], again = fresh("""
     start(heap_limit=8 << 20)

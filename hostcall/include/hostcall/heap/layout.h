@@ -91,7 +91,8 @@ struct Heap {
   u32 slab_tree_words;
   u32 groups;  // in the range
   u64 limit_pages;
-  u32 guards;  // whether new blocks get them. It is the job's, like all above.
+  u32 guards;       // whether new blocks get them
+  u32 has_reserve;  // which is to spare it growth. It is the job's, like all above.
 
   alignas(128) u64 used_pages;
 

@@ -200,8 +200,8 @@ HOSTCALL_OUTLINE u32 take_pages(Context& context, Heap& heap, u32 count, u64 ali
     fence();  // see what the last holder added
     // A burst makes thousands of spare slabs and soon fills them, so they are left if they can be.
     reclaim_slabs(heap, kept_tree);
+    if (!in_one_group || heap.has_reserve) reclaim_slabs(heap, spare_tree);
     if (!in_one_group) {
-      reclaim_slabs(heap, spare_tree);
       page = take_groups(context, heap, count, alignment < group_bytes ? group_bytes : alignment);
     } else if ((page = take_run(heap, count)) == none) {
       u32 backed = load(&heap.backed_groups);

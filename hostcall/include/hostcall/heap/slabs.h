@@ -94,7 +94,7 @@ HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u
                        (count - 1) * shard_count > pages || is_tight))
     count /= 2;
   // Only a heap that is too small for the longest hints grows for more than one slab.
-  if (count > 1 && pages <= Hint::most_slabs * shard_count)
+  if (count > 1 && pages <= Hint::most_slabs * shard_count && !heap.has_reserve)
     first = take_pages(context, heap, count, 1);
   else if (count > 1 && count_pages(heap, count) && (first = take_run(heap, count)) == none)
     fetch_add(&heap.used_pages, -u64(count));
