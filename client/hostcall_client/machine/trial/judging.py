@@ -92,6 +92,8 @@ def _own_home() -> Iterator[None]:
             finally:
                 settings.unlink()  # so that a companion that is left can start no other
                 daemon.kill()
+                with contextlib.suppress(FileNotFoundError):  # nor spool there as it is deleted
+                    Path(folder, "home").rename(Path(folder, "ended"))
 
 
 def main(index: int, seconds: int) -> None:
