@@ -28,7 +28,7 @@ from hostcall.wire.layouts.headers import struct_of
 VARIABLE = "__hostcall_trampolines"
 SERVICES = tuple(name.encode() for name in ENUMS["Trampoline"])
 ARCHITECTURES = (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
-STACK_BYTES = 704  # that precompiled.cu may use
+STACK_BYTES = 736  # that precompiled.cu may use
 TRAMPOLINE_BYTES = 128
 TABLE_OFFSET = TRAMPOLINE_BYTES * len(SERVICES)
 

@@ -41,7 +41,7 @@ def test_trampolines_change_no_instruction_that_runs(nvcc, architecture):
     assert stack_sizes(changed) == [size + trampolines.STACK_BYTES for size in stack_sizes(code)]
 
 
-@pytest.mark.parametrize("architecture", [75, 90])
+@pytest.mark.parametrize("architecture", [75, 80, 86, 90, 100, 120])
 def test_the_runtime_fits_the_stack_that_trampolines_add(architecture):
     [needed] = stack_sizes(precompiled_runtime.cubin(architecture))
     assert 0 < needed <= trampolines.STACK_BYTES
