@@ -169,6 +169,7 @@ template <class T>
 HOSTCALL_INLINE T from_lane(u32 lanes, T value, u32 source) {
   return __shfl_sync(lanes, value, source);
 }
+HOSTCALL_INLINE u32 lanes_where(u32 lanes, bool holds) { return __ballot_sync(lanes, holds); }
 HOSTCALL_INLINE bool in_all_lanes(u32 lanes, bool holds) { return __all_sync(lanes, holds); }
 HOSTCALL_INLINE void sync_lanes(u32 lanes) { __syncwarp(lanes); }
 

@@ -82,6 +82,7 @@ template <class T>
 T from_lane(u32, T value, u32) {
   return value;
 }
+inline u32 lanes_where(u32 lanes, bool holds) { return holds ? lanes : 0; }
 inline bool in_all_lanes(u32, bool holds) { return holds; }
 inline void sync_lanes(u32) {}
 

@@ -83,12 +83,13 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
   return {};
 }
 
-// New slabs: twice as many as last time, as long as all shards' hints would fit in the heap, and
-// 1,024 calls like this one would fill them. Those that stay empty can be reclaimed.
+// New slabs: one, two, and then four times as many as last time, as long as all shards' hints would
+// fit in the heap, and 1,024 calls like this one would fill them. Those that stay empty can be
+// reclaimed.
 HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
   u64 pages = load(&heap.backed_groups) * group_pages;
   bool is_tight = load(&heap.used_pages) > heap.limit_pages / 2;
-  u32 count = last ? 2 * last : 1, most_slots = 1024 * (used > 2 ? used : 2);
+  u32 count = last < 2 ? last + 1 : 4 * last, most_slots = 1024 * (used > 2 ? used : 2);
   u32 first = none;
   while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > most_slots ||
                        (count - 1) * shard_count > pages || is_tight))
@@ -191,32 +192,39 @@ HOSTCALL_INLINE u32 claim_slot(u64* taken, u32 slots, u32 slot, u64 before) {
   return slot;
 }
 
-// The block's offset in the heap, or `refused`.
+// The block's offset in the heap, or `refused`. The lanes of all size classes keep in step, so that
+// their round trips to memory overlap.
 HOSTCALL_INLINE u64 take_small(Context& context, Heap& heap, u32 size_class) {
+  Group all = group_by(0u), group = all.sharing(size_class);
   Promise promise{};
-  Group group = group_by(size_class);
-  u32 slot;
+  u32 slot = 0;
   HOSTCALL_ROLLED
-  for (bool is_promised = false; !is_promised;) {
+  for (u32 waiting = all.lanes; waiting;) {
+    bool waits = waiting >> lane() & 1;
     u32 rank = group.rank();
-    if (rank == 0) {
+    if (waits && rank == 0) {
       promise = promise_slots(context, heap, size_class, group.size());
       fetch_add(&own_shard(heap).live_bytes, promise.count * class_bytes(size_class));
     }
-    sync_lanes(group.lanes);  // the others must see the slab as the leader does
-    u64 word =
-        group.from_leader(u64(promise.page) << 32 | u32(promise.first) << 16 | promise.count);
+    sync_lanes(all.lanes);  // the others must see the slab as their leader does
+    u64 word = u64(promise.page) << 32 | u32(promise.first) << 16 | promise.count;
+    word = from_lane(all.lanes, word, lowest_bit(group.lanes));
     promise = {u32(word >> 32), u16(word >> 16), u16(word)};
-    if (!promise.count) return refused;
-    slot = promise.first + rank;
-    is_promised = rank < promise.count;
-    group = group.sharing(is_promised ? slot / 64 : none);
+    if (waits) slot = promise.first + rank;
+    bool waits_on = waits && promise.count && rank >= promise.count;
+    waiting = lanes_where(all.lanes, waits_on);
+    // A promise spans at most two words of bits.
+    u32 in_odd_word = lanes_where(all.lanes, slot & 64);
+    group.lanes &= waits_on ? waiting : ~waiting & (slot & 64 ? in_odd_word : ~in_odd_word);
   }
   // Lanes whose slots are in one word try them together.
   u64* taken = heap.bits[promise.page].taken;
-  u64 before = group.rank() ? 0 : fetch_or(&taken[slot / 64], low_bits(group.size()) << slot % 64);
-  sync_lanes(group.lanes);
-  slot = claim_slot(taken, class_slots(size_class), slot, group.from_leader(before));
+  bool leads = promise.count && group.rank() == 0;
+  u64 before = leads ? fetch_or(&taken[slot / 64], low_bits(group.size()) << slot % 64) : 0;
+  sync_lanes(all.lanes);
+  before = from_lane(all.lanes, before, lowest_bit(group.lanes));
+  if (!promise.count) return refused;
+  slot = claim_slot(taken, class_slots(size_class), slot, before);
   return promise.page * page_bytes + slot * class_bytes(size_class);
 }
 
