@@ -127,7 +127,7 @@ def batches(job: hostcall.Job, module: hostcall.Module) -> Result:
     require((out == job.xp.arange(4 * MI) * 0.5).all(), "a batched answer was wrong")
     rate = 4 * MI / ms / 1e3
     return Result(
-        "batched Python function, full grid", "", "", f"{rate:.1f} M/s", "60 M/s", rate >= 60
+        "batched Python function, full grid", "", "", f"{rate:.1f} M/s", "105 M/s", rate >= 105
     )
 
 

@@ -156,7 +156,7 @@ def in_a_file(client: Client, own: dict[str, Any], path: Path) -> Result:
     figure = median_of(3, once)
     check_lines(path.read_bytes(), 16 * MI)
     path.unlink()
-    return rate("16 Mi lines, launch until text in a file", own, figure, 40)
+    return rate("16 Mi lines, launch until text in a file", own, figure, 53)
 
 
 def rate(work: str, own: dict[str, Any], figure: float, must: float) -> Result:
