@@ -6,12 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 
 from hostcall.errors import HostcallError
-from hostcall.system import limits, processes
+from hostcall.system import limits, memory_files, processes
 from hostcall.wire.homes.home import SYSTEM, Home, connect, credentials
 
 EXIT_ALREADY_SERVED = 3
@@ -75,7 +74,7 @@ class _OnDemandDaemon:
         self._error_text = ""
         self._ended = threading.Event()
         # It outlives us, so it must not hold our pipes open or get our terminal's signals.
-        self._error_file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._error_file = open(memory_files.create("hostcall-errors"), "rb")  # noqa: SIM115
         self._process = subprocess.Popen(
             daemon_command(f"--home={home.store}", _ON_DEMAND),
             stdin=subprocess.DEVNULL,

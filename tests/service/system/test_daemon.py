@@ -32,6 +32,15 @@ def test_racing_clients_start_one_daemon_which_leaves_when_idle(home, processes)
     assert '"reason": "idle"' in (home / "daemon.log").read_text()
 
 
+def test_starting_a_daemon_makes_no_temporary_file(home, tmp_path, monkeypatch):
+    """Not for a moment, since a job that exits just then would leave it behind."""
+    (scratch := tmp_path / "scratch").mkdir()
+    os.utime(scratch, (0, 0))
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    hostcall_command("status")
+    assert serving_pid(home) and scratch.stat().st_mtime == 0
+
+
 def test_a_second_serve_leaves_the_first_alone(daemon, client):
     assert b"already serves" in hostcall_command("serve", status=2).stderr
     assert client.status().pid == daemon.process.pid
