@@ -121,9 +121,15 @@ ROOT = TESTS.parent
 PROGRAMS = TESTS / "programs"
 
 
+def unique(name):
+    """For a job that is asked about by name. A worker's tests share a daemon, and a worker can set
+    up a module's fixture twice."""
+    return f"{name}-{uuid.uuid4().hex[:8]}"
+
+
 def under_run(*command, flags=(), status=0, driver_hangs=False, **options):
     """Returns its output, its remarks, and a name that means this run alone."""
-    name = f"run-{uuid.uuid4().hex[:8]}"
+    name = unique("run")
     done = _hostcall("run", "--name", name, *flags, "--", *command, **options)
     if b"and the GPU driver hangs" in done.stderr and not driver_hangs:
         _check_missed_assert(done, name)

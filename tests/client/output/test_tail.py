@@ -13,7 +13,7 @@ import pytest
 import hostcall
 from fake_device import FakeDevice, text
 from hostcall.wire.queries import since
-from support import COMMAND, build, hostcall_command, json_rows, numbers, print_numbers
+from support import COMMAND, build, hostcall_command, json_rows, numbers, print_numbers, unique
 
 SOURCE = r"""__global__ void grid() { printf("b%d,%d t%d\n", blockIdx.x, blockIdx.y, threadIdx.x); }
 __global__ void same() { printf("same\n"); }
@@ -22,7 +22,7 @@ __global__ void nasty() { printf("\x1b]0;title\a\r\xc2\x9b\x7f\xff[red]\ntwo\n")
 
 @pytest.fixture(scope="module")
 def printed():
-    with hostcall.attach("printed", backend="cpu", echo=False) as job:
+    with hostcall.attach(unique("printed"), backend="cpu", echo=False) as job:
         module = build(job, SOURCE)
         module["grid"]((2, 2), (3,))
         job.mark("halfway")
@@ -57,8 +57,9 @@ def test_filters_and_views(printed, options, lines):
     assert bare(printed, *options.split()) == lines
 
 
-def test_the_default_view_says_who_printed(printed):
-    shown = hostcall_command("tail", "printed", "--grep", "b1,1 t2").stdout
+def test_the_default_view_says_who_printed(printed, client):
+    [job] = client.ps(printed)
+    shown = hostcall_command("tail", job.name, "--grep", "b1,1 t2").stdout
     assert shown == b"grid test.cu:1 b1,1 t2 | b1,1 t2\n"
 
 

@@ -15,7 +15,7 @@ from fake_device import FakeDevice, text
 from hostcall.wire.jobs.notes import Site
 from hostcall_client import Gap, Line
 from hostcall_client.output import arranging, lines, rows, scratch, sorting, tail
-from support import COMMAND, build, hostcall_command, plainly
+from support import COMMAND, build, hostcall_command, plainly, unique
 
 SITES = [Site("k", "k.cu", 1), Site("other", "k.cu", 2)]
 PIECES = [b"", b"a", b"b\n", b"b\n", b"c\nd", b"e" * 1100]
@@ -24,16 +24,16 @@ PIECES = [b"", b"a", b"b\n", b"b\n", b"c\nd", b"e" * 1100]
 @pytest.fixture(scope="module")
 def tangled():
     """Six jobs with gaps, whose threads print pieces in no order."""
-    chance = random.Random(5)
+    chance, name = random.Random(5), unique("tangled")
     for _ in range(6):
-        with FakeDevice(SITES, name="tangled") as device:
+        with FakeDevice(SITES, name=name) as device:
             for step in range(200):
                 lanes = chance.randrange(1, 16)
                 rows = [text(chance.choice(PIECES)) for _ in range(lanes.bit_count())]
                 where = {"block": chance.randrange(3), "launch": chance.choice([7, 3, 5])}
                 where |= {"site": chance.randrange(2), "warp": 1 << 10 | 1 << 20}
                 device.print(b"%s", *rows, lanes=lanes, dropped=step // 70, **where)
-    return "tangled"
+    return name
 
 
 def collapsed(items):

@@ -19,6 +19,7 @@ from hostcall_client.output.joining import Joiner, WholeLines
 from hostcall_client.output.lines import Origins
 from hostcall_client.output.scratch import Scratch
 from hostcall_client.render import forms, show
+from support import unique
 
 PLAIN = [b"", b"a", b"i=7 x=3.5", b"n", b"\n"]
 AWKWARD = [
@@ -159,17 +160,15 @@ def test_pieces_make_the_same_lines_as_soon_wherever_they_are_joined(monkeypatch
 @pytest.fixture(scope="module")
 def run():
     """Two jobs with gaps, which end pages. One of each job's pages has lines in pieces."""
-    chance = random.Random(7)
-    ids = []
+    chance, name = random.Random(7), unique("forms")
     for _ in range(2):
-        with FakeDevice([Site("k", "k.cu", 1), Site("other", "é.cu", 2)], name="forms") as device:
+        with FakeDevice([Site("k", "k.cu", 1), Site("other", "é.cu", 2)], name=name) as device:
             for step in range(120):
                 parts = PLAIN + AWKWARD * (step > 30)
                 calls = [text(printed(chance, parts, step // 30 != 2)) for _ in range(32)]
                 where = {"block": step % 3, "launch": step // 7, "site": chance.randrange(2)}
                 device.print(b"%s", *calls, warp=3 << 10 | 3 << 20, dropped=step // 30, **where)
-        ids.append(device.id)
-    return ids
+    return {"JOB": device.id, "RUN": name}
 
 
 @pytest.mark.parametrize("view", ["--json", "", "--bare"])
@@ -179,8 +178,8 @@ def run():
         ("JOB", True),
         ("JOB -f", True),
         ("JOB --kernel other --block 1 --thread 2", True),
-        ("forms -f", True),
-        ("forms", False),
+        ("RUN -f", True),
+        ("RUN", False),
         ("JOB -n 1500", False),
         ("JOB --grep a", False),
         ("JOB --sort", True),
@@ -190,7 +189,7 @@ def run():
 )
 def test_the_command_shows_the_same_either_way(run, view, options, is_fast):
     def tail():
-        arguments = ["tail", *options.replace("JOB", run[0]).split(), *view.split()]
+        arguments = ["tail", *(run.get(word, word) for word in options.split()), *view.split()]
         with mock.patch.object(forms, "_fill", wraps=forms._fill) as fill:
             done = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
         assert done.exit_code == 0 and done.stdout_bytes
