@@ -10,7 +10,7 @@ import threading
 import time
 
 from hostcall.errors import HostcallError
-from hostcall.system import limits, memory_files, processes
+from hostcall.system import limits, processes
 from hostcall.wire.homes.home import SYSTEM, Home, connect, credentials
 
 EXIT_ALREADY_SERVED = 3
@@ -71,6 +71,8 @@ class _OnDemandDaemon:
     """A daemon that was started on demand. Several may race, and the home's lock picks one."""
 
     def __init__(self, home: Home) -> None:
+        from hostcall.system import memory_files  # whose ctypes would slow each command's start
+
         self._error_text = ""
         self._ended = threading.Event()
         # It outlives us, so it must not hold our pipes open or get our terminal's signals.
