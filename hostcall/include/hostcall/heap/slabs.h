@@ -83,8 +83,8 @@ HOSTCALL_INLINE Promise try_slabs(Heap& heap, Hint hint, u32 size_class, u32 wan
   return {};
 }
 
-// New slabs: one, two, and then four times as many as last time, as long as all shards' hints would
-// fit in the heap, and 1,024 calls like this one would fill them. Those that stay empty can be
+// New slabs: one, two, and then twice as many as last time, or four times if all shards' hints
+// would fit in the heap. But 1,024 calls like this one must fill them. Those that stay empty can be
 // reclaimed.
 HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u32 last, u32 used) {
   u64 pages = load(&heap.backed_groups) * group_pages;
@@ -92,7 +92,7 @@ HOSTCALL_OUTLINE Hint make_slabs(Context& context, Heap& heap, u32 size_class, u
   u32 count = last < 2 ? last + 1 : 4 * last, most_slots = 1024 * (used > 2 ? used : 2);
   u32 first = none;
   while (count > 1 && (count > Hint::most_slabs || count * class_slots(size_class) > most_slots ||
-                       (count - 1) * shard_count > pages || is_tight))
+                       (count > 2 * last && (count - 1) * shard_count > pages) || is_tight))
     count /= 2;
   // Only a heap that is too small for the longest hints grows for more than one slab.
   if (count > 1 && pages <= Hint::most_slabs * shard_count && !heap.has_reserve)
