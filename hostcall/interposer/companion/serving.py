@@ -32,6 +32,8 @@ _DETAIL_NAMES, _ANSWER_NAMES = fields_of("Details"), fields_of("Answer")
 _DETAILS, _ANSWER = struct_of("Details", _DETAIL_NAMES), struct_of("Answer", _ANSWER_NAMES)
 _NO_ANSWER = dict.fromkeys(_ANSWER_NAMES, 0)
 
+_at_rest = threading.Event()  # between answers
+
 
 def serve(pid: int) -> NoReturn:
     os.closerange(_DUMPS + requested.exact, os.sysconf("SC_OPEN_MAX"))
@@ -54,6 +56,7 @@ def _serve(pid: int) -> None:
     companion = Companion(pid, driver, _DUMPS)
     before_leaving.append(companion.outlive_program)
     before_leaving.append(lambda: sockets.shutdown(socket.SHUT_RDWR))  # the interposer takes over
+    _at_rest.set()
     threading.Thread(target=_get_ready_for_jobs, daemon=True).start()
     # Children of the program may keep the socket open.
     while ended not in select.select([_SOCKETS, ended], [], [])[0]:
@@ -71,10 +74,13 @@ def _serve(pid: int) -> None:
 
 
 def _get_ready_for_jobs() -> None:
-    """The program can load its images meanwhile, and then make its context."""
-    importlib.import_module("hostcall.interposer.companion.context_job")
+    """In the order of need: a program loads an image, and then makes its context. No step begins
+    during an answer, which would have to wait for the GIL after each of its calls."""
     importlib.import_module("hostcall.interposer.self_check")
+    _at_rest.wait()
     importlib.import_module("hostcall.compile.cache").key()  # the first reads all of our code
+    _at_rest.wait()
+    importlib.import_module("hostcall.interposer.companion.context_job")
 
 
 def _answer_on(connection: socket.socket, channels: Channels, companion: Companion) -> None:
@@ -85,7 +91,9 @@ def _answer_on(connection: socket.socket, channels: Channels, companion: Compani
         while True:
             kind, handle, id, packed, size = _MESSAGE.unpack(receive(connection, _MESSAGE.size))
             details = dict(zip(_DETAIL_NAMES, _DETAILS.unpack(packed), strict=True))
+            _at_rest.clear()
             answer = companion.answer(kind, handle, id, receive(connection, size), details)
             connection.sendall(NO_MORE_CALLS + _ANSWER.pack(*(_NO_ANSWER | answer).values()))
+            _at_rest.set()
     finally:
         leave()
