@@ -16,7 +16,7 @@ from hostcall.core.reporter import Reporter
 from hostcall.devices.device import Device
 from hostcall.devices.echo import Echo
 from hostcall.driver.faults import DeviceFault, Fault
-from hostcall.errors import KernelError
+from hostcall.errors import HostcallError, KernelError
 from hostcall.wire.jobs import notes, runs
 from hostcall.wording.text import remark_each
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from hostcall.facts.run import Run
 
 _BUSY_SECONDS = 0.1
+_STILL_SECONDS = 1.0  # in which a writer that waits for room would have polled
 _KERNEL_CHARACTERS = 1000
 _MESSAGE_CHARACTERS = 4000
 
@@ -130,12 +131,21 @@ class Collector:
     def _send_counts(self, deadline: float, idle: bool) -> int:
         """Tells the daemon the device's counts, and returns that of failures."""
         device = self._device
-        began = time.monotonic()
+        began = moved = time.monotonic()
+        progress = b""
         while True:
-            progress = device.read(device.runtime_context, _native.PROGRESS_BYTES)
+            before, progress = progress, device.read(device.runtime_context, _native.PROGRESS_BYTES)
             failures = self._link.segment.settle(progress)
             if failures is not None:
                 break
+            if progress != before:
+                moved = time.monotonic()
+            elif time.monotonic() - moved > _STILL_SECONDS:
+                self._link.notes.write(notes.Watched(all_code=False))
+                raise HostcallError(
+                    "a stray write has hit hostcall's own memory on the device, so what kernels "
+                    "have reported may be incomplete: `hostcall run --guard` can find that write"
+                )
             # A kernel on another stream or from another thread is waiting for room.
             if idle:
                 device.wait(deadline - time.monotonic())

@@ -36,6 +36,7 @@ _CLOCK = b""".version 7.0
   mov.b64 {%low, %high}, %now;
   st.v4.u32 [%at], {%check, %id, %low, %high};
 }"""
+_PAGE_BYTES, _MARGIN_BYTES = 2 << 20, 448 << 10  # the runtime context then just fits one page
 _DESTROYED = (_native.CUDA_ERROR_INVALID_CONTEXT, _native.CUDA_ERROR_CONTEXT_IS_DESTROYED)
 
 _devices: weakref.WeakSet[GpuDevice] = weakref.WeakSet()
@@ -165,9 +166,15 @@ class GpuDevice(Device):
         self._on_stream("cuMemcpyHtoDAsync_v2", address, data, len(data))
 
     def zeros(self, size: int) -> int:
-        address = self.driver.get("cuMemAlloc_v2", size)
+        """In pages of its own and between margins, where the program's short overruns miss it.
+        The driver would put a small block right after one of the program's."""
+        padded = size + 2 * _MARGIN_BYTES
+        address = self._allocate(padded + -padded % _PAGE_BYTES) + _MARGIN_BYTES
         self._on_stream("cuMemsetD8Async", address, 0, size)
         return address
+
+    def _allocate(self, size: int) -> int:
+        return self.driver.get("cuMemAlloc_v2", size)
 
     def _on_stream(self, name: str, *arguments: int | bytes | bytearray) -> None:
         with self.current():

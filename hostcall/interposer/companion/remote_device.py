@@ -70,8 +70,8 @@ class RemoteDevice(GpuDevice):
         if self.on_holding:
             self.on_holding(self._held)
 
-    def zeros(self, size: int) -> int:
-        address = super().zeros(size)
+    def _allocate(self, size: int) -> int:
+        address = super()._allocate(size)
         self.hold(size)
         return address
 

@@ -69,3 +69,17 @@ def test_a_program_of_nvcc_is_ended_by_its_companion(tmp_path):
     )
     assert out == "last words\n"
     assert "hostcall: a failed assert in k at" in err and "ending the program" in err
+
+
+def test_a_stray_write_to_a_rings_head_does_not_keep_a_job_waiting(backend, processes):
+    code = """
+    job = hostcall.attach("overwritten")
+    source = "__global__ void k(size_t at) { ((float*)at)[threadIdx.x] = 1; }"
+    build(job, source)["k"]((1,), (76,), (job._device.runtime_context,))
+    try:
+        job.synchronize()
+    except hostcall.HostcallError as error:
+        print(error)
+    """
+    out, err = processes.run(code)
+    assert "a stray write has hit hostcall's own memory" in out and out in err

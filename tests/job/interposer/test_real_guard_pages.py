@@ -44,7 +44,14 @@ def test_overruns_of_cuda_malloc(client, tmp_path):
         assert {line_of(IN_CUDA, f"// {each}") for each in wanted} <= lines_of(why), err
     out, err, _ = under_run(program, "none", flags=[*GUARD, "--check"])
     assert (out, counts(err)) == ("1\n", [2, 0])
-    under_run(program, "write", flags=[*GUARD, "--check", "--guard-exempt", "4000"])
+    _, err, _ = under_run(program, "write", flags=[*GUARD, "--check", "--guard-exempt", "4000"])
+    assert "stray write" not in err
+
+
+def test_an_unguarded_overrun_of_the_first_block_misses_hostcalls_memory(tmp_path):
+    program = built(tmp_path, NATIVE, IN_CUDA)
+    _, err, _ = under_run(program, "write", flags=["--check"])
+    assert "stray write" not in err and "recorded 2 launches" in err, err
 
 
 def test_a_triton_store_with_no_mask(client):
