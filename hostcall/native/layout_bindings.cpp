@@ -122,6 +122,7 @@ void bind_layouts(nb::module_& m) {
   CONSTANT(PythonLayout::owned_by_c);
   m.attr("COLLECTIVE_KERNELS") = collective_kernels;
 
+  STRUCT(SpareRequest, F(pid), F(environment_size));
   STRUCT(MessageHead, F(kind), F(handle), F(id), F(details), F(text_size));
   STRUCT(Details, F(address), F(refusal), F(frees), F(device), F(intercepting), F(with_table),
          F(module), F(function), F(anchor), F(layout), F(version), F(has_gone));

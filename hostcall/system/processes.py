@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 _EXITING, _FORKED_WITHOUT_EXEC = 0x4, 0x40  # PF_EXITING and PF_FORKNOEXEC, among its flags
 _MAPPING = re.compile(rb"(?m)^(\w+)-(\w+) (\S+) (\w+)[^/\n]*(.*)$")
 _OF_THREAD = rb"(?m)^(?:Name|State|\w+_ctxt_switches):\t(.*)$"
+_INHERITED = rb"(?m)^(?:Umask|[UG]id|Groups|Cap\w+|NoNewPrivs|Seccomp\w*|\w+_allowed):.*$"
 
 
 def status_fields(pid: int) -> list[bytes]:
@@ -88,6 +89,31 @@ def descendants(pid: int) -> list[int]:
                 with contextlib.suppress(OSError), open(f"/proc/{parent}/task/{id}/children") as it:
                     found += (each for each in map(int, it.read().split()) if each not in found)
     return found[1:]
+
+
+def surroundings(pid: int) -> list[object]:
+    """What a child inherits from it, besides its environment, directory and descriptors: its
+    rights, limits, priority, cgroups and namespaces. Raises OSError."""
+
+    def read(name: str) -> bytes:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+
+    links = ["root", *(f"ns/{name}" for name in os.listdir(f"/proc/{pid}/ns"))]
+    places = [os.stat(f"/proc/{pid}/{link}") for link in links]
+    found: list[object] = [(each.st_dev, each.st_ino) for each in places]
+    found += os.getpriority(os.PRIO_PROCESS, pid), os.sched_getscheduler(pid)
+    found += re.findall(_INHERITED, read("status"))
+    found += map(read, ("limits", "cgroup", "oom_score_adj"))
+    with contextlib.suppress(OSError):  # there is no security module
+        found.append(read("attr/current"))
+    return found
+
+
+def name_self(name: str) -> None:
+    """For `ps` and `top`, which show 15 bytes of it."""
+    with contextlib.suppress(OSError), open("/proc/self/comm", "w") as file:
+        file.write(name)
 
 
 def path_for_others(descriptor: int) -> str:

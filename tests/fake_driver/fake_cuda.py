@@ -85,12 +85,14 @@ class Tensor:
 
 def companion(of=None):
     """Its pid, or None outside `hostcall run`."""
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
+    pid = of or os.getpid()
+    for path in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            if path.read_bytes().endswith(
-                b"hostcall.interposer.companion\0%d\0" % (of or os.getpid())
-            ):
-                return int(path.parent.name)
+            name, words = (Path(path, file).read_bytes() for file in ("comm", "cmdline"))
+            has_name = name.startswith((b"hc-for-", b"hostcall-spare"))
+            is_starting = not has_name and words.endswith(b"interposer.companion\0%d\0" % pid)
+            if is_starting or (words and name == b"hc-for-%d\n" % pid):
+                return int(path.name)
     return None
 
 

@@ -10,4 +10,4 @@ if __name__ == "__main__":
     import_order.put_own_packages_first()
     from hostcall.interposer.companion import serving
 
-    serving.serve(int(sys.argv[1]))
+    serving.main(int(sys.argv[1]))

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from hostcall import _native
 from hostcall.core.run_settings import requested
+from hostcall.interposer.companion import spare
 from hostcall.interposer.companion.answering import Companion
 from hostcall.interposer.companion.remote_driver import (
     NO_MORE_CALLS,
@@ -22,7 +23,7 @@ from hostcall.interposer.companion.remote_driver import (
     leave,
     receive,
 )
-from hostcall.system import limits
+from hostcall.system import limits, processes
 from hostcall.wire.layouts.headers import fields_of, struct_of
 
 _SOCKETS, _DUMPS = (_native.ENUMS["Descriptor"][name] for name in ("sockets", "dumps"))
@@ -35,8 +36,14 @@ _NO_ANSWER = dict.fromkeys(_ANSWER_NAMES, 0)
 _at_rest = threading.Event()  # between answers
 
 
-def serve(pid: int) -> NoReturn:
+def main(pid: int) -> NoReturn:
     os.closerange(_DUMPS + requested.exact, os.sysconf("SC_OPEN_MAX"))
+    _at_rest.set()
+    spare.start(pid, _get_ready_for_jobs, _serve_to_the_end)
+    _serve_to_the_end(pid)
+
+
+def _serve_to_the_end(pid: int) -> NoReturn:
     limits.lift()
     with contextlib.suppress(OSError):  # the program has ended
         _serve(pid)
@@ -44,6 +51,7 @@ def serve(pid: int) -> NoReturn:
 
 
 def _serve(pid: int) -> None:
+    processes.name_self(f"hc-for-{pid}")
     sockets = socket.socket(fileno=_SOCKETS)
     ended = _native.pidfd(pid)
     for number in range(_SOCKETS, _DUMPS + requested.exact):
@@ -56,7 +64,6 @@ def _serve(pid: int) -> None:
     companion = Companion(pid, driver, _DUMPS)
     before_leaving.append(companion.outlive_program)
     before_leaving.append(lambda: sockets.shutdown(socket.SHUT_RDWR))  # the interposer takes over
-    _at_rest.set()
     threading.Thread(target=_get_ready_for_jobs, daemon=True).start()
     # Children of the program may keep the socket open.
     while ended not in select.select([_SOCKETS, ended], [], [])[0]:

@@ -167,6 +167,13 @@ def report(event: Event, path: str | None = None) -> bool:
     return False
 
 
+def supervisor_of(path: str) -> int:
+    """The pid of the `hostcall run` whose reports go there. Raises OSError if it is out of reach."""
+    if REPORT_NAME not in os.readlink(path):
+        raise ProcessLookupError
+    return int(path.split("/")[2])
+
+
 def is_captured_by_pytest(pid: int) -> bool:
     """Whether a pytest under `run` has taken the standard error of that process, which is this one
     or the program of this companion."""

@@ -23,6 +23,13 @@ std::pair<OwnDescriptor, OwnDescriptor> socket_pair() {
   return {OwnDescriptor(ends[0]), OwnDescriptor(ends[1])};
 }
 
+OwnDescriptor new_companion() {
+  auto [ours, theirs] = socket_pair();
+  bool has_room = ours.get() >= 0 && theirs.get() >= 0;
+  if (!has_room || !spawn_companion(theirs.get(), dump_descriptor())) return {};
+  return std::move(ours);
+}
+
 bool await_reply(const OwnDescriptor& connection, MessageHead::Kind kind) {
   // The user's `patience` can be longer than that.
   bool awaits_daemon = kind == Message::follow || kind == Message::close || kind == Message::exit;
@@ -59,11 +66,9 @@ void Companion::start() {
   NoCancellation no_cancellation;
   std::lock_guard lock(starting_);
   if (has_started_) return;
-  auto [ours, theirs] = socket_pair();
-  sockets_ = std::move(ours);
-  bool has_room = sockets_.get() >= 0 && theirs.get() >= 0;
-  if (!has_room || !spawn_companion(theirs.get(), dump_descriptor()) ||
-      !start_thread("hostcall-listen", [this] { listen(); })) {
+  sockets_ = companion_from_spare();
+  if (sockets_.get() < 0) sockets_ = new_companion();
+  if (sockets_.get() < 0 || !start_thread("hostcall-listen", [this] { listen(); })) {
     has_gone_ = true;
     sockets_ = {};
     report("Skipped", "a process cannot start its companion, and is not watched");

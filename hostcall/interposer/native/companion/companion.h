@@ -33,10 +33,10 @@ struct Message {
 // same time, and from its side a *channel* for each thread of its own that makes calls.
 class Companion {
  public:
-  // Returns at once, so that Python starts while the driver does.
+  // Does not wait for a new Python, which thus starts while the driver does.
   void start();
 
-  // Likewise, so that it gets ready for a job while the driver makes the first context.
+  // Returns at once, so that it gets ready for a job while the driver makes the first context.
   void expect_context();
 
   // Nothing if the companion has gone, or if there is no room for a connection.
@@ -61,6 +61,9 @@ class Companion {
 
 // Starts the process, with each as its Descriptor. The second may be negative.
 bool spawn_companion(int socket, int dumps);
+
+// A socket to a fork of the run's spare companion, or none if this process must start its own.
+OwnDescriptor companion_from_spare();
 
 // Makes one of its calls. False if the socket is of no more use.
 bool answer_call(const OwnDescriptor& socket, RemoteCall& call) noexcept;

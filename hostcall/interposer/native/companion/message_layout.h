@@ -13,6 +13,12 @@ enum class Descriptor { sockets = 3, dumps };
 // A byte on the first of those, which comes with no descriptor.
 constexpr u8 context_is_coming = 1;
 
+// What a process sends the spare companion, before its environment. One byte comes back if a fork
+// of that will serve it, and the connection is then the first of those descriptors.
+struct SpareRequest {
+  u64 pid, environment_size;
+};
+
 // What a message says besides its text. Each kind fills in its own.
 struct Details {
   u64 address = 0;  // of an image

@@ -3,9 +3,12 @@
 #include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstddef>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
@@ -50,7 +53,43 @@ void in_intermediate_child(Spawn spawn) {
   if (adopts) prctl(PR_SET_CHILD_SUBREAPER, 1);
 }
 
+void limit_waits(const OwnDescriptor& socket, timeval longest) {
+  for (int option : {SO_SNDTIMEO, SO_RCVTIMEO})
+    setsockopt(socket.get(), SOL_SOCKET, option, &longest, sizeof longest);
+}
+
+// Any user can listen under an abstract name, and a companion makes calls in this process.
+bool connect_to_own(const OwnDescriptor& socket, std::string_view name) {
+  sockaddr_un address{AF_UNIX, {}};
+  size_t size = name.copy(address.sun_path + 1, sizeof address.sun_path - 1) + 1;
+  ucred peer;
+  socklen_t peer_size = sizeof peer;
+  return !connect(socket.get(), reinterpret_cast<sockaddr*>(&address),
+                  offsetof(sockaddr_un, sun_path) + size) &&
+         !getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &peer_size) &&
+         peer.uid == geteuid();
+}
+
 }  // namespace
+
+OwnDescriptor companion_from_spare() {
+  const char* reports = std::getenv("HOSTCALL_REPORT");
+  if (!reports) return {};
+  OwnDescriptor spare(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  NoSignals no_signals;  // each would begin a wait again
+  limit_waits(spare, {1, 0});
+  if (!connect_to_own(spare, std::string("hostcall-spare") + reports)) return {};
+  std::string environment;
+  for (const char* entry : companion_environment())
+    if (entry) environment.append(entry, std::strlen(entry) + 1);
+  SpareRequest request{u64(getpid()), environment.size()};
+  char answer;
+  if (!send_all(spare, &request, sizeof request) ||
+      !send_all(spare, environment.data(), environment.size()) || !receive_all(spare, &answer, 1))
+    return {};
+  limit_waits(spare, {});
+  return spare;
+}
 
 bool spawn_companion(int socket, int dumps) {
   const char* python = std::getenv("HOSTCALL_PYTHON");
