@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -42,13 +44,21 @@ CUDA = r"""#include <cstdio>
 __global__ void k() { printf("x\n"); }
 int main() { k<<<1, 1>>>(); return cudaDeviceSynchronize(); }"""
 
-# Prints when its first step has ended, by the clock that all processes share.
+# Prints when each of STAGES has ended, by the clock that all processes share.
+STAGES = ("start", "imports", "setup", "first step")
 TRAINER = """
-import tempfile, time, torch, transformers as t
+import time
+def tick():
+    print("tick", time.monotonic())
+tick()
+import tempfile, torch, transformers as t
+t.GPT2LMHeadModel, t.Trainer, tick()
 class Clock(t.TrainerCallback):
+    def on_step_begin(self, *_, **__):
+        tick()
     def on_step_end(self, *_, **__):
         torch.cuda.synchronize()
-        print("stepped at", time.monotonic())
+        tick()
 model = t.GPT2LMHeadModel(t.GPT2Config(n_layer=2))
 data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (8, 128))]
 with tempfile.TemporaryDirectory() as folder:
@@ -70,8 +80,12 @@ def seconds(command: Sequence[str]) -> float:
 
 
 def until_first_step(command: Sequence[str]) -> float:
-    start = time.monotonic()
-    return float(output_of(command).partition("stepped at")[2].split()[0]) - start
+    """Also prints each stage's seconds, since the imports alone vary by more than the must."""
+    ticks = [time.monotonic(), *map(float, re.findall(r"tick (\S+)", output_of(command)))]
+    stages = zip(STAGES, itertools.pairwise(ticks), strict=True)
+    way = "run" if "--" in command else "plain"
+    print(way, *(f"{name} {end - start:.2f}" for name, (start, end) in stages), file=sys.stderr)
+    return ticks[-1] - ticks[0]
 
 
 def added(work: str, plain: float, more: float, must: float | None) -> Result:
@@ -88,12 +102,11 @@ def whole_run(
     command: Sequence[str],
     must: float | None,
     timed: Callable[[Sequence[str]], float] = seconds,
-    runs: int = RUNS,
 ) -> Result:
     under_run = [*COMMAND, "run", "--", *command]
     timed(command)
     first = timed(under_run)
-    pairs = [(timed(command), timed(under_run)) for _ in range(runs)]
+    pairs = [(timed(command), timed(under_run)) for _ in range(RUNS)]
     plain = statistics.median(before for before, _ in pairs)
     result = added(work, plain, statistics.median(after - before for before, after in pairs), must)
     result.ours += f", {first * 1e3:,.0f} ms at first"
@@ -132,7 +145,7 @@ def cuda_rows(scratch: Path) -> list[Result]:
     rows.append(whole_run("that program from hostcall nvcc", [program], MUST_WITH_CUDA))
     trainer = [sys.executable, "-P", "-c", TRAINER]
     work = "a transformers Trainer, until its first step has ended"
-    return [*rows, whole_run(work, trainer, MUST_FIRST_STEP, until_first_step, runs=5)]
+    return [*rows, whole_run(work, trainer, MUST_FIRST_STEP, until_first_step)]
 
 
 def main() -> int:

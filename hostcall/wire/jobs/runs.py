@@ -168,7 +168,7 @@ def report(event: Event, path: str | None = None) -> bool:
 
 
 def supervisor_of(path: str) -> int:
-    """The pid of the `hostcall run` whose reports go there. Raises OSError if it is out of reach."""
+    """The pid of the `hostcall run` that has its reports there. Raises OSError if none is seen."""
     if REPORT_NAME not in os.readlink(path):
         raise ProcessLookupError
     return int(path.split("/")[2])
